@@ -1,0 +1,5 @@
+"""A workbench for operating on PyTorch models."""
+
+from workbench.errors import WorkbenchError
+
+__all__ = ["WorkbenchError"]
