@@ -1,0 +1,131 @@
+"""A checkpoint as a lazy mapping from name to tensor."""
+
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from workbench.checkpoints.datafile import reading
+from workbench.checkpoints.downloads import fetch
+from workbench.checkpoints.extras import Extras
+from workbench.checkpoints.formats.detect import Contents
+from workbench.checkpoints.formats.paths import read_path
+from workbench.checkpoints.layout import find_weights
+from workbench.checkpoints.stored import Shape, StoredTensor
+from workbench.errors import WorkbenchError, did_you_mean
+from workbench.files import PathLike
+
+Source = PathLike | Mapping[str, Any] | nn.Module
+
+
+class UnknownTensor(WorkbenchError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """A checkpoint's weights. Each lookup reads that tensor from the file, and keeps no copy."""
+
+    def __init__(self, contents: Contents, name: str, *, ema: bool = False, key: str | None = None) -> None:
+        if key is not None and not isinstance(key, str):
+            raise WorkbenchError(f"key={key!r} is not text. Name the entry that holds the weights, as in key='model'.")
+        with reading(name):
+            layout = find_weights(contents.root, name, ema=ema, key=key)
+        self.name = name
+        self.format = contents.format
+        self.files = contents.files
+        self.metadata = contents.metadata
+        self.key = layout.key
+        self.other_keys = layout.other_keys
+        self.is_ema = layout.is_ema
+        self.extras = Extras(layout.extras, name)
+        self._stored = layout.tensors
+        self._contents = contents
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._entry(name).read()
+
+    def _entry(self, name: str) -> StoredTensor:
+        if name not in self._stored:
+            hint = f" It is in .extras[{name!r}]." if name in self.extras else did_you_mean(str(name), self._stored)
+            raise UnknownTensor(f"'{self.name}' has no tensor {name!r}.{hint}")
+        return self._stored[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._stored else default
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other  # a Mapping would read and compare every tensor; `diff` does that properly
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: tensor.shape for name, tensor in self._stored.items()}
+
+    @property
+    def shared(self) -> list[list[str]]:
+        """Groups of names whose tensors share a storage."""
+        groups: dict[Hashable, list[str]] = defaultdict(list)
+        for name, tensor in self._stored.items():
+            groups[tensor.storage].append(name)
+        return [names for names in groups.values() if len(names) > 1]
+
+    @property
+    def numel(self) -> int:
+        """The number of values. A tied tensor counts once, here and in `nbytes`."""
+        return sum({tensor.view: tensor.numel for tensor in self._stored.values()}.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum({tensor.view: tensor.nbytes for tensor in self._stored.values()}.values())
+
+
+def open_checkpoint(
+    source: Source,
+    *,
+    ema: bool = False,
+    key: str | None = None,
+    sha256: str | None = None,
+    cache_dir: PathLike | None = None,
+) -> Checkpoint:
+    """Open a file, a folder, a URL or `hf://org/name[/file][@revision]`, reading no tensor data and running no code.
+
+    A state dict or a model is accepted too. `ema=True` prefers the averaged weights, and `key="teacher"` names the
+    entry that holds the weights when it is not a usual one. `sha256` is the file's hash, or the start of it.
+    """
+    if isinstance(source, Checkpoint):
+        unchanged = key is None and (source.is_ema or not ema)
+        return source if unchanged else Checkpoint(source._contents, source.name, ema=ema, key=key)
+    model = source if isinstance(source, nn.Module) else getattr(source, "model", None)  # a Workbench has one
+    if isinstance(source, Mapping):
+        return Checkpoint(Contents("state dict", source, []), "the state dict", ema=ema, key=key)
+    if isinstance(model, nn.Module):
+        return Checkpoint(Contents("model", model, []), type(model).__name__)
+    if not isinstance(source, str | os.PathLike):
+        raise WorkbenchError(
+            f"Cannot open a checkpoint from {type(source).__name__}. Pass a path, a URL, a state dict or a model."
+        )
+    contents = read_path(fetch(source, sha256=sha256, cache_dir=cache_dir))
+    name = str(source)
+    return Checkpoint(contents, name.partition("?")[0] if "://" in name else name, ema=ema, key=key)
+
+
+def weights_of(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    """The stored tensors, for work that makes no sense without any."""
+    if not checkpoint:
+        holds = f" It holds only {', '.join(list(checkpoint.extras.previews())[:6])}." if checkpoint.extras else ""
+        raise WorkbenchError(f"'{checkpoint.name}' has no weights.{holds} Use another file, or key= to name an entry.")
+    return dict(checkpoint._stored)

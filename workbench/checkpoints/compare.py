@@ -1,0 +1,174 @@
+"""What differs between two sets of weights."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from workbench.checkpoints.change import Change, fingerprint, measure_change
+from workbench.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint, weights_of
+from workbench.checkpoints.ordering import depth_guess, keeps_order
+from workbench.checkpoints.pruned_pairs import fold_masks
+from workbench.checkpoints.renaming import find_renaming
+from workbench.checkpoints.rule_summary import summarise
+from workbench.checkpoints.rules import Rules, apply_rules, as_rules
+from workbench.checkpoints.stored import StoredTensor, dtype_name
+
+Status = Literal["added", "removed", "renamed", "reshaped", "changed", "unchanged"]
+_Tensors = dict[str, StoredTensor]
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_PROBE_COSINE = 0.5  # unrelated weights are near 0, and fine-tuned ones near 1
+
+
+@dataclass(frozen=True)
+class TensorDiff:
+    name: str
+    old_name: str | None
+    before: StoredTensor | None
+    after: StoredTensor | None
+    change: Change | None  # only when the shapes agree
+
+    @property
+    def status(self) -> Status:
+        """A renamed tensor whose values also differ counts as changed or reshaped."""
+        if self.before is None or self.after is None:
+            return "added" if self.before is None else "removed"
+        if self.change is None:
+            return "reshaped"
+        if self.change.differing or self.before.dtype != self.after.dtype:
+            return "changed"
+        return "unchanged" if self.old_name is None else "renamed"
+
+    @property
+    def is_learned(self) -> bool:
+        """False for counters and running statistics, which move even when nothing is trained."""
+        tensor = self.after or self.before
+        numeric = tensor is not None and (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+        return numeric and not self.name.endswith(_STATISTICS)
+
+    def record(self) -> dict[str, Any]:
+        before, after, change = self.before, self.after, self.change
+        return {
+            "name": self.name,
+            "status": self.status,
+            "old_name": self.old_name,
+            "shape_before": before and before.shape,
+            "shape_after": after and after.shape,
+            "dtype_before": before and dtype_name(before.dtype),
+            "dtype_after": after and dtype_name(after.dtype),
+            "relative_change": change and change.relative,
+            "cosine": change and change.cosine,
+            "max_change": change and change.largest_step,
+            "mask_change": change and change.mask_change,
+            "newly_zero": change and change.newly_zero,
+            "no_longer_zero": change and change.no_longer_zero,
+            "newly_nonfinite": change and change.newly_nonfinite,
+        }
+
+
+class Diff:
+    """How `b` differs from `a`. Names are those of `b`, except for removed tensors."""
+
+    def __init__(self, a: str, b: str, entries: list[TensorDiff], rules: dict[str, str]) -> None:
+        self.a, self.b, self.rules = a, b, rules
+        self._entries = entries
+        self.added, self.removed = self._named("added"), self._named("removed")
+        self.reshaped, self.changed = self._named("reshaped"), self._named("changed")
+        self.unchanged = self._named("unchanged")
+        self.renamed = {entry.old_name: entry.name for entry in entries if entry.old_name is not None}
+
+    def _named(self, status: Status) -> list[str]:
+        return [entry.name for entry in self._entries if entry.status == status]
+
+    @property
+    def identical(self) -> bool:
+        return len(self.unchanged) == len(self._entries)
+
+    def _layer_changes(self) -> dict[str, Change]:
+        """The change of each layer's learned tensors, in order of depth."""
+        layers: dict[str, Change] = defaultdict(Change)
+        for entry in self._entries:
+            if entry.change is not None and entry.is_learned:
+                layers[entry.name.rpartition(".")[0] or entry.name] += entry.change
+        return dict(layers)
+
+    def most_moved(self, count: int = 10) -> dict[str, float]:
+        """The layers whose learned tensors changed most, relative to their size."""
+        moved = [(name, change.relative) for name, change in self._layer_changes().items() if change.differing]
+        return dict(sorted(moved, key=lambda item: -item[1])[:count])
+
+
+def diff(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = None) -> Diff:
+    """Compare any two of file, state dict and model, a chunk at a time. `rename` gives rules for the names of `a`."""
+    first, second = open_checkpoint(a, ema=ema), open_checkpoint(b, ema=ema)
+    old, new = fold_masks(weights_of(first)), fold_masks(weights_of(second))
+    pairs = _pair(old, new, apply_rules(as_rules(rename), old, first.name))
+    origins = {after: before for before, after in pairs.items()}
+    measured: dict[Hashable, Change] = {}
+
+    def entry(name: str) -> TensorDiff:
+        if name not in origins:
+            return TensorDiff(name, None, None, new[name], None)
+        before, after = old[origins[name]], new[name]
+        key = before.view, after.view  # tied tensors are read once
+        if before.shape == after.shape and key not in measured:
+            measured[key] = measure_change(before, after)
+        return TensorDiff(name, None if origins[name] == name else origins[name], before, after, measured.get(key))
+
+    entries = [entry(name) for name in _by_depth(first, second, (pairs[name] for name in old if name in pairs), new)]
+    entries += [TensorDiff(name, None, old[name], None, None) for name in old if name not in pairs]
+    return Diff(first.name, second.name, entries, summarise(pairs, (name for name in old if name not in pairs)))
+
+
+def _by_depth(first: Checkpoint, second: Checkpoint, carried: Iterable[str], new: _Tensors) -> list[str]:
+    if keeps_order(second):
+        return list(new)
+    return list(dict.fromkeys([*(carried if keeps_order(first) else ()), *sorted(new, key=depth_guess)]))
+
+
+def _pair(old: _Tensors, new: _Tensors, ruled: dict[str, str]) -> dict[str, str]:
+    """Equal names first; then equal values; then what names and shapes suggest, if the values bear it out."""
+    pairs = {name: goal for name, goal in ruled.items() if goal in new}
+    taken = set(pairs.values())
+    left = {name: tensor for name, tensor in old.items() if name not in pairs}
+    right = {name: tensor for name, tensor in new.items() if name not in taken}
+    if not left or not right:
+        return pairs
+    found = find_renaming(*({name: tensor.shape for name, tensor in side.items()} for side in (left, right)))
+    copies = _equal_values(left, right)
+    taken = set(copies.values())
+    for suggestion in (found.pairs, *found.proposals):
+        open_pairs = {a: b for a, b in suggestion.items() if a not in copies and b not in taken}
+        if suggestion is not found.pairs:
+            open_pairs = _borne_out(open_pairs, left, right, suggestion.items() & copies.items())
+        copies |= open_pairs
+        taken.update(open_pairs.values())
+    return pairs | copies
+
+
+def _equal_values(left: _Tensors, right: _Tensors) -> dict[str, str]:
+    """Tensors whose bytes occur once on each side. Constants, such as a bias of zeros, prove nothing."""
+    kinds = [{(tensor.shape, tensor.dtype) for tensor in side.values()} for side in (left, right)]
+    groups: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for index, side in enumerate((left, right)):
+        for name, tensor in side.items():
+            if (tensor.shape, tensor.dtype) in kinds[1 - index] and tensor.numel > 1:
+                digest, varies = fingerprint(tensor)
+                if varies:
+                    groups[tensor.shape, tensor.dtype, digest][index].append(name)
+    return {before[0]: after[0] for before, after in groups.values() if len(before) == len(after) == 1}
+
+
+def _borne_out(pairs: dict[str, str], left: _Tensors, right: _Tensors, proven: set[tuple[str, str]]) -> dict[str, str]:
+    """The pairs of those layers whose largest tensors point the same way."""
+    layers = defaultdict(list)
+    for name in pairs:
+        if left[name].shape == right[pairs[name]].shape:
+            layers[name.rpartition(".")[0] or name].append(name)
+    known = {name.rpartition(".")[0] for name, _ in proven} - {""}
+    kept: dict[str, str] = {}
+    for layer, names in layers.items():
+        largest = max(names, key=lambda name: (left[name].numel, name.endswith("weight")))
+        if layer in known or measure_change(left[largest], right[pairs[largest]]).cosine > _PROBE_COSINE:
+            kept |= {name: pairs[name] for name in names}
+    return kept

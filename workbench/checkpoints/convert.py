@@ -1,0 +1,88 @@
+"""Rename, drop and cast a checkpoint's tensors and write them as safetensors, with no model."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint, weights_of
+from workbench.checkpoints.formats.safetensors_file import write_safetensors
+from workbench.checkpoints.rules import Patterns, Rules, apply_rules, as_patterns, as_rules, matching
+from workbench.checkpoints.stored import StoredTensor, dtype_name
+from workbench.errors import WorkbenchError
+from workbench.files import PathLike, atomic_write
+
+DType = torch.dtype | str
+_SHORT_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
+
+
+def _as_dtype(dtype: object) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    found = vars(torch).get(_SHORT_NAMES.get(name, name))
+    if not isinstance(found, torch.dtype):
+        raise WorkbenchError(f"{dtype!r} is not a dtype. Use one such as torch.float16 or 'bfloat16'.")
+    return found
+
+
+class _Cast(StoredTensor):
+    __slots__ = ("name", "original")
+
+    def __init__(self, name: str, original: StoredTensor, dtype: torch.dtype) -> None:
+        super().__init__(original.shape, dtype, lambda: original.values().to(dtype))
+        self.name, self.original = name, original
+
+    def chunks(self) -> Iterator[Tensor]:
+        for chunk in self.original.chunks():
+            if not self._fits(chunk):
+                raise WorkbenchError(
+                    f"{self.name!r} has values that {dtype_name(self.dtype)} cannot hold. Use a dtype with a wider "
+                    f"range, such as bfloat16, or give that tensor its own: dtype={{'*': ..., {self.name!r}: ...}}."
+                )
+            yield chunk.to(self.dtype)
+
+    def _fits(self, chunk: Tensor) -> bool:
+        if self.dtype.is_complex or chunk.is_complex():
+            return self.dtype.is_complex
+        if not self.dtype.is_floating_point:
+            return torch.equal(chunk.to(self.dtype).double(), chunk.double())
+        # Some 8-bit floats clamp instead of overflowing, so the range is checked before the cast.
+        sizes = (chunk if chunk.dtype in (torch.float32, torch.float64) else chunk.float()).abs()
+        limit = torch.finfo(self.dtype)
+        return float(sizes.nan_to_num(0.0, 0.0).max()) < limit.max * (1 + limit.eps / 4)
+
+
+def convert_checkpoint(
+    source: Source,
+    destination: PathLike,
+    *,
+    rename: Rules | None = None,
+    drop: Patterns | None = None,
+    dtype: DType | Mapping[str, DType] | None = None,
+    ema: bool = False,
+    key: str | None = None,
+) -> Checkpoint:
+    """Write the weights of `source` to a safetensors file, atomically and a chunk at a time, and open that file.
+
+    `dtype` casts the floating-point tensors; a dict of them by pattern, where the last match wins, can also cast whole
+    numbers to other whole numbers. Patterns and rules see the names of `source`. Tied tensors are written once for each
+    name, so that any loader finds them.
+    """
+    checkpoint = open_checkpoint(source, ema=ema, key=key)
+    tensors = weights_of(checkpoint)
+    dropped = {name for pattern in as_patterns(drop) for name in matching(pattern, tensors, checkpoint.name)}
+    kept = {name: tensor for name, tensor in tensors.items() if name not in dropped}
+    if not kept:
+        raise WorkbenchError(f"drop={drop!r} leaves no tensor of '{checkpoint.name}'. Narrow it.")
+    casts = dtype if isinstance(dtype, Mapping) else {} if dtype is None else {"*": dtype}
+    for pattern, wanted in casts.items():
+        goal = _as_dtype(wanted)
+        for name in matching(pattern, kept, checkpoint.name):
+            present = tensors[name].dtype
+            is_real = present.is_floating_point or str(present).startswith("torch.q")
+            if is_real or (isinstance(dtype, Mapping) and not goal.is_floating_point):
+                kept[name] = tensors[name] if goal == present else _Cast(name, tensors[name], goal)
+    names = apply_rules(as_rules(rename), kept, checkpoint.name)
+    metadata = {key: value for key, value in checkpoint.metadata.items() if isinstance(value, str)}
+    with atomic_write(destination) as partial:
+        write_safetensors(partial, {names[name]: tensor for name, tensor in kept.items()}, metadata | {"format": "pt"})
+    return open_checkpoint(destination)

@@ -1,0 +1,106 @@
+"""Everything in a checkpoint that is not its weights."""
+
+import html
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from workbench.checkpoints import limits
+from workbench.checkpoints.datafile import reading
+from workbench.checkpoints.limits import OverLimit
+from workbench.checkpoints.placeholder import Placeholder, label, preview
+from workbench.checkpoints.stored import StoredTensor
+
+_SHOWN_PER_LEVEL = 200
+_SHOWN_IN_ALL = 3000
+
+
+class Extras(Mapping[Any, Any]):
+    """The epoch, metrics, optimizer state and so on. Getting an entry reads its tensors; showing does not."""
+
+    def __init__(self, entries: Mapping[Any, Any], name: str) -> None:
+        self._entries, self._name = entries, name
+
+    def __getitem__(self, key: Any) -> Any:
+        entry = self._entries[key]
+        with reading(self._name):
+            return _with_tensors(entry, {}, 0)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def previews(self) -> dict[str, str]:
+        return {label(key): preview(value) for key, value in self._entries.items()}
+
+    def __repr__(self) -> str:
+        lines = [f"{key}: {text}" for key, text in islice(self.previews().items(), _SHOWN_PER_LEVEL)]
+        return "\n".join(lines) or "No extras."
+
+    def _repr_html_(self) -> str:
+        return f'<div style="font: 12px/1.6 monospace">{_outline(self._entries, [_SHOWN_IN_ALL], 0) or "None"}</div>'
+
+
+def _outline(entries: Mapping[Any, Any], budget: list[int], depth: int) -> str:
+    lines = []
+    shown = list(islice(entries.items(), max(0, min(_SHOWN_PER_LEVEL, budget[0]))))
+    budget[0] -= len(shown)
+    for key, value in shown:
+        line = f"<b>{html.escape(label(key)[:200])}</b> {html.escape(preview(value, 80))}"
+        inside = vars(value) if isinstance(value, Placeholder) else value
+        if isinstance(value, list | tuple) and len(preview(value, 81)) > 80:
+            inside = dict(enumerate(value))
+        if isinstance(inside, Mapping) and inside and depth < 8 and budget[0] > 0:
+            share = [budget[0] // (2 if depth == 0 else 1)]  # one large entry must leave room for the next
+            budget[0] -= share[0]
+            nested = _outline(inside, share, depth + 1)
+            budget[0] += share[0]
+            lines.append(f'<details><summary>{line}</summary><div style="margin-left:1.5em">{nested}</div></details>')
+        else:
+            lines.append(f"<div>{line}</div>")
+    if len(entries) > len(shown):
+        lines.append(f"<div>… and {len(entries) - len(shown):,} more</div>")
+    return "".join(lines)
+
+
+def _with_tensors(value: Any, done: dict[int, Any], depth: int) -> Any:
+    """A copy of `value` with its tensors read. What was shared, or a cycle, still is."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if id(value) in done:
+        return done[id(value)]
+    if depth > limits.NESTING:
+        raise OverLimit("its nesting", limits.NESTING, "levels")
+
+    def copy(item: Any) -> Any:
+        return _with_tensors(item, done, depth + 1)
+
+    made: Any = value
+    if isinstance(value, StoredTensor):
+        made = value.read()
+    elif isinstance(value, np.ndarray):
+        made = value.copy()
+    elif type(value) is tuple:
+        made = tuple(map(copy, value))
+    elif isinstance(value, dict):
+        made = done[id(value)] = value.copy()
+        for key, item in value.items():
+            made[key] = copy(item)
+    elif isinstance(value, list | deque):
+        made = done[id(value)] = value.copy()
+        made.clear()
+        made.extend(map(copy, value))
+    elif isinstance(value, Placeholder):
+        made = done[id(value)] = Placeholder(value.type_name)
+        made._arguments, made._state, made._elements = map(copy, (value._arguments, value._state, value._elements))
+        vars(made).update({key: copy(item) for key, item in vars(value).items()})
+    done[id(value)] = made
+    return made

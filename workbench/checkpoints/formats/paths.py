@@ -1,0 +1,89 @@
+"""Read whatever lies at a path: a file of any format, an index of shards, or a folder that holds one of those."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from workbench.checkpoints.datafile import DataFile, reading
+from workbench.checkpoints.formats.detect import Contents, read_file, sniff
+from workbench.checkpoints.formats.distributed import is_metadata, read_distributed
+from workbench.checkpoints.formats.shards import read_sharded
+from workbench.errors import WorkbenchError, did_you_mean, quoted
+
+_USUAL_NAMES = (
+    ".metadata",
+    *(
+        f"{stem}{index}"
+        for stem in (
+            "model.safetensors",
+            "diffusion_pytorch_model.safetensors",
+            "pytorch_model.bin",
+            "diffusion_pytorch_model.bin",
+            "open_clip_model.safetensors",
+            "adapter_model.safetensors",
+        )
+        for index in ("", ".index.json")
+    ),
+)
+_ONE_OF_MANY = re.compile(r"-\d+-of-0*(?!1\b)[1-9]\d*\b|\.distcp$")
+WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".npz", ".pth.tar")
+
+
+def usual_choice(names: Iterable[str]) -> str | None:
+    """The file that a model's folder or repository is opened by, when its name says so."""
+    present = set(names)
+    indexes = [name for name in present if name.endswith(".index.json")]
+    return next((name for name in _USUAL_NAMES if name in present), indexes[0] if len(indexes) == 1 else None)
+
+
+def only_choice(names: list[str], place: object) -> str:
+    if not names:
+        raise WorkbenchError(f"'{place}' holds no checkpoint. Name a file, or the folder that holds the weights.")
+    if all(_ONE_OF_MANY.search(name) for name in names):
+        raise WorkbenchError(
+            f"'{place}' holds the shards {quoted(sorted(names))}, but their index is missing. "
+            "Download or copy the whole folder again, with its hidden files."
+        )
+    if len(names) > 1:
+        raise WorkbenchError(
+            f"'{place}' holds several checkpoints: {quoted(sorted(names), 6)}. "
+            "Name one, or use workbench.latest_checkpoint(folder)."
+        )
+    return names[0]
+
+
+def looks_like_checkpoint(path: Path) -> bool:
+    """By content, or by name so that a damaged file is reported rather than overlooked."""
+    if path.name.startswith(".") or not path.is_file():
+        return False
+    return path.name.endswith(WEIGHT_SUFFIXES) or sniff(DataFile.at(path))[0] in ("zip", "safetensors", "pickle")
+
+
+def _choose_file(folder: Path) -> Path:
+    entries = sorted(entry for entry in folder.iterdir() if entry.is_file())
+    usual = usual_choice(entry.name for entry in entries)
+    if usual is not None:
+        return folder / usual
+    for entry in entries:
+        if not entry.name.startswith("."):
+            kind, start = sniff(DataFile.at(entry))
+            if kind == "json" and b'"weight_map"' in start:
+                return entry
+    return folder / only_choice([entry.name for entry in entries if looks_like_checkpoint(entry)], folder)
+
+
+def read_path(path: Path) -> Contents:
+    with reading(path):
+        if path.is_dir():
+            path = _choose_file(path)
+        if not path.exists():
+            beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+            hint = did_you_mean(path.name, beside) or " Give a file, a folder, a URL or 'hf://org/name'."
+            raise WorkbenchError(f"'{path}' does not exist.{hint}")
+        if not path.is_file():
+            raise WorkbenchError(f"'{path}' is a pipe or a device. Save it to a file, and open that.")
+        file = DataFile.at(path)
+    if sniff(file)[0] == "json":
+        return read_sharded(file)
+    contents = read_file(file)
+    return read_distributed(file.path, contents.root) if is_metadata(contents.root) else contents

@@ -1,0 +1,122 @@
+"""Pair layers whose paths differ, by how they repeat, by their shapes, and by the words in their names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+
+from workbench.checkpoints.stored import Shape
+
+Layer = dict[str, tuple[str, Shape]]  # for each last part, such as `weight`, the tensor's full name and shape
+Layers = dict[str, Layer]
+_COUNTER = "num_batches_tracked"  # older files lack it
+_INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
+_SAME_WORD = {
+    **{"q": "query", "k": "key", "v": "value", "o": "out", "output": "out"},
+    **{"wq": "query", "wk": "key", "wv": "value", "wo": "out"},
+    **dict.fromkeys(("ln", "bn", "layernorm", "batchnorm"), "norm"),
+    **{"attn": "attention", "ffn": "mlp", "ff": "mlp"},
+}
+
+
+def template(name: str) -> str:
+    return _INDEX.sub("*", name)
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A sort key under which `blocks.2` comes before `blocks.10`."""
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.findall(r"\d{1,9}|\D+", name)]
+
+
+def layers_of(shapes: Mapping[str, Shape], spelling: Callable[[str], str]) -> Layers:
+    layers: Layers = defaultdict(dict)
+    for name, shape in shapes.items():
+        parent, _, leaf = spelling(name).rpartition(".")
+        if leaf in ("weight", "bias", "running_mean", "running_var", _COUNTER) or leaf.startswith(("weight_", "bias_")):
+            layers[parent][leaf] = name, shape
+        else:  # a free parameter, such as a class token, is a layer to itself
+            layers[spelling(name)][""] = name, shape
+    return dict(layers)
+
+
+def form_of(layer: Layer) -> Hashable:
+    return frozenset((leaf, len(shape)) for leaf, (_, shape) in layer.items() if leaf != _COUNTER)
+
+
+def _signature(layer: Layer) -> Hashable:
+    return frozenset((leaf, shape) for leaf, (_, shape) in layer.items() if leaf != _COUNTER)
+
+
+def match_layers(old: Layers, new: Layers) -> tuple[list[dict[str, str]], dict[str, str]]:
+    """Groups of pairs that have no rival, and a guess by order at the rest."""
+    sure: list[dict[str, str]] = []
+    unsure: dict[str, str] = {}
+    old, new = dict(old), dict(new)
+    for repeated in (True, False):
+        old_families, new_families = _families(old, repeated), _families(new, repeated)
+        for signature, left in old_families.items():
+            right = new_families.get(signature, {})
+            if not right:
+                continue
+            named = _by_words(list(left), list(right))
+            rest = [name for name in left if name not in named], [name for name in right if name not in named.values()]
+            guessed = dict(zip(*rest, strict=True)) if len(rest[0]) == len(rest[1]) else {}
+            for before, after in (named | guessed).items():
+                pairs = {path: right[after][index] for index, path in left[before].items()}
+                for path, partner in pairs.items():
+                    del old[path], new[partner]
+                if before in named:
+                    sure.append(pairs)
+                else:
+                    unsure |= pairs
+    return sure, unsure
+
+
+def _families(layers: Layers, repeated: bool) -> dict[Hashable, dict[str, dict[Hashable, str]]]:
+    """By signature and then by name: the same layer in every block if `repeated`, or else each layer alone."""
+    members: dict[str, dict[Hashable, str]] = defaultdict(dict)
+    for path in layers:
+        name, index = (template(path), tuple(_INDEX.findall(path))) if repeated else (path, ())
+        members[name][index] = path
+    families: dict[Hashable, dict[str, dict[Hashable, str]]] = defaultdict(dict)
+    for name, paths in members.items():
+        if len(paths) > 1 or not repeated:
+            families[frozenset((index, _signature(layers[path])) for index, path in paths.items())][name] = paths
+    return families
+
+
+def _telling_words(names: list[str]) -> dict[str, set[str]]:
+    """The words of each name, less those that all the names have."""
+    words = {
+        name: {_SAME_WORD.get(word.lower(), word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name)}
+        for name in names
+    }
+    common = set.intersection(*words.values()) if len(names) > 1 else set()
+    return {name: found - common for name, found in words.items()}
+
+
+def _by_words(old: list[str], new: list[str]) -> dict[str, str]:
+    """Among layers of equal shapes, those that their names tell apart, as `q_proj` and `query`."""
+    if len(old) == len(new) == 1:
+        return {old[0]: new[0]}
+    if len(old) * len(new) > 10_000:
+        return {}
+    left, right = _telling_words(old), _telling_words(new)
+    numbers = [{word for words in side.values() for word in words if word.isdigit()} for side in (left, right)]
+    usable = numbers[0] == numbers[1]  # 1 and 2 against 0 and 1 would mislead
+
+    def likeness(before: str, after: str) -> float:
+        shared = [word for word in left[before] & right[after] if usable or not word.isdigit()]
+        return len(shared) / max(len(left[before] | right[after]), 1)
+
+    scores = {(before, after): likeness(before, after) for before in old for after in new}
+    pairs = {}
+    for before in old:
+        after = max(new, key=lambda after: scores[before, after])
+        rivals = [scores[before, other] for other in new if other != after]
+        rivals += [scores[other, after] for other in old if other != before]
+        if scores[before, after] > max(rivals):
+            pairs[before] = after
+    rest = [name for name in old if name not in pairs], [name for name in new if name not in pairs.values()]
+    if pairs and len(rest[0]) == len(rest[1]) == 1:
+        pairs[rest[0][0]] = rest[1][0]
+    return pairs

@@ -1,0 +1,143 @@
+"""Tensors whose shape and dtype are known, and whose values are read when they are asked for."""
+
+import math
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.checkpoints import limits
+from workbench.checkpoints.datafile import Blob, reading
+from workbench.checkpoints.limits import Damaged, OverLimit
+from workbench.errors import WorkbenchError
+
+Shape = tuple[int, ...]
+CHUNK = 1 << 18  # elements; a few of these in float64 fit the processor's cache
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def checked_shape(sizes: object) -> Shape:
+    if not isinstance(sizes, list | tuple) or len(sizes) > limits.DIMENSIONS:
+        raise Damaged("it is corrupt (a tensor's shape is not a short list)")
+    for size in sizes:
+        if type(size) is not int or not 0 <= size < 2**62:
+            raise Damaged("it is corrupt (a tensor's shape holds something that is not a size)")
+    return tuple(sizes)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The values of a sparse or quantized tensor as an ordinary one."""
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def raw_bytes(chunk: Tensor) -> np.ndarray:
+    chunk = chunk.resolve_conj().resolve_neg()
+    if chunk.stride() != (1,):
+        chunk = chunk.clone(memory_format=torch.contiguous_format)
+    return chunk.view(torch.uint8).numpy()
+
+
+class StoredTensor:
+    """`storage` is equal for tensors that share memory, and `view` for those that are the very same values."""
+
+    __slots__ = ("_read", "dtype", "shape", "storage", "view")
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, read: Callable[[], Tensor]) -> None:
+        self.shape, self.dtype, self._read = shape, dtype, read
+        self.storage: Hashable = object()
+        self.view: Hashable = self.storage
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def read(self) -> Tensor:
+        return self._read()
+
+    def values(self) -> Tensor:
+        """Like `read`, but always an ordinary tensor that holds numbers."""
+        tensor = self.read()
+        if tensor.is_meta:
+            raise WorkbenchError("A tensor is on the meta device, so it has no values. Use real weights instead.")
+        return plain(tensor)
+
+    def chunks(self) -> Iterator[Tensor]:
+        """The flattened values on the CPU, `CHUNK` at a time."""
+        if self.numel:
+            yield from (chunk.cpu() for chunk in self.values().reshape(-1).split(CHUNK))
+
+    def __repr__(self) -> str:
+        return f"tensor({dtype_name(self.dtype)}, {list(self.shape)})"
+
+
+def in_memory(tensor: Tensor) -> StoredTensor:
+    stored = StoredTensor(tuple(tensor.shape), tensor.dtype, tensor.detach)
+    if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.data_ptr():
+        stored.storage = (tensor.device, tensor.untyped_storage().data_ptr())
+        stored.view = (stored.storage, tensor.storage_offset(), stored.shape, tensor.stride(), tensor.dtype)
+    return stored
+
+
+class FileTensor(StoredTensor):
+    """A strided view of a blob. `offset` counts bytes, and `strides` elements; None means row-major."""
+
+    __slots__ = ("blob", "offset", "span", "strides")
+
+    def __init__(
+        self, blob: Blob, dtype: torch.dtype, shape: Shape, offset: int = 0, strides: Sequence[int] | None = None
+    ) -> None:
+        count = span = math.prod(shape)
+        if strides is not None and count:
+            span, expected, row_major = 1, 1, True
+            for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+                span += (size - 1) * stride
+                row_major &= size == 1 or stride == expected
+                expected *= size
+            strides = None if row_major else tuple(strides)
+            if count > max(span, limits.REPEATED_ELEMENTS):
+                raise OverLimit("a tensor that repeats its values", limits.REPEATED_ELEMENTS, "elements")
+        if count and not 0 <= offset <= blob.size - span * dtype.itemsize:
+            raise Damaged(f"it is corrupt (a tensor of shape {list(shape)} reaches outside its data)")
+        self.shape, self.dtype, self.blob, self.offset, self.strides, self.span = (
+            shape,
+            dtype,
+            blob,
+            offset,
+            strides,
+            span,
+        )
+        self.storage = blob
+        self.view = (blob, offset, shape, strides if count else None, dtype)
+
+    def read(self) -> Tensor:
+        with reading(self.blob.file.path):
+            if not self.span:
+                return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+            flat = self._decode(self.blob.read(self.offset, self.span * self.dtype.itemsize))
+            if self.strides is None:
+                return flat.view(self.shape)
+            tensor = flat.as_strided(self.shape, self.strides)
+            return tensor if self.span == self.numel else tensor.contiguous()
+
+    def chunks(self) -> Iterator[Tensor]:
+        if self.strides is not None:
+            yield from super().chunks()
+        elif self.span:
+            yield from map(self._decode, self.blob.stream(self.offset, self.nbytes, CHUNK * self.dtype.itemsize))
+
+    def _decode(self, data: bytearray) -> Tensor:
+        raw = torch.frombuffer(data, dtype=torch.uint8)
+        if self.blob.big_endian != (sys.byteorder == "big"):
+            raw = raw.view(-1, self.dtype.itemsize // (2 if self.dtype.is_complex else 1)).flip(1).reshape(-1)
+        return raw.view(self.dtype)
