@@ -1,0 +1,1 @@
+"""The editor, its history, recipes and generated code."""

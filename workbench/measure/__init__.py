@@ -1,0 +1,1 @@
+"""Looking at models and tensors. Nothing here changes them."""

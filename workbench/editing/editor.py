@@ -1,0 +1,253 @@
+"""The one door for edits: it applies them, records them, and tells whoever follows the model."""
+
+import dataclasses
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.editing.history import DEFAULT_BUDGET, Entry, History
+from workbench.editing.recipe import Recipe, Step, naming_step
+from workbench.editing.script import entry_code, script
+from workbench.errors import WorkbenchError
+from workbench.surgery.edit import EDITS, Callables, Edit, check_it_runs, perform
+from workbench.surgery.journal import Journal
+from workbench.surgery.journal.changes import Change
+from workbench.surgery.journal.interrupts import uninterrupted
+from workbench.surgery.report import Report, counted
+from workbench.surgery.selection import Selection
+from workbench.surgery.subject import Subject
+from workbench.surgery.targets import Target
+from workbench.surgery.tree import unwrap
+from workbench.training.ema_follower import EmaFollower
+from workbench.training.optimizer_follower import OptimizerFollower
+
+Listener = Callable[[str], None]  # told "model", "selection" or "closed"
+
+
+class _RollBack(Exception):
+    pass
+
+
+class Editor:
+    """A subject with its history, its selection and its listeners. `revision` counts changes of the model."""
+
+    def __init__(self, subject: Subject, *, budget: int = DEFAULT_BUDGET, autosave: Path | None = None) -> None:
+        self._subject: Subject | None = subject
+        self.history = History(budget)
+        self.revision = 0
+        self.last_report: Report | None = None
+        self.optimizer: OptimizerFollower | None = None
+        self.ema: EmaFollower | None = None
+        self.listeners: list[Listener] = []
+        self.lock = threading.RLock()  # a kernel may handle widget messages on another thread than cells
+        self._autosave = autosave
+        self._selected: Any = []
+        self._selected_roots: list[str] = []
+        self._open: tuple[Journal, list[Step]] | None = None
+        self._followed = 0  # how many of the open journal's changes the followers have been told of
+
+    @property
+    def subject(self) -> Subject:
+        if self._subject is None:
+            raise WorkbenchError("This workbench is closed. Make a new one with Workbench(model).")
+        return self._subject
+
+    @property
+    def is_closed(self) -> bool:
+        return self._subject is None
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._open is not None
+
+    # Edits
+
+    def apply(self, edit: Edit, *, dry_run: bool = False) -> Report:
+        """Apply an edit, wholly or not at all, as a step of undo or as part of the open transaction."""
+        alone = not self.in_transaction
+        if dry_run:
+            with self.lock:
+                return perform(edit, self.subject, Journal(self.subject.model), dry_run=True, check=alone)[1]
+        with self._scope(check=False) as (journal, steps):
+            start = len(journal.changes)
+            resolved, report = perform(edit, self.subject, journal, check=alone)
+            steps.append(Step(resolved.kind, resolved.request(), report.result, resolved.callables()))
+            self.last_report = report
+            self._follow(journal.changes[start:])
+        return report
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._scope(check=True):
+            yield
+
+    @contextmanager
+    def _scope(self, *, check: bool) -> Iterator[tuple[Journal, list[Step]]]:
+        with self.lock:
+            outermost = self._open is None
+            journal, steps = self._open = self._open or (Journal(self.subject.model), [])
+            first_change, first_step, report = len(journal.changes), len(steps), self.last_report
+            self._followed = 0 if outermost else self._followed
+            try:
+                yield journal, steps
+                if outermost and check and any(EDITS[step.edit].changes_structure for step in steps):
+                    check_it_runs(self.subject)
+            except BaseException:
+                with uninterrupted():
+                    followed = journal.changes[first_change : self._followed]
+                    journal.roll_back(first_change)
+                    del steps[first_step:]
+                    self.last_report, self._followed = report, min(self._followed, first_change)
+                    self._tell_followers(followed[::-1])
+                raise
+            finally:
+                if outermost:
+                    self._open = None
+            if outermost and steps:
+                with uninterrupted():
+                    self.history.add(Entry(steps, journal.changes, self.subject.model))
+                    self._changed()
+
+    def _follow(self, changes: Sequence[Change]) -> None:
+        with uninterrupted():
+            self._followed += len(changes)
+            self._tell_followers(changes)
+
+    def _tell_followers(self, changes: Sequence[Change]) -> None:
+        for follower in (self.optimizer, self.ema):
+            if follower is not None:
+                follower.follow(self.subject, changes)
+
+    def apply_recipe(self, recipe: Recipe, callables: Callables, *, dry_run: bool = False) -> Report:
+        reports: list[Report] = []
+        with suppress(_RollBack), self.transaction():
+            for number, step in enumerate(recipe, 1):
+                with naming_step(number, step, recipe, self.model_name):
+                    edit = EDITS[step.edit].from_step(step.request, step.result, {**step._callables, **callables})
+                    reports.append(self.apply(edit))
+            whole = self.last_report = Report(
+                f"Applied {counted(len(reports), 'step')}." if reports else "Nothing changed: the recipe has no steps.",
+                list(dict.fromkeys(name for report in reports for name in report.changed)),
+                [" ".join([report.summary, *report.notes]) for report in reports],
+                code="\n".join(report.code for report in reports),
+                dry_run=dry_run,
+            )
+            if dry_run:
+                if any(EDITS[step.edit].changes_structure for step in recipe):
+                    check_it_runs(self.subject)
+                raise _RollBack
+        return whole
+
+    # History
+
+    def step(self, *, back: bool, force: bool = False) -> Report:
+        """Undo, or redo."""
+        with self.lock:
+            subject = self.subject
+            if self.in_transaction:
+                raise WorkbenchError(
+                    "Undo and redo are not possible inside a transaction. Raise an error to cancel it."
+                )
+            with uninterrupted():
+                entry, changes = self.history.step(back=back, force=force)
+                self._tell_followers(changes)
+                what = entry.steps[0].code if len(entry.steps) == 1 else counted(len(entry.steps), "edit")
+                code = f"wb.{'undo' if back else 'redo'}({'force=True' if force else ''})"
+                self.last_report = Report(f"{'Undid' if back else 'Redid'} {what}", code=code)
+                subject.forget_trace()
+                self._changed()
+            return self.last_report
+
+    @property
+    def model_name(self) -> str:
+        return type(unwrap(self.subject.model)).__name__
+
+    def recipe(self) -> Recipe:
+        steps = [step for entry in self.history.done for step in entry.steps] + (self._open[1] if self._open else [])
+        return Recipe(tuple(steps), self.model_name)
+
+    def code(self) -> str:
+        return script([entry.steps for entry in self.history.done], self.subject.example)
+
+    def history_lines(self) -> tuple[list[str], list[str]]:
+        """The code of each step that is done, and of each that can be redone."""
+        done, undone = ([entry_code(e.steps) for e in stack] for stack in (self.history.done, self.history.undone))
+        return done, undone[::-1]
+
+    def _changed(self) -> None:
+        self.history.keep_to_budget()
+        if self._autosave is not None:
+            try:
+                self.recipe().save(self._autosave)
+            except WorkbenchError as error:  # the edit itself has succeeded
+                warnings.warn(f"The recipe was not saved. {error}", stacklevel=2)
+        self.announce()
+
+    def announce(self) -> None:
+        """Tell the listeners that the model is not what they last saw."""
+        self.revision += 1
+        self._notify("model")
+
+    def _notify(self, what: str) -> None:
+        for listener in list(self.listeners):
+            listener(what)
+
+    # Followers
+
+    def attach(self, optimizer: torch.optim.Optimizer | None, scheduler: Any, ema: Any) -> None:
+        with self.lock:
+            subject = self.subject
+            if optimizer is None and scheduler is not None:
+                optimizer = getattr(scheduler, "optimizer", scheduler)
+            same = self.optimizer is not None and self.optimizer.optimizer is optimizer
+            follower = None if optimizer is None else OptimizerFollower(optimizer, scheduler, subject)
+            self.ema = self.ema if ema is None else EmaFollower(ema, subject)
+            if same and self.optimizer is not None:
+                self.optimizer.scheduler = scheduler or self.optimizer.scheduler
+            elif follower is not None:
+                self.optimizer = follower
+                if not follower.follows_plan(subject):  # so that set_rates starts from the optimizer's own settings
+                    lr, weight_decay = follower.own_settings()
+                    subject.rates = dataclasses.replace(subject.rates, lr=lr, weight_decay=weight_decay)
+            self._tell_followers(())
+            self.announce()
+
+    def detach(self) -> None:
+        self.optimizer = self.ema = None
+        self.announce()
+
+    # Selection
+
+    @property
+    def selection(self) -> Selection:
+        """What is picked. Layers that have since left the model are dropped."""
+        resolver = self.subject.resolver()
+        picked = resolver.lenient(self._selected_roots)
+        with suppress(WorkbenchError):
+            if self._selected != self._selected_roots and (described := resolver.select(self._selected)) == picked:
+                return described  # as the user put it, which makes shorter code than a list of paths
+        return picked
+
+    @property
+    def selected_roots(self) -> list[str]:
+        return self._selected_roots
+
+    def select(self, target: Target | None) -> None:
+        if target is None or (isinstance(target, Selection | list | tuple | set) and not len(target)):
+            self._selected, self._selected_roots = [], []
+        else:
+            selection = self.subject.select(target)
+            self._selected, self._selected_roots = selection._spec, selection.roots
+        self._notify("selection")
+
+    def close(self) -> None:
+        with self.lock:
+            self._notify("closed")
+            self._subject = self.optimizer = self.ema = self.last_report = None
+            self.history = History()
+            self.listeners.clear()

@@ -1,0 +1,142 @@
+"""Looking for the faults that would otherwise pass in silence."""
+
+import html
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from workbench.editing.editor import Editor
+from workbench.errors import describe_error, quoted
+from workbench.measure.gradients import unreached_parameters
+from workbench.measure.statistics import shared_cache
+from workbench.surgery import held_norms, kinds, masks
+from workbench.surgery.rates.groups import build_groups
+from workbench.surgery.tree import Tree
+from workbench.tensors.bitmask import marked_values
+from workbench.tensors.chunks import has_values, shape_of
+from workbench.training.schedulers import schedulers_of
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`kind` is a stable word to filter by. `names` are all the layers, tensors or groups concerned."""
+
+    kind: str
+    names: tuple[str, ...]
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Findings(list[Finding]):
+    """A list that is empty when all is well. `skipped` says which checks could not be made."""
+
+    skipped: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        lines = [f"- {finding}" for finding in self] or ["No problems found."]
+        return "\n".join([*lines, *self.skipped])
+
+    def _repr_pretty_(self, printer: object, cycle: bool) -> None:
+        printer.text(repr(self))  # type: ignore[attr-defined]
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
+
+
+def check(editor: Editor) -> Findings:
+    tree = editor.subject.tree()
+    findings = Findings([*_values(tree), *_masks(tree), *_drifting_norms(tree, editor), *_optimizer(tree, editor)])
+    example = editor.subject.example
+    if tree.parameters and not any(parameter.requires_grad for parameter in tree.parameters.values()):
+        findings.append(Finding("nothing_trainable", (), "Every parameter is frozen, so training would do nothing."))
+    elif example is None:
+        findings.skipped += ("Gradients were not checked: that needs example inputs.",)
+    else:
+        try:
+            for reason, names in unreached_parameters(tree, example).items():
+                message = f"Trainable, but with no gradient: {quoted(names, 6)}, because {reason}."
+                findings.append(Finding("no_gradient", tuple(names), message))
+        except Exception as error:
+            message = f"A training step on the example inputs fails ({describe_error(error)})."
+            findings.append(Finding("does_not_run", (), message))
+    if editor.optimizer is None:
+        findings.skipped += ("No optimizer was checked: attach one with wb.attach(optimizer).",)
+    return findings
+
+
+def _values(tree: Tree) -> Iterator[Finding]:
+    # Buffers may hold infinities on purpose, as attention masks do, so only NaN counts there.
+    slots = list(tree.tensors.values())
+    counts = shared_cache()([slot.tensor for slot in slots])
+    if bad := [s.name for s, c in zip(slots, counts, strict=True) if c.nans or (c.infinities and s.is_parameter)]:
+        yield Finding("not_finite", tuple(bad), f"There is NaN or infinity in {quoted(bad)}.")
+
+
+def _masks(tree: Tree) -> Iterator[Finding]:
+    held = {name: mask for name, mask in masks.masks_by_name(tree).items() if has_values(tree.parameters[name])}
+    if broken := [n for n, mask in held.items() if marked_values([tree.parameters[n]], [mask])[0][1].any()]:
+        message = (
+            f"Masked weights of {quoted(broken)} are not zero: something other than an optimizer wrote them. "
+            "The next step will zero them. Use release_masks() to keep them."
+        )
+        yield Finding("mask_broken", tuple(broken), message)
+    stale = [
+        slot.name
+        for slot in tree.tensors.values()
+        if (mask := masks.own_masks(slot.module).get(slot.key)) and mask.shape != shape_of(slot.tensor)
+    ]
+    if stale:
+        yield Finding("mask_broken", tuple(stale), f"The masks of {quoted(stale)} do not hold: the shape has changed.")
+
+
+def _drifting_norms(tree: Tree, editor: Editor) -> Iterator[Finding]:
+    meant_to_move: dict[str, bool] = {}
+    for step in editor.recipe():
+        if step.edit in ("freeze", "unfreeze"):
+            moving = not step.request.get("statistics", False)
+            meant_to_move |= dict.fromkeys(step.result.get("norms", ()), moving)
+            meant_to_move |= {name.rpartition(".")[0]: moving for name in step.result.get("parameters", ()) if moving}
+    drifting = []
+    for path, layer in tree.layers.items():
+        flags = [slot.tensor.requires_grad for slot in layer.tensors if slot.is_parameter]
+        frozen = not any(flags) if flags else meant_to_move.get(path) is False
+        if kinds.has_running_statistics(layer.module) and frozen and not meant_to_move.get(path):
+            held = held_norms.is_held(layer.module) or not getattr(layer.module, "track_running_stats", False)
+            drifting += [] if held else [path]
+    if drifting:
+        message = (
+            f"The running statistics of {quoted(drifting)} move in training, though these layers are frozen. "
+            "Setting requires_grad by hand does that, and so does convert_sync_batchnorm. Freeze them again."
+        )
+        yield Finding("norm_drifts", tuple(drifting), message)
+
+
+def _optimizer(tree: Tree, editor: Editor) -> Iterator[Finding]:
+    if editor.optimizer is None:
+        return
+    optimizer = editor.optimizer.optimizer
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if missing := [name for name, p in tree.parameters.items() if p.requires_grad and id(p) not in stepped]:
+        message = f"Trainable, but not in the optimizer: {quoted(missing)}. Build it from wb.param_groups()."
+        yield Finding("not_in_optimizer", tuple(missing), message)
+
+    planned = {group.name: group.lr for group in build_groups(tree, editor.subject.rates) if group.lr}
+    actual = {g["name"]: float(g["lr"]) for g in optimizer.param_groups if g.get("name") in planned and g["params"]}
+    if len({planned[name] for name in actual}) < 2:
+        return
+    low, high = min(actual, key=planned.__getitem__), max(actual, key=planned.__getitem__)
+    factors = [actual[name] / planned[name] for name in actual]
+    running = schedulers_of(optimizer, editor.optimizer.scheduler)
+    floor = max((getattr(each, "eta_min", 0) or getattr(each, "lr_min", 0) for each in running), default=0)
+    if not math.isclose(min(factors), max(factors), rel_tol=0.05):
+        message = (
+            f"The groups' rates have been flattened: {low!r} should run at {planned[low] / planned[high]:.3g} of "
+            f"{high!r}, but they are at {actual[low]:.3g} and {actual[high]:.3g}. A scheduler with one max_lr, floor "
+            "or warm-up rate for all groups does that. Give it one value for each group, or a floor of zero."
+        )
+        yield Finding("rates_flattened", tuple(actual), message)
+    elif floor > planned[low]:
+        message = f"The scheduler's floor, {floor:.3g}, is above the rate of {low!r}, so the rates will be flattened."
+        yield Finding("rates_flattened", tuple(actual), message)

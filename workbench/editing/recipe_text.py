@@ -1,0 +1,127 @@
+"""YAML and JSON as people type them, to plain data and back."""
+
+import json
+import re
+from typing import Any
+
+import yaml
+
+from workbench.errors import WorkbenchError
+
+MAX_BYTES = 64 << 20
+MAX_NESTING = 64
+
+_TEXT_KEYS = {"target", "name", "select", "exclude", "pattern"}  # `target: 1.10` is a path, not a number
+_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$")
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NULLS = ("", "~", "null", "none")
+_SPECIAL_FLOATS = {".inf": float("inf"), "-.inf": float("-inf"), ".nan": float("nan")}
+
+
+def parse(raw: bytes) -> Any:
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        raise WorkbenchError("it is not UTF-8 or UTF-16 text. Is it a checkpoint, or in another encoding?") from error
+    try:
+        if text.lstrip().startswith("{"):
+            try:
+                return _checked(json.loads(text, object_pairs_hook=_unique), 0)
+            except ValueError:
+                pass  # YAML reads JSON with comments or trailing commas, and gives the better message otherwise
+        return _Reader(text).document()
+    except RecursionError as error:
+        raise WorkbenchError(f"it is nested more than {MAX_NESTING} deep.") from error
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        hint = " Put a pattern that starts with * in quotes." if "alias" in str(error) else ""
+        raise WorkbenchError(
+            f"it is not valid YAML or JSON{where}: {getattr(error, 'problem', error)}.{hint}"
+        ) from error
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise WorkbenchError(f"the key {key!r} is given twice.")
+        found[key] = value
+    return found
+
+
+def _checked(value: Any, depth: int) -> Any:
+    if depth > MAX_NESTING:
+        raise RecursionError
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _checked(item, depth + 1)
+    return value
+
+
+class _Reader:
+    """Builds data from PyYAML's events. Its own loader reads `1e-3` as text and `2:4` as 124, and expands aliases."""
+
+    def __init__(self, text: str) -> None:
+        self._events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+    def document(self) -> Any:
+        documents = [
+            self._value(next(self._events), 0, False)
+            for event in self._events
+            if isinstance(event, yaml.DocumentStartEvent)
+        ]
+        documents = [document for document in documents if document is not None]
+        if len(documents) > 1:
+            raise WorkbenchError("it holds more than one YAML document.")
+        return documents[0] if documents else None
+
+    def _value(self, event: Any, depth: int, as_text: bool) -> Any:
+        if depth > MAX_NESTING:
+            raise RecursionError
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent) or event.tag not in (None, "!"):
+            raise WorkbenchError(
+                f"line {line} has a YAML alias or tag, and a recipe is plain data. "
+                "Write the value out, and put a pattern that starts with * in quotes."
+            )
+        if isinstance(event, yaml.ScalarEvent):
+            return event.value if event.style else _scalar(event.value, as_text)
+        items, pairs = [], []
+        while not isinstance(inner := next(self._events), yaml.CollectionEndEvent):
+            if isinstance(event, yaml.SequenceStartEvent):
+                items.append(self._value(inner, depth + 1, as_text))
+            elif isinstance(inner, yaml.ScalarEvent):
+                pairs.append((inner.value, self._value(next(self._events), depth + 1, inner.value in _TEXT_KEYS)))
+            else:
+                raise WorkbenchError(f"the mapping at line {line} has a key that is not plain text.")
+        return items if isinstance(event, yaml.SequenceStartEvent) else _unique(pairs)
+
+
+def _scalar(text: str, as_text: bool) -> Any:
+    word = text.lower()
+    if word in _NULLS and not (as_text and text == "none"):
+        return None
+    if not as_text and _NUMBER.match(text) and len(text) < 400:
+        digits = text.replace("_", "")
+        return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
+    return text if as_text else {**_WORDS, **_SPECIAL_FLOATS}.get(word, text)
+
+
+class _Writer(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.Node:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if _scalar(text, False) == text else "'")
+
+    def represent_items(self, items: list[Any]) -> yaml.Node:
+        flat = not any(isinstance(item, dict | list) for item in items)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=flat)
+
+
+_Writer.add_representer(str, _Writer.represent_text)
+_Writer.add_representer(list, _Writer.represent_items)
+
+
+def to_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Writer, sort_keys=False, allow_unicode=True, width=110)

@@ -1,0 +1,184 @@
+"""Saving an edited model as safetensors and a recipe, and bringing it back on the original architecture."""
+
+import hashlib
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from workbench.editing.recipe import Recipe, naming_step
+from workbench.errors import WorkbenchError, describe_error, quoted
+from workbench.files import PathLike, as_path, atomic_write
+from workbench.surgery import held_norms
+from workbench.surgery.edit import EDITS, Callables
+from workbench.surgery.journal import Journal
+from workbench.surgery.journal.interrupts import uninterrupted
+from workbench.surgery.masks import masks_by_name
+from workbench.surgery.subject import Subject
+from workbench.surgery.tree import Slot, Tree
+from workbench.tensors.bitmask import BitMask
+from workbench.tensors.checksum import checksums
+from workbench.tensors.chunks import has_values, require_values, shape_of
+
+VERSION = 1
+WEIGHTS, STATE, RECIPE = "model.safetensors", "surgery.safetensors", "recipe.yaml"
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def save_model(tree: Tree, recipe: Recipe, folder: PathLike) -> None:
+    weights, extras, ties = {}, {}, {}
+    for name, slot in tree.tensors.items():
+        require_values(name, slot.tensor)
+        if tree.first_name(slot.tensor) != name:
+            ties[name] = tree.first_name(slot.tensor)
+        elif any(map(_is_persistent, tree.aliases[id(slot.tensor)])):
+            weights[name] = slot.tensor
+        else:
+            extras[f"buffer:{name}"] = slot.tensor
+    if other := [key for key, value in tree.model.state_dict().items() if not _is_plain_entry(key, value)]:
+        raise WorkbenchError(f"The model has state that safetensors cannot hold: {quoted(other)}. Use torch.save.")
+    extras |= {f"mask:{name}": mask.bits for name, mask in masks_by_name(tree).items()}
+    text = recipe.to_yaml()
+    # The two tensor files name each other, so that a mixture of two saves is noticed.
+    stamp = hashlib.sha256(repr((text, checksums([*weights.values(), *extras.values()]))).encode()).hexdigest()[:16]
+    state = {
+        "version": VERSION,
+        "ties": ties,
+        "frozen": [name for name, parameter in tree.parameters.items() if not parameter.requires_grad],
+        "held_norms": [path for path, layer in tree.layers.items() if held_norms.is_held(layer.module)],
+    }
+    target = as_path(folder)
+    with ExitStack() as commit:
+        files = {name: commit.enter_context(atomic_write(target / name)) for name in (WEIGHTS, STATE, RECIPE)}
+        files[RECIPE].write_text(text, encoding="utf-8", newline="\n")
+        _write(weights, files[WEIGHTS], {"format": "pt", "workbench_save": stamp})
+        _write(extras, files[STATE], {"workbench": json.dumps(state), "workbench_save": stamp})
+        with uninterrupted():
+            commit.close()
+
+
+def _is_persistent(slot: Slot) -> bool:
+    return slot.is_parameter or slot.key not in slot.module._non_persistent_buffers_set
+
+
+def _is_plain_entry(key: str, value: object) -> bool:
+    return isinstance(value, Tensor) and not key.endswith("_extra_state") and not value.is_quantized
+
+
+def _write(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    plain, storages = {}, set()
+    for name, tensor in tensors.items():
+        values = tensor.detach().cpu().contiguous()
+        shared = values.untyped_storage().data_ptr() in storages or values.untyped_storage().nbytes() != values.nbytes
+        storages.add(values.untyped_storage().data_ptr())
+        plain[name] = values.clone() if shared else values  # safetensors refuses views of one storage
+    try:
+        safetensors.torch.save_file(plain, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise WorkbenchError(f"Cannot write to '{path.parent}': {error}") from error
+
+
+def restore(folder: PathLike, model: Model, *, callables: Callables | None = None) -> Model:
+    """Turn the original architecture into the model that `Workbench.save` wrote, in place, and return it.
+
+    It repeats the recorded changes of structure, with no example inputs, then loads values, masks and frozen flags.
+    `callables` gives the custom classes and factories that the recipe names.
+    """
+    source, subject = as_path(folder), Subject(model)
+    if missing := [name for name in (WEIGHTS, STATE, RECIPE) if not (source / name).is_file()]:
+        raise WorkbenchError(f"'{source}' is not a folder that wb.save() wrote: it lacks {quoted(missing)}.")
+    (tensors, weights_metadata), (extras, metadata) = _read(source / WEIGHTS), _read(source / STATE)
+    state = _state(metadata, source)
+    if weights_metadata.get("workbench_save", metadata.get("workbench_save")) != metadata.get("workbench_save"):
+        raise WorkbenchError(f"The files in '{source}' are from different saves. Save the model again.")
+    buffers = {name.removeprefix("buffer:"): t for name, t in extras.items() if name.startswith("buffer:")}
+    masks = {name.removeprefix("mask:"): t for name, t in extras.items() if name.startswith("mask:")}
+
+    recipe, journal = Recipe.load(source), Journal(model)
+    with journal.atomic():
+        for number, step in enumerate(recipe, 1):
+            with naming_step(number, step, recipe, type(subject.tree().root.module).__name__):
+                EDITS[step.edit].replay(step.request, step.result, subject, journal, callables or {})
+        _tie(subject.tree(), state["ties"], journal)
+        tree = subject.tree()
+        _check_fit(tree, tensors, state["ties"], source)
+        _load(tree, tensors | buffers, state, journal)
+        for name, parameter in tree.parameters.items():
+            if name in masks and len(masks[name]) != (parameter.numel() + 7) // 8:
+                raise WorkbenchError(f"The mask of '{name}' in '{source / STATE}' is damaged.")
+            journal.set_mask(parameter, BitMask(masks[name].clone(), parameter.shape) if name in masks else None)
+    return model
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as error:
+        raise WorkbenchError(
+            f"Cannot read '{path}', which is damaged or cut short ({describe_error(error)})."
+        ) from error
+
+
+def _state(metadata: dict[str, str], source: Path) -> dict[str, Any]:
+    try:
+        state = json.loads(metadata["workbench"])
+        if state["version"] != VERSION:
+            raise WorkbenchError(
+                f"'{source}' has format version {state['version']!r}, and this release reads version {VERSION}. "
+                "Upgrade model-surgery-workbench."
+            )
+        return {"ties": dict(state["ties"]), "frozen": set(state["frozen"]), "held_norms": set(state["held_norms"])}
+    except (LookupError, TypeError, ValueError, RecursionError) as error:
+        raise WorkbenchError(f"'{source / STATE}' is damaged ({describe_error(error)}).") from error
+
+
+def _tie(tree: Tree, ties: dict[str, str], journal: Journal) -> None:
+    for name, first in ties.items():
+        if (
+            name in tree.tensors
+            and first in tree.tensors
+            and tree.tensors[name].tensor is not tree.tensors[first].tensor
+        ):
+            slot = tree.tensors[name]
+            owner = slot.module._parameters if slot.is_parameter else slot.module._buffers
+            journal.set_item(owner, slot.key, tree.tensors[first].tensor)
+
+
+def _check_fit(tree: Tree, tensors: dict[str, Tensor], ties: dict[str, str], source: Path) -> None:
+    kept = {name: slot for name, slot in tree.tensors.items() if _is_persistent(slot)}
+    problems = {
+        "the files lack": [name for name in kept if name not in tensors and name not in ties],
+        "the model lacks": [name for name in tensors if name not in tree.tensors],
+        "the shapes differ for": [
+            name for name, slot in kept.items() if name in tensors and shape_of(slot.tensor) != tensors[name].shape
+        ],
+        "the model ties what was saved apart:": [
+            n for n in kept if n in tensors and tree.first_name(kept[n].tensor) != n
+        ],
+    }
+    if found := [f"{problem} {quoted(names)}" for problem, names in problems.items() if names]:
+        raise WorkbenchError(
+            f"'{source}' does not fit this model: {'; '.join(found)}. Pass the architecture as it was before the first "
+            "edit, with any changes that were made by hand. Nothing was changed."
+        )
+
+
+def _load(tree: Tree, tensors: dict[str, Tensor], state: dict[str, Any], journal: Journal) -> None:
+    for name, values in tensors.items():
+        if name not in tree.tensors:
+            continue  # a cache that the saved model had built while running
+        tensor = tree.tensors[name].tensor
+        if has_values(tensor) and (tensor.dtype, tensor.shape) == (values.dtype, values.shape):
+            journal.write(tensor, values)
+        else:
+            journal.assign(tensor, values.to(torch.device("cpu") if tensor.is_meta else tensor.device, copy=True))
+    for name, parameter in tree.parameters.items():
+        journal.set_trainable(parameter, name not in state["frozen"])
+    for path, layer in tree.layers.items():
+        journal.hold_statistics(layer.module, path in state["held_norms"])

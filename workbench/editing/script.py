@@ -1,0 +1,69 @@
+"""A history as a Python script."""
+
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from workbench.editing.recipe import Step
+from workbench.measure.example import Example
+from workbench.surgery.edit import EDITS
+from workbench.surgery.python_code import Code, call, identifier, literal
+
+
+def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
+    """Python that repeats the steps on a variable `model`. Each inner sequence is one step of undo."""
+    body = "\n".join(entry_code(steps) for steps in entries)
+    steps = [step for steps in entries for step in steps]
+    setup = []
+    own = {
+        name for step in steps for name in map(identifier, step._callables) if re.search(rf"(?<![.\w]){name}\b", body)
+    }
+    if any(EDITS[step.edit].needs_inputs for step in steps) and example is not None:
+        made = None if example.forward else _inputs_code(example.inputs)
+        setup += [f"inputs = {made}"] if made else []
+        own |= set() if made else {"inputs", "forward"} if example.forward else {"inputs"}
+        setup.append(f"wb = workbench.Workbench(model, inputs{', forward=forward' if example.forward else ''})")
+    else:
+        setup.append("wb = workbench.Workbench(model)")
+    if own:
+        setup.insert(0, f"# Define these first: {', '.join(sorted(own))}")
+    text = "\n".join([*setup, body]).rstrip()
+    imports = [
+        line
+        for line, used in (
+            ("from collections import OrderedDict", "OrderedDict("),
+            ("import torch", "torch."),
+            ("import workbench", ""),
+            ("from torch import nn", "nn."),
+        )
+        if used in text
+    ]
+    return "\n".join([*imports, "", text, ""])
+
+
+def entry_code(steps: Sequence[Step]) -> str:
+    lines = "\n".join(step.code for step in steps)
+    return lines if len(steps) == 1 else f"with wb.transaction():\n{textwrap.indent(lines, '    ')}"
+
+
+def _inputs_code(value: Any) -> str | None:
+    """Source for inputs of the same shapes, or None if they hold something other than tensors and plain values."""
+    if isinstance(value, Tensor):
+        dtype = {"dtype": Code(str(value.dtype))}
+        if value.is_floating_point() or value.is_meta:
+            return call("torch.randn" if value.is_floating_point() else "torch.ones", [tuple(value.shape)], dtype)
+        if value.numel() <= 512:  # token ids and masks have to be valid
+            return call("torch.tensor", [value.tolist()], dtype)
+        return call("torch.randint", [int(value.min()), int(value.max()) + 1, tuple(value.shape)], dtype)
+    if isinstance(value, Mapping | list | tuple):
+        parts = [_inputs_code(item) for item in (value.values() if isinstance(value, Mapping) else value)]
+        if None in parts:
+            return None
+        codes = [Code(part) for part in parts]
+        if isinstance(value, Mapping):
+            return literal(dict(zip(value, codes, strict=True)))
+        return literal(codes if isinstance(value, list) else tuple(codes))
+    return literal(value) if value is None or isinstance(value, bool | int | float | str) else None

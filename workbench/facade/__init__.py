@@ -1,0 +1,1 @@
+"""The methods of `Workbench`, by topic. They only delegate."""

@@ -1,0 +1,125 @@
+"""`Workbench` methods that freeze, replace, prune and group. Each returns a report, and takes `dry_run=True`."""
+
+from typing import Any
+
+from workbench.facade.base import Facade
+from workbench.surgery.finalizing import Finalize
+from workbench.surgery.freezing import Freeze, Unfreeze
+from workbench.surgery.pruning.edit import Prune
+from workbench.surgery.pruning.mask_edits import AdoptMasks, ReleaseMasks
+from workbench.surgery.rates.edits import PickGroup, SetRates, Ungroup
+from workbench.surgery.rates.groups import optimizer_groups
+from workbench.surgery.rates.plan import Matcher
+from workbench.surgery.replacing.edit import Maker, Replace
+from workbench.surgery.replacing.head import ReplaceHead
+from workbench.surgery.report import Report
+from workbench.surgery.targets import Target
+
+
+class EditMethods(Facade):
+    def freeze(self, target: Target | None = None, *, statistics: bool = True, dry_run: bool = False) -> Report:
+        """Stop the target, or the whole model, from training.
+
+        Its norms keep to their running statistics, even after `model.train()`. With `statistics=False` those move.
+        """
+        return self._editor.apply(Freeze(target, statistics), dry_run=dry_run)
+
+    def unfreeze(self, target: Target | None = None, *, dry_run: bool = False) -> Report:
+        """Let the target's parameters train and its running statistics move."""
+        return self._editor.apply(Unfreeze(target), dry_run=dry_run)
+
+    def replace(
+        self, target: Target, replacement: Maker, *, seed: int | None = None, dry_run: bool = False, **options: Any
+    ) -> Report:
+        """Replace the outermost layers of the target. New layers take the dtype, device and mode of the old.
+
+        `replacement` is a module (copied for each further place), a class, a factory `fn(old)`, the name of a
+        registered replacement, or a dict from path to any of those. `options` go to the class, factory or name.
+        """
+        return self._editor.apply(Replace(target, replacement, options, seed), dry_run=dry_run)
+
+    def replace_head(
+        self, num_classes: int, *, target: Target | None = None, seed: int | None = None, dry_run: bool = False
+    ) -> Report:
+        """Give the model a fresh, trainable classifier. `target` names it, should it not be found.
+
+        Distillation and auxiliary heads are replaced too, and `num_classes` and `num_labels` follow.
+        """
+        return self._editor.apply(ReplaceHead(num_classes, target, seed), dry_run=dry_run)
+
+    def prune(
+        self,
+        target: Target | None = None,
+        amount: float | None = None,
+        *,
+        method: str = "magnitude",
+        scope: str = "layer",
+        pattern: str | tuple[int, int] | None = None,
+        seed: int | None = None,
+        dry_run: bool = False,
+    ) -> Report:
+        """Zero weights until the share `amount` of the target's weight matrices is zero. They stay zero in training.
+
+        `method` is "magnitude" or "random". `scope` is "layer" for that share of each tensor, or "global" for one
+        ranking of them all. `pattern` is "2:4" to keep 2 of every 4 inputs, or "4x4" for blocks.
+        """
+        return self._editor.apply(Prune(target, amount, method, scope, pattern, seed), dry_run=dry_run)
+
+    def adopt_masks(self, target: Target | None = None, *, dry_run: bool = False) -> Report:
+        """Make the zeros that the target's weights already have hold in training."""
+        return self._editor.apply(AdoptMasks(target), dry_run=dry_run)
+
+    def release_masks(self, target: Target | None = None, *, dry_run: bool = False) -> Report:
+        """Let the target's pruned weights train again, from zero."""
+        return self._editor.apply(ReleaseMasks(target), dry_run=dry_run)
+
+    def set_rates(
+        self,
+        lr: float | None = None,
+        *,
+        layer_decay: float | None = None,
+        weight_decay: float | None = None,
+        min_scale: float | None = None,
+        decay_biases: bool | None = None,
+        decay_norms: bool | None = None,
+        decay_listed: bool | None = None,
+        matcher: Matcher | str | None = None,
+        dry_run: bool = False,
+    ) -> Report:
+        """Set the rule for `param_groups`. An option that is left out stays as it is.
+
+        The head trains at `lr`, and each depth below at `layer_decay` times the next, but at no less than `min_scale`
+        times `lr`. `weight_decay` spares biases and other vectors, norms, and what the model's `no_weight_decay()`
+        lists, unless `decay_biases`, `decay_norms` or `decay_listed` is set. `matcher` gives depths in timm's form,
+        and "auto" goes back to the model's own.
+        """
+        edit = SetRates(lr, layer_decay, weight_decay, min_scale, decay_biases, decay_norms, decay_listed, matcher)
+        return self._editor.apply(edit, dry_run=dry_run)
+
+    def group(
+        self,
+        target: Target | None = None,
+        *,
+        name: str | None = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        dry_run: bool = False,
+    ) -> Report:
+        """Give the target a group of its own, which wins over the depth rule. With no target, edit the named group.
+
+        Unless `weight_decay` is given, parameters that the general weight decay spares go into `<name>_no_decay`.
+        """
+        return self._editor.apply(PickGroup(target, name, lr, weight_decay), dry_run=dry_run)
+
+    def ungroup(self, name: str, *, dry_run: bool = False) -> Report:
+        """Put a group that was picked or edited by hand back under the depth rule."""
+        return self._editor.apply(Ungroup(name), dry_run=dry_run)
+
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Dicts with `params`, `name`, `lr` and `weight_decay`, which hold each trainable parameter exactly once."""
+        subject = self._editor.subject
+        return optimizer_groups(subject.tree(), subject.rates)
+
+    def finalize(self, *, dry_run: bool = False) -> Report:
+        """Strip masks and holds on norms, so that the model no longer needs this package. The zeros stay."""
+        return self._editor.apply(Finalize(), dry_run=dry_run)

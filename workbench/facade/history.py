@@ -1,0 +1,57 @@
+"""`Workbench` methods for undo, recipes and saving."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from workbench.editing.recipe import Recipe, as_recipe
+from workbench.editing.saved_model import save_model
+from workbench.facade.base import Facade
+from workbench.files import PathLike
+from workbench.surgery.edit import Callables
+from workbench.surgery.report import Report
+
+
+class HistoryMethods(Facade):
+    def undo(self, *, force: bool = False) -> Report:
+        """Take back the last step, bit for bit. If that would overwrite what has trained since, it needs `force`."""
+        return self._editor.step(back=True, force=force)
+
+    def redo(self, *, force: bool = False) -> Report:
+        """Make the last undone step again."""
+        return self._editor.step(back=False, force=force)
+
+    @property
+    def can_undo(self) -> bool:
+        return bool(self._editor.history.done)
+
+    @property
+    def can_redo(self) -> bool:
+        return bool(self._editor.history.undone)
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """Make the edits in a `with` block one step. The model need only run at its end, and an error undoes all."""
+        return self._editor.transaction()
+
+    @property
+    def recipe(self) -> Recipe:
+        """The edits so far, as data."""
+        return self._editor.recipe()
+
+    def code(self) -> str:
+        """Python that repeats the edits, given a variable `model`."""
+        return self._editor.code()
+
+    def apply(
+        self,
+        recipe: Recipe | PathLike | Mapping[str, Any],
+        *,
+        callables: Callables | None = None,
+        dry_run: bool = False,
+    ) -> Report:
+        """Repeat a recipe's requests on this model, as one step. `callables` gives the functions that it names."""
+        return self._editor.apply_recipe(as_recipe(recipe), callables or {}, dry_run=dry_run)
+
+    def save(self, folder: PathLike) -> None:
+        """Write the weights, masks, frozen flags and recipe, with no pickle, for `workbench.restore`."""
+        save_model(self._editor.subject.tree(), self.recipe, folder)

@@ -1,0 +1,69 @@
+"""`Workbench` methods that look at the model. pandas and matplotlib are imported on first use."""
+
+from typing import TYPE_CHECKING
+
+from workbench.editing.findings import Findings, check
+from workbench.errors import WorkbenchError, quoted
+from workbench.facade.base import Facade
+from workbench.measure.statistics import Statistics, shared_cache
+from workbench.surgery.pruning.weights import prunable_slots
+from workbench.surgery.targets import Target
+from workbench.tensors.chunks import require_values
+from workbench.views.outline import Outline
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+
+class LookingMethods(Facade):
+    def layers(self, target: Target | None = None) -> "DataFrame":
+        """One row for each layer, by path. The model itself has the empty path.
+
+        `parameters` and `macs` include all that is under the layer. `own_parameters` adds up to the model's total.
+        """
+        from workbench.views.tables import layer_table
+
+        return layer_table(Outline(self._editor), self._editor.subject.select(target))
+
+    def sparsity(self, target: Target | None = None) -> "DataFrame":
+        """One row for each prunable or masked tensor, by name: how many weights are zero, and how many masked."""
+        from workbench.views.tables import sparsity_table
+
+        return sparsity_table(Outline(self._editor), self._editor.subject.select(target))
+
+    def group_table(self) -> "DataFrame":
+        """One row for each of `param_groups()`, by name."""
+        from workbench.views.tables import group_table
+
+        return group_table(Outline(self._editor))
+
+    def plot_sparsity(self, target: Target | None = None, *, ax: "Axes | None" = None) -> "Figure":
+        """A bar for each row of `sparsity()`."""
+        from workbench.views.plots import plot_sparsity
+
+        return plot_sparsity(self.sparsity(target), ax)
+
+    def plot_weights(self, target: Target | None = None, *, ax: "Axes | None" = None) -> "Figure":
+        """A histogram of the target's weight matrices, or of its other parameters if it has none."""
+        from workbench.views.plots import plot_weights
+
+        selection = self._editor.subject.select(target)
+        tensors = {slot.name: slot.tensor for slot in prunable_slots(selection)} or selection.parameters
+        if not tensors:
+            raise WorkbenchError(f"There are no weights to plot in {quoted(selection.roots)}.")
+        for name, tensor in tensors.items():
+            require_values(name, tensor)
+        title = quoted(selection.roots, 3).replace("'", "") or self._editor.model_name
+        return plot_weights(Statistics.total(shared_cache()(list(tensors.values()))), title, ax)
+
+    def plot_rates(self, *, ax: "Axes | None" = None) -> "Figure":
+        """Learning rate against depth, with a line for each tower."""
+        from workbench.views.plots import plot_rates
+
+        return plot_rates(Outline(self._editor).groups, ax)
+
+    def check(self) -> Findings:
+        """Look for silent faults, such as a trainable layer that gets no gradient. Empty when all is well."""
+        return check(self._editor)

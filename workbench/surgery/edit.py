@@ -1,0 +1,168 @@
+"""What every edit is: a request, as a small frozen dataclass, that can apply itself through a journal."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from torch import Tensor, nn
+
+from workbench.errors import WorkbenchError, did_you_mean, quoted
+from workbench.measure.trace import RunError
+from workbench.surgery import python_code
+from workbench.surgery.journal import Journal
+from workbench.surgery.report import Report
+from workbench.surgery.subject import Subject
+
+Callables = Mapping[str, Callable[..., Any]]
+Data = dict[str, Any]
+
+EDITS: dict[str, type["Edit"]] = {}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Edit:
+    """Subclass it with a `kind`, which is its name in recipes and the name of its `Workbench` method.
+
+    The fields are the arguments of that method, under the same names.
+    """
+
+    kind: ClassVar[str]
+    positional: ClassVar[tuple[str, ...]] = ("target",)  # fields that generated code passes by position
+    changes_structure: ClassVar[bool] = False  # if so, the model is run afterwards on the example inputs
+    needs_inputs: ClassVar[bool] = False  # if so, generated code makes inputs of the example's shapes
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            EDITS[cls.kind] = cls
+
+    def resolve(self, subject: Subject) -> Self:
+        """The same request, checked, with every default filled in and its target as plain data."""
+        if not hasattr(self, "target"):
+            return self
+        return dataclasses.replace(self, target=subject.spec(self.target))  # type: ignore[call-arg]
+
+    def apply(self, subject: Subject, journal: Journal) -> Report:
+        """Make the change, only through the journal. Called on what `resolve` returned."""
+        raise NotImplementedError
+
+    @classmethod
+    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+        """Repeat the change of structure from its recorded result, with no inputs, for `restore`.
+
+        Values, masks and frozen flags are loaded afterwards, so an edit of only those has nothing to do here.
+        """
+
+    def request(self) -> Data:
+        """The fields as plain data. Functions and classes are named."""
+        return {field.name: as_data(getattr(self, field.name)) for field in dataclasses.fields(self)}
+
+    def callables(self) -> dict[str, Callable[..., Any]]:
+        """The functions that `request` names."""
+        found: dict[str, Callable[..., Any]] = {}
+        for field in dataclasses.fields(self):
+            as_data(getattr(self, field.name), found)
+        return found
+
+    @classmethod
+    def from_step(cls, request: Data, result: Data, callables: Callables) -> Self:
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        for name in request:
+            if name not in fields:
+                hint = did_you_mean(name, fields) or f" Its options are {quoted(fields, 20)}."
+                raise WorkbenchError(f"'{cls.kind}' has no option {name!r}.{hint}")
+        for name, field in fields.items():
+            if name not in request and field.default is field.default_factory is dataclasses.MISSING:
+                raise WorkbenchError(f"'{cls.kind}' needs a value for {name!r}.")
+        return cls(**{name: from_data(value, callables) for name, value in request.items()})
+
+    @classmethod
+    def code(cls, request: Data, result: Data) -> str:
+        """A call on `wb` that repeats the request. Options at their defaults are left out."""
+        defaults = {field.name: as_data(field.default) for field in dataclasses.fields(cls) if _has_default(field)}
+        values = {name: value for name, value in request.items() if name not in defaults or value != defaults[name]}
+        if values.get("target") == "" and "target" in defaults:
+            del values["target"]
+        elif "target" in values:
+            values["target"] = python_code.target_code(values["target"])
+        positional = []
+        for name in cls.positional:
+            if name not in values:
+                break
+            positional.append(values.pop(name))
+        return python_code.call(f"wb.{cls.kind}", positional, values)
+
+
+def _has_default(field: "dataclasses.Field[Any]") -> bool:
+    return field.default is not dataclasses.MISSING
+
+
+def callable_name(value: object) -> str:
+    name = getattr(value, "__name__", type(value).__name__)
+    return "my_function" if name == "<lambda>" else str(name)
+
+
+def as_data(value: Any, callables: dict[str, Callable[..., Any]] | None = None) -> Any:
+    """A value as JSON types. Callables become their names, and are added to `callables`."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
+    if isinstance(value, Mapping):
+        return {str(key): as_data(item, callables) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [as_data(item, callables) for item in value]
+    if callable(value):
+        if callables is not None:
+            callables[callable_name(value)] = value
+        return {"callable": callable_name(value)}
+    raise WorkbenchError(f"A {type(value).__name__} cannot go into a recipe. Use numbers, text, lists or a function.")
+
+
+def from_data(value: Any, callables: Callables) -> Any:
+    if isinstance(value, list):
+        return [from_data(item, callables) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if set(value) != {"callable"}:
+        return {key: from_data(item, callables) for key, item in value.items()}
+    name = str(value["callable"])
+    if name not in callables:
+        raise WorkbenchError(f"It uses {name!r}, which a recipe only names. Pass callables={{{name!r}: ...}}.")
+    return callables[name]
+
+
+def perform(
+    edit: Edit, subject: Subject, journal: Journal, *, dry_run: bool = False, check: bool = True
+) -> tuple[Edit, Report]:
+    """Apply an edit wholly or not at all. Returns the resolved edit and its report."""
+    resolved = edit.resolve(subject)
+    request = resolved.request()
+    journal.dry_run = dry_run
+    with journal.atomic(), journal.trial() if dry_run else nullcontext():
+        report = resolved.apply(subject, journal)
+        if check and resolved.changes_structure:
+            check_it_runs(subject)
+        report.result = as_data(report.result)
+        report.dry_run, report.code = dry_run, resolved.code(request, report.result)
+    return resolved, report
+
+
+def check_it_runs(subject: Subject) -> None:
+    try:
+        subject.trace(again=True)
+    except RunError as error:
+        raise WorkbenchError(
+            f"This change does not fit: after it, the model fails on the example inputs {error.where}. "
+            "Nothing was changed. To make changes that only fit together, use `with wb.transaction():`."
+        ) from error
+
+
+def perform_once(edit: Edit, model: nn.Module, inputs: Any = None, *, dry_run: bool = False) -> Report:
+    """Apply an edit with no history, for the plain functions of `workbench.surgery`."""
+    journal = Journal(model, reversible=edit.changes_structure)
+    return perform(edit, Subject(model, inputs), journal, dry_run=dry_run)[1]

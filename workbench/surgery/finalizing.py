@@ -1,0 +1,62 @@
+"""Stripping a model of everything that needs this package."""
+
+import dataclasses
+
+from torch import nn
+
+from workbench.errors import quoted
+from workbench.surgery import held_norms
+from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.journal import Journal
+from workbench.surgery.masks import masks_by_name
+from workbench.surgery.replacing.fitting import put_in_place
+from workbench.surgery.replacing.frozen_batch_norm import FrozenBatchNorm
+from workbench.surgery.report import Report, counted
+from workbench.surgery.subject import Subject
+from workbench.surgery.tree import Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Finalize(Edit):
+    kind = "finalize"
+    changes_structure = True
+
+    def apply(self, subject: Subject, journal: Journal) -> Report:
+        tree = subject.tree()
+        masks = masks_by_name(tree)
+        journal.zero([tree.parameters[name] for name in masks], list(masks.values()))
+        for parameter in tree.parameters.values():
+            journal.set_mask(parameter, None)
+        norms = [path for path, layer in tree.layers.items() if held_norms.is_held(layer.module)]
+        for path in norms:
+            journal.hold_statistics(tree.layers[path].module, False)
+        norms += _thaw_batch_norms(tree, journal)
+        if not masks and not norms:
+            return Report("Nothing changed: the model holds nothing from this package.")
+        notes = ["The zeros stay, but training can now move them."] if masks else []
+        if norms:
+            notes.append(f"In training mode, the running statistics of {quoted(norms)} move again.")
+        removed = f"{counted(len(masks), 'mask')} and the holds on {counted(len(norms), 'norm')}"
+        return Report(f"Removed {removed}. The model no longer needs this package.", [*masks, *norms], notes)
+
+    @classmethod
+    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+        _thaw_batch_norms(subject.tree(), journal)
+
+
+def finalize(model: nn.Module, *, dry_run: bool = False) -> Report:
+    """Strip masks and holds on norms, so that the model can be pickled and used without this package."""
+    return perform_once(Finalize(), model, dry_run=dry_run)
+
+
+def _thaw_batch_norms(tree: Tree, journal: Journal) -> list[str]:
+    """Turn our FrozenBatchNorm into PyTorch's BatchNorm with frozen parameters."""
+    paths = [path for path, layer in tree.layers.items() if isinstance(layer.module, FrozenBatchNorm)]
+    for path in paths:
+        old = tree.layers[path].module
+        assert isinstance(old, FrozenBatchNorm)
+        new = nn.SyncBatchNorm if old.dims is None else getattr(nn, f"BatchNorm{old.dims}d")
+        norm = new(old.num_features, old.eps, affine=old.affine).requires_grad_(False)
+        norm.load_state_dict({key: value.clone() for key, value in old.state_dict().items()}, assign=True)
+        put_in_place(tree.layers[path], norm, tree, journal)
+    return paths

@@ -1,0 +1,265 @@
+"""The kinds of change. Each holds the state that the model does not have, and `swap` exchanges the two."""
+
+from collections.abc import Hashable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.errors import WorkbenchError
+from workbench.measure.example import device_of
+from workbench.surgery import held_norms, masks
+from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
+
+ABSENT: Any = object()
+
+
+class Change:
+    def swap(self) -> None:
+        """Apply the change if it is not applied, and take it back if it is."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Let go of what only an immediate rollback needs."""
+
+    def stored(self) -> list[Tensor]:
+        """Tensors that only history uses, which may therefore move to the CPU or to disk."""
+        return []
+
+
+class SetItem(Change):
+    def __init__(self, mapping: MutableMapping[Any, Any], key: Hashable, value: Any) -> None:
+        self.mapping, self.key, self.other = mapping, key, value
+
+    def swap(self) -> None:
+        current = self.mapping.get(self.key, ABSENT)
+        if self.other is ABSENT:
+            self.mapping.pop(self.key, None)
+        else:
+            self.mapping[self.key] = self.other
+        self.other = current
+
+
+class SetAttribute(Change):
+    def __init__(self, owner: object, name: str, value: Any) -> None:
+        self.owner, self.name, self.other = owner, name, value
+
+    def swap(self) -> None:
+        own = getattr(self.owner, "__dict__", {})
+        inherited = self.name not in own and not hasattr(getattr(type(self.owner), self.name, None), "__set__")
+        if inherited and hasattr(type(self.owner), self.name):
+            current = ABSENT  # a class attribute, which shows again once ours is deleted
+        else:
+            current = getattr(self.owner, self.name, ABSENT)
+        if self.other is not ABSENT:
+            setattr(self.owner, self.name, self.other)
+        elif current is not ABSENT:
+            delattr(self.owner, self.name)
+        self.other = current
+
+
+class SetChild(Change):
+    def __init__(self, parent: nn.Module, key: str, child: nn.Module) -> None:
+        self.parent, self.key, self.other = parent, key, child
+        self._circumstances: tuple[Any, ...] | None = None
+
+    def swap(self) -> None:
+        outgoing, incoming = self.parent._modules.get(self.key), self.other
+        if outgoing is None:
+            raise WorkbenchError(f"The layer {self.key!r} was deleted by hand, so this edit cannot be undone.")
+        if self._circumstances is not None:
+            self._catch_up(incoming, outgoing)
+        self.parent._modules[self.key] = incoming
+        self.other, self._circumstances = outgoing, self._read(incoming)
+
+    def _read(self, child: nn.Module) -> tuple[Any, ...]:
+        near = child if device_of(child) is not None else self.parent
+        dtype = next((p.dtype for p in near.parameters() if p.is_floating_point()), None)
+        return self.parent.training, device_of(near), dtype
+
+    def _catch_up(self, incoming: nn.Module, outgoing: nn.Module) -> None:
+        """A layer that comes back missed any `train()`, `to()` or `half()` of the model since it left."""
+        assert self._circumstances is not None
+        (mode, *place), (old_mode, *old_place) = self._read(outgoing), self._circumstances
+        if mode != old_mode:
+            incoming.train(mode)
+        for now, before in zip(place, old_place, strict=True):
+            if now is not None and now != before:
+                incoming.to(now)
+
+
+class SetChildren(Change):
+    def __init__(self, parent: nn.Module, children: Mapping[str, nn.Module | None]) -> None:
+        self.parent, self.other = parent, dict(children)
+        self._mode = parent.training
+
+    def swap(self) -> None:
+        current = dict(self.parent._modules)
+        if self.parent.training != self._mode:
+            for child in self.other.values():
+                if child is not None and child not in current.values():
+                    child.train(self.parent.training)
+        self.parent._modules.clear()
+        self.parent._modules.update(self.other)
+        self.other, self._mode = current, self.parent.training
+
+
+class SetMasks(Change):
+    def __init__(self, module: nn.Module, own: dict[str, BitMask]) -> None:
+        self.module = module
+        self.other = masks.MaskHolder(module, own) if own else None
+
+    def swap(self) -> None:
+        current = self.module.__dict__.pop(masks.ATTRIBUTE, None)
+        if current is not None:
+            current.retire(True)
+        if self.other is not None:
+            self.module.__dict__[masks.ATTRIBUTE] = self.other
+            self.other.retire(False)
+        self.other = current
+
+    def stored(self) -> list[Tensor]:
+        return [mask.bits for mask in self.other.masks.values()] if self.other else []
+
+
+class HoldStatistics(Change):
+    def __init__(self, module: nn.Module, held: bool) -> None:
+        self.module, self.other = module, held
+
+    def swap(self) -> None:
+        if held_norms.is_held(self.module) != self.other:
+            held_norms.toggle_hold(self.module)
+        self.other = not self.other
+
+
+class SetTrainable(Change):
+    def __init__(self, parameter: Tensor, trainable: bool) -> None:
+        self.parameter, self.other = parameter, trainable
+        self._grad: Tensor | None = None
+
+    def swap(self) -> None:
+        # A gradient left on a frozen parameter would let the next optimizer step move it.
+        grad, current = self.parameter.grad, self.parameter.requires_grad
+        self.parameter.requires_grad = self.other
+        self.parameter.grad = self._grad
+        self.other, self._grad = current, grad
+
+    def settle(self) -> None:
+        self._grad = None
+
+
+class TensorChange(Change):
+    """A change of values. It finds its tensor by place, because `model.to()` puts new objects in the buffers."""
+
+    def __init__(self, place: tuple[Mapping[str, Any], str]) -> None:
+        self._place = place
+        # What tensors that mirror this one (optimizer moments, an EMA copy) held on the other side of the change.
+        self.companions: dict[Hashable, Tensor] = {}
+
+    @property
+    def tensor(self) -> Tensor:
+        found: Tensor | None = self._place[0].get(self._place[1])
+        if found is None:
+            raise WorkbenchError(f"The tensor {self._place[1]!r} was deleted by hand, so this edit cannot be undone.")
+        return found
+
+    def carry(self, key: Hashable, companion: Tensor) -> Tensor | None:
+        """After a swap: what a mirroring tensor should now hold, or None if the change cannot say."""
+        earlier = self.companions.get(key)
+        self.companions[key] = companion.to("cpu", copy=True)
+        return None if earlier is None else earlier.to(companion.device, copy=True)
+
+
+class Write(TensorChange):
+    def __init__(self, place: tuple[Mapping[str, Any], str], values: Tensor) -> None:
+        super().__init__(place)
+        self.other = values
+
+    def swap(self) -> None:
+        tensor = self.tensor.detach()
+        current = tensor.to("cpu", copy=True)
+        tensor.copy_(self.other)
+        self.other = current
+
+    def stored(self) -> list[Tensor]:
+        return [self.other, *self.companions.values()]
+
+
+class Zero(TensorChange):
+    """Keeps only the values that it zeroes. It starts with them saved, so that many can be saved in one pass."""
+
+    def __init__(self, place: tuple[Mapping[str, Any], str], where: BitMask, values: Tensor) -> None:
+        super().__init__(place)
+        self.where, self.values = where, values
+        self.applied = True
+
+    def swap(self) -> None:
+        tensor = self.tensor.detach()
+        if self.applied:
+            values = self.values.to(tensor.device, tensor.dtype)
+            tensor.copy_(tensor.contiguous().masked_scatter(self.where.dense(tensor.device), values))
+            self.values = torch.empty(0)
+        else:
+            [(where, self.values)] = marked_values([tensor], [self.where])
+            zero_marked([tensor], [self.where])
+            self.where = where
+        self.applied = not self.applied
+
+    def settle(self) -> None:
+        self.where.leave_device()
+
+    def stored(self) -> list[Tensor]:
+        return [self.values, self.where.bits, *self.companions.values()]
+
+
+class Resize(TensorChange):
+    """Gives a tensor another shape or dtype, and keeps its identity, so that ties and optimizers still hold it."""
+
+    def __init__(self, place: tuple[Mapping[str, Any], str], values: Tensor, kept: dict[int, Tensor] | None) -> None:
+        super().__init__(place)
+        self.other, self.kept = values, kept
+        self.applied = False
+        self._devices = (self.tensor.device, values.device)  # of the tensor, and of `other` when it is in use
+        self._settled = False
+        self._grad: Tensor | None = None
+
+    def swap(self) -> None:
+        tensor = self.tensor
+        device = self._devices[1] if tensor.device == self._devices[0] else tensor.device
+        incoming = self.other.to(device, copy=self._settled).detach()  # a copy: the stored one may be mapped from disk
+        if isinstance(tensor, nn.Parameter):
+            incoming = nn.Parameter(incoming, tensor.requires_grad and incoming.is_floating_point())
+        grad, self._devices = tensor.grad, (device, tensor.device)
+        # The step of torch.utils.swap_tensors that matters. The whole of it refuses a tensor that any live graph or
+        # compiled function refers to, and in a notebook there usually is one.
+        torch._C._swap_tensor_impl(tensor, incoming)
+        tensor.grad = self._grad
+        self.other, self._grad = incoming.detach(), grad
+        self.applied, self._settled = not self.applied, False
+
+    def carry(self, key: Hashable, companion: Tensor) -> Tensor | None:
+        before = self.other.shape
+        if (earlier := super().carry(key, companion)) is not None:
+            return earlier
+        if self.applied and self.kept is not None and companion.ndim == len(before):
+            # A factored moment, such as Adafactor's, has size 1 along some axes.
+            return keep_indices(companion, {a: i for a, i in self.kept.items() if companion.shape[a] == before[a]})
+        return None
+
+    def settle(self) -> None:
+        self._grad, self._settled = None, True
+        if not self.other.is_meta:
+            self.other = self.other.cpu()
+
+    def stored(self) -> list[Tensor]:
+        return [self.other, *self.companions.values()]
+
+
+def keep_indices(tensor: Tensor, kept: Mapping[int, Tensor]) -> Tensor:
+    """A copy of the tensor with only these indices of these axes, in its memory format."""
+    result = tensor.detach()
+    for axis, indices in kept.items():
+        result = result.index_select(axis, indices.to(tensor.device))
+    if tensor.ndim == 4 and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last):
+        return result.contiguous(memory_format=torch.channels_last)
+    return result if kept else result.clone()

@@ -1,0 +1,155 @@
+"""The only way in which an edit touches a model."""
+
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.surgery import held_norms, masks
+from workbench.surgery.journal import changes
+from workbench.surgery.journal.changes import ABSENT, Change
+from workbench.surgery.journal.interrupts import uninterrupted
+from workbench.surgery.tree import Slot, Tree
+from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
+
+
+class Journal:
+    """Makes changes to one model and remembers how to take them back.
+
+    `dry_run` tells an edit that all will be rolled back, so it may skip slow writes that its report does not need.
+    With `reversible=False` the zeroing of weights saves no values; it must then be the last thing that an edit does.
+    """
+
+    def __init__(self, model: nn.Module, *, reversible: bool = True) -> None:
+        self.model = model
+        self.changes: list[Change] = []
+        self.dry_run = False
+        self._reversible = reversible
+        self._tree: Tree | None = None
+
+    # Scopes
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
+        """Roll back what was done in this block if it raises or is interrupted."""
+        start, self._tree = len(self.changes), None
+        try:
+            yield
+        except BaseException:
+            self.roll_back(start)
+            raise
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Roll back what was done in this block, always."""
+        start, reversible, self._reversible = len(self.changes), self._reversible, True
+        try:
+            yield
+        finally:
+            self.roll_back(start)
+            self._reversible = reversible
+
+    def roll_back(self, start: int = 0) -> None:
+        with uninterrupted():
+            while len(self.changes) > start:
+                self._swap(self.changes.pop())
+
+    def record(self, change: Change) -> None:
+        """Apply a change. An edit with a new kind of state can bring its own subclass of `Change`."""
+        with uninterrupted():
+            self._swap(change)
+            self.changes.append(change)
+
+    def _swap(self, change: Change) -> None:
+        change.swap()
+        if isinstance(change, changes.SetChild | changes.SetChildren | changes.SetItem) or (
+            isinstance(change, changes.SetAttribute) and isinstance(change.other, nn.Module | Tensor)
+        ):
+            self._tree = None
+
+    # Structure and settings
+
+    def set_attribute(self, owner: object, name: str, value: Any) -> None:
+        """Set an attribute of a module, a config or anything else. Give a new list or dict; do not edit the old."""
+        self.record(changes.SetAttribute(owner, name, value))
+
+    def delete_attribute(self, owner: object, name: str) -> None:
+        self.record(changes.SetAttribute(owner, name, ABSENT))
+
+    def set_item(self, mapping: MutableMapping[Any, Any], key: Hashable, value: Any) -> None:
+        self.record(changes.SetItem(mapping, key, value))
+
+    def set_child(self, parent: nn.Module, key: str, child: nn.Module) -> None:
+        """Put `child` in the place of an existing child."""
+        self.record(changes.SetChild(parent, key, child))
+
+    def set_children(self, parent: nn.Module, children: Mapping[str, nn.Module | None]) -> None:
+        """Give `parent` exactly these children, in this order."""
+        self.record(changes.SetChildren(parent, children))
+
+    def set_trainable(self, parameter: Tensor, trainable: bool) -> None:
+        if parameter.requires_grad != trainable:
+            self.record(changes.SetTrainable(parameter, trainable))
+
+    def hold_statistics(self, norm: nn.Module, held: bool) -> None:
+        if held_norms.is_held(norm) != held:
+            self.record(changes.HoldStatistics(norm, held))
+
+    # Values
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        """Overwrite a tensor with values of the same shape. They take its dtype and device."""
+        if values.shape != tensor.shape:
+            raise ValueError(f"Cannot write {tuple(values.shape)} into {tuple(tensor.shape)}.")
+        self.record(changes.Write(self._place(tensor), values.detach()))
+
+    def assign(self, tensor: Tensor, values: Tensor) -> None:
+        """Make a tensor become `values`, of any shape, dtype and device. A new shape loses the tensor's mask."""
+        if values.shape != tensor.shape:
+            self.set_mask(tensor, None)
+        self.record(changes.Resize(self._place(tensor), values.detach(), None))
+
+    def keep(self, tensor: Tensor, kept: Mapping[int, Sequence[int] | Tensor]) -> None:
+        """Keep only these indices along these axes. The mask, optimizer moments and an EMA copy are cut alike."""
+        indices = {axis: torch.as_tensor(chosen, dtype=torch.long, device="cpu") for axis, chosen in kept.items()}
+        mask = self.mask(tensor)
+        self.record(changes.Resize(self._place(tensor), changes.keep_indices(tensor, indices), indices))
+        if mask is not None:
+            self.set_mask(tensor, BitMask.from_dense(changes.keep_indices(mask.dense(), indices)))
+
+    def mask(self, tensor: Tensor) -> BitMask | None:
+        return masks.mask_of(self._current_tree(), tensor) if self._slots(tensor) else None
+
+    def set_mask(self, tensor: Tensor, mask: BitMask | None) -> None:
+        """Hold the marked positions at zero after each optimizer step. This does not zero them now."""
+        for slot in self._slots(tensor):  # on every owner of a tied tensor, so that the mask outlives any one of them
+            own = masks.own_masks(slot.module)
+            if own.pop(slot.key, None) is not mask:
+                self.record(changes.SetMasks(slot.module, own if mask is None else {**own, slot.key: mask}))
+
+    def zero(self, tensors: Sequence[Tensor], where: Sequence[BitMask]) -> None:
+        """Write zeros at the marked positions."""
+        saved = marked_values(tensors, where) if self._reversible else []
+        made = [
+            changes.Zero(self._place(tensor), positions, values)
+            for tensor, (positions, values) in zip(tensors, saved, strict=False)
+            if len(values)
+        ]
+        with uninterrupted():
+            self.changes += made
+            zero_marked(tensors, where)
+
+    def _current_tree(self) -> Tree:
+        if self._tree is None:
+            self._tree = Tree(self.model)
+        return self._tree
+
+    def _slots(self, tensor: Tensor) -> list[Slot]:
+        return self._current_tree().aliases.get(id(tensor), [])
+
+    def _place(self, tensor: Tensor) -> tuple[Mapping[str, Any], str]:
+        for slot in self._slots(tensor):
+            return slot.module._parameters if slot.is_parameter else slot.module._buffers, slot.key
+        return {"tensor": tensor}, "tensor"  # not in the model's tree, such as a plain tensor attribute

@@ -1,0 +1,1 @@
+"""Zeroing weights, and the masks that keep them zero."""

@@ -1,0 +1,144 @@
+"""The prune edit."""
+
+import dataclasses
+import math
+from typing import Self
+
+from torch import nn
+
+from workbench import arguments
+from workbench.errors import WorkbenchError, quoted
+from workbench.measure.sparsity import count_zeros
+from workbench.surgery import kinds
+from workbench.surgery.edit import Edit, perform_once
+from workbench.surgery.freezing import tie_notes
+from workbench.surgery.journal import Journal
+from workbench.surgery.pruning.choosing import METHODS, Weight, choose
+from workbench.surgery.pruning.patterns import Pattern
+from workbench.surgery.pruning.weights import weights_to_prune
+from workbench.surgery.report import Report, counted
+from workbench.surgery.subject import Subject
+from workbench.surgery.targets import Target
+from workbench.surgery.tree import Slot
+from workbench.tensors.bitmask import BitMask, marked_values
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prune(Edit):
+    kind = "prune"
+    target: Target | None = None
+    amount: float | None = None
+    method: str = "magnitude"
+    scope: str = "layer"
+    pattern: str | tuple[int, int] | None = None
+    seed: int | None = None
+
+    def resolve(self, subject: Subject) -> Self:
+        arguments.choice("method", self.method, METHODS)
+        arguments.choice("scope", self.scope, ("layer", "global"))
+        pattern = Pattern.parse(self.pattern)
+        amount = None if self.amount is None else arguments.share("amount", self.amount)
+        if pattern and pattern.kept:
+            implied = 1 - pattern.kept / pattern.inputs
+            if amount is not None and not math.isclose(amount, implied, abs_tol=0.005):
+                raise WorkbenchError(
+                    f"The pattern '{pattern}' zeroes {implied:.0%}, not {amount:.0%}. Leave out amount."
+                )
+            amount = implied
+        if amount is None:
+            raise WorkbenchError("Say how much to prune, as in amount=0.5 for half, or give pattern='2:4'.")
+        return dataclasses.replace(
+            self,
+            target=subject.spec(self.target),
+            amount=amount,
+            pattern=str(pattern) if pattern else None,
+            seed=arguments.seed_or_new(self.seed) if self.method == "random" else None,
+        )
+
+    def apply(self, subject: Subject, journal: Journal) -> Report:
+        assert self.amount is not None
+        notes: list[str] = []
+        selection, pattern = subject.select(self.target), Pattern.parse(self.pattern)
+        slots = _fitting([s for s in weights_to_prune(selection, notes) if s.tensor.numel()], pattern, notes)
+        weights = [_weight(slot, journal.mask(slot.tensor)) for slot in slots]
+
+        masks: list[BitMask] = []
+        zeros: list[int] = []
+        together = self.scope == "global" and not (pattern and pattern.kept)
+        for group in [weights] if together else [[weight] for weight in weights]:
+            scores = [METHODS[self.method](weight, self.seed or 0) for weight in group]
+            chosen, threshold = choose(group, scores, self.amount, pattern)
+            masks += chosen
+            zeros += [mask.count() for mask in chosen] if threshold else _zeros_after(group, chosen)
+
+        changed = {}
+        for slot, weight, mask in zip(slots, weights, masks, strict=True):
+            if mask != weight.mask and mask.count():
+                journal.set_mask(slot.tensor, mask)
+                changed[slot.name] = slot.tensor
+            elif weight.values.data_ptr() != slot.tensor.data_ptr():
+                changed[slot.name] = slot.tensor
+        notes += tie_notes(selection, changed, "pruned") + self._warnings(slots, zeros, together)
+        report = Report(self._summary(slots, zeros, len(changed)), list(changed), notes)
+        report.result = {"zeros": {slot.name: count for slot, count in zip(slots, zeros, strict=True)}}
+        if together and threshold is not None and self.method == "magnitude":
+            report.result["threshold"] = threshold
+        if not journal.dry_run:
+            journal.zero([slot.tensor for slot in slots], masks)
+        return report
+
+    def _summary(self, slots: list[Slot], zeros: list[int], changed: int) -> str:
+        size = sum(slot.tensor.numel() for slot in slots)
+        state = f"{sum(zeros):,} of {size:,} weights ({sum(zeros) / size:.1%})"
+        if not changed:
+            return f"Nothing changed: {state} are zero already, and the amount is the total share of zeros."
+        return f"Pruned {counted(changed, 'tensor')}: {state} are now zero. Shapes and speed stay the same."
+
+    def _warnings(self, slots: list[Slot], zeros: list[int], together: bool) -> list[str]:
+        assert self.amount is not None
+        shares = {slot.name: count / slot.tensor.numel() for slot, count in zip(slots, zeros, strict=True)}
+        notes = []
+        if empty := [name for name, share in shares.items() if share == 1]:
+            notes.append(f"Every weight of {quoted(empty)} is zero, so no signal passes there.")
+        over = [s.name for s in slots if shares[s.name] > self.amount + max(0.01, 1 / s.tensor.numel())]
+        if over and not together:
+            notes.append(f"There are more zeros than {self.amount:.0%} in {quoted(over)}: earlier zeros stay.")
+        return notes
+
+
+def prune(
+    model: nn.Module,
+    target: Target | None = None,
+    amount: float | None = None,
+    *,
+    method: str = "magnitude",
+    scope: str = "layer",
+    pattern: str | tuple[int, int] | None = None,
+    seed: int | None = None,
+    dry_run: bool = False,
+) -> Report:
+    """Zero the share `amount` of the target's weights, and keep them zero in training. See `Workbench.prune`."""
+    return perform_once(Prune(target, amount, method, scope, pattern, seed), model, dry_run=dry_run)
+
+
+def _fitting(slots: list[Slot], pattern: Pattern | None, notes: list[str]) -> list[Slot]:
+    fitting = [s for s in slots if pattern is None or pattern.fits(s.tensor.shape, kinds.input_axis(s.module))]
+    left = {s.name for s in slots} - {s.name for s in fitting}
+    if not fitting:
+        why = f"the pattern '{pattern}' does not divide the shape of {quoted(sorted(left))}" if left else "it is empty"
+        raise WorkbenchError(f"The target cannot be pruned: {why}.")
+    if left:
+        notes.append(f"Left out {quoted(sorted(left))}: the pattern '{pattern}' does not divide the shape.")
+    return fitting
+
+
+def _weight(slot: Slot, mask: BitMask | None) -> Weight:
+    values = slot.tensor.detach()
+    if mask is not None and len(marked_values([values], [mask])[0][1]):  # other weights were loaded under the mask
+        values = values.masked_fill(mask.dense(values.device), 0)
+    return Weight(slot.name, values, mask, kinds.input_axis(slot.module))
+
+
+def _zeros_after(weights: list[Weight], masks: list[BitMask]) -> list[int]:
+    pairs = zip(weights, masks, strict=True)
+    return [count_zeros([weight.values.masked_fill(mask.dense(weight.values.device), 0)])[0] for weight, mask in pairs]

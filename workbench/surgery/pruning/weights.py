@@ -1,0 +1,60 @@
+"""Which tensors of a target get pruned."""
+
+from torch.nn.utils import parametrize
+
+from workbench.errors import WorkbenchError, quoted
+from workbench.surgery import kinds
+from workbench.surgery.selection import Selection
+from workbench.surgery.targets import literal_names
+from workbench.surgery.tree import Slot
+from workbench.tensors.chunks import require_values, shape_of
+
+
+def prunable_slots(selection: Selection) -> list[Slot]:
+    """The target's weight matrices, with any other parameter that it names outright. Each tensor is listed once.
+
+    A target that holds no weight matrix gives its other matrices, such as embeddings, or else the parameters that were
+    picked without their layer, such as '*.bias'.
+    """
+    tree = selection._tree
+    slots = [slot for slot in selection._slots() if slot.is_parameter]
+    named = set(literal_names(selection._spec))
+
+    def is_matrix(slot: Slot) -> bool:
+        return len(shape_of(slot.tensor) or ()) >= 2 and ".parametrizations." not in f".{slot.name}"
+
+    def is_named(slot: Slot) -> bool:
+        return slot.name in named or (slot.path in named and kinds.is_leaf(tree.layers[slot.path]) and is_matrix(slot))
+
+    if any(kinds.is_prunable(slot, tree) for slot in slots):
+        chosen = [
+            slot for slot in slots if kinds.is_prunable(slot, tree) or (is_named(slot) and slot.key != "weight_g")
+        ]
+    else:
+        alone = [slot for slot in slots if slot.path not in selection._members]
+        chosen = [slot for slot in slots if is_matrix(slot) or slot.name in named] or alone
+    return list({id(slot.tensor): slot for slot in reversed(chosen)}.values())[::-1]
+
+
+def weights_to_prune(selection: Selection, notes: list[str]) -> list[Slot]:
+    """`prunable_slots`, which must exist and have values. Adds a note on layers that had to be left."""
+    computed = [
+        layer.path
+        for layer in selection._layers()
+        if kinds.is_quantizable(layer.module) and parametrize.is_parametrized(layer.module, "weight")
+    ]
+    why = "compute their weight from other tensors. Remove the parametrization to prune them"
+    slots = prunable_slots(selection)
+    if not slots and computed:
+        raise WorkbenchError(f"The target's layers ({quoted(computed)}) {why}.")
+    if not slots:
+        example = next(iter(selection.parameters), None)
+        hint = f" To prune another kind of parameter, name it, as in {example!r}." if example else ""
+        raise WorkbenchError(f"There is no weight matrix to prune in {quoted(selection.roots)}.{hint}")
+    if computed:
+        notes.append(f"Left out {quoted(computed)}: they {why}.")
+    for slot in slots:
+        require_values(slot.name, slot.tensor)
+        if not slot.tensor.is_floating_point():
+            raise WorkbenchError(f"'{slot.name}' is {slot.tensor.dtype}. Only floating-point weights can be pruned.")
+    return slots

@@ -1,0 +1,1 @@
+"""Learning rates by depth, and the parameter groups that carry them."""

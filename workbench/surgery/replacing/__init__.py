@@ -1,0 +1,1 @@
+"""Putting other layers in the place of a model's own."""

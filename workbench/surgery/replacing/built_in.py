@@ -1,0 +1,113 @@
+"""The replacements that come with the package."""
+
+import copy
+from typing import Literal
+
+import torch
+from torch import nn
+
+from workbench import arguments
+from workbench.errors import WorkbenchError, quoted
+from workbench.surgery import kinds, masks
+from workbench.surgery.replacing.frozen_batch_norm import FrozenBatchNorm
+from workbench.surgery.replacing.registry import register_replacement
+
+_BatchNorm = nn.modules.batchnorm._BatchNorm
+_Dropout = nn.modules.dropout._DropoutNd
+
+
+@register_replacement("activation", applies_to=kinds.is_activation)
+def activation(
+    old: nn.Module,
+    to: Literal[
+        "GELU", "ReLU", "SiLU", "Mish", "LeakyReLU", "ELU", "ReLU6", "Hardswish", "Softplus", "Tanh", "Sigmoid"
+    ] = "GELU",
+) -> nn.Module:
+    """Another activation function."""
+    new: nn.Module = getattr(nn, to)()
+    return new
+
+
+@register_replacement("group_norm", applies_to=lambda module: isinstance(module, _BatchNorm | FrozenBatchNorm))
+def group_norm(old: _BatchNorm, groups: int = 32) -> nn.Module:
+    """GroupNorm for BatchNorm, with its scale and shift. It takes the most groups, up to `groups`, that fit."""
+    limit = min(arguments.whole_number("groups", groups, low=1), old.num_features)
+    count = max(each for each in range(1, limit + 1) if old.num_features % each == 0)
+    return _taking_over(old, nn.GroupNorm(count, old.num_features, old.eps, old.affine))
+
+
+@register_replacement("frozen_batch_norm", applies_to=_BatchNorm)
+def frozen_batch_norm(old: _BatchNorm) -> nn.Module:
+    """BatchNorm fixed at its present statistics, scale and shift."""
+    if old.running_mean is None:
+        raise WorkbenchError("it keeps no running statistics to freeze.")
+    dims = next((n for n in (1, 2, 3) if isinstance(old, getattr(nn, f"BatchNorm{n}d"))), None)
+    return _taking_over(old, FrozenBatchNorm(old.num_features, old.eps, old.affine, dims))
+
+
+def _taking_over(old: nn.Module, new: nn.Module) -> nn.Module:
+    """`new` with the values of `old`, followed by any dropout and activation that were fused into `old`."""
+    values = old.state_dict()
+    new.load_state_dict({key: values[key].clone() for key in new.state_dict() if key in values}, False, assign=True)
+    return nn.Sequential(new, *old.children()) if old._modules else new
+
+
+@register_replacement("dropout", applies_to=_Dropout)
+def dropout(old: _Dropout, p: float = 0.1) -> nn.Module:
+    """Another dropout rate."""
+    new = _clean_copy(old)
+    new.p = arguments.share("p", p)  # type: ignore[assignment]
+    return new
+
+
+@register_replacement("identity")
+def identity(old: nn.Module) -> nn.Module:
+    """A layer that passes its input on."""
+    return nn.Identity()
+
+
+@register_replacement("fresh_weights")
+def fresh_weights(old: nn.Module) -> nn.Module:
+    """The same layer, initialised again as PyTorch would."""
+    new = _clean_copy(old)
+    if not any(True for _ in new.parameters()):
+        raise WorkbenchError("it has no weights.")
+    on_meta = any(parameter.is_meta for parameter in new.parameters())
+    dtypes = [(tensor, tensor.dtype) for tensor in (*new.parameters(), *new.buffers())]
+    for tensor, _ in dtypes:
+        if tensor.is_floating_point() and not on_meta:
+            tensor.data = tensor.data.to("cpu", torch.float32)
+    if unknown := [name for path, module in reversed(list(new.named_modules())) for name in _reset(path, module)]:
+        raise WorkbenchError(f"there is no reset_parameters() for {quoted(unknown)}. Use a factory for this layer.")
+    for tensor, dtype in dtypes:
+        tensor.data = tensor.data.to(dtype)
+    return new
+
+
+def _reset(path: str, module: nn.Module) -> list[str]:
+    """Initialise a module's own parameters, and return the names of any for which no rule is known."""
+    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    if reset is not None:
+        reset()
+        return []
+    unknown = []
+    for key, parameter in module.named_parameters(recurse=False):
+        if key == "bias":
+            nn.init.zeros_(parameter)
+        elif kinds.is_norm(module) and key == "weight":
+            nn.init.ones_(parameter)
+        elif parameter.ndim >= 2:
+            nn.init.normal_(parameter, std=0.02)
+        else:
+            unknown.append(f"{path}.{key}".lstrip("."))
+    return unknown
+
+
+def _clean_copy(old: nn.Module) -> nn.Module:
+    """A copy without masks, which shares the original's config objects as its siblings do."""
+    configs = {id(vars(each)["config"]): vars(each)["config"] for each in old.modules() if "config" in vars(each)}
+    new = copy.deepcopy(old, configs)
+    for each in new.modules():
+        if (holder := vars(each).pop(masks.ATTRIBUTE, None)) is not None:
+            holder.retire(True)
+    return new

@@ -1,0 +1,269 @@
+"""The replace edit."""
+
+import copy
+import dataclasses
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from workbench import arguments
+from workbench.errors import WorkbenchError, describe_error, quoted
+from workbench.surgery import held_norms, kinds
+from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
+from workbench.surgery.heads import find_heads
+from workbench.surgery.journal import Journal
+from workbench.surgery.python_code import Code, call, literal, target_code
+from workbench.surgery.replacing import blueprints, built_in, notes  # noqa: F401  (built_in registers itself)
+from workbench.surgery.replacing.fitting import put_in_place, seeded
+from workbench.surgery.replacing.registry import find_replacement
+from workbench.surgery.report import Report, counted
+from workbench.surgery.selection import Selection
+from workbench.surgery.subject import Subject
+from workbench.surgery.targets import Target
+from workbench.surgery.tree import Layer, Tree, is_within
+
+Maker = nn.Module | str | Callable[..., nn.Module] | Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Replace(Edit):
+    """Its result has `layers`, a blueprint or None for each path, and `exact`: whether the blueprints and the seed
+    give the same weights too, so that a recipe or generated code can do without the user's factory."""
+
+    kind = "replace"
+    changes_structure = True
+    target: Target
+    replacement: Maker
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    seed: int | None = None
+
+    def resolve(self, subject: Subject) -> Self:
+        if not isinstance(self.options, Mapping):
+            raise WorkbenchError(f"options must be a mapping, but it is {self.options!r}.")
+        options = self.options
+        if isinstance(self.replacement, str):
+            options = find_replacement(self.replacement).resolved_options(options)
+        elif not callable(self.replacement) and not isinstance(self.replacement, Mapping):
+            raise WorkbenchError(
+                f"{self.replacement!r} is not a replacement. Give a module, a factory such as "
+                "`lambda old: nn.GELU()`, or the name of a registered replacement."
+            )
+        elif options and isinstance(self.replacement, nn.Module | Mapping):
+            raise WorkbenchError(f"The option {quoted(options)} is for a factory or a registered replacement.")
+        seed = arguments.seed_or_new(self.seed)
+        return dataclasses.replace(self, target=subject.spec(self.target), options=options, seed=seed)
+
+    def apply(self, subject: Subject, journal: Journal) -> Report:
+        selection = subject.select(self.target)
+        tree, before = selection._tree, subject.trace_if_it_runs(selection._tree)
+        places = self._places(selection)
+        made = self._make_all(places, tree)
+        if not made:
+            return Report("Nothing changed: the factory returned each layer as it was.", result={"layers": {}})
+        layers = {path: blueprints.describe(new, tree.layers[path].module) for path, new in made.items()}
+        exact = not isinstance(self.replacement, str) and self._rebuilds_exactly(layers, made, tree)
+        report = Report(_summary(tree, made), list(made), notes.side_effects(tree, made))
+        has_weights = any(new.state_dict() for new in made.values())
+        report.result = {
+            "layers": layers,
+            "exact": exact,
+            "has_weights": has_weights,
+            "skipped": len(places) - len(made),
+        }
+
+        heads = [head.path for head in find_heads(tree, before.run_order if before else ())]
+        stay_frozen = [path for path, new in made.items() if _inherits_freeze(tree, path, new, heads)]
+        for path, new in made.items():
+            put_in_place(tree.layers[path], new, tree, journal)
+            _carry_freeze(tree.layers[path].module, new, journal, parameters=path in stay_frozen)
+        if stay_frozen:
+            report.notes.append(f"Frozen, like the layers before them: {quoted(stay_frozen)}.")
+        if before is None:
+            report.notes += notes.unchecked_widths(tree, made)
+        else:
+            report.notes += notes.unreached_calls(tree, made, before)
+            after = subject.trace_if_it_runs(subject.tree())
+            if after and after.outputs != before.outputs:
+                report.notes.append(f"The model's output shapes went from {before.outputs[:3]} to {after.outputs[:3]}.")
+        return report
+
+    def _places(self, selection: Selection) -> list[Layer]:
+        tree = selection._tree
+        registered = find_replacement(self.replacement) if isinstance(self.replacement, str) else None
+        if registered is None or registered.applies_to is None:
+            if not (paths := [name for name in selection.roots if name in tree.layers]):
+                raise WorkbenchError(f"Only layers can be replaced, and {quoted(selection.roots)} is a tensor.")
+            if _is_by_path(self.replacement) and set(paths) != set(self.replacement):  # type: ignore[arg-type]
+                raise WorkbenchError(f"The target is {quoted(paths)}, but the replacements are for other paths.")
+            return [tree.layers[path] for path in paths]
+        paths = []
+        for path, module in selection.modules.items():
+            if registered.applies(module) and not (paths and is_within(path, paths[-1])):
+                paths.append(path)
+        if not paths:
+            raise WorkbenchError(
+                f"The replacement {registered.name!r} ({registered.description}) fits no layer in "
+                f"{quoted(name or 'the model' for name in selection.roots)}."
+            )
+        return [tree.layers[path] for path in paths]
+
+    def _make_all(self, places: list[Layer], tree: Tree) -> dict[str, nn.Module]:
+        assert self.seed is not None
+        by_old: dict[int, nn.Module] = {}  # a module under several parents stays one module
+        for layer in places:
+            if id(layer.module) in by_old:
+                continue
+            maker = self.replacement[layer.path] if _is_by_path(self.replacement) else self.replacement  # type: ignore[index]
+            if isinstance(maker, nn.Module) and any(maker is new for new in by_old.values()):
+                maker = maker if id(maker) in tree.places else copy.deepcopy(maker)
+            try:
+                with seeded(self.seed, layer.path):
+                    new = _make(maker, layer.module, self.options)
+            except Exception as error:
+                cause = (
+                    str(error) if isinstance(error, WorkbenchError) else f"the factory raised {describe_error(error)}"
+                )
+                raise WorkbenchError(f"Cannot replace '{layer.path}': {cause}") from error
+            if not isinstance(new, nn.Module):
+                raise WorkbenchError(f"The factory returned {type(new).__name__} for '{layer.path}', not a module.")
+            by_old[id(layer.module)] = new
+        return {each.path: by_old[id(each.module)] for each in places if by_old[id(each.module)] is not each.module}
+
+    def _rebuilds_exactly(self, layers: Mapping[str, Any], made: dict[str, nn.Module], tree: Tree) -> bool:
+        assert self.seed is not None
+        for paths in tree.places.values():
+            for path in [path for path in paths if path in made][:1]:
+                if layers[path] is None:
+                    return False
+                with seeded(self.seed, path):
+                    twin = blueprints.build(layers[path], tree.layers[path].module)
+                pairs = zip(*(m.state_dict(keep_vars=True).values() for m in (made[path], twin)), strict=True)
+                if not all(a is b or _same_tensor(a, b) for a, b in pairs):
+                    return False
+        return True
+
+    def request(self) -> Data:
+        described = isinstance(self.replacement, nn.Module) and blueprints.describe(self.replacement)
+        return {**super().request(), **({"replacement": described} if described else {})}
+
+    @classmethod
+    def from_step(cls, request: Data, result: Data, callables: Callables) -> Self:
+        try:
+            from_data(request.get("replacement"), callables)
+        except WorkbenchError:
+            if not result.get("exact"):
+                raise
+            request = _without_factory(request, result)
+        edit = super().from_step(request, result, callables)
+        if isinstance(edit.replacement, nn.Module):  # or two models would end up sharing it
+            return dataclasses.replace(edit, replacement=copy.deepcopy(edit.replacement))
+        if isinstance(edit.replacement, str) and edit.replacement in callables:
+            return dataclasses.replace(edit, replacement=callables[edit.replacement])
+        return edit
+
+    @classmethod
+    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+        layers = result["layers"]
+        if not layers:
+            return
+        if all(layers.values()):
+            request = {**request, "replacement": layers, "options": {}}
+        edit = cls.from_step({**request, "target": list(layers)}, result, callables)
+        edit.resolve(subject).apply(subject, journal)
+
+    @classmethod
+    def code(cls, request: Data, result: Data) -> str:
+        if result.get("exact"):
+            request = _without_factory(request, result)
+        replacement = request["replacement"]
+        options = dict(request.get("options") or {})
+        if result.get("has_weights", True) and replacement not in ("group_norm", "frozen_batch_norm"):
+            options["seed"] = request.get("seed")
+        line = call("wb.replace", [target_code(request["target"]), _maker_code(replacement)], options)
+        if blueprints.is_blueprint(replacement) and result.get("has_weights") and not result.get("exact"):
+            return f"{line}  # the layer's own weights are not recorded"
+        return line
+
+
+def replace(
+    model: nn.Module,
+    target: Target,
+    replacement: Maker,
+    *,
+    inputs: Any = None,
+    seed: int | None = None,
+    dry_run: bool = False,
+    **options: Any,
+) -> Report:
+    """Replace layers, and with `inputs` check that the model still runs. See `Workbench.replace`."""
+    return perform_once(Replace(target, replacement, options, seed), model, inputs, dry_run=dry_run)
+
+
+def _is_by_path(maker: object) -> bool:
+    return isinstance(maker, Mapping) and not blueprints.is_blueprint(maker)
+
+
+def _make(maker: Any, old: nn.Module, options: Mapping[str, Any]) -> Any:
+    if isinstance(maker, nn.Module):
+        return maker
+    if isinstance(maker, str):
+        return find_replacement(maker).factory(old, **options)
+    if isinstance(maker, Mapping):
+        return blueprints.build(dict(maker), old)
+    if isinstance(maker, type):
+        try:
+            inspect.signature(maker).bind(**options)
+        except TypeError:
+            return maker(old, **options)  # a wrapper class, which takes the layer that it wraps
+        return maker(**options)
+    return maker(old, **options)
+
+
+def _same_tensor(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if nn.parameter.is_lazy(a) or a.is_meta:
+        return False
+    return a.requires_grad == b.requires_grad and torch.equal(a.cpu(), b.to(a.dtype))
+
+
+def _without_factory(request: Data, result: Data) -> Data:
+    """The request with the recorded blueprints in the place of the user's factory."""
+    layers = result["layers"]
+    first = next(iter(layers.values()))
+    if all(blueprint == first for blueprint in layers.values()) and not result.get("skipped"):
+        return {**request, "replacement": first, "options": {}}
+    return {**request, "target": list(layers), "replacement": layers, "options": {}}
+
+
+def _maker_code(maker: Any) -> Any:
+    if blueprints.is_blueprint(maker):
+        return Code(f"lambda old: {blueprints.blueprint_code(maker)}")
+    if _is_by_path(maker) and set(maker) != {"callable"}:
+        return Code(literal({path: _maker_code(each) for path, each in maker.items()}))
+    return maker
+
+
+def _inherits_freeze(tree: Tree, path: str, new: nn.Module, heads: list[str]) -> bool:
+    """A frozen layer's replacement is frozen too, unless it is a new head or adds to the old layer, as adapters do."""
+    old = tree.layers[path].module
+    if any(is_within(head, path) for head in heads) or any(id(p) in tree.aliases for p in new.parameters()):
+        return False
+    flags = [parameter.requires_grad for parameter in old.parameters()]
+    return bool(flags) and not any(flags) and any(parameter.requires_grad for parameter in new.parameters())
+
+
+def _carry_freeze(old: nn.Module, new: nn.Module, journal: Journal, *, parameters: bool) -> None:
+    for parameter in new.parameters() if parameters else ():
+        journal.set_trainable(parameter, False)
+    if parameters and any(map(held_norms.is_held, old.modules())):
+        for norm in filter(kinds.has_running_statistics, new.modules()):
+            journal.hold_statistics(norm, True)
+
+
+def _summary(tree: Tree, made: dict[str, nn.Module]) -> str:
+    pairs = Counter(f"{type(tree.layers[path].module).__name__} → {type(new).__name__}" for path, new in made.items())
+    kinds_of_change = ", ".join(list(pairs)[:3]) + (", …" if len(pairs) > 3 else "")
+    return f"Replaced {counted(len(made), 'layer')}: {kinds_of_change}."

@@ -1,0 +1,146 @@
+"""The replace_head edit."""
+
+import dataclasses
+from typing import Any, Self
+
+from torch import nn
+
+from workbench import arguments
+from workbench.errors import WorkbenchError
+from workbench.surgery import kinds
+from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.heads import find_heads, output_width
+from workbench.surgery.journal import Journal
+from workbench.surgery.replacing import blueprints, notes
+from workbench.surgery.replacing.fitting import put_in_place, seeded
+from workbench.surgery.report import Report
+from workbench.surgery.subject import Subject
+from workbench.surgery.targets import Target
+from workbench.surgery.tree import Layer, Tree, is_within
+
+_COUNTS = ("num_classes", "num_labels", "n_classes")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ReplaceHead(Edit):
+    kind = "replace_head"
+    positional = ("num_classes",)
+    changes_structure = True
+    num_classes: int
+    target: Target | None = None
+    seed: int | None = None
+
+    def resolve(self, subject: Subject) -> Self:
+        num_classes = arguments.whole_number("num_classes", self.num_classes, low=1)
+        try:
+            target = subject.spec("kind:head" if self.target is None else self.target)
+        except WorkbenchError as error:
+            hint = " Name the classifier, as in replace_head(10, target='fc')." if self.target is None else ""
+            raise WorkbenchError(f"{error}{hint}") from error
+        target = None if target == "kind:head" else target
+        return dataclasses.replace(self, num_classes=num_classes, target=target, seed=arguments.seed_or_new(self.seed))
+
+    def apply(self, subject: Subject, journal: Journal) -> Report:
+        assert self.seed is not None
+        tree = subject.tree()
+        if self.target is None:
+            heads = find_heads(tree)
+        else:
+            heads = [tree.layer(name) for name in subject.resolver(tree).select(self.target).roots]
+        layers = {head.path: _blueprint(head, self.num_classes) for head in heads}
+        made = _install(layers, self.num_classes, self.seed, tree, journal)
+        described = ", ".join(f"'{path}' is now {_short(new)}" for path, new in made.items())
+        report = Report(
+            f"New head for {self.num_classes:,} classes: {described}.", list(made), result={"layers": layers}
+        )
+        report.notes = notes.side_effects(tree, made)
+        return report
+
+    @classmethod
+    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+        _install(result["layers"], request["num_classes"], 0, subject.tree(), journal)
+
+
+def replace_head(
+    model: nn.Module,
+    num_classes: int,
+    *,
+    target: Target | None = None,
+    inputs: Any = None,
+    seed: int | None = None,
+    dry_run: bool = False,
+) -> Report:
+    """Give the model a fresh, trainable classifier. See `Workbench.replace_head`."""
+    return perform_once(ReplaceHead(num_classes, target, seed), model, inputs, dry_run=dry_run)
+
+
+def _blueprint(head: Layer, num_classes: int) -> blueprints.Blueprint:
+    old: Any = head.module
+    if isinstance(old, nn.Identity):
+        return _for_headless(head, num_classes)
+    if not kinds.is_quantizable(old) or getattr(old, "transposed", False):
+        raise WorkbenchError(f"'{head.path}' is a {type(old).__name__}. A head must be a linear or conv layer.")
+    if nn.parameter.is_lazy(old.weight):
+        raise WorkbenchError(f"'{head.path}' is lazy, so its input width is unknown. Run the model once first.")
+    bias = old.bias is not None
+    if kinds.is_linear(old):
+        width = old.weight.shape[kinds.input_axis(old)]
+        return {"layer": "Linear", "arguments": {"in_features": width, "out_features": num_classes, "bias": bias}}
+    options = {name: getattr(old, name) for name in ("in_channels", "kernel_size", "stride", "padding", "dilation")}
+    return {
+        "layer": f"Conv{len(old.kernel_size)}d",
+        "arguments": {**options, "out_channels": num_classes, "bias": bias},
+    }
+
+
+def _for_headless(head: Layer, num_classes: int) -> blueprints.Blueprint:
+    """A timm model made with `num_classes=0` has an Identity there, and remembers the width."""
+    owners = _above(head)
+    sizes = [getattr(owner, name, None) for name in ("head_hidden_size", "num_features") for owner in owners[::-1]]
+    width = next((size for size in sizes if isinstance(size, int)), None)
+    if width is None:
+        raise WorkbenchError(f"'{head.path}' is an Identity of unknown width. Use replace() with an nn.Linear.")
+    if getattr(owners[0], "use_conv", False):
+        return {"layer": "Conv2d", "arguments": {"in_channels": width, "out_channels": num_classes, "kernel_size": 1}}
+    return {"layer": "Linear", "arguments": {"in_features": width, "out_features": num_classes}}
+
+
+def _above(layer: Layer) -> list[nn.Module]:
+    return [layer.parent.module, *_above(layer.parent)] if layer.parent else []
+
+
+def _install(layers: Data, num_classes: int, seed: int, tree: Tree, journal: Journal) -> dict[str, nn.Module]:
+    made: dict[str, nn.Module] = {}
+    by_old: dict[int, nn.Module] = {}
+    for path, blueprint in layers.items():
+        head = tree.layer(path)
+        if id(head.module) not in by_old:
+            with seeded(seed, path):
+                by_old[id(head.module)] = blueprints.build(blueprint)
+        made[path] = by_old[id(head.module)]
+        put_in_place(head, made[path], tree, journal)
+        _update_counts(head, num_classes, tree, journal)
+    return made
+
+
+def _update_counts(head: Layer, num_classes: int, tree: Tree, journal: Journal) -> None:
+    """Class counts that the model remembers, and that its own loss and `save_pretrained` rely on."""
+    width = 0 if isinstance(head.module, nn.Identity) else output_width(head.module)
+    for owner in _above(head):
+        for name in _COUNTS:
+            if type(vars(owner).get(name)) is int and vars(owner)[name] == width != num_classes:
+                journal.set_attribute(owner, name, num_classes)
+    config = getattr(tree.root.module, "config", None)
+    if getattr(config, "num_labels", None) == width != num_classes and hasattr(config, "id2label"):
+        labels = {index: f"LABEL_{index}" for index in range(num_classes)}
+        journal.set_attribute(config, "id2label", labels)
+        journal.set_attribute(config, "label2id", {label: index for index, label in labels.items()})
+        if (width == 1) != (num_classes == 1):  # transformers fixes regression or classification at the first loss
+            journal.set_attribute(config, "problem_type", None)
+    tied = any(not is_within(s.path, head.path) for slot in head.tensors for s in tree.aliases[id(slot.tensor)])
+    if tied and getattr(config, "tie_word_embeddings", False):
+        journal.set_attribute(config, "tie_word_embeddings", False)
+
+
+def _short(layer: nn.Module) -> str:
+    return f"{type(layer).__name__}({layer.weight.shape[1]} → {output_width(layer)})"  # type: ignore[index]

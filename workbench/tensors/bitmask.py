@@ -1,0 +1,116 @@
+"""A set of positions in a tensor, at one bit for each element."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.tensors.chunks import Array, Slab, as_array, as_integers, map_slabs
+
+
+def pack(flags: Array) -> Tensor:
+    """Flat booleans as bytes, the first in the highest bit."""
+    if isinstance(flags, np.ndarray):
+        return torch.from_numpy(np.packbits(flags))
+    padded = torch.nn.functional.pad(flags.view(torch.uint8), (0, -len(flags) % 8))
+    return (padded.view(-1, 8) << _shifts(flags.device)).sum(1, dtype=torch.uint8)
+
+
+def unpack(bits: Tensor, count: int) -> Array:
+    if bits.is_cpu:
+        return np.unpackbits(bits.numpy(), count=count).view(np.bool_)
+    return ((bits[:, None] >> _shifts(bits.device)) & 1).view(torch.bool).view(-1)[:count]
+
+
+def _shifts(device: torch.device) -> Tensor:
+    return torch.arange(7, -1, -1, dtype=torch.uint8, device=device)
+
+
+def byte_range(offset: int, count: int) -> slice:
+    return slice(offset // 8, (offset + count + 7) // 8)
+
+
+class BitMask:
+    """Marks positions, in the tensor's logical order. It is never changed once built, so it can be shared."""
+
+    def __init__(self, bits: Tensor, shape: Sequence[int]) -> None:
+        self.bits = bits.cpu()
+        self.shape = torch.Size(shape)
+        self._on_device: Tensor | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"bits": self.bits.clone(), "shape": self.shape, "_on_device": None}
+
+    def __or__(self, other: "BitMask") -> "BitMask":
+        return BitMask(self.bits | other.bits, self.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BitMask) and self.shape == other.shape and torch.equal(self.bits, other.bits)
+
+    @staticmethod
+    def from_dense(marked: Tensor) -> "BitMask":
+        return BitMask(pack(as_array(marked.reshape(-1))), marked.shape)
+
+    def dense(self, device: torch.device | str = "cpu") -> Tensor:
+        return torch.as_tensor(unpack(self.bits.to(device), self.shape.numel())).view(self.shape)
+
+    def count(self) -> int:
+        return int(np.bitwise_count(self.bits.numpy()).sum(dtype=np.int64))
+
+    def leave_device(self) -> None:
+        self._on_device = None
+
+    def flags(self, offset: int, chunk: Tensor) -> Array:
+        """The marks of one chunk, on its device."""
+        bits = self.bits
+        if not chunk.is_cpu:
+            if self._on_device is None or self._on_device.device != chunk.device:
+                self._on_device = self.bits.to(chunk.device)
+            bits = self._on_device
+        return unpack(bits[byte_range(offset, len(chunk))], len(chunk))
+
+
+def zero_marked(tensors: Sequence[Tensor], masks: Sequence[BitMask]) -> None:
+    """Write +0.0 at the marked positions, in place."""
+
+    def zero(slab: Slab) -> None:
+        mask, whole = masks[slab.number], slab.tensor.detach()
+        if not whole.is_contiguous():
+            whole.masked_fill_(mask.dense(whole.device), 0)
+            return
+        for offset, chunk in slab.chunks():
+            if chunk.is_cpu:
+                # Integers, because NaN times zero is NaN; a product, because it has no branch to mispredict.
+                words = as_integers(chunk).numpy()
+                np.multiply(words, ~mask.flags(offset, chunk), out=words)
+            else:
+                chunk.masked_fill_(mask.flags(offset, chunk), 0)
+
+    map_slabs(zero, tensors)
+    torch.autograd.graph.increment_version(tensors)
+
+
+def marked_values(tensors: Sequence[Tensor], masks: Sequence[BitMask]) -> list[tuple[BitMask, Tensor]]:
+    """For each tensor, the marked positions that do not hold +0.0 yet, and their raw values on the CPU."""
+    bits = [torch.empty_like(mask.bits) for mask in masks]
+    values: list[list[Tensor]] = [[as_integers(torch.empty(0, dtype=tensor.dtype))] for tensor in tensors]
+
+    def gather(slab: Slab) -> Tensor:
+        parts = []
+        for offset, chunk in slab.chunks():
+            words = as_array(as_integers(chunk))
+            flags = masks[slab.number].flags(offset, chunk) & (words != 0)
+            bits[slab.number][byte_range(offset, len(chunk))] = pack(flags)
+            parts.append(torch.from_numpy(words.take(np.flatnonzero(flags))) if chunk.is_cpu else words[flags].cpu())
+        return torch.from_numpy(np.concatenate([part.numpy() for part in parts]))
+
+    for slab, part in map_slabs(gather, tensors):
+        values[slab.number].append(part)
+    found = []
+    for tensor, packed, parts in zip(tensors, bits, values, strict=True):
+        joined = parts[1] if len(parts) == 2 else torch.cat(parts)
+        parts.clear()
+        found.append((BitMask(packed, tensor.shape), joined.view(tensor.dtype)))
+    return found

@@ -1,0 +1,131 @@
+"""Keeping an averaged copy of a model in step with the surgery on the model."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.errors import WorkbenchError, quoted
+from workbench.surgery import masks
+from workbench.surgery.journal.changes import Change, Resize, SetAttribute, TensorChange, Zero
+from workbench.surgery.subject import Subject
+from workbench.surgery.tree import Tree
+from workbench.tensors.bitmask import zero_marked
+from workbench.tensors.chunks import has_values, shape_of
+
+
+class EmaFollower:
+    """The copy gets the model's new layers, cuts, loaded values and zeros. All else in it stays averaged."""
+
+    def __init__(self, ema: Any, subject: Subject) -> None:
+        tree = subject.tree()
+        self._root = _find_copy(ema, tree)
+        twins = Tree(self._root)
+        # Twins of layers that have left the model are kept while history keeps those layers, so undo finds them.
+        self._twins: Any = WeakIdKeyDictionary()
+        for path, layer in tree.layers.items():
+            self._twins[layer.module] = twins.layers[path].module
+
+    def follow(self, subject: Subject, changes: Sequence[Change]) -> None:
+        tree = subject.tree()
+        copied = self._mirror_layers(tree)
+        twins = Tree(self._root)
+        for change in changes:
+            if isinstance(change, SetAttribute):
+                self._mirror_attribute(change, tree)
+            elif isinstance(change, TensorChange) and id(change.tensor) in tree.aliases:
+                twin = twins.tensors.get(tree.first_name(change.tensor))
+                if twin is not None and id(twin.module) not in copied:
+                    self._mirror_values(change, twin.tensor)
+        held = masks.masks_by_name(tree)
+        pairs = [(twins.tensors[name].tensor, mask) for name, mask in held.items() if name in twins.tensors]
+        pairs = [(tensor, mask) for tensor, mask in pairs if has_values(tensor) and tensor.shape == mask.shape]
+        zero_marked([tensor for tensor, _ in pairs], [mask for _, mask in pairs])
+        for layer in twins.layers.values():  # a copy made after pruning must not cling to masks that are undone
+            if (holder := vars(layer.module).pop(masks.ATTRIBUTE, None)) is not None:
+                holder.retire(True)
+
+    def _mirror_layers(self, tree: Tree) -> set[int]:
+        """Give each twin the twins of its original's children. Returns the ids of the modules copied just now."""
+        copied: set[int] = set()
+        twins = Tree(self._root)
+        places = {id(layer.module): layer for layer in twins.layers.values()}
+        outermost = {
+            id(child.module): child.parent.module._modules.get(child.name, child.module)
+            for child in twins.layers.values()
+            if child.parent
+        }
+        for layer in tree.layers.values():
+            twin = self._twins[layer.module]
+            for child in layer.children:
+                if child.module not in self._twins:
+                    copied |= self._copy(child.module, tree, twin)
+            wanted = {child.name: self._twins[child.module] for child in layer.children}
+            present = {child.name: child.module for child in places[id(twin)].children} if id(twin) in places else None
+            if present is None or list(present.items()) != list(wanted.items()):
+                twin._modules.clear()
+                twin._modules.update({name: outermost.get(id(each), each) for name, each in wanted.items()})
+        return copied
+
+    def _copy(self, module: nn.Module, tree: Tree, parent: nn.Module) -> set[int]:
+        memo: dict[int, Any] = {}
+        for layer in tree.layers.values():
+            if (twin := self._twins.get(layer.module)) is not None:
+                memo[id(layer.module)] = twin
+                memo.update(
+                    {id(slot.tensor): getattr(twin, slot.key) for slot in layer.tensors if hasattr(twin, slot.key)}
+                )
+        copy.deepcopy(module, memo)
+        like = next(self._root.parameters(), None)
+        new = [each for each in module.modules() if each not in self._twins]
+        for each in new:
+            twin = self._twins[each] = memo[id(each)]
+            twin.training = parent.training
+            if like is not None:
+                twin.to(like.device).requires_grad_(like.requires_grad and like.is_floating_point())
+        return {id(memo[id(each)]) for each in new}
+
+    def _mirror_attribute(self, change: SetAttribute, tree: Tree) -> None:
+        owners = [self._twins.get(change.owner)] if isinstance(change.owner, nn.Module) else []
+        for layer in tree.layers.values() if not owners else ():
+            twin = self._twins[layer.module]
+            owners += [getattr(twin, key, None) for key, value in vars(layer.module).items() if value is change.owner]
+        for owner in owners:
+            if owner is None or owner is change.owner:
+                continue
+            if not hasattr(change.owner, change.name):
+                vars(owner).pop(change.name, None)
+            elif not isinstance(value := getattr(change.owner, change.name), nn.Module):
+                setattr(owner, change.name, copy.deepcopy(value))
+
+    def _mirror_values(self, change: TensorChange, twin: Tensor) -> None:
+        carried = change.carry(id(self), twin.detach())
+        if carried is None and isinstance(change, Zero):
+            if change.applied:
+                return  # the masks are applied to the copy afterwards
+            carried = torch.where(change.where.dense(twin.device), change.tensor.detach().to(twin), twin.detach())
+        values = (change.tensor.detach().to(twin, copy=True) if carried is None else carried).to(twin.device)
+        if isinstance(change, Resize):
+            twin.data = values
+        else:
+            twin.detach().copy_(values)
+
+
+def _find_copy(ema: Any, tree: Tree) -> nn.Module:
+    """The copy itself, or the one inside PyTorch's AveragedModel or timm's ModelEma."""
+    wanted = {name: shape_of(tensor) for name, tensor in tree.parameters.items()}
+    differences = []
+    for candidate in (ema, *(getattr(ema, name, None) for name in ("module", "ema", "ema_model"))):
+        if isinstance(candidate, nn.Module):
+            other = Tree(candidate)
+            if other.root.module is tree.root.module:
+                raise WorkbenchError("ema is the model itself. Give a copy of it.")
+            found = {name: shape_of(tensor) for name, tensor in other.parameters.items()}
+            if found == wanted and set(tree.layers) <= set(other.layers):
+                return candidate
+            differences = [name for name in {**wanted, **found} if wanted.get(name) != found.get(name)]
+    detail = f": they differ in {quoted(differences)}" if differences else ""
+    raise WorkbenchError(f"ema must be a copy of the model as it is now, or hold one as `.module`{detail}.")

@@ -1,0 +1,170 @@
+"""Keeping an optimizer in step with a model under surgery."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.errors import WorkbenchError
+from workbench.surgery.journal.changes import Change, Resize
+from workbench.surgery.rates.groups import build_groups
+from workbench.surgery.subject import Subject
+from workbench.surgery.tree import Tree
+from workbench.training import schedulers
+
+
+class _Wanted(NamedTuple):
+    name: str | None
+    lr: float
+    weight_decay: float
+    parameters: list[Tensor]
+
+
+class OptimizerFollower:
+    """Puts every trainable parameter in one group, and keeps its state.
+
+    Groups are never removed or reordered, because schedulers go by position. Until the user sets rates on the
+    workbench, an optimizer that was not built from `param_groups()` keeps its own grouping.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any, subject: Subject) -> None:
+        if not isinstance(getattr(optimizer, "param_groups", None), list):
+            raise WorkbenchError(f"attach needs a torch.optim.Optimizer, but got a {type(optimizer).__name__}.")
+        if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
+            raise WorkbenchError("The scheduler belongs to another optimizer. Build it on the one that you attach.")
+        self.optimizer, self.scheduler = optimizer, scheduler
+        tree, groups = subject.tree(), optimizer.param_groups
+        index_of = {id(parameter): index for index, group in enumerate(groups) for parameter in group["params"]}
+        if not any(id(parameter) in index_of for parameter in tree.parameters.values()):
+            raise WorkbenchError("The optimizer holds none of this model's parameters. Was it built for a copy?")
+
+        planned = {group.name: group for group in build_groups(tree, subject.rates)}
+        self._ours = any(group.get("name") in planned for group in groups)
+        self._own = [
+            (group.get("name"), schedulers.base_rate(group), group.get("weight_decay", 0.0)) for group in groups
+        ]
+        self._set = [  # the rates last asked of each group: only a change of those touches it
+            (planned[name].lr, planned[name].weight_decay) if name in planned else (lr, decay)
+            for name, lr, decay in self._own
+        ]
+        # Each parameter's group in the optimizer's own grouping, or None if the user left it out.
+        self._home: Any = WeakIdKeyDictionary()
+        self._home_by_name: dict[str, int | None] = {}
+        for name, parameter in tree.parameters.items():
+            if id(parameter) in index_of or parameter.requires_grad:
+                self._home[parameter] = self._home_by_name[name] = index_of.get(id(parameter))
+        self._resting: Any = WeakIdKeyDictionary()  # the state of parameters that are frozen or out of the model
+
+    def own_settings(self) -> tuple[float, float]:
+        """The highest rate and weight decay that the optimizer came with."""
+        return max(lr for _, lr, _ in self._own), max(float(decay) for _, _, decay in self._own)
+
+    def follows_plan(self, subject: Subject) -> bool:
+        return (self._ours or subject.rates.chosen) and not isinstance(self.optimizer, torch.optim.LBFGS)
+
+    def follow(self, subject: Subject, changes: Sequence[Change]) -> None:
+        for change in changes:
+            if isinstance(change, Resize):
+                self._resize_state(change)
+        tree, groups = subject.tree(), self.optimizer.param_groups
+        own = self._own_grouping(tree)
+        if self.follows_plan(subject):
+            planned = build_groups(tree, subject.rates)
+            wanted = self._assign([_Wanted(g.name, g.lr, g.weight_decay, [*g.parameters.values()]) for g in planned])
+        else:
+            wanted = dict(enumerate(own))
+        self._set_rates(wanted)
+
+        names = {id(parameter): name for name, parameter in tree.parameters.items()}
+        before = [parameter for group in groups for parameter in group["params"]]
+        for index, group in enumerate(groups):
+            foreign = [parameter for parameter in group["params"] if self._is_foreign(parameter)]
+            members = (wanted[index].parameters if index in wanted else []) + foreign
+            if set(map(id, members)) == set(map(id, group["params"])):
+                continue
+            if "param_names" in group:
+                known = dict(zip(map(id, group["params"]), group["param_names"], strict=False)) | names
+                group["param_names"] = [known[id(parameter)] for parameter in members]
+            group["params"][:] = members
+        self._move_state(before, any(isinstance(change, Resize) for change in changes))
+
+    def _is_foreign(self, parameter: Tensor) -> bool:
+        """A parameter that was never in the model, such as a loss's own. It stays where it is."""
+        return parameter not in self._home
+
+    def _own_grouping(self, tree: Tree) -> list[_Wanted]:
+        wanted = [_Wanted(name, lr, decay, []) for name, lr, decay in self._own]
+        latest: dict[bool, int] = {}  # by whether it is a matrix: optimizers often keep vectors in a group of their own
+        for parameter in reversed(tree.parameters.values()):
+            if (home := self._home.get(parameter)) is not None:
+                latest[parameter.ndim > 1] = home
+        for name, parameter in tree.parameters.items():
+            if parameter not in self._home:
+                like = self._home_by_name.get(name)
+                self._home[parameter] = latest.get(parameter.ndim > 1, 0) if like is None else like
+            if (home := self._home[parameter]) is not None:
+                latest[parameter.ndim > 1] = self._home_by_name[name] = home
+                if parameter.requires_grad:
+                    wanted[home].parameters.append(parameter)
+        return wanted
+
+    def _assign(self, wanted: list[_Wanted]) -> dict[int, _Wanted]:
+        """A position for each wanted group: its namesake's, one that it empties, or a new one at the end."""
+        groups = self.optimizer.param_groups
+        by_name = {group.get("name"): index for index, group in enumerate(groups)}
+        placed = {by_name[each.name]: each for each in wanted if each.name in by_name}
+        spare = [
+            index
+            for index, group in enumerate(groups)
+            if index not in placed
+            and not any(map(self._is_foreign, group["params"]))
+            and (any(parameter.requires_grad for parameter in group["params"]) or "name" not in group)
+        ]
+        spare += range(len(groups), len(groups) + len(wanted))
+        return placed | dict(zip(spare, (each for each in wanted if each.name not in by_name), strict=False))
+
+    def _set_rates(self, wanted: dict[int, _Wanted]) -> None:
+        groups = self.optimizer.param_groups
+        stale = [index for index in sorted(wanted) if index >= len(groups) or wanted[index].lr != self._set[index][0]]
+        running = schedulers.schedulers_of(self.optimizer, self.scheduler) if stale else []
+        for index in stale:
+            if index >= len(groups):
+                schedulers.append_group(self.optimizer, running, like=index - 1)
+                self._set.append(self._set[index - 1])
+            # ReduceLROnPlateau keeps no base rate, so its progress shows only against the rate that we set.
+            by_plateau = running and "initial_lr" not in groups[index]
+            old = self._set[index][0] if by_plateau else schedulers.base_rate(groups[index])
+            schedulers.set_base_rate(self.optimizer, running, index, old, wanted[index].lr)
+        for index, group in enumerate(groups):
+            if index not in wanted:
+                continue
+            name, lr, weight_decay, _ = wanted[index]
+            if weight_decay != self._set[index][1] or name != group.get("name"):
+                group["weight_decay"] = weight_decay
+            self._set[index] = (lr, weight_decay)
+            group.update({"name": name}) if name is not None else group.pop("name", None)
+
+    def _move_state(self, before: list[Tensor], resized: bool) -> None:
+        state = self.optimizer.state
+        after = {id(parameter): parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+        for parameter in before:
+            if id(parameter) not in after and parameter in state:
+                self._resting[parameter] = state.pop(parameter)
+        for parameter in after.values():
+            if parameter in self._resting:
+                state[parameter] = self._resting.pop(parameter)
+        if isinstance(self.optimizer, torch.optim.LBFGS) and (resized or set(map(id, before)) != set(after)):
+            state.clear()  # its history is one flat vector of all the parameters
+            self.optimizer._numel_cache = None
+
+    def _resize_state(self, change: Resize) -> None:
+        parameter = change.tensor
+        state = self.optimizer.state.get(parameter) or self._resting.get(parameter) or {}
+        for key, value in list(state.items()):
+            if isinstance(value, Tensor) and value.ndim and not isinstance(self.optimizer, torch.optim.LBFGS):
+                if (carried := change.carry((id(self), key), value)) is None:
+                    state.clear()  # there is no telling which moments belong to the new shape
+                    return
+                state[key] = carried

@@ -1,0 +1,66 @@
+"""Changing an optimizer's groups under a running scheduler.
+
+Schedulers keep a list with an item for each group. A new group would crash them, and they would revert an edited rate.
+"""
+
+import gc
+from typing import Any
+
+import torch
+
+_RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
+_RATE_LISTS = ("base_lrs", "max_lrs", "_last_lr", "base_values")  # the last is timm's
+_OTHER_LISTS = ("min_lrs", "lr_lambdas", "base_momentums", "max_momentums", "warmup_steps")
+
+
+def schedulers_of(optimizer: torch.optim.Optimizer, attached: Any) -> list[Any]:
+    """The attached scheduler and those inside it. If one is at work and was not attached, it is looked for."""
+    if attached is not None:
+        inner = getattr(attached, "_schedulers", ())
+        return [attached, *(each for scheduler in inner for each in schedulers_of(optimizer, scheduler))]
+    if not any("initial_lr" in group for group in optimizer.param_groups):
+        return []
+    candidates = (each for each in gc.get_objects() if _is_scheduler_class(type(each)))
+    return [each for each in candidates if getattr(each, "optimizer", None) is optimizer]
+
+
+def _is_scheduler_class(cls: type) -> bool:
+    return any(base is torch.optim.lr_scheduler.LRScheduler or base.__name__ == "Scheduler" for base in cls.__mro__)
+
+
+def base_rate(group: dict[str, Any]) -> float:
+    """The rate that a schedule scales."""
+    return float(group.get("max_lr", group.get("initial_lr", group["lr"])))
+
+
+def append_group(optimizer: torch.optim.Optimizer, schedulers: list[Any], like: int) -> None:
+    """Add an empty group with the settings of another, at the same point of the schedule."""
+    count = len(optimizer.param_groups)
+    group = {key: value for key, value in optimizer.param_groups[like].items() if key != "name"}
+    optimizer.param_groups.append({**group, "params": []})
+    for scheduler in schedulers:
+        for name in (*_RATE_LISTS, *_OTHER_LISTS):
+            items = getattr(scheduler, name, None)
+            if isinstance(items, list) and len(items) == count:
+                setattr(scheduler, name, [*items, items[like]])
+
+
+def set_base_rate(optimizer: torch.optim.Optimizer, schedulers: list[Any], index: int, old: float, new: float) -> None:
+    """Move a group's base rate from `old` to `new`. It stays at its point of the schedule."""
+    groups, source = optimizer.param_groups, index
+    if not old:  # a rate of zero no longer shows where the schedule is, so take that from another group
+        source = next((other for other, group in enumerate(groups) if base_rate(group)), index)
+        old = base_rate(groups[source])
+
+    def scaled(value: Any) -> Any:
+        return value * 0 + new if not old or value == old else value * (new / old)
+
+    groups[index].update({key: scaled(groups[source][key]) for key in _RATE_KEYS if key in groups[source]})
+    for scheduler in schedulers:
+        for name in _RATE_LISTS:
+            items = getattr(scheduler, name, None)
+            if isinstance(items, list) and len(items) == len(groups):
+                setattr(scheduler, name, [*items[:index], scaled(items[source]), *items[index + 1 :]])
+        if getattr(scheduler, "warmup_t", 0) and hasattr(scheduler, "warmup_steps"):
+            start = scheduler.warmup_lr_init
+            scheduler.warmup_steps[index] = (scheduler.base_values[index] - start) / scheduler.warmup_t

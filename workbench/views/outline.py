@@ -1,0 +1,144 @@
+"""A model as rows, one for each layer and tensor: what the tree, the tables and the text form all show."""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workbench.editing.editor import Editor
+from workbench.errors import WorkbenchError
+from workbench.measure.statistics import Statistics, shared_cache
+from workbench.measure.trace import Trace
+from workbench.surgery import held_norms
+from workbench.surgery.rates.groups import Group, build_groups
+from workbench.surgery.report import short_number
+from workbench.surgery.tree import Layer, Slot, Tree
+from workbench.tensors.chunks import element_count
+
+
+class Outline:
+    """Rows are in tree order: a layer, its own tensors, then its children. Totals count a shared tensor once."""
+
+    def __init__(self, editor: Editor, tree: Tree | None = None) -> None:
+        self.subject = editor.subject
+        self.tree = tree or self.subject.tree()
+        self.problem = ""
+        self.trace: Trace | None = None
+        try:
+            self.trace = self.subject.trace(self.tree)
+        except WorkbenchError as error:
+            self.problem = str(error)
+        self.items: list[Layer | Slot] = []
+        self.names: list[str] = []
+        self.parents: list[int] = []
+        self.row_of: dict[str, int] = {}
+        for path, layer in self.tree.layers.items():
+            row = self.row_of[path] = len(self.items)
+            self.items += [layer, *layer.tensors]
+            self.names.append(path)
+            self.parents += [self.row_of[layer.parent.path] if layer.parent else -1, *[row] * len(layer.tensors)]
+            for slot in layer.tensors:
+                self.row_of[slot.name] = len(self.names)
+                self.names.append(slot.name)
+        sizes = {id(tensor): element_count(tensor) for tensor in self.tree.parameters.values()}
+        self.parameters = self.totals(sizes)
+        self.trainable = self.totals({id(p): sizes[id(p)] for p in self.tree.parameters.values() if p.requires_grad})
+
+    @functools.cached_property
+    def ends(self) -> NDArray[np.int64]:
+        """For each row, the row after its last descendant."""
+        ends = list(range(1, len(self.parents) + 1))
+        for row in range(len(ends) - 1, 0, -1):
+            ends[self.parents[row]] = max(ends[self.parents[row]], ends[row])
+        return np.array(ends)
+
+    def totals(self, by_tensor: dict[int, int]) -> list[int]:
+        """For each row, the sum of these values, by tensor id, over the distinct tensors under it."""
+        own = np.zeros(len(self.names) + 1, np.int64)
+        single = [
+            (self.row_of[s[0].name], by_tensor[i])
+            for i, s in self.tree.aliases.items()
+            if len(s) == 1 and i in by_tensor
+        ]
+        own[[row + 1 for row, _ in single]] = [value for _, value in single]
+        running = own.cumsum()
+        totals: list[int] = (running[self.ends] - running[:-1]).tolist()
+        for identity, slots in self.tree.aliases.items():
+            if len(slots) > 1 and identity in by_tensor:
+                for row in self._with_ancestors(self.row_of[slot.name] for slot in slots):
+                    totals[row] += by_tensor[identity]
+        return totals
+
+    def _with_ancestors(self, rows: Iterable[int]) -> set[int]:
+        found: set[int] = set()
+        for row in rows:
+            while row >= 0 and row not in found:
+                found.add(row)
+                row = self.parents[row]
+        return found
+
+    def parameters_under(self, row: int) -> list[Tensor]:
+        slots = (item for item in self.items[row : self.ends[row]] if isinstance(item, Slot))
+        return list({id(slot.tensor): slot.tensor for slot in slots if slot.is_parameter}.values())
+
+    def statistics(self, tensors: Iterable[Tensor]) -> dict[int, Statistics]:
+        """By tensor id. Values are read afresh, so this sees changes made since the outline was built."""
+        distinct = {id(tensor): tensor for tensor in tensors}
+        return dict(zip(distinct, shared_cache()(list(distinct.values())), strict=True))
+
+    @functools.cached_property
+    def groups(self) -> list[Group]:
+        try:
+            return build_groups(self.tree, self.subject.rates)
+        except WorkbenchError as error:  # a matcher that fails on layers added since
+            self.problem = str(error)
+            return []
+
+    @functools.cached_property
+    def rate_ranges(self) -> list[tuple[float, float] | None]:
+        """For each row, the lowest and highest rate under it, or None if nothing there trains or no rate is set."""
+        ranges: list[tuple[float, float] | None] = [None] * len(self.names)
+        for group in self.groups if self.subject.rates.chosen else ():
+            slots = (slot for tensor in group.parameters.values() for slot in self.tree.aliases[id(tensor)])
+            for row in self._with_ancestors(self.row_of[slot.name] for slot in slots):
+                low, high = ranges[row] or (group.lr, group.lr)
+                ranges[row] = (min(low, group.lr), max(high, group.lr))
+        return ranges
+
+    def shared_with(self, row: int) -> list[str]:
+        """The other names of the module or tensor in this row. For a layer, also those of its own tensors."""
+        item = self.items[row]
+        if isinstance(item, Slot):
+            return [slot.name for slot in self.tree.aliases[id(item.tensor)] if slot.name != item.name]
+        if len(places := self.tree.places[id(item.module)]) > 1:
+            return [path for path in places if path != item.path]
+        return [
+            other.name for slot in item.tensors for other in self.tree.aliases[id(slot.tensor)] if other is not slot
+        ]
+
+    def is_frozen(self, row: int) -> bool:
+        item = self.items[row]
+        if self.parameters[row]:
+            return not self.trainable[row]
+        return isinstance(item, Layer) and held_norms.is_held(item.module)
+
+    def headline(self, sparsity: float | None = None) -> list[str]:
+        parts = [type(self.tree.root.module).__name__, f"{short_number(self.parameters[0])} parameters"]
+        parts.append(f"{short_number(self.trainable[0])} trainable")
+        if sparsity is not None:
+            parts.append(f"{percent(sparsity)} zero")
+        if self.trace is not None:
+            cost = short_number(self.trace.multiply_adds[""])
+            parts.append(f"{cost}{'' if cost[-1].isalpha() else ' '}MACs")
+        return parts
+
+
+def percent(share: float) -> str:
+    """A whole percentage that never rounds to none or all."""
+    return ">99%" if 0.995 <= share < 1 else "<1%" if 1e-4 < share <= 0.005 else f"{share:.0%}"
+
+
+def shape_text(shape: Iterable[int] | None) -> str:
+    return "" if shape is None else "×".join(map(str, shape)) or "scalar"

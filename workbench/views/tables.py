@@ -1,0 +1,76 @@
+"""pandas tables of a model."""
+
+import math
+
+import pandas as pd
+
+from workbench.surgery.masks import mask_of
+from workbench.surgery.pruning.weights import prunable_slots
+from workbench.surgery.selection import Selection
+from workbench.surgery.tree import Layer
+from workbench.tensors.chunks import element_count, require_values, shape_of
+from workbench.views.outline import Outline
+
+
+def layer_table(outline: Outline, selection: Selection) -> pd.DataFrame:
+    tree, trace = outline.tree, outline.trace
+    statistics = outline.statistics(selection.parameters.values())
+    zeros = outline.totals({key: each.zeros for key, each in statistics.items()})
+    read = outline.totals({key: each.size for key, each in statistics.items()})
+    buffers = outline.totals(
+        {id(s.tensor): element_count(s.tensor) for s in tree.tensors.values() if not s.is_parameter}
+    )
+    rows = {}
+    for row, layer in enumerate(outline.items):
+        if isinstance(layer, Layer) and layer.path in selection._members:
+            first = [slot for slot in layer.tensors if slot.is_parameter and slot.name in tree.parameters]
+            rates = outline.rate_ranges[row]
+            rows[layer.path] = {
+                "type": type(layer.module).__name__,
+                "parameters": outline.parameters[row],
+                "trainable": outline.trainable[row],
+                "own_parameters": sum(element_count(slot.tensor) for slot in first),
+                "buffers": buffers[row],
+                "frozen": outline.is_frozen(row),
+                "sparsity": zeros[row] / read[row] if read[row] and read[row] == outline.parameters[row] else math.nan,
+                "lr": rates[1] if rates else math.nan,
+                "output_shape": trace.output_shapes.get(layer.path) if trace else None,
+                "macs": trace.multiply_adds[layer.path] if trace else math.nan,
+                "shapes": {slot.key: shape_of(slot.tensor) for slot in layer.tensors},
+                "shared_with": outline.shared_with(row),
+            }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("layer")
+
+
+def sparsity_table(outline: Outline, selection: Selection) -> pd.DataFrame:
+    """One row for each tensor that `prune` would take, or that has a mask."""
+    tree = selection._tree
+    wanted = {id(slot.tensor) for slot in prunable_slots(selection)}
+    tensors = {name: p for name, p in selection.parameters.items() if id(p) in wanted or mask_of(tree, p)}
+    statistics = outline.statistics(tensors.values())
+    rows = []
+    for name, tensor in tensors.items():
+        require_values(name, tensor)
+        each, mask = statistics[id(tensor)], mask_of(tree, tensor)
+        rows.append([tuple(tensor.shape), each.size, each.zeros, mask.count() if mask else 0, each.sparsity])
+    index = pd.Index(list(tensors), name="parameter")
+    return pd.DataFrame(rows, index=index, columns=["shape", "weights", "zeros", "masked", "sparsity"])
+
+
+def group_table(outline: Outline) -> pd.DataFrame:
+    rows = [
+        [
+            group.name,
+            group.tower,
+            group.depth,
+            group.lr,
+            group.weight_decay,
+            len(group.parameters),
+            sum(map(element_count, group.parameters.values())),
+            group.by_hand,
+            list(group.parameters),
+        ]
+        for group in outline.groups
+    ]
+    columns = ["name", "tower", "depth", "lr", "weight_decay", "tensors", "parameters", "by_hand", "names"]
+    return pd.DataFrame(rows, columns=columns).astype({"depth": "Int64"}).set_index("name")
