@@ -10,11 +10,13 @@ from workbench import arguments
 from workbench.editing.editor import Editor
 from workbench.editing.history import DEFAULT_BUDGET
 from workbench.errors import WorkbenchError
+from workbench.facade.calibration import CalibrationMethods
 from workbench.facade.channels import ChannelMethods
 from workbench.facade.edits import EditMethods
 from workbench.facade.history import HistoryMethods
 from workbench.facade.loading import LoadingMethods
 from workbench.facade.looking import LookingMethods
+from workbench.facade.rebuilding import RebuildingMethods
 from workbench.files import PathLike, as_path
 from workbench.surgery.selection import Selection
 from workbench.surgery.subject import Subject
@@ -25,7 +27,9 @@ from workbench.views.static import as_text
 Forward = Callable[[Any, Any], Any]
 
 
-class Workbench(EditMethods, ChannelMethods, LoadingMethods, HistoryMethods, LookingMethods):
+class Workbench(
+    EditMethods, ChannelMethods, CalibrationMethods, RebuildingMethods, LoadingMethods, HistoryMethods, LookingMethods
+):
     """Edits a model in place, with undo. As the last line of a cell it shows the whole workbench.
 
     `inputs` is a tensor, a tuple of arguments or a dict of keywords. They give output shapes and costs, and every

@@ -44,6 +44,7 @@ class Editor:
         self.optimizer: OptimizerFollower | None = None
         self.ema: EmaFollower | None = None
         self.listeners: list[Listener] = []
+        self.header_items: dict[str, Callable[[], str]] = {}  # more figures for the header, such as a metric
         self.lock = threading.RLock()  # a kernel may handle widget messages on another thread than cells
         self._autosave = autosave
         self._selected: Any = []
@@ -251,3 +252,4 @@ class Editor:
             self._subject = self.optimizer = self.ema = self.last_report = None
             self.history = History()
             self.listeners.clear()
+            self.header_items.clear()

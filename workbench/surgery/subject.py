@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -16,6 +16,8 @@ from workbench.surgery.targets import Resolver, Target, renamed
 from workbench.surgery.tree import Tree
 from workbench.tensors.chunks import shape_of
 
+T = TypeVar("T")
+
 
 class Subject:
     """A model, its example inputs and its learning rates. Every question is answered from the live model."""
@@ -28,6 +30,14 @@ class Subject:
         self.example = None if inputs is None and forward is None else Example(inputs, forward)
         self.rates = RatePlan()
         self._traced: tuple[Hashable, Example, Trace] | None = None
+        self._attachments: dict[type, Any] = {}
+
+    def attachment(self, kind: type[T]) -> T:
+        """State that a feature keeps about this model, such as calibration data. It is made on first use."""
+        if kind not in self._attachments:
+            self._attachments[kind] = kind()
+        found: T = self._attachments[kind]
+        return found
 
     def tree(self) -> Tree:
         return Tree(self.model)

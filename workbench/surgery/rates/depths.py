@@ -105,6 +105,8 @@ class _Inference:
                 units.append(self._whole(child)._replace(role="stem"))
             elif is_block and not holds_head and child.path not in self._towers and not structure.is_stage(child):
                 units.append(self._whole(child)._replace(role="block"))
+            elif in_stage and not holds_head and not structure.is_list(child) and not structure.is_stage(child):
+                units.append(self._whole(child))
             else:
                 is_member = is_block or (listed and structure.is_stage(child))
                 units += self._units(child, in_stage or (is_member and child.path not in self._towers))
