@@ -23,6 +23,8 @@ from workbench import WorkbenchError
 from workbench.checkpoints import Placeholder, limits, open_checkpoint
 from workbench.checkpoints.formats.unpickling import unpickle
 
+FUZZ_ROUNDS = 300
+
 
 @pytest.fixture
 def vanishing(monkeypatch):
@@ -255,13 +257,13 @@ def with_mutated_pickle(content, rng):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["zip", "inside zip", "legacy", "safetensors", "npz", "npy", "distributed"])
-def test_fuzzed_files_open_or_are_refused_clearly(tmp_path, kind, rounds=300, seed=0):
-    rng, path = random.Random(seed), tmp_path / ".metadata"
+def test_fuzzed_files_open_or_are_refused_clearly(tmp_path, kind):
+    rng, path = random.Random(0), tmp_path / ".metadata"
     if kind == "distributed":
         dcp.save({"model": {"a": torch.ones(2, 3), "b": torch.ones(1)}, "epoch": 1}, checkpoint_id=tmp_path)
     content = path.read_bytes() if kind == "distributed" else samples()[kind.split()[-1]]
     outcomes = set()
-    for _ in range(rounds):
+    for _ in range(FUZZ_ROUNDS):
         path.write_bytes(with_mutated_pickle(content, rng) if kind == "inside zip" else mutate(content, rng))
         try:
             use_fully(path)

@@ -42,7 +42,9 @@ class Checkpoint(Mapping[str, Tensor]):
         self.is_ema = layout.is_ema
         self.extras = Extras(layout.extras, name)
         self._stored = layout.tensors
+        self._objects = Extras(layout.objects, name)
         self._contents = contents
+        self._opened_with: dict[str, Any] = {"ema": ema, "key": key}
 
     def __getitem__(self, name: str) -> Tensor:
         return self._entry(name).read()

@@ -22,6 +22,10 @@ _HASH_IN_NAME = re.compile(r"-((?=\d*[a-f])[0-9a-f]{8,64})\.")
 _HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+(?:/[^/@]+)?)(?:/(?P<file>[^@]+))?/?(?:@(?P<revision>.+))?")
 
 
+class Unreachable(WorkbenchError):
+    """A URL gave no file, so a mirror is worth trying."""
+
+
 def fetch(source: PathLike, *, sha256: str | None = None, cache_dir: PathLike | None = None) -> Path:
     """The local path of a source, downloading it first if it is a URL or an hf:// address."""
     if sha256 is not None and not (isinstance(sha256, str) and re.fullmatch(r"[0-9a-fA-F]{8,64}", sha256)):
@@ -98,7 +102,7 @@ def _download(url: str, path: Path, sha256: str | None) -> None:
                         received += len(block)
                         progress.update(len(block))
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise WorkbenchError(
+            raise Unreachable(
                 f"Cannot download '{shown}': {describe_error(error)}. Check the address and the connection."
             ) from error
         if total is not None and received != total:

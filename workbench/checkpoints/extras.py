@@ -104,3 +104,15 @@ def _with_tensors(value: Any, done: dict[int, Any], depth: int) -> Any:
         vars(made).update({key: copy(item) for key, item in vars(value).items()})
     done[id(value)] = made
     return made
+
+
+def has_placeholder(value: Any) -> bool:
+    pending, seen = [value], set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Placeholder):
+            return True
+        if isinstance(item, dict | list | tuple | set | deque) and id(item) not in seen:
+            seen.add(id(item))
+            pending += [*item, *item.values()] if isinstance(item, dict) else item
+    return False

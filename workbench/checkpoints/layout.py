@@ -79,6 +79,7 @@ class Layout:
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     extras: dict[Any, Any] = field(default_factory=dict)
     other_keys: list[str] = field(default_factory=list)
+    objects: dict[str, Any] = field(default_factory=dict)  # entries of the state dict that are not tensors
 
 
 class _Search:
@@ -170,11 +171,15 @@ def find_weights(root: Any, name: str, *, ema: bool = False, key: str | None = N
         stored = as_stored(item)
         if not mixed or entry in groups or (stored is not None and not (nested and _is_note(entry, stored))):
             search.flatten(label(entry), item, tensors)
+        if stored is None and isinstance(entry, str) and "_" in entry:  # `_extra_state`, `_packed_params`
+            layout.objects[entry] = item
         if len(tensors) == before and not _is_module(value):
             layout.extras.setdefault(entry, item)
     if ema and not layout.is_ema and key is None:
         tensors = _prefer_flat_ema(tensors, layout)
-    layout.tensors = {short: tensors[full] for full, short in without_wrappers(tensors).items()}
+    short = without_wrappers([*tensors, *(name for name in layout.objects if "." in name)])
+    layout.tensors = {short[name]: tensor for name, tensor in tensors.items()}
+    layout.objects = {short.get(name, name): item for name, item in layout.objects.items()}
     if "n_averaged" in layout.tensors and (layout.is_ema or layout.tensors.keys() != tensors.keys()):
         layout.extras.setdefault("n_averaged", layout.tensors.pop("n_averaged"))
     return layout

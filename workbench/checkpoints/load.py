@@ -1,0 +1,249 @@
+"""Loading a checkpoint into a model, as an edit."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from workbench import arguments
+from workbench.checkpoints.adaptations import Adaptations
+from workbench.checkpoints.change import measure_change
+from workbench.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint, weights_of
+from workbench.checkpoints.downloads import fetch
+from workbench.checkpoints.formats.detect import Contents
+from workbench.checkpoints.load_report import LoadReport, describe, make_report, proposal_text
+from workbench.checkpoints.own_loaders import load_computed_state, run_filter, run_loader
+from workbench.checkpoints.places import places_of
+from workbench.checkpoints.plan import FILLED, MATCHES, Plan, Step, make_plan
+from workbench.checkpoints.positions import Grid, as_grid
+from workbench.checkpoints.pruned_pairs import MaskedTensor, fold_masks
+from workbench.checkpoints.rules import Patterns, Rules, as_patterns, as_rules, matching
+from workbench.checkpoints.stored import StoredTensor
+from workbench.errors import WorkbenchError, did_you_mean, quoted
+from workbench.files import PathLike
+from workbench.surgery.edit import Data, Edit, perform_once
+from workbench.surgery.journal import Journal
+from workbench.surgery.subject import Subject
+from workbench.surgery.tree import Tree
+from workbench.tensors.bitmask import BitMask
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Load(Edit):
+    kind = "load"
+    positional = ("source",)
+    source: Source
+    ema: bool = False
+    key: str | None = None
+    strict: bool = False
+    match: str = "auto"
+    rename: Rules | None = None
+    drop: Patterns | None = None
+    filter_fn: Callable[..., Mapping[str, Tensor]] | None = None
+    load_fn: Callable[[nn.Module, str], Any] | None = None
+    adapt: bool = True
+    first_conv: Patterns | None = None
+    classifier: Patterns | None = None
+    in_chans: int | None = None
+    label_offset: int = 0
+    grid: Grid | None = None
+    model_grid: Grid | None = None
+    input_size: tuple[int, int, int] | None = None
+    sha256: str | None = None
+    cache_dir: PathLike | None = None
+
+    @classmethod
+    def of(cls, source: Source, **options: Any) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in options:
+            if name not in known:
+                hint = did_you_mean(name, known) or f" Its options are {quoted(known[1:], 30)}."
+                raise WorkbenchError(f"A load has no option {name!r}.{hint}")
+        return cls(source, **options)
+
+    def resolve(self, subject: Subject) -> Self:
+        for name in ("ema", "strict", "adapt"):
+            arguments.flag(name, getattr(self, name))
+        arguments.choice("match", self.match, MATCHES)
+        for name in ("filter_fn", "load_fn"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise WorkbenchError(f"{name} must be a function, but it is {getattr(self, name)!r}.")
+        changes: dict[str, Any] = {
+            "rename": as_rules(self.rename) or None,
+            "label_offset": arguments.whole_number("label_offset", self.label_offset),
+            "in_chans": None if self.in_chans is None else arguments.whole_number("in_chans", self.in_chans, low=1),
+            **{name: as_patterns(getattr(self, name)) or None for name in ("drop", "first_conv", "classifier")},
+        }
+        for name in ("grid", "model_grid"):
+            changes[name] = as_grid(getattr(self, name))
+            if changes[name] is None and getattr(self, name) is not None:
+                raise WorkbenchError(f"{name} must be (height, width), but it is {getattr(self, name)!r}.")
+        if self.input_size is not None:
+            if not isinstance(self.input_size, list | tuple) or len(self.input_size) != 3:
+                raise WorkbenchError(f"input_size must be (channels, height, width), but it is {self.input_size!r}.")
+            changes["input_size"] = tuple(arguments.whole_number("input_size", size, low=1) for size in self.input_size)
+        if self.match == "order" and self.rename:
+            raise WorkbenchError("match='order' ignores names, so rename= would do nothing. Use one of the two.")
+        if isinstance(self.source, Checkpoint) and self.source.files and not self.ema and self.key is None:
+            changes |= self.source._opened_with  # so that the recorded request opens the same weights
+        return dataclasses.replace(self, **changes)
+
+    def _named_source(self) -> tuple[str, bool]:
+        """The source's address and True; or, for weights in memory, the name of a variable and False."""
+        if isinstance(self.source, Checkpoint) and self.source.files:
+            return self.source.name, True
+        if isinstance(self.source, str) or hasattr(self.source, "__fspath__"):
+            return str(self.source), True
+        return "state_dict" if isinstance(self.source, Mapping) else "source_model", False
+
+    def request(self) -> Data:
+        name, is_address = self._named_source()
+        request = Edit.request(dataclasses.replace(self, source=name))
+        return request if is_address else request | {"source": {"callable": name}}
+
+    def callables(self) -> dict[str, Callable[..., Any]]:
+        name, is_address = self._named_source()
+        found: dict[str, Any] = Edit.callables(dataclasses.replace(self, source=name))
+        if not is_address:
+            found[name] = self.source
+        return found
+
+    def apply(self, subject: Subject, journal: Journal) -> LoadReport:
+        tree = subject.tree()
+        traced = subject.trace_if_it_runs(tree)
+        places = places_of(tree, traced, as_patterns(self.first_conv), as_patterns(self.classifier), self.in_chans)
+        checkpoint = self._open(tree)
+        everything = weights_of(checkpoint)
+        # A model that torch.nn.utils.prune has pruned takes the pairs as they are.
+        takes_pairs = any(f"{name.removesuffix('_mask')}_orig" in places for name in places if name.endswith("_mask"))
+        kept = {name for name in everything if takes_pairs and name.removesuffix("_orig") not in places}
+        saved = fold_masks(everything, keep=kept)
+        known = dict.fromkeys([*saved, *checkpoint._objects])
+        gone = {name for pattern in as_patterns(self.drop) for name in matching(pattern, known, checkpoint.name)}
+        dropped = [name for name in saved if name in gone]
+        saved = {name: tensor for name, tensor in saved.items() if name not in gone}
+        computed = load_computed_state(tree, checkpoint, saved, gone.__contains__, journal)
+        adaptations = Adaptations(
+            self.adapt, self.match == "order", self.label_offset, self.grid, self.model_grid, self.input_size
+        )
+        plan = make_plan(saved, places, checkpoint.name, rename=self.rename, match=self.match, adaptations=adaptations)
+        _skip_conflicting_ties(plan, saved, tree)
+        share, own_steps = plan.share(places), list(plan.steps.values())
+        plan.steps |= computed
+        self._require_enough(plan, checkpoint.name)
+        origin = repr(checkpoint.name) if checkpoint.files else checkpoint.name
+        report = make_report(plan, dropped, share, origin, journal.dry_run)
+        report.notes += _write(own_steps, saved, tree, journal)
+        if self.ema and not checkpoint.is_ema:
+            report.notes.append("The checkpoint has no averaged weights, so these are the plain ones.")
+        return report
+
+    def _open(self, tree: Tree) -> Checkpoint:
+        if self.load_fn is not None:
+            name, is_address = self._named_source()
+            if not is_address:
+                raise WorkbenchError("load_fn is called with the model and a file's path. Give a file as the source.")
+            return _through_loader(self.load_fn, tree, fetch(name, sha256=self.sha256, cache_dir=self.cache_dir))
+        checkpoint = open_checkpoint(
+            self.source, ema=self.ema, key=self.key, sha256=self.sha256, cache_dir=self.cache_dir
+        )
+        mapped_by_user = self.rename or self.filter_fn or self.match == "order"
+        if checkpoint.format == "npz" and hasattr(tree.root.module, "load_pretrained") and not mapped_by_user:
+            try:
+                return _through_loader(use_own_loader, tree, checkpoint.files[0])
+            except WorkbenchError:
+                if not any(name in tree.tensors for name in checkpoint):  # or else it is just a state dict
+                    raise
+        if self.filter_fn is None:
+            return checkpoint
+        filtered = run_filter(self.filter_fn, dict(checkpoint), tree.root.module)
+        result = Checkpoint(Contents(checkpoint.format, filtered, checkpoint.files), checkpoint.name)
+        result.is_ema = checkpoint.is_ema
+        return result
+
+    def _require_enough(self, plan: Plan, origin: str) -> None:
+        steps = [*plan.steps.values(), *(Step(name, "unused") for name in plan.unused)]
+        problems = " ".join(describe(steps, ("skipped", "missing", "unused")))
+        advice = f" This would match more: {proposal_text(plan.proposals)}." if plan.proposals else ""
+        if not any(step.status in FILLED for step in steps):
+            advice = advice or " Check that it is for this model, or use rename=, key= or match='order'."
+            raise WorkbenchError(f"Nothing in '{origin}' fits the model. {problems}{advice.replace(' more:', ':')}")
+        if self.strict and problems:
+            raise WorkbenchError(
+                f"'{origin}' does not fit the model exactly, so nothing was loaded. {problems}{advice} "
+                "To load what fits, use strict=False."
+            )
+
+
+def use_own_loader(model: Any, path: str) -> None:
+    model.load_pretrained(path)
+
+
+def _through_loader(function: Callable[[nn.Module, str], Any], tree: Tree, path: Path) -> Checkpoint:
+    written = run_loader(function, tree, path)
+    if not written:
+        raise WorkbenchError(
+            f"The custom load function wrote no tensor from '{path}'. It must fill the model in place."
+        )
+    return Checkpoint(Contents("custom", written, [path]), str(path))
+
+
+def _skip_conflicting_ties(plan: Plan, saved: Mapping[str, StoredTensor], tree: Tree) -> None:
+    """Two saved tensors for one tied tensor of the model have to agree. This is all that planning reads."""
+    first: dict[int, tuple[str, StoredTensor]] = {}
+    for name, step in plan.steps.items():
+        if step.status in FILLED and step.source is not None:
+            tensor = saved[step.source]
+            winner, kept = first.setdefault(id(tree.tensors[name].tensor), (name, tensor))
+            if kept.view != tensor.view and (kept.shape != tensor.shape or measure_change(kept, tensor).differing):
+                reason = f"it is tied to {winner!r} in the model, but has other values in the checkpoint"
+                plan.steps[name] = Step(name, "skipped", step.source, reason)
+
+
+def _write(steps: list[Step], saved: Mapping[str, StoredTensor], tree: Tree, journal: Journal) -> list[str]:
+    """Write the tensors, and return notes about masks and about what is still on the meta device."""
+    writes: dict[int, tuple[Step, StoredTensor]] = {}
+    for step in steps:
+        if step.status in FILLED and step.source is not None:
+            writes.setdefault(id(tree.tensors[step.name].tensor), (step, saved[step.source]))
+    # A source that shares memory with the model, such as its own state dict renamed, must be read before any write.
+    own_memory = {(slot.tensor.device, slot.tensor.untyped_storage().data_ptr()) for slot in tree.tensors.values()}
+    early = {key: stored.values().clone() for key, (_, stored) in writes.items() if stored.storage in own_memory}
+    masked, kept_masks = [], []
+    for key, (step, stored) in writes.items():
+        tensor = tree.tensors[step.name].tensor
+        brings_mask = isinstance(stored, MaskedTensor) and tree.tensors[step.name].is_parameter
+        mask = journal.mask(tensor)
+        masked += [step.name] * brings_mask
+        kept_masks += [step.name] * (mask is not None and not brings_mask)
+        if journal.dry_run:
+            continue
+        values = early.pop(key) if key in early else stored.values()
+        values = step.convert(values.cpu(), tensor) if step.convert else values
+        if brings_mask and isinstance(stored, MaskedTensor):
+            kept = stored.mask.values().cpu().float()
+            mask = BitMask.from_dense((step.convert(kept, torch.ones_like(tensor)) if step.convert else kept) == 0)
+            journal.set_mask(tensor, mask)
+        if mask is not None:
+            values = torch.where(mask.dense(values.device), values.new_zeros(()), values)
+        if tensor.is_meta:
+            journal.assign(tensor, values.to(tensor.dtype, copy=True, memory_format=torch.contiguous_format))
+        else:
+            journal.write(tensor, values)
+    empty = [name for name, slot in tree.tensors.items() if slot.tensor.is_meta and id(slot.tensor) not in writes]
+    notes = {
+        f"Pruned in the checkpoint, and now masked: {quoted(masked)}.": masked,
+        f"The model's masks still hold on {quoted(kept_masks)}, so saved values under them are zeroed.": kept_masks,
+        f"Still on the meta device, with no values: {quoted(empty)}.": empty,
+    }
+    return [note for note, names in notes.items() if names]
+
+
+def load(model: nn.Module, source: Source, *, dry_run: bool = False, **options: Any) -> LoadReport:
+    """`wb.load` as a plain function of a model: all or nothing, with no history."""
+    report = perform_once(Load.of(source, **options), model, dry_run=dry_run)
+    assert isinstance(report, LoadReport)
+    return report

@@ -1,0 +1,212 @@
+"""Giving a model's first convolution another number of input channels."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from workbench import arguments
+from workbench.errors import WorkbenchError, quoted
+from workbench.measure.example import keeping_random_state
+from workbench.measure.trace import Trace
+from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.journal import Journal
+from workbench.surgery.report import Report, counted
+from workbench.surgery.subject import Subject
+from workbench.surgery.targets import Target
+from workbench.surgery.tree import Layer, Tree
+from workbench.tensors.bitmask import BitMask
+from workbench.tensors.chunks import require_values
+
+_Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
+_COUNT_NAMES = ("in_chans", "in_channels", "num_channels", "input_channels", "num_mel_bins")
+
+
+class Packing(NamedTuple):
+    """How a space-to-depth stem lays `blocks` neighbouring pixels along the channel axis."""
+
+    blocks: int = 1
+    channel_major: bool = False  # RRRRGGGGBBBB, as from nn.PixelUnshuffle, and not RGBRGBRGBRGB
+
+
+def adapt_input_weight(weight: Tensor, channels: int, packing: Packing) -> Tensor:
+    """A first convolution's weight for `channels` input channels: summed for one, or else repeated and rescaled."""
+    exact = weight if weight.dtype == torch.float64 or weight.is_complex() else weight.float()
+    if packing.channel_major:
+        split = torch.unflatten(exact, 1, (-1, packing.blocks)).transpose(1, 2)
+    else:
+        split = torch.unflatten(exact, 1, (packing.blocks, -1))
+    present = split.shape[2]
+    if channels == 1:
+        split = split.sum(2, keepdim=True)
+    else:
+        split = split[:, :, torch.arange(channels, device=weight.device) % present] * (present / channels)
+    return (split.transpose(1, 2) if packing.channel_major else split).flatten(1, 2).contiguous().to(weight.dtype)
+
+
+def declared_layers(tree: Tree, role: str) -> list[Layer]:
+    """The layers that a timm-style `pretrained_cfg` gives as "first_conv" or "classifier"."""
+    config = getattr(tree.root.module, "pretrained_cfg", None)
+    paths = (config.get(role) if isinstance(config, Mapping) else None) or ()
+    return [tree.layers[path] for path in ([paths] if isinstance(paths, str) else paths) if path in tree.layers]
+
+
+def find_stems(tree: Tree, traced: Trace | None) -> list[Layer]:
+    """The first convolution, and each other that takes as many channels and that no earlier layer could feed."""
+    declared = [layer for layer in declared_layers(tree, "first_conv") if isinstance(layer.module, _Conv)]
+    order = dict.fromkeys([*(traced.run_order if traced else ()), *tree.layers])
+    convs = [(tree.layers[path], conv) for path in order if isinstance(conv := tree.layers[path].module, _Conv)]
+    if not convs:
+        return []
+    first: Any = declared[0].module if declared else convs[0][1]
+    stems = {id(layer.module): layer for layer in declared}
+    for layer, conv in convs:
+        if conv.in_channels == first.in_channels and (conv is first or first.in_channels < first.out_channels):
+            stems.setdefault(id(conv), layer)
+        if conv.out_channels == first.in_channels or (first.in_channels > 4 and id(first) in stems):
+            break  # past this point, a matching count could be a coincidence
+    return list(stems.values())
+
+
+def packing_of(tree: Tree, stem: Layer, traced: Trace | None, channels: int | None = None) -> Packing | None:
+    """Found by trying the layers before the stem, or else from `channels`, the count that the model takes.
+
+    None when nothing shows whether the input is packed.
+    """
+    conv: Any = stem.module
+    for layer in tree.layers.values():
+        if layer is stem or (layer.tensors and isinstance(layer.module, _Conv)):
+            break
+        probed = None if layer.children or layer.tensors else _probe(layer.module)
+        if probed and conv.in_channels % probed.blocks == 0:
+            return probed
+    shape = traced.input_shapes.get("", ()) if traced else ()
+    if channels is None and len(shape) == conv.weight.ndim:
+        channels = shape[1]
+    channels = channels or getattr(tree.root.module, "in_chans", None)
+    if not isinstance(channels, int) or channels < 1 or conv.in_channels % channels:
+        return None
+    blocks = conv.in_channels // channels
+    return Packing(blocks) if math.isqrt(blocks) ** 2 == blocks else None
+
+
+def _probe(module: nn.Module) -> Packing | None:
+    image = torch.arange(2.0, device="cpu").view(1, 2, 1, 1).repeat(1, 1, 48, 48)  # each channel holds its own index
+    try:
+        with keeping_random_state(module), torch.no_grad():
+            origins = module.forward(image)[0, :, 0, 0].tolist()
+    except Exception:  # it takes something else, so it is no space-to-depth layer
+        return None
+    blocks = len(origins) // 2
+    for channel_major, expected in ((False, [0, 1] * blocks), (True, [0] * blocks + [1] * blocks)):
+        if blocks > 1 and origins == expected:
+            return Packing(blocks, channel_major)
+    return None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SetInputChannels(Edit):
+    kind = "set_input_channels"
+    positional = ("channels", "target")
+    changes_structure = True
+    channels: int
+    target: Target | None = None
+
+    def resolve(self, subject: Subject) -> Self:
+        checked = dataclasses.replace(self, channels=arguments.whole_number("channels", self.channels, low=1))
+        return checked if self.target is None else Edit.resolve(checked, subject)
+
+    def apply(self, subject: Subject, journal: Journal) -> Report:
+        tree = subject.tree()
+        traced = subject.trace_if_it_runs(tree)
+        stems = find_stems(tree, traced) if self.target is None else self._named_stems(subject, tree)
+        if not stems:
+            raise WorkbenchError("Found no convolution to adapt. Name the one that takes the input with target=.")
+        packings = {stem.path: packing_of(tree, stem, traced) or Packing() for stem in stems}
+        present = _channel_count(stems[0], packings[stems[0].path])
+        if all(_channel_count(stem, packings[stem.path]) == self.channels for stem in stems):
+            return Report(f"Nothing changed: the model already takes {counted(self.channels, 'channel')}.")
+        for stem in stems:
+            _adapt(stem, self.channels, packings[stem.path], journal)
+        notes = []
+        if subject.example is not None:
+            inputs = _adapted_inputs(subject.example.inputs, present, self.channels)
+            journal.set_attribute(subject, "example", dataclasses.replace(subject.example, inputs=inputs))
+            notes.append(f"The example inputs now have {counted(self.channels, 'channel')} too.")
+        method = "summed" if self.channels == 1 else f"{'repeated' if self.channels > present else 'cut'} and rescaled"
+        return Report(
+            f"Adapted {quoted(packings)} from {present} to {counted(self.channels, 'input channel')}: "
+            f"the weights were {method}.",
+            changed=list(packings),
+            notes=notes,
+            result={"layers": {path: list(packing) for path, packing in packings.items()}},
+        )
+
+    def _named_stems(self, subject: Subject, tree: Tree) -> list[Layer]:
+        """The first convolution of each branch in the target."""
+        stems: dict[str, Layer] = {}
+        for part in self.target if isinstance(self.target, list) else [self.target]:
+            convs = [layer for layer in subject.select(part)._layers() if isinstance(layer.module, _Conv)]
+            for layer in convs:
+                if layer.module.in_channels == convs[0].module.in_channels:
+                    stems[layer.path] = tree.layers[layer.path]
+                if layer.module.out_channels == convs[0].module.in_channels:
+                    break
+        return list(stems.values())
+
+    @classmethod
+    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+        channels = arguments.whole_number("channels", request["channels"], low=1)
+        for path, packing in result.get("layers", {}).items():
+            _adapt(subject.tree().layer(path), channels, Packing(*packing), journal)
+
+
+def set_input_channels(
+    model: nn.Module, channels: int, target: Target | None = None, *, inputs: Any = None, dry_run: bool = False
+) -> Report:
+    """Make the first convolution take `channels` channels. `inputs` are an example with the present count."""
+    return perform_once(SetInputChannels(channels, target), model, inputs, dry_run=dry_run)
+
+
+def _channel_count(stem: Layer, packing: Packing) -> int:
+    return int(getattr(stem.module, "in_channels", 0)) // packing.blocks
+
+
+def _adapt(stem: Layer, channels: int, packing: Packing, journal: Journal) -> None:
+    conv, weight = stem.module, stem.module._parameters.get("weight")
+    if not isinstance(conv, _Conv) or conv.groups != 1 or weight is None:
+        raise WorkbenchError(
+            f"'{stem.path}' cannot be adapted, because it is not a convolution with one group and a plain weight. "
+            "Put a new layer in its place with wb.replace()."
+        )
+    if not weight.is_meta:
+        require_values(f"{stem.path}.weight", weight)
+    present, mask = _channel_count(stem, packing), journal.mask(weight)
+    journal.assign(weight, adapt_input_weight(weight.detach(), channels, packing))
+    if mask is not None:  # a new weight stays masked if all that it came from was
+        journal.set_mask(
+            weight, BitMask.from_dense(adapt_input_weight((~mask.dense()).float(), channels, packing) == 0)
+        )
+    journal.set_attribute(conv, "in_channels", channels * packing.blocks)
+    layer = stem.parent
+    while layer is not None:  # models check their input against these, and save them in their config
+        for owner in (layer.module, getattr(layer.module, "config", None)):
+            for name in _COUNT_NAMES:
+                value = getattr(owner, "__dict__", {}).get(name)
+                if type(value) is int and value == present:
+                    journal.set_attribute(owner, name, channels)
+        layer = layer.parent
+
+
+def _adapted_inputs(inputs: Any, present: int, channels: int) -> Any:
+    def adapt(tensor: Tensor) -> Tensor:
+        axis = next((axis for axis in (1, -3, -1) if tensor.ndim >= 3 and tensor.shape[axis] == present), None)
+        if axis is None or not (tensor.is_floating_point() or tensor.dtype == torch.uint8):
+            return tensor
+        return tensor.index_select(axis, torch.arange(channels, device=tensor.device) % present)
+
+    return pytree.tree_map_only(Tensor, adapt, dict(inputs) if isinstance(inputs, Mapping) else inputs)
