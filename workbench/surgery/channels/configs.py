@@ -1,0 +1,229 @@
+"""Keeps a transformers config true, where it can describe the edited model.
+
+No field is known by name. Candidates are found by value, and a config is accepted only if the model that it builds
+has our shapes and, given our weights, our output.
+"""
+
+import copy
+import logging
+import math
+import re
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.errors import describe_error
+from workbench.surgery.channels.checking.comparing import relative_error
+from workbench.surgery.channels.remembered import SizeChanges, Sizes, is_size, looks_like_width, own_sizes
+from workbench.surgery.channels.sandbox import Specimen, sandbox, tensors_in
+from workbench.surgery.tree import Layer, Tree, join
+
+_MOST_BUILDS = 40
+_NO_FIELDS = "no values of its fields give every layer its new size"
+_SAME = 1e-6  # the same operators on the same weights
+_FILLED_IN_LATER = re.compile(r"inner|intermediate|ffn|head_dim|key_value_heads")
+
+
+@dataclass
+class ConfigUpdate:
+    """Either what to set so that the config describes the model, or why no config can."""
+
+    values: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the path of a module that holds the config
+    sizes: dict[str, Sizes] = field(default_factory=dict)
+    obstacle: str = ""
+
+
+def configured(tree: Tree) -> list[Layer]:
+    """The outermost layers that are saved and rebuilt through a config."""
+    found, pending = [], [tree.root]
+    while pending:
+        layer = pending.pop()
+        config = vars(layer.module).get("config")
+        if hasattr(type(layer.module), "from_pretrained") and hasattr(config, "from_dict"):
+            found.append(layer)
+        else:
+            pending += reversed(layer.children)
+    return found
+
+
+def config_fields(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every public field, with those of nested configs under dotted names."""
+    for name, value in vars(config).items():
+        if hasattr(value, "from_dict") and hasattr(value, "__dict__") and prefix.count(".") < 4:
+            yield from config_fields(value, f"{prefix}{name}.")
+        elif not name.startswith("_"):
+            yield prefix + name, value
+
+
+@contextmanager
+def _quiet_and_weightless(buffers: bool) -> Iterator[None]:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
+        return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
+
+    level = logging.root.manager.disable
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+    try:
+        logging.disable(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"), torch.device("cpu" if buffers else "meta"):
+            yield
+    finally:
+        logging.disable(level)
+        hook.remove()
+
+
+def rebuild(model: nn.Module, values: Mapping[str, Any], *, buffers: bool = False) -> nn.Module:
+    """The model, without weights, as loading would build it from its config with these values."""
+    config: Any = copy.deepcopy(model.config)
+    with _quiet_and_weightless(buffers):
+        for name, value in values.items():
+            *route, last = name.split(".")
+            owner = config
+            for part in route:
+                owner = getattr(owner, part)
+            setattr(owner, last, value)
+        type(config).from_dict(config.to_dict())  # runs the checks that loading runs
+        return type(model)(config)
+
+
+def differences(ours: Layer, theirs: nn.Module, sizes: Mapping[str, Sizes]) -> list[str]:
+    """The tensors whose shapes differ, and those of `sizes` that the other model does not have."""
+    own, other = Tree(ours.module), Tree(theirs)
+    shapes, others = ({name: slot.tensor.shape for name, slot in tree.tensors.items()} for tree in (own, other))
+    found = [name for name in {**shapes, **others} if shapes.get(name) != others.get(name)]
+    for path, layer in other.layers.items():
+        for name, value in sizes.get(join(ours.path, path).rstrip("."), {}).items():
+            holder, _, inner = name.rpartition(".")
+            if getattr(getattr(layer.module, holder, None) if holder else layer.module, inner, None) != value:
+                found.append(join(path, name))
+    return found
+
+
+def search(
+    layer: Layer,
+    choices: Mapping[str, list[Any]],
+    start: dict[str, int],
+    distance_of: Callable[[nn.Module], int],
+    favoured: Collection[str] = (),
+) -> tuple[dict[str, Any], str]:
+    """Change one field at a time, from `start`, to bring the rebuilt model nearest to ours.
+
+    Each field's first choice is its present value, which wins a tie unless the field is `favoured`. Returns the fields
+    to change, and what is still wrong.
+    """
+    tried: dict[str, tuple[float, str]] = {}
+
+    def distance(picks: dict[str, int]) -> float:
+        key = repr(picks)
+        if key not in tried and len(tried) < _MOST_BUILDS:
+            try:
+                tried[key] = distance_of(rebuild(layer.module, _values(choices, picks))), _NO_FIELDS
+            except Exception as error:
+                tried[key] = math.inf, f"it rejects the new sizes ({describe_error(error)})"
+        return tried.get(key, (math.inf, ""))[0]
+
+    best, improved = start, True
+    while improved:
+        before = distance(best)
+        for name, options in choices.items():
+            for pick in range(len(options)):
+                other = best | {name: pick}
+                wins_tie = (pick > 0 if name in favoured else pick == 0) and distance(other) < math.inf
+                if distance(other) < distance(best) or (wins_tie and distance(other) == distance(best)):
+                    best = other
+        improved = 0 < distance(best) < before
+    rejections = [why for size, why in tried.values() if size == math.inf]
+    return _values(choices, best), "" if distance(best) == 0 else [*rejections, _NO_FIELDS][0]
+
+
+def describe_widths(specimen: Specimen, layer: Layer, changes: SizeChanges, sizes: Mapping[str, Sizes]) -> ConfigUpdate:
+    """Find the config of a layer that has just been cut. Use it inside `observing`."""
+    choices = _candidates(layer.module.config, changes)
+    start = {name: int(options[0] is not None) for name, options in choices.items()}
+    values, obstacle = search(layer, choices, start, lambda twin: len(differences(layer, twin, sizes)))
+    if obstacle := obstacle or disagreement(specimen, layer, values):
+        return ConfigUpdate(obstacle=obstacle)
+    return adopt(layer, rebuild(layer.module, values), values)
+
+
+def _values(choices: Mapping[str, list[Any]], picks: Mapping[str, int]) -> dict[str, Any]:
+    return {name: choices[name][pick] for name, pick in picks.items() if pick}
+
+
+def _candidates(config: Any, changes: SizeChanges) -> dict[str, list[Any]]:
+    """For each field that may hold a size that changed: its value, and then what it could become."""
+    found = {}
+    widths = [new for old, news in sorted(changes.changed.items(), reverse=True) for new in news]
+    for name, value in config_fields(config):
+        last = name.rpartition(".")[2]
+        if value is None and _FILLED_IN_LATER.search(last):
+            found[name] = [None, *widths[:4]]
+        elif is_size(value) and (looks_like_width(last) or re.search("head|^d_|ffn?($|_)", last)):
+            if isinstance(value, int):
+                others = changes.changed.get(value) or (changes.possible(value) if "head" in last else [])
+            else:
+                others = [type(value)(changes.changed.get(item, [item])[0] for item in value)]
+            if others and others != [value]:
+                found[name] = [value, *others[:3]]
+    return found
+
+
+def disagreement(specimen: Specimen, layer: Layer, values: Mapping[str, Any]) -> str:
+    """Run the rebuilt model on our weights. Says how it differs from ours, if it does."""
+    try:
+        twin, ours = rebuild(layer.module, values, buffers=True).eval(), Tree(layer.module).tensors
+        for name, slot in Tree(twin).tensors.items():
+            own = ours[name].tensor
+            if slot.is_parameter:
+                slot.module._parameters[slot.key] = own  # type: ignore[assignment]
+            elif slot.key in slot.module._non_persistent_buffers_set:  # loading computes these afresh
+                slot.module._buffers[slot.key] = slot.tensor.to(own)
+            else:
+                slot.module._buffers[slot.key] = own.detach().clone()
+        with sandbox(specimen, {}):
+            expected = tensors_in(specimen.run(), objects=True)
+        with sandbox(specimen, {}):
+            vars(layer.module).update(vars(twin))
+            actual = tensors_in(specimen.run(), objects=True)
+        if all(relative_error(left, right) <= _SAME for left, right in zip(actual, expected, strict=True)):
+            return ""
+    except Exception as error:
+        return f"the model that it would build fails ({describe_error(error)})"
+    return "the model that it would build gives another output, as its code derives some value from a size"
+
+
+def adopt(layer: Layer, twin: nn.Module, values: Mapping[str, Any]) -> ConfigUpdate:
+    """What makes the layer's configs and sizes those of its rebuilt twin. Parts may hold copies of the config."""
+    update = ConfigUpdate({layer.path: dict(values)} if values else {})
+    seen = {id(layer.module.config)}
+    ours = Tree(layer.module).layers
+    for path, theirs in Tree(twin).layers.items():
+        if path not in ours:
+            continue
+        module, full_path = ours[path].module, join(layer.path, path).rstrip(".")
+        own = own_sizes(module)
+        if sizes := {n: v for n, v in own_sizes(theirs.module).items() if own.get(n, v) != v and n[0] != "_"}:
+            update.sizes[full_path] = sizes
+        config, other = vars(module).get("config"), vars(theirs.module).get("config")
+        if hasattr(config, "from_dict") and hasattr(other, "from_dict") and id(config) not in seen:
+            seen.add(id(config))
+            present = dict(config_fields(config))
+            differing = {n: v for n, v in config_fields(other) if isinstance(v, int | list) and present.get(n, v) != v}
+            if differing := {name: value for name, value in differing.items() if not isinstance(value, bool)}:
+                update.values[full_path] = differing
+    return update
+
+
+def note(layer: Layer, update: ConfigUpdate) -> str:
+    whose = f"The config of {layer.path!r}" if layer.path else "The config"
+    if update.obstacle:
+        return (
+            f"{whose} cannot describe this model: {update.obstacle}. Plain from_pretrained will not load it, "
+            "so save it with wb.save() and load it with workbench.restore()."
+        )
+    changed = ", ".join(f"{name}={value}" for name, value in update.values.get(layer.path, {}).items())
+    return f"{whose} {f'now has {changed}' if changed else 'still fits'}, so plain from_pretrained loads this model."

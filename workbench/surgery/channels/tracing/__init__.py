@@ -1,0 +1,1 @@
+"""Follows the indices of a model's tensors through the operators that really run."""
