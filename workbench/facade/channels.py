@@ -1,7 +1,56 @@
 """`Workbench` methods that remove channels and blocks."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from workbench.facade.base import Facade
+from workbench.surgery.channels.listing import ChannelGroup, ChannelGroups, as_target, list_groups
+from workbench.surgery.channels.report import SlimReport
+from workbench.surgery.channels.resizing import ResizeTo
+from workbench.surgery.channels.slimming import Slim
+from workbench.surgery.removing.edit import Remove
+from workbench.surgery.report import Report
+from workbench.surgery.targets import Target
 
 
 class ChannelMethods(Facade):
-    pass
+    def channel_groups(self, *, check: bool = True) -> ChannelGroups:
+        """What can be cut together, by name, with its size, kind and cost, and for a locked group the reason.
+
+        A cut of each group is tried on stand-in tensors, which finds the sizes that the model's code has fixed.
+        `check=False` skips that.
+        """
+        return list_groups(self._editor.subject, check=check)
+
+    def slim(
+        self,
+        target: Target | ChannelGroup | None = None,
+        amount: float | Mapping[str, float] | None = None,
+        *,
+        scope: str = "group",
+        only: str | list[str] | None = None,
+        scores: Any = None,
+        indices: Any = None,
+        multiple_of: int = 1,
+        inexact: bool = False,
+        dry_run: bool = False,
+    ) -> SlimReport:
+        """Remove `amount` of the channels, MLP units and heads that the target makes, and check the result.
+
+        Each group loses its units of least magnitude, or of least `scores={group: values}`; `scope="global"` ranks all
+        groups together. `indices={group: units}` says exactly what to remove. `only="heads"` keeps to one kind of
+        group. `multiple_of=8` rounds the widths that remain. `inexact=True` also cuts widths that cross a LayerNorm or
+        the like, where removing is not the same as zeroing.
+        """
+        edit = Slim(as_target(target), amount, scope, only, scores, indices, multiple_of, inexact)
+        report = self._editor.apply(edit, dry_run=dry_run)
+        assert isinstance(report, SlimReport)
+        return report
+
+    def remove(self, target: Target, *, dry_run: bool = False) -> Report:
+        """Remove whole blocks. Later blocks are renumbered, and the model's config follows."""
+        return self._editor.apply(Remove(target), dry_run=dry_run)
+
+    def resize_to(self, source: Any, *, dry_run: bool = False) -> Report:
+        """Narrow the model to the widths of a checkpoint or a timm shape file, so that `load` then fits."""
+        return self._editor.apply(ResizeTo(source), dry_run=dry_run)

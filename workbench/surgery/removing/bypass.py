@@ -1,0 +1,65 @@
+"""What a model without some blocks must equal: the whole model, with those blocks handing on their input."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from workbench.errors import describe_error
+from workbench.measure.example import observing
+from workbench.surgery.channels.checking.comparing import relative_error, tolerance
+from workbench.surgery.channels.sandbox import Specimen, sandbox, tensors_in, wrap_forward
+from workbench.surgery.subject import Subject
+from workbench.surgery.tree import Layer
+
+
+class Bypass:
+    def __init__(self, subject: Subject, blocks: list[Layer]) -> None:
+        self.subject = subject
+        self.reshaping: list[str] = []  # blocks whose output does not look like their input, and so has no stand-in
+        self.ran: set[str] = set()
+        specimen = Specimen.of(subject, subject.tree(), "")
+        with observing(subject.model), sandbox(specimen, {}):
+            for block in blocks:
+                self._install(block)
+            self.outputs = tensors_in(specimen.run(), objects=True)
+        self.limit = tolerance({output.dtype for output in self.outputs}, specimen.tensors.values())
+
+    def _install(self, block: Layer) -> None:
+        assert block.parent is not None
+        parent, original = block.parent.module, block.parent.module._modules[block.name]
+        assert original is not None
+        # A twin for this place alone, since the same module may also run at other places.
+        twin = object.__new__(type(original))
+        vars(twin).update(vars(original))
+        vars(parent)["_modules"] = {**parent._modules, block.name: twin}
+
+        def hand_on(module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            self.ran.add(block.path)
+            given = [tensor.clone() for tensor in tensors_in((args, kwargs))[:1]]
+            # It still runs, so that if later blocks rely on anything else that it gives, the check shows it.
+            result = forward(*args, **kwargs)
+            main = result[0] if type(result) in (tuple, list) and result else result
+            if not given or not isinstance(main, Tensor) or main.shape != given[0].shape:
+                self.reshaping.append(block.path)
+                return result
+            return given[0] if main is result else type(result)([given[0], *result[1:]])
+
+        wrap_forward(twin, hand_on)
+
+    def objection(self) -> str:
+        """How the model, as it is now, falls short of the bypassed one. Empty if it does not."""
+        specimen = Specimen.of(self.subject, self.subject.tree(), "")
+        try:
+            with observing(self.subject.model), sandbox(specimen, {}):
+                outputs = tensors_in(specimen.run(), objects=True)
+        except Exception as error:
+            return f"the model then fails ({describe_error(error)})"
+        shapes, before = ([tuple(output.shape) for output in each] for each in (outputs, self.outputs))
+        if len(outputs) != len(self.outputs):  # it returns something for each block, such as its hidden states
+            shapes, before = shapes[:1], before[:1]
+        if shapes != before:
+            return f"the model's output would change its shape from {before[0]} to {shapes[0] if shapes else None}"
+        pairs = zip(outputs[: len(shapes)], self.outputs, strict=False)
+        if not self.reshaping and any(relative_error(actual, wanted) > self.limit for actual, wanted in pairs):
+            return "other layers rely on its position, or on something that it computes besides its main output"
+        return ""
