@@ -27,16 +27,21 @@ class Cut:
     kept: Kept = field(default_factory=dict)
     sizes: dict[str, Sizes] = field(default_factory=dict)  # by module path
 
-    def to_data(self) -> dict[str, Any]:
-        """Many axes keep the same indices, so each list is written once, and axes refer to it by number."""
+    def to_data(self, tree: Tree) -> dict[str, Any]:
+        """Many axes keep the same indices, so each list is written once, and axes refer to it by number.
+
+        A tied tensor lists its other names under "also", since a checkpoint may hold it under any of them.
+        """
         lists: dict[bytes, int] = {}
-        tensors = {}
+        tensors: dict[str, dict[str, Any]] = {}
         for name, axes in self.kept.items():
             numbers = [
                 lists.setdefault(axes[dim].tobytes(), len(lists)) if dim in axes else None
                 for dim in range(max(axes) + 1)
             ]
             tensors[name] = {"shape": self.shapes[name], "kept": numbers}
+            if others := [slot.name for slot in tree.aliases[id(tree.tensors[name].tensor)] if slot.name != name]:
+                tensors[name]["also"] = others
         return {"kept": [np.frombuffer(key, np.intp) for key in lists], "tensors": tensors, "sizes": self.sizes}
 
     @classmethod

@@ -11,13 +11,13 @@ from workbench.errors import WorkbenchError, describe_error
 from workbench.measure.example import observing
 from workbench.surgery.channels import choosing, remembered
 from workbench.surgery.channels.analysis import Analysis, Removal
+from workbench.surgery.channels.committing import make_cut
 from workbench.surgery.channels.cut import Cut, damaged, repeat_cut
 from workbench.surgery.channels.grouping import Group
 from workbench.surgery.channels.layers import Shape, ShapeOf, has_stock_forward, layer_sizes, shapes_after
 from workbench.surgery.channels.planning import plan
 from workbench.surgery.channels.probing import with_inputs
 from workbench.surgery.channels.sandbox import Specimen, sandbox
-from workbench.surgery.channels.slimming import make_cut
 from workbench.surgery.channels.wanted_shapes import wanted_shapes
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.heads import find_heads
@@ -52,7 +52,7 @@ class ResizeTo(Edit):
         if rest := {name: shape for name, shape in self.source.items() if tree.tensors[name].tensor.shape != shape}:
             cut = _direct_cut(tree, rest)
             cut.apply(tree, journal)
-            report.result["cuts"].append(cut.to_data())
+            report.result["cuts"].append(cut.to_data(tree))
             if runnable and runnable is not subject:
                 _check_it_runs(runnable)
         if not runnable:

@@ -9,21 +9,21 @@ from torch import nn
 from workbench import arguments
 from workbench.errors import WorkbenchError, quoted
 from workbench.measure.example import observing
-from workbench.surgery.channels import choosing, configs
+from workbench.surgery.channels import choosing
 from workbench.surgery.channels.analysis import Analysis, Removal
-from workbench.surgery.channels.cut import Cut, repeat_cut, set_config, set_sizes
+from workbench.surgery.channels.committing import make_cut
+from workbench.surgery.channels.cut import repeat_cut
 from workbench.surgery.channels.grouping import KINDS, Group
 from workbench.surgery.channels.listing import as_target
-from workbench.surgery.channels.planning import Chooser, Plan, by_group, groups_for, plan
-from workbench.surgery.channels.remembered import SizeChanges
-from workbench.surgery.channels.report import SlimReport, skipped_notes, summarise
+from workbench.surgery.channels.planning import Chooser, by_group, groups_for, plan
+from workbench.surgery.channels.report import SlimReport, skipped_notes
 from workbench.surgery.channels.sandbox import Specimen
 from workbench.surgery.channels.scores import given_scores, magnitudes
 from workbench.surgery.edit import Callables, Data, Edit, as_data, perform_once
 from workbench.surgery.journal import Journal
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
-from workbench.surgery.tree import Tree, is_within
+from workbench.surgery.tree import Tree
 
 SCOPES = ("group", "global")
 
@@ -150,56 +150,6 @@ def _refusal(locked: Mapping[Group, str], waiting: list[Group]) -> str:
     if waiting:
         reasons.insert(0, f"{waiting[0].name!r} needs inexact=True: {waiting[0].inexact}, so removing is not zeroing.")
     return f"Nothing was cut. {' '.join(reasons)} wb.channel_groups() lists what can be."
-
-
-def make_cut(analysis: Analysis, outcome: Plan, subject: Subject, journal: Journal) -> SlimReport:
-    """Carry out a proved plan on the model itself, and bring its config up to date."""
-    specimen, proof, tree = analysis.specimen, outcome.proof, subject.tree()
-    before, after = analysis.totals(), analysis.totals(analysis.gone(outcome.removal))
-    report = SlimReport(parameters=(before[0], after[0]), multiply_adds=(before[1], after[1]))
-    if proof is None:
-        report.result = Cut().to_data()
-        return report
-    shapes = {name: tuple(specimen.tensors[name].shape) for name in proof.kept}
-    cut = Cut(shapes, proof.kept, {specimen.paths[module]: sizes for module, sizes in proof.sizes.items()})
-    changes = _size_changes(cut, outcome.removal)
-    cut.apply(tree, journal)
-
-    config: Data = {}
-    for layer in configs.configured(tree):
-        if not any(is_within(name, layer.path) for name in cut.kept):
-            continue
-        with observing(subject.model):
-            update = configs.describe_widths(specimen, layer, changes, cut.sizes)
-        report.notes.append(configs.note(layer, update))
-        set_config(update.values, tree, journal)
-        set_sizes(update.sizes, tree, journal)
-        config |= update.values
-        for path, sizes in update.sizes.items():
-            cut.sizes[path] = cut.sizes.get(path, {}) | sizes
-        report.result["from_pretrained"] = report.result.get("from_pretrained", True) and not update.obstacle
-
-    report.removed = {group.name: positions.tolist() for group, positions in outcome.removal.items()}
-    report.sizes = {group.name: (group.size, group.size - len(gone)) for group, gone in outcome.removal.items()}
-    report.kept = {name: {dim: indices.tolist() for dim, indices in axes.items()} for name, axes in cut.kept.items()}
-    report.changed, report.checks, report.error = list(cut.kept), proof.checks, proof.error
-    report.summary = summarise(report, list(outcome.removal))
-    report.result |= {"groups": report.sizes, "checks": proof.checks, **cut.to_data(), "config": config}
-    if analysis.trace.training_error:
-        report.notes.append(
-            f"Only eval mode was checked: in training mode, the example inputs give {analysis.trace.training_error}"
-        )
-    return report
-
-
-def _size_changes(cut: Cut, removal: Removal) -> SizeChanges:
-    changes = SizeChanges()
-    for group, positions in removal.items():
-        changes.add(group.size, group.size - len(positions))
-    for name, axes in cut.kept.items():
-        for dim, indices in axes.items():
-            changes.add(cut.shapes[name][dim], len(indices))
-    return changes
 
 
 def slim(

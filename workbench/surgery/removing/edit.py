@@ -48,6 +48,7 @@ class Remove(Edit):
 
         tree = subject.tree()
         result: Data = {"removed": names, "lengths": {each.container.path: each.length for each in thinnings}}
+        result["renamed"] = {old: new for old, new in moves.items() if new is not None}
         result["sizes"] = {tree.places[id(m)][0]: own for m, own in sizes.items() if own and id(m) in tree.places}
         set_sizes(result["sizes"], tree, journal)
         result["lists"] = _shorten_lists(thinnings, journal, named=True)
