@@ -119,7 +119,9 @@ def from_timm(name):
 
     config = timm.models.get_pretrained_cfg(name, allow_unregistered=True)
     own = config.input_size if config else (3, 224, 224)
-    sizes = [own] if config and config.fixed_input_size else [(own[0], 64, 64), (own[0], 128, 128), own]
+    sizes = (
+        [own] if config and config.fixed_input_size else [*((own[0], side, side) for side in (64, 84, 96, 128)), own]
+    )
     return zoo._build(_at_a_size_that_runs, partial(timm.create_model, name, num_classes=10), sizes)
 
 

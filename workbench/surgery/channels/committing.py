@@ -2,10 +2,10 @@
 
 from workbench.measure.example import observing
 from workbench.surgery.channels import configs
-from workbench.surgery.channels.analysis import Analysis, Removal
+from workbench.surgery.channels.analysis import Analysis
+from workbench.surgery.channels.config_widths import describe_widths
 from workbench.surgery.channels.cut import Cut, set_config, set_sizes
 from workbench.surgery.channels.planning import Plan
-from workbench.surgery.channels.remembered import SizeChanges
 from workbench.surgery.channels.report import SlimReport, summarise
 from workbench.surgery.edit import Data
 from workbench.surgery.journal import Journal
@@ -23,7 +23,6 @@ def make_cut(analysis: Analysis, outcome: Plan, subject: Subject, journal: Journ
         return report
     shapes = {name: tuple(specimen.tensors[name].shape) for name in proof.kept}
     cut = Cut(shapes, proof.kept, {specimen.paths[module]: sizes for module, sizes in proof.sizes.items()})
-    changes = _size_changes(cut, outcome.removal)
     cut.apply(tree, journal)
 
     config: Data = {}
@@ -31,7 +30,7 @@ def make_cut(analysis: Analysis, outcome: Plan, subject: Subject, journal: Journ
         if not any(is_within(name, layer.path) for name in cut.kept):
             continue
         with observing(subject.model):
-            update = configs.describe_widths(specimen, layer, changes, cut.sizes)
+            update = describe_widths(specimen, layer, cut.sizes)
         report.notes.append(configs.note(layer, update))
         set_config(update.values, tree, journal)
         set_sizes(update.sizes, tree, journal)
@@ -51,13 +50,3 @@ def make_cut(analysis: Analysis, outcome: Plan, subject: Subject, journal: Journ
             f"Only eval mode was checked: in training mode, the example inputs give {analysis.trace.training_error}"
         )
     return report
-
-
-def _size_changes(cut: Cut, removal: Removal) -> SizeChanges:
-    changes = SizeChanges()
-    for group, positions in removal.items():
-        changes.add(group.size, group.size - len(positions))
-    for name, axes in cut.kept.items():
-        for dim, indices in axes.items():
-            changes.add(cut.shapes[name][dim], len(indices))
-    return changes

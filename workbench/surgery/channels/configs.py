@@ -5,9 +5,9 @@ has our shapes and, given our weights, our output.
 """
 
 import copy
+import functools
 import logging
 import math
-import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,14 +19,12 @@ from torch import nn
 
 from workbench.errors import describe_error
 from workbench.surgery.channels.checking.comparing import relative_error
-from workbench.surgery.channels.remembered import SizeChanges, Sizes, is_size, looks_like_width, own_sizes
+from workbench.surgery.channels.remembered import Sizes, own_sizes
 from workbench.surgery.channels.sandbox import Specimen, sandbox, tensors_in
 from workbench.surgery.tree import Layer, Tree, join
 
 _MOST_BUILDS = 40
-_NO_FIELDS = "no values of its fields give every layer its new size"
 _SAME = 1e-6  # the same operators on the same weights
-_FILLED_IN_LATER = re.compile(r"inner|intermediate|ffn|head_dim|key_value_heads")
 
 
 @dataclass
@@ -76,44 +74,35 @@ def _quiet_and_weightless(buffers: bool) -> Iterator[None]:
         hook.remove()
 
 
+def _with_values(config: Any, values: Mapping[str, Any]) -> Any:
+    config = copy.deepcopy(config)
+    for name, value in values.items():
+        *route, last = name.split(".")
+        setattr(functools.reduce(getattr, route, config), last, value)
+    return config
+
+
 def rebuild(model: nn.Module, values: Mapping[str, Any], *, buffers: bool = False) -> nn.Module:
     """The model, without weights, as loading would build it from its config with these values."""
-    config: Any = copy.deepcopy(model.config)
     with _quiet_and_weightless(buffers):
-        for name, value in values.items():
-            *route, last = name.split(".")
-            owner = config
-            for part in route:
-                owner = getattr(owner, part)
-            setattr(owner, last, value)
-        type(config).from_dict(config.to_dict())  # runs the checks that loading runs
-        return type(model)(config)
+        return type(model)(_with_values(model.config, values))
 
 
-def differences(ours: Layer, theirs: nn.Module, sizes: Mapping[str, Sizes]) -> list[str]:
-    """The tensors whose shapes differ, and those of `sizes` that the other model does not have."""
-    own, other = Tree(ours.module), Tree(theirs)
-    shapes, others = ({name: slot.tensor.shape for name, slot in tree.tensors.items()} for tree in (own, other))
-    found = [name for name in {**shapes, **others} if shapes.get(name) != others.get(name)]
-    for path, layer in other.layers.items():
-        for name, value in sizes.get(join(ours.path, path).rstrip("."), {}).items():
-            holder, _, inner = name.rpartition(".")
-            if getattr(getattr(layer.module, holder, None) if holder else layer.module, inner, None) != value:
-                found.append(join(path, name))
-    return found
+def rejection(error: BaseException) -> str:
+    return f"it rejects the new sizes ({describe_error(error.__cause__ or error)})"
 
 
 def search(
     layer: Layer,
     choices: Mapping[str, list[Any]],
     start: dict[str, int],
-    distance_of: Callable[[nn.Module], int],
+    mismatch: Callable[[nn.Module], tuple[float, str]],
     favoured: Collection[str] = (),
 ) -> tuple[dict[str, Any], str]:
     """Change one field at a time, from `start`, to bring the rebuilt model nearest to ours.
 
-    Each field's first choice is its present value, which wins a tie unless the field is `favoured`. Returns the fields
-    to change, and what is still wrong.
+    `mismatch` says how far a model is from ours, and in what. Each field's first choice is its present value, which
+    wins a tie unless the field is `favoured`. Returns the fields to change, and what is still wrong.
     """
     tried: dict[str, tuple[float, str]] = {}
 
@@ -121,55 +110,41 @@ def search(
         key = repr(picks)
         if key not in tried and len(tried) < _MOST_BUILDS:
             try:
-                tried[key] = distance_of(rebuild(layer.module, _values(choices, picks))), _NO_FIELDS
+                tried[key] = mismatch(rebuild(layer.module, _values(choices, picks)))
             except Exception as error:
-                tried[key] = math.inf, f"it rejects the new sizes ({describe_error(error)})"
+                tried[key] = math.inf, rejection(error)
         return tried.get(key, (math.inf, ""))[0]
 
-    best, improved = start, True
-    while improved:
-        before = distance(best)
-        for name, options in choices.items():
-            for pick in range(len(options)):
-                other = best | {name: pick}
-                wins_tie = (pick > 0 if name in favoured else pick == 0) and distance(other) < math.inf
-                if distance(other) < distance(best) or (wins_tie and distance(other) == distance(best)):
-                    best = other
-        improved = 0 < distance(best) < before
-    rejections = [why for size, why in tried.values() if size == math.inf]
-    return _values(choices, best), "" if distance(best) == 0 else [*rejections, _NO_FIELDS][0]
+    def descend(best: dict[str, int]) -> dict[str, int]:
+        while True:
+            before = distance(best)
+            for name, options in choices.items():
+                for pick in range(len(options)):
+                    other, preferred = best | {name: pick}, pick > 0 if name in favoured else pick == 0
+                    if distance(best) == 0 and not preferred:
+                        continue
+                    if distance(other) < distance(best) or (preferred and distance(other) == distance(best) < math.inf):
+                        best = other
+            if not 0 < distance(best) < before:
+                return best
 
-
-def describe_widths(specimen: Specimen, layer: Layer, changes: SizeChanges, sizes: Mapping[str, Sizes]) -> ConfigUpdate:
-    """Find the config of a layer that has just been cut. Use it inside `observing`."""
-    choices = _candidates(layer.module.config, changes)
-    start = {name: int(options[0] is not None) for name, options in choices.items()}
-    values, obstacle = search(layer, choices, start, lambda twin: len(differences(layer, twin, sizes)))
-    if obstacle := obstacle or disagreement(specimen, layer, values):
-        return ConfigUpdate(obstacle=obstacle)
-    return adopt(layer, rebuild(layer.module, values), values)
+    best = descend(start)
+    if distance(best) == math.inf:
+        best = descend(dict.fromkeys(start, 0))
+    values = _values(choices, best)
+    if distance(best) > 0:
+        return values, tried[repr(start if distance(start) == math.inf else best)][1]
+    try:
+        config = _with_values(layer.module.config, values)
+        with _quiet_and_weightless(buffers=False):
+            type(config).from_dict(config.to_dict())  # runs the checks that loading runs
+    except Exception as error:
+        return values, rejection(error)
+    return values, ""
 
 
 def _values(choices: Mapping[str, list[Any]], picks: Mapping[str, int]) -> dict[str, Any]:
     return {name: choices[name][pick] for name, pick in picks.items() if pick}
-
-
-def _candidates(config: Any, changes: SizeChanges) -> dict[str, list[Any]]:
-    """For each field that may hold a size that changed: its value, and then what it could become."""
-    found = {}
-    widths = [new for old, news in sorted(changes.changed.items(), reverse=True) for new in news]
-    for name, value in config_fields(config):
-        last = name.rpartition(".")[2]
-        if value is None and _FILLED_IN_LATER.search(last):
-            found[name] = [None, *widths[:4]]
-        elif is_size(value) and (looks_like_width(last) or re.search("head|^d_|ffn?($|_)", last)):
-            if isinstance(value, int):
-                others = changes.changed.get(value) or (changes.possible(value) if "head" in last else [])
-            else:
-                others = [type(value)(changes.changed.get(item, [item])[0] for item in value)]
-            if others and others != [value]:
-                found[name] = [value, *others[:3]]
-    return found
 
 
 def disagreement(specimen: Specimen, layer: Layer, values: Mapping[str, Any]) -> str:

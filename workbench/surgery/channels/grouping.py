@@ -167,7 +167,7 @@ def _classes(units: Indices, family: Indices, rows: list[tuple[Indices, Counts]]
 def _make_names_unique(groups: list[Group], first_position: dict[Group, int]) -> None:
     """Where one layer makes several groups, the first keeps its name. The others add where they start in it."""
     taken: set[str] = set()
-    for group in sorted(groups, key=lambda group: group.lock is not None):
+    for group in sorted(groups, key=lambda group: (group.lock is not None, group.kind != MODEL_WIDTH)):
         if group.name in taken:
             group.name = f"{group.members[0].tensor.removesuffix('.weight')}@{first_position[group]}"
         while group.name in taken:

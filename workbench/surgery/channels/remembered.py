@@ -1,8 +1,6 @@
 """Sizes that a module's code remembers, such as `num_heads`: which attributes could be one, and what they become."""
 
 import copy
-import functools
-import inspect
 import itertools
 import re
 import types
@@ -14,13 +12,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.surgery.channels.layers import ShapeOf, has_stock_forward
+from workbench.surgery.channels.reading_code import names_in_code
 
 Sizes = dict[str, Any]  # "num_heads" on the module itself, or "config.num_heads" on an object that it holds
 _COUNTS_HEADS = re.compile(r"^(?!.*(dim|size|chan|chs|feat|width)).*head", re.I)
 _IS_WIDTH = re.compile(r"dim|size|feat|chan|chs?$|plane|width|shape|split|hidden|embe?d|inner|d_model|^n[fx]$", re.I)
 _IS_SOMETHING_ELSE = re.compile(
     r"kernel|window|patch|im(a?ge?)_|grid|chunk|max|block|seq|len|stride|pad|vocab|pool|ratio|id?x|batch|cache|"
-    r"head_?(dim|size)|dim_head|per_|group|^_",
+    r"(?<!all_)head_?(dim|size)|dim_head|per_|group|^_",
     re.I,
 )
 _LARGEST_AXIS_NUMBER = 4  # `self.dim = 2` is more likely an axis than a width
@@ -122,23 +121,6 @@ def _own_axes(module: nn.Module, shape_of: ShapeOf) -> dict[tuple[str, int], tup
     }
 
 
-@functools.cache
-def _names_in_code(kind: type) -> frozenset[str]:
-    """Every attribute name that the class's methods mention, apart from its constructor."""
-    pending = []
-    for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
-        for name, member in vars(base).items():
-            function = getattr(member, "fget", None) or getattr(member, "__func__", member)
-            if isinstance(function, types.FunctionType) and name not in ("__init__", "extra_repr", "__repr__"):
-                pending += [function.__code__, getattr(inspect.unwrap(function), "__code__", function.__code__)]
-    names: set[str] = set()
-    while pending:
-        code = pending.pop()
-        names.update(code.co_names)
-        pending += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return frozenset(names)
-
-
 def is_settings(value: object) -> bool:
     """Whether an attribute is a plain object that could hold sizes, such as a config."""
     return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor | types.ModuleType)
@@ -146,8 +128,7 @@ def is_settings(value: object) -> bool:
 
 def options(module: nn.Module, changes: SizeChanges) -> dict[str, list[Any]]:
     """For each size that the module's code may read: its present value, then what it could become."""
-    kind: type = type(module)
-    read = _names_in_code(kind)
+    read = names_in_code(module)
     values = {name: value for name, value in own_sizes(module).items() if name in read or "group" in name}
     for holder, settings in vars(module).items():
         if holder in read and is_settings(settings):

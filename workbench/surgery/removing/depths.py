@@ -63,7 +63,7 @@ def describe_depth(layer: Layer, thinnings: list[Thinning]) -> ConfigUpdate:
             favoured += [name] if by_block and "layer" in last else []
             counted = any(value == each.length for each in thinnings) and _COUNTS_BLOCKS.search(last)
             start[name] = int(bool(counted) or name in favoured)
-    values, obstacle = configs.search(layer, choices, start, lambda twin: _distance(layer, twin), favoured)
+    values, obstacle = configs.search(layer, choices, start, lambda twin: _mismatch(layer, twin), favoured)
     update = ConfigUpdate({layer.path: values} if values else {}, obstacle=obstacle)
     try:
         twin = configs.rebuild(layer.module, values)
@@ -100,13 +100,16 @@ def _stage_depths(depths: list[int] | tuple[int, ...], thinnings: list[Thinning]
     return found
 
 
-def _distance(layer: Layer, twin: nn.Module) -> int:
+def _mismatch(layer: Layer, twin: nn.Module) -> tuple[float, str]:
     """Tensors that differ, and blocks whose settings do. Rates that vary smoothly with depth are let pass."""
-    ours, wrong = Tree(layer.module).layers, len(configs.differences(layer, twin, {}))
-    for path, theirs in Tree(twin).layers.items():
-        if path in ours and any(part.isdigit() for part in path.split(".")):
-            wrong += _settings(ours[path].module).items() != _settings(theirs.module).items()
-    return wrong
+    ours, built = Tree(layer.module), Tree(twin)
+    shapes, others = ({name: slot.tensor.shape for name, slot in tree.tensors.items()} for tree in (ours, built))
+    wrong = [name for name in {**shapes, **others} if shapes.get(name) != others.get(name)]
+    for path, theirs in built.layers.items():
+        in_a_block = path in ours.layers and any(part.isdigit() for part in path.split("."))
+        if in_a_block and _settings(ours.layers[path].module) != _settings(theirs.module):
+            wrong.append(path)
+    return len(wrong), f"none of its fields builds {wrong[0]!r} as it is now" if wrong else ""
 
 
 def _settings(module: nn.Module) -> Mapping[str, Any]:

@@ -175,6 +175,8 @@ def _refusal(names: list[str], bypass: Bypass, objection: str) -> str:
 def _verdict(bypass: Bypass | None, names: list[str]) -> str:
     if bypass is None:
         return "Not checked, since the model could not be run: it needs example inputs."
+    if any(output.is_meta for output in bypass.outputs):
+        return "Checked: its shapes fit; a model without weights allows no more."
     if bypass.reshaping or bypass.ran != set(names):
         return "Checked: it runs, and its output keeps its shape."
     return "Checked: it equals the model with those blocks bypassed."

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from workbench.errors import describe_error
@@ -102,6 +103,8 @@ class Rehearsal:
                 self._compare(self.outputs, list(self.reference.outputs) or None, "the model's output")
             except _GiveUp:
                 pass
+            except (MemoryError, torch.OutOfMemoryError):  # no fault of the cut's
+                raise
             except Exception as error:
                 if not self.failures:
                     self.failures.append(Failure(self.specimen.model, self.position, _cause(error), self.record))
@@ -153,7 +156,7 @@ class Rehearsal:
                 self._set(module, sizes)
             try:
                 result = self._checked(module, forward(*args, **kwargs), expected)
-            except MemoryError:
+            except (MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
                 if self.position > furthest or not first_error:

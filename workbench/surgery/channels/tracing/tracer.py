@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from workbench.errors import WorkbenchError, describe_error
 from workbench.surgery.channels.attention import SlimMultiheadAttention
 from workbench.surgery.channels.layers import is_watched
+from workbench.surgery.channels.reading_code import asks_for_its_mode
 from workbench.surgery.channels.sandbox import Specimen, sandbox, tensors_in, wrap_forward
 from workbench.surgery.channels.tracing.dispatch import Intercept, Operator, family, written_positions
 from workbench.surgery.channels.tracing.fields import Field, varying
@@ -21,6 +22,7 @@ from workbench.surgery.channels.tracing.step import Flow, Rule, Step, lock_every
 from workbench.surgery.channels.tracing.trace import Call, Event, Pass, Suspicion, Trace
 from workbench.surgery.channels.tracing.unseen import lock_unseen
 
+IN_THE_OUTPUT = "it is part of the model's output"
 _TAKES_SIZES = frozenset({"view", "_unsafe_view", "expand", "repeat", "zeros", "ones", "empty", "new_zeros", "full"})
 
 
@@ -30,6 +32,8 @@ def trace(specimen: Specimen) -> Trace:
     fields = {name: result.ledger.label(tensor.shape, name) for name, tensor in specimen.tensors.items()}
     try:
         result.passes.append(_Tracer(specimen, result, fields, training=False).run())
+    except WorkbenchError:
+        raise
     except Exception as error:
         raise WorkbenchError(
             f"The model does not run on the example inputs ({describe_error(error)}), so its channels cannot be "
@@ -41,9 +45,10 @@ def trace(specimen: Specimen) -> Trace:
             "Pass forward= a function that calls the model and returns its output tensors."
         )
     try:
-        training = _Tracer(specimen, result, fields, training=True).run()
-        if training.operators != result.passes[0].operators:
-            result.passes.append(training)
+        if any(map(asks_for_its_mode, specimen.paths)):
+            training = _Tracer(specimen, result, fields, training=True).run()
+            if training.operators != result.passes[0].operators:
+                result.passes.append(training)
     except Exception as error:  # many models need labels to train; what did not run is protected below
         result.training_error = describe_error(error)
     lock_unseen(specimen, result)
@@ -87,8 +92,10 @@ class _Tracer:
         finally:
             for name, backup in self.backups.items():
                 specimen.tensors[name].data.copy_(backup)
-        for output in outputs:
-            self.ledger.locks += [(field, "it is part of the model's output") for field in self._fields(output)]
+        # These go first: whatever else holds a channel, this is the reason that no other input would change.
+        self.ledger.locks[:0] = [(field, IN_THE_OUTPUT) for output in outputs for field in self._fields(output)]
+        if any(not output.is_meta for output in outputs):
+            _refuse_offloaded(specimen)
         self.record.output_shapes = [tuple(output.shape) for output in outputs]
         return self.record
 
@@ -184,6 +191,15 @@ class _Tracer:
         if name is not None and name not in self.backups:
             self.backups[name] = self.specimen.tensors[name].detach().clone()
             self.trace.overwritten.add(name)
+
+
+def _refuse_offloaded(specimen: Specimen) -> None:
+    for name, tensor in specimen.tensors.items():
+        if tensor.is_meta and isinstance(tensor, nn.Parameter):
+            raise WorkbenchError(
+                f"{name!r} is on the meta device while the model runs with real values, as offloading leaves it, so it "
+                "cannot be cut. Load the whole model, or plan on one that is wholly on the meta device."
+            )
 
 
 def _repeats(field: Field) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from workbench.surgery.channels.tracing.fields import LARGEST_FIELD, Field, compact, padded, reshaped, varying
-from workbench.surgery.channels.tracing.rules.pointwise import Operand, align, untangle
+from workbench.surgery.channels.tracing.rules.pointwise import Operand, align, channel_vector, untangle
 from workbench.surgery.channels.tracing.step import Step, lock_everything, rule
 
 BY_POSITION = "the code picks it out by position"
@@ -205,3 +205,15 @@ def split_complex(step: Step) -> None:
 @rule("view_as_complex")
 def merge_complex(step: Step) -> None:
     step.give([field[..., 0] for field in step.pin(step.inputs[0], [-1], BY_POSITION)])
+
+
+@rule("_thnn_fused_lstm_cell _thnn_fused_gru_cell")
+def recurrent_cell(step: Step) -> None:
+    """What a GPU runs for one step of an LSTM or a GRU. Each hidden unit has one position in every gate."""
+    state = step.args[2]
+    hidden, batch = channel_vector(step, state, 1)
+    for tensor in step.inputs:
+        gates = channel_vector(step, tensor, tensor.ndim - 1)[0].reshape(-1, len(hidden))
+        step.ledger.join(gates, hidden[None])
+    for position in range(len(step.outputs) - 1):  # the last output is scratch space
+        step.give([hidden[None], *batch], position)
