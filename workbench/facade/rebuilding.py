@@ -1,7 +1,7 @@
-"""`Workbench` methods that rebuild a model from its parts and watch it train."""
+"""`Workbench` methods that rebuild a model from its parts."""
 
-from workbench.facade.base import Facade
+from workbench.facade.training import TrainingMethods
 
 
-class RebuildingMethods(Facade):
+class RebuildingMethods(TrainingMethods):
     pass

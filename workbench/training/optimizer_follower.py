@@ -1,5 +1,6 @@
 """Keeping an optimizer in step with a model under surgery."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from workbench.surgery.journal.changes import Change, Resize
 from workbench.surgery.rates.groups import build_groups
 from workbench.surgery.subject import Subject
 from workbench.surgery.tree import Tree
-from workbench.training import schedulers
+from workbench.training import saved_groups, schedulers
 
 
 class _Wanted(NamedTuple):
@@ -56,6 +57,34 @@ class OptimizerFollower:
             if id(parameter) in index_of or parameter.requires_grad:
                 self._home[parameter] = self._home_by_name[name] = index_of.get(id(parameter))
         self._resting: Any = WeakIdKeyDictionary()  # the state of parameters that are frozen or out of the model
+        self._subject = weakref.ref(subject)
+        if isinstance(optimizer, torch.optim.Optimizer):
+            self._hook_into_saving(optimizer)
+
+    def _hook_into_saving(self, optimizer: torch.optim.Optimizer) -> None:
+        """The hooks last as long as this follower, and do not keep it alive."""
+        me = weakref.proxy(self)
+        for handle in (
+            optimizer.register_state_dict_post_hook(lambda _, state: me._describe_groups(state)),
+            optimizer.register_load_state_dict_pre_hook(lambda _, state: me._fit_groups(state)),
+        ):
+            weakref.finalize(self, handle.remove)
+
+    def _describe_groups(self, state: dict[str, Any]) -> None:
+        if (subject := self._subject()) is not None:
+            names = saved_groups.names_by_group(self.optimizer, subject.tree())
+            asked = [[float(lr), float(decay)] for lr, decay in self._set]
+            state[saved_groups.KEY] = {"version": saved_groups.VERSION, "names": names, "asked": asked}
+
+    def _fit_groups(self, state: dict[str, Any]) -> None:
+        subject, saved = self._subject(), state.get(saved_groups.KEY)
+        if subject is None or not isinstance(saved, dict) or saved.get("version") != saved_groups.VERSION:
+            return
+        if [len(names) for names in saved["names"]] != [len(group["params"]) for group in state["param_groups"]]:
+            return  # the state was edited after it was saved
+        if saved_groups.regroup(self.optimizer, self.scheduler, subject.tree(), saved["names"]):
+            self._set = [(lr, decay) for lr, decay in saved["asked"]]
+            self._resting.clear()
 
     def own_settings(self) -> tuple[float, float]:
         """The highest rate and weight decay that the optimizer came with."""
@@ -69,6 +98,9 @@ class OptimizerFollower:
             if isinstance(change, Resize):
                 self._resize_state(change)
         tree, groups = subject.tree(), self.optimizer.param_groups
+        self._set += [  # groups that the user has added by hand
+            (schedulers.base_rate(group), group.get("weight_decay", 0.0)) for group in groups[len(self._set) :]
+        ]
         own = self._own_grouping(tree)
         if self.follows_plan(subject):
             planned = build_groups(tree, subject.rates)

@@ -45,6 +45,16 @@ def append_group(optimizer: torch.optim.Optimizer, schedulers: list[Any], like: 
                 setattr(scheduler, name, [*items, items[like]])
 
 
+def keep_groups(optimizer: torch.optim.Optimizer, schedulers: list[Any], count: int) -> None:
+    """Drop the groups after the first `count`."""
+    for scheduler in schedulers:
+        for name in (*_RATE_LISTS, *_OTHER_LISTS):
+            items = getattr(scheduler, name, None)
+            if isinstance(items, list) and len(items) == len(optimizer.param_groups):
+                setattr(scheduler, name, items[:count])
+    del optimizer.param_groups[count:]
+
+
 def set_base_rate(optimizer: torch.optim.Optimizer, schedulers: list[Any], index: int, old: float, new: float) -> None:
     """Move a group's base rate from `old` to `new`. It stays at its point of the schedule."""
     groups, source = optimizer.param_groups, index

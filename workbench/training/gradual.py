@@ -1,0 +1,201 @@
+"""Edits on a schedule: gradual unfreezing and gradual pruning. They go through the workbench like any other edit."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from workbench import arguments
+from workbench.errors import WorkbenchError
+from workbench.surgery.rates.depths import find_depths
+from workbench.surgery.report import Report
+from workbench.surgery.selection import Selection, Spec
+from workbench.surgery.subject import Subject
+from workbench.surgery.targets import Target
+from workbench.surgery.tree import Layer
+from workbench.tensors.chunks import element_count
+
+
+class EditSchedule:
+    """Counts calls of `step()`, which may be one an epoch or one a batch. `position` is the count so far."""
+
+    def __init__(self, wb: Any) -> None:
+        if not hasattr(wb, "_editor"):
+            raise WorkbenchError(
+                f"{type(self).__name__} needs a Workbench, but got a {type(wb).__name__}. Use Workbench(model)."
+            )
+        self._wb = wb
+        self.position = 0
+
+    @property
+    def _subject(self) -> Subject:
+        subject: Subject = self._wb._editor.subject
+        return subject
+
+    def step(self) -> Report | None:
+        """Move on by one. Returns the report of the edit, if one was due."""
+        report = self._edit_at(self.position + 1)
+        self.position += 1
+        return report
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": 1, "schedule": type(self).__name__, "position": self.position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to the saved position, and bring the model in line with it. Load the model's weights first."""
+        if not isinstance(state, Mapping) or (state.get("version"), state.get("schedule")) != (1, type(self).__name__):
+            raise WorkbenchError(f"This is not the state of a {type(self).__name__} that this release can read.")
+        position = arguments.whole_number("position", state.get("position"))
+        self._catch_up(position)
+        self.position = position
+
+    def preview(self) -> dict[str, dict[str, list[float]]]:
+        raise NotImplementedError
+
+    def _edit_at(self, position: int) -> Report | None:
+        raise NotImplementedError
+
+    def _catch_up(self, position: int) -> None:
+        raise NotImplementedError
+
+
+class GradualUnfreezing(EditSchedule):
+    """Freezes the stages now, and unfreezes each when its step comes. Attach the optimizer, so that it gets them.
+
+    `stages` is a list of targets, of which one is unfrozen `every` so many steps, or a dict from step to target.
+    By default they are the depths of layer-wise decay, from the head down; the head trains from the start.
+    """
+
+    def __init__(
+        self, wb: Any, stages: Sequence[Target] | Mapping[int, Target] | None = None, *, every: int = 1
+    ) -> None:
+        super().__init__(wb)
+        every = arguments.whole_number("every", every, low=1)
+        if stages is None:
+            stages = _depths_from_the_top(self._subject)
+        elif not isinstance(stages, list | tuple | Mapping):
+            raise WorkbenchError(f"stages must be a list of targets or a dict from step to target, not {stages!r}.")
+        timed = stages if isinstance(stages, Mapping) else {every * n: each for n, each in enumerate(stages, 1)}
+        if not timed:
+            raise WorkbenchError("There is no stage to unfreeze. Name some, as in ['layer4', 'layer3'].")
+        named = {arguments.whole_number("A step", step): wb.select(target)._spec for step, target in timed.items()}
+        self.stages: dict[int, Spec] = dict(sorted(named.items()))
+        self._catch_up(0)
+
+    def _split(self, position: int) -> tuple[Selection, Selection]:
+        """What is due by this position, and what is still to wait."""
+        resolver = self._subject.resolver()
+        due = waiting = resolver.lenient([])
+        for step, spec in self.stages.items():
+            if step <= position:
+                due |= resolver.select(spec)
+            else:
+                waiting |= resolver.select(spec)
+        return due, waiting - due
+
+    def _catch_up(self, position: int) -> None:
+        due, waiting = self._split(position)
+        with self._wb.transaction():
+            if any(parameter.requires_grad for parameter in waiting.parameters.values()):
+                self._wb.freeze(waiting.roots)
+            if not all(parameter.requires_grad for parameter in due.parameters.values()):
+                self._wb.unfreeze(due.roots)
+
+    def _edit_at(self, position: int) -> Report | None:
+        if position not in self.stages:
+            return None
+        if self._wb._editor.optimizer is None:
+            message = "No optimizer is attached, so the unfrozen layers may not train. Use wb.attach(optimizer)."
+            warnings.warn(message, stacklevel=3)
+        report: Report = self._wb.unfreeze(self.stages[position])
+        return report
+
+    def preview(self) -> dict[str, dict[str, list[float]]]:
+        """The share of the parameters that train at each step. Nothing is changed."""
+        parameters = self._subject.tree().parameters.values()
+        total, shares = max(sum(map(element_count, parameters)), 1), [0.0]
+        for position in range(max(self.stages) + 2):
+            if position == 0 or position in self.stages:
+                due, waiting = (set(map(id, each.parameters.values())) for each in self._split(position))
+                training = (p for p in parameters if id(p) in due or (p.requires_grad and id(p) not in waiting))
+                shares.append(sum(map(element_count, training)) / total)
+            else:
+                shares.append(shares[-1])
+        return {"trainable share": {"trainable": shares[1:]}}
+
+
+def _depths_from_the_top(subject: Subject) -> list[Target]:
+    tree = subject.tree()
+    below_top = {name: each.top - each.depth for name, each in find_depths(tree, subject.rates.matcher).items()}
+    stages: dict[int, list[str]] = {}
+
+    def place(layer: Layer) -> None:
+        """Name whole layers where possible, so that their running statistics are frozen with them."""
+        levels = {below_top[tree.first_name(slot.tensor)] for slot in layer.parameters()}
+        if len(levels) == 1:
+            stages.setdefault(levels.pop(), []).append(layer.path)
+            return
+        for slot in layer.tensors:
+            if slot.is_parameter:
+                stages.setdefault(below_top[tree.first_name(slot.tensor)], []).append(slot.name)
+        for child in layer.children:
+            place(child)
+
+    place(tree.root)
+    return [stages[level] for level in sorted(stages)[1:]]
+
+
+class GradualPruning(EditSchedule):
+    """Prunes `every` so many steps, from the share `initial` at step `start` to `amount` at step `end`.
+
+    The share follows Zhu and Gupta's cubic curve: fast at first, and slowly at the end. `options` go to `wb.prune`.
+    """
+
+    def __init__(
+        self,
+        wb: Any,
+        target: Target | None = None,
+        *,
+        amount: float,
+        end: int,
+        start: int = 0,
+        every: int = 1,
+        initial: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(wb)
+        self.amount, self.initial = arguments.share("amount", amount), arguments.share("initial", initial)
+        self.start = arguments.whole_number("start", start)
+        self.end = arguments.whole_number("end", end, low=self.start + 1)
+        self.every = arguments.whole_number("every", every, low=1)
+        if self.initial > self.amount:
+            raise WorkbenchError(f"initial is {initial}, above amount, {amount}. Pruned weights do not grow back.")
+        if "dry_run" in options:
+            raise WorkbenchError("A schedule takes no dry_run. To see it beforehand, use wb.plot_schedule(schedule).")
+        self._target, self._options = self._subject.spec(target), options
+        try:  # so that a wrong option fails now, and not an hour into training
+            wb.prune(self._target, amount=self.amount, dry_run=True, **options)
+        except TypeError as error:
+            raise WorkbenchError(f"An option is not one of prune's: {error}.") from error
+        self._catch_up(0)
+
+    def amount_at(self, step: int) -> float:
+        """The share that has been pruned by a step."""
+        if step < self.start:
+            return 0.0
+        latest = self.end if step >= self.end else step - (step - self.start) % self.every
+        return self.amount + (self.initial - self.amount) * (1 - (latest - self.start) / (self.end - self.start)) ** 3
+
+    def _edit_at(self, position: int) -> Report | None:
+        return self._prune(position) if self.amount_at(position) > self.amount_at(position - 1) else None
+
+    def _catch_up(self, position: int) -> None:
+        if self.amount_at(position):  # weights that were loaded without their masks get them back
+            self._prune(position)
+
+    def _prune(self, position: int) -> Report:
+        report: Report = self._wb.prune(self._target, amount=self.amount_at(position), **self._options)
+        return report
+
+    def preview(self) -> dict[str, dict[str, list[float]]]:
+        """The pruned share at each step. Nothing is changed."""
+        return {"pruned share": {"pruned": [self.amount_at(step) for step in range(self.end + self.every + 1)]}}

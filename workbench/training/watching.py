@@ -1,0 +1,137 @@
+"""Sampling a training run from inside the optimizer's step."""
+
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import nn
+from torch.optim import Optimizer
+
+from workbench import arguments
+from workbench.errors import WorkbenchError
+from workbench.measure.sparsity import count_zeros
+from workbench.surgery import kinds
+from workbench.surgery.tree import Tree, distinct
+from workbench.tensors.chunks import has_values
+from workbench.training.controls import checked_optimizer, group_names
+from workbench.training.gradient_norms import checked_order, combined, layer_gradient_norms
+
+TIME_SHARE = 0.01  # of the time between samples that a sample may take
+MAX_SAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The run at one optimizer step, counted from 1: what that step started from and the rates that it used."""
+
+    step: int
+    sparsity: float
+    rates: dict[str, float]
+    gradient_norm: float
+    layer_norms: dict[str, float]
+
+
+class Watcher:
+    """What `Workbench.watch` returns. `samples` holds the run so far, thinned out once it passes 2,000.
+
+    It watches until `stop()`, or until the end of its `with` block.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, p: float, every: int | None, notify: Callable[[], None]
+    ) -> None:
+        optimizer = checked_optimizer(optimizer)
+        self.p = checked_order(p)
+        self._every = None if every is None else arguments.whole_number("every", every, low=1)
+        if not {id(each) for group in optimizer.param_groups for each in group["params"]} & set(Tree(model).aliases):
+            raise WorkbenchError("The optimizer holds none of this model's parameters. Was it built for a copy?")
+        self.samples: list[Sample] = []
+        self.steps = 0
+        self._model, self._notify = weakref.ref(model), notify
+        self._due = 0.0
+        self._waiting: tuple[float, float] | None = None  # the sparsity before this step, and the time that it took
+        self._hooks = [optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)]
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._hooks)
+
+    def stop(self) -> None:
+        """Take the hooks off the optimizer. The samples stay."""
+        if self._hooks:
+            while self._hooks:
+                self._hooks.pop().remove()
+            self._notify()
+
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        self.steps, self._waiting = self.steps + 1, None
+        started, model = time.perf_counter(), self._model()
+        if model is None or (started < self._due if self._every is None else (self.steps - 1) % self._every):
+            return
+        self._waiting = _sparsity(model), time.perf_counter() - started
+        # A closure has yet to make the gradients, and a fused step to unscale them. Otherwise now is the safer moment,
+        # since some optimizers overwrite them.
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None and getattr(optimizer, "grad_scale", None) is None:
+            self._after(optimizer)
+
+    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._waiting is None or (model := self._model()) is None:
+            return
+        (sparsity, spent), self._waiting, started = self._waiting, None, time.perf_counter()
+        groups = zip(group_names(optimizer), optimizer.param_groups, strict=True)
+        rates = {name: float(group["lr"]) for name, group in groups if group["params"] and group["lr"] is not None}
+        norms = layer_gradient_norms(model, self.p)
+        if len(self.samples) >= MAX_SAMPLES:
+            self._thin_out()
+        self.samples.append(Sample(self.steps, sparsity, rates, combined(list(norms.values()), self.p), norms))
+        self._notify()
+        now = time.perf_counter()
+        self._due = now + (spent + now - started) / TIME_SHARE
+
+    def _thin_out(self) -> None:
+        """Keep at most half, spread evenly over the steps, so that the start of a long run does not fade away."""
+        stretches = {each.step * (MAX_SAMPLES // 2) // self.steps: each for each in reversed(self.samples)}
+        self.samples[:] = reversed(stretches.values())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"{'Watching' if self.is_running else 'Watched'} {self.steps:,} steps"
+
+
+def _sparsity(model: nn.Module) -> float:
+    tree = Tree(model)
+    slots = (slot for slot in tree.tensors.values() if kinds.is_prunable(slot, tree) and has_values(slot.tensor))
+    weights = list(distinct(slots).values())
+    return sum(count_zeros(weights)) / max(sum(weight.numel() for weight in weights), 1)
+
+
+class Watching:
+    """A workbench's latest watcher, and the views to tell of each sample. Kept as an attachment of the subject."""
+
+    def __init__(self) -> None:
+        self.watcher: Watcher | None = None
+        self.listeners: list[Callable[[], None]] = []
+
+    def start(self, model: nn.Module, optimizer: Optimizer, p: float, every: int | None) -> Watcher:
+        previous, self.watcher = self.watcher, Watcher(model, optimizer, p, every, self._notify)
+        if previous is not None:
+            previous.stop()
+        self._notify()
+        return self.watcher
+
+    def on_editor_event(self, what: str) -> None:
+        if what == "closed" and self.watcher is not None:
+            self.listeners.clear()
+            self.watcher.stop()
+
+    def _notify(self) -> None:
+        for listener in list(self.listeners):
+            listener()
