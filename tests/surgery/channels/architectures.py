@@ -25,6 +25,10 @@ AUDIO = {
     **{"vocab_size": 32, "conv_dim": (32, 32), "conv_stride": (5, 4), "conv_kernel": (10, 4)},
     **{"num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 4},
 }
+QUERY_WEIGHTS = (
+    *(f".{name}.weight" for name in ("q", "q_proj", "q_lin", "query", "qkv", "qkv_proj", "c_attn")),
+    ".in_proj_weight",
+)
 BOTH = "input_ids decoder_input_ids"
 
 # The class, the inputs that it takes, and its config.
@@ -62,6 +66,7 @@ TRANSFORMERS = {
     "gptj": ("GPTJForCausalLM", "input_ids", {**GPT, "rotary_dim": 8}),
     "granite": ("GraniteForCausalLM", "input_ids", GROUPED),
     "hubert": ("HubertForCTC", "input_values", AUDIO),
+    "llama": ("LlamaForCausalLM", "input_ids", GROUPED),
     "mamba": ("MambaForCausalLM", "input_ids", {**TOKENS, "hidden_size": 64, "num_hidden_layers": 2}),
     "marian": ("MarianMTModel", BOTH, SEQUENCES),
     "mistral": ("MistralForCausalLM", "input_ids", GROUPED),
@@ -80,6 +85,7 @@ TRANSFORMERS = {
     "pegasus": ("PegasusForConditionalGeneration", BOTH, SEQUENCES),
     "phi": ("PhiForCausalLM", "input_ids", TEXT),
     "qwen2": ("Qwen2ForCausalLM", "input_ids", GROUPED),
+    "qwen3": ("Qwen3ForCausalLM", "input_ids", {**GROUPED, "head_dim": 32}),
     "qwen3_moe": ("Qwen3MoeForCausalLM", "input_ids", {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 96}),
     "roberta": ("RobertaForMaskedLM", "input_ids", TEXT),
     "roformer": ("RoFormerForSequenceClassification", "input_ids", {**TEXT, "embedding_size": 128}),

@@ -70,3 +70,9 @@ def _tensors(model):
     return [
         (name, tensor.detach().contiguous()) for name, tensor in (*model.named_parameters(), *model.named_buffers())
     ]
+
+
+def generated(model, tokens, **options):
+    """The logits of each of four greedy steps."""
+    options |= {"min_new_tokens": 4, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(tokens, do_sample=False, **options).logits)

@@ -112,7 +112,7 @@ def checked_sizes(data: object, *, any_list: bool = False) -> dict[str, Sizes]:
                 damaged(f"{name!r}, of {path!r}, is not the name of a size")
             if any_list and isinstance(value, list):
                 continue
-            if not is_size(value) or np.abs(np.array(value, object)).max() >= _LARGEST_SIZE:
+            if not is_size(value) or max(map(abs, value if isinstance(value, list) else [value])) >= _LARGEST_SIZE:
                 damaged(f"{name!r}, of {path!r}, must be a whole number or a list of them")
     return data
 

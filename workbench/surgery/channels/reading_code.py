@@ -9,13 +9,20 @@ from torch import nn
 
 from workbench.surgery.channels.layers import has_stock_forward
 
+_CALL_DEPTH = 2
 _NOT_RUN = ("__init__", "extra_repr", "__repr__")
 
 
 def names_in_code(module: nn.Module) -> frozenset[str]:
-    """Every name in the methods of its class, apart from the constructor, and in the functions that they call."""
+    """Every name in its methods, apart from the constructor, and in the functions that it holds or calls."""
     kind: type = type(module)
-    return _names_in_class(kind)
+    # Functions that an instance holds are read afresh: in a cache, a closure would keep its model alive.
+    held = [getattr(value, "func", None) or getattr(value, "__func__", value) for value in _callables(module)]
+    return _names_in_class(kind).union(*(_names_in_function(function, 0) for function in _functions(held)))
+
+
+def _callables(module: nn.Module) -> list[Any]:
+    return [value for value in vars(module).values() if callable(value)]
 
 
 def asks_for_its_mode(module: nn.Module) -> bool:
@@ -33,7 +40,7 @@ def _names_in_class(kind: type) -> frozenset[str]:
         for name, member in vars(base).items()
         if name not in _NOT_RUN
     ]
-    return frozenset().union(*(_names_in_function(function, 2) for function in _functions(members)))
+    return frozenset().union(*(_names_in_function(function, _CALL_DEPTH) for function in _functions(members)))
 
 
 def _functions(values: list[Any]) -> set[types.FunctionType]:
@@ -41,7 +48,6 @@ def _functions(values: list[Any]) -> set[types.FunctionType]:
     return found | {inner for value in found if isinstance(inner := inspect.unwrap(value), types.FunctionType)}
 
 
-@functools.cache
 def _names_in_function(function: types.FunctionType, depth: int) -> frozenset[str]:
     names, pending = set[str](), [function.__code__]
     while pending:

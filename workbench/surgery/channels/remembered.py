@@ -129,7 +129,12 @@ def is_settings(value: object) -> bool:
 def options(module: nn.Module, changes: SizeChanges) -> dict[str, list[Any]]:
     """For each size that the module's code may read: its present value, then what it could become."""
     read = names_in_code(module)
-    values = {name: value for name, value in own_sizes(module).items() if name in read or "group" in name}
+    # One that the code does not mention may be read from elsewhere. It counts if it equals a size that changes.
+    values = {
+        name: value
+        for name, value in own_sizes(module).items()
+        if name in read or "group" in name or (isinstance(value, int) and value in changes.changed)
+    }
     for holder, settings in vars(module).items():
         if holder in read and is_settings(settings):
             for name in sorted(read.intersection({*vars(settings), *getattr(settings, "attribute_map", ())})):
@@ -148,7 +153,15 @@ def options(module: nn.Module, changes: SizeChanges) -> dict[str, list[Any]]:
         if others := [other for other in others if other != value]:
             found[name] = [value, *others[:8]]
     # Try first those that match a size outright, and of those the ones named like a size.
-    return dict(sorted(found.items(), key=lambda item: _implausibility(item[0], item[1][0], changes)))
+    return dict(
+        sorted(
+            found.items(), key=lambda item: (_is_unread(item[0], read), _implausibility(item[0], item[1][0], changes))
+        )
+    )
+
+
+def _is_unread(name: str, read: frozenset[str]) -> bool:
+    return name.rpartition(".")[2] not in read and "group" not in name
 
 
 def _implausibility(name: str, value: Any, changes: SizeChanges) -> tuple[bool, bool]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from workbench.errors import describe_error
@@ -18,13 +19,21 @@ class Bypass:
         self.reshaping: list[str] = []  # blocks whose output does not look like their input, and so has no stand-in
         self.ran: set[str] = set()
         specimen = Specimen.of(subject, subject.tree(), "")
-        with observing(subject.model), sandbox(specimen, {}):
-            for block in blocks:
-                self._install(block)
-            self.outputs = tensors_in(specimen.run(), objects=True)
+        self.outputs = self._run(specimen, blocks, silent=False)
+        # A loop may add each block to a running sum. Without the block, the sum then gains nothing.
+        listed = not self.reshaping and all(
+            block.parent and type(block.parent.module) is nn.ModuleList for block in blocks
+        )
+        self.references = [self.outputs, *([self._run(specimen, blocks, silent=True)] if listed else [])]
         self.limit = tolerance({output.dtype for output in self.outputs}, specimen.tensors.values())
 
-    def _install(self, block: Layer) -> None:
+    def _run(self, specimen: Specimen, blocks: list[Layer], *, silent: bool) -> list[Tensor]:
+        with observing(self.subject.model), sandbox(specimen, {}):
+            for block in blocks:
+                self._install(block, silent)
+            return tensors_in(specimen.run(), objects=True)
+
+    def _install(self, block: Layer, silent: bool) -> None:
         assert block.parent is not None
         parent, original = block.parent.module, block.parent.module._modules[block.name]
         assert original is not None
@@ -35,7 +44,9 @@ class Bypass:
 
         def hand_on(module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             self.ran.add(block.path)
-            given = [tensor.clone() for tensor in tensors_in((args, kwargs))[:1]]
+            given = [
+                torch.zeros_like(tensor) if silent else tensor.clone() for tensor in tensors_in((args, kwargs))[:1]
+            ]
             # It still runs, so that if later blocks rely on anything else that it gives, the check shows it.
             result = forward(*args, **kwargs)
             main = result[0] if type(result) in (tuple, list) and result else result
@@ -54,12 +65,21 @@ class Bypass:
                 outputs = tensors_in(specimen.run(), objects=True)
         except Exception as error:
             return f"the model then fails ({describe_error(error)})"
-        shapes, before = ([tuple(output.shape) for output in each] for each in (outputs, self.outputs))
-        if len(outputs) != len(self.outputs):  # it returns something for each block, such as its hidden states
-            shapes, before = shapes[:1], before[:1]
-        if shapes != before:
-            return f"the model's output would change its shape from {before[0]} to {shapes[0] if shapes else None}"
-        pairs = zip(outputs[: len(shapes)], self.outputs, strict=False)
+        objections = [self._difference(outputs, reference) for reference in self.references]
+        return objections[0] if all(objections) else ""
+
+    def _difference(self, outputs: list[Tensor], reference: list[Tensor]) -> str:
+        if reference and not outputs:
+            return "the model would return no tensor"
+        pairs = list(zip(outputs, reference, strict=False))
+        # Beside its main output, a model may return something for each block: a list of states, or a stack of them.
+        if len(outputs) != len(reference):
+            pairs = pairs[:1]
+        elif not self.reshaping:
+            pairs = pairs[:1] + [(actual, wanted) for actual, wanted in pairs[1:] if actual.shape == wanted.shape]
+        for actual, wanted in pairs:
+            if actual.shape != wanted.shape:
+                return f"the model's output would change its shape from {tuple(wanted.shape)} to {tuple(actual.shape)}"
         if not self.reshaping and any(relative_error(actual, wanted) > self.limit for actual, wanted in pairs):
             return "other layers rely on its position, or on something that it computes besides its main output"
         return ""

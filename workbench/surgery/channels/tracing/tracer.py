@@ -45,7 +45,8 @@ def trace(specimen: Specimen) -> Trace:
             "Pass forward= a function that calls the model and returns its output tensors."
         )
     try:
-        if any(map(asks_for_its_mode, specimen.paths)):
+        idle = any(isinstance(own, nn.Parameter) and name not in result.used for name, own in specimen.tensors.items())
+        if idle or any(map(asks_for_its_mode, specimen.paths)):
             training = _Tracer(specimen, result, fields, training=True).run()
             if training.operators != result.passes[0].operators:
                 result.passes.append(training)

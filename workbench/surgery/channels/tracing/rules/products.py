@@ -103,6 +103,8 @@ def product_by_expert(step: Step) -> None:
 def attention(step: Step) -> None:
     query, key, value = step.args[:3]
     mask = next((given for name in ("attn_mask", "attn_bias") if (given := step.arg(name)) is not None), None)
+    if key.shape[-3] == 1 < query.shape[-3]:
+        step.pin(query, [-3], "all its heads share one key/value head")
     operands = []
     for tensor in (query, key, value):
         shape, fields = _as_heads(step, Operand(list(tensor.shape), step.pin(tensor, [-2], "attention runs along it")))

@@ -44,9 +44,10 @@ def reduce(step: Step) -> None:
     source = step.inputs[0]
     axes = step.axes(step.arg("dim"), source)
     inside, outside = separate(step, step.fields(source), axes)
-    if step.name in MIXING:
+    order = step.arg("ord" if step.name == "linalg_vector_norm" else "p")
+    if step.name in MIXING and not (step.name.endswith("norm") and (order is None or order > 0)):
         _mix(step, inside, "a statistic over the channels")
-    else:
+    else:  # zeros add nothing to a sum, or to a vector's length
         step.ledger.mark(Role.SUMMED, inside)
     _give_reduced(step, outside, axes)
 
