@@ -1,25 +1,58 @@
 """A workbench for operating on PyTorch models."""
 
-from workbench import surgery
+from workbench import surgery, training
 from workbench.bench import Workbench
-from workbench.checkpoints import convert_checkpoint, diff, open_checkpoint
+from workbench.checkpoints import (
+    Checkpoint,
+    CheckpointFolder,
+    Diff,
+    LoadReport,
+    Placeholder,
+    Resumed,
+    build_model,
+    convert_checkpoint,
+    diff,
+    latest_checkpoint,
+    load_pretrained,
+    open_checkpoint,
+    resume,
+    save_checkpoint,
+)
 from workbench.editing.recipe import Recipe
 from workbench.editing.saved_model import restore
 from workbench.errors import WorkbenchError
+from workbench.surgery.channels import ChannelGroup, ChannelGroups, SlimReport, resize_to, save_shapes
 from workbench.surgery.replacing.registry import register_replacement
 from workbench.surgery.report import Report
 from workbench.surgery.selection import Selection
 
 __all__ = [
+    "ChannelGroup",
+    "ChannelGroups",
+    "Checkpoint",
+    "CheckpointFolder",
+    "Diff",
+    "LoadReport",
+    "Placeholder",
     "Recipe",
     "Report",
+    "Resumed",
     "Selection",
+    "SlimReport",
     "Workbench",
     "WorkbenchError",
+    "build_model",
     "convert_checkpoint",
     "diff",
+    "latest_checkpoint",
+    "load_pretrained",
     "open_checkpoint",
     "register_replacement",
+    "resize_to",
     "restore",
+    "resume",
+    "save_checkpoint",
+    "save_shapes",
     "surgery",
+    "training",
 ]

@@ -22,7 +22,7 @@ from workbench.surgery.selection import Selection
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 from workbench.views.outline import Outline
-from workbench.views.static import as_text
+from workbench.views.static import as_html, as_text
 
 Forward = Callable[[Any, Any], Any]
 
@@ -85,9 +85,25 @@ class Workbench(
         """Stop following what `attach` was given."""
         self._editor.detach()
 
+    def refresh(self) -> None:
+        """Bring the open widgets up to date from inside a long cell, such as a training loop.
+
+        Call it as often as you like: it skips a turn whenever drawing would take over 5% of the time.
+        """
+        self._editor.refresh()
+
     def close(self) -> None:
         """Close the widgets, and let go of the model and the history. The model keeps its edits."""
         self._editor.close()
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        if self._editor.is_closed:
+            return {"text/plain": repr(self)}
+        from workbench.widgets.screen import Screen, output_bundle
+
+        screen = Screen(self)
+        outline = screen.tree.live.outline
+        return output_bundle(self, screen, as_text(outline), as_html(outline))
 
     def __repr__(self) -> str:
         return "Closed workbench" if self._editor.is_closed else as_text(Outline(self._editor))

@@ -22,11 +22,11 @@ from workbench.surgery.report import Report, counted
 from workbench.surgery.selection import Selection
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
-from workbench.surgery.tree import unwrap
+from workbench.surgery.tree import Tree, unwrap
 from workbench.training.ema_follower import EmaFollower
 from workbench.training.optimizer_follower import OptimizerFollower
 
-Listener = Callable[[str], None]  # told "model", "selection" or "closed"
+Listener = Callable[[str], None]  # told "model", "selection", "refresh" or "closed"
 
 
 class _RollBack(Exception):
@@ -194,6 +194,10 @@ class Editor:
         self.revision += 1
         self._notify("model")
 
+    def refresh(self) -> None:
+        """Ask the listeners to look for changes that did not come through here."""
+        self._notify("refresh")
+
     def _notify(self, what: str) -> None:
         for listener in list(self.listeners):
             listener(what)
@@ -227,7 +231,10 @@ class Editor:
     @property
     def selection(self) -> Selection:
         """What is picked. Layers that have since left the model are dropped."""
-        resolver = self.subject.resolver()
+        return self.selection_in(self.subject.tree())
+
+    def selection_in(self, tree: Tree) -> Selection:
+        resolver = self.subject.resolver(tree)
         picked = resolver.lenient(self._selected_roots)
         with suppress(WorkbenchError):
             if self._selected != self._selected_roots and (described := resolver.select(self._selected)) == picked:

@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING
 from workbench.editing.findings import Findings, check
 from workbench.errors import WorkbenchError, quoted
 from workbench.facade.base import Facade
-from workbench.measure.statistics import Statistics, shared_cache
-from workbench.surgery.pruning.weights import prunable_slots
 from workbench.surgery.targets import Target
 from workbench.tensors.chunks import require_values
 from workbench.views.outline import Outline
+from workbench.views.weight_set import WeightSet
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -50,13 +49,13 @@ class LookingMethods(Facade):
         from workbench.views.plots import plot_weights
 
         selection = self._editor.subject.select(target)
-        tensors = {slot.name: slot.tensor for slot in prunable_slots(selection)} or selection.parameters
-        if not tensors:
+        weights = WeightSet.to_look_at(selection, Outline(self._editor))
+        if not weights.slots:
             raise WorkbenchError(f"There are no weights to plot in {quoted(selection.roots)}.")
-        for name, tensor in tensors.items():
-            require_values(name, tensor)
+        for slot in weights.slots:
+            require_values(slot.name, slot.tensor)
         title = quoted(selection.roots, 3).replace("'", "") or self._editor.model_name
-        return plot_weights(Statistics.total(shared_cache()(list(tensors.values()))), title, ax)
+        return plot_weights(weights.total, title, ax)
 
     def plot_rates(self, *, ax: "Axes | None" = None) -> "Figure":
         """Learning rate against depth, with a line for each tower."""

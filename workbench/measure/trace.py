@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,7 @@ def trace(tree: Tree, example: Example) -> Trace:
     from torch.utils.flop_counter import FlopCounterMode  # slow to import
 
     counter = FlopCounterMode(display=False, custom_mapping=_missing_formulas())
+    counter.mod_tracker = _NoTracker()  # type: ignore[assignment]
     recorder = _Recorder(tree, counter.get_total_flops)
     with observing(tree.model), unfused_attention(), ExitStack() as hooks:
         for paths in tree.places.values():
@@ -61,6 +62,12 @@ def trace(tree: Tree, example: Example) -> Trace:
     recorder.charge()
     recorder.trace.outputs = [tuple(tensor.shape) for tensor in output_tensors(output)]
     return recorder.trace
+
+
+class _NoTracker(nullcontext[None]):
+    """In place of the counter's own module hooks, which fail on a view of a parameter made without gradients."""
+
+    parents = frozenset(["Global"])
 
 
 class _Recorder(TorchFunctionMode):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.tensors.chunks import Array, Slab, as_array, as_integers, map_slabs
+from workbench.tensors.chunks import Array, Slab, as_array, as_integers, count_true, map_slabs
 
 
 def pack(flags: Array) -> Tensor:
@@ -30,6 +30,12 @@ def _shifts(device: torch.device) -> Tensor:
 
 def byte_range(offset: int, count: int) -> slice:
     return slice(offset // 8, (offset + count + 7) // 8)
+
+
+def _count_bits(bits: Tensor) -> int:
+    packed = bits.contiguous().numpy()
+    whole = len(packed) // 8 * 8
+    return int(np.bitwise_count(packed[:whole].view(np.uint64)).sum() + np.bitwise_count(packed[whole:]).sum())
 
 
 class BitMask:
@@ -57,7 +63,7 @@ class BitMask:
         return torch.as_tensor(unpack(self.bits.to(device), self.shape.numel())).view(self.shape)
 
     def count(self) -> int:
-        return int(np.bitwise_count(self.bits.numpy()).sum(dtype=np.int64))
+        return _count_bits(self.bits)
 
     def leave_device(self) -> None:
         self._on_device = None
@@ -98,13 +104,21 @@ def marked_values(tensors: Sequence[Tensor], masks: Sequence[BitMask]) -> list[t
     values: list[list[Tensor]] = [[as_integers(torch.empty(0, dtype=tensor.dtype))] for tensor in tensors]
 
     def gather(slab: Slab) -> Tensor:
-        parts = []
+        mask = masks[slab.number]
+        # Room for every marked value. Pages that are never written cost nothing.
+        room = _count_bits(mask.bits[byte_range(slab.start, slab.stop - slab.start)])
+        found, filled = np.empty(room, f"i{slab.tensor.element_size()}"), 0
         for offset, chunk in slab.chunks():
             words = as_array(as_integers(chunk))
-            flags = masks[slab.number].flags(offset, chunk) & (words != 0)
+            flags = mask.flags(offset, chunk) & (words != 0)
             bits[slab.number][byte_range(offset, len(chunk))] = pack(flags)
-            parts.append(torch.from_numpy(words.take(np.flatnonzero(flags))) if chunk.is_cpu else words[flags].cpu())
-        return torch.from_numpy(np.concatenate([part.numpy() for part in parts]))
+            part = found[filled : filled + int(count_true(flags))]
+            if chunk.is_cpu:
+                words.take(np.flatnonzero(flags), out=part, mode="clip")  # "raise" would buffer the result
+            else:
+                part[:] = words[flags].cpu().numpy()
+            filled += len(part)
+        return torch.from_numpy(found if filled == room else found[:filled].copy())
 
     for slab, part in map_slabs(gather, tensors):
         values[slab.number].append(part)

@@ -111,23 +111,25 @@ class Magnitudes:
         """How many keys are under `low` and up to it, the keys strictly between, and how many are up to `high`."""
 
         def count(slab: Slab) -> tuple[int, int, Array, int]:
-            under_low = over_low = up_to_high = nans = 0
+            under_low = at_low = in_bracket = 0
             inside = []
             for _, chunk in slab.chunks():
                 keys = self._keys(chunk)
-                over = keys > low
-                under_low += count_true(keys < low)
-                over_low += count_true(over)
-                up_to_high += count_true(keys <= high)
-                nans += count_true(keys > self._infinity)
-                over &= keys < high
-                inside.append(keys.take(np.flatnonzero(over)) if chunk.is_cpu else keys[over].cpu().numpy())
-            if nans:
-                raise WorkbenchError(
-                    f"'{self._names[slab.number]}' holds NaN, so its weights cannot be ranked. "
-                    "Reload it from a good checkpoint, or leave it out of the target."
-                )
-            return int(under_low), slab.stop - slab.start - int(over_low), np.concatenate(inside), int(up_to_high)
+                if keys.max() > self._infinity:
+                    raise WorkbenchError(
+                        f"'{self._names[slab.number]}' holds NaN, so its weights cannot be ranked. "
+                        "Reload it from a good checkpoint, or leave it out of the target."
+                    )
+                within = keys >= low
+                under_low += len(keys) - int(count_true(within))
+                within &= keys <= high
+                near = keys.take(np.flatnonzero(within)) if chunk.is_cpu else keys[within]
+                # The ends are only counted: half of a pruned tensor may sit on one.
+                in_bracket += len(near)
+                at_low += int(count_true(near == low))
+                near = near[(near > low) & (near < high)]
+                inside.append(near if chunk.is_cpu else near.cpu().numpy())
+            return under_low, under_low + at_low, np.concatenate(inside), under_low + in_bracket
 
         under, up_to_low, inside, up_to_high = zip(*(part for _, part in map_slabs(count, self._tensors)), strict=True)
         return sum(under), sum(up_to_low), np.concatenate(inside), sum(up_to_high)

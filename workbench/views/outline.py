@@ -1,6 +1,7 @@
 """A model as rows, one for each layer and tensor: what the tree, the tables and the text form all show."""
 
 import functools
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -30,6 +31,7 @@ class Outline:
             self.trace = self.subject.trace(self.tree)
         except WorkbenchError as error:
             self.problem = str(error)
+        self._statistics: dict[int, Statistics] = {}
         self.items: list[Layer | Slot] = []
         self.names: list[str] = []
         self.parents: list[int] = []
@@ -84,9 +86,11 @@ class Outline:
         return list({id(slot.tensor): slot.tensor for slot in slots if slot.is_parameter}.values())
 
     def statistics(self, tensors: Iterable[Tensor]) -> dict[int, Statistics]:
-        """By tensor id. Values are read afresh, so this sees changes made since the outline was built."""
+        """By tensor id. An outline reads each tensor once."""
         distinct = {id(tensor): tensor for tensor in tensors}
-        return dict(zip(distinct, shared_cache()(list(distinct.values())), strict=True))
+        new = {identity: tensor for identity, tensor in distinct.items() if identity not in self._statistics}
+        self._statistics.update(zip(new, shared_cache()(list(new.values())), strict=True))
+        return {identity: self._statistics[identity] for identity in distinct}
 
     @functools.cached_property
     def groups(self) -> list[Group]:
@@ -106,6 +110,12 @@ class Outline:
                 low, high = ranges[row] or (group.lr, group.lr)
                 ranges[row] = (min(low, group.lr), max(high, group.lr))
         return ranges
+
+    def shared_rows(self) -> set[int]:
+        """The rows for which `shared_with` has something to say."""
+        slots = [slot for slots in self.tree.aliases.values() if len(slots) > 1 for slot in slots]
+        paths = [path for paths in self.tree.places.values() if len(paths) > 1 for path in paths]
+        return {self.row_of[name] for name in (*paths, *(s.name for s in slots), *(s.path for s in slots))}
 
     def shared_with(self, row: int) -> list[str]:
         """The other names of the module or tensor in this row. For a layer, also those of its own tensors."""
@@ -138,6 +148,12 @@ class Outline:
 def percent(share: float) -> str:
     """A whole percentage that never rounds to none or all."""
     return ">99%" if 0.995 <= share < 1 else "<1%" if 1e-4 < share <= 0.005 else f"{share:.0%}"
+
+
+def rate_text(rate: float) -> str:
+    """0.00075 as "7.5e-4"."""
+    mantissa, exponent = f"{rate:.1e}".split("e") if math.isfinite(rate) else (str(rate), "0")
+    return f"{mantissa.removesuffix('.0')}e{int(exponent)}".removesuffix("e0")
 
 
 def shape_text(shape: Iterable[int] | None) -> str:

@@ -23,6 +23,7 @@ class Group:
     tower: str
     depth: int | None
     by_hand: bool
+    below_top: int = 0  # how many depths lie above it
     parameters: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
     def for_optimizer(self) -> dict[str, Any]:
@@ -79,9 +80,13 @@ def _by_depth(depth: Depth | None, plan: RatePlan, exempt: bool) -> Group:
     suffix, weight_decay = ("no_decay", 0.0) if exempt else ("decay", plan.weight_decay)
     if depth is None:
         return Group(suffix, plan.lr, weight_decay, "", None, False)
-    scale = max(plan.min_scale, plan.layer_decay ** (depth.top - depth.depth))
-    name = join(depth.tower, f"layer_{depth.depth}_{suffix}")
-    return Group(name, plan.lr * scale, weight_decay, depth.tower, depth.depth, False)
+    name, below_top = join(depth.tower, f"layer_{depth.depth}_{suffix}"), depth.top - depth.depth
+    lr = depth_rate(plan, plan.layer_decay, below_top)
+    return Group(name, lr, weight_decay, depth.tower, depth.depth, False, below_top)
+
+
+def depth_rate(plan: RatePlan, layer_decay: float, below_top: int) -> float:
+    return plan.lr * max(plan.min_scale, layer_decay**below_top)
 
 
 def _by_hand(pick: PickedGroup, plan: RatePlan, exempt: bool, *, split: bool) -> Group:

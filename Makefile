@@ -1,0 +1,22 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: lab test notebooks
+
+lab: .venv/.has-lab
+	$(BIN)/workbench lab lab
+
+test: .venv/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup -rs --durations 15 --nbval --nbval-sanitize-with tests/nbval.cfg notebooks tests
+
+# Runs the tutorials again and stores their outputs. NOTEBOOKS=notebooks/x.ipynb picks one.
+notebooks: .venv/.has-test
+	$(BIN)/python scripts/run_notebooks.py $(NOTEBOOKS)
+
+.venv/.has-%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
+	touch $@

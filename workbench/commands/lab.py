@@ -1,0 +1,82 @@
+"""Copy the tutorials into a folder, never over an existing file, and open JupyterLab there."""
+
+import argparse
+import importlib.util
+import itertools
+import json
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+from workbench.surgery.python_code import literal
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", default="workbench-tutorials", help="default: workbench-tutorials")
+    parser.add_argument("--open", metavar="FILE", help="start on a new notebook that explores this checkpoint")
+    parser.epilog = "Other options, such as --no-browser and --port=8899, go to JupyterLab."
+    parser.set_defaults(passed_on=[])
+
+
+def run(options: argparse.Namespace) -> int:
+    if importlib.util.find_spec("jupyterlab") is None:
+        raise WorkbenchError('JupyterLab is not installed. Run: pip install "model-surgery-workbench[lab]"')
+    folder = Path(options.folder).expanduser().absolute()
+    source = None if options.open is None else _checkpoint_source(options.open)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tutorials = copy_tutorials(folder)
+        first = tutorials[0] if source is None else explorer_notebook(folder, source)
+    except OSError as error:
+        raise WorkbenchError(f"The tutorials cannot be copied to '{folder}': {error.strerror}.") from error
+    command = [sys.executable, "-m", "jupyterlab", str(first), f"--ServerApp.root_dir={folder}"]
+    command += [] if any(option.startswith("--ip") for option in options.passed_on) else ["--ip=127.0.0.1"]
+    command += ["--allow-root", *options.passed_on]  # as in most containers, where Jupyter would refuse to start
+    # In the environment rather than the arguments, which other users of the machine can read.
+    environment = {**os.environ, "JUPYTER_TOKEN": os.environ.get("JUPYTER_TOKEN") or secrets.token_hex(24)}
+    if os.name == "posix":
+        os.execve(sys.executable, command, environment)
+    return subprocess.call(command, env=environment)
+
+
+def copy_tutorials(folder: Path) -> list[Path]:
+    # A wheel carries them inside the package, and a checkout beside it.
+    home = next(path for path in (_PACKAGE / "tutorials", _PACKAGE.parent / "notebooks") if path.is_dir())
+    tutorials = sorted(home.glob("*.ipynb"))
+    for tutorial in tutorials:
+        _write_new(folder / tutorial.name, tutorial.read_bytes())
+    return [folder / tutorial.name for tutorial in tutorials]
+
+
+def explorer_notebook(folder: Path, source: str) -> Path:
+    code = f"import workbench\n\ncheckpoint = workbench.open_checkpoint({literal(source)})\ncheckpoint"
+    cells: list[dict[str, object]] = [
+        {"cell_type": "code", "id": f"cell-{n}", "metadata": {}, "execution_count": None, "outputs": [], "source": text}
+        for n, text in enumerate([code, "checkpoint.extras"])
+    ]
+    metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    content = json.dumps({"cells": cells, "metadata": metadata, "nbformat": 4, "nbformat_minor": 5}, indent=1).encode()
+    paths = (folder / f"explore-{number}.ipynb" for number in itertools.count(1))
+    return next(path for path in paths if _write_new(path, content))
+
+
+def _checkpoint_source(text: str) -> str:
+    if "://" in text:
+        return text
+    if not (path := Path(text).expanduser().absolute()).exists():
+        raise WorkbenchError(f"There is no file or folder '{text}' to open.")
+    return str(path)
+
+
+def _write_new(path: Path, content: bytes) -> bool:
+    try:
+        with path.open("xb") as file:
+            file.write(content)
+    except FileExistsError:
+        return False
+    return True

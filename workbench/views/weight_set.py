@@ -1,0 +1,42 @@
+"""The weights that a histogram or a set of sparsity bars is about."""
+
+import functools
+from collections.abc import Sequence
+
+from workbench.measure.statistics import Statistics
+from workbench.surgery.pruning.weights import prunable_slots
+from workbench.surgery.selection import Selection
+from workbench.surgery.tree import Slot
+from workbench.views.outline import Outline
+
+_MAX_POOLS = 300
+
+
+class WeightSet:
+    def __init__(self, slots: Sequence[Slot], outline: Outline) -> None:
+        self.slots = slots
+        known = outline.statistics(slot.tensor for slot in slots)
+        self.counts = [known[id(slot.tensor)] for slot in slots]
+
+    @staticmethod
+    def to_prune(selection: Selection, outline: Outline) -> "WeightSet":
+        return WeightSet(prunable_slots(selection), outline)
+
+    @staticmethod
+    def to_look_at(selection: Selection, outline: Outline) -> "WeightSet":
+        """The weight matrices, or else the other parameters, or else the buffers."""
+        others = [selection._tree.tensors[name] for name in selection.parameters]
+        return WeightSet(prunable_slots(selection) or others or selection._slots(), outline)
+
+    @functools.cached_property
+    def total(self) -> Statistics:
+        return Statistics.total(self.counts)
+
+    def pools(self) -> dict[str, Statistics]:
+        """The counts of each tensor by a short name. Of very many tensors, neighbours are taken together."""
+        step, pools = -(-len(self.slots) // _MAX_POOLS) or 1, {}
+        for start in range(0, len(self.slots), step):
+            names = [slot.name.removesuffix(".weight") for slot in self.slots[start : start + step]]
+            label = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+            pools[label] = Statistics.total(self.counts[start : start + step])
+        return pools

@@ -1,0 +1,24 @@
+"""The parts of the screen. Each takes a `Workbench`, and also works alone in any ipywidgets layout."""
+
+from workbench.widgets.header import CodeLine, Header
+from workbench.widgets.layer_tree import LayerTree
+from workbench.widgets.panels.freeze import FreezePanel
+from workbench.widgets.panels.history import HistoryPanel
+from workbench.widgets.panels.prune import PrunePanel
+from workbench.widgets.panels.rates import RatesPanel
+from workbench.widgets.panels.replace import ReplacePanel
+from workbench.widgets.panels.weights import WeightsPanel
+from workbench.widgets.screen import Screen
+
+__all__ = [
+    "CodeLine",
+    "FreezePanel",
+    "Header",
+    "HistoryPanel",
+    "LayerTree",
+    "PrunePanel",
+    "RatesPanel",
+    "ReplacePanel",
+    "Screen",
+    "WeightsPanel",
+]

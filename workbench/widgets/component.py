@@ -1,0 +1,110 @@
+"""What the tree and the panels share: their life cycle, and the path from a message to a handler."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import anywidget
+import traitlets
+
+from workbench.errors import WorkbenchError, describe_error
+from workbench.widgets.kernel import kernel
+from workbench.widgets.live import Live
+
+if TYPE_CHECKING:
+    from workbench.bench import Workbench
+
+
+class Component(anywidget.AnyWidget):
+    """A widget that draws only once a browser shows it. With a workbench, it follows that workbench's model."""
+
+    drawing_order: ClassVar[int] = 1
+    _status = traitlets.Dict().tag(sync=True)  # `busy`, and `closed` with the reason
+
+    def __init__(self, wb: "Workbench | None" = None, **traits: Any) -> None:
+        self.comm = None  # so that a refusal below leaves something that can be closed
+        self._wb = wb
+        self._live = None if wb is None else Live.of(_editor_of(wb))
+        self.watched = False
+        super().__init__(**traits)
+        self.add_class("wb-component")
+        if self._live is not None:
+            self._live.add(self)
+        self.on_msg(self._received)
+
+    @property
+    def wb(self) -> "Workbench":
+        if self._wb is None:
+            raise WorkbenchError(f"This {type(self).__name__} has no open workbench.")
+        return self._wb
+
+    @property
+    def live(self) -> Live:
+        return self._live or Live.of(self.wb._editor)
+
+    def on_change(self, *, selection_only: bool = False) -> None:
+        """The model or the selection has changed."""
+
+    def on_highlight(self, names: Sequence[str]) -> None:
+        """Another widget wants these layers pointed out."""
+
+    def on_shown(self) -> None:
+        """A browser has put the widget on screen."""
+        self.watched = True
+
+    def on_hidden(self) -> None:
+        self.watched = False
+
+    def on_message(self, message: dict[str, Any]) -> None:
+        """Any other message from the browser."""
+
+    def show_error(self, text: str) -> None:
+        raise NotImplementedError
+
+    def show_busy(self, busy: bool) -> None:
+        if self.watched:
+            self._status = {"busy": busy}
+
+    def later(self, work: Callable[[], None], *, edits: bool = False) -> None:
+        """Run this when the kernel allows, with any error shown in the widget."""
+        kernel().submit(lambda: self.guarded(work) if "closed" not in self._status else None, edits=edits)
+
+    def guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except KeyboardInterrupt:
+            if kernel().busy:
+                raise  # it was meant for the cell
+            self.show_error("Interrupted. An edit that had not finished was rolled back.")
+        except Exception as error:
+            self.show_error(str(error) if isinstance(error, WorkbenchError) else describe_error(error))
+
+    def _received(self, widget: object, message: dict[str, Any], buffers: object) -> None:
+        if message.get("type") == "shown":
+            self.later(self._shown)
+        else:
+            self.later(lambda: self.on_message(message), edits=message.get("type") == "action")
+
+    def _shown(self) -> None:
+        self.on_shown()
+        if self._live is not None and self.drawing_order:  # not for the tree, whose rows in view come first
+            self._live.note_state()
+
+    def retire(self, reason: str) -> None:
+        """Let go of the model, and leave the last picture on screen with the reason."""
+        self._status = {"closed": reason}
+        self.watched = False
+        if self._live is not None:
+            self._live.remove(self)
+        self._wb = self._live = None
+
+    def close(self) -> None:
+        if self.comm is not None:
+            self.retire("This widget is closed.")
+            self.layout.close()
+        super().close()
+
+
+def _editor_of(wb: Any) -> Any:
+    if not hasattr(wb, "_editor"):
+        raise WorkbenchError(f"A widget takes a Workbench, but got a {type(wb).__name__}. Use Workbench(model).")
+    return wb._editor

@@ -1,0 +1,63 @@
+"""The first and last lines of the screen."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block
+from workbench.widgets.panel import Panel, action
+
+if TYPE_CHECKING:
+    from workbench.bench import Workbench
+
+
+class Header(Panel):
+    """The model's totals, with Undo and Redo."""
+
+    follows_selection = False
+
+    def __init__(self, wb: "Workbench") -> None:
+        super().__init__(wb)
+        self.add_class("wb-header")
+        self._send_drawing()  # for the first paint, before any statistics
+
+    def draw(self) -> Iterator[Block]:
+        editor, outline = self.live.editor, self.outline
+        counts = outline.statistics(outline.tree.parameters.values()).values() if self.watched else ()
+        size = sum(each.size for each in counts)
+        name, *figures = outline.headline(sum(each.zeros for each in counts) / size if size else None)
+        figures += [text for item in editor.header_items.values() if self.watched and (text := item())]
+        done, undone = (
+            stack[-1].steps[-1].edit if stack else "" for stack in (editor.history.done, editor.history.undone)
+        )
+        yield blocks.row(
+            blocks.text(name, "heading"),
+            blocks.text(" · ".join(figure.replace(" ", "\N{NO-BREAK SPACE}") for figure in figures)),
+            blocks.button("Undo", "undo", disabled=not done, hint=done and f"Undo {done}"),
+            blocks.button("Redo", "redo", disabled=not undone, hint=undone and f"Redo {undone}"),
+        )
+        if outline.problem:
+            yield blocks.text(outline.problem, "warning")
+
+    @action
+    def undo(self, force: bool = False) -> None:
+        self.wb.undo(force=force)
+
+    @action
+    def redo(self, force: bool = False) -> None:
+        self.wb.redo(force=force)
+
+
+class CodeLine(Panel):
+    """The code of the last edit."""
+
+    follows_selection = False
+
+    def __init__(self, wb: "Workbench") -> None:
+        super().__init__(wb)
+        self.add_class("wb-footer")
+        self._send_drawing()
+
+    def draw(self) -> Iterator[Block]:
+        report = self.live.editor.last_report
+        yield blocks.code(report.code if report else "", placeholder="# The code of each edit appears here.")

@@ -1,0 +1,111 @@
+"""What widgets need from the kernel: when cells start and end, and a turn on its main thread.
+
+JupyterLab may deliver widget messages on another thread while a cell runs. Looking at a model that is training is not
+safe there, and an interrupt does not reach it, so every handler waits in one queue for the main thread.
+"""
+
+import functools
+import signal
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from IPython.core.getipython import get_ipython
+
+
+class CellWatcher(Protocol):
+    def cell_started(self) -> None: ...
+    def cell_ended(self) -> None: ...
+
+
+class _Job(NamedTuple):
+    work: Callable[[], None]
+    edits: bool
+
+
+class Kernel:
+    def __init__(self) -> None:
+        self.watchers: weakref.WeakSet[CellWatcher] = weakref.WeakSet()
+        self.busy = False
+        self._jobs: deque[_Job] = deque()
+        self._draining = False
+        self._outputs: dict[str, list[Callable[[], None]]] = {}
+        self._shell: Any = get_ipython()
+        if self._shell is not None:
+            self._shell.events.register("pre_run_cell", self._cell_started)
+            self._shell.events.register("post_run_cell", self._cell_ended)
+
+    def submit(self, work: Callable[[], None], *, edits: bool = False) -> None:
+        """Run this on the main thread, in order. Work that `edits` waits for the running cell to end."""
+        self._jobs.append(_Job(work, edits))
+        loop = getattr(getattr(self._shell, "kernel", None), "io_loop", None)
+        if loop is None or _on_main_thread():
+            self.drain()
+        else:
+            loop.add_callback(self.drain)
+
+    def drain(self) -> None:
+        if self._draining:
+            return
+        self._draining = True
+        try:
+            with _interruptible():
+                while self._jobs and not (self.busy and self._jobs[0].edits):
+                    self._jobs.popleft().work()
+        finally:
+            self._draining = False
+
+    def when_output_goes(self, shown: object, release: Callable[[], None]) -> None:
+        """Call `release` when the cell that is showing something runs again, and drop IPython's hold on `shown`."""
+        request = getattr(self._shell, "parent_header", None)
+        if not request or "code" not in request["content"]:
+            return
+        count, held = self._shell.displayhook.prompt_count, weakref.ref(shown)
+
+        def forget() -> None:
+            release()
+            for cache, key in ((self._shell.history_manager.output_hist, count), (self._shell.user_ns, f"_{count}")):
+                if key in cache and cache[key] is held():
+                    del cache[key]
+                    self._shell.user_ns_hidden.pop(key, None)
+
+        cell = (request.get("metadata") or {}).get("cellId") or request["content"]["code"]
+        self._outputs.setdefault(cell, []).append(forget)
+
+    def _cell_started(self, info: Any) -> None:
+        for forget in self._outputs.pop(info.cell_id or info.raw_cell, []):
+            forget()
+        self.busy = True
+        for watcher in list(self.watchers):
+            watcher.cell_started()
+
+    def _cell_ended(self, result: Any) -> None:
+        self.busy = False
+        for watcher in list(self.watchers):
+            watcher.cell_ended()
+        self.drain()
+
+
+@functools.cache
+def kernel() -> Kernel:
+    return Kernel()
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """An idle kernel ignores interrupts."""
+    if not _on_main_thread() or signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)

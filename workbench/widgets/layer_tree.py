@@ -1,0 +1,142 @@
+"""The tree of a workbench's model."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from workbench.errors import WorkbenchError
+from workbench.surgery.report import short_number
+from workbench.surgery.targets import Resolver
+from workbench.surgery.tree import Layer
+from workbench.tensors.chunks import element_count, shape_of
+from workbench.views.outline import Outline, percent, rate_text, shape_text
+from workbench.widgets.tree_view import Column, Mark, Rows, TreeView
+
+if TYPE_CHECKING:
+    from workbench.bench import Workbench
+
+_FROZEN = Mark("❄", "frozen")
+_PARTLY_FROZEN = Mark("◐", "partly frozen")
+
+
+class LayerTree(TreeView):
+    """The model's layers and tensors. `selected` follows `wb.selection`, both ways.
+
+    `highlighted` points names out, `filter` is the text of the search box, and `fold_repeats` shows a run of like
+    blocks as one row.
+    """
+
+    def __init__(self, wb: "Workbench", **traits: Any) -> None:
+        self._shown_outline: Outline | None = None
+        self._following = False
+        super().__init__(wb, **traits)
+        if self.selected:
+            self._pick(self.selected)
+        self._follow()
+        self.observe(self._picked, names="selected")
+
+    def on_shown(self) -> None:
+        super().on_shown()
+        self._follow()
+
+    def on_change(self, *, selection_only: bool = False) -> None:
+        if self.watched or selection_only:
+            self.guarded(self._follow)
+
+    def on_highlight(self, names: Sequence[str]) -> None:
+        self.highlighted = list(names)
+
+    def retire(self, reason: str) -> None:
+        super().retire(reason)
+        self._shown_outline = None
+
+    def _follow(self) -> None:
+        outline = self.live.outline
+        if outline is not self._shown_outline:
+            self._shown_outline = outline
+            self.show_rows(model_rows(outline))
+        self._following = True
+        try:
+            self.selected = [name for name in self.live.editor.selected_roots if name in outline.row_of]
+        finally:
+            self._following = False
+
+    def _picked(self, change: Any) -> None:
+        if not self._following:
+            self.later(lambda: self._pick(change["new"]) if change["new"] == self.selected else None)
+
+    def _pick(self, names: list[str]) -> None:
+        self._error = ""
+        self.wb.selection = _as_patterns(names, Resolver(self.live.outline.tree))
+
+    def late_cells(self, row: int) -> Sequence[tuple[str, float | None]]:
+        assert self._shown_outline is not None
+        counts = self._shown_outline.statistics(self._shown_outline.parameters_under(row)).values()
+        size = sum(each.size for each in counts)
+        share = sum(each.zeros for each in counts) / size if size else None
+        return [("" if share is None else percent(share), share)]
+
+    def matching(self, query: str) -> Sequence[str]:
+        return self.live.editor.subject.resolver(self.live.outline.tree).select(query).roots
+
+
+def model_rows(outline: Outline) -> Rows:
+    size_text, shape = functools.cache(short_number), functools.cache(shape_text)
+    outputs = outline.trace.output_shapes if outline.trace else {}
+    types, shapes, sizes, is_tensor = [], [], [], []
+    for item, size in zip(outline.items, outline.parameters, strict=True):
+        if isinstance(item, Layer):
+            types.append(type(item.module).__name__)
+            shapes.append(shape(outputs.get(item.path)))
+            is_tensor.append(False)
+        else:
+            types.append("parameter" if item.is_parameter else "buffer")
+            shapes.append(shape(shape_of(item.tensor)))
+            is_tensor.append(True)
+            size = element_count(item.tensor)
+        sizes.append(size_text(size) if size else "")
+    columns = [
+        Column("Type", 104, types, right=False, spare=1),
+        Column("Output" if outputs else "Shape", 104, shapes, right=False, spare=2),
+        Column("Params", 54, sizes),
+        Column("Zero", 46),
+    ]
+    if outline.trace:
+        costs = outline.trace.multiply_adds
+        columns.insert(3, Column("MACs", 54, [size_text(costs[n]) if costs[n] else "" for n in outline.names], spare=3))
+    if outline.subject.rates.chosen:
+        columns.append(Column("LR", 62, list(map(functools.cache(_range_text), outline.rate_ranges))))
+    return Rows(outline.names, outline.parents, columns, _marks(outline), is_tensor)
+
+
+def _range_text(rates: tuple[float, float] | None) -> str:
+    return "" if rates is None else ("" if rates[0] == rates[1] else "≤") + rate_text(rates[1])
+
+
+def _marks(outline: Outline) -> list[tuple[Mark, ...]]:
+    marks: list[tuple[Mark, ...]] = [()] * len(outline.names)
+    for row, (size, trainable) in enumerate(zip(outline.parameters, outline.trainable, strict=True)):
+        if trainable < size or not size:
+            marks[row] = (_FROZEN,) if outline.is_frozen(row) else (_PARTLY_FROZEN,) if size else ()
+    for row in outline.shared_rows():
+        others = outline.shared_with(row)
+        marks[row] += (Mark("⇄", f"shared with {', '.join(others[:3])}{' …' * (len(others) > 3)}", 3),)
+    return marks
+
+
+def _as_patterns(names: list[str], resolver: Resolver) -> list[str]:
+    """The same selection with a glob for each layer that is picked in every block, which makes for readable code."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)
+    if len(alike) > 20:
+        return names
+    targets = []
+    for pattern, members in alike.items():
+        try:
+            exact = len(members) > 2 and resolver.select(pattern).roots == members
+        except WorkbenchError:  # a name that holds a glob's special characters
+            exact = False
+        targets += [pattern] if exact else members
+    return targets

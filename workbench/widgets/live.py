@@ -1,0 +1,138 @@
+"""Keeps all the widgets of one workbench in step with its model."""
+
+import time
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+from workbench.editing.editor import Editor
+from workbench.surgery.selection import Selection
+from workbench.surgery.subject import structure_signature
+from workbench.surgery.tree import Tree
+from workbench.tensors.checksum import checksums
+from workbench.views.outline import Outline
+from workbench.widgets.kernel import kernel
+
+if TYPE_CHECKING:
+    from workbench.widgets.component import Component
+
+_WORK_PER_DRAWING = 20  # while a cell runs, it gets this many times the time that drawing takes
+
+
+class Live:
+    """The editor's listener for widgets. It holds the one outline that they all draw from."""
+
+    def __init__(self, editor: Editor) -> None:
+        self.editor = editor
+        self.components: list[Component] = []
+        self.highlighted: list[str] = []
+        self._outline: tuple[int, Outline] | None = None
+        self._selection: Selection | None = None
+        self._seen: tuple[int, Hashable] | None = None
+        self._stale = False
+        self._next_drawing = 0.0
+        editor.listeners.append(self)
+        kernel().watchers.add(self)
+
+    @staticmethod
+    def of(editor: Editor) -> "Live":
+        editor.subject  # noqa: B018  (refuses a closed workbench)
+        return next((each for each in editor.listeners if isinstance(each, Live)), None) or Live(editor)
+
+    @property
+    def outline(self) -> Outline:
+        if self._outline is None or self._outline[0] != self.editor.revision:
+            self._outline, self._selection = (self.editor.revision, Outline(self.editor)), None
+        return self._outline[1]
+
+    @property
+    def selection(self) -> Selection:
+        """What is picked, or the whole model if nothing is."""
+        tree = self.outline.tree
+        if self._selection is None:
+            self._selection = self.editor.selection_in(tree) or self.editor.subject.resolver(tree).select()
+        return self._selection
+
+    def add(self, component: "Component") -> None:
+        if not any(each.watched for each in self.components):
+            self._outline = None  # nobody was looking, so changes by hand went unnoticed
+        self.components.append(component)
+
+    def remove(self, component: "Component") -> None:
+        if component in self.components:
+            self.components.remove(component)
+        if not self.components:
+            self._outline = self._selection = None
+
+    def highlight(self, names: Sequence[str]) -> None:
+        self.highlighted = list(names)
+        for component in self.components:
+            component.on_highlight(self.highlighted)
+
+    def __call__(self, event: str) -> None:
+        if event == "closed":
+            for component in list(self.components):
+                component.retire("This workbench is closed.")
+        elif event == "selection":
+            self._selection = None
+            self._draw(selection_only=True)
+        elif event == "model":
+            self._stale = True
+            if self._has_time():
+                self._draw()
+        elif event == "refresh":
+            kernel().drain()
+            if self._has_time():
+                self._catch_up()
+
+    def cell_started(self) -> None:
+        self._next_drawing = 0.0
+        for component in self.components:
+            component.show_busy(True)
+
+    def cell_ended(self) -> None:
+        if not self.editor.is_closed:
+            self._catch_up()
+        for component in self.components:
+            component.show_busy(False)
+
+    def _has_time(self) -> bool:
+        return not kernel().busy or time.perf_counter() >= self._next_drawing
+
+    def _catch_up(self) -> None:
+        """Redraw if training, or the user's own code, has changed the model."""
+        if not any(component.watched for component in self.components) or self.editor.in_transaction:
+            return
+        start = time.perf_counter()
+        if self._seen != (self.editor.revision, fingerprint := self._fingerprint(self.editor.subject.tree())):
+            self.editor.revision += 1
+            self._stale = True
+        if self._stale:
+            self._draw(fingerprint=fingerprint)
+        self._rest_since(start)
+
+    def note_state(self) -> None:
+        """Remember the model as it is on screen, so that a cell that leaves it alone makes no click out of date."""
+        if self._seen is None or self._seen[0] != self.editor.revision:
+            self._seen = self.editor.revision, self._fingerprint(self.outline.tree)
+
+    def _draw(self, *, selection_only: bool = False, fingerprint: Hashable = None) -> None:
+        start, self._stale = time.perf_counter(), self._stale and selection_only
+        if fingerprint is not None:
+            self._seen = self.editor.revision, fingerprint
+        # The tree goes first: it is quick, and the others may wait for statistics.
+        for component in sorted(self.components, key=lambda each: each.drawing_order):
+            component.on_change(selection_only=selection_only)
+        if any(component.watched for component in self.components):
+            self.note_state()
+        self._rest_since(start)
+
+    def _rest_since(self, start: float) -> None:
+        now = time.perf_counter()
+        self._next_drawing = now + _WORK_PER_DRAWING * (now - start)
+
+    def _fingerprint(self, tree: Tree) -> Hashable:
+        tensors = [slots[0].tensor for slots in tree.aliases.values()]
+        groups = self.editor.optimizer.optimizer.param_groups if self.editor.optimizer else []
+        rates = tuple(float(group.get("lr") or 0) for group in groups)
+        flags = tuple(tensor.requires_grad for tensor in tensors)
+        return hash((structure_signature(tree), flags, rates, tuple(checksums(tensors))))

@@ -1,0 +1,71 @@
+"""The History tab."""
+
+from collections.abc import Iterator
+
+import traitlets
+
+from workbench.errors import WorkbenchError
+from workbench.files import as_path
+from workbench.surgery.report import Report, counted
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block
+from workbench.widgets.panel import Panel, action
+
+_STEPS = 200
+
+
+class HistoryPanel(Panel):
+    """The steps so far, to go back to; the code that repeats them; and a check. `path` is where the recipe goes."""
+
+    title = "History"
+    position = 90
+    previewed = ("path",)
+    follows_selection = False
+    path = traitlets.Unicode("recipe.yaml").tag(sync=True)
+
+    _saved_to = ""
+
+    def draw(self) -> Iterator[Block]:
+        done, undone = self.live.editor.history_lines()
+        rows = [
+            [
+                str(number),
+                blocks.text(line, "muted" if number > len(done) else ""),
+                "now" if number == len(done) else blocks.button("Go here", "go_to", number, hint=f"Step {number}"),
+            ]
+            for number, line in enumerate(["The model as it came", *done, *undone])
+            if abs(number - len(done)) <= _STEPS
+        ]
+        yield blocks.table(["", "Step", ""], rows, label=counted(len(done), "step"), left=2)
+        yield blocks.code(self.wb.code().strip())
+        yield blocks.row(
+            blocks.entry("path", "Recipe"),
+            blocks.button("Save", "save_recipe"),
+            blocks.button("Apply", "apply_recipe", hint="Repeat the steps of that file on this model"),
+            blocks.button("Check the model", "check", hint="Look for silent faults"),
+        )
+
+    @action
+    def go_to(self, number: int, force: bool = False) -> None:
+        history = self.live.editor.history
+        while len(history.done) != number:
+            (self.wb.undo if len(history.done) > number else self.wb.redo)(force=force)
+
+    @action
+    def save_recipe(self) -> str:
+        if self.path != self._saved_to and as_path(self.path).exists():
+            self._saved_to = self.path
+            raise WorkbenchError(f"'{self.path}' exists. Click Save again to overwrite it.")
+        self.wb.recipe.save(self.path)
+        self._saved_to = self.path
+        return f"Saved {counted(len(self.wb.recipe), 'step')} to '{self.path}'."
+
+    @action
+    def apply_recipe(self) -> Report:
+        return self.wb.apply(self.path)
+
+    @action
+    def check(self) -> Report:
+        findings = self.wb.check()
+        summary = f"Found {counted(len(findings), 'problem')}." if findings else "No problems found."
+        return Report(summary, notes=[*map(str, findings), *findings.skipped])

@@ -1,0 +1,107 @@
+"""The whole screen: header, tree, tabs of panels, and the code of the last edit."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets
+import traitlets
+
+from workbench.errors import WorkbenchError, quoted
+from workbench.widgets import blocks, panels
+from workbench.widgets.blocks import Block
+from workbench.widgets.header import CodeLine, Header
+from workbench.widgets.kernel import kernel
+from workbench.widgets.layer_tree import LayerTree
+from workbench.widgets.panel import PANELS, Panel
+
+if TYPE_CHECKING:
+    from workbench.bench import Workbench
+
+
+class Frame(ipywidgets.Box):  # type: ignore[misc]
+    """A box that `static/screen.css` lays out, and that closes its contents with it."""
+
+    def __init__(self, style: str, *children: ipywidgets.Widget) -> None:
+        super().__init__(children, _dom_classes=[style])
+
+    def close(self) -> None:
+        if getattr(self, "comm", None) is not None:
+            for child in (*self.children, self.layout):
+                child.close()
+        super().close()
+
+
+class _Tabs(Panel):
+    follows_selection = False
+    previewed = ("tab",)
+    tab = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, wb: "Workbench", titles: list[str]) -> None:
+        self.titles = titles
+        super().__init__(wb, tab=titles[0])
+        self.add_class("wb-tab-strip")
+        self._send_drawing()
+
+    def draw(self) -> Iterator[Block]:
+        yield blocks.tabs("tab", self.titles)
+
+
+class Screen(Frame):
+    """What a workbench shows as the last line of a cell. `tab` is the title of the open panel."""
+
+    tab = traitlets.Unicode()
+
+    def __init__(self, wb: "Workbench") -> None:
+        self._panels: dict[str, Panel] = {}
+        self.tree = LayerTree(wb)
+        self._tabs = _Tabs(wb, _titles())
+        self._holder = Frame("wb-holder")
+        body = Frame("wb-body", self.tree, Frame("wb-side", self._tabs, self._holder))
+        super().__init__("wb-screen", Header(wb), body, CodeLine(wb))
+        traitlets.link((self._tabs, "tab"), (self, "tab"))
+
+    def panel(self, title: str) -> Panel:
+        """The panel of a tab. It is made on first use."""
+        if title not in self._panels:
+            self._panels[title] = PANELS[self._known(title)](self._tabs.wb)
+        return self._panels[title]
+
+    def _known(self, title: str) -> str:
+        if title not in self._tabs.titles:
+            raise WorkbenchError(f"There is no tab {title!r}. The tabs are {quoted(self._tabs.titles, 30)}.")
+        return title
+
+    @traitlets.validate("tab")
+    def _check_tab(self, proposal: Any) -> str:
+        return self._known(proposal["value"])
+
+    @traitlets.observe("tab")
+    def _tab_changed(self, change: object) -> None:
+        self._tabs.later(self._open_tab)
+
+    def _open_tab(self) -> None:
+        if (opened := self.panel(self.tab)) not in self._holder.children:
+            for panel in self._holder.children:
+                panel.on_hidden()
+            opened.live.highlight([])
+            self._holder.children = [opened]
+
+    def close(self) -> None:
+        for panel in self._panels.values():
+            panel.close()
+        super().close()
+
+
+def _titles() -> list[str]:
+    for module in pkgutil.iter_modules(panels.__path__):
+        importlib.import_module(f"{panels.__name__}.{module.name}")
+    return sorted(PANELS, key=lambda title: (PANELS[title].position, title))
+
+
+def output_bundle(shown: object, widget: ipywidgets.Widget, text: str, html: str) -> dict[str, Any]:
+    """A cell's output: the widget, and static forms for where it cannot run. Running the cell again closes it."""
+    kernel().when_output_goes(shown, widget.close)
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {"text/plain": text, "text/html": html, "application/vnd.jupyter.widget-view+json": view}

@@ -1,0 +1,158 @@
+// Blocks that edit a trait or call an action.
+
+import { html } from "../dom.js";
+import { parseNumber, percent, short } from "../format.js";
+import { whenChanged } from "./layout.js";
+
+/** @typedef {import("./layout.js").BlockType} BlockType */
+
+/**
+ * An input with its label, tied to a trait.
+ * @param {import("./layout.js").Context} context @param {any} input
+ * @param {(block: any) => any} read the value that was entered, or undefined if it is not valid
+ * @param {(value: any, block: any) => void} write
+ */
+function field(context, input, read, write, event = "change") {
+  const label = html("span");
+  let block = /** @type {any} */ ({});
+  input.addEventListener(event, () => {
+    const value = read(block);
+    if (value !== undefined) context.set(block.trait, value);
+  });
+  const show = whenChanged(([value, current]) => {
+    label.textContent = current.label;
+    input.setAttribute("aria-label", current.label);
+    input.placeholder = current.placeholder ?? "";
+    write(value, current);
+  });
+  const update = (/** @type {any} */ current) => show([context.get(current.trait), (block = current)]);
+  return { element: html("label", { class: "wb-field" }, label, input), update };
+}
+
+/** @param {HTMLInputElement} input @param {{whole?: boolean, optional?: boolean}} rules */
+function readNumber(input, { whole, optional }) {
+  const value = optional && !input.value.trim() ? null : parseNumber(input.value);
+  const valid = value === null || (whole ? Number.isSafeInteger(value) : !Number.isNaN(value));
+  input.setCustomValidity(valid ? "" : `Type a ${whole ? "whole number" : "number, such as 0.5 or 1e-3"}.`);
+  return valid ? value : undefined;
+}
+
+/** @param {HTMLInputElement} input @param {number | null} value */
+function writeNumber(input, value, digits = 12) {
+  if (value === null || parseNumber(input.value) !== value) {
+    input.value = value === null ? "" : Number.isInteger(value) ? String(value) : short(value, digits);
+  }
+  input.setCustomValidity("");
+}
+
+const numberInput = () => html("input", { type: "text", class: "wb-number", inputmode: "decimal", spellcheck: "false" });
+
+/** @type {BlockType} */
+function number(context) {
+  const input = numberInput();
+  return field(context, input, (block) => readNumber(input, block), (value) => writeNumber(input, value ?? null));
+}
+
+/** @type {BlockType} */
+function editable(context) {
+  const element = numberInput();
+  let block = /** @type {any} */ ({});
+  element.addEventListener("change", () => {
+    const value = readNumber(element, {});
+    if (value === undefined) return element.reportValidity();
+    context.act([...block.action, value]);
+    writeNumber(element, block.value, 3); // until Python has accepted it
+  });
+  const update = whenChanged((current) => {
+    block = current;
+    element.setAttribute("aria-label", block.label);
+    writeNumber(element, block.value, 3);
+  });
+  return { element, update };
+}
+
+/** @type {BlockType} */
+function entry(context) {
+  const input = html("input", { type: "text", spellcheck: "false" });
+  const drawn = field(context, input, () => input.value, (value) => (input.value = value ?? ""));
+  drawn.element.classList.add("wb-entry");
+  return drawn;
+}
+
+/** @type {BlockType} */
+function checkbox(context) {
+  const input = html("input", { type: "checkbox" });
+  const drawn = field(context, input, () => input.checked, (value) => (input.checked = value));
+  drawn.element.classList.add("wb-checkbox");
+  return drawn;
+}
+
+/** @type {BlockType} */
+function choice(context) {
+  const select = html("select");
+  const write = (/** @type {any} */ value, /** @type {{options: any[][]}} */ { options }) => {
+    select.replaceChildren(...options.map(([, label]) => html("option", {}, label)));
+    select.selectedIndex = options.findIndex(([each]) => each === value);
+  };
+  return field(context, select, (block) => block.options[select.selectedIndex][0], write);
+}
+
+/** @type {BlockType} */
+function slider(context) {
+  const input = html("input", { type: "range" });
+  const readout = html("output");
+  const write = (/** @type {number} */ value, /** @type {any} */ block) => {
+    [input.min, input.max, input.step] = block.range;
+    input.value = value;
+    readout.textContent = block.percent ? percent(value) : short(value);
+    input.setAttribute("aria-valuetext", readout.textContent);
+  };
+  const drawn = field(context, input, () => Number(input.value), write, "input");
+  drawn.element.append(readout);
+  drawn.element.classList.add("wb-slider");
+  return drawn;
+}
+
+/** @type {BlockType} */
+function button(context) {
+  let action = /** @type {any[]} */ ([]);
+  const element = html("button", { click: () => element.ariaDisabled === "true" || context.act(action) });
+  const update = whenChanged((block) => {
+    action = block.action;
+    element.className = `wb-button${block.primary ? " wb-primary" : ""}`;
+    element.textContent = block.label;
+    element.title = block.hint;
+    element.ariaDisabled = String(block.disabled); // a really disabled button would lose the keyboard's focus
+  });
+  return { element, update };
+}
+
+/** @type {BlockType} */
+function tabs(context) {
+  const element = html("div", { class: "wb-tabs", role: "tablist" });
+  const build = whenChanged(({ trait, options }) => {
+    const tab = (/** @type {string} */ name, /** @type {number} */ index) => {
+      const keydown = (/** @type {KeyboardEvent} */ event) => {
+        const to = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: -1 }[event.key];
+        if (to === undefined) return;
+        event.preventDefault();
+        const next = element.children[(to + options.length) % options.length];
+        next.focus();
+        next.click();
+      };
+      return html("button", { role: "tab", click: () => context.set(trait, name), keydown }, name);
+    };
+    element.replaceChildren(...options.map(tab));
+  });
+  const update = (/** @type {any} */ block) => {
+    build(block);
+    for (const tab of element.children) {
+      const chosen = tab.textContent === context.get(block.trait);
+      tab.setAttribute("aria-selected", chosen);
+      tab.tabIndex = chosen ? 0 : -1;
+    }
+  };
+  return { element, update };
+}
+
+export const CONTROLS = { number, editable, entry, checkbox, choice, slider, button, tabs };

@@ -1,0 +1,102 @@
+// Tables, bars and heat maps.
+
+import { html } from "../dom.js";
+import { percent } from "../format.js";
+import { blockList, whenChanged } from "./layout.js";
+
+/** @typedef {import("./layout.js").BlockType} BlockType */
+
+/** Grows or shrinks a list of parts, each with an `element`, to a length. */
+function resize(/** @type {any[]} */ parts, /** @type {HTMLElement} */ parent, length = 0, /** @type {Function} */ make) {
+  while (parts.length > length) parts.pop().element.remove();
+  while (parts.length < length) parent.append((parts[parts.length] = make()).element);
+}
+
+/** @param {HTMLElement} element @param {string} text */
+function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+/** @param {string} className @param {HTMLElement} caption @param {HTMLElement} body */
+function figure(className, caption, body) {
+  return html("figure", { class: className }, caption, html("div", { class: "wb-scroll" }, body));
+}
+
+/** @type {BlockType} */
+function table(context) {
+  const [caption, head, body] = [html("figcaption"), html("tr"), html("tbody")];
+  const grid = html("table", {}, html("thead", {}, head), body);
+  const rows = /** @type {any[]} */ ([]);
+  const newCell = () => {
+    const element = html("td");
+    return { element, show: blockList(element, context) };
+  };
+  const update = whenChanged((block) => {
+    const side = (/** @type {number} */ column) => (column < block.left ? "wb-left" : "");
+    caption.textContent = block.label;
+    grid.setAttribute("aria-label", block.label);
+    head.replaceChildren(...block.headings.map((/** @type {string} */ text, n = 0) => html("th", { class: side(n) }, text)));
+    resize(rows, body, block.rows.length, () => ({ element: html("tr"), cells: [] }));
+    rows.forEach(({ element, cells }, index) => {
+      resize(cells, element, block.rows[index].length, newCell);
+      block.rows[index].forEach((/** @type {any} */ cell, /** @type {number} */ column) => {
+        cells[column].element.className = side(column);
+        cells[column].show([cell?.type ? cell : { type: "text", text: String(cell ?? "") }]);
+      });
+    });
+  });
+  return { element: figure("wb-table", caption, grid), update };
+}
+
+/** @type {BlockType} */
+function bars() {
+  const [caption, list] = [html("figcaption"), html("div", { role: "list" })];
+  const rows = /** @type {any[]} */ ([]);
+  const newRow = () => {
+    const [name, now, next, value] = [html("bdi"), html("i"), html("i", { class: "wb-marked" }), html("span")];
+    const parts = [html("span", { class: "wb-name" }, name), html("span", { class: "wb-track" }, next, now), value];
+    return { element: html("div", { role: "listitem" }, ...parts), name, now, next, value };
+  };
+  const update = whenChanged(({ labels, shares, after, texts, label }) => {
+    caption.textContent = label;
+    resize(rows, list, labels.length, newRow);
+    rows.forEach(({ element, name, now, next, value }, n) => {
+      const moved = after && percent(after[n]) !== percent(shares[n]);
+      setText(name, labels[n]);
+      element.title = labels[n];
+      now.style.transform = `scaleX(${Math.min(shares[n], after?.[n] ?? 1)})`;
+      next.style.transform = `scaleX(${after ? Math.max(shares[n], after[n]) : 0})`;
+      setText(value, texts?.[n] ?? percent(shares[n]) + (moved ? ` → ${percent(after[n])}` : ""));
+    });
+  });
+  return { element: figure("wb-bars", caption, list), update };
+}
+
+/** @type {BlockType} */
+function heat_map(context) {
+  const [caption, grid] = [html("figcaption"), html("table")];
+  const update = whenChanged(({ rows, columns, shades, texts, chosen, label, action }) => {
+    const focused = [...grid.querySelectorAll("button")].indexOf(document.activeElement);
+    const cell = (/** @type {number} */ row, /** @type {number} */ column) => {
+      const shade = shades[row][column];
+      const look = {
+        class: shade === null ? "wb-locked" : null,
+        style: `--wb-shade: ${Math.round(100 * (shade ?? 0))}%`,
+        "aria-label": `${rows[row]}, ${columns[column]}: ${texts[row][column]}`,
+      };
+      if (!action || shade === null) return html("td", {}, html("span", look, texts[row][column]));
+      const pressed = chosen.some((/** @type {number[]} */ [r, c]) => r === row && c === column);
+      const click = () => context.act([action, row, column]);
+      return html("td", {}, html("button", { ...look, "aria-pressed": String(pressed), click }, texts[row][column]));
+    };
+    const line = (/** @type {string} */ name, /** @type {number} */ row) =>
+      html("tr", {}, html("td", { class: "wb-left" }, name), ...columns.map((_ = "", column = 0) => cell(row, column)));
+    const headings = ["", ...columns].map((text) => html("th", {}, text));
+    caption.textContent = label;
+    grid.replaceChildren(html("thead", {}, html("tr", {}, ...headings)), html("tbody", {}, ...rows.map(line)));
+    grid.querySelectorAll("button")[focused]?.focus();
+  });
+  return { element: figure("wb-table wb-heat", caption, grid), update };
+}
+
+export const GRIDS = { table, bars, heat_map };

@@ -1,0 +1,81 @@
+// Building elements. Strings only ever become text nodes or attribute values, never markup.
+
+const SVG = "http://www.w3.org/2000/svg";
+
+/** @typedef {Node | string | null | false | undefined} Child */
+
+/**
+ * @template {Element} E
+ * @param {E} element
+ * @param {Record<string, any>} attributes a function is a listener; null and false are left out
+ * @param {Child[]} children
+ */
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") element.addEventListener(name, value);
+    else if (value !== null && value !== undefined && value !== false) element.setAttribute(name, value);
+  }
+  element.append(...children.filter((child) => child));
+  return element;
+}
+
+/** @param {string} tag @param {Record<string, any>} attributes @param {...Child} children @returns {any} */
+export function html(tag, attributes = {}, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+/** @param {string} tag @param {Record<string, any>} attributes @param {...Child} children @returns {any} */
+export function svg(tag, attributes = {}, ...children) {
+  return fill(document.createElementNS(SVG, tag), attributes, children);
+}
+
+/** A widget's outermost element. Its keys do not reach the notebook, and MathJax leaves its text alone. */
+export function root(/** @type {string} */ className) {
+  return html("div", {
+    class: `wb ${className} tex2jax_ignore mathjax_ignore`,
+    "data-lm-suppress-shortcuts": "true",
+    keydown: (/** @type {KeyboardEvent} */ event) => event.stopPropagation(),
+  });
+}
+
+/**
+ * Follows the model's traits and the kernel's state until the view is removed.
+ * @param {any} model @param {HTMLElement} element @param {Record<string, Function>} listeners
+ * @returns {() => void} stops listening
+ */
+export function listen(model, element, listeners) {
+  const showStatus = () => {
+    const { busy, closed } = model.get("_status");
+    element.classList.toggle("wb-busy", Boolean(busy));
+    element.classList.toggle("wb-closed", Boolean(closed));
+    element.inert = Boolean(closed);
+    element.dataset.closed = closed ?? "";
+  };
+  showStatus();
+  const all = Object.entries({ ...listeners, "change:_status": showStatus });
+  for (const [event, listener] of all) model.on(event, listener);
+  return () => all.forEach(([event, listener]) => model.off(event, listener));
+}
+
+/** A saved notebook may show a widget whose kernel has gone. @param {any} model @param {object} message */
+export function send(model, message) {
+  try {
+    model.send(message);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+/** Makes an element like another, keeping its nodes where their kinds agree. @param {any} old @param {any} fresh */
+export function patch(old, fresh) {
+  if (old.nodeName !== fresh.nodeName || old.nodeType === Node.TEXT_NODE) return old.replaceWith(fresh);
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  const children = [...fresh.childNodes];
+  while (old.childNodes.length > children.length) old.lastChild.remove();
+  children.forEach((child, n) => {
+    if (!old.childNodes[n]) old.append(child);
+    else if (!old.childNodes[n].isEqualNode(child)) patch(old.childNodes[n], child);
+  });
+}
