@@ -15,7 +15,7 @@ def zeroed(original, kept):
         for name, axes in kept.items():
             for axis, indices in axes.items() if name in parameters else ():
                 removed = sorted(set(range(parameters[name].shape[axis])) - set(indices))
-                parameters[name].index_fill_(axis, torch.tensor(removed), 0)
+                parameters[name].index_fill_(axis, torch.tensor(removed, device=parameters[name].device), 0)
     return model
 
 

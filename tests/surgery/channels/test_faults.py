@@ -9,7 +9,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from tests.surgery.channels import architectures, oracle
 from tests.surgery.channels.networks import Net, conv, images, norm, slim_and_compare
-from workbench import Workbench, WorkbenchError
+from workbench import Workbench
 
 
 def test_a_channel_concatenated_with_itself_goes_at_both_offsets():
@@ -84,8 +84,18 @@ def test_grouped_query_attention_offers_only_legal_counts_and_generates():
     expected = oracle.generated(oracle.zeroed(original, report.kept), inputs["input_ids"])
     for use_cache in (True, False):
         torch.testing.assert_close(oracle.generated(model, inputs["input_ids"], use_cache=use_cache), expected)
-    with pytest.raises(WorkbenchError, match="locked"):
-        wb.slim(group, 0.5)
+
+
+@pytest.mark.parametrize("shared", [1, 2])
+@pytest.mark.parametrize("example_is_padded", [False, True])
+def test_a_cut_of_shared_heads_holds_with_and_without_padding(shared, example_is_padded):
+    model, inputs = architectures.from_transformers("llama", num_attention_heads=4, num_key_value_heads=shared)
+    padded = inputs | {"attention_mask": (torch.arange(12) >= torch.tensor([[0], [3]])).long()}
+    original = copy.deepcopy(model)
+    report = Workbench(model, padded if example_is_padded else inputs).slim("model.layers.0.self_attn", 0.5)
+    assert list(report.sizes.values()) == [(4, 2) if shared == 1 else (2, 1)]
+    for each in (inputs, padded):  # a mask sends attention down another path
+        assert oracle.distance(model, oracle.zeroed(original, report.kept), each) < 1e-5
 
 
 def test_an_attached_adam_is_cut_alike_while_the_last_loss_is_alive():

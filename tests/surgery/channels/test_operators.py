@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
+from torchvision.ops import DeformConv2d
 
 from tests.surgery.channels import oracle
 from tests.surgery.channels.networks import Net, conv, images, norm, slim_and_compare
@@ -37,6 +38,16 @@ EXACT = {
     "a GroupNorm of single channels": lambda: between(nn.GroupNorm(16, 16)),
     "pixel shuffle": lambda: between(nn.PixelShuffle(2), 4),
     "pixel unshuffle": lambda: between(nn.PixelUnshuffle(2), 64),
+    "maxout": lambda: through(lambda _, x: x.unflatten(1, (-1, 2)).max(2)[0], 8),
+    "deformable": lambda: through(
+        lambda net, x: net.c(x, net.offsets(x)), c=DeformConv2d(16, 16, 3, padding=1), offsets=conv(16, 18)
+    ),
+    "bilinear": lambda: through(
+        lambda net, x: net.c(x.mean((2, 3)), x.amax((2, 3)))[..., None, None], c=nn.Bilinear(16, 16, 16)
+    ),
+    "a sparse matrix": lambda: through(
+        lambda _, x: torch.sparse.mm(torch.eye(len(x)).to_sparse(), x.mean((2, 3)))[..., None, None]
+    ),
     "GLU": lambda: between(nn.GLU(1), 8),
     "resizing and padding": lambda: between(
         nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear"), nn.ReflectionPad2d(1), nn.MaxPool2d(2))
@@ -85,6 +96,7 @@ INEXACT = {
         lambda: through(lambda net, x: net.norm(x.movedim(1, -1)).movedim(-1, 1), norm=nn.RMSNorm(16)),
         lambda x: F.rms_norm(x.movedim(1, -1), [12]).movedim(-1, 1),
     ),
+    "a maximum": (lambda: through(lambda _, x: x * x.max(1, True)[0]), lambda x: x * x.amax(1, True)),
     "softmax": (lambda: between(nn.Softmax(1)), lambda x: x.softmax(1)),
 }
 
@@ -104,6 +116,7 @@ def test_a_width_that_crosses_a_norm_needs_inexact(kind):
 
 LOCKED = {
     "a literal size": (lambda: through(lambda _, x: x.reshape(-1, 16, 8, 8)), "takes its size for granted"),
+    "the place of a maximum": (lambda: through(lambda _, x: x * x.max(1, True)[1]), "uses positions in it"),
     "a roll": (lambda: through(lambda _, x: x.roll(1, 1)), "order matters"),
     "a running sum": (lambda: through(lambda _, x: x.cumsum(1)), "order matters"),
     "a window over channels": (lambda: between(nn.LocalResponseNorm(3)), "in 'middle'"),
@@ -165,6 +178,21 @@ def test_what_an_idle_branch_may_read_is_left_alone():
     report = slim_and_compare(model, images(), amount=0.25)
     assert list(report.sizes) == ["stem.0"]
     assert "'rare.weight' was not used" in report.skipped["stem.1"]
+
+
+@pytest.mark.parametrize("wrap", [parametrizations.weight_norm, nn.utils.spectral_norm])
+def test_a_layer_with_a_normalised_weight_loses_inputs(wrap):
+    model, (x,) = nn.Sequential(conv(3, 16), wrap(conv(16, 4))).eval(), images()
+    original = copy.deepcopy(model)
+    report = slim(model, x, amount=0.25)
+    assert model[1].in_channels == 12
+    assert oracle.distance(model, oracle.zeroed(original, report.kept), images()) < 1e-5
+
+
+def test_a_model_whose_output_shapes_depend_on_values_is_cut():
+    model = Net(lambda net, x: (y := net.b(net.a(x)))[y > 0], a=conv(3, 16), b=conv(16, 4))
+    slim_and_compare(model, images(), amount=0.5)
+    assert model.a.out_channels == 8
 
 
 def test_zero_weights_do_not_hide_a_wrong_cut():

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from workbench.errors import describe_error
 from workbench.surgery.channels.checking.comparing import relative_error
@@ -159,16 +160,36 @@ def disagreement(specimen: Specimen, layer: Layer, values: Mapping[str, Any]) ->
                 slot.module._buffers[slot.key] = slot.tensor.to(own)
             else:
                 slot.module._buffers[slot.key] = own.detach().clone()
+        _send_inputs_along(twin)
         with sandbox(specimen, {}):
             expected = tensors_in(specimen.run(), objects=True)
         with sandbox(specimen, {}):
             vars(layer.module).update(vars(twin))
             actual = tensors_in(specimen.run(), objects=True)
-        if all(relative_error(left, right) <= _SAME for left, right in zip(actual, expected, strict=True)):
+        if all(
+            relative_error(left.to(right.device), right) <= _SAME for left, right in zip(actual, expected, strict=True)
+        ):
             return ""
     except Exception as error:
         return f"the model that it would build fails ({describe_error(error)})"
     return "the model that it would build gives another output, as its code derives some value from a size"
+
+
+def _send_inputs_along(model: nn.Module) -> None:
+    """A model that is spread over devices has hooks that move each part's inputs. Its rebuilt twin needs them too."""
+
+    def move(device: torch.device, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+
+    def devices_of(module: nn.Module) -> set[torch.device]:
+        return {tensor.device for tensor in (*module.parameters(), *module.buffers())}
+
+    for part in model.children() if len(devices_of(model)) > 1 else ():
+        if len(devices := devices_of(part)) != 1:
+            _send_inputs_along(part)
+            continue
+        for module in part.modules():  # a list of blocks is never called itself
+            module.register_forward_pre_hook(functools.partial(move, next(iter(devices))), with_kwargs=True)
 
 
 def adopt(layer: Layer, twin: nn.Module, values: Mapping[str, Any]) -> ConfigUpdate:

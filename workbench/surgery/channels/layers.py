@@ -30,7 +30,7 @@ def is_watched(module: nn.Module) -> bool:
 
 def stored(module: nn.Module, name: str) -> Tensor | None:
     """The parameter or buffer that has the shape of `module.name`, looking behind weight norm and the like."""
-    for key in (name, f"{name}_v", f"{name}_orig"):
+    for key in (name, f"{name}_orig", f"{name}_v"):
         for tensors in (module._parameters, module._buffers):
             if (found := tensors.get(key)) is not None:
                 return found

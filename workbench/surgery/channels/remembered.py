@@ -16,6 +16,7 @@ from workbench.surgery.channels.reading_code import names_in_code
 
 Sizes = dict[str, Any]  # "num_heads" on the module itself, or "config.num_heads" on an object that it holds
 _COUNTS_HEADS = re.compile(r"^(?!.*(dim|size|chan|chs|feat|width)).*head", re.I)
+_HEADS_PER_GROUP = re.compile(r"(key_value|kv)_groups|n_rep|per_kv", re.I)
 _IS_WIDTH = re.compile(r"dim|size|feat|chan|chs?$|plane|width|shape|split|hidden|embe?d|inner|d_model|^n[fx]$", re.I)
 _IS_SOMETHING_ELSE = re.compile(
     r"kernel|window|patch|im(a?ge?)_|grid|chunk|max|block|seq|len|stride|pad|vocab|pool|ratio|id?x|batch|cache|"
@@ -33,6 +34,7 @@ class SizeChanges:
     changed: dict[int, list[int]] = field(default_factory=dict)  # what each size becomes
     of_heads: dict[int, int] = field(default_factory=dict)
     unchanged: set[int] = field(default_factory=set)
+    loses_key_values: bool = False
 
     def add(self, old: int, new: int, *, heads: bool = False) -> None:
         if old == new:
@@ -80,7 +82,9 @@ def guess(module: nn.Module, changes: SizeChanges) -> Sizes:
     """The attributes whose name and value leave no doubt. They are updated even if `forward` never reads them."""
     found: Sizes = {}
     for name, value in own_sizes(module).items():
-        if counts_heads(name) and isinstance(value, int) and value in changes.of_heads:
+        # Where one key/value head serves all the others, the size of its group is the number of heads.
+        per_group = not changes.loses_key_values and _HEADS_PER_GROUP.search(name)
+        if (counts_heads(name) or per_group) and isinstance(value, int) and value in changes.of_heads:
             found[name] = changes.of_heads[value]
         elif looks_like_width(name):
             items = [value] if isinstance(value, int) else value

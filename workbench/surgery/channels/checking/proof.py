@@ -112,6 +112,9 @@ class Prover:
                 seen.add(key)
                 stays = survivors(event.fields, gone)
                 heads = bool(stays) and any(units.head[units.of[field.flat[0]]] >= 0 for field in event.fields)
+                if heads and not changes.loses_key_values:
+                    groups = self.analysis.groups_in(event.fields)
+                    changes.loses_key_values = any(group.kind == KEY_VALUE_GROUPS for group in groups)
                 for axis, size in enumerate(event.shape):
                     changes.add(size, int(stays[axis].sum()) if axis in stays else size, heads=heads)
         return changes

@@ -98,7 +98,9 @@ class Rehearsal:
                 wrap_forward(module, self._call)
             try:
                 self.outputs = tensors_in(self.specimen.run(), objects=True)
-                if [tuple(output.shape) for output in self.outputs] != self.record.output_shapes:
+                # Where shapes depend on values, as a detector's do, only the reference says what they must be.
+                shapes = [tuple(output.shape) for output in self.reference.outputs] or self.record.output_shapes
+                if [tuple(output.shape) for output in self.outputs] != shapes:
                     raise _MismatchError("the model's output changes its shape")
                 self._compare(self.outputs, list(self.reference.outputs) or None, "the model's output")
             except _GiveUp:

@@ -95,6 +95,8 @@ class _Tracer:
                 specimen.tensors[name].data.copy_(backup)
         # These go first: whatever else holds a channel, this is the reason that no other input would change.
         self.ledger.locks[:0] = [(field, IN_THE_OUTPUT) for output in outputs for field in self._fields(output)]
+        for flow in filter(None, map(self._flow, outputs)):
+            self.ledger.locks += [(field, "the model's output holds positions in it") for field in flow.positions_in]
         if any(not output.is_meta for output in outputs):
             _refuse_offloaded(specimen)
         self.record.output_shapes = [tuple(output.shape) for output in outputs]
@@ -152,6 +154,7 @@ class _Tracer:
         for tensor in inputs:
             if flow := self._flow(tensor):
                 flows[id(tensor)] = flow
+                self.ledger.lock(flow.positions_in, "the code uses positions in it")
                 if owner := self.names.get(id(tensor)):
                     self.trace.used.setdefault(owner, len(self.trace.used))
         step = Step(operator, name, args, kwargs, inputs, _flat([result]), flows, self.ledger)
@@ -175,7 +178,10 @@ class _Tracer:
         for position, output in enumerate(step.outputs):
             fields, shape = step.given.get(position, []), tuple(output.shape)
             if id(output) not in self.names:
-                self.flows[id(output)] = (weakref.ref(output), Flow(fields, shape, weight))
+                self.flows[id(output)] = (
+                    weakref.ref(output),
+                    Flow(fields, shape, weight, step.positions_in * position),
+                )
             if fields:
                 self.trace.dtypes.add(output.dtype)
                 suspicion = Suspicion.NONE

@@ -81,6 +81,34 @@ def vector_product(step: Step) -> None:
     step.give([field[:, 0] for field in product.fields])
 
 
+@rule("_sparse_addmm")
+def sparse_product(step: Step) -> None:
+    """A graph's adjacency matrix mixes rows, and leaves the columns alone."""
+    added, sparse, dense = step.inputs
+    reason = "a sparse matrix mixes it"
+    step.ledger.lock(step.fields(sparse), reason)
+    columns = Operand([1, dense.shape[1]], step.pin(dense, [0], reason))
+    shape, fields = operand(step, added, 2)
+    step.give(align(step.ledger, [columns, Operand(shape, step.ledger.pin(fields, [0], reason))]))
+
+
+@rule("_trilinear")
+def bilinear(step: Step) -> None:
+    left, weight, right = step.inputs
+    if [list(axes) for axes in step.args[3:7]] != [[1, 3], [0], [1, 2], [2, 3]]:  # as nn.Bilinear calls it
+        lock_everything(step)
+        return
+    made, *read = (channel_vector(step, weight, axis)[0] for axis in range(3))
+    for source, columns in zip((left, right), read, strict=True):
+        labels, others = channel_vector(step, source, 1)
+        step.ledger.join(labels, columns)
+        step.ledger.lock(others, "it lines up with values of a fixed size")
+    step.ledger.mark(Role.READ, read)
+    step.ledger.mark(Role.PRODUCED, [made])
+    step.costs.append((len(left) * weight.numel(), [made, *read]))
+    step.give([made[None]])
+
+
 @rule("_grouped_mm transformers::grouped_mm_fallback")
 def product_by_expert(step: Step) -> None:
     """Each run of rows is multiplied by one matrix of a stack, as in a mixture of experts."""
@@ -103,14 +131,16 @@ def product_by_expert(step: Step) -> None:
 def attention(step: Step) -> None:
     query, key, value = step.args[:3]
     mask = next((given for name in ("attn_mask", "attn_bias") if (given := step.arg(name)) is not None), None)
-    if key.shape[-3] == 1 < query.shape[-3]:
-        step.pin(query, [-3], "all its heads share one key/value head")
     operands = []
     for tensor in (query, key, value):
-        shape, fields = _as_heads(step, Operand(list(tensor.shape), step.pin(tensor, [-2], "attention runs along it")))
+        shape = _matrices(step, tensor).shape
+        shape, fields = _as_heads(step, Operand(shape, step.pin(tensor, [-2], "attention runs along it")))
         if tensor is not value and step.arg("scale") is None:
             fields = step.ledger.pin(fields, [-1], "the scale of attention is computed from it")
-        if (sharing := query.shape[-3] // shape[-3]) > 1:  # each key/value head serves several query heads
+        if tensor is value and shape[-3] == 1 < query.shape[-3]:
+            fields = step.ledger.pin(fields, [-1], "every head shares it")
+        # Each key/value head may serve several query heads. A single one serves any number.
+        if shape[-3] > 1 and (sharing := query.shape[-3] // shape[-3]) > 1:
             fields = [field.repeat(sharing, -3) if field.shape[-3] > 1 else field for field in fields]
             shape = [*shape[:-3], query.shape[-3], *shape[-2:]]
         operands.append(Operand(shape, fields))
@@ -120,6 +150,9 @@ def attention(step: Step) -> None:
     if mask is not None:
         scores = Operand(scores.shape, align(step.ledger, [scores, operand(step, mask, query.ndim)]))
     step.give(_multiply(step, scores, values).fields, 0)
+    pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+    for position, tensor in ((-2, query), (-1, value)):  # an axis that was only expanded costs as much as any
+        step.costs[position] = (pairs * tensor.shape[-1], step.costs[position][1])
 
 
 def cuts_whole_groups(groups: int, inputs: int, outputs: int) -> bool:
@@ -130,7 +163,19 @@ def cuts_whole_groups(groups: int, inputs: int, outputs: int) -> bool:
 @rule("convolution _convolution")
 def convolution(step: Step) -> None:
     source, weight, bias = step.args[:3]
-    groups, transposed, result, ledger = step.arg("groups"), step.arg("transposed"), step.outputs[0], step.ledger
+    _convolve(step, source, weight, bias, step.arg("groups"), step.arg("transposed"))
+
+
+@rule("torchvision::deform_conv2d")
+def deformable_convolution(step: Step) -> None:
+    source, weight, offsets, mask, bias = step.args[:5]
+    step.ledger.lock([*step.fields(offsets), *step.fields(mask)], "it says where a kernel samples")
+    step.ledger.balance(list(np.split(channel_vector(step, source, 1)[0], step.arg("offset_groups"))))
+    _convolve(step, source, weight, bias, step.arg("groups"), False)
+
+
+def _convolve(step: Step, source: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool) -> None:
+    result, ledger = step.outputs[0], step.ledger
     inputs, others = channel_vector(step, source, 1)
     batch = ledger.pin(others, range(2, source.ndim), SLIDES)
     # A weight has one axis for all the channels of one side, and one for a single group's channels of the other.

@@ -7,10 +7,17 @@ from torch import Tensor
 
 from workbench.surgery.channels.tracing.fields import Field, along, varying
 from workbench.surgery.channels.tracing.ledger import Role
-from workbench.surgery.channels.tracing.rules.pointwise import Operand, align, channel_vector, operand, per_channel
-from workbench.surgery.channels.tracing.step import Step, lock_everything, rule
+from workbench.surgery.channels.tracing.rules.pointwise import (
+    Operand,
+    align,
+    channel_vector,
+    operand,
+    per_channel,
+    pointwise,
+)
+from workbench.surgery.channels.tracing.step import Step, rule
 
-STATISTICS = "mean var std var_mean std_mean amax amin logsumexp linalg_vector_norm norm"
+STATISTICS = "mean var std var_mean std_mean max min amax amin logsumexp linalg_vector_norm norm"
 SOFTMAXES = "_softmax _safe_softmax _log_softmax"
 LAYER_NORMS = "native_layer_norm _fused_rms_norm"
 BATCH_NORMS = "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm"
@@ -42,8 +49,12 @@ def _give_reduced(step: Step, fields: list[Field], axes: list[int]) -> None:
 @rule(f"{STATISTICS} sum nansum")
 def reduce(step: Step) -> None:
     source = step.inputs[0]
+    if len(step.inputs) > 1:  # max(a, b)
+        pointwise(step)
+        return
     axes = step.axes(step.arg("dim"), source)
     inside, outside = separate(step, step.fields(source), axes)
+    step.positions_in = inside if step.name in ("max", "min") else []
     order = step.arg("ord" if step.name == "linalg_vector_norm" else "p")
     if step.name in MIXING and not (step.name.endswith("norm") and (order is None or order > 0)):
         _mix(step, inside, "a statistic over the channels")
@@ -52,12 +63,9 @@ def reduce(step: Step) -> None:
     _give_reduced(step, outside, axes)
 
 
-@rule("max min argmax argmin median any all prod")
+@rule("argmax argmin median any all prod")
 def pick(step: Step) -> None:
     source = step.inputs[0]
-    if len(step.inputs) > 1:
-        lock_everything(step)
-        return
     axes = step.axes(step.arg("dim"), source)
     _give_reduced(step, step.pin(source, axes, f"the code takes its {step.name}"), axes)
 
