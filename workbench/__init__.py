@@ -22,9 +22,11 @@ from workbench.editing.recipe import Recipe
 from workbench.editing.saved_model import restore
 from workbench.errors import WorkbenchError
 from workbench.surgery.channels import ChannelGroup, ChannelGroups, SlimReport, resize_to, save_shapes
+from workbench.surgery.pruning.methods import register_pruning_method
 from workbench.surgery.replacing.registry import register_replacement
 from workbench.surgery.report import Report
 from workbench.surgery.selection import Selection
+from workbench.surgery.shrinking.report import ShrinkReport
 
 __all__ = [
     "ChannelGroup",
@@ -38,6 +40,7 @@ __all__ = [
     "Report",
     "Resumed",
     "Selection",
+    "ShrinkReport",
     "SlimReport",
     "Workbench",
     "WorkbenchError",
@@ -47,6 +50,7 @@ __all__ = [
     "latest_checkpoint",
     "load_pretrained",
     "open_checkpoint",
+    "register_pruning_method",
     "register_replacement",
     "resize_to",
     "restore",

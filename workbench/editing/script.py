@@ -28,6 +28,9 @@ def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
         setup.append(f"wb = workbench.Workbench(model, inputs{', forward=forward' if example.forward else ''})")
     else:
         setup.append("wb = workbench.Workbench(model)")
+    if any(EDITS[step.edit].needs_calibration(step.request) for step in steps):
+        setup.append("wb.calibrate(batches)")
+        own.add("batches")
     if own:
         setup.insert(0, f"# Define these first: {', '.join(sorted(own))}")
     text = "\n".join([*setup, body]).rstrip()

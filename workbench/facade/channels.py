@@ -33,6 +33,7 @@ class ChannelMethods(Facade):
         indices: Any = None,
         multiple_of: int = 1,
         inexact: bool = False,
+        repair: bool | None = None,
         dry_run: bool = False,
     ) -> SlimReport:
         """Remove `amount` of the channels, MLP units and heads that the target makes, and check the result.
@@ -41,8 +42,11 @@ class ChannelMethods(Facade):
         groups together. `indices={group: units}` says exactly what to remove. `only="heads"` keeps to one kind of
         group. `multiple_of=8` rounds the widths that remain. `inexact=True` also cuts widths that cross a LayerNorm or
         the like, where removing is not the same as zeroing.
+
+        After `calibrate`, units are picked by their effect on the output, and the layers that were cut are refitted to
+        what they gave before. `repair=False` turns both off.
         """
-        edit = Slim(as_target(target), amount, scope, only, scores, indices, multiple_of, inexact)
+        edit = Slim(as_target(target), amount, scope, only, scores, indices, multiple_of, inexact, repair)
         report = self._editor.apply(edit, dry_run=dry_run)
         assert isinstance(report, SlimReport)
         return report

@@ -60,8 +60,9 @@ class EditMethods(Facade):
     ) -> Report:
         """Zero weights until the share `amount` of the target's weight matrices is zero. They stay zero in training.
 
-        `method` is "magnitude" or "random". `scope` is "layer" for that share of each tensor, or "global" for one
-        ranking of them all. `pattern` is "2:4" to keep 2 of every 4 inputs, or "4x4" for blocks.
+        `method` is "magnitude" or "random", or after `calibrate` "wanda", "sparsegpt", "best", "taylor" or "fisher".
+        `scope` is "layer" for that share of each tensor, or "global" for one ranking of them all. `pattern` is "2:4"
+        to keep 2 of every 4 inputs, or "4x4" for blocks.
         """
         return self._editor.apply(Prune(target, amount, method, scope, pattern, seed), dry_run=dry_run)
 

@@ -8,18 +8,22 @@ from workbench.surgery.input_channels import set_input_channels
 from workbench.surgery.layers import flatten, get_layer, parameters_without_head, select, set_layer, walk
 from workbench.surgery.pruning.edit import prune
 from workbench.surgery.pruning.mask_edits import adopt_masks, compare_masks, get_masks, release_masks
+from workbench.surgery.pruning.methods import PruningLayer, register_pruning_method
 from workbench.surgery.rates.depths import layer_depths
 from workbench.surgery.rates.edits import param_groups
 from workbench.surgery.rates.matchers import JOIN_PREVIOUS, group_modules, group_parameters
 from workbench.surgery.removing import remove
+from workbench.surgery.repair.norms import reestimate_norms
 from workbench.surgery.replacing.edit import replace
 from workbench.surgery.replacing.frozen_batch_norm import FrozenBatchNorm
 from workbench.surgery.replacing.head import replace_head
 from workbench.surgery.replacing.registry import register_replacement
+from workbench.surgery.shrinking.edit import shrink
 
 __all__ = [
     "JOIN_PREVIOUS",
     "FrozenBatchNorm",
+    "PruningLayer",
     "SlimMultiheadAttention",
     "adopt_masks",
     "channel_groups",
@@ -37,6 +41,8 @@ __all__ = [
     "param_groups",
     "parameters_without_head",
     "prune",
+    "reestimate_norms",
+    "register_pruning_method",
     "register_replacement",
     "release_masks",
     "remove",
@@ -46,6 +52,7 @@ __all__ = [
     "select",
     "set_input_channels",
     "set_layer",
+    "shrink",
     "slim",
     "sparsity",
     "unfreeze",

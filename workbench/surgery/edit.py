@@ -55,6 +55,11 @@ class Edit:
         Values, masks and frozen flags are loaded afterwards, so an edit of only those has nothing to do here.
         """
 
+    @classmethod
+    def needs_calibration(cls, request: Data) -> bool:
+        """If so, generated code calibrates first."""
+        return False
+
     def request(self) -> Data:
         """The fields as plain data. Functions and classes are named."""
         return {field.name: as_data(getattr(self, field.name)) for field in dataclasses.fields(self)}

@@ -1,13 +1,14 @@
 """The edit that removes channels, MLP units and heads."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from torch import nn
 
 from workbench import arguments
 from workbench.errors import WorkbenchError, quoted
+from workbench.measure.calibration.data import calibrated_subject, calibration_of, require_calibration
 from workbench.measure.example import observing
 from workbench.surgery.channels import choosing
 from workbench.surgery.channels.analysis import Analysis, Removal
@@ -18,9 +19,12 @@ from workbench.surgery.channels.listing import as_target
 from workbench.surgery.channels.planning import Chooser, by_group, groups_for, plan
 from workbench.surgery.channels.report import SlimReport, skipped_notes
 from workbench.surgery.channels.sandbox import Specimen
-from workbench.surgery.channels.scores import given_scores, magnitudes
-from workbench.surgery.edit import Callables, Data, Edit, as_data, perform_once
+from workbench.surgery.channels.scores import Scores, given_scores, magnitudes
+from workbench.surgery.edit import Callables, Data, Edit, as_data, perform
 from workbench.surgery.journal import Journal
+from workbench.surgery.repair.allocation import counts_by_damage
+from workbench.surgery.repair.repairer import Repairer
+from workbench.surgery.report import counted
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 from workbench.surgery.tree import Tree
@@ -41,6 +45,7 @@ class Slim(Edit):
     indices: Any = None
     multiple_of: int = 1
     inexact: bool = False
+    repair: bool | None = None
 
     def resolve(self, subject: Subject) -> Self:
         if (self.amount is None) == (self.indices is None):
@@ -57,8 +62,10 @@ class Slim(Edit):
         elif amount is not None:
             amount = _share(amount)
         only = [self.only] if not isinstance(self.only, list | tuple | None) else self.only
+        repair = calibration_of(subject) is not None if self.repair is None else arguments.flag("repair", self.repair)
         return dataclasses.replace(
             self,
+            repair=repair,
             target=subject.spec(as_target(self.target)),
             amount=amount,
             scope=scope,
@@ -70,18 +77,30 @@ class Slim(Edit):
         )
 
     def apply(self, subject: Subject, journal: Journal) -> SlimReport:
-        tree = subject.tree()
+        tree, notes = subject.tree(), list[str]()
+        calibration = require_calibration(subject, "repair=True") if self.repair else None
         with observing(subject.model):
             analysis = Analysis(Specimen.of(subject, tree, "Removing channels"))
-            targeted, choose, insists = self._request(analysis, tree)
+            targeted, given = self._request(analysis, tree)
             waiting = [group for group in targeted if not group.lock and group.inexact and not self.inexact]
             allowed = [group for group in targeted if not group.lock and (self.inexact or not group.inexact)]
-            outcome = plan(analysis, allowed, choose)
+            insists = self.indices is not None or isinstance(self.amount, Mapping)
+            repairer = Repairer(analysis, allowed, calibration, notes) if calibration and allowed else None
+            outcome = plan(analysis, allowed, self._chooser(analysis, allowed, given, repairer, notes))
         locked = {group: group.lock for group in targeted if group.lock} | outcome.failed
         if len(outcome.failed) == len(allowed) or (insists and (locked or waiting)):
             raise WorkbenchError(_refusal(locked, waiting))
 
+        teacher = repairer.teacher(outcome.proof.kept) if repairer and outcome.proof and not journal.dry_run else None
         report = make_cut(analysis, outcome, subject, journal)
+        if repairer and teacher:
+            cut = {name: weight for name, weight in repairer.weights.items() if name in report.kept}
+            refitted = report.result["refitted"] = repairer.refit(teacher, cut, journal)
+            report.changed = list(dict.fromkeys(report.changed + refitted))
+            report.summary += f" Then refitted {counted(len(refitted), 'tensor')} on the calibration data."
+        elif not self.repair and calibration_of(subject):
+            report.result["refitted"] = []
+        report.notes += dict.fromkeys(notes)
         untouched = [group for group in allowed if group not in outcome.removal and group not in locked]
         report.skipped = {
             **{group.name: reason for group, reason in locked.items()},
@@ -95,8 +114,8 @@ class Slim(Edit):
             report.summary = "Nothing changed: at this amount, no group has a whole unit to lose."
         return report
 
-    def _request(self, analysis: Analysis, tree: Tree) -> tuple[list[Group], Chooser, bool]:
-        """The groups to cut, how to choose their units, and whether the user named each one."""
+    def _request(self, analysis: Analysis, tree: Tree) -> tuple[list[Group], dict[str, dict[Group, Any]]]:
+        """The groups to cut, and the options that were given for each."""
         targeted = groups_for(analysis, tree, self.target)
         if not (targeted := [group for group in targeted if self.only is None or group.kind in self.only]):
             what = "no channels of its own" if self.only is None else f"no {quoted(self.only, last='or')}"
@@ -104,32 +123,53 @@ class Slim(Edit):
                 f"{repr(self.target) if self.target else 'The model'} makes {what} on the example inputs. "
                 "wb.channel_groups() lists what can be cut."
             )
-        if self.indices is not None:
-            given = by_group(analysis, tree, targeted, self.indices, "indices")
-            chosen = {g: choosing.given_indices(g, value) for g, value in given.items() if not g.lock}
-            return list(given), lambda groups: {group: chosen[group] for group in groups}, True
-
-        named = isinstance(self.amount, Mapping)
-        share = self.amount if isinstance(self.amount, float | int) else 0.0
-        amounts = by_group(analysis, tree, targeted, self.amount, "amount") if named else {}
-        if self.scores is None:
-            targeted = list(amounts) if named else targeted
-            scores = magnitudes(analysis, [group for group in targeted if not group.lock])
-        else:
-            given = by_group(analysis, tree, targeted, self.scores, "scores")
-            scores = {group: given_scores(group, values) for group, values in given.items()}
-            if unscored := [group.name for group in amounts if group not in scores]:
+        options = {"indices": self.indices, "amount": self.amount, "scores": self.scores}
+        given = {
+            name: by_group(analysis, tree, targeted, value, name)
+            for name, value in options.items()
+            if value is not None and (name != "amount" or isinstance(value, Mapping))
+        }
+        if "scores" in given:
+            given["scores"] = {group: given_scores(group, values) for group, values in given["scores"].items()}
+            if unscored := [group.name for group in given.get("amount", ()) if group not in given["scores"]]:
                 raise WorkbenchError(f"amount names {quoted(unscored)}, but scores does not. Give scores for each.")
-            targeted = list(amounts if named else scores)
+        return list(next(iter(given.values()), targeted)), given
+
+    def _chooser(
+        self,
+        analysis: Analysis,
+        allowed: list[Group],
+        given: dict[str, dict[Group, Any]],
+        repairer: Repairer | None,
+        notes: list[str],
+    ) -> Chooser:
+        if "indices" in given:
+            chosen = {g: choosing.given_indices(g, value) for g, value in given["indices"].items() if not g.lock}
+            return lambda groups: {group: chosen[group] for group in groups}
+        costs = repairer.unit_costs() if repairer and "scores" not in given else {}
+        scores: dict[Group, Scores] = given.get("scores") or magnitudes(analysis, allowed) | costs
+        if repairer and "scores" not in given and (unseen := [g.name for g in allowed if g not in costs]):
+            notes.append(f"Used magnitudes for {quoted(unseen)}: no plain layer reads them on the calibration data.")
+        share = self.amount if isinstance(self.amount, float | int) else 0.0
 
         def choose(groups: list[Group]) -> Removal:
-            if self.scope == "global":
+            wanted = {group: group.size * given.get("amount", {}).get(group, share) for group in groups}
+            if self.scope == "global" and costs:
+                wanted |= counts_by_damage({group: costs[group] for group in groups if group in costs}, share)
+            elif self.scope == "global":
                 wanted = choosing.shares_of_one_ranking({group: scores[group] for group in groups}, share)
-            else:
-                wanted = {group: group.size * (amounts[group] if named else share) for group in groups}
             return {group: choosing.lowest(group, scores[group], wanted[group], self.multiple_of) for group in groups}
 
-        return targeted, choose, named
+        return choose
+
+    @classmethod
+    def needs_calibration(cls, request: Data) -> bool:
+        return request.get("repair") is True
+
+    @classmethod
+    def code(cls, request: Data, result: Data) -> str:
+        went_without_saying = request.get("repair") is False and "refitted" not in result
+        return super().code({**request, "repair": None} if went_without_saying else request, result)
 
     @classmethod
     def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
@@ -164,10 +204,14 @@ def slim(
     indices: Any = None,
     multiple_of: int = 1,
     inexact: bool = False,
+    batches: Iterable[Any] | None = None,
     dry_run: bool = False,
 ) -> SlimReport:
-    """Remove channels, MLP units and heads in place, and check the result on `inputs`. See `Workbench.slim`."""
+    """Remove channels, MLP units and heads in place, and check the result on `inputs`. See `Workbench.slim`.
+
+    With calibration `batches`, units are picked by their effect on the output, and what remains is refitted.
+    """
     edit = Slim(target, amount, scope, only, scores, indices, multiple_of, inexact)
-    report = perform_once(edit, model, inputs, dry_run=dry_run)
+    report = perform(edit, calibrated_subject(model, inputs, batches), Journal(model), dry_run=dry_run)[1]
     assert isinstance(report, SlimReport)
     return report

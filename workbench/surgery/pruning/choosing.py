@@ -1,41 +1,16 @@
 """From scores to masks. Weights that are already zero or masked always go first."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from workbench import arguments
 from workbench.errors import WorkbenchError
+from workbench.surgery.pruning.methods import METHODS as METHODS
+from workbench.surgery.pruning.methods import Weight as Weight
 from workbench.surgery.pruning.patterns import Pattern
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.threshold import Magnitudes
-
-
-class Weight(NamedTuple):
-    name: str
-    values: Tensor  # zero wherever `mask` is marked
-    mask: BitMask | None
-    input_axis: int
-
-
-def _magnitude(weight: Weight, seed: int) -> Tensor:
-    return weight.values
-
-
-def _random(weight: Weight, seed: int) -> Tensor:
-    generator = torch.Generator().manual_seed(arguments.seed_for(seed, weight.name))
-    draws = 1 - torch.rand(weight.values.shape, generator=generator, dtype=torch.float32, device="cpu")
-    return (
-        draws.to(weight.values.device)
-        .masked_fill_(weight.values == 0, 0)
-        .masked_fill_(weight.values.isnan(), torch.nan)
-    )
-
-
-# A method gives each weight a score, and the smallest absolute scores are pruned. A zero weight must score zero.
-METHODS: dict[str, Callable[[Weight, int], Tensor]] = {"magnitude": _magnitude, "random": _random}
 
 
 def choose(

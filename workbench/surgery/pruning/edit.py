@@ -2,18 +2,23 @@
 
 import dataclasses
 import math
-from typing import Self
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from workbench import arguments
 from workbench.errors import WorkbenchError, quoted
+from workbench.measure.calibration.data import Loss, calibrated_subject, require_calibration
 from workbench.measure.sparsity import count_zeros
 from workbench.surgery import kinds
-from workbench.surgery.edit import Edit, perform_once
+from workbench.surgery.edit import Edit, perform
 from workbench.surgery.freezing import tie_notes
 from workbench.surgery.journal import Journal
-from workbench.surgery.pruning.choosing import METHODS, Weight, choose
+from workbench.surgery.pruning.calibrated import prune_in_order
+from workbench.surgery.pruning.choosing import Weight, choose
+from workbench.surgery.pruning.gradient_scores import gradient_scores
+from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights
 from workbench.surgery.pruning.patterns import Pattern
 from workbench.surgery.pruning.weights import weights_to_prune
 from workbench.surgery.report import Report, counted
@@ -62,14 +67,19 @@ class Prune(Edit):
         slots = _fitting([s for s in weights_to_prune(selection, notes) if s.tensor.numel()], pattern, notes)
         weights = [_weight(slot, journal.mask(slot.tensor)) for slot in slots]
 
-        masks: list[BitMask] = []
-        zeros: list[int] = []
         together = self.scope == "global" and not (pattern and pattern.kept)
-        for group in [weights] if together else [[weight] for weight in weights]:
-            scores = [METHODS[self.method](weight, self.seed or 0) for weight in group]
-            chosen, threshold = choose(group, scores, self.amount, pattern)
-            masks += chosen
-            zeros += [mask.count() for mask in chosen] if threshold else _zeros_after(group, chosen)
+        method, fitted = METHODS[self.method], {}
+        if isinstance(method, FromInputs):
+            calibration = require_calibration(subject, f"Pruning with method={self.method!r}")
+            fitted = prune_in_order(slots, method, self.amount, pattern, together, calibration, journal, notes)
+        rest = [weight for weight in weights if weight.name not in fitted]
+        scores, threshold = self._scores(subject, slots, rest, together, notes), None
+        chosen: dict[str, tuple[BitMask, int]] = {name: (mask, mask.count()) for name, mask in fitted.items()}
+        for group in [rest] if together and rest else [[weight] for weight in rest]:
+            found, threshold = choose(group, [next(scores) for _ in group], self.amount, pattern)
+            counts = [mask.count() for mask in found] if threshold else _zeros_after(group, found)
+            chosen |= {weight.name: (mask, count) for weight, mask, count in zip(group, found, counts, strict=True)}
+        masks, zeros = [chosen[slot.name][0] for slot in slots], [chosen[slot.name][1] for slot in slots]
 
         changed = {}
         for slot, weight, mask in zip(slots, weights, masks, strict=True):
@@ -86,6 +96,21 @@ class Prune(Edit):
         if not journal.dry_run:
             journal.zero([slot.tensor for slot in slots], masks)
         return report
+
+    def _scores(
+        self, subject: Subject, slots: list[Slot], weights: list[Weight], together: bool, notes: list[str]
+    ) -> Iterator[Tensor]:
+        method = METHODS[self.method]
+        if isinstance(method, FromGradients):
+            calibration = require_calibration(subject, f"Pruning with method={self.method!r}")
+            return gradient_scores(subject.model, slots, weights, method, calibration, notes, at_once=together)
+        if isinstance(method, FromWeights):
+            return (method.score(weight, self.seed or 0) for weight in weights)
+        return (weight.values for weight in weights)  # those that calibration did not reach
+
+    @classmethod
+    def needs_calibration(cls, request: dict[str, Any]) -> bool:
+        return isinstance(METHODS.get(request.get("method", "")), FromInputs | FromGradients)
 
     def _summary(self, slots: list[Slot], zeros: list[int], changed: int) -> str:
         size = sum(slot.tensor.numel() for slot in slots)
@@ -115,10 +140,16 @@ def prune(
     scope: str = "layer",
     pattern: str | tuple[int, int] | None = None,
     seed: int | None = None,
+    batches: Iterable[Any] | None = None,
+    loss: Loss | None = None,
     dry_run: bool = False,
 ) -> Report:
-    """Zero the share `amount` of the target's weights, and keep them zero in training. See `Workbench.prune`."""
-    return perform_once(Prune(target, amount, method, scope, pattern, seed), model, dry_run=dry_run)
+    """Zero the share `amount` of the target's weights, and keep them zero in training. See `Workbench.prune`.
+
+    A calibrated method needs `batches`, and "taylor" and "fisher" also `loss`, as `Workbench.calibrate` takes them.
+    """
+    subject, journal = calibrated_subject(model, None, batches, loss), Journal(model, reversible=False)
+    return perform(Prune(target, amount, method, scope, pattern, seed), subject, journal, dry_run=dry_run)[1]
 
 
 def _fitting(slots: list[Slot], pattern: Pattern | None, notes: list[str]) -> list[Slot]:

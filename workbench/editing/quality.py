@@ -1,0 +1,137 @@
+"""Follows the metric, or else the drift of the outputs, through a workbench's history."""
+
+import math
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from workbench.editing.editor import Editor
+from workbench.editing.history import Entry, TrainedSince
+from workbench.errors import WorkbenchError
+from workbench.measure.drift import Reference
+from workbench.measure.metric import DRIFT, Metric, fingerprint, metric_of, value_text
+from workbench.surgery.journal.interrupts import uninterrupted
+
+_REMEMBERED = 256  # values by fingerprint, which make undo and redo free
+
+
+class Reading(NamedTuple):
+    edit: str
+    value: float
+
+
+class Monitor:
+    """Once started, it takes a reading after each edit. Steps from before that are measured by going back to them."""
+
+    def __init__(self) -> None:
+        self.gauge: Metric | None = None
+        self.problem = ""
+        self._reference: Reference | None = None
+        self._start = math.nan
+        self._readings: weakref.WeakKeyDictionary[Entry, float] = weakref.WeakKeyDictionary()
+        self._known: dict[Hashable, tuple[float, str]] = {}
+        self._latest = (-1, math.nan)  # the editor's revision, and the value then
+        self._listening = False
+
+    def start(self, editor: Editor, metric: Metric | None) -> None:
+        """Follow this metric, or the drift. If it fails on the model as it is, all stays as it was."""
+        gauge = metric or Metric(self.reference(editor).drift, DRIFT, higher_is_better=False)
+        start = value = gauge(editor.subject.model)
+        if metric is not None and math.isnan(value):
+            raise WorkbenchError(f"The metric {metric.name!r} gives NaN on the model as it is.")
+        if editor.history.done and metric is not None:
+            with suppress(WorkbenchError), rewound(editor, 0):
+                start = gauge(editor.subject.model)
+        self.gauge, self._start, self.problem = gauge, start if metric else 0.0, ""
+        self._readings.clear()
+        self._known = {fingerprint(editor.subject): (value, "")}
+        if not self._listening:
+            self._listening = True
+            editor.listeners.insert(0, lambda what: self._changed(editor) if what == "model" else None)
+            editor.header_items["quality"] = lambda: self.headline(editor)
+
+    def reference(self, editor: Editor) -> Reference:
+        """The outputs of the model before its edits, or as it is now if training has made that unknowable."""
+        if self._reference is None:
+            with suppress(TrainedSince), rewound(editor, 0):
+                self._reference = Reference(editor.subject)
+        self._reference = self._reference or Reference(editor.subject)
+        return self._reference
+
+    def forget_reference(self) -> None:
+        self._reference = None
+
+    def _changed(self, editor: Editor) -> None:
+        value = self.now(editor)
+        if editor.history.done and not editor.in_transaction:
+            self._readings.setdefault(editor.history.done[-1], value)
+
+    def now(self, editor: Editor) -> float:
+        """NaN if the metric fails, with the reason in `problem`: the edit before it has succeeded all the same."""
+        value, self.problem = self._measure(editor)
+        self._latest = (editor.revision, value)
+        return value
+
+    def _measure(self, editor: Editor) -> tuple[float, str]:
+        assert self.gauge is not None
+        if (key := fingerprint(editor.subject)) not in self._known:
+            if len(self._known) >= _REMEMBERED:
+                del self._known[next(iter(self._known))]
+            try:
+                self._known[key] = (self.gauge(editor.subject.model), "")
+            except WorkbenchError as error:
+                self._known[key] = (math.nan, str(error))
+        return self._known[key]
+
+    def headline(self, editor: Editor) -> str:
+        assert self.gauge is not None
+        name, value = self.gauge.name, self._latest[1] if self._latest[0] == editor.revision else self.now(editor)
+        if self.problem:
+            return f"{name} fails"
+        text = f"{name} {value_text(name, value)}"
+        if metric_of(editor.subject) is None or math.isnan(change := value - self._start):
+            return text
+        return f"{text} ({value_text(name, float(f'{change:.2g}'), signed=True)})" if change else text
+
+    def readings(self, editor: Editor) -> list[Reading]:
+        """The start, each step of the history, and the present if the model has changed since the last step."""
+        found, present = [Reading("start", self._start)], self.now(editor)
+        for position, (entry, code) in enumerate(zip(editor.history.done, editor.history_lines()[0], strict=True), 1):
+            if entry not in self._readings:
+                self._readings[entry] = math.nan
+                with suppress(WorkbenchError), rewound(editor, position):
+                    self._readings[entry] = self._measure(editor)[0]
+            found.append(Reading(code, self._readings[entry]))
+        if present != found[-1].value and not math.isnan(present):
+            found.append(Reading("now", present))
+        return found
+
+
+def monitor_of(editor: Editor) -> Monitor:
+    return editor.subject.attachment(Monitor)
+
+
+@contextmanager
+def rewound(editor: Editor, steps: int) -> Iterator[None]:
+    """Inside, the model is as it was after this many steps. Nobody is told, since it all comes back."""
+    entries, undone = editor.history.done[steps:], []
+    if editor.in_transaction:
+        raise TrainedSince("The history cannot be rewound inside a transaction.")
+    gradients = [(parameter, parameter.grad) for parameter in editor.subject.model.parameters()]
+    with editor.lock:
+        try:
+            for entry in reversed(entries):
+                if entry.moved_since():
+                    raise TrainedSince("Training has moved the weights since.")
+                with uninterrupted():
+                    entry.swap()
+                    undone.append(entry)
+            yield
+        finally:
+            with uninterrupted():
+                for entry in reversed(undone):
+                    entry.swap()
+                for parameter, gradient in gradients:
+                    parameter.grad = gradient
+                editor.history.keep_to_budget()

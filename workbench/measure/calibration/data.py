@@ -1,0 +1,197 @@
+"""The calibration data of a model, read once and checked."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from workbench import arguments
+from workbench.errors import WorkbenchError, describe_error
+from workbench.measure.calibration.padding import Padding, find_padding
+from workbench.measure.example import Example, keeping_random_state, observing, output_tensors
+from workbench.surgery.report import counted
+from workbench.surgery.subject import Subject
+from workbench.surgery.tree import Tree
+
+MAX_SAMPLES = 2048
+STATISTICS_BUDGET = 2 << 30
+ACTIVATION_BUDGET = 8 << 30
+Loss = Callable[[Any, Any], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    number: int
+    example: Example
+    padding: Padding
+    whole: Any  # as it was given, labels and all, for the loss
+
+    @property
+    def samples(self) -> int:
+        return next((len(tensor) for tensor in output_tensors(self.example.inputs) if tensor.ndim), 1)
+
+    @property
+    def elements(self) -> int:
+        return max(1, sum(tensor.numel() for tensor in output_tensors(self.example.inputs)))
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """An error of the model in this block is reported as a fault of this batch."""
+        try:
+            yield
+        except WorkbenchError:
+            raise
+        except Exception as error:
+            raise WorkbenchError(
+                f"The model rejects calibration batch {self.number} ({describe_error(error)}). Each batch must have "
+                "the form of the example inputs, or pass unpack=fn to take it apart."
+            ) from error
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    batches: tuple[Batch, ...]
+    loss: Loss | None = None
+    statistics_budget: int = STATISTICS_BUDGET
+    activation_budget: int = ACTIVATION_BUDGET
+    across_ranks: bool = True
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.across_ranks and torch.distributed.is_available() and torch.distributed.is_initialized()
+
+    def averaged(self, value: float) -> float:
+        """A figure on which all ranks have to agree, since they decide by it."""
+        if not self.is_distributed:
+            return value
+        values: list[Any] = [None] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(values, value)
+        return float(sum(values)) / len(values)
+
+
+class _Kept:
+    calibration: Calibration | None = None
+
+
+def calibration_of(subject: Subject) -> Calibration | None:
+    return subject.attachment(_Kept).calibration
+
+
+def set_calibration(subject: Subject, calibration: Calibration | None) -> None:
+    subject.attachment(_Kept).calibration = calibration
+
+
+def require_calibration(subject: Subject, purpose: str) -> Calibration:
+    if (calibration := calibration_of(subject)) is None:
+        raise WorkbenchError(
+            f"{purpose} needs a few batches of data. Call wb.calibrate(batches) first, or pass batches= to a function "
+            "of workbench.surgery."
+        )
+    return calibration
+
+
+def read_batches(
+    subject: Subject,
+    batches: Iterable[Any],
+    notes: list[str],
+    *,
+    unpack: Callable[[Any], Any] | None = None,
+    mask: Callable[[Any], Tensor] | None = None,
+    max_samples: int = MAX_SAMPLES,
+) -> tuple[Batch, ...]:
+    """Copies of the batches, up to `max_samples`. The model is run on one batch of each form."""
+    max_samples = arguments.whole_number("max_samples", max_samples, low=1)
+    for name, function in (("unpack", unpack), ("mask", mask)):
+        if function is not None and not callable(function):
+            raise WorkbenchError(f"{name} must be a function of a batch, but it is {function!r}.")
+    tree, kept, samples = subject.tree(), [], 0
+    forms: set[str] = set()
+    for number, given in enumerate(_each(batches, subject)):
+        if samples >= max_samples:
+            notes.append(f"Stopped after {counted(samples, 'sample')}. Raise max_samples to use more.")
+            break
+        whole = _copied(given)
+        inputs = _copied(_called("unpack", unpack, given, number)) if unpack else _inputs_of(whole, subject.example)
+        real = _called("mask", mask, given, number) if mask else None
+        if mask and not (isinstance(real, Tensor) and real.ndim == 2):
+            raise WorkbenchError("mask must return a tensor of shape (batch, length) that is zero at padding.")
+        example = Example(inputs, subject.example.forward if subject.example else None)
+        batch = Batch(number, example, find_padding(tree, inputs, real), whole)
+        _check(batch, tree, forms)
+        kept.append(batch)
+        samples += batch.samples
+    if not kept:
+        raise WorkbenchError("There are no calibration batches. Give a list or a DataLoader with at least one.")
+    if all(batch.padding.masks and not batch.padding.masks[0].any() for batch in kept):
+        raise WorkbenchError("The calibration batches are all padding. A mask must be zero only at padding.")
+    return tuple(kept)
+
+
+def _each(batches: Iterable[Any], subject: Subject) -> Iterator[Any]:
+    if isinstance(batches, Tensor | Mapping | str | bytes) or not (
+        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    ):
+        how = "tensor.split(32)" if isinstance(batches, Tensor) else "[batch]"
+        raise WorkbenchError(
+            f"batches must be a list or a DataLoader, but it is a {type(batches).__name__}. For example, pass {how}."
+        )
+    try:
+        with keeping_random_state(subject.model):  # a DataLoader draws a seed
+            yield from batches
+    except Exception as error:
+        raise WorkbenchError(f"Reading the calibration batches failed ({describe_error(error)}).") from error
+
+
+def _called(name: str, function: Callable[[Any], Any], batch: Any, number: int) -> Any:
+    try:
+        return function(batch)
+    except Exception as error:
+        raise WorkbenchError(f"{name} fails on calibration batch {number} ({describe_error(error)}).") from error
+
+
+def _copied(value: Any) -> Any:
+    """A loader may write the next batch into the same memory."""
+    plain = dict(value) if isinstance(value, Mapping) else value
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), plain)
+
+
+def _inputs_of(batch: Any, example: Example | None) -> Any:
+    """A DataLoader turns tuples into lists, and puts labels after the inputs."""
+    like = example.inputs if example else None
+    if isinstance(batch, list | tuple) and not isinstance(like, list):
+        if isinstance(like, Tensor) and batch:
+            return batch[0]
+        return tuple(batch[: len(like)] if isinstance(like, tuple) else batch)
+    if isinstance(batch, dict) and isinstance(like, Mapping) and "labels" not in like:
+        return {name: value for name, value in batch.items() if name not in ("label", "labels")}
+    return batch
+
+
+def _check(batch: Batch, tree: Tree, forms: set[str]) -> None:
+    tensors = output_tensors(batch.example.inputs)
+    if tensors and not any(tensor.numel() for tensor in tensors):
+        raise WorkbenchError(f"Calibration batch {batch.number} is empty. Leave it out.")
+    if any(tensor.is_meta for tensor in (*tensors, *tree.parameters.values())):
+        raise WorkbenchError("Calibration runs the model on real values, and tensors on the meta device have none.")
+    if any(tensor.is_floating_point() and bool(tensor.isnan().any()) for tensor in tensors):
+        raise WorkbenchError(f"Calibration batch {batch.number} holds NaN. Leave it out, or fill the gaps.")
+    # Token ids vary in length from batch to batch, and running each length would be a pass over all the data.
+    form = pytree.tree_map_only(
+        Tensor, lambda t: (t.dtype, tuple(t.shape[1:]) if t.is_floating_point() else t.ndim), batch.example.inputs
+    )
+    if (key := repr(form) if tensors else type(form).__name__) not in forms:
+        forms.add(key)
+        with observing(tree.model), batch.blamed():
+            batch.example.call(tree.root.module)
+
+
+def calibrated_subject(model: Any, inputs: Any, batches: Iterable[Any] | None, loss: Loss | None = None) -> Subject:
+    """For the plain functions of `workbench.surgery`, which take their data with each call."""
+    subject = Subject(model, inputs)
+    if batches is not None:
+        set_calibration(subject, Calibration(read_batches(subject, batches, []), loss))
+    return subject

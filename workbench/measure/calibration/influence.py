@@ -1,0 +1,147 @@
+"""How much the model's output depends on each position and each channel of a layer's output.
+
+One backward pass of a random probe estimates the diagonal of the Fisher information at every layer. It needs no
+labels, and it trains nothing. The diagonal is kept as a product of a weight for each position and one for each channel.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.errors import WorkbenchError, describe_error
+from workbench.measure.calibration.data import Batch, Calibration
+from workbench.measure.calibration.outputs import Predictions, predictions
+from workbench.measure.calibration.products import Intercepting, Product
+from workbench.measure.calibration.sites import Site
+from workbench.measure.calibration.snapshot import Snapshot, quietly
+from workbench.measure.example import output_tensors
+from workbench.measure.progress import progress
+
+# One probe is noisy, so no position counts for less or more than this, relative to the mean.
+_LEAST, _MOST = 0.1, 30.0
+
+
+@dataclass
+class Influence:
+    """By the id of each weight. An error's damage is the sum of channel weight times its mean square."""
+
+    channels: dict[int, Tensor] = field(default_factory=dict)  # (groups, outputs)
+    positions: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)  # by weight, batch and use
+    blocks: dict[nn.Module, Tensor] = field(default_factory=dict)  # the damage of skipping each
+
+
+def measure_influence(
+    snapshot: Snapshot,
+    sites: Sequence[Site],
+    calibration: Calibration,
+    notes: list[str],
+    blocks: Collection[nn.Module] = (),
+) -> Influence:
+    probe = _Probe(snapshot, sites, blocks)
+    problem = ""
+    with quietly(snapshot.root, gradients=True), progress("Weighing layers", len(calibration.batches)) as step:
+        for batch in calibration.batches:
+            try:
+                probe.run(batch)
+            except (RuntimeError, WorkbenchError) as error:
+                problem = describe_error(error.__cause__ or error)
+                break
+            step()
+    found = probe.found
+    if calibration.is_distributed:
+        problems: list[Any] = [None] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(problems, problem)
+        problem = max(problems)
+        for tensor in (*found.channels.values(), *found.blocks.values(), *probe.counts.values()):
+            torch.distributed.all_reduce(tensor)
+    total = sum(float(tensor.sum()) for tensor in found.channels.values())
+    if problem or not 0 < total < torch.inf:
+        notes.append(
+            "Every layer's error was given the same weight, since a backward pass from the output failed "
+            f"({problem or 'the gradient is zero or not finite'})."
+        )
+        return Influence()
+    for (key, _, _), weights in found.positions.items():
+        mean = float(found.channels[key].sum()) / max(float(probe.counts[key]), 1)
+        weights.div_(mean or 1).clamp_(max=_MOST).add_(_LEAST)
+    return found
+
+
+class _Probe:
+    def __init__(self, snapshot: Snapshot, sites: Sequence[Site], blocks: Collection[nn.Module]) -> None:
+        self.found = Influence()
+        self.counts: dict[int, Tensor] = {}
+        self._snapshot = snapshot
+        for site in sites:
+            shape, device = (site.layout.groups, site.layout.outputs), site.weight.device
+            self.found.channels[id(site.weight)] = torch.zeros(shape, device=device)
+            self.counts[id(site.weight)] = torch.zeros((), device=device)
+        self.found.blocks = {block: torch.zeros((), device=next(block.parameters()).device) for block in blocks}
+        self._layouts = {id(site.weight): site.layout for site in sites}
+
+    def run(self, batch: Batch) -> None:
+        root = self._snapshot.root
+        self._batch, self._anchor = batch, torch.zeros((), requires_grad=True)
+        self._uses: dict[int, int] = defaultdict(int)
+        instance = self._snapshot.instance(dict.fromkeys(self.found.blocks, self._watch_block))
+        with instance.installed():
+            with batch.blamed(), Intercepting(self._snapshot.owners, self._layouts, self._watch_product):
+                made = predictions(root, batch.example.call(root), batch.padding)
+            generator = torch.Generator().manual_seed(batch.number)
+            made = [each for each in made if each.rows.requires_grad]
+            if not made:
+                raise RuntimeError("the output has no gradient")
+            probes = [_direction(each, generator) for each in made]
+            torch.autograd.grad([each.rows for each in made], self._anchor, probes, allow_unused=True)
+
+    def _watch_product(self, product: Product, compute: Callable[[], Tensor]) -> Tensor:
+        output, key = compute(), id(product.weight)
+        place, self._uses[key] = (key, self._batch.number, self._uses[key]), self._uses[key] + 1
+        if not torch.is_grad_enabled() or product.layout != self._layouts[key]:
+            return output
+        product.input = product.input.new_empty(0)  # the hook must not keep it alive
+
+        def note(gradient: Tensor) -> None:
+            squares = product.output_rows(gradient).float().square()
+            self.found.positions[place] = squares.sum(1)
+            self.found.channels[key][product.part] += squares.sum(0).view(-1, product.layout.outputs)
+            self.counts[key] += len(squares)
+
+        # The sum puts the output into a graph, though no weight needs a gradient.
+        output = output + self._anchor.to(output.dtype)
+        output.register_hook(note)
+        return output
+
+    def _watch_block(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        before = output_tensors((args, kwargs))[0].detach().clone()
+        result = forward(*args, **kwargs)
+        after = output_tensors(result)[0]
+        if after.requires_grad and after.shape == before.shape:
+            change = after.detach() - before
+
+            def note(gradient: Tensor) -> None:
+                self.found.blocks[block] += (gradient.float() * change).square().sum()
+
+            after.register_hook(note)
+        else:
+            self.found.blocks[block] += torch.inf
+        return result
+
+
+def _direction(made: Predictions, generator: torch.Generator) -> Tensor:
+    """Random signs. For class scores they are shaped to the covariance of the softmax, at one length for every row."""
+    rows = made.rows.detach().float()
+
+    def signs(*shape: int) -> Tensor:
+        return torch.randint(2, shape, generator=generator, dtype=torch.int8).to(rows.device).mul_(2).sub_(1)
+
+    if not made.are_scores:
+        return (signs(*rows.shape) / rows.std(correction=0).clamp_min(1e-12)).to(made.rows.dtype)
+    shares = rows.softmax(1).add_(1e-4 / rows.shape[1])  # or a sure prediction would round to no direction at all
+    noise = shares.sqrt().mul_(signs(*rows.shape))
+    noise.addcmul_(shares, noise.sum(1, keepdim=True) / shares.sum(1, keepdim=True), value=-1)
+    return noise.div_(noise.norm(dim=1, keepdim=True).clamp_min(1e-12)).to(made.rows.dtype)

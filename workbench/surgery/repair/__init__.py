@@ -1,0 +1,1 @@
+"""Keeping a model good without training: choosing units by their effect, refitting, and fresh norm statistics."""

@@ -1,0 +1,124 @@
+"""Finds what each unit of a group is worth, and refits the layers around a cut."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from workbench.measure.calibration.data import Calibration
+from workbench.measure.calibration.influence import Influence, measure_influence
+from workbench.measure.calibration.moments import Moments
+from workbench.measure.calibration.sites import Route, Site, find_sites
+from workbench.measure.calibration.snapshot import Snapshot
+from workbench.measure.calibration.sweep import Sweep, Teacher
+from workbench.surgery.channels.analysis import Analysis, Kept
+from workbench.surgery.channels.grouping import Group
+from workbench.surgery.channels.scores import Scores
+from workbench.surgery.channels.tracing.ledger import Axis
+from workbench.surgery.fitting.regression import Regression, finite
+from workbench.surgery.fitting.units import Surgeon
+from workbench.surgery.journal import Journal
+from workbench.surgery.tree import Tree
+
+
+class Repairer:
+    """Make it, and take a `teacher`, before the model is cut."""
+
+    def __init__(
+        self,
+        analysis: Analysis,
+        groups: Iterable[Group],
+        calibration: Calibration,
+        notes: list[str],
+        blocks: Collection[nn.Module] = (),
+    ) -> None:
+        self.analysis, self.groups, self.calibration = analysis, list(groups), calibration
+        self._notes, self._blocks = notes, blocks
+        tensors = analysis.specimen.tensors
+        names = dict.fromkeys(axis.tensor for group in self.groups for axis in group.members)
+        self.weights = {name: tensors[name] for name in names if tensors[name].ndim > 1}
+        self.snapshot = Snapshot(analysis.specimen.model)
+        self.route = find_sites(self.snapshot, self.weights, calibration)
+        self.readers = self._find_readers()
+
+    @functools.cached_property
+    def influence(self) -> Influence:
+        return measure_influence(self.snapshot, self.route.sites, self.calibration, self._notes, self._blocks)
+
+    def _find_readers(self) -> dict[Site, list[tuple[Group, Axis]]]:
+        sites = {site.name: site for site in self.route.sites}
+        found = defaultdict(list)
+        for group in self.groups:
+            for axis in group.readers:
+                site = sites.get(axis.tensor)
+                if site and axis.dim == site.layout.input_axis and axis.stop - axis.start == site.layout.channels:
+                    found[site].append((group, axis))
+        return dict(found)
+
+    def sweep(self, sites: Collection[Site]) -> Sweep:
+        route = Route([site for site in self.route.sites if site in sites], self.route.order)
+        return Sweep(self.snapshot, route, self.calibration, self._notes, influence=self.influence)
+
+    def unit_costs(self) -> dict[Group, Scores]:
+        """The damage to the output of removing each unit, in one currency for all groups.
+
+        A group is left out if some of its units are read by no layer that the calibration data reaches.
+        """
+        costs = {group: np.zeros(group.size) for group in self.groups}
+        covered = {group: np.zeros(group.size, bool) for group in self.groups}
+        sweep = self.sweep(self.readers)
+        with sweep.sites("Scoring units") as sites:
+            for site in sites:
+                for group, positions, own in self._costs_at(site, sweep.moments(site)):
+                    costs[group][positions] += own
+                    covered[group][positions] = True
+        return {group: own for group, own in costs.items() if covered[group].all()}
+
+    def _costs_at(self, site: Site, moments: Moments) -> list[tuple[Group, np.ndarray, Scores]]:
+        regression = Regression(site, moments)
+        weights_goi, rows_go = regression.present_goi, self.influence.channels.get(id(site.weight))
+        if rows_go is None:
+            weights_goi = weights_goi / weights_goi.norm().clamp_min(1e-20)
+        else:
+            weights_goi = weights_goi * rows_go.sqrt()[:, :, None]
+        surgeon, found = Surgeon(weights_goi, regression.hessian_gii), []
+        for group, axis in self.readers[site]:
+            owners = self.column_owners(site, group, axis)
+            spans = np.bincount(owners[owners >= 0], minlength=group.size)
+            for span in np.unique(spans[spans > 0]):
+                columns = np.flatnonzero((owners >= 0) & (spans[owners] == span))
+                by_unit = columns[np.argsort(owners[columns], kind="stable")].reshape(-1, span)
+                found.append((group, np.flatnonzero(spans == span), surgeon.costs(torch.from_numpy(by_unit))))
+        return found
+
+    def column_owners(self, site: Site, group: Group, axis: Axis) -> np.ndarray:
+        """For each column of the site's matrices, the position in the group of the unit that it reads, or -1."""
+        positions = np.full(self.analysis.units.count, -1)
+        positions[group.units] = np.arange(group.size)
+        return np.tile(positions[self.analysis.units_along(axis)], site.layout.inputs // site.layout.channels)
+
+    def teacher(self, kept: Kept) -> Teacher:
+        tensors = self.analysis.specimen.tensors
+        self.influence  # noqa: B018  # it is that of the uncut model
+        by_id = {id(tensors[name]): {d: torch.from_numpy(i) for d, i in axes.items()} for name, axes in kept.items()}
+        return Teacher(Snapshot(self.analysis.specimen.model), by_id)
+
+    def refit(self, teacher: Teacher, weights: Mapping[str, Tensor], journal: Journal) -> list[str]:
+        """Fit each of these weights that is still there to the teacher's activations. Returns the tensors' names."""
+        tree, student = Tree(journal.model), Snapshot(journal.model)
+        present = {tree.first_name(tensor): tensor for tensor in weights.values() if id(tensor) in tree.aliases}
+        route = find_sites(student, present, self.calibration)
+        route.sites = [site for site in route.sites if not site.is_foreign]
+        sweep, written = Sweep(student, route, self.calibration, self._notes, teacher, self.influence), []
+        with sweep.sites("Repairing") as sites:
+            for site in sites:
+                regression, mask = Regression(site, sweep.moments(site)), journal.mask(site.weight)
+                zeros_goi = None if mask is None else site.layout.matrices(mask.dense(site.weight.device))
+                for tensor, values in regression.tensors(regression.solve(zeros_goi)):
+                    sweep.write(site, tensor, finite(site, tensor, values), journal)
+                    written.append(tree.first_name(tensor))
+                del regression
+        return written

@@ -1,0 +1,1 @@
+"""Shrinking a model to a budget of multiply-adds, parameters or time."""

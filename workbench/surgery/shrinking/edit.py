@@ -1,0 +1,237 @@
+"""The edit that shrinks a model to a budget."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+from torch import nn
+
+from workbench import arguments
+from workbench.errors import WorkbenchError, quoted
+from workbench.measure.calibration.data import calibrated_subject
+from workbench.measure.metric import Metric, fingerprint, set_metric, value_text
+from workbench.surgery.channels.cut import damaged, repeat_cut
+from workbench.surgery.channels.listing import as_target
+from workbench.surgery.edit import Callables, Data, Edit, perform
+from workbench.surgery.journal import Journal
+from workbench.surgery.removing.edit import Remove
+from workbench.surgery.report import counted
+from workbench.surgery.shrinking.report import Curve, KeptCurve, Point, ShrinkReport
+from workbench.surgery.shrinking.workshop import Built, Design, Workshop
+from workbench.surgery.subject import Subject
+from workbench.surgery.targets import Target
+
+POINTS = 2
+_NOUNS = {"keep_flops": "multiply-adds", "keep_params": "parameters", "keep_latency": "time"}
+_LATENCY_HALVINGS = 6
+_LATENCY_MARGIN = 0.97  # timing is noisy, and the final measurement should still be within the budget
+_DROP_HALVINGS = 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shrink(Edit):
+    kind = "shrink"
+    changes_structure = True
+    needs_inputs = True
+    target: Target | None = None
+    keep_flops: float | None = None
+    keep_params: float | None = None
+    keep_latency: float | None = None
+    max_drop: float | None = None
+    multiple_of: int | None = None
+    blocks: bool = True
+    inexact: bool = False
+    points: int = POINTS
+
+    def resolve(self, subject: Subject) -> Self:
+        if isinstance(self.target, float):
+            raise WorkbenchError(f"Say what to keep {self.target:g} of, as in keep_flops={self.target:g}.")
+        budgets = {name: arguments.share(name, value) for name in _NOUNS if (value := getattr(self, name)) is not None}
+        if len(budgets) > 1 or not (budgets or self.max_drop is not None):
+            raise WorkbenchError(
+                "Give one budget: keep_flops, keep_params or keep_latency, such as keep_flops=0.5 for half. "
+                "Or give only max_drop, to shrink as far as that allows."
+            )
+        return dataclasses.replace(
+            self,
+            target=subject.spec(as_target(self.target)),
+            **budgets,
+            max_drop=None if self.max_drop is None else arguments.number("max_drop", self.max_drop),
+            multiple_of=None
+            if self.multiple_of is None
+            else arguments.whole_number("multiple_of", self.multiple_of, 1),
+            blocks=arguments.flag("blocks", self.blocks),
+            inexact=arguments.flag("inexact", self.inexact),
+            points=arguments.whole_number("points", self.points),
+        )
+
+    @classmethod
+    def needs_calibration(cls, request: Data) -> bool:
+        return True
+
+    def apply(self, subject: Subject, journal: Journal) -> ShrinkReport:
+        by_parameters = self.keep_params is not None
+        options = {"multiple_of": self.multiple_of, "blocks": self.blocks, "inexact": self.inexact}
+        shop = Workshop(subject, journal, self.target, by_parameters=by_parameters, **options)  # type: ignore[arg-type]
+        curve = Curve(shop.gauge.name, "params" if by_parameters else "flops", fingerprint(subject))
+        search = _Search(shop, journal, curve, self.max_drop)
+        design = self._design(shop, search)
+        subject.attachment(KeptCurve).curve = curve
+        for share in _other_shares(design.share, self.points) if self._budget else ():
+            search.explore(shop.design(share))
+        with journal.atomic():
+            built = search.note(design, shop.build(design))
+            if search.is_acceptable(built.point):
+                curve.chosen = built.point
+                return self._report(shop, built, curve)
+            journal.roll_back(search.start)
+        best = search.furthest(design.share)
+        drop = (
+            f"the {curve.metric} goes from {_change(curve, built.point)}, which is more than max_drop={self.max_drop:g}"
+        )
+        raise WorkbenchError(f"Nothing was changed. At {self._goal}, {drop}. {search.advice(best)}")
+
+    @property
+    def _budget(self) -> tuple[str, float] | None:
+        return next(((name, getattr(self, name)) for name in _NOUNS if getattr(self, name) is not None), None)
+
+    @property
+    def _goal(self) -> str:
+        return f"{self._budget[1]:.0%} of the {_NOUNS[self._budget[0]]}" if self._budget else "that size"
+
+    def _design(self, shop: Workshop, search: "_Search") -> Design:
+        if self._budget is None:
+            if (best := search.furthest(shop.design(0).share, halvings=_DROP_HALVINGS + 1)) is None:
+                raise WorkbenchError(f"Nothing was changed. {search.advice(None)}")
+            return best
+        name, share = self._budget
+        design = shop.design(0 if name == "keep_latency" and share < 1 else share)
+        reached = shop.latency_of(design) if name == "keep_latency" and share < 1 else design.share
+        if reached > share:
+            hint = " Time is measured on the example inputs, so give some of a real size." * (name == "keep_latency")
+            raise WorkbenchError(
+                f"Nothing was changed: {self._goal} is out of reach. With every group at its narrowest, the model "
+                f"keeps {math.ceil(reached * 1000) / 10:g}%.{hint} {' '.join(dict.fromkeys(shop.notes))}".rstrip()
+            )
+        low, high = design.share, 1.0
+        for _ in range(_LATENCY_HALVINGS if name == "keep_latency" and share < 1 else 0):
+            candidate = shop.design(middle := (low + high) / 2)
+            if shop.latency_of(candidate) <= share * _LATENCY_MARGIN:
+                design, low = candidate, middle
+            else:
+                high = middle
+        return design
+
+    def _report(self, shop: Workshop, built: Built, curve: Curve) -> ShrinkReport:
+        point, slimmed, removed, refitted = built
+        blocks = removed.changed if removed else []
+        cuts = [f"narrowed {counted(len(slimmed.sizes), 'group')}"] * bool(slimmed.sizes)
+        cuts += [f"removed {quoted(blocks)}"] * bool(blocks)
+        summary = (
+            f"Kept {point.flops:.0%} of the multiply-adds and {point.params:.0%} of the parameters: "
+            f"{', '.join(cuts)} and refitted {counted(len(refitted), 'tensor')}. "
+            f"Measured speed: {1 / point.latency:.2f}×. The {curve.metric} went from {_change(curve, point)}."
+        )
+        notes = [*slimmed.notes, *(removed.notes if removed else []), *shop.notes]
+        if self.keep_latency is not None and point.latency > self.keep_latency and cuts:
+            notes.append("It met the budget when it was chosen, but not when it was timed again: timing here is noisy.")
+        result = {"slim": slimmed.result, "remove": removed.result if removed else None, "refitted": refitted}
+        return ShrinkReport(
+            summary if cuts else "Nothing changed: the model is within that budget as it is.",
+            list(dict.fromkeys([*slimmed.changed, *blocks, *refitted])),
+            list(dict.fromkeys(notes)),
+            result,
+            flops=point.flops,
+            params=point.params,
+            latency=point.latency,
+            metric=(shop.baseline, point.value),
+            sizes=slimmed.sizes,
+            blocks=blocks,
+            _curve=curve,
+        )
+
+    @classmethod
+    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+        repeat_cut(result.get("slim"), subject.tree(), journal)
+        if (removed := result.get("remove")) is not None:
+            if not isinstance(removed, Mapping):
+                damaged("'remove' must be a mapping")
+            Remove.replay({}, dict(removed), subject, journal, callables)
+
+
+class _Search:
+    """Builds models on trial, and keeps the curve of them."""
+
+    def __init__(self, shop: Workshop, journal: Journal, curve: Curve, max_drop: float | None) -> None:
+        self._shop, self._journal, self._curve, self._max_drop = shop, journal, curve, max_drop
+        self._sign = 1 if max_drop is None or shop.higher_is_better() else -1
+        self._tried: dict[float, tuple[Design, Point]] = {}
+        self.start = len(journal.changes)
+
+    def is_acceptable(self, point: Point) -> bool:
+        return self._max_drop is None or self._sign * (self._shop.baseline - point.value) <= self._max_drop + 1e-12
+
+    def note(self, design: Design, built: Built) -> Built:
+        self._tried[design.share] = (design, built.point)
+        points = [point for _, (_, point) in sorted(self._tried.items(), reverse=True)]
+        whole = Point(1.0, 1.0, 1.0, built.point.seconds / built.point.latency, self._shop.baseline)
+        self._curve.points = points if 1 in self._tried else [whole, *points]
+        return built
+
+    def explore(self, design: Design) -> Point:
+        if design.share not in self._tried:
+            with self._journal.trial():
+                self.note(design, self._shop.build(design))
+        return self._tried[design.share][1]
+
+    def furthest(self, floor: float, halvings: int = _DROP_HALVINGS - 1) -> Design | None:
+        """The smallest acceptable design above a share that is taken to fail."""
+        good = [design for design, point in self._tried.values() if self.is_acceptable(point) and design.share > floor]
+        best = min(good, key=lambda design: design.share, default=None)
+        high = best.share if best else 1.0
+        low = max([floor, *(share for share in self._tried if share < high)])
+        for _ in range(halvings):
+            design = self._shop.design(middle := (low + high) / 2)
+            if self.is_acceptable(self.explore(design)):
+                best, high = design, design.share
+            else:
+                low = middle
+        return best
+
+    def advice(self, best: Design | None) -> str:
+        if best is None:
+            return f"No cut that was tried, down from {max(self._tried):.0%}, stays within max_drop={self._max_drop:g}."
+        share, change = math.ceil(best.share * 1000) / 1000, _change(self._curve, self._tried[best.share][1])
+        return f"Within that drop it can get to keep_{self._curve.budget}={share:g}, where it goes from {change}."
+
+
+def _change(curve: Curve, point: Point) -> str:
+    return f"{value_text(curve.metric, curve.points[0].value)} to {value_text(curve.metric, point.value)}"
+
+
+def _other_shares(share: float, count: int) -> list[float]:
+    """Even steps from the whole model to the budget, and a third of them beyond it."""
+    beyond = (count + 1) // 3
+    milder = np.linspace(1, share, count - beyond + 2)[1:-1].tolist()
+    return [] if share >= 1 else [*milder, *(share * 0.7**step for step in range(1, beyond + 1))]
+
+
+def shrink(
+    model: nn.Module,
+    inputs: Any,
+    batches: Iterable[Any],
+    target: Target | None = None,
+    *,
+    metric: Callable[[Any], Any] | None = None,
+    dry_run: bool = False,
+    **options: Any,
+) -> ShrinkReport:
+    """Shrink a model in place, calibrated on `batches`. The options are those of `Workbench.shrink`."""
+    subject = calibrated_subject(model, inputs, batches)
+    set_metric(subject, None if metric is None else Metric(metric, "metric"))
+    edit = dataclasses.replace(Shrink.from_step(options, {}, {}), target=target)
+    report = perform(edit, subject, Journal(model), dry_run=dry_run)[1]
+    assert isinstance(report, ShrinkReport)
+    return report

@@ -1,0 +1,19 @@
+"""What the figures and the panels of quality share."""
+
+import math
+
+from workbench.measure.sensitivity.scan import Scan
+
+
+def strengths(scan: Scan) -> list[list[float]]:
+    """From 0 to 1, how far each cell is from the baseline. A root keeps one ruinous cell from whitening the rest."""
+    gaps = [
+        [abs(scan.values.get((row, amount), math.nan) - scan.baseline) for amount in scan.amounts] for row in scan.rows
+    ]
+    widest = max((gap for row in gaps for gap in row if math.isfinite(gap)), default=0) or 1
+    return [[gap if math.isnan(gap) else min(gap / widest, 1) ** 0.5 for gap in row] for row in gaps]
+
+
+def step_name(code: str) -> str:
+    """'wb.prune(amount=0.5)' as 'prune'."""
+    return code.removeprefix("with ").removeprefix("wb.").partition("(")[0]
