@@ -21,6 +21,7 @@ from workbench.checkpoints import (
 from workbench.editing.recipe import Recipe
 from workbench.editing.saved_model import restore
 from workbench.errors import WorkbenchError
+from workbench.exporting import ExportReport, export
 from workbench.surgery.channels import ChannelGroup, ChannelGroups, SlimReport, resize_to, save_shapes
 from workbench.surgery.pruning.methods import register_pruning_method
 from workbench.surgery.replacing.registry import register_replacement
@@ -34,6 +35,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointFolder",
     "Diff",
+    "ExportReport",
     "LoadReport",
     "Placeholder",
     "Recipe",
@@ -47,6 +49,7 @@ __all__ = [
     "build_model",
     "convert_checkpoint",
     "diff",
+    "export",
     "latest_checkpoint",
     "load_pretrained",
     "open_checkpoint",

@@ -13,6 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.facade.calibration import CalibrationMethods
 from workbench.facade.channels import ChannelMethods
 from workbench.facade.edits import EditMethods
+from workbench.facade.exporting import ExportMethods
 from workbench.facade.history import HistoryMethods
 from workbench.facade.loading import LoadingMethods
 from workbench.facade.looking import LookingMethods
@@ -28,7 +29,14 @@ Forward = Callable[[Any, Any], Any]
 
 
 class Workbench(
-    EditMethods, ChannelMethods, CalibrationMethods, RebuildingMethods, LoadingMethods, HistoryMethods, LookingMethods
+    EditMethods,
+    ChannelMethods,
+    CalibrationMethods,
+    RebuildingMethods,
+    LoadingMethods,
+    HistoryMethods,
+    ExportMethods,
+    LookingMethods,
 ):
     """Edits a model in place, with undo. As the last line of a cell it shows the whole workbench.
 

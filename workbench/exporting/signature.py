@@ -1,0 +1,102 @@
+"""A model and its example as an exporter wants them: arguments and keywords in, tensors in plain containers out."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from workbench.errors import WorkbenchError
+from workbench.measure.example import Example, device_of
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @staticmethod
+    def of(example: Example, model: nn.Module) -> "Call":
+        inputs = dict(example.inputs) if isinstance(example.inputs, Mapping) else example.inputs
+        if example.forward is not None:
+            call = Call((inputs,), {})
+        else:
+            call = Call((), inputs) if isinstance(inputs, dict) else Call(_as_tuple(inputs), {})
+        return call.mapped(lambda tensor: tensor.detach().to(device_of(model)))
+
+    def mapped(self, change: Callable[[Tensor], Any]) -> "Call":
+        return Call(*pytree.tree_map_only(Tensor, change, (self.args, self.kwargs)))
+
+    def copy(self) -> "Call":
+        """A layer may work in place. And one tensor given twice would be exported as one input."""
+        return self.mapped(Tensor.clone)
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+
+    def run(self, module: Callable[..., Any]) -> Any:
+        args, kwargs = self.copy()
+        return module(*args, **kwargs)
+
+    def batch_size(self) -> int:
+        sizes = [len(tensor) for tensor in self.tensors() if tensor.ndim]
+        if not sizes or not sizes[0]:
+            raise WorkbenchError("dynamic_batch=True needs an example input whose first axis is the batch.")
+        return sizes[0]
+
+    def is_batched(self, tensor: Tensor) -> bool:
+        return tensor.ndim > 0 and len(tensor) == self.batch_size()
+
+    def with_batch(self, size: int) -> "Call":
+        """The same examples, repeated or cut to that many."""
+        picks = torch.arange(size) % self.batch_size()
+        return self.mapped(lambda tensor: tensor[picks.to(tensor.device)] if self.is_batched(tensor) else tensor)
+
+
+def _as_tuple(inputs: Any) -> tuple[Any, ...]:
+    return inputs if isinstance(inputs, tuple) else (inputs,)
+
+
+def plain(value: Any, dropped: list[str], name: str = "output") -> Any:
+    """The tensors of an output in dicts, lists and tuples, which load without the model's library."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        entries = {key: plain(item, dropped, str(key)) for key, item in value.items()}
+        return {key: item for key, item in entries.items() if item is not None}
+    if isinstance(value, list | tuple):
+        items = [plain(item, dropped, f"{name}[{index}]") for index, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    if value is None or isinstance(value, Tensor | int | float):
+        return value
+    dropped.append(name)
+    return None
+
+
+def is_plain(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, Tensor | int | float)
+
+
+class Adapter(nn.Module):
+    """Calls the model as its example says, and makes its output plain."""
+
+    def __init__(self, model: nn.Module, forward: Callable[[Any, Any], Any] | None) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+        self._call = forward
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return plain(self.model(*args, **kwargs) if self._call is None else self._call(self.model, *args), [])
+
+
+def named_tensors(output: Any) -> dict[str, Tensor]:
+    """The tensors of a plain output, named by their keys and positions."""
+    named = {}
+    for route, leaf in pytree.tree_flatten_with_path(output)[0]:
+        if isinstance(leaf, Tensor):
+            parts = [str(getattr(step, "key", getattr(step, "idx", ""))) for step in route]
+            named["_".join(parts if isinstance(output, dict) else ["output", *parts])] = leaf
+    return named
