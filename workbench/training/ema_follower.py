@@ -11,6 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workbench.errors import WorkbenchError, quoted
 from workbench.surgery import masks
 from workbench.surgery.journal.changes import Change, Resize, SetAttribute, TensorChange, Zero
+from workbench.surgery.rebuilding.growing import Grow, overlaid
+from workbench.surgery.rebuilding.hooks import SetHook
 from workbench.surgery.subject import Subject
 from workbench.surgery.tree import Tree
 from workbench.tensors.bitmask import zero_marked
@@ -32,10 +34,15 @@ class EmaFollower:
     def follow(self, subject: Subject, changes: Sequence[Change]) -> None:
         tree = subject.tree()
         copied = self._mirror_layers(tree)
+        for change in changes:
+            if isinstance(change, SetAttribute) and change.name != "forward":  # the copy has no backward pass to save
+                self._mirror_attribute(change, tree)
         twins = Tree(self._root)
         for change in changes:
-            if isinstance(change, SetAttribute):
-                self._mirror_attribute(change, tree)
+            if isinstance(change, SetHook) and change.module in self._twins:
+                table = getattr(self._twins[change.module], change.table)
+                table.pop(change.key, None)
+                table.update({key: hook for key, hook in change.mapping.items() if key == change.key})
             elif isinstance(change, TensorChange) and id(change.tensor) in tree.aliases:
                 twin = twins.tensors.get(tree.first_name(change.tensor))
                 if twin is not None and id(twin.module) not in copied:
@@ -99,7 +106,17 @@ class EmaFollower:
             if not hasattr(change.owner, change.name):
                 vars(owner).pop(change.name, None)
             elif not isinstance(value := getattr(change.owner, change.name), nn.Module):
-                setattr(owner, change.name, copy.deepcopy(value))
+                setattr(owner, change.name, self._twin_of(value, change, tree))
+
+    def _twin_of(self, value: Any, change: SetAttribute, tree: Tree) -> Any:
+        """A copy, except for a tensor that is tied again, which gets the twin that it has under its other name."""
+        for slot in tree.aliases.get(id(value), ()):
+            if (slot.module, slot.key) != (change.owner, change.name):
+                return getattr(self._twins[slot.module], slot.key)
+        twin, like = copy.deepcopy(value), next(self._root.parameters(), None)
+        if isinstance(twin, nn.Parameter) and like is not None:
+            return nn.Parameter(twin.detach().to(like.device), like.requires_grad)
+        return twin
 
     def _mirror_values(self, change: TensorChange, twin: Tensor) -> None:
         carried = change.carry(id(self), twin.detach())
@@ -107,6 +124,8 @@ class EmaFollower:
             if change.applied:
                 return  # the masks are applied to the copy afterwards
             carried = torch.where(change.where.dense(twin.device), change.tensor.detach().to(twin), twin.detach())
+        if carried is not None and isinstance(change, Grow) and change.applied:
+            carried = overlaid(change.tensor.detach().to(twin, copy=True), twin.detach())
         values = (change.tensor.detach().to(twin, copy=True) if carried is None else carried).to(twin.device)
         if isinstance(change, Resize):
             twin.data = values

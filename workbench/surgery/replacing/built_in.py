@@ -9,6 +9,7 @@ from torch import nn
 from workbench import arguments
 from workbench.errors import WorkbenchError, quoted
 from workbench.surgery import kinds, masks
+from workbench.surgery.rebuilding import held_rows
 from workbench.surgery.replacing.frozen_batch_norm import FrozenBatchNorm
 from workbench.surgery.replacing.registry import register_replacement
 
@@ -104,10 +105,11 @@ def _reset(path: str, module: nn.Module) -> list[str]:
 
 
 def _clean_copy(old: nn.Module) -> nn.Module:
-    """A copy without masks, which shares the original's config objects as its siblings do."""
+    """A copy without masks or frozen rows, which shares the original's config objects as its siblings do."""
     configs = {id(vars(each)["config"]): vars(each)["config"] for each in old.modules() if "config" in vars(each)}
     new = copy.deepcopy(old, configs)
     for each in new.modules():
-        if (holder := vars(each).pop(masks.ATTRIBUTE, None)) is not None:
-            holder.retire(True)
+        for attribute in (masks.ATTRIBUTE, held_rows.ATTRIBUTE):
+            if (holder := vars(each).pop(attribute, None)) is not None:
+                holder.retire(True)
     return new

@@ -1,0 +1,36 @@
+"""The editor of a model that was assembled from another. Its recipe and its code start from the original."""
+
+from workbench.editing.baseline import Baseline
+from workbench.editing.editor import Editor
+from workbench.editing.recipe import Recipe, Step
+from workbench.editing.script import script
+from workbench.surgery.edit import Callables
+from workbench.surgery.rebuilding.assembling import Assemble, Assembly
+from workbench.surgery.report import Report, counted
+from workbench.surgery.subject import Subject
+
+
+class AssembledEditor(Editor):
+    def __init__(self, subject: Subject, parent: Editor, edit: Assemble, assembly: Assembly) -> None:
+        super().__init__(subject)
+        step = Step(edit.kind, edit.request(), assembly.result, edit.callables())
+        earlier = parent._origin if isinstance(parent, AssembledEditor) else []
+        self._origin: list[list[Step]] = [*earlier, *(entry.steps for entry in parent.history.done), [step]]
+        self._original_name = parent.recipe().model
+        self._original_example = getattr(parent, "_original_example", parent.subject.example)
+        subject.attachment(Baseline).inherit(parent.subject.attachment(Baseline), assembly.copies)
+        self.last_report = Report(f"Assembled from {counted(len(step.result['parts']) or 1, 'part')}.", code=step.code)
+
+    def recipe(self) -> Recipe:
+        return Recipe((*(step for steps in self._origin for step in steps), *super().recipe()), self._original_name)
+
+    def code(self) -> str:
+        return script([*self._origin, *(entry.steps for entry in self.history.done)], self._original_example)
+
+    def apply_recipe(self, recipe: Recipe, callables: Callables, *, dry_run: bool = False) -> Report:
+        """Of a recipe for the same assembly, only the steps after it are left to do."""
+        steps, parts = list(recipe), self._origin[-1][0].result["parts"]
+        done = [
+            n for n, step in enumerate(steps, 1) if step.edit == Assemble.kind and step.result.get("parts") == parts
+        ]
+        return super().apply_recipe(Recipe(steps[done[-1] :]) if done else recipe, callables, dry_run=dry_run)

@@ -1,0 +1,1 @@
+"""Rebuilding a model from its parts: assembling, tapping, inserting, factorising, adapting and checkpointing."""

@@ -1,0 +1,240 @@
+"""The edits that add LoRA to layers, and merge it into their weights."""
+
+import dataclasses
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from workbench import arguments
+from workbench.errors import WorkbenchError, quoted
+from workbench.surgery import kinds
+from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.freezing import Freeze, Unfreeze
+from workbench.surgery.heads import find_heads
+from workbench.surgery.journal import Journal
+from workbench.surgery.rebuilding import hooks, lora_layer, parts
+from workbench.surgery.rebuilding.held_rows import frozen_rows
+from workbench.surgery.rebuilding.lora_layer import CHILD, LoRA, lora_of
+from workbench.surgery.replacing.fitting import seeded
+from workbench.surgery.report import Report, counted, short_number
+from workbench.surgery.selection import Selection
+from workbench.surgery.subject import Subject
+from workbench.surgery.targets import Target, literal_names
+from workbench.surgery.tree import Layer, Tree, join
+from workbench.tensors.chunks import element_count, shape_of
+
+_ADDING, _LENDING = "workbench_lora", "workbench_lent_weights"
+MAX_RANK = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AddLora(Edit):
+    """Its result has, for each layer, the path of the one whose call lends it its weight, or None."""
+
+    kind = "add_lora"
+    changes_structure = True
+    target: Target | None = None
+    rank: int = 8
+    alpha: float | None = None
+    dropout: float = 0.0
+    also_train: Target | None = None
+    freeze: bool = True
+    seed: int | None = None
+
+    def resolve(self, subject: Subject) -> Self:
+        if (rank := arguments.whole_number("rank", self.rank, low=1)) > MAX_RANK:
+            raise WorkbenchError(f"rank may be up to {MAX_RANK:,}, but it is {rank:,}.")
+        return dataclasses.replace(
+            self,
+            target=subject.spec(self.target),
+            rank=rank,
+            alpha=arguments.number("alpha", rank if self.alpha is None else self.alpha),
+            dropout=arguments.share("dropout", self.dropout),
+            also_train=None if self.also_train is None else subject.spec(self.also_train) or None,
+            freeze=arguments.flag("freeze", self.freeze),
+            seed=arguments.seed_or_new(self.seed),
+        )
+
+    def apply(self, subject: Subject, journal: Journal) -> Report:
+        selection = subject.select(self.target)
+        tree, trace = selection._tree, subject.trace_if_it_runs(selection._tree)
+        trained = subject.resolver(tree).lenient([]) if self.also_train is None else subject.select(self.also_train)
+        found = [each for each in _adaptable(selection) if each.path not in trained]
+        layers = [each for each in found if CHILD not in each.module._modules]
+        if not layers:
+            why = "has LoRA already" if found else "holds no linear, conv, attention or embedding layer to adapt"
+            raise WorkbenchError(f"The target, {quoted(name or 'the model' for name in selection.roots)}, {why}.")
+        lenders = {layer.path: _lender(layer, trace.run_order if trace else None) for layer in layers}
+        if self.freeze and (rest := _rest_of(tree, trained)):
+            Freeze(rest).apply(subject, journal)
+        if trained:
+            Unfreeze(trained).apply(subject, journal)
+        self._install(lenders, tree, journal)
+
+        parameters = subject.tree().parameters.values()
+        total, training = (sum(element_count(p) for p in parameters if p.requires_grad or every) for every in (1, 0))
+        summary = (
+            f"Added LoRA of rank {self.rank} to {counted(len(layers), 'layer')}. {short_number(training)} of "
+            f"{short_number(total)} parameters train ({training / total:.2%})."
+        )
+        notes = [f"Also trainable: {quoted(trained.roots)}."] if trained else []
+        if len(found) > len(layers):
+            notes.append(f"Left out {quoted(each.path for each in found if each not in layers)}: it has LoRA already.")
+        if self.dropout and (lent := [path for path, lender in lenders.items() if lender is not None]):
+            notes.append(f"There is no dropout on {quoted(lent)}, where the update goes into the weight itself.")
+        return Report(summary, [join(path, CHILD) for path in lenders], notes, {"layers": lenders})
+
+    def _install(self, lenders: Data, tree: Tree, journal: Journal) -> None:
+        for path, lender in lenders.items():
+            layer, key = tree.layer(path), _weight_key(tree.layer(path).module)
+            if key is None:
+                raise WorkbenchError(f"'{path}' has no weight for LoRA to adapt.")
+            with seeded(self.seed or 0, path):
+                lora = LoRA(layer.module, key, self.rank, self.alpha or 0.0, self.dropout, lent=lender is not None)
+            journal.set_children(layer.module, {**layer.module._modules, CHILD: parts.settle_in(lora, layer, tree)})
+            if lender is None:
+                hooks.set_forward_hook(layer.module, _ADDING, lora_layer.add_update, journal)
+            else:
+                hooks.set_pre_hook(tree.layer(lender).module, _LENDING, lora_layer.lend_weights, journal)
+                hooks.set_forward_hook(tree.layer(lender).module, _LENDING, lora_layer.take_weights_back, journal)
+
+    @classmethod
+    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+        edit = cls.from_step({**request, "target": None, "also_train": None}, result, callables)
+        edit.resolve(subject)._install(result["layers"], subject.tree(), journal)
+
+
+def _weight_key(module: nn.Module) -> str | None:
+    if isinstance(module, nn.MultiheadAttention):
+        key = "in_proj_weight"
+    elif kinds.is_quantizable(module) or isinstance(module, nn.Embedding):
+        key = "weight"
+    else:
+        return None
+    weight = module._parameters.get(key)
+    return key if weight is not None and shape_of(weight) and weight.is_floating_point() else None
+
+
+def _adaptable(selection: Selection) -> list[Layer]:
+    """Embeddings count only where they are asked for. Of a whole model, the linear layers but the head are meant."""
+    tree, named = selection._tree, literal_names(selection._spec)
+    found = parts.each_once(tree.layers[path] for path, module in selection.modules.items() if _weight_key(module))
+    if selection.roots == [""]:
+        heads = find_heads(tree)
+        body = [each for each in found if each not in heads and not kinds.is_embedding(each.module)]
+        linear = [each for each in body if not kinds.is_conv(each.module)]
+        return linear or body or found
+    roots = {*named, *selection.roots}
+    return [each for each in found if not kinds.is_embedding(each.module) or each.path in roots]
+
+
+def _lender(layer: Layer, run_order: list[str] | None) -> str | None:
+    module, caller = layer.module, layer.parent
+    while caller is not None and not parts.is_callable_layer(caller.module):
+        caller = caller.parent
+    if caller is not None:
+        is_only_read = run_order is not None and layer.path not in run_order and caller.path in run_order
+        if is_only_read or isinstance(caller.module, nn.MultiheadAttention):
+            return caller.path
+    unusual = getattr(module, "groups", 1) > 1 or getattr(module, "transposed", False) or getattr(module, "max_norm", 0)
+    return None if parts.computes_plainly(module) and not unusual else layer.path
+
+
+def _rest_of(tree: Tree, trained: Selection) -> Selection:
+    """All but earlier LoRA layers, tensors of which chosen rows train, and what was asked to train."""
+    kept = {*trained._members}
+    for name, slot in tree.tensors.items():
+        if isinstance(slot.module, LoRA) or frozen_rows(tree, slot.tensor) is not None:
+            kept.add(name)
+    members = frozenset({*tree.layers, *tree.tensors} - kept)
+    return Selection(tree, members, Selection(tree, members, []).roots)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MergeLora(Edit):
+    kind = "merge_lora"
+    changes_structure = True
+    target: Target | None = None
+
+    def apply(self, subject: Subject, journal: Journal) -> Report:
+        selection = subject.select(self.target)
+        layers = parts.each_once(each for each in selection._layers() if lora_of(each.module))
+        if not layers:
+            return Report("Nothing changed: the target has no LoRA to merge.", result={"layers": []})
+        notes = merge(layers, selection._tree, journal)
+        paths = [layer.path for layer in layers]
+        if not any(parameter.requires_grad for parameter in subject.tree().parameters.values()):
+            notes.append("Every parameter is now frozen. To train on, use unfreeze().")
+        return Report(f"Merged LoRA into {counted(len(paths), 'layer')}.", paths, notes, {"layers": paths})
+
+    @classmethod
+    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+        tree = subject.tree()
+        merge([tree.layer(path) for path in result["layers"]], tree, journal)
+
+
+@torch.no_grad()
+def merge(layers: list[Layer], tree: Tree, journal: Journal) -> list[str]:
+    """Put each layer's update into its weight, and take its LoRA off. Returns notes."""
+    untied, masked = [], []
+    for layer in layers:
+        if (lora := lora_of(layer.module)) is None:
+            raise WorkbenchError(f"'{layer.path}' has no LoRA to merge.")
+        weight: Any = layer.module.get_parameter(lora.key)
+        merged, mask = lora.updated(weight), journal.mask(weight)
+        if mask is not None:
+            merged = merged.masked_fill(mask.dense(merged.device), 0)
+            masked.append(layer.path)
+        if any(slot.module is not layer.module for slot in journal._slots(weight)):
+            journal.set_attribute(layer.module, lora.key, nn.Parameter(merged, weight.requires_grad))
+            untied.append(layer.path)
+            config = getattr(tree.root.module, "config", None)
+            if getattr(config, "tie_word_embeddings", False) and any(
+                kinds.is_embedding(s.module) for s in tree.aliases[id(weight)]
+            ):
+                journal.set_attribute(config, "tie_word_embeddings", False)
+        elif not weight.is_meta:
+            journal.write(weight, merged)
+        journal.set_children(layer.module, {key: each for key, each in layer.module._modules.items() if key != CHILD})
+    drop_idle_hooks(tree.model, journal)
+    notes = [f"{quoted(untied)} has a weight of its own now: the update was not for what it was tied to."] * bool(
+        untied
+    )
+    if masked:
+        notes.append(
+            f"The masks of {quoted(masked)} hold, so the update was dropped there and the outputs shift. "
+            "To keep the outputs instead, undo this and use release_masks() first."
+        )
+    return notes
+
+
+def drop_idle_hooks(model: nn.Module, journal: Journal) -> None:
+    for module in model.modules():
+        if lora_of(module) is None:
+            hooks.set_forward_hook(module, _ADDING, None, journal)
+        if _LENDING in module._forward_hooks and not any(isinstance(m, LoRA) and m.lent for m in module.modules()):  # type: ignore[comparison-overlap]
+            hooks.set_pre_hook(module, _LENDING, None, journal)
+            hooks.set_forward_hook(module, _LENDING, None, journal)
+
+
+def add_lora(
+    model: nn.Module,
+    target: Target | None = None,
+    *,
+    rank: int = 8,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    also_train: Target | None = None,
+    freeze: bool = True,
+    inputs: Any = None,
+    seed: int | None = None,
+    dry_run: bool = False,
+) -> Report:
+    """Give layers a trainable low-rank update, and freeze the rest. See `Workbench.add_lora`."""
+    return perform_once(AddLora(target, rank, alpha, dropout, also_train, freeze, seed), model, inputs, dry_run=dry_run)
+
+
+def merge_lora(model: nn.Module, target: Target | None = None, *, dry_run: bool = False) -> Report:
+    """Put the updates of LoRA into the weights, and take it off. See `Workbench.merge_lora`."""
+    return perform_once(MergeLora(target), model, dry_run=dry_run)

@@ -1,0 +1,97 @@
+"""What the rebuilding edits have in common: copying layers, settling new ones in, and asking how they are called."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from workbench.errors import WorkbenchError, describe_error, quoted
+from workbench.surgery import held_norms
+from workbench.surgery.journal import Journal
+from workbench.surgery.replacing.fitting import _move, nearest_float
+from workbench.surgery.selection import Selection
+from workbench.surgery.tree import Layer, Tree, class_names
+
+
+def copied(module: nn.Module, memo: dict[int, Any], *, share: bool = False) -> nn.Module:
+    """A copy with layers of its own. With `share`, its tensors are the original's. Ties hold across one `memo`."""
+    if share:
+        memo.update({id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
+    for each in module.modules():  # such as the weight that torch.nn.utils.weight_norm computes before each call
+        computed = (value for value in vars(each).values() if isinstance(value, Tensor) and not value.is_leaf)
+        memo.update({id(value): value.detach().clone() for value in computed})
+    try:
+        return copy.deepcopy(module, memo)
+    except Exception as error:
+        raise WorkbenchError(f"The {type(module).__name__} cannot be copied ({describe_error(error)}).") from error
+
+
+def settle_in(new: nn.Module, beside: Layer, tree: Tree) -> nn.Module:
+    """Give what is new in a module the dtype, device and mode of a layer."""
+    like = nearest_float(beside)
+    for module in new.modules():
+        if id(module) not in tree.places:
+            module.training = held_norms.asked_mode(beside.module) and not held_norms.is_held(module)
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                if like is not None and id(tensor) not in tree.aliases and not nn.parameter.is_lazy(tensor):
+                    _move(tensor, like, beside.path)
+    return new
+
+
+def outermost_layers(selection: Selection, action: str) -> list[Layer]:
+    """The roots of a selection, which must be layers. A module that is in several places is listed once."""
+    layers = selection._tree.layers
+    if tensors := [name for name in selection.roots if name not in layers]:
+        raise WorkbenchError(f"{quoted(tensors)} is a tensor, but {action} takes whole layers. Name its layer.")
+    return each_once(layers[name] for name in selection.roots)
+
+
+def each_once(layers: Iterable[Layer]) -> list[Layer]:
+    first: dict[int, Layer] = {}
+    for layer in layers:
+        first.setdefault(id(layer.module), layer)
+    return list(first.values())
+
+
+def runs_in_order(module: nn.Module) -> bool:
+    """Whether its forward is that of `nn.Sequential`. Some subclasses have their own."""
+    return type(module).forward is nn.Sequential.forward
+
+
+def is_callable_layer(module: nn.Module) -> bool:
+    """Not so for a container such as `nn.ModuleList`."""
+    return type(module).forward is not nn.Module.forward
+
+
+def computes_plainly(module: nn.Module) -> bool:
+    """Whether it is a linear, conv or embedding layer that uses its own `weight` just as PyTorch's classes do."""
+    stock = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    transposed = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+    cls = type(module)
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    known = owner in (*stock, *transposed) or (owner.__name__ == "Conv1D" and "Conv1D" in class_names(cls))  # type: ignore[arg-type]
+    return known and module._parameters.get("weight") is not None
+
+
+def leave_fused_path(layer: Layer, journal: Journal) -> None:
+    """In eval mode PyTorch's encoder layers may run as one operator, which would pass over a changed sublayer."""
+    above: Layer | None = layer
+    while above is not None:
+        if isinstance(above.module, nn.TransformerEncoderLayer) and above is not layer:
+            journal.set_attribute(above.module, "activation_relu_or_gelu", 0)
+        elif isinstance(above.module, nn.TransformerEncoder):
+            journal.set_attribute(above.module, "use_nested_tensor", False)
+        above = above.parent
+
+
+def free_name(wanted: str, taken: Iterable[str]) -> str:
+    """`wanted`, or else with the first free suffix of _2, _3 and so on."""
+    used = {*taken, *dir(nn.Sequential), "training"}
+    return next(name for n in range(1, len(used) + 2) if (name := wanted if n == 1 else f"{wanted}_{n}") not in used)
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name or "." in name:
+        raise WorkbenchError(f"A layer's name must be text with no dot in it, but it is {name!r}.")
+    return name
