@@ -24,6 +24,8 @@ from workbench.errors import WorkbenchError
 from workbench.exporting import ExportReport, export
 from workbench.surgery.channels import ChannelGroup, ChannelGroups, SlimReport, resize_to, save_shapes
 from workbench.surgery.pruning.methods import register_pruning_method
+from workbench.surgery.rebuilding.adapters import register_adapter
+from workbench.surgery.rebuilding.features import FeatureModel
 from workbench.surgery.replacing.registry import register_replacement
 from workbench.surgery.report import Report
 from workbench.surgery.selection import Selection
@@ -36,6 +38,7 @@ __all__ = [
     "CheckpointFolder",
     "Diff",
     "ExportReport",
+    "FeatureModel",
     "LoadReport",
     "Placeholder",
     "Recipe",
@@ -53,6 +56,7 @@ __all__ = [
     "latest_checkpoint",
     "load_pretrained",
     "open_checkpoint",
+    "register_adapter",
     "register_pruning_method",
     "register_replacement",
     "resize_to",

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from workbench import arguments
+from workbench.editing.baseline import Baseline
 from workbench.editing.editor import Editor
 from workbench.editing.history import DEFAULT_BUDGET
 from workbench.errors import WorkbenchError
@@ -56,6 +57,7 @@ class Workbench(
     ) -> None:
         subject = Subject(model, inputs, forward)
         subject.trace()
+        subject.attachment(Baseline).take(subject.tree())
         budget = arguments.whole_number("history_budget", history_budget)
         self._editor = Editor(
             subject, budget=budget, autosave=None if autosave is None else as_path(autosave).absolute()

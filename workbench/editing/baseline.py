@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.errors import WorkbenchError, quoted
+from workbench.surgery import kinds
+from workbench.surgery.held_rows import frozen_rows
 from workbench.surgery.journal.changes import Change, TensorChange
 from workbench.surgery.rebuilding.growing import Grow
-from workbench.surgery.rebuilding.held_rows import frozen_rows
 from workbench.surgery.tree import Slot, Tree
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import has_values
@@ -40,9 +41,12 @@ class Baseline:
             key=lambda slot: slot.tensor.nbytes,
         )
         tensors, strides, read = [torch.atleast_1d(slot.tensor.detach()) for slot in slots], [], 0
-        for tensor in tensors:
+        for slot, tensor in zip(slots, tensors, strict=True):
             read += tensor.nbytes
-            strides.append(1 if read <= BUDGET else max(len(tensor) // _SAMPLED_ROWS, 1))
+            # Training may move only a few rows of an embedding, and a sample would miss them.
+            strides.append(
+                1 if read <= BUDGET or kinds.is_embedding(slot.module) else max(len(tensor) // _SAMPLED_ROWS, 1)
+            )
         sums = checksums([tensor[::stride].contiguous() for tensor, stride in zip(tensors, strides, strict=True)])
         for slot, tensor, stride, checksum in zip(slots, tensors, strides, sums, strict=True):
             for each in tree.aliases[id(slot.tensor)]:

@@ -2,19 +2,21 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from workbench.editing.baseline import fill_in, leave_out
 from workbench.editing.recipe import Recipe, naming_step
 from workbench.errors import WorkbenchError, describe_error, quoted
 from workbench.files import PathLike, as_path, atomic_write
-from workbench.surgery import held_norms
+from workbench.surgery import held_norms, held_rows
 from workbench.surgery.edit import EDITS, Callables
 from workbench.surgery.journal import Journal
 from workbench.surgery.journal.interrupts import uninterrupted
@@ -30,7 +32,8 @@ WEIGHTS, STATE, RECIPE = "model.safetensors", "surgery.safetensors", "recipe.yam
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def save_model(tree: Tree, recipe: Recipe, folder: PathLike) -> None:
+def save_model(tree: Tree, recipe: Recipe, folder: PathLike, unchanged: Mapping[str, int] | None = None) -> None:
+    """`unchanged` says, by name, how many of a tensor's first rows to leave out."""
     weights, extras, ties = {}, {}, {}
     for name, slot in tree.tensors.items():
         require_values(name, slot.tensor)
@@ -43,6 +46,10 @@ def save_model(tree: Tree, recipe: Recipe, folder: PathLike) -> None:
     if other := [key for key, value in tree.model.state_dict().items() if not _is_plain_entry(key, value)]:
         raise WorkbenchError(f"The model has state that safetensors cannot hold: {quoted(other)}. Use torch.save.")
     extras |= {f"mask:{name}": mask.bits for name, mask in masks_by_name(tree).items()}
+    for name, parameter in tree.parameters.items():
+        if (rows := held_rows.frozen_rows(tree, parameter)) is not None:
+            extras[f"rows:{name}"] = rows
+    base = leave_out(weights, unchanged or {})
     text = recipe.to_yaml()
     # The two tensor files name each other, so that a mixture of two saves is noticed.
     stamp = hashlib.sha256(repr((text, checksums([*weights.values(), *extras.values()]))).encode()).hexdigest()[:16]
@@ -51,6 +58,7 @@ def save_model(tree: Tree, recipe: Recipe, folder: PathLike) -> None:
         "ties": ties,
         "frozen": [name for name, parameter in tree.parameters.items() if not parameter.requires_grad],
         "held_norms": [path for path, layer in tree.layers.items() if held_norms.is_held(layer.module)],
+        "base": base,
     }
     target = as_path(folder)
     with ExitStack() as commit:
@@ -87,7 +95,8 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
     """Turn the original architecture into the model that `Workbench.save` wrote, in place, and return it.
 
     It repeats the recorded changes of structure, with no example inputs, then loads values, masks and frozen flags.
-    `callables` gives the custom classes and factories that the recipe names.
+    `callables` gives the custom classes and factories that the recipe names. If only the changes were saved, `model`
+    needs the weights that it had before them. If the saved model was assembled from it, the assembled one is returned.
     """
     source, subject = as_path(folder), Subject(model)
     if missing := [name for name in (WEIGHTS, STATE, RECIPE) if not (source / name).is_file()]:
@@ -106,13 +115,18 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
                 EDITS[step.edit].replay(step.request, step.result, subject, journal, callables or {})
         _tie(subject.tree(), state["ties"], journal)
         tree = subject.tree()
+        in_place = fill_in(tensors, state["base"], tree, source)
         _check_fit(tree, tensors, state["ties"], source)
-        _load(tree, tensors | buffers, state, journal)
+        _load(tree, {name: t for name, t in tensors.items() if name not in in_place} | buffers, state, journal)
         for name, parameter in tree.parameters.items():
             if name in masks and len(masks[name]) != (parameter.numel() + 7) // 8:
                 raise WorkbenchError(f"The mask of '{name}' in '{source / STATE}' is damaged.")
             journal.set_mask(parameter, BitMask(masks[name].clone(), parameter.shape) if name in masks else None)
-    return model
+            rows = extras.get(f"rows:{name}")
+            if rows is not None and (rows.dtype, rows.shape) != (torch.bool, parameter.shape[:1]):
+                raise WorkbenchError(f"The frozen rows of '{name}' in '{source / STATE}' are damaged.")
+            journal.hold_rows(parameter, None if rows is None else rows.clone())
+    return cast(Model, subject.model)
 
 
 def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -133,7 +147,12 @@ def _state(metadata: dict[str, str], source: Path) -> dict[str, Any]:
                 f"'{source}' has format version {state['version']!r}, and this release reads version {VERSION}. "
                 "Upgrade model-surgery-workbench."
             )
-        return {"ties": dict(state["ties"]), "frozen": set(state["frozen"]), "held_norms": set(state["held_norms"])}
+        return {
+            "ties": dict(state["ties"]),
+            "frozen": set(state["frozen"]),
+            "held_norms": set(state["held_norms"]),
+            "base": {name: (int(rows), digest) for name, (rows, digest) in dict(state.get("base", {})).items()},
+        }
     except (LookupError, TypeError, ValueError, RecursionError) as error:
         raise WorkbenchError(f"'{source / STATE}' is damaged ({describe_error(error)}).") from error
 

@@ -122,5 +122,5 @@ class EditMethods(Facade):
         return optimizer_groups(subject.tree(), subject.rates)
 
     def finalize(self, *, dry_run: bool = False) -> Report:
-        """Strip masks and holds on norms, so that the model no longer needs this package. The zeros stay."""
+        """Strip masks, holds and checkpointing, and merge LoRA, so that the model no longer needs this package."""
         return self._editor.apply(Finalize(), dry_run=dry_run)

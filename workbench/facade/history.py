@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+from workbench import arguments
+from workbench.editing.baseline import Baseline
 from workbench.editing.recipe import Recipe, as_recipe
 from workbench.editing.saved_model import save_model
 from workbench.facade.base import Facade
@@ -52,6 +54,13 @@ class HistoryMethods(Facade):
         """Repeat a recipe's requests on this model, as one step. `callables` gives the functions that it names."""
         return self._editor.apply_recipe(as_recipe(recipe), callables or {}, dry_run=dry_run)
 
-    def save(self, folder: PathLike) -> None:
-        """Write the weights, masks, frozen flags and recipe, with no pickle, for `workbench.restore`."""
-        save_model(self._editor.subject.tree(), self.recipe, folder)
+    def save(self, folder: PathLike, *, changed_only: bool = False) -> None:
+        """Write the weights, masks, frozen flags and recipe, with no pickle, for `workbench.restore`.
+
+        With `changed_only=True`, tensors that are as they were when the workbench was made are left out.
+        """
+        subject, unchanged = self._editor.subject, None
+        if arguments.flag("changed_only", changed_only):
+            changes = (change for entry in self._editor.history.done for change in entry.changes)
+            unchanged = subject.attachment(Baseline).unchanged_rows(subject.tree(), changes)
+        save_model(subject.tree(), self.recipe, folder, unchanged)

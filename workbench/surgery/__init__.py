@@ -12,6 +12,14 @@ from workbench.surgery.pruning.methods import PruningLayer, register_pruning_met
 from workbench.surgery.rates.depths import layer_depths
 from workbench.surgery.rates.edits import param_groups
 from workbench.surgery.rates.matchers import JOIN_PREVIOUS, group_modules, group_parameters
+from workbench.surgery.rebuilding.checkpointing import checkpoint_activations, keep_activations
+from workbench.surgery.rebuilding.duplicating import duplicate
+from workbench.surgery.rebuilding.embeddings import resize_embedding
+from workbench.surgery.rebuilding.folding import fold_norms
+from workbench.surgery.rebuilding.inserting import insert
+from workbench.surgery.rebuilding.lora import add_lora, merge_lora
+from workbench.surgery.rebuilding.low_rank import factorize
+from workbench.surgery.rebuilding.rows import freeze_rows, unfreeze_rows
 from workbench.surgery.removing import remove
 from workbench.surgery.repair.norms import reestimate_norms
 from workbench.surgery.replacing.edit import replace
@@ -25,19 +33,28 @@ __all__ = [
     "FrozenBatchNorm",
     "PruningLayer",
     "SlimMultiheadAttention",
+    "add_lora",
     "adopt_masks",
     "channel_groups",
+    "checkpoint_activations",
     "compare_masks",
     "density",
+    "duplicate",
+    "factorize",
     "finalize",
     "flatten",
+    "fold_norms",
     "freeze",
+    "freeze_rows",
     "get_layer",
     "get_masks",
     "group_modules",
     "group_parameters",
+    "insert",
+    "keep_activations",
     "kth_magnitude",
     "layer_depths",
+    "merge_lora",
     "param_groups",
     "parameters_without_head",
     "prune",
@@ -48,6 +65,7 @@ __all__ = [
     "remove",
     "replace",
     "replace_head",
+    "resize_embedding",
     "sample",
     "select",
     "set_input_channels",
@@ -56,5 +74,6 @@ __all__ = [
     "slim",
     "sparsity",
     "unfreeze",
+    "unfreeze_rows",
     "walk",
 ]

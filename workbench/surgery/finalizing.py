@@ -9,6 +9,7 @@ from workbench.surgery import held_norms
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.journal import Journal
 from workbench.surgery.masks import masks_by_name
+from workbench.surgery.rebuilding import stripping
 from workbench.surgery.replacing.fitting import put_in_place
 from workbench.surgery.replacing.frozen_batch_norm import FrozenBatchNorm
 from workbench.surgery.report import Report, counted
@@ -22,6 +23,7 @@ class Finalize(Edit):
     changes_structure = True
 
     def apply(self, subject: Subject, journal: Journal) -> Report:
+        stripped, notes = stripping.strip(subject.tree(), journal)
         tree = subject.tree()
         masks = masks_by_name(tree)
         journal.zero([tree.parameters[name] for name in masks], list(masks.values()))
@@ -31,21 +33,24 @@ class Finalize(Edit):
         for path in norms:
             journal.hold_statistics(tree.layers[path].module, False)
         norms += _thaw_batch_norms(tree, journal)
-        if not masks and not norms:
-            return Report("Nothing changed: the model holds nothing from this package.")
-        notes = ["The zeros stay, but training can now move them."] if masks else []
+        ours = stripping.remaining(tree)
+        outcome = f"still needs this package for the layers {quoted(ours)}" if ours else "no longer needs this package"
+        if not masks and not norms and not stripped:
+            return Report(f"Nothing changed: the model {outcome if ours else 'holds nothing from this package'}.")
+        notes += ["The zeros stay, but training can now move them."] if masks else []
         if norms:
             notes.append(f"In training mode, the running statistics of {quoted(norms)} move again.")
         removed = f"{counted(len(masks), 'mask')} and the holds on {counted(len(norms), 'norm')}"
-        return Report(f"Removed {removed}. The model no longer needs this package.", [*masks, *norms], notes)
+        return Report(f"Removed {removed}. The model {outcome}.", [*stripped, *masks, *norms], notes)
 
     @classmethod
     def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+        stripping.strip(subject.tree(), journal)
         _thaw_batch_norms(subject.tree(), journal)
 
 
 def finalize(model: nn.Module, *, dry_run: bool = False) -> Report:
-    """Strip masks and holds on norms, so that the model can be pickled and used without this package."""
+    """Strip masks, holds and checkpointing, and merge LoRA, so that the model no longer needs this package."""
     return perform_once(Finalize(), model, dry_run=dry_run)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from workbench import arguments
 from workbench.errors import quoted
-from workbench.surgery import held_norms, kinds
+from workbench.surgery import held_norms, held_rows, kinds
 from workbench.surgery.edit import Edit, perform_once
 from workbench.surgery.journal import Journal
 from workbench.surgery.report import Report, counted
@@ -54,10 +54,12 @@ def _set_frozen(selection: Selection, journal: Journal, *, frozen: bool, hold: b
     parameters = {
         name: parameter
         for name, parameter in selection.parameters.items()
-        if parameter.requires_grad == frozen and (parameter.is_floating_point() or parameter.is_complex())
+        if (parameter.requires_grad == frozen or held_rows.frozen_rows(selection._tree, parameter) is not None)
+        and (parameter.is_floating_point() or parameter.is_complex())
     }
     for parameter in parameters.values():
         journal.set_trainable(parameter, not frozen)
+        journal.hold_rows(parameter, None)
     norms = []
     for layer in selection._layers():
         if kinds.has_running_statistics(layer.module) and held_norms.is_held(layer.module) != hold:

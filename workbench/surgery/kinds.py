@@ -8,7 +8,13 @@ from workbench.surgery.tree import Layer, Slot, Tree, class_names
 
 _NORM_NAME = re.compile(r"Norm([123]d|Act([123]d)?|Fp32|Gated)?$")
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
-_MACHINERY = {"FakeQuantizeBase", "ObserverBase", "QuantStub", "DeQuantStub"}
+_MACHINERY = {
+    "FakeQuantizeBase",
+    "ObserverBase",
+    "QuantStub",
+    "DeQuantStub",
+    "workbench.surgery.rebuilding.lora_layer.LoRA",
+}
 # `weight_orig` and `weight_v` are what torch.nn.utils leaves in place of a weight. Zeros in them are zeros in it.
 _MATRIX_KEYS = ("weight", "weight_orig", "weight_v")
 
@@ -60,7 +66,7 @@ def is_quantized(module: nn.Module) -> bool:
 
 
 def is_leaf(layer: Layer) -> bool:
-    """It has no layers under it. Quantisers and parametrizations are part of the layer that they serve."""
+    """It has no layers under it. Quantisers, parametrizations and LoRA are part of the layer that they serve."""
     return not _is_machinery(layer) and all(_is_machinery(child) for child in layer.children)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from workbench.errors import WorkbenchError
 from workbench.measure.example import device_of
-from workbench.surgery import held_norms, masks
+from workbench.surgery import held_norms, held_rows, masks
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
 
 ABSENT: Any = object()
@@ -120,6 +120,20 @@ class SetMasks(Change):
 
     def stored(self) -> list[Tensor]:
         return [mask.bits for mask in self.other.masks.values()] if self.other else []
+
+
+class SetRows(Change):
+    def __init__(self, module: nn.Module, rows: dict[str, Tensor]) -> None:
+        self.module, self.other = module, held_rows.RowHolder(module, rows) if rows else None
+
+    def swap(self) -> None:
+        current = self.module.__dict__.pop(held_rows.ATTRIBUTE, None)
+        if current is not None:
+            current.retire(True)
+        if self.other is not None:
+            self.module.__dict__[held_rows.ATTRIBUTE] = self.other
+            self.other.retire(False)
+        self.other = current
 
 
 class HoldStatistics(Change):

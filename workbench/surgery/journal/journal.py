@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.surgery import held_norms, masks
+from workbench.surgery import held_norms, held_rows, masks
 from workbench.surgery.journal import changes
 from workbench.surgery.journal.changes import ABSENT, Change
 from workbench.surgery.journal.interrupts import uninterrupted
@@ -93,6 +93,13 @@ class Journal:
         if parameter.requires_grad != trainable:
             self.record(changes.SetTrainable(parameter, trainable))
 
+    def hold_rows(self, parameter: Tensor, rows: Tensor | None) -> None:
+        """Keep the flagged rows of a trainable parameter as they are, through each optimizer step."""
+        for slot in self._slots(parameter):
+            own = held_rows.own_rows(slot.module)
+            if own.pop(slot.key, None) is not rows:
+                self.record(changes.SetRows(slot.module, own if rows is None else {**own, slot.key: rows}))
+
     def hold_statistics(self, norm: nn.Module, held: bool) -> None:
         if held_norms.is_held(norm) != held:
             self.record(changes.HoldStatistics(norm, held))
@@ -109,6 +116,8 @@ class Journal:
         """Make a tensor become `values`, of any shape, dtype and device. A new shape loses the tensor's mask."""
         if values.shape != tensor.shape:
             self.set_mask(tensor, None)
+        if values.shape[:1] != tensor.shape[:1]:
+            self.hold_rows(tensor, None)
         self.record(changes.Resize(self._place(tensor), values.detach(), None))
 
     def keep(self, tensor: Tensor, kept: Mapping[int, Sequence[int] | Tensor]) -> None:
@@ -118,6 +127,8 @@ class Journal:
         self.record(changes.Resize(self._place(tensor), changes.keep_indices(tensor, indices), indices))
         if mask is not None:
             self.set_mask(tensor, BitMask.from_dense(changes.keep_indices(mask.dense(), indices)))
+        if 0 in indices and (rows := held_rows.frozen_rows(self._current_tree(), tensor)) is not None:
+            self.hold_rows(tensor, rows[indices[0]])
 
     def mask(self, tensor: Tensor) -> BitMask | None:
         return masks.mask_of(self._current_tree(), tensor) if self._slots(tensor) else None

@@ -1,7 +1,7 @@
 """What `assemble` is asked for, in its own form or torchdistill's, as a list of named parts."""
 
 import difflib
-import os
+import itertools
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -69,10 +69,8 @@ def plan(entries: list[str], tree: Tree, *, as_torchdistill: bool) -> list[Part]
     """A name for each entry, in the order of running. Parts keep their nested names wherever that order allows."""
     parts = [part for number, entry in enumerate(entries, 1) for part in _parts_of(number, entry, tree)]
     if as_torchdistill:
-        parts = _grouped(parts)
-    else:
-        parts = [_between_neighbours(parts, index) for index in range(len(parts))]
-    return _with_free_names(parts)
+        return _with_free_names(_grouped(parts))
+    return _with_free_names([_between_neighbours(parts, index) for index in range(len(parts))])
 
 
 def _parts_of(number: int, entry: str, tree: Tree) -> list[Part]:
@@ -96,8 +94,12 @@ def _between_neighbours(parts: list[Part], index: int) -> Part:
         return part
     sides = (reversed(parts[:index]), parts[index + 1 :])
     neighbours = [next((each.name for each in side if each.path is not None), "") for side in sides]
-    shared = os.path.commonprefix([name.split(".")[:-1] for name in neighbours])
+    shared = _common_start(*(name.split(".")[:-1] for name in neighbours))
     return part._replace(name=".".join([*shared, part.name]))
+
+
+def _common_start(one: list[str], other: list[str]) -> list[str]:
+    return [step for step, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
 
 
 def _grouped(parts: list[Part]) -> list[Part]:
@@ -124,7 +126,7 @@ def _with_free_names(parts: list[Part]) -> list[Part]:
     named = []
     for part in parts:
         steps = part.name.split(".")
-        kept = len(os.path.commonprefix([[wanted for wanted, _ in opened], steps[:-1]]))
+        kept = len(_common_start([wanted for wanted, _ in opened], steps[:-1]))
         del opened[kept:]
         for step in steps[kept:]:
             parent = opened[-1][1] if opened else ""

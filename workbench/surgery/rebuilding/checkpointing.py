@@ -52,7 +52,8 @@ class CheckpointActivations(Edit):
 
         paths = [layer.path for layer in layers]
         runs = sum(len(each.segments()[0]) if self.every else 1 for one in layers if (each := recomputed(one.module)))
-        summary = f"Checkpointed {counted(runs, 'run of layers' if self.every else 'block', 'runs of layers' if self.every else '')}."
+        what = counted(runs, "run of layers", "runs of layers") if self.every else counted(runs, "block")
+        summary = f"Checkpointed {what}."
         if before and after is not None:
             summary += f" Kept for the backward pass on the example: {short_number(before)}B → {short_number(after)}B."
         notes = ["That saves nothing: too little lies within each."] if before and after and after >= before else []

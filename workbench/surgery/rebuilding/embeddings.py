@@ -11,10 +11,10 @@ from workbench.errors import WorkbenchError, quoted
 from workbench.surgery import kinds
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.heads import find_heads, output_width
+from workbench.surgery.held_rows import frozen_rows
 from workbench.surgery.journal import Journal
 from workbench.surgery.rebuilding import parts
 from workbench.surgery.rebuilding.growing import grow
-from workbench.surgery.rebuilding.held_rows import frozen_rows
 from workbench.surgery.rebuilding.lora_layer import LoRA, lora_of
 from workbench.surgery.rebuilding.rows import rows_at_rest, set_frozen_rows
 from workbench.surgery.replacing.blueprints import MAX_ELEMENTS
@@ -78,7 +78,7 @@ class ResizeEmbedding(Edit):
                 grow(tensor, axis, self._new_entries(tensor, axis, name, isinstance(slot.module, LoRA)), journal)
             if at_rest is not None:
                 fresh = at_rest.new_full((max(new - old, 0),), not (self.train_new or tensor.requires_grad))
-                set_frozen_rows(tree, tensor, torch.cat([at_rest[:new], fresh]), journal)
+                set_frozen_rows(tensor, torch.cat([at_rest[:new], fresh]), journal)
         _update_sizes(layers, old, new, journal)
         return [tree.first_name(tensor) for tensor in tensors]
 

@@ -12,9 +12,9 @@ from workbench.surgery import kinds
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.freezing import Freeze, Unfreeze
 from workbench.surgery.heads import find_heads
+from workbench.surgery.held_rows import frozen_rows
 from workbench.surgery.journal import Journal
 from workbench.surgery.rebuilding import hooks, lora_layer, parts
-from workbench.surgery.rebuilding.held_rows import frozen_rows
 from workbench.surgery.rebuilding.lora_layer import CHILD, LoRA, lora_of
 from workbench.surgery.replacing.fitting import seeded
 from workbench.surgery.report import Report, counted, short_number

@@ -13,8 +13,8 @@ from workbench.errors import WorkbenchError, quoted
 from workbench.surgery import kinds, python_code
 from workbench.surgery.edit import Data, Edit, perform_once
 from workbench.surgery.freezing import tie_notes
+from workbench.surgery.held_rows import frozen_rows
 from workbench.surgery.journal import Journal
-from workbench.surgery.rebuilding.held_rows import frozen_rows, row_changes
 from workbench.surgery.report import Report
 from workbench.surgery.selection import Selection
 from workbench.surgery.subject import Subject
@@ -50,7 +50,7 @@ class _RowEdit(Edit):
             before, chosen = rows_at_rest(tree, tensor), as_flags(self.rows, len(tensor), name)
             after = before | chosen if self.freezes else before & ~chosen
             if not torch.equal(before, after):
-                set_frozen_rows(tree, tensor, after, journal)
+                set_frozen_rows(tensor, after, journal)
                 changed[name], result[name] = tensor, as_ranges(after)
         state = "frozen" if self.freezes else "trainable"
         if not changed:
@@ -90,11 +90,10 @@ def rows_at_rest(tree: Tree, tensor: Tensor) -> Tensor:
     return torch.full((len(tensor),), not tensor.requires_grad, device="cpu") if rows is None else rows
 
 
-def set_frozen_rows(tree: Tree, tensor: Tensor, rows: Tensor, journal: Journal) -> None:
+def set_frozen_rows(tensor: Tensor, rows: Tensor, journal: Journal) -> None:
     """All or none of the rows is plain freezing or unfreezing, and needs no holder."""
     journal.set_trainable(tensor, not rows.all())
-    for change in row_changes(tree, tensor, rows if rows.any() and not rows.all() else None):
-        journal.record(change)
+    journal.hold_rows(tensor, rows if rows.any() and not rows.all() else None)
 
 
 def _tensors(selection: Selection) -> dict[str, Tensor]:

@@ -1,10 +1,10 @@
 """What `finalize` does about LoRA, frozen rows and checkpointing."""
 
 from workbench.errors import quoted
+from workbench.surgery.held_rows import frozen_rows
 from workbench.surgery.journal import Journal
 from workbench.surgery.rebuilding import lora, parts
 from workbench.surgery.rebuilding.checkpointing import stop_recomputing
-from workbench.surgery.rebuilding.held_rows import SetRows, own_rows
 from workbench.surgery.rebuilding.inserting import Extended
 from workbench.surgery.rebuilding.lora_layer import lora_of
 from workbench.surgery.rebuilding.low_rank import Factorized
@@ -13,18 +13,17 @@ from workbench.surgery.tree import Tree
 
 
 def strip(tree: Tree, journal: Journal) -> tuple[list[str], list[str]]:
-    """Returns the paths that changed, and notes."""
-    layers = parts.each_once(tree.layers.values())
-    adapted = [layer for layer in layers if lora_of(layer.module)]
-    notes = [f"Merged LoRA into {counted(len(adapted), 'layer')}."] * bool(adapted) + lora.merge(adapted, tree, journal)
-    with_rows = [layer for layer in layers if own_rows(layer.module)]
-    for layer in with_rows:
-        journal.record(SetRows(layer.module, {}))
-    if with_rows:
-        notes.append(f"Every row of {quoted(layer.path for layer in with_rows)} can now train.")
+    """Returns the names that changed, and notes."""
+    layers, notes = parts.each_once(tree.layers.values()), []
+    if with_rows := [name for name, each in tree.parameters.items() if frozen_rows(tree, each) is not None]:
+        for name in with_rows:
+            journal.hold_rows(tree.parameters[name], None)
+        notes.append(f"Every row of {quoted(with_rows)} can now train.")
+    if adapted := [layer for layer in layers if lora_of(layer.module)]:
+        notes += [f"Merged LoRA into {counted(len(adapted), 'layer')}.", *lora.merge(adapted, tree, journal)]
     if checkpointed := stop_recomputing(layers, journal):
-        notes.append(f"{quoted(checkpointed)} keeps its activations again.")
-    return [layer.path for layer in (*adapted, *with_rows)] + checkpointed, notes
+        notes.append(f"Activation checkpointing is off in {quoted(checkpointed)}.")
+    return [*with_rows, *(layer.path for layer in adapted), *checkpointed], notes
 
 
 def remaining(tree: Tree) -> list[str]:

@@ -8,8 +8,7 @@ from torch import nn
 
 from workbench import arguments
 from workbench.errors import WorkbenchError, quoted
-from workbench.surgery import kinds, masks
-from workbench.surgery.rebuilding import held_rows
+from workbench.surgery import held_rows, kinds, masks
 from workbench.surgery.replacing.frozen_batch_norm import FrozenBatchNorm
 from workbench.surgery.replacing.registry import register_replacement
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from workbench.surgery.journal.changes import Change
 from workbench.surgery.tree import Tree
 from workbench.tensors.chunks import has_values
 
@@ -41,20 +40,6 @@ class RowHolder:
             _hook_gradient(self.parameters.get(key))
 
 
-class SetRows(Change):
-    def __init__(self, module: nn.Module, rows: dict[str, Tensor]) -> None:
-        self.module, self.other = module, RowHolder(module, rows) if rows else None
-
-    def swap(self) -> None:
-        current = self.module.__dict__.pop(ATTRIBUTE, None)
-        if current is not None:
-            current.retire(True)
-        if self.other is not None:
-            self.module.__dict__[ATTRIBUTE] = self.other
-            self.other.retire(False)
-        self.other = current
-
-
 def own_rows(module: nn.Module) -> dict[str, Tensor]:
     holder: RowHolder | None = module.__dict__.get(ATTRIBUTE)
     return dict(holder.rows) if holder else {}
@@ -63,16 +48,6 @@ def own_rows(module: nn.Module) -> dict[str, Tensor]:
 def frozen_rows(tree: Tree, tensor: Tensor) -> Tensor | None:
     found = (own_rows(slot.module).get(slot.key) for slot in tree.aliases.get(id(tensor), []))
     return next((rows for rows in found if rows is not None), None)
-
-
-def row_changes(tree: Tree, tensor: Tensor, rows: Tensor | None) -> list[Change]:
-    """What gives a tensor these frozen rows, on each of its owners."""
-    changes: dict[int, Change] = {}
-    for slot in tree.aliases.get(id(tensor), []):
-        own = own_rows(slot.module)
-        if own.pop(slot.key, None) is not rows:
-            changes[id(slot.module)] = SetRows(slot.module, own if rows is None else {**own, slot.key: rows})
-    return list(changes.values())
 
 
 def _held() -> dict[Tensor, Tensor]:
