@@ -1,3 +1,4 @@
+import functools
 import hashlib
 import json
 
@@ -5,6 +6,7 @@ import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
+import tqdm.auto
 from huggingface_hub.errors import EntryNotFoundError
 
 from workbench import WorkbenchError
@@ -18,7 +20,8 @@ def cached(site):
     return [path.name for path in site.cache.rglob("*") if path.is_file()]
 
 
-def test_a_url_is_downloaded_once_with_progress(site, capsys):
+def test_a_url_is_downloaded_once_with_progress(site, capsys, monkeypatch):
+    monkeypatch.setattr(tqdm.auto, "tqdm", functools.partial(tqdm.std.tqdm, disable=False))
     (site.folder / "w.bin").write_bytes(CONTENT)
     for _ in range(2):
         assert open_checkpoint(f"{site.url}/w.bin", sha256=HASH)["w"][7] == 7

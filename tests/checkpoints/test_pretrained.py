@@ -5,8 +5,9 @@ import torchvision
 from timm.models import adapt_input_conv
 from torch import nn
 
-from workbench import WorkbenchError
+from workbench import WorkbenchError, save_shapes
 from workbench.checkpoints import build_model, load_pretrained, pretrained
+from workbench.surgery.channels import slim
 
 
 class Net(nn.Module):
@@ -104,6 +105,29 @@ def test_the_builder_turns_the_config_into_arguments(saved):
     with pytest.warns(UserWarning, match=r"Missing from the checkpoint: 'a\.weight'"):
         build_model(Net, saved[1], load_options={"drop": "a"})
     assert build_model(torchvision.models.squeezenet1_1, saved[1], pretrained=False).num_classes == 10
+
+
+def test_the_builder_narrows_the_model_to_a_shape_file_before_it_loads(tmp_path):
+    source, image = timm.create_model("test_resnet").eval(), torch.randn(1, 3, 64, 64)
+    slim(source, image, amount=0.25)
+    torch.save(source.state_dict(), tmp_path / "w.pth")
+    config = {"file": tmp_path / "w.pth", "input_size": (3, 64, 64), "num_classes": 1000}
+    constructor, shapes = timm.models.resnet.test_resnet, save_shapes(source, tmp_path / "shapes.txt")
+    assert torch.equal(build_model(constructor, config, shape_file=shapes).eval()(image), source(image))
+    other = build_model(constructor, config, shape_file=shapes, num_classes=3, in_chans=1).eval()
+    assert other(image[:, :1]).shape == (1, 3)
+    assert torch.equal(other.layer4[0].conv1.weight, source.layer4[0].conv1.weight)
+
+
+def test_the_builder_makes_the_feature_extractor_that_timm_does(tmp_path):
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "w.pth")
+    options, file = {"features_only": True, "out_indices": (1, 3), "in_chans": 1}, {"file": str(tmp_path / "w.pth")}
+    theirs = timm.create_model("test_resnet", True, pretrained_cfg_overlay=file, **options).eval()
+    ours = build_model(timm.models.resnet.test_resnet, "r160_in1k", overrides=file, **options).eval()
+    image = torch.randn(1, 1, 64, 64)
+    torch.testing.assert_close(ours(image), theirs(image), rtol=0, atol=0)
+    assert (ours.channels, ours.strides) == (theirs.feature_info.channels(), theirs.feature_info.reduction())
+    assert not any("fc" in name for name in ours.state_dict())
 
 
 @pytest.mark.hub

@@ -1,12 +1,13 @@
 """Reading, comparing, loading and saving checkpoints."""
 
+from workbench.checkpoints.building import build_model
 from workbench.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from workbench.checkpoints.compare import Diff, diff
 from workbench.checkpoints.convert import convert_checkpoint
 from workbench.checkpoints.latest import latest_checkpoint
 from workbench.checkpoints.load_report import LoadReport
 from workbench.checkpoints.placeholder import Placeholder
-from workbench.checkpoints.pretrained import build_model, load_pretrained
+from workbench.checkpoints.pretrained import load_pretrained
 from workbench.checkpoints.resuming import Resumed, resume
 from workbench.checkpoints.saving import CheckpointFolder, save_checkpoint
 

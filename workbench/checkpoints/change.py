@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from workbench.checkpoints.stored import StoredTensor, raw_bytes
+from workbench.checkpoints.stored import StoredTensor, as_numbers, raw_bytes
 
 
 @dataclass
@@ -61,15 +61,6 @@ def fingerprint(tensor: StoredTensor) -> tuple[bytes, bool]:
     return digest.digest(), varies
 
 
-def _numbers(chunk: Tensor, is_complex: bool) -> np.ndarray:
-    if is_complex:
-        return chunk.to(torch.complex128).resolve_conj().numpy()
-    try:
-        return chunk.to(torch.float64).resolve_neg().numpy()
-    except RuntimeError:  # packed types, such as pairs of 4-bit floats, can only be compared as bytes
-        return raw_bytes(chunk).astype(np.float64)
-
-
 def measure_change(before: StoredTensor, after: StoredTensor) -> Change:
     total = Change()
     is_complex = before.dtype.is_complex or after.dtype.is_complex
@@ -84,11 +75,11 @@ def _dot(left: np.ndarray, right: np.ndarray) -> float:
 
 
 def _chunk_change(old: Tensor, new: Tensor, is_complex: bool) -> Change:
-    a = _numbers(old, is_complex)
+    a = as_numbers(old, is_complex)
     same_dtype = old.dtype == new.dtype
     if same_dtype and np.array_equal(raw_bytes(old), raw_bytes(new)) and math.isfinite(norm := _dot(a, a)):
         return Change(len(a), 0, norm, norm, 0.0, norm)
-    b = _numbers(new, is_complex)
+    b = as_numbers(new, is_complex)
     # float64 cannot tell large whole numbers apart.
     unequal = (old != new).numpy() if same_dtype and old.dtype == torch.int64 else a != b
     was_zero, is_zero = a == 0, b == 0

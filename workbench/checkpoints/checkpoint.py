@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -13,9 +13,15 @@ from workbench.checkpoints.extras import Extras
 from workbench.checkpoints.formats.detect import Contents
 from workbench.checkpoints.formats.paths import read_path
 from workbench.checkpoints.layout import find_weights
+from workbench.checkpoints.rules import Patterns
 from workbench.checkpoints.stored import Shape, StoredTensor
 from workbench.errors import WorkbenchError, did_you_mean
 from workbench.files import PathLike
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 Source = PathLike | Mapping[str, Any] | nn.Module
 
@@ -26,7 +32,11 @@ class UnknownTensor(WorkbenchError, KeyError):
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """A checkpoint's weights. Each lookup reads that tensor from the file, and keeps no copy."""
+    """A checkpoint's weights. Each lookup reads that tensor from the file, and keeps no copy.
+
+    As the last line of a cell it shows an explorer. `key` says where in the file the weights were, `other_keys` where
+    there are more, and `extras` holds everything else.
+    """
 
     def __init__(self, contents: Contents, name: str, *, ema: bool = False, key: str | None = None) -> None:
         if key is not None and not isinstance(key, str):
@@ -93,6 +103,28 @@ class Checkpoint(Mapping[str, Tensor]):
     @property
     def nbytes(self) -> int:
         return sum({tensor.view: tensor.nbytes for tensor in self._stored.values()}.values())
+
+    def table(self, *, values: bool = True) -> "DataFrame":
+        """One row for each tensor, by name. Values are read a chunk at a time, or with `values=False` not at all."""
+        from workbench.views.checkpoint_outline import tensor_table
+
+        return tensor_table(self, values=values)
+
+    def plot_weights(self, target: Patterns | None = None, *, ax: "Axes | None" = None) -> "Figure":
+        """A histogram of the weight matrices under a path, a glob or "re:…", or of its other tensors if it has none."""
+        from workbench.views.checkpoint_plots import plot_weights
+
+        return plot_weights(self, target, ax)
+
+    def __repr__(self) -> str:
+        from workbench.views.checkpoint_outline import CheckpointOutline
+
+        return CheckpointOutline(self).listing().text()
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        from workbench.widgets.explorer import checkpoint_bundle
+
+        return checkpoint_bundle(self)
 
 
 def open_checkpoint(

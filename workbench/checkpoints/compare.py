@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from workbench.checkpoints.change import Change, fingerprint, measure_change
 from workbench.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint, weights_of
@@ -13,6 +13,11 @@ from workbench.checkpoints.renaming import find_renaming
 from workbench.checkpoints.rule_summary import summarise
 from workbench.checkpoints.rules import Rules, apply_rules, as_rules
 from workbench.checkpoints.stored import StoredTensor, dtype_name
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 Status = Literal["added", "removed", "renamed", "reshaped", "changed", "unchanged"]
 _Tensors = dict[str, StoredTensor]
@@ -40,11 +45,19 @@ class TensorDiff:
         return "unchanged" if self.old_name is None else "renamed"
 
     @property
+    def layer(self) -> str:
+        return self.name[: max(self.name.rfind("."), self.name.rfind("/"), 0)] or self.name
+
+    @property
+    def is_statistic(self) -> bool:
+        """True for a norm layer's counter and running statistics, which move even when nothing is trained."""
+        return self.name.endswith(_STATISTICS)
+
+    @property
     def is_learned(self) -> bool:
-        """False for counters and running statistics, which move even when nothing is trained."""
         tensor = self.after or self.before
         numeric = tensor is not None and (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
-        return numeric and not self.name.endswith(_STATISTICS)
+        return numeric and not self.is_statistic
 
     def record(self) -> dict[str, Any]:
         before, after, change = self.before, self.after, self.change
@@ -67,7 +80,11 @@ class TensorDiff:
 
 
 class Diff:
-    """How `b` differs from `a`. Names are those of `b`, except for removed tensors."""
+    """How `b` differs from `a`. As the last line of a cell it shows a tree coloured by change.
+
+    `added`, `removed`, `reshaped`, `changed` and `unchanged` are lists of names: those of `b`, except for removed
+    tensors. `renamed` maps old names to new ones, and `rules` says the same in short.
+    """
 
     def __init__(self, a: str, b: str, entries: list[TensorDiff], rules: dict[str, str]) -> None:
         self.a, self.b, self.rules = a, b, rules
@@ -89,13 +106,36 @@ class Diff:
         layers: dict[str, Change] = defaultdict(Change)
         for entry in self._entries:
             if entry.change is not None and entry.is_learned:
-                layers[entry.name.rpartition(".")[0] or entry.name] += entry.change
+                layers[entry.layer] += entry.change
         return dict(layers)
 
     def most_moved(self, count: int = 10) -> dict[str, float]:
         """The layers whose learned tensors changed most, relative to their size."""
         moved = [(name, change.relative) for name, change in self._layer_changes().items() if change.differing]
         return dict(sorted(moved, key=lambda item: -item[1])[:count])
+
+    def table(self) -> "DataFrame":
+        """One row for each tensor, by name and in order of depth. Measures are NaN where the shapes do not agree."""
+        import pandas as pd
+
+        table = pd.DataFrame([entry.record() for entry in self._entries]).set_index("name")
+        return table.astype(dict.fromkeys(table.loc[:, "relative_change":], float))
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
+        """Each layer's relative change, in order of depth. Running statistics are left out."""
+        from workbench.views.checkpoint_plots import plot_diff
+
+        return plot_diff(self, ax)
+
+    def __repr__(self) -> str:
+        from workbench.views.diff_outline import DiffOutline
+
+        return DiffOutline(self).listing().text()
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        from workbench.widgets.diff_view import diff_bundle
+
+        return diff_bundle(self)
 
 
 def diff(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = None) -> Diff:

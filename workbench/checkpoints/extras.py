@@ -4,7 +4,8 @@ import html
 from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,13 @@ from workbench.checkpoints.stored import StoredTensor
 
 _SHOWN_PER_LEVEL = 200
 _SHOWN_IN_ALL = 3000
+_DEEPEST_SHOWN = 8
+
+
+class Line(NamedTuple):
+    key: str
+    text: str
+    inside: list["Line"]
 
 
 class Extras(Mapping[Any, Any]):
@@ -45,30 +53,56 @@ class Extras(Mapping[Any, Any]):
         lines = [f"{key}: {text}" for key, text in islice(self.previews().items(), _SHOWN_PER_LEVEL)]
         return "\n".join(lines) or "No extras."
 
+    def lines(self) -> list[Line]:
+        return _lines(self._entries, [_SHOWN_IN_ALL], 0)
+
+    def as_data(self) -> dict[str, Any]:
+        """As JSON types. A tensor, and whatever is past the limits on showing, becomes a line of text about it."""
+        return {label(key): _as_data(value, [_SHOWN_IN_ALL], 0) for key, value in self._entries.items()}
+
     def _repr_html_(self) -> str:
-        return f'<div style="font: 12px/1.6 monospace">{_outline(self._entries, [_SHOWN_IN_ALL], 0) or "None"}</div>'
+        style, inside = "font: 12px/1.6 monospace", "".join(map(_html, self.lines())) or "No extras."
+        return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{inside}</div>'
 
 
-def _outline(entries: Mapping[Any, Any], budget: list[int], depth: int) -> str:
+def _lines(entries: Mapping[Any, Any], budget: list[int], depth: int) -> list[Line]:
     lines = []
     shown = list(islice(entries.items(), max(0, min(_SHOWN_PER_LEVEL, budget[0]))))
     budget[0] -= len(shown)
     for key, value in shown:
-        line = f"<b>{html.escape(label(key)[:200])}</b> {html.escape(preview(value, 80))}"
-        inside = vars(value) if isinstance(value, Placeholder) else value
+        inside, nested = vars(value) if isinstance(value, Placeholder) else value, []
         if isinstance(value, list | tuple) and len(preview(value, 81)) > 80:
             inside = dict(enumerate(value))
-        if isinstance(inside, Mapping) and inside and depth < 8 and budget[0] > 0:
+        if isinstance(inside, Mapping) and inside and depth < _DEEPEST_SHOWN and budget[0] > 0:
             share = [budget[0] // (2 if depth == 0 else 1)]  # one large entry must leave room for the next
             budget[0] -= share[0]
-            nested = _outline(inside, share, depth + 1)
+            nested = _lines(inside, share, depth + 1)
             budget[0] += share[0]
-            lines.append(f'<details><summary>{line}</summary><div style="margin-left:1.5em">{nested}</div></details>')
-        else:
-            lines.append(f"<div>{line}</div>")
-    if len(entries) > len(shown):
-        lines.append(f"<div>… and {len(entries) - len(shown):,} more</div>")
-    return "".join(lines)
+        lines.append(Line(label(key)[:200], preview(value, 80), nested))
+    return lines + [Line("", f"… and {len(entries) - len(shown):,} more", [])] * (len(entries) > len(shown))
+
+
+def _html(line: Line) -> str:
+    text = f"<b>{html.escape(line.key)}</b> {html.escape(line.text)}"
+    if not line.inside:
+        return f"<div>{text}</div>"
+    nested = "".join(map(_html, line.inside))
+    return f'<details><summary>{text}</summary><div style="margin-left:1.5em">{nested}</div></details>'
+
+
+def _as_data(value: Any, budget: list[int], depth: int) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, str | float | None) or (isinstance(value, int) and value.bit_length() <= 1024):
+        return value
+    if isinstance(value, PurePath):
+        return str(value)
+    inside = vars(value) if isinstance(value, Placeholder) and vars(value) else value
+    if not isinstance(inside, Mapping | list | tuple) or len(inside) > budget[0] or depth >= _DEEPEST_SHOWN:
+        return preview(value)
+    budget[0] -= len(inside)
+    if isinstance(inside, Mapping):
+        return {label(key): _as_data(item, budget, depth + 1) for key, item in inside.items()}
+    return [_as_data(item, budget, depth + 1) for item in inside]
 
 
 def _with_tensors(value: Any, done: dict[int, Any], depth: int) -> Any:

@@ -31,6 +31,12 @@ from workbench.surgery.tree import Tree
 from workbench.tensors.bitmask import BitMask
 
 
+class NothingFits(WorkbenchError):
+    """Its `report` has the plan, and the proposals that might mend it."""
+
+    report: LoadReport
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Load(Edit):
     kind = "load"
@@ -133,9 +139,9 @@ class Load(Edit):
         _skip_conflicting_ties(plan, saved, tree)
         share, own_steps = plan.share(places), list(plan.steps.values())
         plan.steps |= computed
-        self._require_enough(plan, checkpoint.name)
         origin = repr(checkpoint.name) if checkpoint.files else checkpoint.name
         report = make_report(plan, dropped, share, origin, journal.dry_run)
+        self._require_enough(plan, checkpoint.name, report)
         report.notes += _write(own_steps, saved, tree, journal)
         if self.ema and not checkpoint.is_ema:
             report.notes.append("The checkpoint has no averaged weights, so these are the plain ones.")
@@ -164,13 +170,15 @@ class Load(Edit):
         result.is_ema = checkpoint.is_ema
         return result
 
-    def _require_enough(self, plan: Plan, origin: str) -> None:
+    def _require_enough(self, plan: Plan, origin: str, report: LoadReport) -> None:
         steps = [*plan.steps.values(), *(Step(name, "unused") for name in plan.unused)]
         problems = " ".join(describe(steps, ("skipped", "missing", "unused")))
         advice = f" This would match more: {proposal_text(plan.proposals)}." if plan.proposals else ""
         if not any(step.status in FILLED for step in steps):
             advice = advice or " Check that it is for this model, or use rename=, key= or match='order'."
-            raise WorkbenchError(f"Nothing in '{origin}' fits the model. {problems}{advice.replace(' more:', ':')}")
+            error = NothingFits(f"Nothing in '{origin}' fits the model. {problems}{advice.replace(' more:', ':')}")
+            error.report = report
+            raise error
         if self.strict and problems:
             raise WorkbenchError(
                 f"'{origin}' does not fit the model exactly, so nothing was loaded. {problems}{advice} "

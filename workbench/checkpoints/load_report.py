@@ -53,7 +53,7 @@ def percent(share: float) -> str:
 
 
 def rules_text(rules: dict[str, str], limit: int = _RULES_SHOWN) -> str:
-    shown = [f"{old!r} → {new!r}" for old, new in list(rules.items())[:limit]]
+    shown = [f"{old!r} → {new!r}{' (adds a prefix)' * (old == '^')}" for old, new in list(rules.items())[:limit]]
     return ", ".join(shown) + (f" and {len(rules) - limit:,} more" if len(rules) > limit else "")
 
 

@@ -1,16 +1,26 @@
 """The order of a checkpoint's tensors, which some formats lose."""
 
+import re
 from collections import defaultdict
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.layer_matching import natural
 
+_LEAVES = ("weight", "gamma", "bias", "beta", "running_mean", "running_var", "num_batches_tracked")
+_FIRST_INDEX = re.compile(r"(.*?)(?<![^.])(\d{1,9})\.", re.S)
+
 
 def keeps_order(checkpoint: Checkpoint) -> bool:
-    """False when the names were sorted on saving, as safetensors does, so that their order is not the model's."""
-    by_dtype = defaultdict(list)
+    """False when saving sorted or shuffled the names, as safetensors does, so that their order is not the model's."""
+    if checkpoint.format == "model":
+        return True
+    by_dtype, blocks = defaultdict(list), defaultdict[str, dict[int, None]](dict)
     for name, tensor in checkpoint._stored.items():
         by_dtype[tensor.dtype].append(name)
+        if numbered := _FIRST_INDEX.match(name):
+            blocks[numbered[1]][int(numbered[2])] = None
+    if any(list(indices) != sorted(indices) for indices in blocks.values()):
+        return False
     return not checkpoint.files or any(names != sorted(names) for names in by_dtype.values())
 
 
@@ -19,16 +29,20 @@ def depth_guess(name: str) -> list[tuple[int, list[tuple[int, str]]]]:
     parts = name.split(".")
     key = []
     for index, part in enumerate(parts):
-        numbered_below = any(later.isdecimal() for later in parts[index + 1 :])
-        if any(word in part for word in ("embed", "stem", "token", "wte", "wpe")):
+        word, order = part.lower(), natural(part)
+        if part in _LEAVES:
+            rank, order = 1, [(_LEAVES.index(part), "")]
+        elif any(each in word for each in ("embed", "stem", "token", "wte", "wpe")):
             rank = 0
-        elif any(word in part for word in ("head", "classifier", "pooler", "final", "cls")) or part in ("fc", "ln_f"):
+        elif any(each in word for each in ("head", "classifier", "pooler", "final", "cls")) or part in ("fc", "ln_f"):
             rank = 4
-        elif numbered_below:
+        elif any(later.isdecimal() for later in parts[index + 1 :]):
             rank = 3 if part == "decoder" else 2
+        elif numbered := re.fullmatch(r"(conv|bn)(\d{1,9})", part):
+            rank, order = 1, [(int(numbered[2]), ""), (numbered[1] == "bn", "")]
         else:
-            rank = 3 if part in ("norm", "layernorm") else 1 if index == len(parts) - 2 else 2
-        key.append((rank, natural(part)))
+            rank = 3 if word.endswith("norm") else 1 if index == len(parts) - 2 else 2
+        key.append((rank, order))
     return key
 
 

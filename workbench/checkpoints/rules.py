@@ -32,8 +32,8 @@ def as_patterns(patterns: Patterns | None) -> tuple[str, ...]:
     return found
 
 
-def matching(pattern: str, names: Iterable[str], place: str) -> list[str]:
-    """The names at or under a path or a glob, or in which a regular expression is found. There must be some."""
+def matching(pattern: str, names: Iterable[str], place: str, *, required: bool = True) -> list[str]:
+    """The names at or under a path or a glob, or in which a regular expression is found."""
     names = list(names)
     if pattern.startswith("re:"):
         found = list(filter(_regex(pattern).search, names))
@@ -41,7 +41,7 @@ def matching(pattern: str, names: Iterable[str], place: str) -> list[str]:
         path = pattern.rstrip(".")
         glob = re.compile(f"{fnmatch.translate(path)}|{fnmatch.translate(f'{path}.*')}")
         found = [name for name in names if f"{name}.".startswith(f"{path}.") or glob.match(name)]
-    if not found:
+    if required and not found:
         raise WorkbenchError(f"No tensor of '{place}' matches {pattern!r}.{_nearest(pattern, names)}")
     return found
 

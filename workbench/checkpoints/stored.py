@@ -44,6 +44,15 @@ def raw_bytes(chunk: Tensor) -> np.ndarray:
     return chunk.view(torch.uint8).numpy()
 
 
+def as_numbers(chunk: Tensor, is_complex: bool) -> np.ndarray:
+    if is_complex:
+        return chunk.to(torch.complex128).resolve_conj().numpy()
+    try:
+        return chunk.to(torch.float64).resolve_neg().numpy()
+    except RuntimeError:  # packed types, such as pairs of 4-bit floats, can only be compared as bytes
+        return raw_bytes(chunk).astype(np.float64)
+
+
 class StoredTensor:
     """`storage` is equal for tensors that share memory, and `view` for those that are the very same values."""
 

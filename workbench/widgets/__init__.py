@@ -1,9 +1,12 @@
 """The parts of the screen. Each takes a `Workbench`, and also works alone in any ipywidgets layout."""
 
+from workbench.widgets.diff_view import DiffView
+from workbench.widgets.explorer import CheckpointExplorer
 from workbench.widgets.header import CodeLine, Header
 from workbench.widgets.layer_tree import LayerTree
 from workbench.widgets.panels.freeze import FreezePanel
 from workbench.widgets.panels.history import HistoryPanel
+from workbench.widgets.panels.load import LoadPanel
 from workbench.widgets.panels.prune import PrunePanel
 from workbench.widgets.panels.rates import RatesPanel
 from workbench.widgets.panels.replace import ReplacePanel
@@ -11,11 +14,14 @@ from workbench.widgets.panels.weights import WeightsPanel
 from workbench.widgets.screen import Screen
 
 __all__ = [
+    "CheckpointExplorer",
     "CodeLine",
+    "DiffView",
     "FreezePanel",
     "Header",
     "HistoryPanel",
     "LayerTree",
+    "LoadPanel",
     "PrunePanel",
     "RatesPanel",
     "ReplacePanel",

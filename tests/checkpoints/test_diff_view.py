@@ -1,0 +1,78 @@
+import copy
+import json
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from tests.widgets.fake_browser import Shown
+from workbench import diff
+from workbench.widgets import DiffView
+
+
+@pytest.fixture
+def difference():
+    torch.manual_seed(0)
+    blocks = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    before = nn.ModuleDict({"norm": nn.BatchNorm1d(4), "blocks": blocks, "head": nn.Linear(4, 9)})
+    after = copy.deepcopy(before)
+    after.norm(torch.randn(8, 4))
+    after.head, after.extra = nn.Linear(4, 2), nn.Linear(7, 7)
+    for block, factor in zip(after.blocks[1:], (1.1, 1.5), strict=True):
+        for parameter in block.parameters():
+            parameter.data *= factor
+    return diff(before, after)
+
+
+def test_the_table_has_a_row_for_each_tensor(difference):
+    table = difference.table()
+    assert table.loc["blocks.2.weight", "relative_change"] == pytest.approx(0.5)
+    assert table.loc["head.bias", "status"] == "reshaped"
+    assert math.isnan(table.loc["extra.weight", "cosine"])
+    assert table.nlargest(1, "cosine").cosine.item() == pytest.approx(1)
+
+
+def test_the_plot_has_a_bar_for_each_layer_in_order_of_depth(difference):
+    ax = difference.plot().axes[0]
+    assert [bar.get_height() for bar in ax.containers[0]] == pytest.approx([0, 0, 0.1, 0.5, 0, 0])
+    assert [text.get_text() for text in ax.texts] == ["blocks.2 50%", "blocks.1 10%"]
+    assert [text.get_text() for text in ax.get_legend().texts] == ["added", "reshaped"]
+
+
+def test_the_tree_is_coloured_by_change_and_running_statistics_are_no_training(difference):
+    view = DiffView(difference)
+    sent = json.loads(view.tree._rows)["marks"]
+    marks = {path: sent["values"][i] for path, i in zip(view.tree.names.paths, sent["indices"], strict=True)}
+    tints = {
+        path: [mark[1] for mark in marks[path] if mark[3]] for path in ("norm", "blocks.0", "blocks", "head", "extra")
+    }
+    assert tints == {"norm": [], "blocks.0": [], "blocks": ["changed"], "head": ["reshaped"], "extra": ["added"]}
+    shown = Shown(view.panel)
+    assert shown.blocks("bars")[0]["labels"] == ["blocks.2", "blocks.1"]
+    assert ["head.weight", "reshaped", "9×4 → 2×4"] in shown.blocks("table")[0]["rows"]
+    shown.act("pick", 0, 3)
+    assert view.selected == ["blocks.2"]
+    assert dict(shown.blocks("facts")[0]["items"])["relative change"] == "50%"
+
+
+def test_the_static_forms_say_what_moved_most(difference):
+    bundle = difference._repr_mimebundle_()
+    assert bundle["text/plain"] == repr(difference)
+    assert "Moved most:\n      50%  blocks.2\n      10%  blocks.1" in repr(difference)
+    assert "statistics only" in bundle["text/html"]
+
+
+def test_a_state_dict_that_is_no_copy_is_pointed_out():
+    model = nn.Linear(2, 2)
+    assert "share memory" in repr(diff(model.state_dict(), model))
+    assert repr(diff(copy.deepcopy(model), model)) == "Linear → Linear · identical"
+
+
+@pytest.mark.parametrize("after", [torch.ones(2), torch.zeros(2), torch.full((2,), math.nan), torch.ones(2).long()])
+def test_changes_that_have_no_finite_size_can_be_shown(after):
+    difference = diff({"$a^$": torch.zeros(2), "b": torch.zeros(2)}, {"$a^$": after, "b": after})
+    assert difference.plot()._repr_png_()
+    view = DiffView(difference)
+    assert Shown(view.panel).text
+    json.loads(view.tree._rows, parse_constant=pytest.fail)

@@ -1,0 +1,41 @@
+"""Show how two checkpoints differ: what was added, removed, renamed, reshaped and changed, and by how much."""
+
+import argparse
+from typing import Any
+
+from workbench.checkpoints.compare import Diff, diff
+from workbench.views import terminal
+from workbench.views.diff_outline import DiffOutline
+
+_JSON_VERSION = 1
+_DIFFERENT = 3  # 1 is for errors, and 2 for wrong options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="a file, a folder, a URL or hf://org/name[/file][@revision]")
+    parser.add_argument("b", metavar="B", help="the one to compare with it")
+    parser.add_argument("--ema", action="store_true", help="prefer the averaged weights of each")
+    parser.add_argument(
+        "--rename", nargs=2, action="append", default=[], metavar=("OLD", "NEW"), help="a rule for the names of A"
+    )
+    parser.add_argument("--exit-code", action="store_true", help=f"exit with {_DIFFERENT} if they differ")
+    terminal.add_output_options(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    difference = diff(options.a, options.b, ema=options.ema, rename=dict(options.rename))
+    if options.json:
+        terminal.write_json(_as_data(difference))
+    else:
+        terminal.write(DiffOutline(difference).listing(options.depth).text())
+    return _DIFFERENT if options.exit_code and not difference.identical else 0
+
+
+def _as_data(difference: Diff) -> dict[str, Any]:
+    fields = ("a", "b", "identical", "added", "removed", "renamed", "reshaped", "changed", "unchanged", "rules")
+    return {
+        "version": _JSON_VERSION,
+        **{name: getattr(difference, name) for name in fields},
+        "most_moved": difference.most_moved(),
+        "tensors": [entry.record() for entry in difference._entries],
+    }

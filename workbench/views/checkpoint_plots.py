@@ -1,0 +1,110 @@
+"""matplotlib figures of a checkpoint and of a diff."""
+
+import itertools
+import math
+from collections import Counter
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.checkpoints.compare import Diff
+from workbench.checkpoints.rules import Patterns, as_patterns, matching
+from workbench.checkpoints.summary import histogram_of
+from workbench.errors import WorkbenchError, quoted
+from workbench.views import plots
+from workbench.views.checkpoint_outline import CheckpointOutline
+from workbench.views.diff_outline import LOOKS, DiffOutline, change_text
+from workbench.views.listing import printable
+
+_MOST_SECTIONS = 30
+_NAMED = 3
+_MARKERS = {"added": "P", "removed": "X", "reshaped": "D"}
+
+
+def plot_weights(checkpoint: Checkpoint, target: Patterns | None, ax: Axes | None) -> Figure:
+    outline, patterns = CheckpointOutline(checkpoint, histograms=True), as_patterns(target)
+    wanted = {name for pattern in patterns or ["*"] for name in matching(pattern, checkpoint, checkpoint.name)}
+    items = outline.to_look_at([item for item, name in enumerate(outline.names) if name in wanted])
+    outline.read(items)
+    if outline.problems:
+        raise WorkbenchError(outline.problem_text())
+    title = quoted(patterns, 3).replace("'", "") or checkpoint.name
+    return plots.plot_weights(histogram_of(outline.summaries(items) or ()), printable(title), ax)
+
+
+def plot_diff(difference: Diff, ax: Axes | None) -> Figure:
+    figure, ax = plots.figure_for(ax, height=3.8)
+    layers = DiffOutline(difference).layers()
+    names, changes = list(layers), [tally.change for tally in layers.values()]
+    heights = [change.relative if math.isfinite(change.relative) else 0.0 for change in changes]
+    top = max(heights, default=0.0) or 1.0
+    ax.bar(range(len(names)), heights, width=0.8 if len(names) < 150 else 1, color=plots.COLOURS[1], zorder=2)
+
+    # What has no finite change to draw gets a mark at its depth.
+    for kind, marker in _MARKERS.items():
+        if places := [place for place, tally in enumerate(layers.values()) if tally.kinds[kind]]:
+            colour = plots.COLOURS[LOOKS[kind].colour]
+            ax.scatter(places, [0] * len(places), marker=marker, color=colour, label=kind, zorder=4, clip_on=False)
+    if places := [place for place, change in enumerate(changes) if not math.isfinite(change.relative)]:
+        ax.scatter(places, [top] * len(places), marker="^", color="black", label="from zero, or NaN", zorder=4)
+
+    highest = sorted((place for place in range(len(names)) if heights[place]), key=lambda place: -heights[place])
+    for rank, place in enumerate(highest[:_NAMED]):
+        ax.annotate(
+            plots.plain(printable(f"{names[place]} {change_text(changes[place])}")),
+            (place, heights[place]),
+            (place, top * (1.27 - 0.09 * rank)),
+            arrowprops={
+                "arrowstyle": "-",
+                "linewidth": 0.5,
+                "color": "grey",
+                "relpos": (int(2 * place >= len(names)), 0),
+            },
+            horizontalalignment="right" if 2 * place >= len(names) else "left",
+            fontsize=8,
+            bbox={"facecolor": "white", "edgecolor": "none", "pad": 1},
+            zorder=5 + rank,
+        )
+    _label_sections(ax, names)
+    ax.set(xlim=(-0.8, len(names) - 0.2 if names else 1), ylim=(0, top * 1.36), ylabel="‖b − a‖ / ‖a‖")
+    moved = sum(bool(change.differing) for change in changes)
+    ax.set_title(f"{moved:,} of {len(names):,} layers moved", loc="left")
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(frameon=False, fontsize=8, ncols=4, loc="lower right", bbox_to_anchor=(1, 0.98))
+    return figure
+
+
+def _sections(names: list[str]) -> list[str]:
+    """For each layer, the part of the model that it is in. The largest part is split for as long as there is room."""
+    paths = [name.split(".") for name in names]
+    sections, unsplit = [tuple(path[:1]) for path in paths], set()
+    while sizes := Counter(section for section in sections if section not in unsplit):
+        largest, size = sizes.most_common(1)[0]
+        if 3 * size <= len(names) and len(names) > _MOST_SECTIONS:
+            break
+        finer = [tuple(p[: len(s) + 1]) if s == largest else s for p, s in zip(paths, sections, strict=True)]
+        if finer == sections or (len(set(finer)) > 4 * _MOST_SECTIONS and 2 * size < len(names)):
+            unsplit.add(largest)
+        else:
+            sections = finer
+    # The last parts are enough, as long as they tell the sections apart.
+    distinct = set(sections)
+    kept = next(count for count in itertools.count(2) if len({each[-count:] for each in distinct}) == len(distinct))
+    return [".".join(section[-kept:]) for section in sections]
+
+
+def _label_sections(ax: Axes, names: list[str]) -> None:
+    ticks: dict[float, str] = {}
+    start = 0
+    for index, (section, members) in enumerate(itertools.groupby(_sections(names))):
+        size = len(list(members))
+        if index % 2:
+            ax.axvspan(start - 0.5, start + size - 0.5, color="grey", alpha=0.1, linewidth=0)
+        middle = start + (size - 1) / 2
+        if not ticks or middle - next(reversed(ticks)) >= len(names) / _MOST_SECTIONS:
+            ticks[middle] = plots.plain(printable(section if len(section) <= 28 else f"…{section[-27:]}"))
+        start += size
+    ax.set_xticks(list(ticks), list(ticks.values()), rotation=40, ha="right", rotation_mode="anchor", fontsize=8)

@@ -1,0 +1,143 @@
+"""A diff as rows: what its tree, its plot and its text form all show."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from workbench.checkpoints.change import Change
+from workbench.checkpoints.compare import Diff, TensorDiff
+from workbench.checkpoints.load_report import rules_text
+from workbench.checkpoints.stored import dtype_name
+from workbench.views.listing import Listing, chosen_rows
+from workbench.views.name_tree import NameTree
+from workbench.views.outline import shape_text
+
+
+class Look(NamedTuple):
+    symbol: str
+    colour: int  # among the six of the widgets and the plots
+    tint: str
+
+
+# The most drastic first. `statistics` is for running statistics and counters that moved, which no optimizer did.
+LOOKS = {
+    "removed": Look("−", 5, "#D55E0026"),
+    "added": Look("+", 2, "#009E7326"),
+    "reshaped": Look("◆", 3, "#CC79A726"),
+    "changed": Look("●", 1, "#E69F0026"),
+    "renamed": Look("→", 4, "#56B4E926"),
+    "statistics": Look("○", 1, ""),
+}
+
+
+class Tally(NamedTuple):
+    """Some tensors taken together. `change` covers the learned ones whose shapes agree."""
+
+    kinds: Counter[str]
+    change: Change
+
+    @property
+    def kind(self) -> str:
+        """The one word for all of them."""
+        found = [kind for kind in LOOKS if self.kinds[kind]]
+        is_partial = (
+            found and found[0] in ("added", "removed", "reshaped") and self.kinds[found[0]] < self.kinds.total()
+        )
+        return "changed" if is_partial else next(iter(found), "unchanged")
+
+    @property
+    def text(self) -> str:
+        if self.kind == "statistics":
+            return "statistics only"
+        counts = self.kinds + Counter(changed=self.kinds["statistics"])
+        kinds = [kind for kind in (*LOOKS, "unchanged") if counts[kind] and kind != "statistics"]
+        return kinds[0] if len(kinds) == 1 else ", ".join(f"{counts[kind]:,} {kind}" for kind in kinds)
+
+    def figures(self) -> tuple[str, str, str]:
+        """The relative change, the cosine and the mask change, each empty if there is nothing to say."""
+        change = self.change
+        if not change.differing:
+            return "", "", ""
+        cosine = "" if math.isnan(change.cosine) else f"{change.cosine:.4f}"
+        return change_text(change), cosine, share_text(change.mask_change) if change.mask_change else ""
+
+
+class DiffOutline:
+    def __init__(self, difference: Diff) -> None:
+        self.difference = difference
+        self.entries = difference._entries
+        self.tree = NameTree(entry.name for entry in self.entries)
+        self._kinds = [_kind(entry) for entry in self.entries]
+
+    def tally(self, items: Iterable[int]) -> Tally:
+        items = list(items)
+        entries = [self.entries[item] for item in items]
+        counted = [entry for entry in entries if entry.is_learned or len(entries) == 1]
+        # A tied tensor's names share one Change.
+        changes = {id(entry.change): entry.change for entry in counted if entry.change is not None}
+        return Tally(Counter(self._kinds[item] for item in items), sum(changes.values(), Change()))
+
+    def layers(self, items: Iterable[int] | None = None) -> dict[str, Tally]:
+        """The layers that have learned tensors, in order of depth."""
+        members: dict[str, list[int]] = {}
+        for item in self.tree.under(0) if items is None else items:
+            if self.entries[item].is_learned:
+                members.setdefault(self.entries[item].layer, []).append(item)
+        return {layer: self.tally(each) for layer, each in members.items()}
+
+    def headline(self) -> list[str]:
+        found = self.difference
+        counts = Counter(entry.status for entry in self.entries) | Counter(renamed=len(found.renamed))
+        parts = [f"{counts[kind]:,} {kind}" for kind in (*reversed(LOOKS), "unchanged") if counts[kind]]
+        return [f"{found.a} → {found.b}", *(["identical"] if found.identical else parts)]
+
+    def notes(self) -> list[str]:
+        found, notes = self.difference, []
+        if found.rules:
+            notes.append(f"Renamed {rules_text(found.rules)}.")
+        if broken := sum(entry.change.newly_nonfinite for entry in self.entries if entry.change):
+            notes.append(f"{broken:,} values became NaN or infinite.")
+        if any(entry.before and entry.after and entry.before.view == entry.after.view for entry in self.entries):
+            notes.append(
+                "The two sides share memory, so a change shows in both. To keep a model's weights for later, "
+                "use copy.deepcopy(model.state_dict())."
+            )
+        return notes
+
+    def listing(self, depth: int | None = None) -> Listing:
+        rows, notes = chosen_rows(self.tree, depth)
+        rows, notes = ([], []) if self.difference.identical else (rows, notes)
+        tallies = [self.tally(self.tree.under(row)) for row in rows]
+        details = ("" if (item := self.tree.items[row]) is None else detail_text(self.entries[item]) for row in rows)
+        cells = [[tally.text, *tally.figures(), detail] for tally, detail in zip(tallies, details, strict=True)]
+        layers = self.difference._layer_changes()
+        if moved := [f"{change_text(layers[name]):>9}  {name}" for name in self.difference.most_moved(5)]:
+            notes += ["Moved most:", *moved]
+        headings = ("Status", "Change", "Cosine", "Mask", "Detail")
+        tints = [LOOKS[tally.kind].tint if tally.kind in LOOKS else "" for tally in tallies]
+        return Listing(self.headline(), self.tree, rows, headings, cells, headings[1:4], notes + self.notes(), tints)
+
+
+def _kind(entry: TensorDiff) -> str:
+    return "statistics" if entry.status == "changed" and entry.is_statistic else entry.status
+
+
+def share_text(share: float) -> str:
+    """Two digits, however small the share."""
+    return f"{share:.0%}" if share >= 0.0995 else f"{100 * share:.2g}%".replace("e-0", "e-")
+
+
+def change_text(change: Change) -> str:
+    if math.isfinite(change.relative):
+        return share_text(change.relative) if change.relative < 100 else f"{change.relative:.2g}×"
+    return "NaN/Inf" if change.newly_nonfinite else "from 0"
+
+
+def detail_text(entry: TensorDiff) -> str:
+    before, after = entry.before, entry.after
+    shapes = dict.fromkeys(shape_text(side.shape) for side in (before, after) if side)
+    parts = [" → ".join(shapes)] if entry.change is None else []
+    if before and after and before.dtype != after.dtype:
+        parts.append(f"{dtype_name(before.dtype)} → {dtype_name(after.dtype)}")
+    return ", ".join([*parts, *([f"was {entry.old_name}"] if entry.old_name else [])])

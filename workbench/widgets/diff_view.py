@@ -1,0 +1,102 @@
+"""The display of a diff."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from workbench.checkpoints.compare import Diff
+from workbench.errors import WorkbenchError
+from workbench.views.diff_outline import LOOKS, DiffOutline, Tally, change_text, detail_text
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block
+from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
+from workbench.widgets.panel import action
+from workbench.widgets.screen import output_bundle
+from workbench.widgets.tree_view import Column, Mark
+
+_MOST_MOVED = 8
+_LISTED = 200
+
+
+def _change_tree(outline: DiffOutline) -> NamesView:
+    tree = outline.tree
+    tallies = [outline.tally(tree.under(row)) for row in range(len(tree))]
+    changes, cosines, masks = zip(*(tally.figures() for tally in tallies), strict=True)
+    # Bars are scaled to the layer that moved most. A bias or a running mean may go past that.
+    scale = _largest(outline.layers())
+    shares = [0.0 if t.kind == "statistics" else min(t.change.relative / scale, 1.0) for t in tallies]
+    columns = [Column("Status", 96, [_word(tally) for tally in tallies], right=False, spare=2)]
+    columns += [Column("Change", 84, changes, shares), Column("Cosine", 58, cosines, spare=1)]
+    columns += [Column("Mask", 54, masks, spare=3)] if any(masks) else []
+    view = NamesView(tree)
+    view.show_columns(columns, [_marks(tally) for tally in tallies])
+    return view
+
+
+def _word(tally: Tally) -> str:
+    return "statistics only" if tally.kind == "statistics" else tally.kind
+
+
+def _marks(tally: Tally) -> tuple[Mark, ...]:
+    kinds = [kind for kind in LOOKS if kind == tally.kind or (tally.kinds[kind] and kind != "statistics")]
+    tinted = tally.kind if tally.kind in LOOKS and LOOKS[tally.kind].tint else None
+    return tuple(Mark(LOOKS[kind].symbol, kind, LOOKS[kind].colour, tint=kind == tinted) for kind in kinds)
+
+
+def _largest(layers: dict[str, Tally]) -> float:
+    return max(filter(math.isfinite, (tally.change.relative for tally in layers.values())), default=0.0) or 1.0
+
+
+class _ChangePanel(PickedPanel):
+    def __init__(self, outline: DiffOutline) -> None:
+        self.contents = outline
+        super().__init__(_change_tree(outline))
+
+    def draw(self) -> Iterator[Block]:
+        items = self.items
+        tally, layers = self.contents.tally(items), self.contents.layers(items)
+        yield self.heading(tally.text)
+        figures = dict(zip(("relative change", "cosine", "mask change"), tally.figures(), strict=True))
+        if tally.change.differing:
+            yield blocks.facts({label: text for label, text in figures.items() if text})
+        moved = {name: each.change for name, each in layers.items() if each.change.differing}
+        if moved and len(layers) > 1:
+            percents = [100 * each.change.relative if each.change.count else None for each in layers.values()]
+            line = blocks.series("change in %", range(len(layers)), percents)  # type: ignore[arg-type]
+            yield blocks.lines([line], x_label="layers by depth", y_label="Relative change, %", action="pick")
+            top = sorted(moved, key=lambda name: -moved[name].relative)[:_MOST_MOVED]
+            shares = [min(moved[name].relative / _largest(layers), 1.0) for name in top]
+            yield blocks.bars(top, shares, texts=[change_text(moved[name]) for name in top], label="Moved most")
+        entries = (self.contents.entries[item] for item in items)
+        if rows := [[entry.name, entry.status, text] for entry in entries if (text := detail_text(entry))]:
+            label = "Names, shapes and dtypes" + (f": the first {_LISTED} of {len(rows):,}" * (len(rows) > _LISTED))
+            yield blocks.table(["Tensor", "Status", ""], rows[:_LISTED], label=label, left=3)
+
+    @action
+    def pick(self, series: int, point: int) -> None:
+        """Pick the layer at a point of the chart."""
+        tree, layer = self.tree.names, list(self.contents.layers(self.items))[point]
+        item = next(item for item in self.items if self.contents.entries[item].layer == layer)
+        row = tree.items.index(item)
+        self.tree.selected = [tree.paths[row if self.contents.entries[item].name == layer else tree.parents[row]]]
+
+
+class DiffView(Browser):
+    """What a diff shows as the last line of a cell: a tree coloured by change, and a chart by depth.
+
+    `selected` holds the paths that are picked in the tree.
+    """
+
+    def __init__(self, difference: Diff) -> None:
+        self.comm = None  # so that a refusal leaves something that can be closed
+        if not isinstance(difference, Diff):
+            raise WorkbenchError(f"DiffView takes what workbench.diff returns, but got a {type(difference).__name__}.")
+        self.outline, header = DiffOutline(difference), Headline()
+        header.show(self.outline.headline(), self.outline.notes())
+        super().__init__(header, _ChangePanel(self.outline))
+
+
+def diff_bundle(difference: Diff) -> dict[str, Any]:
+    view = DiffView(difference)
+    listing = view.outline.listing()
+    return output_bundle(difference, view, listing.text(), listing.html())

@@ -1,0 +1,172 @@
+"""The explorer of a checkpoint."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import traitlets
+
+from workbench.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
+from workbench.checkpoints.extras import Line
+from workbench.checkpoints.summary import Summary, histogram_of
+from workbench.surgery.report import counted, short_number
+from workbench.views.checkpoint_outline import READ_UNASKED, CheckpointOutline, not_finite_text
+from workbench.views.listing import bytes_text
+from workbench.views.outline import percent
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block
+from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
+from workbench.widgets.panel import action
+from workbench.widgets.screen import output_bundle
+from workbench.widgets.tree_view import Column, Mark
+
+_READ_FOR_STATIC_FORMS = 10**8  # bytes: this much does not hold up the first paint
+_MOST_BARS = 200
+
+
+class _TensorTree(NamesView):
+    def __init__(self, outline: CheckpointOutline) -> None:
+        self.outline = outline
+        super().__init__(outline.tree)
+        self._sizes = list(zip(*map(outline.sizes, range(len(outline.tree))), strict=True))
+        self.show()
+
+    def show(self) -> None:
+        dtypes, shapes, values, sizes = self._sizes
+        columns = [
+            Column("Dtype", 66, dtypes, right=False, spare=1),
+            Column("Shape", 100, shapes, right=False, spare=2),
+        ]
+        columns += [Column("Values", 54, values, spare=3), Column("Bytes", 60, sizes), Column("Zero", 46)]
+        self.show_columns(columns, self._marks())
+
+    def _marks(self) -> list[tuple[Mark, ...]]:
+        outline, tree = self.outline, self.names
+        troubled = set()
+        for row, item in enumerate(tree.items):
+            found = None if item is None else outline.total([item])
+            if item is not None and found is not None and found.finite < outline.tensors[item].numel:
+                while row > 0 and row not in troubled:
+                    troubled.add(row)
+                    row = tree.parents[row]
+        marks: list[tuple[Mark, ...]] = [()] * len(tree)
+        for row in range(1, len(tree)) if outline.groups else ():
+            marks[row] = (Mark("⇄", text, 3),) if (text := outline.sharing_text(row)) else ()
+        for row in troubled:
+            items = [item for item in tree.under(row) if outline.total([item])]
+            text = not_finite_text(outline.total(items) or Summary()) or "cannot be read"
+            marks[row] += (Mark("⚠", text, 5, tint=True),)
+        return marks
+
+    def late_cells(self, row: int) -> Sequence[tuple[str, float | None]]:
+        total = self.outline.total(self.names.under(row))
+        return [(percent(total.sparsity), total.sparsity) if total and total.size else ("", None)]
+
+
+class _ValuesPanel(PickedPanel):
+    tab = traitlets.Unicode("Weights").tag(sync=True)
+
+    def __init__(self, tree: _TensorTree, header: Headline) -> None:
+        self._tensor_tree, self._header, self.contents = tree, header, tree.outline
+        super().__init__(tree)
+        self.tab = "Weights" if self.contents.names or not self.contents.checkpoint.extras else "Extras"
+        header.show(self.contents.headline(), self.contents.notes())
+
+    def draw(self) -> Iterator[Block]:
+        checkpoint = self.contents.checkpoint
+        yield blocks.tabs("tab", ["Weights", *["Extras"] * bool(checkpoint.extras), "File"])
+        if self.tab == "Extras":
+            yield from map(_extra, checkpoint.extras.lines())
+        elif self.tab == "File":
+            yield from _about_file(checkpoint)
+        else:
+            yield from self._weights(self.items)
+
+    def _weights(self, items: list[int]) -> Iterator[Block]:
+        contents = self.contents
+        yield self.heading(counted(len(items), "tensor"))
+        if (unread := contents.unread_bytes(items)) > READ_UNASKED:
+            yield blocks.text("No values have been read here. Pick a smaller part, or read them all.", "muted")
+            yield blocks.button(f"Read {bytes_text(unread)}", "read", primary=True)
+            return
+        self.read()
+        total = contents.total(items) or Summary()
+        if not total.size:
+            yield blocks.text("There are no values to show.", "muted")
+            return
+        figures = {"values": short_number(total.size), "zero": percent(total.sparsity)}
+        yield blocks.facts(figures | {"NaN": f"{total.nans:,}", "infinite": f"{total.infinities:,}"})
+        drawn = contents.to_look_at(items)
+        spread = contents.total(drawn) or Summary()
+        if spread.finite:
+            heights, edges = histogram_of(contents.summaries(drawn) or ()).histogram()
+            about = "Values" if len(drawn) == len(items) else "Values of the weight matrices"
+            yield blocks.histogram(heights.round(1), edges[0], edges[-1], label=f"{about} that are not zero")
+            ranges = {"min": spread.low, "max": spread.high, "mean": spread.mean, "std": spread.deviation}
+            yield blocks.text(" · ".join(f"{name} {value:.4g}" for name, value in ranges.items()), "muted")
+        if len(items) == 1 and (others := contents.shared_with(items[0], 20)):
+            yield blocks.text(f"It shares its storage with {', '.join(others)}.")
+        if len(drawn) > 1 and spread.zeros:
+            yield self._zero_bars(drawn)
+
+    def _zero_bars(self, items: list[int]) -> Block:
+        step, labels, shares = -(-len(items) // _MOST_BARS), [], []
+        for start in range(0, len(items), step):
+            pool = items[start : start + step]
+            more = f" and {len(pool) - 1} more" if len(pool) > 1 else ""
+            labels.append(self.contents.names[pool[0]].removesuffix(".weight") + more)
+            shares.append((self.contents.total(pool) or Summary()).sparsity)
+        return blocks.bars(labels, shares, label="Zeros")
+
+    @action
+    def read(self) -> None:
+        contents, items = self.contents, self.items
+        if contents.summaries(items) is not None:
+            return
+        unread, done = contents.unread_bytes(items), 0
+
+        def progress(count: int) -> None:
+            nonlocal done
+            done += count
+            self.show_progress(done / max(unread, 1), f"Read {bytes_text(done)} of {bytes_text(unread)}.")
+
+        try:
+            contents.read(items, progress)
+        finally:  # what was read before an interrupt is kept
+            self._tensor_tree.show()
+            self._header.show(contents.headline(), contents.notes())
+
+
+def _extra(line: Line) -> Block:
+    text = f"{line.key}: {line.text}" if line.key else line.text
+    return blocks.details(text, *map(_extra, line.inside)) if line.inside else blocks.text(text)
+
+
+def _about_file(checkpoint: Checkpoint) -> Iterator[Block]:
+    yield blocks.text(f"Format: {checkpoint.format}")
+    if checkpoint.files:
+        yield blocks.table(["Path"], [[str(path)] for path in checkpoint.files[:_MOST_BARS]], label="Files")
+    if metadata := [[str(key)[:200], str(value)[:500]] for key, value in checkpoint.metadata.items()]:
+        yield blocks.table(["Key", "Value"], metadata[:_MOST_BARS], label="Metadata", left=2)
+    if shared := [[", ".join(group[:10]) + " …" * (len(group) > 10)] for group in checkpoint.shared]:
+        yield blocks.table(["Names"], shared[:_MOST_BARS], label="Shared storage")
+
+
+class CheckpointExplorer(Browser):
+    """What a checkpoint shows as the last line of a cell. It takes anything that `open_checkpoint` does.
+
+    `selected` holds the paths that are picked in the tree.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.comm = None  # so that a refusal leaves something that can be closed
+        self.outline = CheckpointOutline(open_checkpoint(source), histograms=True)
+        if self.outline.checkpoint.nbytes <= _READ_FOR_STATIC_FORMS:
+            self.outline.read(range(len(self.outline.names)))
+        header = Headline()
+        super().__init__(header, _ValuesPanel(_TensorTree(self.outline), header))
+
+
+def checkpoint_bundle(checkpoint: Checkpoint) -> dict[str, Any]:
+    explorer = CheckpointExplorer(checkpoint)
+    listing = explorer.outline.listing()
+    return output_bundle(checkpoint, explorer, listing.text(), listing.html())

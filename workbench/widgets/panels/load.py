@@ -1,0 +1,246 @@
+"""The Load tab."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import traitlets
+
+from workbench.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from workbench.checkpoints.load import NothingFits
+from workbench.checkpoints.load_report import LoadReport, percent, rules_text
+from workbench.checkpoints.plan import FILLED, Step
+from workbench.checkpoints.rules import rename_one
+from workbench.errors import WorkbenchError
+from workbench.surgery.tree import is_within
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block
+from workbench.widgets.panel import Panel, action
+
+if TYPE_CHECKING:
+    from workbench.bench import Workbench
+
+_LISTED = 200
+_MATCHES = {"auto": "by name, finding renamings", "exact": "by name and my rules only", "order": "by order"}
+_STATUSES = ("skipped", "missing", "unused", "adapted", "dropped", "loaded")  # what needs a look comes first
+
+
+class LoadPanel(Panel):
+    """Shows the plan for loading `source`, and loads it. The user can change the plan, through `wb.load`'s options.
+
+    Those are `ema`, `key`, `match`, `adapt`, `rename`, `drop` and `label_offset`. `grid` and `model_grid` are text,
+    such as "14×14".
+    """
+
+    title = "Load"
+    position = 70
+    previewed = ("rule_from", "rule_to", "pattern")
+    source = traitlets.CUnicode("").tag(sync=True)
+    ema = traitlets.Bool(False).tag(sync=True)
+    key = traitlets.Unicode("").tag(sync=True)
+    match = traitlets.Unicode("auto").tag(sync=True)
+    adapt = traitlets.Bool(True).tag(sync=True)
+    rename = traitlets.Dict().tag(sync=True)
+    drop = traitlets.List(traitlets.Unicode()).tag(sync=True)
+    label_offset = traitlets.Int(0).tag(sync=True)
+    grid = traitlets.Unicode("").tag(sync=True)
+    model_grid = traitlets.Unicode("").tag(sync=True)
+    rule_from = traitlets.Unicode("").tag(sync=True)
+    rule_to = traitlets.Unicode("").tag(sync=True)
+    pattern = traitlets.Unicode("").tag(sync=True)
+
+    def __init__(self, wb: "Workbench", **traits: Any) -> None:
+        self._downloaded: Checkpoint | None = None
+        self._downloaded_from = ""
+        self._planned: tuple[Hashable, Checkpoint, LoadReport] | None = None
+        super().__init__(wb, **traits)
+
+    def draw(self) -> Iterator[Block | None]:
+        yield blocks.row(
+            blocks.entry("source", "From", placeholder="file, folder, URL or hf://org/name"),
+            blocks.button("Plan", "plan", hint="Open it, downloading it if need be. The model does not change."),
+        )
+        if not self._address or (self._is_remote and self._downloaded_from != self._address):
+            yield blocks.text("Plan shows what would be loaded, and lets you change that first.", "muted")
+            return
+        try:
+            report = self._plan()[1]
+        except WorkbenchError as error:  # the form stays, so that a bad rule can be taken back
+            self.live.highlight([])
+            yield blocks.text(str(error), "warning")
+            yield from self._form()
+            return
+        self.live.highlight(report.skipped + report.missing)
+        counts = Counter[str](step.status for step in report._steps)
+        figures = {status: f"{counts[status]:,}" for status in reversed(_STATUSES) if counts[status]}
+        yield blocks.facts({"of the parameters": percent(report.share), **figures})
+        yield blocks.row(
+            blocks.button("Load", "load", primary=True, disabled=not report.changed),
+            blocks.button("Leave out picked", "leave_picked", disabled=not self.target, hint="They stay as they are"),
+        )
+        yield from self._renamings(report)
+        yield from self._form()
+        yield self._table(report)
+
+    def _renamings(self, report: LoadReport) -> Iterator[Block]:
+        if report.rules and report.rules != self.rename and self.match == "auto":
+            change = blocks.button("Change these rules", "use_rules", list(report.rules.items()))
+            yield blocks.row(blocks.text(f"Renamed {rules_text(report.rules)}."), change)
+        for number, proposal in enumerate(report.proposals[:3], 1):
+            fresh = {old: new for old, new in proposal.items() if report.rules.get(old) != new}
+            accept = blocks.button(f"Accept proposal {number}", "use_rules", list(proposal.items()))
+            yield blocks.row(blocks.text(f"Perhaps {rules_text(fresh)}."), accept)
+
+    def _form(self) -> Iterator[Block]:
+        choices = [(f"Rename {old!r} to {new!r}", "forget_rule", old) for old, new in self.rename.items()]
+        choices += [(f"Drop {pattern!r}", "forget_pattern", pattern) for pattern in self.drop]
+        if rows := [[text, blocks.button("Remove", *call)] for text, *call in choices[:_LISTED]]:
+            yield blocks.table(["Rule", ""], rows, label="Your changes to the plan")
+        yield blocks.details(
+            "Change the plan",
+            blocks.row(
+                blocks.entry("rule_from", "Rename", placeholder="in the checkpoint"),
+                blocks.entry("rule_to", "to", placeholder="in the model"),
+                blocks.button("Add rule", "add_rule"),
+            ),
+            blocks.row(
+                blocks.entry("pattern", "Drop", placeholder="path, glob or re:"), blocks.button("Add", "add_pattern")
+            ),
+            blocks.row(blocks.choice("match", "Match", _MATCHES), blocks.checkbox("adapt", "adapt shapes")),
+            blocks.row(
+                blocks.checkbox("ema", "averaged weights"), blocks.entry("key", "Entry", placeholder="found by itself")
+            ),
+            blocks.row(blocks.number("label_offset", "Background classes to drop", whole=True)),
+            blocks.row(
+                blocks.entry("grid", "Grid of patches", placeholder="14×14"),
+                blocks.entry("model_grid", "in the model", placeholder="14×14"),
+            ),
+        )
+
+    def _table(self, report: LoadReport) -> Block:
+        """A row for each layer whose tensors fare alike."""
+        groups: dict[tuple[int, str], list[Step]] = {}
+        for step in report._steps:
+            groups.setdefault((_STATUSES.index(step.status), _layer(step.name)), []).append(step)
+        rows = []
+        for (_, layer), steps in sorted(groups.items(), key=lambda group: group[0][0])[:_LISTED]:
+            first, sources = steps[0], [step.source for step in steps if step.source and step.status in FILLED]
+            origin = f" from {_layer(first.source)}" if first.source and _layer(first.source) != layer else ""
+            about = f"{first.status}{origin}{first.reason and ': '}{first.reason}"
+            control = blocks.button("Leave out", "leave_out", sources) if sources else ""
+            rows.append([first.name.removesuffix(".weight") if len(steps) == 1 else layer, about, control])
+        label = f"The first {_LISTED} of {len(groups):,} layers" if len(groups) > _LISTED else "Layer by layer"
+        return blocks.table(["Layer", "Plan", ""], rows, label=label, left=2)
+
+    @property
+    def _address(self) -> str:
+        return self.source.strip().strip("'\"")  # a copied path often comes in quotes
+
+    @property
+    def _is_remote(self) -> bool:
+        return "://" in self._address
+
+    def _options(self) -> dict[str, Any]:
+        grids = {name: _grid(getattr(self, name)) for name in ("grid", "model_grid")}
+        options = {name: getattr(self, name) for name in ("ema", "match", "adapt", "rename", "drop", "label_offset")}
+        return options | grids | {"key": self.key.strip() or None}
+
+    def _plan(self) -> tuple[Checkpoint, LoadReport]:
+        options = self._options()
+        state = self._address, json.dumps(options), self.live.editor.revision
+        if self._planned is None or self._planned[0] != state:
+            checkpoint = self._downloaded if self._is_remote else open_checkpoint(self._address, key=options["key"])
+            if checkpoint is None or (self._is_remote and self._downloaded_from != self._address):
+                raise WorkbenchError("Click Plan first, to download it.")
+            try:
+                report = self.wb.load(checkpoint, dry_run=True, **options)
+            except NothingFits as error:
+                report = error.report
+            self._planned = state, checkpoint, report
+        return self._planned[1:]
+
+    @action
+    def plan(self) -> None:
+        self._planned = None
+        if not self._address:
+            raise WorkbenchError("Type the path or the address of a checkpoint first.")
+        if self._is_remote:
+            self._downloaded, self._downloaded_from = open_checkpoint(self._address), self._address
+
+    @action
+    def load(self) -> LoadReport:
+        try:
+            return self.wb.load(self._plan()[0], **self._options())
+        except WorkbenchError:
+            self._planned = None  # the file may have been saved over since the plan was made
+            self.redraw()
+            raise
+
+    @action
+    def use_rules(self, rules: list[tuple[str, str]]) -> None:
+        self.match, self.rename = "exact", dict(rules)
+
+    @action
+    def add_rule(self) -> None:
+        if not self.rule_from.strip() and not self.rule_to.strip():
+            raise WorkbenchError("Type a part of a name in the checkpoint, and what the model calls it.")
+        self.rename = self.rename | {self.rule_from.strip() or "^": self.rule_to.strip()}
+        self.rule_from = self.rule_to = ""
+
+    @action
+    def add_pattern(self) -> None:
+        if not self.pattern.strip():
+            raise WorkbenchError("Type a path, a glob or re: and a regular expression, for names in the checkpoint.")
+        self.drop, self.pattern = [*self.drop, self.pattern.strip()], ""
+
+    @action
+    def forget_rule(self, old: str) -> None:
+        self.rename = {each: new for each, new in self.rename.items() if each != old}
+
+    @action
+    def forget_pattern(self, pattern: str) -> None:
+        self.drop = [each for each in self.drop if each != pattern]
+
+    @action
+    def leave_picked(self) -> None:
+        steps, roots = self._plan()[1]._steps, self.selection.roots
+        picked = [step for step in steps if any(is_within(step.name, root) for root in roots)]
+        if not (sources := [step.source for step in picked if step.source and step.status in FILLED]):
+            raise WorkbenchError("The plan loads nothing into what is picked, so there is nothing to leave out.")
+        self.leave_out(sources)
+
+    @action
+    def leave_out(self, sources: list[str]) -> None:
+        """Drop these tensors of the checkpoint, in as few paths as cover them, and the rules that only they used."""
+        steps = self._plan()[1]._steps
+        kept = {step.source for step in steps if step.source and step.status != "dropped"} - set(sources)
+        holding = {path for name in kept for path in _paths_to(name)}
+        paths = (next((path for path in _paths_to(name) if path not in holding), name) for name in sources)
+        used: set[str] = set()
+        for name in kept:
+            rename_one(name, self.rename, used)
+        with self.hold_trait_notifications():
+            self.drop = list(dict.fromkeys([*self.drop, *paths]))
+            self.rename = {old: new for old, new in self.rename.items() if old in used}
+
+    def retire(self, reason: str) -> None:
+        super().retire(reason)
+        self._planned = self._downloaded = None
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def _paths_to(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+
+
+def _grid(text: str) -> tuple[int, ...] | None:
+    sides = re.findall(r"\d{1,9}", text)
+    if text.strip() and not re.fullmatch(r"[\s(]*\d{1,9}(\s*[x×X*, ]\s*\d{1,9})?[\s)]*", text):
+        raise WorkbenchError(f"{text!r} is not a grid. Type its rows and columns, such as 14×14.")
+    return (int(sides[0]), int(sides[-1])) if sides else None
