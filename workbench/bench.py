@@ -57,7 +57,7 @@ class Workbench(
     ) -> None:
         subject = Subject(model, inputs, forward)
         subject.trace()
-        subject.attachment(Baseline).take(subject.tree())
+        subject.attachment(Baseline).take(model)
         budget = arguments.whole_number("history_budget", history_budget)
         self._editor = Editor(
             subject, budget=budget, autosave=None if autosave is None else as_path(autosave).absolute()

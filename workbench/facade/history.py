@@ -59,8 +59,6 @@ class HistoryMethods(Facade):
 
         With `changed_only=True`, tensors that are as they were when the workbench was made are left out.
         """
-        subject, unchanged = self._editor.subject, None
-        if arguments.flag("changed_only", changed_only):
-            changes = (change for entry in self._editor.history.done for change in entry.changes)
-            unchanged = subject.attachment(Baseline).unchanged_rows(subject.tree(), changes)
-        save_model(subject.tree(), self.recipe, folder, unchanged)
+        subject = self._editor.subject
+        tree, partial = subject.tree(), arguments.flag("changed_only", changed_only)
+        save_model(tree, self.recipe, folder, subject.attachment(Baseline).unchanged_rows(tree) if partial else {})

@@ -1,5 +1,6 @@
 """Checksums of tensor contents. PyTorch's version counter misses fused optimizers, `.data` and running statistics."""
 
+import ctypes
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -9,12 +10,21 @@ from torch import Tensor
 from workbench.tensors.chunks import Slab, as_integers, has_values, map_slabs, shape_of
 
 _ROW = 1024
+_SMALL = 1 << 15  # bytes
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[Hashable]:
     """One value for each tensor, which changes when its dtype, shape or any bit does."""
-    readable = [index for index, tensor in enumerate(tensors) if has_values(tensor)]
+    readable = []
     sums: list[list[int]] = [[] for _ in tensors]
+    for index, tensor in enumerate(tensors):
+        if not has_values(tensor):
+            continue
+        if tensor.is_cpu and 0 < (size := tensor.nbytes) <= _SMALL and tensor.is_contiguous():
+            # Making a NumPy view would take longer than the hash. This equals `_digest` of the one slab.
+            sums[index].append(xxhash.xxh3_64_intdigest(ctypes.string_at(tensor.data_ptr(), size)))
+        else:
+            readable.append(index)
     for slab, digest in map_slabs(_digest, [tensors[index] for index in readable]):
         sums[readable[slab.number]].append(digest)
     return [(tensor.dtype, shape_of(tensor), *parts) for tensor, parts in zip(tensors, sums, strict=True)]

@@ -157,21 +157,17 @@ def _token_axes(layers: list[Layer], count: int, tree: Tree) -> dict[Tensor, int
                 found[slot.tensor] = axis
         if (lora := lora_of(module)) is not None:
             found[lora.A if is_embedding else lora.B] = int(is_embedding)
-        for above in () if is_embedding else _above(layer):  # a bias that is added after the head
+        for above in () if is_embedding else parts.ancestors(layer):  # a bias that is added after the head
             for slot in above.tensors:
                 if "bias" in slot.key and slot.tensor.numel() == count and count in slot.tensor.shape:
                     found[slot.tensor] = slot.tensor.shape.index(count)
     return found
 
 
-def _above(layer: Layer) -> list[Layer]:
-    return [layer.parent, *_above(layer.parent)] if layer.parent else []
-
-
 def _update_sizes(layers: list[Layer], old: int, new: int, journal: Journal) -> None:
     for layer in layers:
         holders: list[tuple[Any, tuple[str, ...]]] = [(layer.module, ("num_embeddings", "out_features", "nf"))]
-        for above in _above(layer):
+        for above in parts.ancestors(layer):
             config = vars(above.module).get("config")
             holders += [(each, _SIZE_NAMES) for each in (above.module, config, getattr(config, "text_config", None))]
         for holder, names in holders:

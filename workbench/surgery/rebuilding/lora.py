@@ -93,6 +93,7 @@ class AddLora(Edit):
             with seeded(self.seed or 0, path):
                 lora = LoRA(layer.module, key, self.rank, self.alpha or 0.0, self.dropout, lent=lender is not None)
             journal.set_children(layer.module, {**layer.module._modules, CHILD: parts.settle_in(lora, layer, tree)})
+            parts.leave_nested_tensors(layer, journal)
             if lender is None:
                 hooks.set_forward_hook(layer.module, _ADDING, lora_layer.add_update, journal)
             else:

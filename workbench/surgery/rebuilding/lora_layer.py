@@ -25,7 +25,8 @@ class LoRA(nn.Module):
 
     def __init__(self, layer: nn.Module, key: str, rank: int, alpha: float, dropout: float, lent: bool) -> None:
         super().__init__()
-        self.key, self.alpha, self.dropout, self.lent = key, alpha, dropout, lent
+        self.key, self.dropout, self.lent = key, dropout, lent
+        self.scale = alpha / rank  # it stays, should `slim` cut the rank
         self.is_embedding = kinds.is_embedding(layer)
         self.transposed = self.is_embedding or kinds.is_transposed_linear(layer)
         outputs, *inputs = layer.get_parameter(key).shape[:: -1 if self.transposed else 1]
@@ -41,10 +42,6 @@ class LoRA(nn.Module):
         else:
             nn.init.kaiming_uniform_(self.A, a=math.sqrt(5))
             nn.init.zeros_(self.B)
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / len(self.A)
 
     def updated(self, weight: Tensor) -> Tensor:
         """The weight with the update in it, summed in float32 or better."""
@@ -62,7 +59,7 @@ class LoRA(nn.Module):
         return pointwise(layer._conv_forward(inputs, self.A, None), self.B) * self.scale
 
     def extra_repr(self) -> str:
-        return f"rank={len(self.A)}, alpha={self.alpha:g}, dropout={self.dropout:g}"
+        return f"rank={len(self.A)}, scale={self.scale:g}, dropout={self.dropout:g}"
 
 
 def lora_of(module: nn.Module) -> LoRA | None:

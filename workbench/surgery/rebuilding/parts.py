@@ -76,13 +76,22 @@ def computes_plainly(module: nn.Module) -> bool:
 
 def leave_fused_path(layer: Layer, journal: Journal) -> None:
     """In eval mode PyTorch's encoder layers may run as one operator, which would pass over a changed sublayer."""
-    above: Layer | None = layer
-    while above is not None:
-        if isinstance(above.module, nn.TransformerEncoderLayer) and above is not layer:
+    for above in ancestors(layer):
+        if isinstance(above.module, nn.TransformerEncoderLayer):
             journal.set_attribute(above.module, "activation_relu_or_gelu", 0)
-        elif isinstance(above.module, nn.TransformerEncoder):
+    leave_nested_tensors(layer, journal)
+
+
+def leave_nested_tensors(layer: Layer, journal: Journal) -> None:
+    """PyTorch's encoder packs a padded batch into a form that only its unchanged layers take."""
+    for above in ancestors(layer):
+        if isinstance(above.module, nn.TransformerEncoder) and above.module.use_nested_tensor:
             journal.set_attribute(above.module, "use_nested_tensor", False)
-        above = above.parent
+
+
+def ancestors(layer: Layer) -> list[Layer]:
+    """Nearest first."""
+    return [layer.parent, *ancestors(layer.parent)] if layer.parent else []
 
 
 def free_name(wanted: str, taken: Iterable[str]) -> str:
