@@ -5,11 +5,15 @@ import math
 import numbers
 import secrets
 from collections.abc import Collection
+from contextlib import suppress
 
 from workbench.errors import WorkbenchError, quoted
 
 
 def number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
+    if isinstance(value, str):  # PyYAML reads `1e-3` in a user's own config as text
+        with suppress(ValueError):
+            value = float(value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         result = float(value)
         if math.isfinite(result) and low <= result <= high:

@@ -33,6 +33,8 @@ def parse(raw: bytes) -> Any:
     except RecursionError as error:
         raise WorkbenchError(f"it is nested more than {MAX_NESTING} deep.") from error
     except yaml.YAMLError as error:
+        if "nesting depth" in str(error):  # libyaml looks ahead, and may reach its own limit first
+            raise WorkbenchError(f"it is nested more than {MAX_NESTING} deep.") from error
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         hint = " Put a pattern that starts with * in quotes." if "alias" in str(error) else ""

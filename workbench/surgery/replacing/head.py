@@ -100,7 +100,9 @@ def _for_headless(head: Layer, num_classes: int) -> blueprints.Blueprint:
     width = next((size for size in sizes if isinstance(size, int)), None)
     if width is None:
         raise WorkbenchError(f"'{head.path}' is an Identity of unknown width. Use replace() with an nn.Linear.")
-    if getattr(owners[0], "use_conv", False):
+    siblings = list(owners[0].children())
+    flattens_later = any(isinstance(each, nn.Flatten) for each in siblings[siblings.index(head.module) :])
+    if getattr(owners[0], "use_conv", flattens_later):
         return {"layer": "Conv2d", "arguments": {"in_channels": width, "out_channels": num_classes, "kernel_size": 1}}
     return {"layer": "Linear", "arguments": {"in_features": width, "out_features": num_classes}}
 

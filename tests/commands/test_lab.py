@@ -1,0 +1,46 @@
+import json
+import os
+
+import pytest
+
+from workbench.cli import main
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The command and environment that JupyterLab would start with."""
+    calls = []
+
+    def record(program, command, environment):
+        calls.append((command, environment))
+        raise SystemExit
+
+    monkeypatch.setattr(os, "execve", record)
+    monkeypatch.delenv("JUPYTER_TOKEN", raising=False)
+
+    def start(*arguments):
+        with pytest.raises(SystemExit):
+            main(["lab", *map(str, arguments)])
+        return calls[-1]
+
+    return start
+
+
+def test_it_starts_on_loopback_with_a_token_and_passes_options_on(started, tmp_path):
+    command, environment = started(tmp_path / "new folder", "--no-browser")
+    assert {"--ip=127.0.0.1", "--no-browser", str(tmp_path / "new folder/1_quick_start.ipynb")} <= set(command)
+    assert len(environment["JUPYTER_TOKEN"]) >= 32
+    assert environment["JUPYTER_TOKEN"] not in " ".join(command)
+
+
+def test_it_never_writes_over_a_file(started, tmp_path):
+    (tmp_path / "1_quick_start.ipynb").write_text("mine")
+    started(tmp_path)
+    assert (tmp_path / "1_quick_start.ipynb").read_text() == "mine"
+    assert json.loads((tmp_path / "8_offline_tour.ipynb").read_text())["cells"]
+
+
+def test_a_folder_that_cannot_be_made_gets_a_message(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert main(["lab", str(tmp_path / "file/inside")]) == 1
+    assert "cannot be copied" in capsys.readouterr().err

@@ -1,0 +1,102 @@
+"""Random sequences of every edit. A new kind of edit adds a line to EDITS."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import workbench
+from tests.models import convnet, images, snapshot
+from workbench import Workbench, WorkbenchError
+
+
+def some(wb, rng, kind="kind:leaf"):
+    return rng.choice(wb.select(kind).roots if kind != "kind:leaf" else wb.select(kind).names[1:] or [""])
+
+
+def a_block(wb, rng):
+    return f"blocks.{rng.randrange(max(len(wb.model.blocks), 1))}"
+
+
+def a_target(wb, rng):
+    return rng.choice([None, "stem", "blocks.*.conv1", nn.Conv2d, "kind:head", a_block(wb, rng), some(wb, rng)])
+
+
+# Each gives the name of a method, its arguments and its options. An edit that is refused must change nothing.
+EDITS = [
+    lambda wb, rng: ("freeze", [a_target(wb, rng)], {"statistics": rng.random() < 0.7}),
+    lambda wb, rng: ("unfreeze", [a_target(wb, rng)], {}),
+    lambda wb, rng: ("prune", [a_target(wb, rng), rng.random()], {"scope": rng.choice(["layer", "global"])}),
+    lambda wb, rng: ("prune", [a_target(wb, rng), rng.random()], {"method": "random", "seed": rng.randrange(99)}),
+    lambda wb, rng: ("prune", [a_target(wb, rng)], {"pattern": "2:4"}),
+    lambda wb, rng: ("adopt_masks", [], {}),
+    lambda wb, rng: ("release_masks", [a_target(wb, rng)], {}),
+    lambda wb, rng: ("replace", [nn.ReLU, lambda old: nn.LeakyReLU(0.2)], {}),
+    lambda wb, rng: ("replace", [a_block(wb, rng), rng.choice(["group_norm", "frozen_batch_norm", "activation"])], {}),
+    lambda wb, rng: ("replace", [some(wb, rng, "kind:conv"), "fresh_weights"], {"seed": rng.randrange(99)}),
+    lambda wb, rng: ("replace", [some(wb, rng), "identity"], {}),
+    lambda wb, rng: ("replace_head", [rng.randint(2, 9)], {"seed": rng.randrange(99)}),
+    lambda wb, rng: ("set_rates", [rng.random()], {"layer_decay": rng.choice([0.5, 1]), "weight_decay": 0.1}),
+    lambda wb, rng: ("group", [a_target(wb, rng)], {"name": rng.choice("ab"), "lr": rng.random()}),
+    lambda wb, rng: ("ungroup", [rng.choice("ab")], {}),
+    lambda wb, rng: ("finalize", [], {}),
+    lambda wb, rng: ("slim", [a_target(wb, rng), rng.choice([0.25, 0.5])], {"inexact": rng.random() < 0.5}),
+    lambda wb, rng: ("remove", [a_block(wb, rng)], {}),
+]
+
+
+def state(wb):
+    return snapshot(wb.model), wb.group_table().to_dict()
+
+
+def edit_at_random(wb, rng, count):
+    """The state after each step that was taken."""
+    states = [state(wb)]
+    while len(states) <= count:
+        try:
+            name, arguments, options = rng.choice(EDITS)(wb, rng)
+            getattr(wb, name)(*arguments, **options, dry_run=True)
+        except WorkbenchError:
+            continue
+        finally:
+            assert state(wb) == states[-1]
+        getattr(wb, name)(*arguments, **options)
+        states.append(state(wb))
+    return states
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_undo_redo_recipe_code_and_restore_agree(seed, tmp_path):
+    def fresh():
+        return convnet().train(seed % 2 == 0)
+
+    wb = Workbench(fresh(), images(), history_budget=0 if seed % 3 == 0 else 1 << 30)
+    optimizer = torch.optim.AdamW(wb.model.parameters())
+    wb.attach(optimizer) if seed % 4 == 0 else None
+    states = edit_at_random(wb, random.Random(seed), 9)
+    if seed % 4 == 0:
+        stepped = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+        assert all(stepped.count(id(p)) == 1 for p in wb.model.parameters() if p.requires_grad)
+
+    path = tmp_path / ("recipe.json" if seed % 2 else "recipe.yaml")
+    wb.recipe.save(path)
+    other = Workbench(fresh(), images())
+    other.apply(path)
+    assert snapshot(other.model) == states[-1][0]
+
+    names = {"model": fresh()}
+    exec(wb.code(), names)
+    assert snapshot(names["model"]) == states[-1][0]
+    if seed % 4:  # an attached optimizer lends its own settings
+        assert state(other) == state(names["wb"]) == states[-1]
+
+    wb.save(tmp_path / "saved")
+    assert snapshot(workbench.restore(tmp_path / "saved", convnet(seed=1).train(seed % 2 == 0))) == states[-1][0]
+
+    for earlier in states[-2::-1]:
+        wb.undo()
+        assert state(wb) == earlier
+    for later in states[1:]:
+        wb.redo()
+        assert state(wb) == later
