@@ -1,4 +1,4 @@
-"""Runs the ```python blocks of each page in order, in one namespace. A ```py block is a fragment, and is only parsed."""
+"""Runs the ```python blocks of each page in order, in one namespace. A ```py block is a fragment: it only parses."""
 
 import ast
 import re

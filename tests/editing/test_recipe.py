@@ -104,7 +104,7 @@ def test_a_custom_class_is_named_and_must_be_given():
 
 
 def test_odd_names_stay_text_in_code_and_recipes(tmp_path):
-    name = 'a"\'\n\\); raise SystemExit # <b>'
+    name = "a\"'\n\\); raise SystemExit # <b>"
 
     def build():
         torch.manual_seed(0)
