@@ -10,6 +10,8 @@ import copy
 import gc
 import json
 import logging
+import math
+import re
 import signal
 import time
 import warnings
@@ -26,12 +28,47 @@ from workbench.surgery.channels import slim
 AMOUNT, ENOUGH, TOLERANCE, PEER_SECONDS = 0.25, 0.10, 1e-3, 60
 
 
-def parameter_count(make):
-    try:
-        with torch.device("meta"):
-            return oracle.size(make())
-    except (RuntimeError, NotImplementedError):  # a few constructors read values
-        return oracle.size(make())
+class TooLarge(BaseException):
+    pass
+
+
+class WithoutInitialising(torch.overrides.TorchFunctionMode):
+    """Random initialisers are slow on the meta device, where they do nothing."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        if name.endswith("_") and not name.endswith("__") and getattr(target, "is_meta", False):
+            return target
+        return function(*args, **kwargs)
+
+
+def parameter_count(make, limit):
+    """Building stops as soon as the model is far past `limit`."""
+    total = 0
+
+    def count(module, name, parameter):
+        nonlocal total
+        if (total := total + (0 if parameter is None else parameter.numel())) > 1.25 * limit:
+            raise TooLarge
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(count):
+        try:
+            try:
+                with torch.device("meta"), WithoutInitialising():
+                    return oracle.size(make())
+            except (RuntimeError, NotImplementedError):  # a few constructors read values
+                total = 0
+                return oracle.size(make())
+        except TooLarge:
+            return math.inf
+
+
+def smallest(family):
+    best = math.inf, ""
+    for name in sorted(family, key=lambda name: not re.search("tiny|nano|pico|femto|atto|small|xs|[a-z]0|_0", name)):
+        best = min(best, (parameter_count(family[name], best[0]), name))
+    return best[1]
 
 
 def smallest_models(folder):
@@ -47,8 +84,7 @@ def smallest_models(folder):
         for name in models.list_models(module=models):
             builder = models.get_model_builder(name)
             families[builder.__module__][f"torchvision/{name}"] = builder
-        names = [min(family, key=lambda name: parameter_count(family[name])) for family in families.values()]
-        cache.write_text(json.dumps(sorted(names)))
+        cache.write_text(json.dumps(sorted(map(smallest, families.values()))))
     return json.loads(cache.read_text()) + [f"transformers/{name}" for name in architectures.TRANSFORMERS]
 
 

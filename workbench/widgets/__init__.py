@@ -10,6 +10,7 @@ from workbench.widgets.panels.load import LoadPanel
 from workbench.widgets.panels.prune import PrunePanel
 from workbench.widgets.panels.rates import RatesPanel
 from workbench.widgets.panels.replace import ReplacePanel
+from workbench.widgets.panels.slim import SlimPanel
 from workbench.widgets.panels.weights import WeightsPanel
 from workbench.widgets.screen import Screen
 
@@ -26,5 +27,6 @@ __all__ = [
     "RatesPanel",
     "ReplacePanel",
     "Screen",
+    "SlimPanel",
     "WeightsPanel",
 ]

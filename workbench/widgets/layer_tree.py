@@ -10,6 +10,7 @@ from workbench.surgery.report import short_number
 from workbench.surgery.targets import Resolver
 from workbench.surgery.tree import Layer
 from workbench.tensors.chunks import element_count, shape_of
+from workbench.views.channel_map import coupled_layers
 from workbench.views.outline import Outline, percent, rate_text, shape_text
 from workbench.widgets.tree_view import Column, Mark, Rows, TreeView
 
@@ -23,13 +24,14 @@ _PARTLY_FROZEN = Mark("◐", "partly frozen")
 class LayerTree(TreeView):
     """The model's layers and tensors. `selected` follows `wb.selection`, both ways.
 
-    `highlighted` points names out, `filter` is the text of the search box, and `fold_repeats` shows a run of like
-    blocks as one row.
+    `highlighted` points names out: after a pick, the layers that share its channels. `filter` is the text of the
+    search box, and `fold_repeats` shows a run of like blocks as one row.
     """
 
     def __init__(self, wb: "Workbench", **traits: Any) -> None:
         self._shown_outline: Outline | None = None
         self._following = False
+        self._lit_for: tuple[Outline | None, list[str]] = None, []
         super().__init__(wb, **traits)
         if self.selected:
             self._pick(self.selected)
@@ -49,7 +51,7 @@ class LayerTree(TreeView):
 
     def retire(self, reason: str) -> None:
         super().retire(reason)
-        self._shown_outline = None
+        self._shown_outline, self._lit_for = None, (None, [])
 
     def _follow(self) -> None:
         outline = self.live.outline
@@ -61,6 +63,14 @@ class LayerTree(TreeView):
             self.selected = [name for name in self.live.editor.selected_roots if name in outline.row_of]
         finally:
             self._following = False
+        if self.watched and (outline, self.selected) != self._lit_for:
+            self.later(self._light_coupled)
+
+    def _light_coupled(self) -> None:
+        outline, selected = self.live.outline, self.selected
+        if selected or self._lit_for[1]:  # with nothing picked, what the user highlighted stays
+            self.live.highlight(coupled_layers(outline, self.live.selection))
+        self._lit_for = outline, selected
 
     def _picked(self, change: Any) -> None:
         if not self._following:

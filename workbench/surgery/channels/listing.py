@@ -119,23 +119,29 @@ def as_target(target: Any) -> Any:
 
 
 def analyse(subject: Subject, tree: Tree, *, check: bool) -> Analysis:
-    """Trace the model. With `check`, also try a cut of each group on stand-ins, and lock those that fail."""
     with observing(subject.model):
         analysis = Analysis(Specimen.of(subject, tree, "Finding channel groups"))
-        if check:
-            groups = [group for group in analysis.groups if not group.lock]
-            scores = magnitudes(analysis, groups)
-
-            def choose(remaining: list[Group]) -> Removal:
-                wanted = {g: max(g.size * _TRIAL_SHARE, (choosing.step_of(g) or 1) % g.size) for g in remaining}
-                return {group: choosing.lowest(group, scores[group], wanted[group]) for group in remaining}
-
-            for group, positions in choose(groups).items():
-                if not len(positions):
-                    group.lock = "it is divided into parts that must lose equally, and no such cut exists"
-            for group, reason in plan(analysis, groups, choose).failed.items():
-                group.lock = reason
+    if check:
+        lock_what_fails(analysis)
     return analysis
+
+
+def lock_what_fails(analysis: Analysis) -> None:
+    """Try a cut of each group on stand-ins, and lock those that fail."""
+    groups = [group for group in analysis.groups if not group.lock]
+    scores = magnitudes(analysis, groups)
+
+    def choose(remaining: list[Group]) -> Removal:
+        wanted = {g: max(g.size * _TRIAL_SHARE, (choosing.step_of(g) or 1) % g.size) for g in remaining}
+        return {group: choosing.lowest(group, scores[group], wanted[group]) for group in remaining}
+
+    for group, positions in choose(groups).items():
+        if not len(positions):
+            group.lock = "it is divided into parts that must lose equally, and no such cut exists"
+    with observing(analysis.specimen.model):
+        failed = plan(analysis, groups, choose).failed
+    for group, reason in failed.items():
+        group.lock = reason
 
 
 def layers_of(group: Group, tree: Tree) -> tuple[str, ...]:

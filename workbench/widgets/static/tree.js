@@ -111,7 +111,10 @@ export class Tree {
 
   /** @param {number} count */
   showCount(count) {
-    this.count.textContent = count ? `${count.toLocaleString("en")} picked` : "Nothing picked";
+    const lit = this.model.get("highlighted").length;
+    const picked = count ? `${count.toLocaleString("en")} picked` : "Nothing picked";
+    this.count.textContent = count && lit ? `${picked}, ${lit.toLocaleString("en")} coupled` : picked;
+    this.count.title = count && lit ? "The marked layers share channels, and are slimmed together" : "";
     this.everyBlock.disabled = this.clear.disabled = !count;
   }
 
@@ -248,6 +251,7 @@ function render({ model, el }) {
     "change:selected": () => tree.picking || (tree.readPicks(true), tree.draw()),
     "change:highlighted": () => {
       tree.lit = new Picks(tree.rows, tree.rows.find(model.get("highlighted")));
+      tree.showCount(model.get("selected").length);
       tree.draw();
     },
     "msg:custom": (/** @type {any} */ message) => tree.receive(message),

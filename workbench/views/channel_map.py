@@ -1,0 +1,81 @@
+"""The channel groups of the model on screen. A trace is kept until the structure or the example inputs change."""
+
+from collections.abc import Hashable
+
+from workbench.errors import WorkbenchError
+from workbench.surgery.channels.analysis import Analysis
+from workbench.surgery.channels.grouping import Group
+from workbench.surgery.channels.listing import analyse, layers_of, lock_what_fails
+from workbench.surgery.channels.planning import groups_for
+from workbench.surgery.selection import Selection
+from workbench.surgery.subject import structure_signature
+from workbench.views.outline import Outline
+
+# A model within all three is traced as soon as a view needs it. A larger one waits until the user asks.
+_QUICK_PARAMETERS, _QUICK_MULTIPLY_ADDS, _QUICK_LAYERS = 200_000_000, 20_000_000_000, 1500
+
+
+def is_quick(outline: Outline) -> bool:
+    return (
+        outline.trace is not None
+        and outline.parameters[0] <= _QUICK_PARAMETERS
+        and outline.trace.multiply_adds[""] <= _QUICK_MULTIPLY_ADDS
+        and len(outline.tree.layers) <= _QUICK_LAYERS
+    )
+
+
+class ChannelMap:
+    def __init__(self) -> None:
+        self._key: Hashable = None
+        self._analysis: Analysis | None = None
+        self._checked = False
+
+    @staticmethod
+    def of(outline: Outline) -> "ChannelMap":
+        found = outline.subject.attachment(ChannelMap)
+        tensors = tuple(outline.tree.aliases)  # by identity: loading may put others of the same shape in their place
+        if found._key != (key := (structure_signature(outline.tree), tensors, outline.subject.example)):
+            found._key, found._analysis, found._checked = key, None, False
+        return found
+
+    @property
+    def is_traced(self) -> bool:
+        return self._analysis is not None
+
+    def analysis(self, outline: Outline, *, check: bool) -> Analysis:
+        if self._analysis is None:
+            self._analysis = analyse(outline.subject, outline.tree, check=False)
+        if check and not self._checked:
+            lock_what_fails(self._analysis)
+            self._checked = True
+        return self._analysis
+
+
+def coupled_layers(outline: Outline, selection: Selection) -> list[str]:
+    """The layers that share the channels which the selection makes. If it makes none that can go, those it reads."""
+    channel_map = ChannelMap.of(outline)
+    if selection.roots in ([], [""]) or not selection._slots() or not (channel_map.is_traced or is_quick(outline)):
+        return []
+    try:
+        analysis = channel_map.analysis(outline, check=False)
+    except WorkbenchError:  # the Slim panel says why
+        return []
+    groups = [group for group in groups_for(analysis, outline.tree, selection._spec) if not group.lock]
+    groups = groups or _touching(analysis, outline, selection)
+    layers = dict.fromkeys(layer for group in groups for layer in layers_of(group, outline.tree))
+    # A layer with children would light them all, though only a tensor of its own is coupled.
+    tensors = {axis.tensor for group in groups for axis in group.members}
+    return [
+        name
+        for layer in map(outline.tree.layers.__getitem__, layers)
+        for name in (
+            [slot.name for slot in layer.tensors if outline.tree.first_name(slot.tensor) in tensors]
+            if layer.children
+            else [layer.path]
+        )
+    ]
+
+
+def _touching(analysis: Analysis, outline: Outline, selection: Selection) -> list[Group]:
+    names = {outline.tree.first_name(slot.tensor) for slot in selection._slots()}
+    return [group for group in analysis.groups if any(axis.tensor in names for axis in group.members)]

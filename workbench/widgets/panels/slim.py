@@ -1,0 +1,212 @@
+"""The Slim tab."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import traitlets
+
+from workbench.errors import WorkbenchError
+from workbench.measure.calibration.data import calibration_of
+from workbench.measure.calibration.snapshot import Snapshot
+from workbench.measure.latency import Timing, time_beside
+from workbench.surgery.channels.analysis import Analysis
+from workbench.surgery.channels.grouping import KINDS, Group
+from workbench.surgery.channels.planning import groups_for
+from workbench.surgery.channels.scores import Scores, magnitudes
+from workbench.surgery.channels.slimming import Slim
+from workbench.surgery.edit import perform
+from workbench.surgery.journal import Journal
+from workbench.surgery.report import Report, counted, short_number
+from workbench.views.channel_map import ChannelMap, coupled_layers, is_quick
+from workbench.views.slim_preview import AMOUNTS, STEP, Position, preview, ranked_bars
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block, Following
+from workbench.widgets.panel import Panel, action
+
+_MOST_ROWS = 200
+
+
+class SlimPanel(Panel):
+    """Removes channels, heads and blocks of what is picked.
+
+    `amount`, `scope`, `only`, `multiple_of`, `inexact` and `repair` are the options of `wb.slim`. `group` names the
+    group whose scores are drawn.
+    """
+
+    title = "Slim"
+    position = 45
+    previewed = ("amount",)
+    amount = traitlets.Float(0.25, min=0, max=1).tag(sync=True)
+    scope = traitlets.Unicode("group").tag(sync=True)
+    only = traitlets.Unicode("").tag(sync=True)
+    multiple_of = traitlets.Int(1, min=1).tag(sync=True)
+    inexact = traitlets.Bool(False).tag(sync=True)
+    repair = traitlets.Bool(True).tag(sync=True)
+    group = traitlets.Unicode("").tag(sync=True)
+
+    _timings: tuple[Hashable, dict[float, Timing]] = (None, {})  # for one model and form, by amount
+
+    def draw(self) -> Iterator[Block | None]:
+        channel_map = ChannelMap.of(self.outline)
+        if self.outline.subject.example is None:
+            yield self.heading()
+            yield blocks.text("Following channels needs example inputs. Give some with wb.set_inputs().", "muted")
+            yield blocks.row(self._remove_button())
+        elif channel_map.is_traced or is_quick(self.outline):
+            yield from self._groups(channel_map.analysis(self.outline, check=True))
+            self.live.highlight(coupled_layers(self.outline, self.selection))
+        else:
+            yield self.heading()
+            yield blocks.text("Following the channels of a model this large takes a few runs of it.", "muted")
+            yield blocks.row(blocks.button("Find channel groups", "find", primary=True), self._remove_button())
+
+    def _groups(self, analysis: Analysis) -> Iterator[Block | None]:
+        picked = groups_for(analysis, self.outline.tree, self.selection._spec)
+        wanted = [group for group in picked if self.only in ("", group.kind)]
+        allowed = [group for group in wanted if not group.lock and (self.inexact or not group.inexact)]
+        yield self.heading(f"{counted(len(allowed), 'channel group')} to cut")
+        if allowed:
+            scores = magnitudes(analysis, allowed)
+            positions = preview(analysis, scores, together=self.scope == "global", multiple_of=self.multiple_of)
+            yield self._figures(analysis, positions)
+            yield self._scores(scores, positions)
+            yield blocks.slider("amount", "Amount", 0, AMOUNTS[-1], STEP)
+        else:
+            yield blocks.text(_why_none(wanted), "muted")
+        yield self._form(picked, allowed)
+        yield blocks.row(
+            blocks.button("Apply", "apply", primary=True, disabled=not allowed),
+            blocks.button("Measure latency", "measure", disabled=not allowed, hint="Time this cut without keeping it"),
+            self._remove_button(),
+        )
+        if allowed:
+            yield _widths(allowed[:_MOST_ROWS], positions)
+        if left := [group for group in wanted if group not in set(allowed)]:
+            rows = [[g.name, blocks.text(g.lock or f"inexact: {g.inexact}", "muted")] for g in left[:_MOST_ROWS]]
+            table = blocks.table(["Group", "Why"], rows, label="Groups left alone", left=2)
+            yield blocks.details(f"{counted(len(left), 'group')} left alone", table)
+
+    def _figures(self, analysis: Analysis, positions: list[Position]) -> Block:
+        parameters, multiply_adds = analysis.totals()
+        timings = self._known_timings()
+        return blocks.facts(
+            {
+                f"of {short_number(parameters)} parameters": _each(positions, lambda p: short_number(p.parameters)),
+                f"of {short_number(multiply_adds)} multiply-adds": _each(
+                    positions, lambda p: short_number(p.multiply_adds)
+                ),
+                "latency": _each(AMOUNTS, lambda amount: _change(timings[amount]) if amount in timings else "–"),
+            }
+        )
+
+    def _scores(self, scores: dict[Group, Scores], positions: list[Position]) -> Block:
+        group = next((each for each in scores if each.name == self.group), next(iter(scores)))
+        what = f"{group.name}: its {group.size:,} {group.kind} by magnitude."
+        if not scores[group].any():
+            return blocks.text(f"{group.name} has no weights to rank.", "muted")
+        if self._repairs():
+            label = f"{what} Repair picks by the effect on the output instead."
+            return blocks.histogram(ranked_bars(scores[group]), 0, group.size, label=label)
+        marked = _each(positions, lambda p: ranked_bars(scores[group], p.removal[group]))
+        label = f"{what} Orange would be removed."
+        return blocks.histogram(ranked_bars(scores[group]), 0, group.size, marked=marked, label=label)
+
+    def _form(self, picked: list[Group], allowed: list[Group]) -> Block:
+        kinds = [kind for kind in KINDS if kind == self.only or any(g.kind == kind and not g.lock for g in picked)]
+        names = [group.name for group in allowed[:_MOST_ROWS]]
+        shown = {self.group if self.group not in names else names[0]: names[0]} if names else {}
+        return blocks.row(
+            blocks.choice("scope", "Scope", {"group": "each group", "global": "global"}),
+            blocks.choice("only", "Cut", {"": "every kind", **{kind: kind for kind in kinds}}),
+            blocks.choice("multiple_of", "Multiple of", sorted({1, 8, 16, 32, 64, self.multiple_of})),
+            blocks.choice("group", "Scores of", shown | {name: name for name in names[1:]}) if names[1:] else None,
+            blocks.checkbox("inexact", "Inexact cuts too") if any(g.inexact and not g.lock for g in picked) else None,
+            blocks.checkbox("repair", "Repair on calibration data") if calibration_of(self.outline.subject) else None,
+        )
+
+    def _remove_button(self) -> Block:
+        hint = "Take the picked blocks out whole"
+        return blocks.button("Remove blocks", "remove", disabled=self.selection.roots == [""], hint=hint)
+
+    def _repairs(self) -> bool:
+        return self.repair and calibration_of(self.outline.subject) is not None
+
+    def _options(self) -> dict[str, Any]:
+        options = {"scope": self.scope, "only": self.only or None, "multiple_of": self.multiple_of}
+        return options | {"inexact": self.inexact, "repair": self._repairs()}
+
+    def _known_timings(self) -> dict[float, Timing]:
+        if self._timings[0] != (key := (self._context(), self._options())):
+            self._timings = key, {}
+        return self._timings[1]
+
+    @action
+    def find(self) -> None:
+        ChannelMap.of(self.outline).analysis(self.outline, check=True)
+
+    @action
+    def apply(self) -> Report:
+        return self._timed(lambda: self.wb.slim(self.target, self.amount, **self._options()))
+
+    @action
+    def remove(self) -> Report:
+        report = self._timed(lambda: self.wb.remove(self.wb.selection))
+        self.wb.selection = None  # the next block has taken the name
+        return report
+
+    @action
+    def measure(self) -> str:
+        subject, options = self.outline.subject, self._options()
+        if any(parameter.is_meta for parameter in subject.model.parameters()):
+            raise WorkbenchError("A model on the meta device computes nothing, so it cannot be timed.")
+        if self.scope == "group":  # repair would leave the same widths, and takes far longer
+            options["repair"] = False
+        before, journal = Snapshot(subject.model, faithful=True), Journal(subject.model)
+        with self.live.editor.lock, journal.trial():
+            perform(Slim(self.target, self.amount, **options), subject, journal, check=False)
+            timing = time_beside(before, Snapshot(subject.model, faithful=True), subject.require_example("Timing"))
+        self._known_timings()[min(AMOUNTS, key=lambda amount: abs(amount - self.amount))] = timing
+        return f"{_verdict(timing)} The model is as it was."
+
+    def _timed(self, edit: Callable[[], Report]) -> Report:
+        subject = self.outline.subject
+        if not is_quick(self.outline) or any(parameter.is_meta for parameter in subject.model.parameters()):
+            return edit()
+        before = Snapshot(subject.model, faithful=True)
+        report = edit()
+        if report.changed:
+            timing = time_beside(before, Snapshot(subject.model, faithful=True), subject.require_example("Timing"))
+            report.notes.insert(0, _verdict(timing))
+        return report
+
+
+def _each(items: list[Any], value: Callable[[Any], Any]) -> Following:
+    return blocks.following("amount", AMOUNTS, map(value, items))
+
+
+def _widths(groups: list[Group], positions: list[Position]) -> Block:
+    left = [[group.size - len(position.removal[group]) for group in groups] for position in positions]
+    return blocks.bars(
+        [group.name for group in groups],
+        [1.0] * len(groups),
+        after=_each(left, lambda sizes: [round(n / g.size, 3) for n, g in zip(sizes, groups, strict=True)]),
+        texts=_each(left, lambda sizes: [f"{g.size:,} → {n:,}" for n, g in zip(sizes, groups, strict=True)]),
+        label="Units now, and after",
+    )
+
+
+def _why_none(groups: list[Group]) -> str:
+    if not groups:
+        return "This makes no channels of that kind. Pick a layer with weights, or a block."
+    if waiting := [group for group in groups if not group.lock]:
+        return f"{waiting[0].name} needs “Inexact cuts too”: {waiting[0].inexact}, so removing is not zeroing."
+    return f"{groups[0].name} is locked: {groups[0].lock}."
+
+
+def _change(timing: Timing) -> str:
+    scale, unit = (1, "s") if max(timing) >= 1 else (1e3, "ms")
+    return f"{timing.before * scale:.3g} → {timing.after * scale:.3g} {unit}"
+
+
+def _verdict(timing: Timing) -> str:
+    return f"Latency on the example inputs: {_change(timing)}, {1 / timing.share:.2f}× the speed."
