@@ -22,6 +22,7 @@ from workbench.editing.recipe import Recipe
 from workbench.editing.saved_model import restore
 from workbench.errors import WorkbenchError
 from workbench.exporting import ExportReport, export
+from workbench.streaming import ApplyReport, apply_to_checkpoint
 from workbench.surgery.channels import ChannelGroup, ChannelGroups, SlimReport, resize_to, save_shapes
 from workbench.surgery.pruning.methods import register_pruning_method
 from workbench.surgery.rebuilding.adapters import register_adapter
@@ -32,6 +33,7 @@ from workbench.surgery.selection import Selection
 from workbench.surgery.shrinking.report import ShrinkReport
 
 __all__ = [
+    "ApplyReport",
     "ChannelGroup",
     "ChannelGroups",
     "Checkpoint",
@@ -49,6 +51,7 @@ __all__ = [
     "SlimReport",
     "Workbench",
     "WorkbenchError",
+    "apply_to_checkpoint",
     "build_model",
     "convert_checkpoint",
     "diff",

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from workbench import arguments
+from workbench.checkpoints.checkpoint import Source
 from workbench.editing.baseline import Baseline
 from workbench.editing.editor import Editor
 from workbench.editing.history import DEFAULT_BUDGET
@@ -20,6 +21,7 @@ from workbench.facade.loading import LoadingMethods
 from workbench.facade.looking import LookingMethods
 from workbench.facade.rebuilding import RebuildingMethods
 from workbench.files import PathLike, as_path
+from workbench.streaming.pairing import pair
 from workbench.surgery.selection import Selection
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
@@ -43,6 +45,7 @@ class Workbench(
 
     `inputs` is a tensor, a tuple of arguments or a dict of keywords. They give output shapes and costs, and every
     change of structure is checked on them. `forward(model, inputs)` serves a model that is called in another way.
+    `weights` is the checkpoint of a model on the meta device: values are read from it only when they are needed.
     `autosave` is a file that gets the recipe after each edit. Past `history_budget` bytes, undo data goes to disk.
     """
 
@@ -52,11 +55,14 @@ class Workbench(
         inputs: Any = None,
         *,
         forward: Forward | None = None,
+        weights: Source | None = None,
         autosave: PathLike | None = None,
         history_budget: int = DEFAULT_BUDGET,
     ) -> None:
         subject = Subject(model, inputs, forward)
         subject.trace()
+        if weights is not None:
+            pair(subject, weights)
         subject.attachment(Baseline).take(model)
         budget = arguments.whole_number("history_budget", history_budget)
         self._editor = Editor(

@@ -51,6 +51,21 @@ class _Cast(StoredTensor):
         return float(sizes.nan_to_num(0.0, 0.0).max()) < limit.max * (1 + limit.eps / 4)
 
 
+def cast_tensors(
+    tensors: Mapping[str, StoredTensor], dtype: DType | Mapping[str, DType] | None, place: str
+) -> dict[str, StoredTensor]:
+    kept = dict(tensors)
+    casts = dtype if isinstance(dtype, Mapping) else {} if dtype is None else {"*": dtype}
+    for pattern, wanted in casts.items():
+        goal = _as_dtype(wanted)
+        for name in matching(pattern, kept, place):
+            present = tensors[name].dtype
+            is_real = present.is_floating_point or str(present).startswith("torch.q")
+            if is_real or (isinstance(dtype, Mapping) and not goal.is_floating_point):
+                kept[name] = tensors[name] if goal == present else _Cast(name, tensors[name], goal)
+    return kept
+
+
 def convert_checkpoint(
     source: Source,
     destination: PathLike,
@@ -73,14 +88,7 @@ def convert_checkpoint(
     kept = {name: tensor for name, tensor in tensors.items() if name not in dropped}
     if not kept:
         raise WorkbenchError(f"drop={drop!r} leaves no tensor of '{checkpoint.name}'. Narrow it.")
-    casts = dtype if isinstance(dtype, Mapping) else {} if dtype is None else {"*": dtype}
-    for pattern, wanted in casts.items():
-        goal = _as_dtype(wanted)
-        for name in matching(pattern, kept, checkpoint.name):
-            present = tensors[name].dtype
-            is_real = present.is_floating_point or str(present).startswith("torch.q")
-            if is_real or (isinstance(dtype, Mapping) and not goal.is_floating_point):
-                kept[name] = tensors[name] if goal == present else _Cast(name, tensors[name], goal)
+    kept = cast_tensors(kept, dtype, checkpoint.name)
     names = apply_rules(as_rules(rename), kept, checkpoint.name)
     metadata = {key: value for key, value in checkpoint.metadata.items() if isinstance(value, str)}
     with atomic_write(destination) as partial:

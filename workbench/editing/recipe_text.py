@@ -11,6 +11,8 @@ from workbench.errors import WorkbenchError
 MAX_BYTES = 64 << 20
 MAX_NESTING = 64
 
+# A large model's cuts hold millions of indices. A node for each would take a minute and a gigabyte.
+_LONG_LIST, _AS_IT_IS = 256, "!text"
 _TEXT_KEYS = {"target", "name", "select", "exclude", "pattern"}  # `target: 1.10` is a path, not a number
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -113,10 +115,22 @@ class _Writer(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def process_tag(self) -> None:
+        if getattr(self.event, "tag", None) != _AS_IT_IS:
+            super().process_tag()
+
+    def process_scalar(self) -> None:
+        if isinstance(self.event, yaml.ScalarEvent) and self.event.tag == _AS_IT_IS:
+            self.write_plain(self.event.value, split=False)
+        else:
+            super().process_scalar()
+
     def represent_text(self, text: str) -> yaml.Node:
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if _scalar(text, False) == text else "'")
 
     def represent_items(self, items: list[Any]) -> yaml.Node:
+        if len(items) > _LONG_LIST and all(type(item) is int for item in items):
+            return self.represent_scalar(_AS_IT_IS, str(items))
         flat = not any(isinstance(item, dict | list) for item in items)
         return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=flat)
 

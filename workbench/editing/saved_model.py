@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from workbench.editing.baseline import fill_in, leave_out
 from workbench.editing.recipe import Recipe, naming_step
+from workbench.editing.streamed_model import MANIFEST, load_streamed, read_manifest
 from workbench.errors import WorkbenchError, describe_error, quoted
 from workbench.files import PathLike, as_path, atomic_write
 from workbench.surgery import held_norms, held_rows
@@ -99,6 +100,12 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
     needs the weights that it had before them. If the saved model was assembled from it, the assembled one is returned.
     """
     source, subject = as_path(folder), Subject(model)
+    if (source / MANIFEST).is_file() and not (source / STATE).exists():
+        manifest, journal = read_manifest(source), Journal(model)
+        with journal.atomic():
+            _replay(Recipe.load(source), subject, journal, callables)
+            load_streamed(source, manifest, subject, journal)
+        return model
     if missing := [name for name in (WEIGHTS, STATE, RECIPE) if not (source / name).is_file()]:
         raise WorkbenchError(f"'{source}' is not a folder that wb.save() wrote: it lacks {quoted(missing)}.")
     (tensors, weights_metadata), (extras, metadata) = _read(source / WEIGHTS), _read(source / STATE)
@@ -110,9 +117,7 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
 
     recipe, journal = Recipe.load(source), Journal(model)
     with journal.atomic():
-        for number, step in enumerate(recipe, 1):
-            with naming_step(number, step, recipe, type(subject.tree().root.module).__name__):
-                EDITS[step.edit].replay(step.request, step.result, subject, journal, callables or {})
+        _replay(recipe, subject, journal, callables)
         _tie(subject.tree(), state["ties"], journal)
         tree = subject.tree()
         in_place = fill_in(tensors, state["base"], tree, source)
@@ -127,6 +132,12 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
                 raise WorkbenchError(f"The frozen rows of '{name}' in '{source / STATE}' are damaged.")
             journal.hold_rows(parameter, None if rows is None else rows.clone())
     return cast(Model, subject.model)
+
+
+def _replay(recipe: Recipe, subject: Subject, journal: Journal, callables: Callables | None) -> None:
+    for number, step in enumerate(recipe, 1):
+        with naming_step(number, step, recipe, type(subject.tree().root.module).__name__):
+            EDITS[step.edit].replay(step.request, step.result, subject, journal, callables or {})
 
 
 def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

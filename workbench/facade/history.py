@@ -10,6 +10,8 @@ from workbench.editing.recipe import Recipe, as_recipe
 from workbench.editing.saved_model import save_model
 from workbench.facade.base import Facade
 from workbench.files import PathLike
+from workbench.streaming.applying import save_paired
+from workbench.streaming.pairing import is_paired
 from workbench.surgery.edit import Callables
 from workbench.surgery.report import Report
 
@@ -58,7 +60,10 @@ class HistoryMethods(Facade):
         """Write the weights, masks, frozen flags and recipe, with no pickle, for `workbench.restore`.
 
         With `changed_only=True`, tensors that are as they were when the workbench was made are left out.
+        A model that was opened with `weights=` is written as a stream, to a new folder of shards.
         """
         subject = self._editor.subject
         tree, partial = subject.tree(), arguments.flag("changed_only", changed_only)
+        if is_paired(subject) and not partial:
+            return save_paired(subject, self.recipe, folder)
         save_model(tree, self.recipe, folder, subject.attachment(Baseline).unchanged_rows(tree) if partial else {})

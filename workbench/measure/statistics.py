@@ -5,6 +5,7 @@ Those bins are the same for every tensor and under 0.8% wide, so counts add up a
 
 import functools
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import Slab, as_array, count_true, has_values, map_slabs
+from workbench.tensors.deferred import Deferred, Derived
 
 _BINS = 1 << 16
 _SIGN = 0x8000
@@ -25,7 +27,7 @@ _FEW = 4096  # below this many values, sorting beats clearing 65,536 counters
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    """`bins` and `counts` cover the finite values that are not zero."""
+    """`bins` and `counts` cover the finite values that are not zero. If `estimated`, counts come from a sample."""
 
     size: int
     zeros: int
@@ -33,6 +35,7 @@ class Statistics:
     infinities: int
     bins: NDArray[np.uint16]
     counts: NDArray[np.int64]
+    estimated: bool = False
 
     @staticmethod
     def total(parts: Iterable["Statistics"]) -> "Statistics":
@@ -46,7 +49,9 @@ class Statistics:
         size, zeros, nans, infinities = (
             sum(getattr(part, field) for part in parts) for field in ("size", "zeros", "nans", "infinities")
         )
-        return Statistics(size, zeros, nans, infinities, bins.astype(np.uint16), counts[bins])
+        return Statistics(
+            size, zeros, nans, infinities, bins.astype(np.uint16), counts[bins], any(p.estimated for p in parts)
+        )
 
     @property
     def sparsity(self) -> float:
@@ -150,6 +155,23 @@ class StatisticsCache:
             while self._room < 0:
                 self._room += _bytes(self._known.popitem(last=False)[1])
         return found
+
+
+_of_deferred: "weakref.WeakKeyDictionary[Deferred, Statistics]" = weakref.WeakKeyDictionary()
+
+
+def deferred_statistics(values: Deferred, *, exact: bool) -> Statistics:
+    """Of all the values, or else scaled up from a sample of them. Either is worked out once."""
+    known = _of_deferred.get(values)
+    if known is None or (exact and known.estimated):
+        [known] = statistics([values.read().tensor if exact else values.sample()])
+        if known.size != values.numel or (not exact and isinstance(values, Derived)):
+            scale = values.numel / known.size
+            zeros, nans, infinities = (round(count * scale) for count in (known.zeros, known.nans, known.infinities))
+            counts = (known.counts * scale).round().astype(np.int64)
+            known = Statistics(values.numel, zeros, nans, infinities, known.bins, counts, estimated=True)
+        _of_deferred[values] = known
+    return known
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Walk large tensors in cache-sized pieces: NumPy views on the CPU, PyTorch slices on an accelerator."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -51,6 +52,13 @@ def map_slabs(work: Callable[[Slab], T], tensors: Sequence[Tensor]) -> list[tupl
         return list(zip(slabs, pool.map(work, slabs), strict=True))
 
 
+def empty_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """On the CPU. NumPy asks for huge pages, which makes the first write to a large block several times faster."""
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(tuple(shape))
+
+
 def as_integers(tensor: Tensor) -> Tensor:
     """The same memory, read as signed integers."""
     return tensor.view(_INTEGERS[tensor.element_size()])
@@ -79,7 +87,10 @@ def require_values(name: str, tensor: Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise WorkbenchError(f"'{name}' is lazy and has no values yet. Run the model once, then try again.")
     if tensor.is_meta:
-        raise WorkbenchError(f"'{name}' is on the meta device and has no values. Load real weights first.")
+        raise WorkbenchError(
+            f"'{name}' is on the meta device and has no values. Load real weights first, "
+            "or plan with Workbench(model, weights=path), which can cut and prune by magnitude."
+        )
     raise WorkbenchError(f"'{name}' is sparse, quantised or sharded. This needs an ordinary dense tensor.")
 
 

@@ -6,7 +6,7 @@ the answer is selected among those few. Floats are compared as integers: without
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -20,6 +20,30 @@ _SAMPLE_SIZE = 1 << 18
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+class Keys:
+    """Magnitudes as whole numbers in the same order, in a dtype that holds all the given ones."""
+
+    def __init__(self, dtypes: Iterable[torch.dtype]) -> None:
+        floats = {dtype if dtype in _FLOATS else torch.float64 for dtype in dtypes}
+        self._dtype = functools.reduce(torch.promote_types, floats or {torch.float32})
+        infinity = as_integers(torch.tensor([math.inf], dtype=self._dtype, device="cpu"))
+        self._key_dtype, self.infinity = infinity.dtype, int(infinity)  # NaN lies above it
+        self._without_sign = torch.iinfo(infinity.dtype).max
+
+    def of(self, chunk: Tensor) -> Array:
+        return as_array(as_integers(chunk.to(self._dtype))) & self._without_sign
+
+    def value(self, key: int) -> float:
+        return float(torch.tensor([max(key, 0)], dtype=self._key_dtype, device="cpu").view(self._dtype))
+
+    @staticmethod
+    def nan_error(name: str) -> WorkbenchError:
+        return WorkbenchError(
+            f"'{name}' holds NaN, so its weights cannot be ranked. "
+            "Reload it from a good checkpoint, or leave it out of the target."
+        )
+
+
 class Magnitudes:
     """The absolute values of some named tensors, as one sequence."""
 
@@ -31,15 +55,11 @@ class Magnitudes:
         self._names = list(tensors)
         self._tensors = list(tensors.values())
         self.size = sum(tensor.numel() for tensor in self._tensors)
-        dtypes = {tensor.dtype if tensor.dtype in _FLOATS else torch.float64 for tensor in self._tensors}
-        self._dtype = functools.reduce(torch.promote_types, dtypes or {torch.float32})
-        infinity = as_integers(torch.tensor([math.inf], dtype=self._dtype))
-        self._key_dtype, self._infinity = infinity.dtype, int(infinity)
-        self._without_sign = torch.iinfo(infinity.dtype).max
+        self._keys = Keys(tensor.dtype for tensor in self._tensors)
 
     def kth(self, k: int) -> float:
         """The k-th smallest magnitude, counting from 1."""
-        return self._value(self._select(k)[0])
+        return self._keys.value(self._select(k)[0])
 
     def smallest(self, k: int) -> tuple[list[BitMask], float]:
         """Masks that mark exactly k elements, and the largest magnitude among them. Earlier ties are taken first."""
@@ -49,7 +69,7 @@ class Magnitudes:
         def mark_below(slab: Slab) -> int:
             ties = 0
             for offset, chunk in slab.chunks():
-                keys = self._keys(chunk)
+                keys = self._keys.of(chunk)
                 bits[slab.number][byte_range(offset, len(chunk))] = pack(keys < threshold)
                 ties += count_true(keys == threshold)
             return int(ties)
@@ -59,12 +79,12 @@ class Magnitudes:
             if ties and wanted:
                 wanted -= self._mark_ties(slab, bits[slab.number], threshold, wanted)
         masks = [BitMask(packed, tensor.shape) for packed, tensor in zip(bits, self._tensors, strict=True)]
-        return masks, self._value(threshold) if k else 0.0
+        return masks, self._keys.value(threshold) if k else 0.0
 
     def _mark_ties(self, slab: Slab, bits: Tensor, threshold: int, wanted: int) -> int:
         taken = 0
         for offset, chunk in slab.chunks():
-            ties = self._keys(chunk) == threshold
+            ties = self._keys.of(chunk) == threshold
             count = int(count_true(ties))
             if count > wanted - taken:
                 count = wanted - taken
@@ -75,12 +95,6 @@ class Magnitudes:
                 break
         return taken
 
-    def _keys(self, chunk: Tensor) -> Array:
-        return as_array(as_integers(chunk.to(self._dtype))) & self._without_sign
-
-    def _value(self, key: int) -> float:
-        return float(torch.tensor([key], dtype=self._key_dtype).view(self._dtype))
-
     def _select(self, k: int) -> tuple[int, int]:
         """The k-th smallest key, and how many keys are smaller."""
         sample = self._sample()
@@ -88,7 +102,7 @@ class Magnitudes:
         margin = 2 * math.isqrt(len(sample)) + 1  # four standard deviations of a sample rank
         while True:
             low = int(sample[centre - margin]) if centre >= margin else 0
-            high = int(sample[centre + margin]) if centre + margin < len(sample) else self._infinity
+            high = int(sample[centre + margin]) if centre + margin < len(sample) else self._keys.infinity
             under_low, up_to_low, inside, up_to_high = self._count(low, high)
             if under_low < k <= up_to_low:
                 return low, under_low
@@ -104,7 +118,7 @@ class Magnitudes:
         stride = max(self.size // _SAMPLE_SIZE, 31) | 1
         while any(stride % factor == 0 for factor in (3, 5, 7)):  # or it would fall on one position of every kernel
             stride += 2
-        picked = [self._keys(tensor.detach().reshape(-1)[::stride].cpu().clone()) for tensor in self._tensors]
+        picked = [self._keys.of(tensor.detach().reshape(-1)[::stride].cpu().clone()) for tensor in self._tensors]
         return np.sort(np.concatenate(picked))
 
     def _count(self, low: int, high: int) -> tuple[int, int, Array, int]:
@@ -114,12 +128,9 @@ class Magnitudes:
             under_low = at_low = in_bracket = 0
             inside = []
             for _, chunk in slab.chunks():
-                keys = self._keys(chunk)
-                if keys.max() > self._infinity:
-                    raise WorkbenchError(
-                        f"'{self._names[slab.number]}' holds NaN, so its weights cannot be ranked. "
-                        "Reload it from a good checkpoint, or leave it out of the target."
-                    )
+                keys = self._keys.of(chunk)
+                if keys.max() > self._keys.infinity:
+                    raise self._keys.nan_error(self._names[slab.number])
                 within = keys >= low
                 under_low += len(keys) - int(count_true(within))
                 within &= keys <= high

@@ -10,13 +10,16 @@ from torch import Tensor
 
 from workbench.editing.editor import Editor
 from workbench.errors import WorkbenchError
-from workbench.measure.statistics import Statistics, shared_cache
+from workbench.measure.statistics import Statistics, deferred_statistics, shared_cache
 from workbench.measure.trace import Trace
 from workbench.surgery import held_norms
 from workbench.surgery.rates.groups import Group, build_groups
 from workbench.surgery.report import short_number
 from workbench.surgery.tree import Layer, Slot, Tree
 from workbench.tensors.chunks import element_count
+from workbench.tensors.deferred import deferred_of
+
+SAMPLED_ABOVE = 256 * 10**6  # bytes
 
 
 class Outline:
@@ -85,12 +88,21 @@ class Outline:
         slots = (item for item in self.items[row : self.ends[row]] if isinstance(item, Slot))
         return list({id(slot.tensor): slot.tensor for slot in slots if slot.is_parameter}.values())
 
-    def statistics(self, tensors: Iterable[Tensor]) -> dict[int, Statistics]:
-        """By tensor id. An outline reads each tensor once."""
+    def statistics(self, tensors: Iterable[Tensor], *, exact: bool = False) -> dict[int, Statistics]:
+        """By tensor id. An outline reads each tensor once. Unless `exact`, a large checkpoint is only sampled."""
         distinct = {id(tensor): tensor for tensor in tensors}
         new = {identity: tensor for identity, tensor in distinct.items() if identity not in self._statistics}
         self._statistics.update(zip(new, shared_cache()(list(new.values())), strict=True))
+        for identity, tensor in distinct.items():
+            if values := deferred_of(tensor):
+                self._statistics[identity] = deferred_statistics(values, exact=exact or not self.is_sampled)
         return {identity: self._statistics[identity] for identity in distinct}
+
+    @functools.cached_property
+    def is_sampled(self) -> bool:
+        """Whether so much of the model is still in its checkpoint that views estimate from samples."""
+        in_files = filter(None, map(deferred_of, self.tree.parameters.values()))
+        return sum(values.nbytes for values in in_files) > SAMPLED_ABOVE
 
     @functools.cached_property
     def groups(self) -> list[Group]:
@@ -138,7 +150,7 @@ class Outline:
         parts = [type(self.tree.root.module).__name__, f"{short_number(self.parameters[0])} parameters"]
         parts.append(f"{short_number(self.trainable[0])} trainable")
         if sparsity is not None:
-            parts.append(f"{percent(sparsity)} zero")
+            parts.append(f"{'about ' * self.is_sampled}{percent(sparsity)} zero")
         if self.trace is not None:
             cost = short_number(self.trace.multiply_adds[""])
             parts.append(f"{cost}{'' if cost[-1].isalpha() else ' '}MACs")

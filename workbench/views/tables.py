@@ -8,7 +8,8 @@ from workbench.surgery.masks import mask_of
 from workbench.surgery.pruning.weights import prunable_slots
 from workbench.surgery.selection import Selection
 from workbench.surgery.tree import Layer
-from workbench.tensors.chunks import element_count, require_values, shape_of
+from workbench.tensors.chunks import element_count, shape_of
+from workbench.tensors.deferred import require_readable
 from workbench.views.outline import Outline
 
 
@@ -47,10 +48,10 @@ def sparsity_table(outline: Outline, selection: Selection) -> pd.DataFrame:
     tree = selection._tree
     wanted = {id(slot.tensor) for slot in prunable_slots(selection)}
     tensors = {name: p for name, p in selection.parameters.items() if id(p) in wanted or mask_of(tree, p)}
-    statistics = outline.statistics(tensors.values())
+    statistics = outline.statistics(tensors.values(), exact=True)
     rows = []
     for name, tensor in tensors.items():
-        require_values(name, tensor)
+        require_readable(name, tensor)
         each, mask = statistics[id(tensor)], mask_of(tree, tensor)
         rows.append([tuple(tensor.shape), each.size, each.zeros, mask.count() if mask else 0, each.sparsity])
     index = pd.Index(list(tensors), name="parameter")

@@ -78,13 +78,17 @@ def read_safetensors(file: DataFile) -> tuple[dict[str, StoredTensor], dict[str,
     return tensors, dict(metadata)
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> None:
-    """Holds one tensor in memory at most."""
+def require_writable(tensors: Mapping[str, StoredTensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.dtype not in _CODES or name == "__metadata__":
             raise WorkbenchError(
                 f"safetensors cannot hold {name!r}, of dtype {dtype_name(tensor.dtype)}. Cast, rename or drop it."
             )
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> None:
+    """Holds one tensor in memory at most."""
+    require_writable(tensors)
     widest_first = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # keeps every tensor aligned
     header: dict[str, Any] = {"__metadata__": dict(metadata), **dict.fromkeys(tensors)}
     position = 0

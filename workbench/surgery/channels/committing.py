@@ -8,6 +8,7 @@ from workbench.surgery.channels.cut import Cut, set_config, set_sizes
 from workbench.surgery.channels.planning import Plan
 from workbench.surgery.channels.report import SlimReport, summarise
 from workbench.surgery.edit import Data
+from workbench.surgery.footprint import footprint
 from workbench.surgery.journal import Journal
 from workbench.surgery.subject import Subject
 from workbench.surgery.tree import is_within
@@ -23,6 +24,7 @@ def make_cut(analysis: Analysis, outcome: Plan, subject: Subject, journal: Journ
         return report
     shapes = {name: tuple(specimen.tensors[name].shape) for name in proof.kept}
     cut = Cut(shapes, proof.kept, {specimen.paths[module]: sizes for module, sizes in proof.sizes.items()})
+    report.result["expects"] = footprint(tree, (tree.tensors[name] for name in cut.kept), with_config=True)
     cut.apply(tree, journal)
 
     config: Data = {}

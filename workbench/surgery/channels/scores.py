@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from workbench.errors import WorkbenchError
 from workbench.surgery.channels.analysis import Analysis
 from workbench.surgery.channels.grouping import Group
+from workbench.tensors.deferred import deferred_of, values_of
 
 Scores = npt.NDArray[np.float64]
 _CHUNK = 1 << 18  # elements squared at a time, so that they stay in the cache
@@ -22,13 +23,13 @@ def magnitudes(analysis: Analysis, groups: Iterable[Group]) -> dict[Group, Score
     sums: dict[str, list[Scores]] = {}
     for axis in dict.fromkeys(axis for group in groups for axis in group.members):
         tensor = analysis.specimen.tensors[axis.tensor]
-        if not isinstance(tensor, nn.Parameter) or tensor.is_meta:
+        if not isinstance(tensor, nn.Parameter) or (tensor.is_meta and not deferred_of(tensor)):
             continue
         if axis.dim > 1:
-            along = _squares_by_axis(tensor.detach().movedim(axis.dim, 0))[0]
+            along = _squares_by_axis(values_of(tensor).detach().movedim(axis.dim, 0))[0]
         else:
             if axis.tensor not in sums:
-                sums[axis.tensor] = _squares_by_axis(tensor.detach())
+                sums[axis.tensor] = _squares_by_axis(values_of(tensor).detach())
             along = sums[axis.tensor][axis.dim]
         if np.isnan(along).any():
             raise WorkbenchError(

@@ -10,6 +10,7 @@ from workbench.errors import WorkbenchError
 from workbench.measure.example import device_of
 from workbench.surgery import held_norms, held_rows, masks
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
+from workbench.tensors.deferred import DEFERRED, Deferred
 
 ABSENT: Any = object()
 
@@ -134,6 +135,14 @@ class SetRows(Change):
             self.module.__dict__[held_rows.ATTRIBUTE] = self.other
             self.other.retire(False)
         self.other = current
+
+
+class SetDeferred(Change):
+    def __init__(self, tensor: Tensor, values: Deferred | None) -> None:
+        self.tensor, self.other = tensor, values
+
+    def swap(self) -> None:
+        DEFERRED[self.tensor], self.other = self.other, DEFERRED.get(self.tensor)
 
 
 class HoldStatistics(Change):

@@ -13,6 +13,7 @@ from workbench.surgery.journal.changes import ABSENT, Change
 from workbench.surgery.journal.interrupts import uninterrupted
 from workbench.surgery.tree import Slot, Tree
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
+from workbench.tensors.deferred import Deferred, Kept, deferred_of
 
 
 class Journal:
@@ -110,6 +111,7 @@ class Journal:
         """Overwrite a tensor with values of the same shape. They take its dtype and device."""
         if values.shape != tensor.shape:
             raise ValueError(f"Cannot write {tuple(values.shape)} into {tuple(tensor.shape)}.")
+        self.defer(tensor, None)
         self.record(changes.Write(self._place(tensor), values.detach()))
 
     def assign(self, tensor: Tensor, values: Tensor) -> None:
@@ -118,17 +120,24 @@ class Journal:
             self.set_mask(tensor, None)
         if values.shape[:1] != tensor.shape[:1]:
             self.hold_rows(tensor, None)
+        self.defer(tensor, None)
         self.record(changes.Resize(self._place(tensor), values.detach(), None))
 
     def keep(self, tensor: Tensor, kept: Mapping[int, Sequence[int] | Tensor]) -> None:
         """Keep only these indices along these axes. The mask, optimizer moments and an EMA copy are cut alike."""
         indices = {axis: torch.as_tensor(chosen, dtype=torch.long, device="cpu") for axis, chosen in kept.items()}
-        mask = self.mask(tensor)
+        mask, deferred = self.mask(tensor), deferred_of(tensor)
+        self.defer(tensor, deferred and Kept(deferred, indices))
         self.record(changes.Resize(self._place(tensor), changes.keep_indices(tensor, indices), indices))
         if mask is not None:
             self.set_mask(tensor, BitMask.from_dense(changes.keep_indices(mask.dense(), indices)))
         if 0 in indices and (rows := held_rows.frozen_rows(self._current_tree(), tensor)) is not None:
             self.hold_rows(tensor, rows[indices[0]])
+
+    def defer(self, tensor: Tensor, values: Deferred | None) -> None:
+        """Say what a tensor on the meta device will hold, or that this is no longer known."""
+        if values is not deferred_of(tensor):
+            self.record(changes.SetDeferred(tensor, values))
 
     def mask(self, tensor: Tensor) -> BitMask | None:
         return masks.mask_of(self._current_tree(), tensor) if self._slots(tensor) else None

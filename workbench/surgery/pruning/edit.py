@@ -13,10 +13,12 @@ from workbench.measure.calibration.data import Loss, calibrated_subject, require
 from workbench.measure.sparsity import count_zeros
 from workbench.surgery import kinds
 from workbench.surgery.edit import Edit, perform
+from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
 from workbench.surgery.journal import Journal
 from workbench.surgery.pruning.calibrated import prune_in_order
 from workbench.surgery.pruning.choosing import Weight, choose
+from workbench.surgery.pruning.deferred import plan_pruning
 from workbench.surgery.pruning.gradient_scores import gradient_scores
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights
 from workbench.surgery.pruning.patterns import Pattern
@@ -39,6 +41,10 @@ class Prune(Edit):
     seed: int | None = None
 
     def resolve(self, subject: Subject) -> Self:
+        return dataclasses.replace(self.checked(), target=subject.spec(self.target))
+
+    def checked(self) -> Self:
+        """With every option but the target resolved, which needs no model."""
         arguments.choice("method", self.method, METHODS)
         arguments.choice("scope", self.scope, ("layer", "global"))
         pattern = Pattern.parse(self.pattern)
@@ -54,7 +60,6 @@ class Prune(Edit):
             raise WorkbenchError("Say how much to prune, as in amount=0.5 for half, or give pattern='2:4'.")
         return dataclasses.replace(
             self,
-            target=subject.spec(self.target),
             amount=amount,
             pattern=str(pattern) if pattern else None,
             seed=arguments.seed_or_new(self.seed) if self.method == "random" else None,
@@ -64,7 +69,13 @@ class Prune(Edit):
         assert self.amount is not None
         notes: list[str] = []
         selection, pattern = subject.select(self.target), Pattern.parse(self.pattern)
-        slots = _fitting([s for s in weights_to_prune(selection, notes) if s.tensor.numel()], pattern, notes)
+        targeted = weights_to_prune(selection, notes, deferred=True)
+        slots = _fitting([slot for slot in targeted if slot.tensor.numel()], pattern, notes)
+        expects = footprint(selection._tree, slots)
+        if any(slot.tensor.is_meta for slot in slots):
+            return Report(
+                plan_pruning(slots, self.request(), journal), [s.name for s in slots], notes, {"expects": expects}
+            )
         weights = [_weight(slot, journal.mask(slot.tensor)) for slot in slots]
 
         together = self.scope == "global" and not (pattern and pattern.kept)
@@ -90,7 +101,10 @@ class Prune(Edit):
                 changed[slot.name] = slot.tensor
         notes += tie_notes(selection, changed, "pruned") + self._warnings(slots, zeros, together)
         report = Report(self._summary(slots, zeros, len(changed)), list(changed), notes)
-        report.result = {"zeros": {slot.name: count for slot, count in zip(slots, zeros, strict=True)}}
+        report.result = {
+            "zeros": {slot.name: count for slot, count in zip(slots, zeros, strict=True)},
+            "expects": expects,
+        }
         if together and threshold is not None and self.method == "magnitude":
             report.result["threshold"] = threshold
         if not journal.dry_run:

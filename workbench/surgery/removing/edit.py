@@ -12,6 +12,7 @@ from workbench.surgery.channels.cut import checked_sizes, damaged, set_config, s
 from workbench.surgery.channels.probing import with_inputs
 from workbench.surgery.channels.sandbox import Specimen
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.footprint import footprint
 from workbench.surgery.journal import Journal
 from workbench.surgery.removing import containers, depths
 from workbench.surgery.removing.bypass import Bypass
@@ -43,11 +44,15 @@ class Remove(Edit):
         for thinning in thinnings:
             sizes.setdefault(thinning.owner.module, {}).update(depths.counts(thinning.owner.module, thinning))
         before = _parameter_count(tree)
+        expects = footprint(
+            tree, (s for block in blocks for part in block.walk() for s in part.tensors), with_config=True
+        )
         moves = containers.take_out(blocks, tree, journal)
         subject.note_moves(moves, journal)
 
         tree = subject.tree()
         result: Data = {"removed": names, "lengths": {each.container.path: each.length for each in thinnings}}
+        result["expects"] = expects
         result["renamed"] = {old: new for old, new in moves.items() if new is not None}
         result["sizes"] = {tree.places[id(m)][0]: own for m, own in sizes.items() if own and id(m) in tree.places}
         set_sizes(result["sizes"], tree, journal)

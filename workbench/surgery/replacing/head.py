@@ -17,6 +17,7 @@ from workbench.surgery.report import Report
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 from workbench.surgery.tree import Layer, Tree, is_within
+from workbench.tensors.deferred import Given, deferred_of
 
 _COUNTS = ("num_classes", "num_labels", "n_classes")
 
@@ -120,7 +121,11 @@ def _install(layers: Data, num_classes: int, seed: int, tree: Tree, journal: Jou
             with seeded(seed, path):
                 by_old[id(head.module)] = blueprints.build(blueprint)
         made[path] = by_old[id(head.module)]
+        is_planned = any(map(deferred_of, tree.parameters.values()))
+        drawn = [(tensor, Given(tensor)) for tensor in made[path].parameters() if is_planned and not tensor.is_meta]
         put_in_place(head, made[path], tree, journal)
+        for tensor, values in drawn:
+            journal.defer(tensor, values)
         _update_counts(head, num_classes, tree, journal)
     return made
 

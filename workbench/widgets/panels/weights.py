@@ -8,6 +8,7 @@ from workbench.measure.statistics import Statistics
 from workbench.measure.zero_map import zero_map
 from workbench.surgery.masks import mask_of
 from workbench.surgery.report import counted, short_number
+from workbench.tensors.deferred import values_of
 from workbench.views.outline import percent, shape_text
 from workbench.views.weight_set import WeightSet
 from workbench.widgets import blocks
@@ -43,7 +44,7 @@ class WeightsPanel(Panel):
         yield from distribution(total)
         pools = weights.pools()
         yield blocks.bars(list(pools), [pool.sparsity for pool in pools.values()], label="Zeros")
-        if total.zeros:
+        if total.zeros and not total.estimated:
             yield from self._map(weights)
 
     def _map(self, weights: WeightSet) -> Iterator[Block]:
@@ -54,11 +55,16 @@ class WeightsPanel(Panel):
         names = dict.fromkeys([*list(with_zeros)[:_LISTED], self.tensor])
         yield blocks.row(blocks.choice("tensor", "Mask map of", names), blocks.checkbox("close_up", "close-up"))
         about = f"{shape_text(tensor.shape)}, a row for each entry of the first axis. Kept weights are blue."
-        yield blocks.image(1 - zero_map(tensor, close_up=self.close_up), label=about)
+        yield blocks.image(1 - zero_map(values_of(tensor), close_up=self.close_up), label=about)
 
 
 def distribution(counts: Statistics) -> Iterator[Block]:
     heights, edges = counts.histogram()
-    yield blocks.histogram(heights.round(1), edges[0], edges[-1], label="Values that are not zero")
+    yield blocks.histogram(
+        heights.round(1),
+        edges[0],
+        edges[-1],
+        label="Values that are not zero" + ", from a sample of the checkpoint" * counts.estimated,
+    )
     if counts.nans or counts.infinities:
         yield blocks.text(f"{counts.nans:,} values are NaN, and {counts.infinities:,} are infinite.", "warning")

@@ -1,0 +1,41 @@
+"""Apply a recipe to a checkpoint, one tensor at a time, and write sharded safetensors."""
+
+import argparse
+
+from workbench.errors import WorkbenchError
+from workbench.streaming.applying import SHARD_SIZE, apply_to_checkpoint
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a YAML or JSON file, as wb.recipe.save() writes")
+    parser.add_argument("source", metavar="SOURCE", help="a checkpoint's file or folder, which is only read")
+    parser.add_argument("out", metavar="OUT", help="a new folder; if a run is cut short, the same command carries on")
+    rule = {"action": "append", "default": [], "metavar": "OLD=NEW"}
+    parser.add_argument("--rename", help="turn the source's names into the recipe's; repeatable", **rule)  # type: ignore[arg-type]
+    parser.add_argument("--rename-output", help="rename the result's tensors; repeatable", **rule)  # type: ignore[arg-type]
+    parser.add_argument("--dtype", help="cast the result's floating-point tensors, as in bfloat16")
+    parser.add_argument("--shard-size", default=SHARD_SIZE, metavar="SIZE", help="as in 500MB (default: 2GB)")
+    parser.add_argument("--dry-run", action="store_true", help="check everything, and write nothing")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+
+
+def run(options: argparse.Namespace) -> None:
+    report = apply_to_checkpoint(
+        options.recipe,
+        options.source,
+        options.out,
+        rename=_rules(options.rename),
+        rename_output=_rules(options.rename_output),
+        dtype=options.dtype,
+        shard_size=options.shard_size,
+        progress=not options.quiet,
+        dry_run=options.dry_run,
+    )
+    print(report)
+
+
+def _rules(texts: list[str]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise WorkbenchError(f"{text!r} is not a renaming. Write OLD=NEW, as in backbone=encoder.")
+    return {text.rpartition("=")[0]: text.rpartition("=")[2] for text in texts}

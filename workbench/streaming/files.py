@@ -1,0 +1,78 @@
+"""Stored tensors as deferred values, and the other way round."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoints.checkpoint import Checkpoint, weights_of
+from workbench.checkpoints.stored import FileTensor, StoredTensor, raw_bytes
+from workbench.tensors.chunks import empty_tensor
+from workbench.tensors.deferred import STRETCH, Deferred, Values, sample_of, stretch_starts
+
+
+class InFile(Deferred):
+    def __init__(self, stored: StoredTensor) -> None:
+        is_quantized = str(stored.dtype).startswith("torch.q")
+        super().__init__(stored.shape, torch.float32 if is_quantized else stored.dtype)
+        self.stored = stored
+
+    def chunks(self) -> Iterator[Tensor]:
+        return self.stored.chunks()
+
+    def read(self) -> Values:
+        tensor, filled = empty_tensor(self.shape, self.dtype), 0
+        target = raw_bytes(tensor.view(-1))
+        for raw in map(raw_bytes, self.chunks()):
+            target[filled : filled + len(raw)] = raw
+            filled += len(raw)
+        return Values(tensor)
+
+    def sample(self) -> Tensor:
+        stored = self.stored
+        if not (isinstance(stored, FileTensor) and stored.strides is None and self.numel):
+            return sample_of(self.read().tensor)
+        stretches = (
+            FileTensor(
+                stored.blob,
+                self.dtype,
+                (min(STRETCH, self.numel - start),),
+                stored.offset + start * self.dtype.itemsize,
+            )
+            for start in stretch_starts(self.numel)
+        )
+        return torch.cat([stretch.read() for stretch in stretches])
+
+
+def deferred_weights(checkpoint: Checkpoint) -> dict[str, Deferred]:
+    """Names that share their values in the file share one object here."""
+    by_view: dict[object, Deferred] = {}
+    return {name: by_view.setdefault(stored.view, InFile(stored)) for name, stored in weights_of(checkpoint).items()}
+
+
+class ToWrite(StoredTensor):
+    """What the safetensors writer takes."""
+
+    __slots__ = ("_deferred",)
+
+    def __init__(self, deferred: Deferred) -> None:
+        super().__init__(deferred.shape, deferred.dtype, lambda: deferred.read().tensor)
+        self._deferred = deferred
+
+    def chunks(self) -> Iterator[Tensor]:
+        return self._deferred.chunks()
+
+
+class Counted(StoredTensor):
+    """Tells `progress` how many bytes have been taken from it."""
+
+    __slots__ = ("_inner", "_progress")
+
+    def __init__(self, inner: StoredTensor, progress: Callable[[int], object]) -> None:
+        super().__init__(inner.shape, inner.dtype, inner.read)
+        self._inner, self._progress = inner, progress
+
+    def chunks(self) -> Iterator[Tensor]:
+        for chunk in self._inner.chunks():
+            yield chunk
+            self._progress(chunk.nbytes)

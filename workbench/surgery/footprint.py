@@ -1,0 +1,60 @@
+"""What an edit records about the tensors that it touches, so that it can be repeated on a checkpoint with no model."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from workbench.surgery import kinds
+from workbench.surgery.tree import Layer, Slot, Tree
+
+_SIZE = re.compile(r"dim|size|head|width|embd|inner|channel|layer|^(d|n|num)_")
+
+
+def is_saved(slot: Slot) -> bool:
+    return slot.is_parameter or slot.key not in slot.module._non_persistent_buffers_set
+
+
+def footprint(tree: Tree, slots: Iterable[Slot], *, with_config: bool = False) -> dict[str, Any]:
+    """Taken before the edit, for the `expects` of its result. Parts that would be empty are left out.
+
+    `shapes` has the tensors that a checkpoint holds, `also` the other names of tied ones, `transposed` those whose
+    inputs run along the first axis, and `blocks` the length of each list that they are in. `config` has the config's
+    sizes, since a config.json may leave some to be derived from others, which the edit then changes.
+    """
+    found: dict[str, Any] = {"shapes": {}, "also": {}, "transposed": []}
+    above: dict[Layer, None] = {}
+    for slot in slots:
+        aliases = tree.aliases[id(slot.tensor)]
+        if not any(map(is_saved, aliases)):
+            continue
+        found["shapes"][slot.name] = list(slot.tensor.shape)
+        if others := [alias.name for alias in aliases if alias.name != slot.name and is_saved(alias)]:
+            found["also"][slot.name] = others
+        if kinds.input_axis(slot.module) == 0:
+            found["transposed"].append(slot.name)
+        layer = tree.layers[slot.path].parent
+        while layer is not None and layer not in above:
+            above[layer], layer = None, layer.parent
+    found["blocks"] = {layer.path: count for layer in above if (count := _saved_blocks(layer, tree))}
+    found["config"] = _sizes(vars(tree.root.module).get("config")) if with_config else {}
+    return {key: part for key, part in found.items() if part}
+
+
+def _saved_blocks(layer: Layer, tree: Tree) -> int:
+    """How many numbered children every checkpoint of the layer shows, or 0 if ties leave that open."""
+    count = 0
+    for child in layer.children:
+        slots = [slot for part in child.walk() for slot in part.tensors if child.name.isdigit() and is_saved(slot)]
+        if slots and all(len(tree.aliases[id(slot.tensor)]) > 1 for slot in slots):
+            return 0
+        count += bool(slots)
+    return count
+
+
+def _sizes(config: object, prefix: str = "") -> dict[str, int]:
+    found = {}
+    for name, value in vars(config).items() if hasattr(config, "from_dict") and prefix.count(".") < 4 else ():
+        if type(value) is int and name[0] != "_" and _SIZE.search(name):
+            found[prefix + name] = value
+        found |= _sizes(value, f"{prefix}{name}.")
+    return found
