@@ -158,6 +158,12 @@ class Lab:
             time.sleep(0.05)
         assert found == wanted
 
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE / 1000
+        while not condition():
+            assert time.monotonic() < deadline
+            self.page.wait_for_timeout(50)
+
     def command(self, name, **arguments):
         self.page.evaluate(
             "([name, args]) => jupyterapp.commands.execute(name, args).then(() => null)", [name, arguments]
@@ -210,6 +216,22 @@ class Lab:
     def fill(self, label, text):
         self.field(label).fill(text)
         self.field(label).press("Enter")
+
+    def drag(self, label, share):
+        """Drag a slider from its middle to a share of its length."""
+        self.field(label).hover()
+        box = self.field(label).bounding_box()
+        self.page.mouse.down()
+        self.page.mouse.move(box["x"] + share * box["width"], box["y"] + box["height"] / 2, steps=5)
+        self.page.mouse.up()
+
+    def tab_to(self, text):
+        """Press Tab until the control with this text has the focus."""
+        for _ in range(40):
+            self.page.keyboard.press("Tab")
+            if self.page.evaluate("document.activeElement.textContent") == text:
+                return
+        raise AssertionError(f"The keyboard does not reach {text!r}.")
 
     def click(self, label, within=None):
         """Click a button of the open panel, and wait until Python has answered."""

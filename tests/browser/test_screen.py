@@ -1,0 +1,137 @@
+import pytest
+from playwright.sync_api import expect
+
+SHOW = "from tests.models import *\nwb = workbench.Workbench(convnet(), images())\nwb"
+
+
+@pytest.mark.hub
+def test_from_pretrained_weights_to_training_by_clicks(lab):
+    lab.show(
+        "import timm\nmodel = timm.create_model('resnet18.a1_in1k', pretrained=True)\n"
+        "x = torch.randn(2, 3, 32, 32)\nwb = workbench.Workbench(model, x)\nwb"
+    )
+    lab.pick("conv1")
+    lab.pick("layer1", modifiers=["Shift"])
+    lab.open_tab("Freeze")
+    lab.click("Freeze")
+    expect(lab.row("layer1").get_by_role("img", name="frozen")).to_be_visible()
+
+    lab.open_tab("Replace")
+    lab.fill("Classes", "7")
+    lab.click("Replace head")
+    expect(lab.row("fc")).to_contain_text("2×7")
+
+    lab.pick("layer4")
+    lab.open_tab("Prune")
+    expect(lab.panel).to_contain_text("layer4: 5 tensors")
+    marked = lab.panel.locator("svg .wb-marked")
+    at_half = marked.get_attribute("d")
+    lab.drag("Amount", 0.8)
+    assert marked.get_attribute("d") != at_half
+    amount = float(lab.field("Amount").input_value())
+    assert 0.7 < amount < 0.9
+    assert lab.value("len(wb.recipe)") == 2
+    lab.click("Apply")
+    expect(lab.row("layer4")).to_contain_text(f"{amount:.0%}")
+    expect(lab.code_line).to_have_text(f'wb.prune("layer4", amount={amount})')
+
+    lab.open_tab("Rates")
+    lab.field("Layer decay").fill("0.5")
+    expect(lab.panel.get_by_role("row").filter(has_text="layer_8_decay")).to_contain_text("5e-4")
+    lab.click("Apply")
+    lab.fill("Rate of layer_9_decay", "2e-2")
+    lab.expect_value("[g['lr'] for g in wb.param_groups() if g['name'].endswith('9_decay')]", [0.02])
+
+    lab.run(
+        "from tests.models import snapshot, train\nbefore, head = snapshot(model.layer1), model.fc.weight.clone()\n"
+        "train(model.train(), x, torch.optim.AdamW(wb.param_groups()))\n"
+        "assert snapshot(model.layer1)['tensors'] == before['tensors'] and not torch.equal(model.fc.weight, head)\n"
+        f"assert abs((model.layer4[1].conv2.weight == 0).float().mean() - {amount}) < 1e-5"
+    )
+
+
+def test_a_click_that_fails_shows_why_and_changes_nothing(lab):
+    lab.show(SHOW)
+    lab.pick("stem")
+    lab.open_tab("Replace")
+    lab.field("With").select_option(label="identity (1 layer)")
+    lab.click("Replace")
+    expect(lab.message).to_contain_text("blocks.0.conv1")
+    assert lab.value("snapshot(wb.model) == snapshot(convnet())")
+
+
+def test_the_screen_catches_up_with_changes_by_hand_and_survives_a_reload(lab):
+    lab.show(SHOW)
+    lab.run("wb.model.fc.weight.data.zero_(); wb.model.drop = nn.Tanh()")
+    expect(lab.row("fc")).to_contain_text("89%")
+    expect(lab.row("drop")).to_contain_text("Tanh")
+    lab.command("docmanager:save")
+    lab.page.reload()
+    lab.wait_for_kernel()
+    lab.pick("stem")
+    lab.expect_value("wb.selection.roots", ["stem"])
+
+
+def test_a_running_cell_updates_the_screen_and_a_click_on_an_older_state_is_refused(lab):
+    lab.show(SHOW)
+    lab.open_tab("Freeze")
+    lab.start(
+        "import pathlib, time\nwb.model.fc.weight.data.zero_()\n"
+        "while not pathlib.Path('go').exists():\n    wb.refresh(); time.sleep(0.02)\nwb.prune('stem', 0.5)",
+        cell=1,
+    )
+    expect(lab.row("fc")).to_contain_text("89%")
+    expect(lab.panel).to_contain_class("wb-busy")
+    lab.panel.get_by_role("button", name="Freeze", exact=True).click()
+    (lab.server.folder / "go").touch()
+    lab.finish(cell=1)
+    expect(lab.message).to_contain_text("The model changed after you clicked")
+    assert lab.value("[step.edit for step in wb.recipe]") == ["prune"]
+
+
+def test_an_interrupt_rolls_a_long_edit_back(lab):
+    lab.show(SHOW)
+    lab.run(
+        "import pathlib, time\n"
+        "def stall(model, arguments):\n"
+        "    while model.fc.out_features == 10:\n        pathlib.Path('stalled').touch(); time.sleep(0.02)\n"
+        "hook = wb.model.register_forward_pre_hook(stall)"
+    )
+    lab.open_tab("Replace")
+    lab.panel.get_by_role("button", name="Replace head").click()
+    lab.wait_until((lab.server.folder / "stalled").exists)
+    lab.command("notebook:interrupt-kernel")
+    expect(lab.message).to_contain_text("Interrupted")
+    lab.run("hook.remove(); assert snapshot(wb.model) == snapshot(convnet())")
+
+
+def test_two_views_stay_in_step_and_closing_frees_the_model(lab):
+    lab.show(SHOW)
+    lab.show(
+        "import ipywidgets, weakref, gc\nfrom workbench import widgets\nheld = weakref.ref(wb.model)\n"
+        "ipywidgets.HBox([widgets.LayerTree(wb), widgets.FreezePanel(wb)])",
+        cell=2,
+    )
+    second = lab.page.locator(".jp-Cell").nth(2)
+    lab.pick("stem")
+    expect(second.locator('[data-name="stem"]')).to_have_attribute("aria-checked", "true")
+    expect(second).to_contain_text("stem: 4 tensors")
+    lab.click("Freeze", within=second)
+    expect(lab.code_line).to_have_text('wb.freeze("stem")')
+    lab.click("Undo", within=lab.header)
+    expect(second.get_by_role("img", name="frozen")).to_have_count(0)
+    lab.run("wb.close(); gc.collect(); assert held() is None")
+    expect(lab.header.locator(".wb")).to_have_attribute("data-closed", "This workbench is closed.")
+
+
+def test_running_the_cell_again_piles_up_nothing(lab):
+    count = (
+        "[len(__import__('ipywidgets').widgets.widget._instances), "
+        "sum(type(each) is ConvNet for each in (__import__('gc').collect(), __import__('gc').get_objects())[1])]"
+    )
+    counts = []
+    for _ in range(6):
+        lab.show(SHOW)
+        lab.open_tab("Weights")
+        counts.append(lab.value(count))
+    assert counts[-1] == counts[-3]  # IPython itself keeps the last three results

@@ -1,0 +1,90 @@
+import ipywidgets
+import pytest
+import torch
+from torch import nn
+
+from tests.models import convnet, images, mlp, rows, train
+from tests.widgets.fake_browser import Shown
+from workbench import Workbench, WorkbenchError, widgets
+from workbench.widgets.screen import _titles
+
+
+@pytest.mark.parametrize("title", _titles())
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Workbench(convnet(), images()),
+        lambda: Workbench(convnet().to("meta")),
+        lambda: Workbench(nn.ReLU()),
+        lambda: Workbench(nn.Sequential(nn.LazyLinear(2))),
+    ],
+    ids=["plain", "meta", "empty", "lazy"],
+)
+def test_every_tab_draws_for_any_model(make, title):
+    wb = make()
+    assert Shown(widgets.Screen(wb).panel(title)).blocks("text") or title in ("History", "Rates")
+    wb.close()
+
+
+@pytest.mark.parametrize("scope", ["layer", "global"])
+def test_the_prune_preview_is_what_apply_then_does(scope):
+    torch.manual_seed(0)
+    wb = Workbench(nn.Sequential(nn.Linear(100, 400), nn.Linear(400, 50)))
+    shown = Shown(widgets.PrunePanel(wb, amount=0.3, scope=scope))
+    (bars,) = shown.blocks("bars")
+    shown.click("Apply")
+    assert bars["after"] == pytest.approx(list(wb.sparsity()["sparsity"]), abs=0.005)
+
+
+def test_traits_link_to_other_widgets():
+    wb, slider = Workbench(mlp()), ipywidgets.FloatSlider(0.5, max=1)
+    panel, tree = widgets.PrunePanel(wb), widgets.LayerTree(wb)
+    ipywidgets.link((slider, "value"), (panel, "amount"))
+    slider.value, tree.selected = 0.25, ["2"]
+    Shown(panel).click("Apply")
+    assert list(wb.sparsity()["sparsity"]) == [0, 0.25, 0]
+    wb.selection = "kind:head"
+    assert tree.selected == ["4"]
+
+
+def test_the_rates_form_and_the_optimizer_follow_both_ways():
+    wb = Workbench(mlp())
+    shown = Shown(widgets.RatesPanel(wb))
+    wb.set_rates(0.1, layer_decay=0.5)
+    assert (shown.panel.lr, shown.panel.layer_decay) == (0.1, 0.5)
+    optimizer = torch.optim.SGD(wb.param_groups())
+    wb.attach(optimizer)
+    shown.act("edit_group", "layer_0_decay", "lr", 0.7)
+    assert optimizer.param_groups[0]["lr"] == 0.7
+
+
+def test_history_goes_to_a_step_and_asks_before_it_overwrites_training():
+    wb = Workbench(mlp())
+    shown = Shown(widgets.HistoryPanel(wb))
+    wb.prune(amount=0.5)
+    wb.freeze("0")
+    train(wb.model, rows(), torch.optim.SGD(wb.model.parameters(), 0.1))
+    shown.act("go_to", 0)
+    assert "would overwrite" in shown.error
+    shown.act(*shown.panel._message["retry"]["action"])
+    assert (wb.can_undo, wb.can_redo) == (False, True)
+
+
+def test_saving_a_recipe_asks_before_it_overwrites_a_file(tmp_path):
+    (path := tmp_path / "recipe.yaml").write_text("mine")
+    shown = Shown(widgets.HistoryPanel(Workbench(mlp()), path=str(path)))
+    shown.click("Save")
+    assert path.read_text() == "mine"
+    shown.click("Save")
+    assert "steps" in path.read_text()
+
+
+def test_the_browser_can_call_actions_only():
+    shown = Shown(widgets.FreezePanel(Workbench(mlp())))
+    shown.act("close")
+    assert "no action 'close'" in shown.error
+
+
+def test_a_widget_needs_a_workbench():
+    with pytest.raises(WorkbenchError, match=r"Use Workbench\(model\)"):
+        widgets.LayerTree(mlp())
