@@ -26,7 +26,7 @@ from workbench.surgery.tree import Tree, unwrap
 from workbench.training.ema_follower import EmaFollower
 from workbench.training.optimizer_follower import OptimizerFollower
 
-Listener = Callable[[str], None]  # told "model", "selection", "refresh" or "closed"
+Listener = Callable[[str], None]  # told "model", "selection", "refresh", "poll" or "closed"
 
 
 class _RollBack(Exception):
@@ -197,6 +197,10 @@ class Editor:
     def refresh(self) -> None:
         """Ask the listeners to look for changes that did not come through here."""
         self._notify("refresh")
+
+    def poll(self) -> None:
+        """Let the widgets answer what is no edit, such as a change of tab, from inside a long cell."""
+        self._notify("poll")
 
     def _notify(self, what: str) -> None:
         for listener in list(self.listeners):

@@ -29,7 +29,8 @@ class TrainingMethods(Facade):
         watching = self._editor.subject.attachment(Watching)
         if watching.on_editor_event not in self._editor.listeners:
             self._editor.listeners.append(watching.on_editor_event)
-        return watching.start(self._editor.subject.model, optimizer, p, every)
+        self._editor.header_items["watch"] = watching.headline
+        return watching.start(self._editor.subject.model, optimizer, p, every, self._editor)
 
     def plot_watch(self, quantity: str = "gradient_norm", *, ax: "Axes | None" = None) -> "Figure":
         """Draw "gradient_norm", "rates" or "sparsity" over the watched run, or "layer_norms" at its last sample."""

@@ -1,6 +1,7 @@
 """Training a half-precision model with float32 master weights."""
 
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +16,13 @@ from workbench.surgery.tree import Tree
 from workbench.training.controls import checked_optimizer
 from workbench.training.environment import model_device
 from workbench.training.half_model import HalfModel
+
+_after_step: "weakref.WeakKeyDictionary[Optimizer, list[Callable[[], None]]]" = weakref.WeakKeyDictionary()
+
+
+def outside_master_step(optimizer: Optimizer, work: Callable[[], None]) -> None:
+    """Do it now or, if master weights stand in the model for this step, once the model has its own again."""
+    _after_step[optimizer].append(work) if optimizer in _after_step else work()
 
 
 class MixedPrecision:
@@ -67,7 +75,7 @@ class MixedPrecision:
         self._catch_up()
         if all(parameter.grad is None for parameter in self._optimized()):
             raise WorkbenchError("There are no gradients to step on. Call backward(loss) first.")
-        with uninterrupted(), self._masters_in_place():
+        with uninterrupted(), self._masters_in_place() as postponed:
             self.scaler.unscale_(self.optimizer)
             if limit is not None:
                 nn.utils.clip_grad_norm_(self._optimized(), limit)
@@ -75,6 +83,8 @@ class MixedPrecision:
             self.scaler.update()
             for parameter, master in self._masters.items():
                 parameter.detach().copy_(master.detach())
+        for work in postponed:
+            work()
         return self._stepped
 
     def master_weights(self) -> dict[str, Tensor]:
@@ -153,7 +163,7 @@ class MixedPrecision:
                 self._gradients[parameter] = gradient.view(parameter.shape)
 
     @contextmanager
-    def _masters_in_place(self) -> Iterator[None]:
+    def _masters_in_place(self) -> Iterator[list[Callable[[], None]]]:
         """For one step the masters stand in the model and the optimizer, so masks and frozen rows hold them too.
 
         At all other times both have the model's own parameters, and edits need know nothing of the masters.
@@ -165,9 +175,10 @@ class MixedPrecision:
         self._exchange(self._masters)
         self._stepping, self._stepped = True, False
         try:
-            yield
+            yield _after_step.setdefault(self.optimizer, [])
         finally:
             self._stepping = False
+            del _after_step[self.optimizer]
             self._exchange({master: parameter for parameter, master in self._masters.items()})
             for master in self._masters.values():
                 master.grad = None

@@ -4,8 +4,9 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -17,8 +18,9 @@ from workbench.surgery.tree import Tree, distinct
 from workbench.tensors.chunks import has_values
 from workbench.training.controls import checked_optimizer, group_names
 from workbench.training.gradient_norms import checked_order, combined, layer_gradient_norms
+from workbench.training.precision import outside_master_step
 
-TIME_SHARE = 0.01  # of the time between samples that a sample may take
+TIME_SHARE = 0.01  # of a run's time, for samples. As much again goes to redrawing the rest of the screen.
 MAX_SAMPLES = 2000
 
 
@@ -40,7 +42,7 @@ class Watcher:
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, p: float, every: int | None, notify: Callable[[], None]
+        self, model: nn.Module, optimizer: Optimizer, p: float, every: int | None, audience: "Watching"
     ) -> None:
         optimizer = checked_optimizer(optimizer)
         self.p = checked_order(p)
@@ -49,10 +51,13 @@ class Watcher:
             raise WorkbenchError("The optimizer holds none of this model's parameters. Was it built for a copy?")
         self.samples: list[Sample] = []
         self.steps = 0
-        self._model, self._notify = weakref.ref(model), notify
+        self._model, self._audience = weakref.ref(model), audience
         self._due = 0.0
         self._waiting: tuple[float, float] | None = None  # the sparsity before this step, and the time that it took
-        self._hooks = [optimizer.register_step_pre_hook(self._before), optimizer.register_step_post_hook(self._after)]
+        self._hooks = [
+            optimizer.register_step_pre_hook(_uncompiled(self._before)),
+            optimizer.register_step_post_hook(_uncompiled(self._after)),
+        ]
 
     @property
     def is_running(self) -> bool:
@@ -63,9 +68,10 @@ class Watcher:
         if self._hooks:
             while self._hooks:
                 self._hooks.pop().remove()
-            self._notify()
+            self._audience.tell_listeners()
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        outside_master_step(optimizer, self._audience.serve_screen)  # before the step, the masks are sure to hold
         self.steps, self._waiting = self.steps + 1, None
         started, model = time.perf_counter(), self._model()
         if model is None or (started < self._due if self._every is None else (self.steps - 1) % self._every):
@@ -87,7 +93,7 @@ class Watcher:
         if len(self.samples) >= MAX_SAMPLES:
             self._thin_out()
         self.samples.append(Sample(self.steps, sparsity, rates, combined(list(norms.values()), self.p), norms))
-        self._notify()
+        outside_master_step(optimizer, self._audience.tell_listeners)
         now = time.perf_counter()
         self._due = now + (spent + now - started) / TIME_SHARE
 
@@ -106,11 +112,23 @@ class Watcher:
         return f"{'Watching' if self.is_running else 'Watched'} {self.steps:,} steps"
 
 
+def _uncompiled(hook: Callable[..., None]) -> Callable[..., None]:
+    """A compiled step would otherwise compile the hook too, and again for each new count of steps."""
+    return lambda *args: (torch.compiler.disable(hook) if torch.compiler.is_compiling() else hook)(*args)
+
+
 def _sparsity(model: nn.Module) -> float:
     tree = Tree(model)
     slots = (slot for slot in tree.tensors.values() if kinds.is_prunable(slot, tree) and has_values(slot.tensor))
     weights = list(distinct(slots).values())
     return sum(count_zeros(weights)) / max(sum(weight.numel() for weight in weights), 1)
+
+
+class Screen(Protocol):
+    """The editor, as far as a watcher needs it."""
+
+    def poll(self) -> None: ...
+    def refresh(self) -> None: ...
 
 
 class Watching:
@@ -119,19 +137,36 @@ class Watching:
     def __init__(self) -> None:
         self.watcher: Watcher | None = None
         self.listeners: list[Callable[[], None]] = []
+        self._screen: Callable[[], Screen | None] = lambda: None
+        self._next_refresh = 0.0
 
-    def start(self, model: nn.Module, optimizer: Optimizer, p: float, every: int | None) -> Watcher:
-        previous, self.watcher = self.watcher, Watcher(model, optimizer, p, every, self._notify)
+    def start(self, model: nn.Module, optimizer: Optimizer, p: float, every: int | None, screen: Screen) -> Watcher:
+        previous, self.watcher = self.watcher, Watcher(model, optimizer, p, every, self)
+        self._screen, self._next_refresh = weakref.ref(screen), 0.0
         if previous is not None:
             previous.stop()
-        self._notify()
+        self.tell_listeners()
         return self.watcher
+
+    def headline(self) -> str:
+        if self.watcher is None or not self.watcher.is_running or not self.watcher.samples:
+            return ""
+        return f"step {self.watcher.steps:,}"
 
     def on_editor_event(self, what: str) -> None:
         if what == "closed" and self.watcher is not None:
             self.listeners.clear()
             self.watcher.stop()
 
-    def _notify(self) -> None:
+    def tell_listeners(self) -> None:
         for listener in list(self.listeners):
             listener()
+
+    def serve_screen(self) -> None:
+        if (screen := self._screen()) is None:
+            return
+        screen.poll()
+        if (started := time.perf_counter()) >= self._next_refresh:
+            screen.refresh()
+            now = time.perf_counter()
+            self._next_refresh = now + (now - started) / TIME_SHARE

@@ -9,8 +9,10 @@ from workbench.widgets.panels.history import HistoryPanel
 from workbench.widgets.panels.load import LoadPanel
 from workbench.widgets.panels.prune import PrunePanel
 from workbench.widgets.panels.rates import RatesPanel
+from workbench.widgets.panels.rebuild import RebuildPanel
 from workbench.widgets.panels.replace import ReplacePanel
 from workbench.widgets.panels.slim import SlimPanel
+from workbench.widgets.panels.train import TrainPanel
 from workbench.widgets.panels.weights import WeightsPanel
 from workbench.widgets.screen import Screen
 
@@ -25,8 +27,10 @@ __all__ = [
     "LoadPanel",
     "PrunePanel",
     "RatesPanel",
+    "RebuildPanel",
     "ReplacePanel",
     "Screen",
     "SlimPanel",
+    "TrainPanel",
     "WeightsPanel",
 ]

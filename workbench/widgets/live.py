@@ -79,6 +79,8 @@ class Live:
             self._stale = True
             if self._has_time():
                 self._draw()
+        elif event == "poll":
+            kernel().drain()
         elif event == "refresh":
             kernel().drain()
             if self._has_time():

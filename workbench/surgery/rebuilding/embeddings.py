@@ -48,7 +48,7 @@ class ResizeEmbedding(Edit):
 
     def apply(self, subject: Subject, journal: Journal) -> Report:
         tree = subject.tree()
-        embedding = _main_embedding(tree) if self.target is None else _named_embedding(subject, self.target, tree)
+        embedding = find_embedding(subject, self.target, tree)
         old, new = len(embedding.module.get_parameter("weight")), self.num_tokens
         if old == new:
             return Report(f"Nothing changed: '{embedding.path}' has {old:,} rows already.", result={"layers": []})
@@ -99,6 +99,10 @@ class ResizeEmbedding(Edit):
         layers = [tree.layer(path) for path in result["layers"]]
         if layers and len(layers[0].module.get_parameter("weight")) != edit.num_tokens:
             edit._resize(layers, tree, journal)
+
+
+def find_embedding(subject: Subject, target: Target | None, tree: Tree) -> Layer:
+    return _main_embedding(tree) if target is None else _named_embedding(subject, target, tree)
 
 
 def _embeddings(layers: Any) -> list[Layer]:

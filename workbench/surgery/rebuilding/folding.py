@@ -32,7 +32,7 @@ class FoldNorms(Edit):
     def apply(self, subject: Subject, journal: Journal) -> Report:
         selection = subject.select(self.target)
         tree, runs = selection._tree, subject.trace_if_it_runs(selection._tree) is not None
-        norms = parts.each_once(layer for layer in tree.layers.values() if _is_batch_norm(layer.module))
+        norms = parts.each_once(layer for layer in tree.layers.values() if is_batch_norm(layer.module))
         feeders = (
             feeders_by_running(tree, subject.example, norms) if subject.example and runs else feeders_by_order(norms)
         )
@@ -62,7 +62,7 @@ class FoldNorms(Edit):
         _fold_all(result["pairs"], subject.tree(), journal)
 
 
-def _is_batch_norm(module: nn.Module) -> bool:
+def is_batch_norm(module: nn.Module) -> bool:
     named = any("BatchNorm" in base.__name__ for base in type(module).__mro__)
     return named and all(module._buffers.get(key) is not None for key in ("running_mean", "running_var"))
 

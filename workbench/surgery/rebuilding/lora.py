@@ -60,7 +60,7 @@ class AddLora(Edit):
         selection = subject.select(self.target)
         tree, trace = selection._tree, subject.trace_if_it_runs(selection._tree)
         trained = subject.resolver(tree).lenient([]) if self.also_train is None else subject.select(self.also_train)
-        found = [each for each in _adaptable(selection) if each.path not in trained]
+        found = [each for each in adaptable(selection) if each.path not in trained]
         layers = [each for each in found if CHILD not in each.module._modules]
         if not layers:
             why = "has LoRA already" if found else "holds no linear, conv, attention or embedding layer to adapt"
@@ -117,7 +117,7 @@ def _weight_key(module: nn.Module) -> str | None:
     return key if weight is not None and shape_of(weight) and weight.is_floating_point() else None
 
 
-def _adaptable(selection: Selection) -> list[Layer]:
+def adaptable(selection: Selection) -> list[Layer]:
     """Embeddings count only where they are asked for. Of a whole model, the linear layers but the head are meant."""
     tree, named = selection._tree, literal_names(selection._spec)
     found = parts.each_once(tree.layers[path] for path, module in selection.modules.items() if _weight_key(module))

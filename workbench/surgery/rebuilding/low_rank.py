@@ -41,12 +41,18 @@ class Factorized(nn.Sequential):
         return self[1]._parameters["bias"]
 
 
+def matrix_shape(layer: Layer) -> tuple[int, int, int]:
+    """The weight's groups, and the outputs and inputs of each."""
+    weight, groups = layer.module.get_parameter("weight"), getattr(layer.module, "groups", 1)
+    outputs = weight.shape[1 - kinds.input_axis(layer.module)]
+    return groups, outputs // groups, weight.numel() // outputs
+
+
 def matrices(layer: Layer) -> Tensor:
     """The weight as (groups, outputs, inputs), in float32 or better."""
     weight = layer.module.get_parameter("weight").detach()
     weight = weight.T if kinds.is_transposed_linear(layer.module) else weight
-    groups = getattr(layer.module, "groups", 1)
-    return weight.reshape(groups, len(weight) // groups, -1).to(torch.promote_types(weight.dtype, torch.float32))
+    return weight.reshape(matrix_shape(layer)).to(torch.promote_types(weight.dtype, torch.float32))
 
 
 def singular_values(layer: Layer) -> Tensor:
@@ -63,7 +69,7 @@ def kept_energy(values: Tensor) -> Tensor:
 
 def break_even(layer: Layer) -> int:
     """The highest rank at which the two factors are smaller than the weight."""
-    _, outputs, inputs = matrices(layer).shape
+    _, outputs, inputs = matrix_shape(layer)
     return (outputs * inputs - 1) // (outputs + inputs)
 
 
@@ -154,7 +160,7 @@ class Factorize(Edit):
     def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
         tree = subject.tree()
         for path, rank in result["ranks"].items():
-            if factorizable(subject.select(path)) and not 0 < rank <= min(matrices(tree.layer(path)).shape[1:]):
+            if factorizable(subject.select(path)) and not 0 < rank <= min(matrix_shape(tree.layer(path))[1:]):
                 raise WorkbenchError(f"The rank {rank!r} does not fit '{path}'.")
         _install(result["ranks"], result.get("with_weight", ()), {}, tree, journal)
 

@@ -38,7 +38,7 @@ class _RowEdit(Edit):
     rows: Any
 
     def resolve(self, subject: Subject) -> Self:
-        name, tensor = next(iter(_tensors(subject.select(self.target)).items()))
+        name, tensor = next(iter(tensors_with_rows(subject.select(self.target)).items()))
         if not (flags := as_flags(self.rows, len(tensor), name)).any():
             raise WorkbenchError(f"rows is {self.rows!r}, which names no row of '{name}'.")
         return dataclasses.replace(self, target=subject.spec(self.target), rows=as_ranges(flags))
@@ -46,7 +46,7 @@ class _RowEdit(Edit):
     def apply(self, subject: Subject, journal: Journal) -> Report:
         selection = subject.select(self.target)
         tree, changed, result = selection._tree, {}, {}
-        for name, tensor in _tensors(selection).items():
+        for name, tensor in tensors_with_rows(selection).items():
             before, chosen = rows_at_rest(tree, tensor), as_flags(self.rows, len(tensor), name)
             after = before | chosen if self.freezes else before & ~chosen
             if not torch.equal(before, after):
@@ -96,7 +96,7 @@ def set_frozen_rows(tensor: Tensor, rows: Tensor, journal: Journal) -> None:
     journal.hold_rows(tensor, rows if rows.any() and not rows.all() else None)
 
 
-def _tensors(selection: Selection) -> dict[str, Tensor]:
+def tensors_with_rows(selection: Selection) -> dict[str, Tensor]:
     """The target's parameters, which must have equally many rows, as the weight and the bias of a layer do."""
     tree = selection._tree
     chosen = {name: each for name, each in selection.parameters.items() if shape_of(each) and each.is_floating_point()}

@@ -1,0 +1,95 @@
+import pytest
+import torch
+
+from tests.surgery.rebuilding.models import build, call, train
+from tests.widgets.fake_browser import Shown
+from workbench import Workbench, training
+from workbench.widgets import Header, RatesPanel, TrainPanel, WeightsPanel
+
+
+@pytest.fixture
+def wb(monkeypatch):
+    monkeypatch.setattr("workbench.widgets.panels.train._PAUSE", 0)
+    monkeypatch.setattr("workbench.training.watching.TIME_SHARE", 1e9)
+    return Workbench(*build("net"))
+
+
+def facts(shown):
+    return dict(item for block in shown.blocks("facts") for item in block["items"])
+
+
+def edit(shown, label, value):
+    [cell] = [block for block in shown.blocks("editable") if block["label"] == label]
+    shown.act(*cell["action"], value)
+
+
+def test_a_run_appears_step_by_step_and_other_panels_follow(wb):
+    wb.set_rates(0.1, layer_decay=0.5)
+    wb.attach(optimizer := torch.optim.SGD(wb.param_groups()))
+    shown, weights, header = Shown(TrainPanel(wb)), Shown(WeightsPanel(wb)), Shown(Header(wb))
+    shown.click("Watch")
+    norms = []
+    for step in range(1, 4):
+        train(wb.model, build("net")[1], optimizer, steps=1)
+        norms.append(torch.cat([p.grad.flatten() for p in wb.model.parameters()]).norm().item())
+        assert facts(shown)["step"] == str(step)
+    gradients, rates = shown.blocks("lines")
+    assert gradients["series"][0]["y"] == pytest.approx(norms, rel=1e-4)
+    assert [line["y"][0] for line in rates["series"]] == sorted({g["lr"] for g in optimizer.param_groups})[::-1]
+    assert "step\N{NO-BREAK SPACE}2" in header.text
+
+    wb.selection = "fc"
+    assert shown.blocks("bars")[0]["labels"] == ["fc"]
+    wb.model.fc.weight.data[:] = 0
+    train(wb.model, build("net")[1], optimizer, steps=1)
+    assert facts(weights)["zero"] == "100%"
+
+
+def test_under_mixed_precision_the_screen_never_sees_the_master_weights(wb):
+    optimizer, seen = torch.optim.SGD(wb.model.parameters(), 0.1), []
+    precision = training.MixedPrecision(wb.model, optimizer, torch.bfloat16)
+    wb.watch(optimizer)
+    wb._editor.listeners.append(lambda _: seen.append(wb.model.fc.weight.dtype))
+    precision.backward(call(wb.model, build("net")[1]).sum())
+    precision.step()
+    assert set(seen) == {torch.bfloat16}
+
+
+def test_a_gradient_that_is_not_finite_is_pointed_out(wb):
+    shown, optimizer = Shown(TrainPanel(wb)), torch.optim.SGD(wb.model.parameters(), 0.1)
+    wb.watch(optimizer)
+    wb.model.layer1[1].conv2.weight.register_hook(lambda gradient: gradient / 0)
+    train(wb.model, build("net")[1], optimizer, steps=1)
+    assert shown.error is None
+    assert "'layer1.1.conv2'" in shown.text
+
+
+def test_editing_the_tables_changes_how_the_attached_optimizer_steps(wb):
+    wb.group("fc", name="head", lr=0.1, weight_decay=0)
+    optimizer = torch.optim.SGD(wb.param_groups())
+    wb.attach(optimizer, scheduler=(scheduler := torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.5)))
+    rates, settings = Shown(RatesPanel(wb)), Shown(TrainPanel(wb))
+    edit(rates, "Rate of head", 0.4)
+    edit(rates, "Weight decay of head", 0.25)
+    edit(settings, "Momentum of head", 0.5)
+    expected = wb.model.fc.weight.detach().clone().requires_grad_()
+    reference = torch.optim.SGD([expected], 0.2, momentum=0.5, weight_decay=0.25)
+    for _ in range(2):
+        expected.grad, wb.model.fc.weight.grad = torch.ones(5, 16), torch.ones(5, 16)
+        for each in (reference, optimizer, scheduler):
+            each.step()
+    assert torch.equal(wb.model.fc.weight, expected)
+    edit(settings, "Momentum of head", 1.5)
+    assert "must be below 1" in settings.error
+    settings.click("Reset its state")
+    assert not optimizer.state
+
+
+def test_an_optimizer_with_groups_of_its_own_keeps_them_and_an_edited_rate(wb):
+    optimizer = torch.optim.Adam([{"params": wb.model.stem.parameters()}, {"params": wb.model.fc.parameters()}])
+    wb.attach(optimizer)
+    shown = Shown(TrainPanel(wb))
+    edit(shown, "Rate of group 1", 0.5)
+    edit(shown, "Beta of group 0", 0.9)
+    wb.replace_head(2)
+    assert [(g["lr"], g["betas"][1]) for g in optimizer.param_groups] == [(1e-3, 0.9), (0.5, 0.999)]

@@ -1,0 +1,168 @@
+"""The tools that put layers together."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import traitlets
+from torch import nn
+
+from workbench.errors import WorkbenchError, quoted
+from workbench.measure.feature_maps import FeatureMaps
+from workbench.measure.trace import Trace
+from workbench.surgery import python_code
+from workbench.surgery.rebuilding.assembling import Assemble
+from workbench.surgery.rebuilding.assembly_plan import plan
+from workbench.surgery.rebuilding.parts import free_name
+from workbench.surgery.rebuilding.recomputing import recomputed
+from workbench.surgery.report import Report, counted
+from workbench.surgery.subject import Subject
+from workbench.surgery.tree import Tree
+from workbench.views.outline import shape_text
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block
+from workbench.widgets.panel import action
+from workbench.widgets.panels.rebuild.tools import Tools
+
+
+class StructureTools(Tools):
+    """`parts` is the model being assembled: for each part its `entry`, whether it is `frozen`, and any `adapter`."""
+
+    side = traitlets.Enum(["before", "after"], "after").tag(sync=True)
+    times = traitlets.Int(1).tag(sync=True)
+    share = traitlets.Bool(False).tag(sync=True)
+    every = traitlets.Int(None, allow_none=True).tag(sync=True)
+    flatten = traitlets.Bool(False).tag(sync=True)
+    skip_last = traitlets.Bool(False).tag(sync=True)
+    parts: "traitlets.List[dict[str, Any]]" = traitlets.List().tag(sync=True)
+
+    def _draw_insert(self) -> Iterator[Block]:
+        path, trace = self._picked_layers("insert another beside it")[0], self.outline.trace
+        yield self.heading("insert a layer")
+        yield blocks.choice("side", "Where", {"before": "before it", "after": "after it"})
+        shape = (trace.output_shapes if self.side == "after" else trace.input_shapes).get(path, ()) if trace else ()
+        yield self._adapter_form(_width(self.outline.tree, trace, path, shape))
+        if shape:
+            yield blocks.text(f"On the example, the new layer gets {shape_text(shape)}.", "muted")
+        yield blocks.button("Insert", "insert", primary=True)
+
+    @action
+    def insert(self) -> Report:
+        place: dict[str, Any] = {self.side: self.selection}
+        return self.wb.insert(self.adapter, **self._adapter_arguments(), **place)
+
+    def _draw_duplicate(self) -> Iterator[Block]:
+        self._picked_layers("repeat it")
+        yield self.heading("put copies after it")
+        yield blocks.row(blocks.number("times", "Copies", whole=True), blocks.checkbox("share", "Share parameters"))
+        yield blocks.button("Duplicate", "duplicate", primary=True)
+
+    @action
+    def duplicate(self) -> Report:
+        return self.wb.duplicate(self.selection, times=self.times, share=self.share)
+
+    def _draw_checkpoint(self) -> Iterator[Block]:
+        modules = self.selection.modules
+        done = [path or "the model" for path, module in modules.items() if recomputed(module)]
+        yield self.heading("trade time for memory")
+        yield blocks.text("Each block keeps only its input, and runs again in the backward pass.", "muted")
+        if self._is_sequential():
+            every = blocks.number("every", "Layers in each checkpoint", whole=True, optional=True, placeholder="blocks")
+            yield blocks.row(every, blocks.checkbox("flatten", "Open nested sequences"))
+        yield blocks.checkbox("skip_last", "Skip the last")
+        yield blocks.row(
+            blocks.button("Checkpoint", "checkpoint", primary=True),
+            blocks.button("Turn off", "keep_activations", disabled=not done),
+        )
+        if done:
+            yield blocks.text(f"Checkpointed now: {quoted(done, 8)}.")
+
+    def _is_sequential(self) -> bool:
+        return all(isinstance(self.selection.modules.get(name), nn.Sequential) for name in self.selection.roots)
+
+    @action
+    def checkpoint(self) -> Report:
+        every, flatten = (self.every, self.flatten) if self._is_sequential() else (None, False)
+        return self.wb.checkpoint_activations(self.target, every=every, flatten=flatten, skip_last=self.skip_last)
+
+    @action
+    def keep_activations(self) -> Report:
+        return self.wb.keep_activations(self.target)
+
+    def _draw_assemble(self) -> Iterator[Block]:
+        entries = [part["entry"] for part in self.parts]
+        adapters = {part["entry"][1:]: part["adapter"] for part in self.parts if "adapter" in part}
+        names, shapes, width, problem = self._remembered(
+            repr((entries, adapters)), lambda: self._try(entries, adapters)
+        )
+        yield blocks.text(f"A new model of {counted(len(entries), 'part')}, which run in this order", "heading")
+        rows = [
+            [
+                part["entry"],
+                shape,
+                blocks.button("Frozen" if part["frozen"] else "Trains", "toggle_part", index, hint="Click to change"),
+                blocks.button("Up", "raise_part", index, disabled=not index),
+                blocks.button("Remove", "remove_part", index),
+            ]
+            for index, (part, shape) in enumerate(zip(self.parts, shapes, strict=True))
+        ]
+        if rows:
+            yield blocks.table(["Part", "Output", "", "", ""], rows, label="")
+        if problem:
+            yield blocks.text(problem, "warning")
+        is_picked = self.selection.roots != [""]
+        yield blocks.button(
+            "Add picked layers", "add_picked", primary=True, disabled=not is_picked, hint="From the tree"
+        )
+        form = self._adapter_form(width)
+        yield blocks.row(*form["blocks"], blocks.button("Add adapter", "add_adapter"))
+        if names:
+            frozen = [name for name, part in zip(names, self.parts, strict=True) if part["frozen"]]
+            options = {"adapters": adapters, "frozen": frozen, "share": self.share}
+            yield blocks.checkbox("share", "Share parameters with this model")
+            yield blocks.text("This makes a new workbench, so run it in a cell:", "muted")
+            given = {name: value for name, value in options.items() if value}
+            yield blocks.code(python_code.call("student = wb.assemble", [entries], given))
+
+    def _try(self, entries: list[str], adapters: dict[str, Any]) -> tuple[list[str], list[str], int | None, str]:
+        """Each part's name and output shape, the last width, and what is wrong. It copies no weights."""
+        subject = self.outline.subject
+        if not entries:
+            return [], [], None, ""
+        try:
+            assembly = Assemble(entries, adapters, share=True).resolve(subject).build(subject)
+            trial = Subject(assembly.model, assembly.inputs)
+            trace = trial.trace()
+        except WorkbenchError as error:  # the parts before the fault still show their shapes
+            _, before, width, problem = self._try(entries[:-1], adapters) if len(entries) < 30 else ([], [], None, "")
+            return [], before + [""] * (len(entries) - len(before)), width, problem or str(error)
+        names = [name for name, _ in assembly.result["parts"]]
+        shapes = [trace.output_shapes.get(name, ()) if trace else () for name in names]
+        return names, [shape_text(shape) for shape in shapes], _width(trial.tree(), trace, names[-1], shapes[-1]), ""
+
+    @action
+    def add_picked(self) -> None:
+        picked = plan(self._picked_layers("add it"), self.outline.tree, as_torchdistill=False)
+        self.parts = [*self.parts, *({"entry": part.path, "frozen": False} for part in picked)]
+
+    @action
+    def add_adapter(self) -> None:
+        name = free_name(self.adapter.lower(), (part["entry"].lstrip("+") for part in self.parts))
+        adapter = {"key": self.adapter, "kwargs": self._adapter_arguments()}
+        self.parts = [*self.parts, {"entry": f"+{name}", "frozen": False, "adapter": adapter}]
+
+    @action
+    def toggle_part(self, index: int) -> None:
+        self.parts = [{**part, "frozen": part["frozen"] != (n == index)} for n, part in enumerate(self.parts)]
+
+    @action
+    def raise_part(self, index: int) -> None:
+        self.parts = [*self.parts[: index - 1], self.parts[index], self.parts[index - 1], *self.parts[index + 1 :]]
+
+    @action
+    def remove_part(self, index: int) -> None:
+        self.parts = [*self.parts[:index], *self.parts[index + 1 :]]
+
+
+def _width(tree: Tree, trace: Trace | None, path: str, shape: Sequence[int]) -> int | None:
+    axis = FeatureMaps(tree, trace).channel_axis(path, shape) if trace else None
+    return None if axis is None else shape[axis]

@@ -1,0 +1,184 @@
+"""The tools that put a layer's weights into another form."""
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import traitlets
+from torch import Tensor
+
+from workbench.errors import WorkbenchError, quoted
+from workbench.surgery.held_rows import frozen_rows
+from workbench.surgery.rebuilding import embeddings, folding, lora, low_rank
+from workbench.surgery.rebuilding.lora_layer import lora_of
+from workbench.surgery.rebuilding.rows import as_ranges, rows_at_rest, tensors_with_rows
+from workbench.surgery.report import Report, counted, short_number
+from workbench.surgery.tree import Layer
+from workbench.views.outline import percent
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block
+from workbench.widgets.panel import action
+from workbench.widgets.panels.rebuild.tools import LISTED, Tools
+
+_QUICK_SVD = 2e9  # multiply-adds, roughly. A larger one waits for a click.
+_SPAN = re.compile(r"(\d{1,12})(?:\s*[-–]\s*(\d{1,12}))?")
+
+
+class WeightTools(Tools):
+    """`rank` is for the layer `spectrum_of`, and `rows` is text such as "0, 4-7"."""
+
+    spectrum_of = traitlets.Unicode("").tag(sync=True)
+    rank = traitlets.Int(0).tag(sync=True)
+    lora_rank = traitlets.Int(8).tag(sync=True)
+    lora_alpha = traitlets.Float(None, allow_none=True).tag(sync=True)
+    lora_dropout = traitlets.Float(0.0).tag(sync=True)
+    freeze_rest = traitlets.Bool(True).tag(sync=True)
+    num_tokens = traitlets.Int(None, allow_none=True).tag(sync=True)
+    train_new = traitlets.Bool(True).tag(sync=True)
+    rows = traitlets.Unicode("").tag(sync=True)
+
+    _asked_for: tuple[str, int] | None = None  # a slow spectrum, and the revision at which it was asked for
+
+    def _draw_factorize(self) -> Iterator[Block]:
+        yield self.heading("two thin layers in place of one")
+        layers = {layer.path: layer for layer in low_rank.factorizable(self.selection)}
+        if self.spectrum_of not in layers:
+            self.spectrum_of, self.rank = next(iter(layers)), 0
+        if len(layers) > 1:
+            yield blocks.choice("spectrum_of", "Spectrum of", list(layers))
+        layer = layers[self.spectrum_of]
+        groups, outputs, inputs = low_rank.matrix_shape(layer)
+        is_slow = groups * outputs * inputs * min(outputs, inputs) > _QUICK_SVD
+        if is_slow and self._asked_for != (layer.path, self.live.editor.revision):
+            yield blocks.text(f"The SVD of {outputs:,} × {inputs:,} weights takes a while.", "muted")
+            yield blocks.button("Show the spectrum", "show_spectrum", primary=True)
+            return
+        yield from self._spectrum(layer)
+        yield blocks.row(
+            blocks.button("Factorise this layer", "factorize", primary=True),
+            blocks.button(f"All {len(layers):,}, at this energy", "factorize_all") if len(layers) > 1 else None,
+        )
+
+    def _singular_values(self) -> Tensor:
+        layer = self.outline.tree.layer(self.spectrum_of)
+        return self._remembered(("spectrum", layer.path), lambda: low_rank.singular_values(layer))
+
+    def _spectrum(self, layer: Layer) -> Iterator[Block]:
+        values, (groups, outputs, inputs) = self._singular_values(), low_rank.matrix_shape(layer)
+        ranks, energy = np.arange(1, len(values) + 1), low_rank.kept_energy(values).numpy()
+        if not 0 < self.rank <= len(values):
+            self.rank = max(low_rank.break_even(layer) // 2, 1)
+        drawn = np.unique(np.linspace(0, len(values) - 1, LISTED).round().astype(int))
+        chosen = blocks.following("rank", ranks[drawn], range(len(drawn)))
+        lines = [
+            blocks.series("singular value, of the largest", ranks[drawn], (values / (values[0] or 1)).numpy()[drawn]),
+            blocks.series("energy kept", ranks[drawn], energy[drawn], chosen=chosen),
+            blocks.series("smaller up to here", [low_rank.break_even(layer)] * 2, [0, 1], dashed=True),
+        ]
+        yield blocks.lines(lines, x_label="rank", y_label="Spectrum")
+        yield blocks.slider("rank", "Rank", 1, len(values), 1, percent=False)
+        sizes = (short_number(groups * rank * (outputs + inputs)) for rank in ranks.tolist())
+        figures = {
+            "energy kept": map(percent, energy),
+            f"weights, from {short_number(groups * outputs * inputs)}": sizes,
+        }
+        yield blocks.facts({label: blocks.following("rank", ranks, texts) for label, texts in figures.items()})
+
+    @action
+    def show_spectrum(self) -> None:
+        self._singular_values()
+        self._asked_for = self.spectrum_of, self.live.editor.revision
+
+    @action
+    def factorize(self) -> Report:
+        return self.wb.factorize(self.spectrum_of, rank=self.rank)
+
+    @action
+    def factorize_all(self) -> Report:
+        energy = float(low_rank.kept_energy(self._singular_values())[self.rank - 1])
+        return self.wb.factorize(self.selection, energy=math.floor(energy * 1e4) / 1e4)
+
+    def _draw_lora(self) -> Iterator[Block]:
+        adapted = [path for path, module in self.selection.modules.items() if lora_of(module)]
+        free = [layer.path for layer in lora.adaptable(self.selection) if not lora_of(layer.module)]
+        yield self.heading("train a low-rank update")
+        yield blocks.text(f"It would adapt {quoted(free)}." if free else "There is nothing more to adapt.", "muted")
+        yield blocks.row(
+            blocks.number("lora_rank", "Rank", whole=True),
+            blocks.number("lora_alpha", "Alpha", optional=True, placeholder=str(self.lora_rank)),
+            blocks.number("lora_dropout", "Dropout"),
+        )
+        yield blocks.checkbox("freeze_rest", "Freeze all else, except a new head")
+        yield blocks.row(
+            blocks.button("Add LoRA", "add_lora", primary=True, disabled=not free),
+            blocks.button("Merge into the weights", "merge_lora", disabled=not adapted),
+        )
+        if adapted:
+            yield blocks.text(f"LoRA is on {counted(len(adapted), 'layer')}: {quoted(adapted)}.")
+
+    @action
+    def add_lora(self) -> Report:
+        return self.wb.add_lora(
+            self.target, rank=self.lora_rank, alpha=self.lora_alpha, dropout=self.lora_dropout, freeze=self.freeze_rest
+        )
+
+    @action
+    def merge_lora(self) -> Report:
+        return self.wb.merge_lora(self.target)
+
+    def _draw_fold(self) -> Iterator[Block]:
+        count = sum(map(folding.is_batch_norm, self.selection.modules.values()))
+        yield self.heading(counted(count, "BatchNorm layer"))
+        about = (
+            "Each goes into the conv or linear layer before it. The output in eval mode stays, with less to compute."
+        )
+        yield blocks.text(about, "muted")
+        yield blocks.button("Fold", "fold", primary=True)
+
+    @action
+    def fold(self) -> Report:
+        return self.wb.fold_norms(self.target)
+
+    def _draw_embedding(self) -> Iterator[Block]:
+        embedding = embeddings.find_embedding(self.outline.subject, self.target, self.outline.tree)
+        weight = embedding.module.get_parameter("weight")
+        yield blocks.text(f"{embedding.path}: {counted(len(weight), 'token')}", "heading")
+        yield blocks.text("Its head, tied or not, and the config follow. Old tokens keep their rows.", "muted")
+        yield blocks.number("num_tokens", "Tokens", whole=True, optional=True, placeholder=str(len(weight)))
+        if not weight.requires_grad:
+            yield blocks.checkbox("train_new", "Train the new rows, though the old are frozen")
+        yield blocks.button("Resize", "resize", primary=True)
+
+    @action
+    def resize(self) -> Report:
+        if self.num_tokens is None:
+            raise WorkbenchError("Type the new number of tokens first.")
+        embedding = embeddings.find_embedding(self.outline.subject, self.target, self.outline.tree)
+        train_new = self.train_new and not embedding.module.get_parameter("weight").requires_grad
+        return self.wb.resize_embedding(self.num_tokens, target=self.target, train_new=train_new)
+
+    def _draw_rows(self) -> Iterator[Block]:
+        tree = self.outline.tree
+        if self.selection.roots == [""]:
+            partly = [name for name, each in tree.parameters.items() if frozen_rows(tree, each) is not None]
+            self._picked_layers("freeze some of its rows" + f", as in {quoted(partly)}" * bool(partly))
+        tensor = next(iter(tensors_with_rows(self.selection).values()))
+        at_rest = rows_at_rest(tree, tensor)
+        yield self.heading(counted(len(tensor), "row"))
+        yield blocks.facts({"frozen": f"{int(at_rest.sum()):,}", "trainable": f"{int((~at_rest).sum()):,}"})
+        if spans := as_ranges(at_rest)["ranges"]:
+            listed = [f"{start}-{stop - 1}" if stop > start + 1 else f"{start}" for start, stop in spans[:20]]
+            yield blocks.text(f"Frozen now: {', '.join(listed)}{' …' * (len(spans) > 20)}", "muted")
+        yield blocks.row(blocks.entry("rows", "Rows", placeholder="0, 4-7"))
+        yield blocks.row(
+            blocks.button("Freeze rows", "set_rows", True, primary=True), blocks.button("Train rows", "set_rows", False)
+        )
+
+    @action
+    def set_rows(self, frozen: bool) -> Report:
+        spans = [_SPAN.fullmatch(each.strip()) for each in self.rows.strip(", ").split(",")]
+        if not all(spans):
+            raise WorkbenchError("Write the rows as numbers and ranges, counted from 0, as in: 0, 4-7")
+        chosen = {"ranges": [[int(span[1]), int(span[2] or span[1]) + 1] for span in spans if span]}
+        return (self.wb.freeze_rows if frozen else self.wb.unfreeze_rows)(self.selection, chosen)  # type: ignore[arg-type]
