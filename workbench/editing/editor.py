@@ -249,11 +249,11 @@ class Editor:
     def selected_roots(self) -> list[str]:
         return self._selected_roots
 
-    def select(self, target: Target | None) -> None:
+    def select(self, target: Target | None, tree: Tree | None = None) -> None:
         if target is None or (isinstance(target, Selection | list | tuple | set) and not len(target)):
             self._selected, self._selected_roots = [], []
         else:
-            selection = self.subject.select(target)
+            selection = self.subject.resolver(tree).select(target)
             self._selected, self._selected_roots = selection._spec, selection.roots
         self._notify("selection")
 

@@ -53,6 +53,10 @@ class Selection:
     @property
     def roots(self) -> list[str]:
         """The shortest list of names that selects the same things."""
+        return list(self._roots)
+
+    @functools.cached_property
+    def _roots(self) -> list[str]:
         return self._listing(nested=False)
 
     @property

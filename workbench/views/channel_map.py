@@ -53,6 +53,8 @@ class ChannelMap:
 
 def coupled_layers(outline: Outline, selection: Selection) -> list[str]:
     """The layers that share the channels which the selection makes. If it makes none that can go, those it reads."""
+    if outline.trace is None:
+        return []
     channel_map = ChannelMap.of(outline)
     if selection.roots in ([], [""]) or not selection._slots() or not (channel_map.is_traced or is_quick(outline)):
         return []

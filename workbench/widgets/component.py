@@ -7,6 +7,7 @@ import anywidget
 import traitlets
 
 from workbench.errors import WorkbenchError, describe_error
+from workbench.views.collection import without_collection
 from workbench.widgets.kernel import kernel
 from workbench.widgets.live import Live
 
@@ -23,7 +24,7 @@ class Component(anywidget.AnyWidget):
     def __init__(self, wb: "Workbench | None" = None, **traits: Any) -> None:
         self.comm = None  # so that a refusal below leaves something that can be closed
         self._wb = wb
-        self._live = None if wb is None else Live.of(_editor_of(wb))
+        self._live = None if wb is None else Live.of(editor_of(wb))
         self.watched = False
         super().__init__(**traits)
         self.add_class("wb-component")
@@ -84,6 +85,7 @@ class Component(anywidget.AnyWidget):
         else:
             self.later(lambda: self.on_message(message), edits=message.get("type") == "action")
 
+    @without_collection()
     def _shown(self) -> None:
         self.on_shown()
         if self._live is not None and self.drawing_order:  # not for the tree, whose rows in view come first
@@ -104,7 +106,7 @@ class Component(anywidget.AnyWidget):
         super().close()
 
 
-def _editor_of(wb: Any) -> Any:
+def editor_of(wb: Any) -> Any:
     if not hasattr(wb, "_editor"):
         raise WorkbenchError(f"A widget takes a Workbench, but got a {type(wb).__name__}. Use Workbench(model).")
     return wb._editor

@@ -78,7 +78,8 @@ class LayerTree(TreeView):
 
     def _pick(self, names: list[str]) -> None:
         self._error = ""
-        self.wb.selection = _as_patterns(names, Resolver(self.live.outline.tree))
+        tree = self.live.outline.tree
+        self.live.editor.select(_as_patterns(names, Resolver(tree)), tree)
 
     def late_cells(self, row: int) -> Sequence[tuple[str, float | None]]:
         assert self._shown_outline is not None
@@ -109,7 +110,7 @@ def model_rows(outline: Outline) -> Rows:
     columns = [
         Column("Type", 104, types, right=False, spare=1),
         Column("Output" if outputs else "Shape", 104, shapes, right=False, spare=2),
-        Column("Params", 54, sizes),
+        Column("Params", 60, sizes),
         Column("Zero", 46),
     ]
     if outline.trace:

@@ -1,7 +1,8 @@
 """Keeps all the widgets of one workbench in step with its model."""
 
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from workbench.editing.editor import Editor
@@ -9,6 +10,7 @@ from workbench.surgery.selection import Selection
 from workbench.surgery.subject import structure_signature
 from workbench.surgery.tree import Tree
 from workbench.tensors.checksum import checksums
+from workbench.views.collection import without_collection
 from workbench.views.outline import Outline
 from workbench.widgets.kernel import kernel
 
@@ -28,7 +30,7 @@ class Live:
         self._outline: tuple[int, Outline] | None = None
         self._selection: Selection | None = None
         self._seen: tuple[int, Hashable] | None = None
-        self._stale = False
+        self._stale = self._held = False
         self._next_drawing = 0.0
         editor.listeners.append(self)
         kernel().watchers.add(self)
@@ -53,9 +55,20 @@ class Live:
         return self._selection
 
     def add(self, component: "Component") -> None:
-        if not any(each.watched for each in self.components):
+        if not self._held and not any(each.watched for each in self.components):
             self._outline = None  # nobody was looking, so changes by hand went unnoticed
         self.components.append(component)
+
+    @contextmanager
+    def one_outline(self) -> Iterator[None]:
+        """Components that are made in this block share the first one's look at the model."""
+        if not any(each.watched for each in self.components):
+            self._outline = None
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
 
     def remove(self, component: "Component") -> None:
         if component in self.components:
@@ -91,6 +104,7 @@ class Live:
         for component in self.components:
             component.show_busy(True)
 
+    @without_collection()
     def cell_ended(self) -> None:
         if not self.editor.is_closed:
             self._catch_up()
@@ -117,6 +131,7 @@ class Live:
         if self._seen is None or self._seen[0] != self.editor.revision:
             self._seen = self.editor.revision, self._fingerprint(self.outline.tree)
 
+    @without_collection()
     def _draw(self, *, selection_only: bool = False, fingerprint: Hashable = None) -> None:
         start, self._stale = time.perf_counter(), self._stale and selection_only
         if fingerprint is not None:

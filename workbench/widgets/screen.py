@@ -9,11 +9,14 @@ import ipywidgets
 import traitlets
 
 from workbench.errors import WorkbenchError, quoted
+from workbench.views.collection import without_collection
 from workbench.widgets import blocks, panels
 from workbench.widgets.blocks import Block
+from workbench.widgets.component import editor_of
 from workbench.widgets.header import CodeLine, Header
 from workbench.widgets.kernel import kernel
 from workbench.widgets.layer_tree import LayerTree
+from workbench.widgets.live import Live
 from workbench.widgets.panel import PANELS, Panel
 
 if TYPE_CHECKING:
@@ -55,12 +58,14 @@ class Screen(Frame):
 
     def __init__(self, wb: "Workbench") -> None:
         self._panels: dict[str, Panel] = {}
-        self.tree = LayerTree(wb)
-        self._tabs = _Tabs(wb, _titles())
-        self._holder = Frame("wb-holder")
-        body = Frame("wb-body", self.tree, Frame("wb-side", self._tabs, self._holder))
-        super().__init__("wb-screen", Header(wb), body, CodeLine(wb))
-        traitlets.link((self._tabs, "tab"), (self, "tab"))
+        titles = _titles()
+        with Live.of(editor_of(wb)).one_outline(), without_collection():
+            self.tree = LayerTree(wb)
+            self._tabs = _Tabs(wb, titles)
+            self._holder = Frame("wb-holder")
+            body = Frame("wb-body", self.tree, Frame("wb-side", self._tabs, self._holder))
+            super().__init__("wb-screen", Header(wb), body, CodeLine(wb))
+            traitlets.link((self._tabs, "tab"), (self, "tab"))
 
     def panel(self, title: str) -> Panel:
         """The panel of a tab. It is made on first use."""

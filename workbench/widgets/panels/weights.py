@@ -52,7 +52,7 @@ class WeightsPanel(Panel):
         if self.tensor not in with_zeros:
             self.tensor = next(iter(with_zeros))
         tensor = with_zeros[self.tensor].tensor
-        names = dict.fromkeys([*list(with_zeros)[:_LISTED], self.tensor])
+        names = list(dict.fromkeys([*list(with_zeros)[:_LISTED], self.tensor]))
         yield blocks.row(blocks.choice("tensor", "Mask map of", names), blocks.checkbox("close_up", "close-up"))
         about = f"{shape_text(tensor.shape)}, a row for each entry of the first axis. Kept weights are blue."
         yield blocks.image(1 - zero_map(values_of(tensor), close_up=self.close_up), label=about)
