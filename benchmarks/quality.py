@@ -144,7 +144,11 @@ def main():
     parser.add_argument("rows", nargs="*", default=["*"])
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    rows = {f"{task}-{row}": (task, edit) for task, (_, own) in TASKS.items() for row, edit in ({"unedited": unedited} | own).items()}
+    rows = {
+        f"{task}-{row}": (task, edit)
+        for task, (_, own) in TASKS.items()
+        for row, edit in ({"unedited": unedited} | own).items()
+    }
     chosen = [name for name in rows if any(fnmatch.fnmatch(name, pattern) for pattern in options.rows)]
     if not chosen:
         parser.error(f"no such row. They are: {', '.join(rows)}")

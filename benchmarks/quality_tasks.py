@@ -50,8 +50,10 @@ def sentiment(folder, device):
     tokenizer = AutoTokenizer.from_pretrained(SENTIMENT)
     model = AutoModelForSequenceClassification.from_pretrained(SENTIMENT).to(device).eval()
 
-    def read(part):
-        return [line.rsplit("\t", 1) for line in (folder / f"sst2_{part}.tsv").read_text().splitlines()]
+    def read(part, count=None):
+        """In order of length, which saves time on padding."""
+        lines = (folder / f"sst2_{part}.tsv").read_text().splitlines()[:count]
+        return sorted((line.rsplit("\t", 1) for line in lines), key=lambda row: len(tokenizer.tokenize(row[0])))
 
     def batched(rows):
         for start in range(0, len(rows), 32):
@@ -59,15 +61,15 @@ def sentiment(folder, device):
             encoded = tokenizer(list(texts), padding=True, return_tensors="pt", return_token_type_ids=False)
             yield dict(encoded.to(device)), torch.tensor(list(map(int, labels)), device=device)
 
-    rows = sorted(read("dev"), key=lambda row: len(row[0]))
+    rows = read("dev")
     scored = list(batched(rows))
 
     @torch.no_grad()
     def accuracy(model):
         return 100 * sum(int((model(**x).logits.argmax(1) == y).sum()) for x, y in scored) / len(rows)
 
-    batches = [x for x, _ in batched(read("train")[:1024])]
-    return Task(model, batches, batches[0], accuracy, "distilbert.transformer")
+    batches = [x for x, _ in batched(read("train", 1024))]
+    return Task(model, batches, batches[len(batches) // 2], accuracy, "distilbert.transformer")
 
 
 def digits(folder, device, kind):
@@ -124,7 +126,9 @@ def _vit(side):
             # Each layer scale is folded into the layer before it.
             for ours, layer, scale in (("attn.proj", "attention.output.dense", 1), ("mlp.fc2", "mlp.fc2", 2)):
                 gain = theirs[f"{old}.layer_scale{scale}.lambda1"]
-                state[f"{new}.{ours}.{key}"] = theirs[f"{old}.{layer}.{key}"] * (gain[:, None] if key == "weight" else gain)
+                state[f"{new}.{ours}.{key}"] = theirs[f"{old}.{layer}.{key}"] * (
+                    gain[:, None] if key == "weight" else gain
+                )
     model = timm.create_model("vit_small_patch14_dinov2", img_size=side, num_classes=10, init_values=None)
     assert model.load_state_dict(state, strict=False).missing_keys == ["head.weight", "head.bias"]
     return model

@@ -1,6 +1,7 @@
 """Small models with data whose features are correlated, as real ones are: otherwise there is nothing to refit."""
 
 import copy
+import itertools
 
 import torch
 from torch import nn
@@ -69,3 +70,23 @@ def state(model):
 
 def assert_state(model, before):
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0, equal_nan=True)
+
+
+def inputs_of(model, layer, batches):
+    """The rows that reach a linear layer, by an ordinary hook."""
+    rows = []
+    with layer.register_forward_pre_hook(lambda _, args: rows.append(args[0].flatten(0, -2))), torch.no_grad():
+        for batch in batches:
+            model(batch)
+    return torch.cat(rows)
+
+
+def interrupt_at(model, call):
+    """Raises KeyboardInterrupt in the model's run of that number. Returns the hook's handle."""
+    calls = itertools.count(1)
+
+    def hook(*_):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+
+    return model.register_forward_hook(hook)

@@ -30,6 +30,7 @@ class Monitor:
         self._reference: Reference | None = None
         self._start = math.nan
         self._readings: weakref.WeakKeyDictionary[Entry, float] = weakref.WeakKeyDictionary()
+        self._earlier: weakref.WeakSet[Entry] = weakref.WeakSet()  # steps from before the start
         self._known: dict[Hashable, tuple[float, str]] = {}
         self._latest = (-1, math.nan)  # the editor's revision, and the value then
         self._listening = False
@@ -45,6 +46,7 @@ class Monitor:
                 start = gauge(editor.subject.model)
         self.gauge, self._start, self.problem = gauge, start if metric else 0.0, ""
         self._readings.clear()
+        self._earlier = weakref.WeakSet([*editor.history.done, *editor.history.undone])
         self._known = {fingerprint(editor.subject): (value, "")}
         if not self._listening:
             self._listening = True
@@ -63,15 +65,20 @@ class Monitor:
         self._reference = None
 
     def _changed(self, editor: Editor) -> None:
-        value = self.now(editor)
-        if editor.history.done and not editor.in_transaction:
-            self._readings.setdefault(editor.history.done[-1], value)
+        value, done = self.now(editor), editor.history.done
+        # An announcement or an undo also comes here, and training may have gone on since the last step.
+        if done and not editor.in_transaction and done[-1] not in self._earlier:
+            self._readings.setdefault(done[-1], value)
 
     def now(self, editor: Editor) -> float:
         """NaN if the metric fails, with the reason in `problem`: the edit before it has succeeded all the same."""
         value, self.problem = self._measure(editor)
         self._latest = (editor.revision, value)
         return value
+
+    def _on_screen(self, editor: Editor) -> float:
+        """While a widget is shown, the revision also counts changes by hand."""
+        return self._latest[1] if self._latest[0] == editor.revision else self.now(editor)
 
     def _measure(self, editor: Editor) -> tuple[float, str]:
         assert self.gauge is not None
@@ -86,7 +93,7 @@ class Monitor:
 
     def headline(self, editor: Editor) -> str:
         assert self.gauge is not None
-        name, value = self.gauge.name, self._latest[1] if self._latest[0] == editor.revision else self.now(editor)
+        name, value = self.gauge.name, self._on_screen(editor)
         if self.problem:
             return f"{name} fails"
         text = f"{name} {value_text(name, value)}"
@@ -94,15 +101,19 @@ class Monitor:
             return text
         return f"{text} ({value_text(name, float(f'{change:.2g}'), signed=True)})" if change else text
 
-    def readings(self, editor: Editor) -> list[Reading]:
+    def has_gaps(self, editor: Editor) -> bool:
+        return any(entry not in self._readings for entry in editor.history.done)
+
+    def readings(self, editor: Editor, *, go_back: bool = True) -> list[Reading]:
         """The start, each step of the history, and the present if the model has changed since the last step."""
-        found, present = [Reading("start", self._start)], self.now(editor)
+        found, present = [Reading("start", self._start)], self.now(editor) if go_back else self._on_screen(editor)
         for position, (entry, code) in enumerate(zip(editor.history.done, editor.history_lines()[0], strict=True), 1):
-            if entry not in self._readings:
-                self._readings[entry] = math.nan
+            if go_back and entry not in self._readings:
+                value = math.nan
                 with suppress(WorkbenchError), rewound(editor, position):
-                    self._readings[entry] = self._measure(editor)[0]
-            found.append(Reading(code, self._readings[entry]))
+                    value = self._measure(editor)[0]
+                self._readings[entry] = value
+            found.append(Reading(code, self._readings.get(entry, math.nan)))
         if present != found[-1].value and not math.isnan(present):
             found.append(Reading("now", present))
         return found

@@ -1,7 +1,7 @@
 """How fast a model runs beside its earlier self."""
 
 import statistics
-import time
+from time import perf_counter
 from typing import NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ def time_beside(before: Snapshot, after: Snapshot, example: Example) -> Timing:
     def clock() -> float:
         for device in devices:
             torch.accelerator.synchronize(device)
-        return time.perf_counter()
+        return perf_counter()
 
     def seconds(instance: Instance) -> float:
         with instance.installed():

@@ -13,7 +13,7 @@ from workbench.editing.quality import Reading
 from workbench.measure.block_change import BlockChange
 from workbench.measure.metric import DRIFT, value_text
 from workbench.measure.sensitivity.scan import Scan
-from workbench.surgery.shrinking.report import Curve
+from workbench.surgery.shrinking.report import BUDGETS, Curve
 from workbench.views.plots import COLOURS, figure_for, plain
 from workbench.views.quality_scale import step_name, strengths
 
@@ -81,8 +81,7 @@ def plot_tradeoff(curve: Curve, ax: Axes | None) -> Figure:
         ax.annotate(f"{1 / point.latency:.1f}×", (share, point.value), (0, 8), textcoords="offset points", ha="center")
         if point is curve.chosen:
             ax.plot(share, point.value, "o", markersize=10, color=COLOURS[1])
-    noun = "parameters" if curve.budget == "params" else "multiply-adds"
-    ax.set(xlabel=f"{noun} kept, with the measured speed", xlim=(1.05, 0))
+    ax.set(xlabel=f"{BUDGETS[curve.budget]} kept, with the measured speed", xlim=(1.05, 0))
     ax.margins(y=0.2)
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     _label_metric(ax, curve.metric)

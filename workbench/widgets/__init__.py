@@ -8,9 +8,12 @@ from workbench.widgets.panels.freeze import FreezePanel
 from workbench.widgets.panels.history import HistoryPanel
 from workbench.widgets.panels.load import LoadPanel
 from workbench.widgets.panels.prune import PrunePanel
+from workbench.widgets.panels.quality import QualityPanel
 from workbench.widgets.panels.rates import RatesPanel
 from workbench.widgets.panels.rebuild import RebuildPanel
 from workbench.widgets.panels.replace import ReplacePanel
+from workbench.widgets.panels.sensitivity import SensitivityPanel
+from workbench.widgets.panels.shrink import ShrinkPanel
 from workbench.widgets.panels.slim import SlimPanel
 from workbench.widgets.panels.train import TrainPanel
 from workbench.widgets.panels.weights import WeightsPanel
@@ -26,10 +29,13 @@ __all__ = [
     "LayerTree",
     "LoadPanel",
     "PrunePanel",
+    "QualityPanel",
     "RatesPanel",
     "RebuildPanel",
     "ReplacePanel",
     "Screen",
+    "SensitivityPanel",
+    "ShrinkPanel",
     "SlimPanel",
     "TrainPanel",
     "WeightsPanel",

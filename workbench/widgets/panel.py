@@ -9,6 +9,7 @@ import traitlets
 
 from workbench.editing.history import TrainedSince
 from workbench.errors import WorkbenchError, quoted
+from workbench.measure.progress import reporting_to
 from workbench.surgery.report import Report
 from workbench.surgery.selection import Selection
 from workbench.views.outline import Outline
@@ -132,7 +133,8 @@ class Panel(Component):
             self.redraw()
             raise WorkbenchError("The model changed after you clicked, so nothing was done. Look, and click again.")
         try:
-            outcome = method(*call[1:])
+            with reporting_to(self.show_progress):
+                outcome = method(*call[1:])
         except TrainedSince as error:
             retry = {"label": "Go ahead anyway", "action": [*call, True]}
             self._say({"tone": "error", "text": str(error), "retry": retry})

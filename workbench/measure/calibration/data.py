@@ -1,12 +1,13 @@
 """The calibration data of a model, read once and checked."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from workbench import arguments
@@ -115,7 +116,7 @@ def read_batches(
             notes.append(f"Stopped after {counted(samples, 'sample')}. Raise max_samples to use more.")
             break
         whole = _copied(given)
-        inputs = _copied(_called("unpack", unpack, given, number)) if unpack else _inputs_of(whole, subject.example)
+        inputs = _copied(_called("unpack", unpack, given, number)) if unpack else _inputs_of(whole, subject.example, tree)
         real = _called("mask", mask, given, number) if mask else None
         if mask and not (isinstance(real, Tensor) and real.ndim == 2):
             raise WorkbenchError("mask must return a tensor of shape (batch, length) that is zero at padding.")
@@ -159,16 +160,27 @@ def _copied(value: Any) -> Any:
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), plain)
 
 
-def _inputs_of(batch: Any, example: Example | None) -> Any:
+def _inputs_of(batch: Any, example: Example | None, tree: Tree) -> Any:
     """A DataLoader turns tuples into lists, and puts labels after the inputs."""
     like = example.inputs if example else None
     if isinstance(batch, list | tuple) and not isinstance(like, list):
         if isinstance(like, Tensor) and batch:
             return batch[0]
-        return tuple(batch[: len(like)] if isinstance(like, tuple) else batch)
+        return tuple(batch[: len(like) if isinstance(like, tuple) else _most_arguments(tree.root.module)])
     if isinstance(batch, dict) and isinstance(like, Mapping) and "labels" not in like:
         return {name: value for name, value in batch.items() if name not in ("label", "labels")}
     return batch
+
+
+def _most_arguments(model: nn.Module) -> int | None:
+    """How many arguments `forward` takes, if its signature tells."""
+    try:
+        parameters = inspect.signature(model.forward).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        return None
+    return sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
 
 
 def _check(batch: Batch, tree: Tree, forms: set[str]) -> None:
@@ -189,7 +201,7 @@ def _check(batch: Batch, tree: Tree, forms: set[str]) -> None:
             batch.example.call(tree.root.module)
 
 
-def calibrated_subject(model: Any, inputs: Any, batches: Iterable[Any] | None, loss: Loss | None = None) -> Subject:
+def calibrated_subject(model: nn.Module, inputs: Any, batches: Iterable[Any] | None, loss: Loss | None = None) -> Subject:
     """For the plain functions of `workbench.surgery`, which take their data with each call."""
     subject = Subject(model, inputs)
     if batches is not None:

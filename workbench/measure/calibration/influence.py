@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +24,7 @@ from workbench.measure.progress import progress
 
 # One probe is noisy, so no position counts for less or more than this, relative to the mean.
 _LEAST, _MOST = 0.1, 30.0
+_CHUNK = 1 << 19  # scores at a time, which stay in the cache
 
 
 @dataclass
@@ -134,14 +136,20 @@ class _Probe:
 
 def _direction(made: Predictions, generator: torch.Generator) -> Tensor:
     """Random signs. For class scores they are shaped to the covariance of the softmax, at one length for every row."""
-    rows = made.rows.detach().float()
+    rows = made.rows.detach()
 
-    def signs(*shape: int) -> Tensor:
-        return torch.randint(2, shape, generator=generator, dtype=torch.int8).to(rows.device).mul_(2).sub_(1)
+    def signs(like: Tensor) -> Tensor:
+        # Drawing is slow, so each byte that is drawn gives eight signs.
+        drawn = torch.randint(256, (like.numel() // 8 + 1,), generator=generator, dtype=torch.uint8)
+        bits = torch.from_numpy(np.unpackbits(drawn.numpy())[: like.numel()]).view(like.shape)
+        return bits.to(like.device, torch.float32).mul_(2).sub_(1)
 
     if not made.are_scores:
-        return (signs(*rows.shape) / rows.std(correction=0).clamp_min(1e-12)).to(made.rows.dtype)
-    shares = rows.softmax(1).add_(1e-4 / rows.shape[1])  # or a sure prediction would round to no direction at all
-    noise = shares.sqrt().mul_(signs(*rows.shape))
-    noise.addcmul_(shares, noise.sum(1, keepdim=True) / shares.sum(1, keepdim=True), value=-1)
-    return noise.div_(noise.norm(dim=1, keepdim=True).clamp_min(1e-12)).to(made.rows.dtype)
+        return (signs(rows) / rows.float().std(correction=0).clamp_min(1e-12)).to(rows.dtype)
+    found, step = torch.empty_like(rows), max(1, _CHUNK // rows.shape[1])
+    for scores, into in zip(rows.split(step), found.split(step), strict=True):
+        shares = scores.float().softmax(1).add_(1e-4 / rows.shape[1])  # or a sure prediction would have no direction
+        noise = shares.sqrt().mul_(signs(shares))
+        noise.addcmul_(shares, noise.sum(1, keepdim=True) / shares.sum(1, keepdim=True), value=-1)
+        into.copy_(noise.div_(noise.norm(dim=1, keepdim=True).clamp_min(1e-12)))
+    return found

@@ -19,7 +19,10 @@ def bytes_needed(layout: Layout, weight: Tensor) -> int:
 
 
 class Moments:
-    """After `finish`, these are means, on the weight's device. Axes: groups, outputs, inputs."""
+    """After `finish`, these are means and covariances, on the weight's device. Axes: groups, outputs, inputs.
+
+    Inputs are summed relative to the mean of the first rows, or a large constant would drown their spread in rounding.
+    """
 
     def __init__(self, layout: Layout, weight: Tensor, *, gram: bool, targets: bool = False) -> None:
         def zeros(*shape: int) -> Tensor:
@@ -27,8 +30,8 @@ class Moments:
 
         inputs, outputs = layout.inputs, layout.outputs
         self.total_g, self._squared_total_g = zeros(), zeros()
-        self.mean_gi, self.squares_gi = zeros(inputs), zeros(inputs)
-        self.gram_gii = zeros(inputs, inputs) if gram else None
+        self.mean_gi, self.variance_gi, self._origin_gi = zeros(inputs), zeros(inputs), zeros(inputs)
+        self.covariance_gii = zeros(inputs, inputs) if gram else None
         self.target_go = zeros(outputs) if targets else None
         self.cross_goi = zeros(outputs, inputs) if targets and gram else None
 
@@ -37,19 +40,34 @@ class Moments:
         """How many rows of equal weight would say as much."""
         return max(1.0, float((self.total_g.square() / self._squared_total_g).nan_to_num().min()))
 
+    @property
+    def squares_gi(self) -> Tensor:
+        return self.variance_gi + self.mean_gi.square()
+
+    def gram_gii(self) -> Tensor | None:
+        """The mean of `x xᵀ`."""
+        if self.covariance_gii is None:
+            return None
+        return self.covariance_gii.baddbmm(self.mean_gi[:, :, None], self.mean_gi[:, None])
+
     def add(self, part: slice, x_gri: Tensor, y_gro: Tensor | None, weights_r: Tensor | None) -> None:
+        if not x_gri.shape[1]:
+            return
         x_gri = x_gri.to(self.mean_gi)
+        if not self.total_g[part].any():
+            self._origin_gi[part] = x_gri.mean(1)
+        x_gri = x_gri - self._origin_gi[part, None]
+        weighted_gri = x_gri if weights_r is None else x_gri * weights_r.to(x_gri)[:, None]
         weights_r = x_gri.new_ones(x_gri.shape[1]) if weights_r is None else weights_r.to(x_gri)
-        weighted_gri = x_gri * weights_r[:, None]
         self.total_g[part] += weights_r.sum()
         self._squared_total_g[part] += weights_r.square().sum()
-        self.mean_gi[part] += weighted_gri.sum(1)
-        if self.gram_gii is None:
-            self.squares_gi[part] += weighted_gri.mul_(x_gri).sum(1)
+        self.mean_gi[part] += weights_r @ x_gri
+        if self.covariance_gii is None:
+            self.variance_gi[part] += weights_r @ x_gri.square()
         else:
             for start in range(0, x_gri.shape[2], _STRIP):
-                strip = slice(start, start + _STRIP)
-                _add_product(self.gram_gii[part, strip, start:], weighted_gri[:, :, strip].mT, x_gri[:, :, start:])
+                strip, total = slice(start, start + _STRIP), self.covariance_gii[part]
+                _add_product(total[:, strip, start:], weighted_gri[:, :, strip].mT, x_gri[:, :, start:])
         if y_gro is not None and self.target_go is not None:
             y_gro = y_gro.to(x_gri)
             self.target_go[part] += weights_r @ y_gro
@@ -57,18 +75,51 @@ class Moments:
                 _add_product(self.cross_goi[part], y_gro.mT, weighted_gri)
 
     def finish(self, name: str, *, distributed: bool) -> None:
-        optional = (self.gram_gii, self.target_go, self.cross_goi)
-        sums = [self.mean_gi, self.squares_gi, *(tensor for tensor in optional if tensor is not None)]
+        self._divide(self.total_g, self.mean_gi, self.target_go, *self._spreads)
+        self._add_offsets(self.mean_gi, self.target_go, -1)
+        self.mean_gi += self._origin_gi
         if distributed:
-            for tensor in (self.total_g, self._squared_total_g, *sums):
-                torch.distributed.all_reduce(tensor)
-        for tensor in sums:
-            tensor /= self.total_g.clamp_min(torch.finfo(tensor.dtype).tiny).view(-1, *[1] * (tensor.ndim - 1))
-        if self.gram_gii is not None:
-            self.gram_gii.triu_().add_(self.gram_gii.triu(1).mT)
-            self.squares_gi.copy_(self.gram_gii.diagonal(dim1=1, dim2=2))
-        if not all(bool(tensor.sum().isfinite()) for tensor in sums):
+            self._pool_ranks()
+        if self.covariance_gii is not None:
+            self.covariance_gii.triu_().add_(self.covariance_gii.triu(1).mT)
+            self.variance_gi.copy_(self.covariance_gii.diagonal(dim1=1, dim2=2))
+        self.variance_gi.clamp_min_(0)
+        if not all(t is None or t.sum().isfinite() for t in (self.squares_gi, self.target_go, *self._spreads)):
             raise not_finite(name)
+
+    @property
+    def _spreads(self) -> tuple[Tensor | None, ...]:
+        return self.variance_gi, self.covariance_gii, self.cross_goi
+
+    def _add_offsets(self, x_gi: Tensor, y_go: Tensor | None, sign: int) -> None:
+        self.variance_gi.addcmul_(x_gi, x_gi, value=sign)
+        for total, left in ((self.covariance_gii, x_gi), (self.cross_goi, y_go)):
+            if total is not None and left is not None:
+                total.baddbmm_(left[:, :, None], x_gi[:, None], alpha=sign)
+
+    def _pool_ranks(self) -> None:
+        """The spread of all the data is that within each rank plus that between the ranks' means."""
+        own_g, mean_gi = self.total_g.clone(), self.mean_gi.clone()
+        target_go = None if self.target_go is None else self.target_go.clone()
+        torch.distributed.all_reduce(self.total_g)
+        torch.distributed.all_reduce(self._squared_total_g)
+
+        def average(*tensors: Tensor | None) -> None:
+            self._divide((self.total_g / own_g).nan_to_num(1), *tensors)
+            for tensor in tensors:
+                if tensor is not None:
+                    torch.distributed.all_reduce(tensor)
+
+        average(self.mean_gi, self.target_go)
+        gap_go = None if target_go is None or self.target_go is None else target_go - self.target_go
+        self._add_offsets(mean_gi - self.mean_gi, gap_go, 1)
+        average(*self._spreads)
+
+    @staticmethod
+    def _divide(by_g: Tensor, *tensors: Tensor | None) -> None:
+        for tensor in tensors:
+            if tensor is not None:
+                tensor /= by_g.where(by_g > 0, 1).view(-1, *[1] * (tensor.ndim - 1))
 
 
 def not_finite(name: str) -> WorkbenchError:

@@ -28,6 +28,7 @@ class Scan:
 
     by: str
     method: str
+    repair: bool | None
     metric: str
     baseline: float
     model: Hashable  # its fingerprint
@@ -69,7 +70,7 @@ def scan(
     kept, calibration, model = subject.attachment(_Kept), calibration_of(subject), fingerprint(subject)
     conditions = (model, by, METHODS[method], repair, calibration, metric_of(subject), subject.example)
     if kept.scan is None or kept.conditions != conditions:
-        kept.scan, kept.conditions = Scan(by, method, gauge.name, gauge(subject.model), model), conditions
+        kept.scan, kept.conditions = Scan(by, method, repair, gauge.name, gauge(subject.model), model), conditions
     found = kept.scan
     found.rows, found.amounts = trials.rows, shares
     open_rows = [name for name, row in trials.rows.items() if not row.locked]

@@ -43,8 +43,7 @@ class Trial(NamedTuple):
 
 @dataclass
 class Row:
-    kind: str
-    size: int
+    target: str  # as `prune` or `slim` takes it
     locked: str | None = None
 
 
@@ -58,7 +57,7 @@ class LayerTrials:
     def __init__(self, subject: Subject, target: Target | None, method: str) -> None:
         self._subject, self._name, self._method = subject, method, METHODS[method]
         self._slots = {slot.name.removesuffix(".weight"): slot for slot in weights_to_prune(subject.select(target), [])}
-        self.rows = {name: Row("weights", slot.tensor.numel()) for name, slot in self._slots.items()}
+        self.rows = {name: Row(slot.name) for name, slot in self._slots.items()}
         if not isinstance(self._method, FromWeights):
             self._calibration = require_calibration(subject, f"A scan with method={method!r}")
 
@@ -106,7 +105,7 @@ class GroupTrials:
         if not self._groups:
             raise WorkbenchError("The target makes no channels of its own. To scan its weights, use by='layer'.")
         self.rows = {
-            name: Row(group.kind, group.size, group.lock or (group.inexact and f"{group.inexact}: it is inexact"))
+            name: Row(name, group.lock or (group.inexact and f"{group.inexact}: it is inexact"))
             for name, group in self._groups.items()
         }
 

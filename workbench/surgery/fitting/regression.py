@@ -29,28 +29,30 @@ class Regression:
     """Minimise `w H wᵀ - 2 w cᵀ` for each row `w`, over inputs that are scaled to about unit variance.
 
     The damping pulls towards the present weights, not towards zero, so a layer that is already right stays as it is.
-    With no targets among the moments, the layer's own output is the target. It takes over their Gram matrix.
+    With no targets among the moments, the layer's own output is the target. It takes over their matrices.
     """
 
     def __init__(self, site: Site, moments: Moments) -> None:
         self.site, self._moments = site, moments
         self.original_goi = site.layout.matrices(site.weight.detach()).to(moments.mean_gi)
         centred = site.bias is not None or site.norm_mean is not None
-        mean_gi = moments.mean_gi if centred else torch.zeros_like(moments.mean_gi)
-        variance_gi = (moments.squares_gi - mean_gi.square()).clamp_min(0)
+        mean_gi, variance_gi = moments.mean_gi, moments.variance_gi if centred else moments.squares_gi
         typical = variance_gi.where(variance_gi > 0, torch.nan).nanmedian().nan_to_num(1.0)
-        # The last term is the rounding error of the variance.
+        # The last term keeps the rounding error of an input that is constant from passing for a signal.
         self.scale_gi = (variance_gi + _SCALE_FLOOR * typical + 1e-4 * moments.squares_gi).sqrt()
         self.present_goi = self.original_goi * self.scale_gi[:, None]
-        self.hessian_gii, self.cross_goi = moments.gram_gii, None
+        self.hessian_gii, self.cross_goi = moments.covariance_gii, None
         if self.hessian_gii is None:
             return
-        self.hessian_gii.baddbmm_(mean_gi[:, :, None], mean_gi[:, None], alpha=-1)
+        if not centred:
+            self.hessian_gii.baddbmm_(mean_gi[:, :, None], mean_gi[:, None])
         self.hessian_gii.div_(self.scale_gi[:, None]).div_(self.scale_gi[:, :, None])
         damping = DAMPING + _DAMPING_PER_INPUT * min(site.layout.inputs / moments.rows, 4)
         self.hessian_gii.diagonal(dim1=1, dim2=2).add_(damping)
         if moments.cross_goi is not None and moments.target_go is not None:
-            self.cross_goi = moments.cross_goi.baddbmm_(moments.target_go[:, :, None], mean_gi[:, None], alpha=-1)
+            self.cross_goi = moments.cross_goi
+            if not centred:
+                self.cross_goi.baddbmm_(moments.target_go[:, :, None], mean_gi[:, None])
             self.cross_goi.div_(self.scale_gi[:, None]).add_(self.present_goi, alpha=damping)
 
     def cross(self) -> Tensor:

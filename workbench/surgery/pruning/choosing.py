@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.surgery.pruning.methods import METHODS as METHODS
-from workbench.surgery.pruning.methods import Weight as Weight
+from workbench.surgery.pruning.methods import Weight
 from workbench.surgery.pruning.patterns import Pattern
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.threshold import Magnitudes

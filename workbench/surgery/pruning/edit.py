@@ -17,10 +17,10 @@ from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
 from workbench.surgery.journal import Journal
 from workbench.surgery.pruning.calibrated import prune_in_order
-from workbench.surgery.pruning.choosing import Weight, choose
+from workbench.surgery.pruning.choosing import choose
 from workbench.surgery.pruning.deferred import plan_pruning
 from workbench.surgery.pruning.gradient_scores import gradient_scores
-from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights
+from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights, Weight
 from workbench.surgery.pruning.patterns import Pattern
 from workbench.surgery.pruning.weights import weights_to_prune
 from workbench.surgery.report import Report, counted

@@ -12,8 +12,7 @@ from workbench.measure.calibration.moments import arithmetic_dtype
 from workbench.measure.calibration.snapshot import Snapshot, quietly
 from workbench.measure.example import device_of
 from workbench.measure.progress import progress
-from workbench.surgery.pruning.choosing import Weight
-from workbench.surgery.pruning.methods import FromGradients
+from workbench.surgery.pruning.methods import FromGradients, Weight
 from workbench.surgery.tree import Slot
 
 _COPIES = 3  # of each weight: its gradient, the product and the sum

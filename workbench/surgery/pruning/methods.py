@@ -77,9 +77,9 @@ def _wanda(task: Task) -> Solution:
 
 
 def _sparsegpt(task: Task) -> Solution:
-    if task.moments.gram_gii is None:
+    if (gram_gii := task.moments.gram_gii()) is None:
         return _wanda(task)
-    weights_goi, zeros_goi = sparsegpt(task.weights_goi, task.moments.gram_gii, task.goal)
+    weights_goi, zeros_goi = sparsegpt(task.weights_goi, gram_gii, task.goal)
     return zeros_goi, [(task.site.weight, task.site.layout.weight(weights_goi))]
 
 
@@ -124,9 +124,9 @@ class PruningLayer:
     @property
     def gram(self) -> Tensor:
         """The mean of `x xᵀ` over the calibration data, of shape (inputs, inputs)."""
-        if (gram_gii := self._measured().gram_gii) is None:
+        if (gram_gii := self._measured().gram_gii()) is None:
             raise WorkbenchError(f"The Gram matrix of {self.name!r} is too large. Raise statistics_budget.")
-        return gram_gii[self._group].clone()
+        return gram_gii[self._group]
 
 
 def register_pruning_method(

@@ -37,7 +37,7 @@ class ReestimateNorms(Edit):
 
     def apply(self, subject: Subject, journal: Journal) -> Report:
         selection, notes = subject.select(self.target), []
-        found = {module: path for path, module in reversed(selection.modules.items()) if _keeps_statistics(module)}
+        found = {module: path for path, module in reversed(selection.modules.items()) if keeps_statistics(module)}
         if not found:
             raise WorkbenchError(f"There is no BatchNorm with running statistics in {quoted(selection.roots)}.")
         norms = {module: path for module, path in found.items() if not held_norms.is_held(module)}
@@ -52,7 +52,7 @@ class ReestimateNorms(Edit):
         return Report(f"Re-estimated the statistics of {counted(len(changed), 'BatchNorm layer')}.", changed, notes)
 
 
-def _keeps_statistics(module: nn.Module) -> bool:
+def keeps_statistics(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None
 
 
@@ -138,6 +138,5 @@ def reestimate_norms(
     model: nn.Module, batches: Iterable[Any], target: Target | None = None, *, dry_run: bool = False
 ) -> Report:
     """Give the target's BatchNorm layers the mean and variance of what reaches them on `batches`."""
-    return perform(ReestimateNorms(target), calibrated_subject(model, None, batches), Journal(model), dry_run=dry_run)[
-        1
-    ]
+    subject = calibrated_subject(model, None, batches)
+    return perform(ReestimateNorms(target), subject, Journal(model), dry_run=dry_run)[1]

@@ -18,13 +18,13 @@ from workbench.surgery.edit import Callables, Data, Edit, perform
 from workbench.surgery.journal import Journal
 from workbench.surgery.removing.edit import Remove
 from workbench.surgery.report import counted
-from workbench.surgery.shrinking.report import Curve, KeptCurve, Point, ShrinkReport
+from workbench.surgery.shrinking.report import BUDGETS, Curve, KeptCurve, Point, ShrinkReport
 from workbench.surgery.shrinking.workshop import Built, Design, Workshop
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 
 POINTS = 2
-_NOUNS = {"keep_flops": "multiply-adds", "keep_params": "parameters", "keep_latency": "time"}
+_NOUNS = {f"keep_{name}": noun for name, noun in BUDGETS.items()}
 _LATENCY_HALVINGS = 6
 _LATENCY_MARGIN = 0.97  # timing is noisy, and the final measurement should still be within the budget
 _DROP_HALVINGS = 4
@@ -79,7 +79,7 @@ class Shrink(Edit):
         search = _Search(shop, journal, curve, self.max_drop)
         design = self._design(shop, search)
         subject.attachment(KeptCurve).curve = curve
-        for share in _other_shares(design.share, self.points) if self._budget else ():
+        for share in _other_shares(design.asked, self.points) if self._budget else ():
             search.explore(shop.design(share))
         with journal.atomic():
             built = search.note(design, shop.build(design))
@@ -117,7 +117,7 @@ class Shrink(Edit):
             )
         low, high = design.share, 1.0
         for _ in range(_LATENCY_HALVINGS if name == "keep_latency" and share < 1 else 0):
-            candidate = shop.design(middle := (low + high) / 2)
+            candidate = shop.design(middle := round((low + high) / 2, 3))
             if shop.latency_of(candidate) <= share * _LATENCY_MARGIN:
                 design, low = candidate, middle
             else:
@@ -178,6 +178,7 @@ class _Search:
         points = [point for _, (_, point) in sorted(self._tried.items(), reverse=True)]
         whole = Point(1.0, 1.0, 1.0, built.point.seconds / built.point.latency, self._shop.baseline)
         self._curve.points = points if 1 in self._tried else [whole, *points]
+        self._curve.asked = {whole: 1.0} | {point: design.asked for design, point in self._tried.values()}
         return built
 
     def explore(self, design: Design) -> Point:
@@ -193,7 +194,7 @@ class _Search:
         high = best.share if best else 1.0
         low = max([floor, *(share for share in self._tried if share < high)])
         for _ in range(halvings):
-            design = self._shop.design(middle := (low + high) / 2)
+            design = self._shop.design(middle := round((low + high) / 2, 3))
             if self.is_acceptable(self.explore(design)):
                 best, high = design, design.share
             else:
@@ -203,8 +204,8 @@ class _Search:
     def advice(self, best: Design | None) -> str:
         if best is None:
             return f"No cut that was tried, down from {max(self._tried):.0%}, stays within max_drop={self._max_drop:g}."
-        share, change = math.ceil(best.share * 1000) / 1000, _change(self._curve, self._tried[best.share][1])
-        return f"Within that drop it can get to keep_{self._curve.budget}={share:g}, where it goes from {change}."
+        change = _change(self._curve, self._tried[best.share][1])
+        return f"Within that drop it can get to keep_{self._curve.budget}={best.asked:g}, where it goes from {change}."
 
 
 def _change(curve: Curve, point: Point) -> str:
@@ -215,7 +216,8 @@ def _other_shares(share: float, count: int) -> list[float]:
     """Even steps from the whole model to the budget, and a third of them beyond it."""
     beyond = (count + 1) // 3
     milder = np.linspace(1, share, count - beyond + 2)[1:-1].tolist()
-    return [] if share >= 1 else [*milder, *(share * 0.7**step for step in range(1, beyond + 1))]
+    shares = [*milder, *(share * 0.7**step for step in range(1, beyond + 1))]
+    return [] if share >= 1 else [round(each, 2) for each in shares]
 
 
 def shrink(

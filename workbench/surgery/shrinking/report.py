@@ -12,6 +12,8 @@ from workbench.surgery.subject import Subject
 if TYPE_CHECKING:
     import pandas as pd
 
+BUDGETS = {"flops": "multiply-adds", "params": "parameters", "latency": "time"}
+
 
 class Point(NamedTuple):
     """One repaired model. The first three are shares of the model before."""
@@ -29,6 +31,7 @@ class Curve:
     budget: str  # "flops" or "params": the share by which a point is asked for
     model: Hashable  # the fingerprint of the model before
     points: list[Point] = field(default_factory=list)  # from the largest down; the first is the model before
+    asked: dict[Point, float] = field(default_factory=dict)  # the share that gives each point again
     chosen: Point | None = None
 
     def to_frame(self) -> "pd.DataFrame":

@@ -37,6 +37,7 @@ class Design(NamedTuple):
     plan: Plan
     blocks: tuple[Layer, ...]
     share: float
+    asked: float
 
 
 class Built(NamedTuple):
@@ -106,8 +107,8 @@ class Workshop:
         for _ in range(_TIGHTENINGS):
             choice, proved = self._proved(aim)
             with self._journal.trial():
-                self._cut(Design(proved, choice.blocks, 0))
-                found = Design(proved, choice.blocks, self._size()[self._measure] / self.size[self._measure])
+                self._cut(Design(proved, choice.blocks, 0, share))
+                found = Design(proved, choice.blocks, self._size()[self._measure] / self.size[self._measure], share)
             if found.share <= share or choice.share > aim:
                 break
             aim = min(aim, choice.share) * share / found.share

@@ -5,19 +5,27 @@ from collections.abc import Iterator
 import numpy as np
 import traitlets
 
-from workbench.surgery.pruning.choosing import METHODS
+from workbench.surgery.pruning.methods import METHODS, FromWeights
 from workbench.surgery.report import Report, counted, short_number
 from workbench.views.outline import percent
 from workbench.views.prune_preview import AMOUNTS, preview
 from workbench.views.weight_set import WeightSet
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
-from workbench.widgets.panel import Panel, action
+from workbench.widgets.measuring_panel import MeasuringPanel
+from workbench.widgets.panel import action
 
 _PATTERNS = {"": "none", "2:4": "2:4", "4:8": "4:8", "1:4": "1:4", "4x4": "4×4 blocks", "8x8": "8×8 blocks"}
+_ABOUT = {
+    "wanda": "Ranks each weight by its size times that of its input, within each output.",
+    "sparsegpt": "Adjusts the weights that stay, to make up for those that go.",
+    "best": "Fits each layer to the original model's activations. It keeps the most, and takes the longest.",
+    "taylor": "Ranks by weight times gradient. It needs wb.calibrate(batches, loss=fn).",
+    "fisher": "Ranks by the square of weight times gradient. It needs wb.calibrate(batches, loss=fn).",
+}
 
 
-class PrunePanel(Panel):
+class PrunePanel(MeasuringPanel):
     """Zeroes weights of what is picked. `amount`, `method`, `scope` and `pattern` are the options of `wb.prune`."""
 
     title = "Prune"
@@ -46,6 +54,9 @@ class PrunePanel(Panel):
             more = np.maximum(guess.sparsities @ [pool.size for pool in pools.values()] - total.zeros, 0)
             texts = (f"Orange would be zeroed: about {short_number(n)} more weights." for n in more)
             about = blocks.following("amount", AMOUNTS, texts)  # type: ignore[assignment]
+        elif self.scope == "layer" and not self.pattern:
+            now = [pool.sparsity for pool in pools.values()]
+            after = blocks.following("amount", AMOUNTS, np.maximum(AMOUNTS[:, None], now).round(4))
         yield blocks.histogram(heights.round(1), edges[0], edges[-1], marked=marked, label=about)
         yield None if ":" in self.pattern else blocks.slider("amount", "Amount")
         yield blocks.row(
@@ -57,8 +68,11 @@ class PrunePanel(Panel):
                 {self.pattern: self.pattern, **_PATTERNS} if self.pattern not in _PATTERNS else _PATTERNS,
             ),
         )
+        lacks_data = not (self.is_calibrated or isinstance(METHODS.get(self.method), FromWeights))
+        yield blocks.text(_ABOUT[self.method], "muted") if self.method in _ABOUT else None
+        yield self.calibration_hint("This method needs") if lacks_data else None
         yield blocks.row(
-            blocks.button("Apply", "apply", primary=True),
+            blocks.button("Apply", "apply", primary=True, disabled=lacks_data),
             blocks.button("Adopt zeros", "adopt", disabled=not total.zeros, hint="Hold today's zeros in training"),
             blocks.button("Release masks", "release", disabled=not total.zeros, hint="Let pruned weights train again"),
         )

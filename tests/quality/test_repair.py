@@ -1,0 +1,115 @@
+"""Choosing units, refitting, BatchNorm statistics and block scores."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import workbench
+from tests.quality.models import assert_state, calibrated, cnn, correlated, error, mlp, residual, state
+from workbench.surgery.fitting.units import Surgeon
+
+
+@pytest.mark.parametrize("span", [1, 3])
+def test_the_cost_of_units_is_the_error_left_by_a_greedy_search_with_real_refits(span):
+    x, weight = correlated(300, 8 * span).double(), torch.randn(5, 8 * span).double()
+    columns = torch.arange(8 * span).view(8, span)
+
+    def error_with(units):
+        kept, y = x[:, columns[units].flatten()], x @ weight.T
+        return float((kept @ torch.linalg.lstsq(kept, y).solution - y).square().sum())
+
+    left, order = list(range(8)), []
+    while len(left) > 1:
+        order.append(min(left, key=lambda unit: error_with([other for other in left if other != unit])))
+        left.remove(order[-1])
+    costs = Surgeon(weight[None], (x.T @ x)[None]).costs(columns)
+    assert costs.argsort().tolist() == order + left
+    assert costs.sum() == pytest.approx(float((x @ weight.T).square().sum()))
+
+
+@torch.no_grad()
+def test_twins_and_constant_units_go_at_no_cost_though_their_weights_are_the_largest():
+    model = nn.Sequential(nn.Linear(16, 12), nn.ReLU(), nn.Linear(12, 4))
+    model[0].weight[:3], model[0].bias[:3] = 5 * model[0].weight[3:6], 5 * model[0].bias[3:6]
+    model[0].weight[6], model[0].bias[6] = 0, 9
+    batches = list(torch.randn(2000, 16).split(500))
+    wb = calibrated(model, batches)
+    wb.slim(amount=1 / 3)
+    assert wb.model[2].in_features == 8
+    assert error(wb.model, model, [torch.randn(500, 16)]) < 0.01
+
+
+def test_given_indices_are_refitted_about_as_well_as_by_least_squares():
+    model, x = nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 4)), correlated(2000, 16)
+    wb = calibrated(model, x.split(500))
+    wb.slim(indices=list(range(12)))
+    with torch.no_grad():
+        kept, y = F.pad(model[:2](x)[:, 12:], (0, 1), value=1), model(x)
+        least = (kept @ torch.linalg.lstsq(kept, y).solution - y).norm()
+        assert least <= (wb.model(x) - y).norm() < 1.05 * least
+
+
+def test_without_repair_a_calibrated_workbench_cuts_like_any_other():
+    model, batches = cnn()
+    wb = calibrated(model, batches)
+    wb.slim(amount=0.5, repair=False)
+    workbench.surgery.slim(model, batches[0], amount=0.5)
+    assert_state(wb.model, state(model))
+    assert "repair=False" in wb.code()
+
+
+def test_a_global_cut_takes_most_where_it_matters_least():
+    model, batches = residual()
+    model.blocks[2].down.weight.data *= 0.01
+    wb = calibrated(model, batches)
+    wb.slim(amount=0.25, scope="global")
+    widths = [block.up.out_features for block in wb.model.blocks]
+    assert sum(widths) == 192
+    assert widths[2] < min(widths[:2] + widths[3:]) / 2
+
+
+def test_masks_and_frozen_flags_survive_a_repair():
+    wb = calibrated(*mlp())
+    wb.prune(amount=0.5)
+    wb.freeze("2")
+    zeros = wb.model[2].weight == 0
+    kept = wb.slim(amount=0.25).kept["2.weight"]
+    assert torch.equal(wb.model[2].weight == 0, zeros[kept[0]][:, kept[1]])
+    assert not wb.model[2].weight.requires_grad
+
+
+def test_reestimated_statistics_are_those_of_all_the_data_whatever_the_batch_sizes():
+    model, batches = cnn()
+    x = torch.cat(batches) * 2 + 1
+    wb = calibrated(model, x.split([1, 60, 35]))
+    wb.reestimate_norms()
+    for position in (1, 4):
+        variance, mean = torch.var_mean(wb.model[:position](x).detach(), (0, 2, 3))
+        torch.testing.assert_close((wb.model[position].running_var, wb.model[position].running_mean), (variance, mean))
+    wb.undo()
+    assert_state(wb.model, state(model))
+
+
+def test_frozen_statistics_are_not_reestimated():
+    model, batches = cnn()
+    wb = calibrated(model, [batch + 1 for batch in batches])
+    wb.freeze("1")
+    assert wb.reestimate_norms().changed == ["4"]
+    assert_state(wb.model[1], state(model[1]))
+    with pytest.raises(workbench.WorkbenchError, match="no BatchNorm"):
+        wb.reestimate_norms("0")
+
+
+def test_block_scores_are_one_minus_the_cosine_and_the_idle_block_comes_first():
+    model, batches = residual()
+    for parameter in model.blocks[2].down.parameters():
+        parameter.data *= 0.01
+    scores, x = calibrated(copy.deepcopy(model), batches).block_scores(), torch.cat(batches)
+    assert scores.index[0] == "blocks.2"
+    for number, block in enumerate(model.blocks):
+        x, before = block(x).detach(), x
+        expected = float((1 - F.cosine_similarity(x, before)).mean())
+        assert scores.score[f"blocks.{number}"] == pytest.approx(expected, abs=1e-6)

@@ -1,0 +1,37 @@
+"""What the panels that run the model on calibration data share."""
+
+from collections.abc import Hashable
+
+from workbench.measure.calibration.data import calibration_of
+from workbench.measure.metric import DRIFT, fingerprint
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block
+from workbench.widgets.panel import Panel
+
+
+class MeasuringPanel(Panel):
+    _fingerprint: tuple[int, Hashable] = (-1, None)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return calibration_of(self.live.editor.subject) is not None
+
+    def is_current(self, measured: Hashable) -> bool:
+        """Whether the model is as it was when it had this fingerprint."""
+        editor = self.live.editor
+        if self._fingerprint[0] != editor.revision:
+            self._fingerprint = (editor.revision, fingerprint(editor.subject))
+        return self._fingerprint[1] == measured
+
+    def calibration_hint(self, needs: str) -> Block | None:
+        if self.is_calibrated:
+            return None
+        return blocks.stack(
+            blocks.text(f"{needs} a few batches of real inputs, with no labels. Run this in a cell:", "warning"),
+            blocks.code("wb.calibrate(batches)  # a list or a DataLoader"),
+        )
+
+
+def chart_scale(metric: str) -> tuple[str, float]:
+    """The label of a chart's axis, and what to multiply values by."""
+    return ("drift, %", 100) if metric == DRIFT else (metric, 1)

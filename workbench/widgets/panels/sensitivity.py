@@ -1,0 +1,128 @@
+"""The Sensitivity tab."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import traitlets
+
+from workbench.errors import WorkbenchError
+from workbench.measure.metric import DRIFT, value_text
+from workbench.measure.sensitivity.scan import Scan, last_scan
+from workbench.surgery.pruning.methods import METHODS, FromWeights
+from workbench.surgery.report import Report, counted
+from workbench.views.quality_scale import strengths
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block
+from workbench.widgets.measuring_panel import MeasuringPanel
+from workbench.widgets.panel import action
+
+
+class SensitivityPanel(MeasuringPanel):
+    """The heat map of `wb.sensitivity`, with its options `by` and `method`. `amounts` has the clicked cells by row."""
+
+    title = "Sensitivity"
+    position = 50
+    by = traitlets.Unicode("group").tag(sync=True)
+    method = traitlets.Unicode("magnitude").tag(sync=True)
+    amounts = traitlets.Dict().tag(sync=True)
+
+    _shown_scan: Scan | None = None
+
+    def draw(self) -> Iterator[Block | None]:
+        scan = last_scan(self.live.editor.subject)
+        if scan is not None and scan is not self._shown_scan:
+            if self._shown_scan is not None:
+                self.amounts = {}
+            self._shown_scan, self.by, self.method = scan, scan.by, scan.method
+        needs_data = self.by == "layer" and not isinstance(METHODS.get(self.method), FromWeights)
+        yield self.heading("what cutting each part alone would cost")
+        yield blocks.row(
+            blocks.choice("by", "Try", {"group": "slimming each group", "layer": "pruning each layer"}),
+            blocks.choice("method", "Method", list(METHODS)) if self.by == "layer" else None,
+            blocks.button("Scan", "scan", primary=scan is None, disabled=needs_data and not self.is_calibrated),
+        )
+        yield self.calibration_hint("This method needs") if needs_data else None
+        if scan is None:
+            yield blocks.text("A scan runs the model for each part and amount, and leaves it as it was.", "muted")
+            return
+        if current := self.is_current(scan.model):
+            yield blocks.row(
+                blocks.button("Apply", "apply", primary=True, disabled=not self.amounts),
+                blocks.button("Clear", "clear", disabled=not self.amounts),
+                blocks.text(self._plan(scan), "muted"),
+            )
+        else:
+            yield blocks.text("The model has changed since this scan. Scan again to pick from it.", "warning")
+        yield self._heat_map(scan, current)
+        locked = [[name, row.locked] for name, row in scan.rows.items() if row.locked]
+        if locked:
+            yield blocks.details("Why rows are locked", blocks.table(["Group", "Reason"], locked, label="", left=2))
+
+    def _plan(self, scan: Scan) -> str:
+        if not self.amounts:
+            return "Click a cell to set that row's amount."
+        return f"{'Slims' if scan.by == 'group' else 'Prunes'} {counted(len(self.amounts), scan.by)}."
+
+    def _heat_map(self, scan: Scan, current: bool) -> Block:
+        texts = [
+            [
+                "locked" if row.locked else value_text(scan.metric, scan.values.get((name, amount), math.nan))
+                for amount in scan.amounts
+            ]
+            for name, row in scan.rows.items()
+        ]
+        chosen = [
+            (row, scan.amounts.index(self.amounts[name]))
+            for row, name in enumerate(scan.rows)
+            if self.amounts.get(name) in scan.amounts
+        ]
+        baseline = "" if scan.metric == DRIFT else f", from {value_text(scan.metric, scan.baseline)},"
+        return blocks.heat_map(
+            list(scan.rows),
+            [f"{amount:.0%}" for amount in scan.amounts],
+            strengths(scan),
+            texts,
+            label=f"The {scan.metric}{baseline} with this share {'removed' if scan.by == 'group' else 'zeroed'}",
+            chosen=chosen,
+            action="pick" if current else None,
+        )
+
+    def _scan(self) -> Scan:
+        if (scan := last_scan(self.live.editor.subject)) is None or not self.is_current(scan.model):
+            raise WorkbenchError("There is no scan of the model as it is now. Click Scan first.")
+        return scan
+
+    @action
+    def scan(self) -> None:
+        self.wb.sensitivity(self.target, by=self.by, method=self.method if self.by == "layer" else None)
+
+    @action
+    def pick(self, row: int, column: int) -> None:
+        scan, amounts = self._scan(), dict(self.amounts)
+        name, amount = list(scan.rows)[row], scan.amounts[column]
+        self.amounts = amounts if amounts.pop(name, None) == amount else {**amounts, name: amount}
+        if scan.by == "layer":
+            self.live.highlight(list(self.amounts))
+
+    @action
+    def clear(self) -> None:
+        self.amounts = {}
+        self.live.highlight([])
+
+    @action
+    def apply(self) -> Report:
+        scan = self._scan()
+        if scan.by == "group":
+            report: Report = self.wb.slim(amount=dict(self.amounts), repair=scan.repair)
+        else:
+            layers = defaultdict(list)
+            for name, row in scan.rows.items():
+                if name in self.amounts:
+                    layers[self.amounts[name]].append(row.target)
+            with self.wb.transaction():
+                reports = [self.wb.prune(names, amount, method=scan.method) for amount, names in layers.items()]
+            pruned = sum(len(each.changed) for each in reports)
+            report = Report(f"Pruned {counted(pruned, 'tensor')}.", notes=[n for each in reports for n in each.notes])
+        self.clear()
+        return report
