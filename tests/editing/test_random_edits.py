@@ -43,6 +43,13 @@ EDITS = [
     lambda wb, rng: ("finalize", [], {}),
     lambda wb, rng: ("slim", [a_target(wb, rng), rng.choice([0.25, 0.5])], {"inexact": rng.random() < 0.5}),
     lambda wb, rng: ("remove", [a_block(wb, rng)], {}),
+    lambda wb, rng: (
+        "prune",
+        [a_target(wb, rng), rng.random()],
+        {"method": rng.choice(["wanda", "sparsegpt", "best"])},
+    ),
+    lambda wb, rng: ("reestimate_norms", [a_target(wb, rng)], {}),
+    lambda wb, rng: ("shrink", [], {"keep_params": rng.choice([0.6, 0.8]), "points": 0}),
 ]
 
 
@@ -72,6 +79,8 @@ def test_undo_redo_recipe_code_and_restore_agree(seed, tmp_path):
         return convnet().train(seed % 2 == 0)
 
     wb = Workbench(fresh(), images(), history_budget=0 if seed % 3 == 0 else 1 << 30)
+    batches = [images()]
+    wb.calibrate(batches) if seed % 5 < 2 else None
     optimizer = torch.optim.AdamW(wb.model.parameters())
     wb.attach(optimizer) if seed % 4 == 0 else None
     states = edit_at_random(wb, random.Random(seed), 9)
@@ -82,10 +91,11 @@ def test_undo_redo_recipe_code_and_restore_agree(seed, tmp_path):
     path = tmp_path / ("recipe.json" if seed % 2 else "recipe.yaml")
     wb.recipe.save(path)
     other = Workbench(fresh(), images())
+    other.calibrate(batches)
     other.apply(path)
     assert snapshot(other.model) == states[-1][0]
 
-    names = {"model": fresh()}
+    names = {"model": fresh(), "batches": batches}
     exec(wb.code(), names)
     assert snapshot(names["model"]) == states[-1][0]
     if seed % 4:  # an attached optimizer lends its own settings

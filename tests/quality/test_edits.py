@@ -1,12 +1,14 @@
 """Calibrated edits are ordinary edits."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 
 import workbench
 from tests.quality.models import assert_state, calibrated, cnn, error, mlp, residual, state
+from tests.zoo import ZOO
 
 EDITS = {
     "wanda": lambda wb, **more: wb.prune(amount=0.5, method="wanda", **more),
@@ -67,3 +69,29 @@ def test_a_scan_leaves_the_model_as_it_was():
     for table in (wb.sensitivity(), wb.sensitivity(method="wanda")):
         assert (table[0.75].dropna() > table[0.25].dropna()).all()
     assert_state(wb.model, state(model))
+
+
+def test_generated_code_does_not_repair_a_cut_from_before_the_calibration():
+    model, batches = cnn()
+    wb = workbench.Workbench(copy.deepcopy(model), batches[0])
+    wb.slim(amount=0.25)
+    wb.calibrate(batches)
+    wb.slim(amount=0.25)
+    exec(wb.code(), {"model": model, "batches": batches})
+    assert_state(model, state(wb.model))
+
+
+@pytest.mark.parametrize("name", ["hf_llama", "hf_t5", "tv_vit"])
+def test_calibration_helps_on_real_architectures(name):
+    model, inputs = ZOO[name]()
+    drifts = []
+    for batches in (None, [inputs]):
+        wb = workbench.Workbench(model, inputs)
+        if batches:
+            wb.calibrate(batches)
+        for edit in (partial(wb.prune, method="best" if batches else "magnitude"), wb.slim):
+            edit(amount=0.5)
+            drifts.append(wb.drift())
+            wb.undo()
+    assert drifts[2] < drifts[0] / 2
+    assert drifts[3] < drifts[1] / 2

@@ -15,7 +15,11 @@ from workbench.surgery.python_code import Code, call, identifier, literal
 
 def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
     """Python that repeats the steps on a variable `model`. Each inner sequence is one step of undo."""
-    body = "\n".join(entry_code(steps) for steps in entries)
+    lines = [entry_code(steps) for steps in entries]
+    calibrated = [any(EDITS[step.edit].needs_calibration(step.request) for step in steps) for steps in entries]
+    if any(calibrated):  # no earlier, since calibration changes what `slim` does by default
+        lines.insert(calibrated.index(True), "wb.calibrate(batches)")
+    body = "\n".join(lines)
     steps = [step for steps in entries for step in steps]
     setup = []
     own = {
@@ -28,9 +32,7 @@ def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
         setup.append(f"wb = workbench.Workbench(model, inputs{', forward=forward' if example.forward else ''})")
     else:
         setup.append("wb = workbench.Workbench(model)")
-    if any(EDITS[step.edit].needs_calibration(step.request) for step in steps):
-        setup.append("wb.calibrate(batches)")
-        own.add("batches")
+    own |= {"batches"} if any(calibrated) else set()
     if own:
         setup.insert(0, f"# Define these first: {', '.join(sorted(own))}")
     text = "\n".join([*setup, body]).rstrip()

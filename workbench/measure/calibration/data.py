@@ -92,7 +92,16 @@ def require_calibration(subject: Subject, purpose: str) -> Calibration:
             f"{purpose} needs a few batches of data. Call wb.calibrate(batches) first, or pass batches= to a function "
             "of workbench.surgery."
         )
+    _refuse_shards(subject.model)
     return calibration
+
+
+def _refuse_shards(model: nn.Module) -> None:
+    if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
+        raise WorkbenchError(
+            "Calibration needs whole weights, and this model is sharded. Calibrate and edit it before fully_shard: "
+            "each rank can still bring its own batches."
+        )
 
 
 def read_batches(
@@ -109,6 +118,7 @@ def read_batches(
     for name, function in (("unpack", unpack), ("mask", mask)):
         if function is not None and not callable(function):
             raise WorkbenchError(f"{name} must be a function of a batch, but it is {function!r}.")
+    _refuse_shards(subject.model)
     tree, kept, samples = subject.tree(), [], 0
     forms: set[str] = set()
     for number, given in enumerate(_each(batches, subject)):
@@ -116,7 +126,9 @@ def read_batches(
             notes.append(f"Stopped after {counted(samples, 'sample')}. Raise max_samples to use more.")
             break
         whole = _copied(given)
-        inputs = _copied(_called("unpack", unpack, given, number)) if unpack else _inputs_of(whole, subject.example, tree)
+        inputs = (
+            _copied(_called("unpack", unpack, given, number)) if unpack else _inputs_of(whole, subject.example, tree)
+        )
         real = _called("mask", mask, given, number) if mask else None
         if mask and not (isinstance(real, Tensor) and real.ndim == 2):
             raise WorkbenchError("mask must return a tensor of shape (batch, length) that is zero at padding.")
@@ -201,7 +213,9 @@ def _check(batch: Batch, tree: Tree, forms: set[str]) -> None:
             batch.example.call(tree.root.module)
 
 
-def calibrated_subject(model: nn.Module, inputs: Any, batches: Iterable[Any] | None, loss: Loss | None = None) -> Subject:
+def calibrated_subject(
+    model: nn.Module, inputs: Any, batches: Iterable[Any] | None, loss: Loss | None = None
+) -> Subject:
     """For the plain functions of `workbench.surgery`, which take their data with each call."""
     subject = Subject(model, inputs)
     if batches is not None:
