@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from workbench.surgery.edit import EDITS
+from workbench.surgery.pruning.methods import METHODS
 from workbench.surgery.replacing.registry import REPLACEMENTS
 from workbench.widgets.panel import PANELS
 from workbench.widgets.screen import _titles
@@ -25,7 +26,7 @@ def code_blocks(page, language):
 def registries():
     """Takes back what a page registers."""
     _titles()
-    before = [(registry, dict(registry)) for registry in (EDITS, PANELS, REPLACEMENTS)]
+    before = [(registry, dict(registry)) for registry in (EDITS, METHODS, PANELS, REPLACEMENTS)]
     yield
     for registry, contents in before:
         registry.clear()

@@ -17,7 +17,7 @@ def test_the_header_shows_the_drift_and_then_the_metric_with_its_change():
     wb.set_metric(lambda model: 1 / int((model.head.weight != 0).sum()))
     wb.prune(amount=1)
     assert "metric fails" in header.text.replace("\xa0", " ")
-    assert "ZeroDivisionError" in Shown(widgets.QualityPanel(wb)).text
+    assert "ZeroDivisionError" in Shown(widgets.MetricPanel(wb)).text
 
 
 def test_calibrated_methods_wait_for_data_and_show_progress():
@@ -50,16 +50,16 @@ def test_the_quality_panel_plots_the_history_and_removes_a_scored_block():
 
 def test_clicks_on_the_heat_map_set_each_layers_amount():
     wb = calibrated(*cnn())
-    shown = Shown(widgets.SensitivityPanel(wb, by="layer", method="wanda"))
+    shown = Shown(widgets.QualityPanel(wb, view="Sensitivity", by="layer", method="wanda"))
     shown.click("Scan")
     for row, column in [(0, 1), (0, 0), (1, 2), (2, 1), (2, 1)]:
-        shown.act("pick", row, column)
+        shown.act("pick_cell", row, column)
     assert shown.blocks("heat_map")[0]["chosen"] == [[0, 0], [1, 2]]
     shown.click("Apply")
     assert [float((wb.model[n].weight == 0).float().mean()) for n in (0, 3, 6)] == [0.25, 0.75, 0]
     assert shown.blocks("heat_map")[0]["action"] is None
     wb.undo()
-    assert shown.blocks("heat_map")[0]["action"] == "pick"
+    assert shown.blocks("heat_map")[0]["action"] == "pick_cell"
 
 
 def test_a_scan_from_a_cell_appears_with_its_locks_and_slims_the_clicked_group():
@@ -67,7 +67,7 @@ def test_a_scan_from_a_cell_appears_with_its_locks_and_slims_the_clicked_group()
     shown = Shown(widgets.SensitivityPanel(wb))
     wb.sensitivity()
     assert shown.blocks("heat_map")[0]["shades"][2] == [None] * 3
-    shown.act("pick", 1, 1)
+    shown.act("pick_cell", 1, 1)
     shown.click("Apply")
     assert (wb.model[0].out_channels, wb.model[3].out_channels) == (16, 12)
 
@@ -78,7 +78,7 @@ def test_a_picked_point_of_the_curve_is_the_model_that_apply_gives():
     shown = Shown(widgets.ShrinkPanel(wb))
     shown.click("Measure the curve")
     assert_state(wb.model, state(model))
-    shown.act("pick", 0, 2)
+    shown.act("pick_point", 0, 2)
     [line] = shown.blocks("lines")[0]["series"]
     assert line["chosen"] == 2
     shown.click("Apply")

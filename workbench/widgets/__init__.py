@@ -7,6 +7,7 @@ from workbench.widgets.layer_tree import LayerTree
 from workbench.widgets.panels.freeze import FreezePanel
 from workbench.widgets.panels.history import HistoryPanel
 from workbench.widgets.panels.load import LoadPanel
+from workbench.widgets.panels.metric import MetricPanel
 from workbench.widgets.panels.prune import PrunePanel
 from workbench.widgets.panels.quality import QualityPanel
 from workbench.widgets.panels.rates import RatesPanel
@@ -28,6 +29,7 @@ __all__ = [
     "HistoryPanel",
     "LayerTree",
     "LoadPanel",
+    "MetricPanel",
     "PrunePanel",
     "QualityPanel",
     "RatesPanel",

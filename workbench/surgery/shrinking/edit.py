@@ -132,7 +132,7 @@ class Shrink(Edit):
         summary = (
             f"Kept {point.flops:.0%} of the multiply-adds and {point.params:.0%} of the parameters: "
             f"{', '.join(cuts)} and refitted {counted(len(refitted), 'tensor')}. "
-            f"Measured speed: {1 / point.latency:.2f}×. The {curve.metric} went from {_change(curve, point)}."
+            f"It runs {1 / point.latency:.2f}× as fast. The {curve.metric} went from {_change(curve, point)}."
         )
         notes = [*slimmed.notes, *(removed.notes if removed else []), *shop.notes]
         if self.keep_latency is not None and point.latency > self.keep_latency and cuts:

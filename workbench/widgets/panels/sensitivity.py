@@ -1,4 +1,4 @@
-"""The Sensitivity tab."""
+"""The heat map of a sensitivity scan."""
 
 import math
 from collections import defaultdict
@@ -21,8 +21,6 @@ from workbench.widgets.panel import action
 class SensitivityPanel(MeasuringPanel):
     """The heat map of `wb.sensitivity`, with its options `by` and `method`. `amounts` has the clicked cells by row."""
 
-    title = "Sensitivity"
-    position = 50
     by = traitlets.Unicode("group").tag(sync=True)
     method = traitlets.Unicode("magnitude").tag(sync=True)
     amounts = traitlets.Dict().tag(sync=True)
@@ -48,16 +46,16 @@ class SensitivityPanel(MeasuringPanel):
             return
         if current := self.is_current(scan.model):
             yield blocks.row(
-                blocks.button("Apply", "apply", primary=True, disabled=not self.amounts),
+                blocks.button("Apply", "apply_amounts", primary=True, disabled=not self.amounts),
                 blocks.button("Clear", "clear", disabled=not self.amounts),
                 blocks.text(self._plan(scan), "muted"),
             )
         else:
             yield blocks.text("The model has changed since this scan. Scan again to pick from it.", "warning")
-        yield self._heat_map(scan, current)
         locked = [[name, row.locked] for name, row in scan.rows.items() if row.locked]
         if locked:
             yield blocks.details("Why rows are locked", blocks.table(["Group", "Reason"], locked, label="", left=2))
+        yield self._heat_map(scan, current)
 
     def _plan(self, scan: Scan) -> str:
         if not self.amounts:
@@ -85,7 +83,7 @@ class SensitivityPanel(MeasuringPanel):
             texts,
             label=f"The {scan.metric}{baseline} with this share {'removed' if scan.by == 'group' else 'zeroed'}",
             chosen=chosen,
-            action="pick" if current else None,
+            action="pick_cell" if current else None,
         )
 
     def _scan(self) -> Scan:
@@ -98,7 +96,7 @@ class SensitivityPanel(MeasuringPanel):
         self.wb.sensitivity(self.target, by=self.by, method=self.method if self.by == "layer" else None)
 
     @action
-    def pick(self, row: int, column: int) -> None:
+    def pick_cell(self, row: int, column: int) -> None:
         scan, amounts = self._scan(), dict(self.amounts)
         name, amount = list(scan.rows)[row], scan.amounts[column]
         self.amounts = amounts if amounts.pop(name, None) == amount else {**amounts, name: amount}
@@ -111,7 +109,7 @@ class SensitivityPanel(MeasuringPanel):
         self.live.highlight([])
 
     @action
-    def apply(self) -> Report:
+    def apply_amounts(self) -> Report:
         scan = self._scan()
         if scan.by == "group":
             report: Report = self.wb.slim(amount=dict(self.amounts), repair=scan.repair)

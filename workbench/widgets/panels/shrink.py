@@ -1,4 +1,4 @@
-"""The Shrink tab."""
+"""Shrinking to a budget, and the curve to pick one from."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,8 +19,6 @@ _POINTS = 4
 class ShrinkPanel(MeasuringPanel):
     """Calls `wb.shrink` with the share `keep` of the `budget` ("flops", "params" or "latency"), and `max_drop`."""
 
-    title = "Shrink"
-    position = 53
     previewed = ("keep",)
     budget = traitlets.Unicode("flops").tag(sync=True)
     keep = traitlets.Float(0.5, min=0, max=1).tag(sync=True)
@@ -38,7 +36,7 @@ class ShrinkPanel(MeasuringPanel):
         )
         hint = f"Build and time {_POINTS + 1} sizes, and leave the model as it is"
         yield blocks.row(
-            blocks.button("Apply", "apply", primary=True, disabled=not self.is_calibrated),
+            blocks.button("Apply", "shrink", primary=True, disabled=not self.is_calibrated),
             blocks.button("Measure the curve", "measure", disabled=not self.is_calibrated, hint=hint),
         )
         if (curve := self._curve_to_show()) is None:
@@ -55,7 +53,7 @@ class ShrinkPanel(MeasuringPanel):
             [blocks.series(curve.metric, shares, values, chosen=chosen)],
             x_label=f"% of the {BUDGETS[curve.budget]} kept",
             y_label=f"{label[0].upper()}{label[1:]}. {about}",
-            action="pick" if current else None,
+            action="pick_point" if current else None,
         )
         rows = [
             [f"{p.flops:.0%}", f"{p.params:.0%}", f"{1 / p.latency:.2f}×", value_text(curve.metric, p.value)]
@@ -81,10 +79,10 @@ class ShrinkPanel(MeasuringPanel):
         self._shrink(points=_POINTS, dry_run=True)
 
     @action
-    def pick(self, series: int, point: int) -> None:
+    def pick_point(self, series: int, point: int) -> None:
         if (curve := self._curve) is not None:
             self.budget, self.keep = curve.budget, curve.asked[curve.points[point]]
 
     @action
-    def apply(self) -> Report:
+    def shrink(self) -> Report:
         return self._shrink(points=0, max_drop=self.max_drop)

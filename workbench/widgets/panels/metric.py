@@ -1,0 +1,85 @@
+"""The metric over the history."""
+
+import math
+from collections.abc import Hashable, Iterator
+
+from workbench.editing.quality import Reading, monitor_of
+from workbench.measure.block_change import BlockChange, block_changes
+from workbench.measure.metric import DRIFT, fingerprint, value_text
+from workbench.surgery.repair.norms import keeps_statistics
+from workbench.surgery.report import Report
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block
+from workbench.widgets.measuring_panel import MeasuringPanel, chart_scale
+from workbench.widgets.panel import action
+
+_STEPS = 200
+
+
+class MetricPanel(MeasuringPanel):
+    """The metric or the drift after each step, the blocks that do least, and fresh BatchNorm statistics."""
+
+    _scores: tuple[Hashable, list[BlockChange]] = (None, [])
+
+    def draw(self) -> Iterator[Block | None]:
+        monitor = monitor_of(editor := self.live.editor)
+        if monitor.gauge is None:
+            yield blocks.text("Nothing is measured yet", "heading")
+            yield blocks.button("Follow the drift", "follow", hint="Compare the outputs with those before the edits")
+        else:
+            yield from self._history(monitor.gauge.name, monitor.readings(editor, go_back=False))
+            yield blocks.text(monitor.problem, "warning") if monitor.problem else None
+        if monitor.gauge is None or monitor.gauge.name == DRIFT:
+            about = "Drift is how far the outputs have moved. To follow a figure of your own, run wb.set_metric(fn)."
+            yield blocks.text(about, "muted")
+        yield self.calibration_hint("Scoring blocks and re-estimating statistics need")
+        if not self.is_calibrated:
+            return
+        has_norms = any(map(keeps_statistics, self.selection.modules.values()))
+        yield blocks.row(
+            blocks.button("Score blocks", "score_blocks", hint="How little each block changes its input"),
+            blocks.button("Re-estimate BatchNorm", "reestimate", disabled=not has_norms),
+        )
+        if self._scores[1] and self.is_current(self._scores[0]):
+            rows = [
+                [each.block, each.locked, ""]
+                if each.locked
+                else [each.block, f"{each.score:.3f}", blocks.button("Remove", "remove", each.block, hint=each.block)]
+                for each in self._scores[1]
+            ]
+            yield blocks.table(["Block", "1 − cosine", ""], rows, label="Blocks that change their input least first")
+
+    def _history(self, metric: str, readings: list[Reading]) -> Iterator[Block]:
+        label, scale = chart_scale(metric)
+        start, now = (value_text(metric, reading.value) for reading in (readings[0], readings[-1]))
+        yield blocks.facts({f"{metric} now": now, "at the start": start})
+        if len(readings) == 1:
+            return
+        line = blocks.series(metric, range(len(readings)), [scale * reading.value for reading in readings])
+        yield blocks.lines([line], x_label="step", y_label=label)
+        rows = [[str(step), each.edit, value_text(metric, each.value)] for step, each in enumerate(readings)]
+        yield blocks.details("Each step", blocks.table(["", "Step", metric], rows[-_STEPS:], label="", left=2))
+        if monitor_of(self.live.editor).has_gaps(self.live.editor):
+            yield blocks.button("Measure earlier steps", "fill_gaps", hint="Go back to each, and then return")
+
+    @action
+    def follow(self) -> Report:
+        return self.wb.set_metric(None)
+
+    @action
+    def fill_gaps(self) -> None:
+        monitor_of(self.live.editor).readings(self.live.editor)
+
+    @action
+    def score_blocks(self) -> None:
+        subject = self.live.editor.subject
+        changes = block_changes(subject, self.selection)
+        self._scores = fingerprint(subject), sorted(changes, key=lambda each: math.inf if each.locked else each.score)
+
+    @action
+    def remove(self, block: str) -> Report:
+        return self.wb.remove(block)
+
+    @action
+    def reestimate(self) -> Report:
+        return self.wb.reestimate_norms(self.target)
