@@ -18,6 +18,7 @@ from workbench.checkpoints import (
     resume,
     save_checkpoint,
 )
+from workbench.distributed.saving import save_distributed
 from workbench.editing.recipe import Recipe
 from workbench.editing.saved_model import restore
 from workbench.errors import WorkbenchError
@@ -66,6 +67,7 @@ __all__ = [
     "restore",
     "resume",
     "save_checkpoint",
+    "save_distributed",
     "save_shapes",
     "surgery",
     "training",

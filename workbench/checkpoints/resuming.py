@@ -18,6 +18,7 @@ from workbench.checkpoints.extras import has_placeholder
 from workbench.checkpoints.latest import is_checkpoint_folder, latest_checkpoint, recorded_number
 from workbench.checkpoints.load import Load
 from workbench.checkpoints.load_report import LoadReport
+from workbench.distributed.resuming import is_distributed_run, resume_run
 from workbench.errors import WorkbenchError, describe_error, quoted
 from workbench.files import as_path
 from workbench.surgery.edit import perform
@@ -75,6 +76,10 @@ def resume(
         return Resumed()
     checkpoint = open_checkpoint(found)
     result = Resumed(path=found if isinstance(found, Path) else None, extras=checkpoint.extras)
+    if is_distributed_run(checkpoint) and not finetune:
+        owners = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
+        run, restored = resume_run(checkpoint, model, ema, owners, others or {})
+        return Resumed(run.get("epoch", -1) + 1, run.get("step"), None, result.path, restored, run["extras"])
     ours = {} if finetune else _our_section(checkpoint)
     with ExitStack() as undo:
         result.report = _load_weights(checkpoint, model, ours.get("masks"), undo, exactly=not finetune)

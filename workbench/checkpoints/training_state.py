@@ -22,6 +22,11 @@ def rank() -> int:
     return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
 
 
+def world_size() -> int:
+    distributed = torch.distributed
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+
 def averaged_model(ema: Any, model: nn.Module) -> nn.Module:
     """The copy of the model inside an EMA object, such as torch's AveragedModel or timm's ModelEmaV3."""
     for name in ("module", "ema", "ema_model"):
@@ -47,8 +52,8 @@ def unwrapped_state(model: nn.Module) -> dict[str, Any]:
     for name, value in state.items():
         if type(value).__name__ in ("DTensor", "ShardedTensor"):
             raise WorkbenchError(
-                f"'{name}' is sharded, so rank 0 does not hold all of it. Save with torch.distributed.checkpoint; "
-                "workbench.open_checkpoint reads its folders."
+                f"'{name}' is sharded, so rank 0 does not hold all of it. Use workbench.save_distributed, "
+                "which goes through torch.distributed.checkpoint."
             )
     # Layers look up their version here to decide whether saved names need upgrading.
     vars(state)["_metadata"] = {path: {"version": layer.module._version} for path, layer in Tree(model).layers.items()}

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from workbench.distributed import wrapping
 from workbench.editing.history import DEFAULT_BUDGET, Entry, History
 from workbench.editing.recipe import Recipe, Step, naming_step
 from workbench.editing.script import entry_code, script
@@ -104,6 +105,7 @@ class Editor:
                     journal.roll_back(first_change)
                     del steps[first_step:]
                     self.last_report, self._followed = report, min(self._followed, first_change)
+                    wrapping.follow(self.subject.model, followed)
                     self._tell_followers(followed[::-1])
                 raise
             finally:
@@ -155,7 +157,7 @@ class Editor:
                     "Undo and redo are not possible inside a transaction. Raise an error to cancel it."
                 )
             with uninterrupted():
-                entry, changes = self.history.step(back=back, force=force)
+                entry, changes = self._step_if_wrappers_allow(back, force)
                 self._tell_followers(changes)
                 what = entry.steps[0].code if len(entry.steps) == 1 else counted(len(entry.steps), "edit")
                 code = f"wb.{'undo' if back else 'redo'}({'force=True' if force else ''})"
@@ -163,6 +165,20 @@ class Editor:
                 subject.forget_trace()
                 self._changed()
             return self.last_report
+
+    def _step_if_wrappers_allow(self, back: bool, force: bool) -> tuple[Entry, list[Change]]:
+        model = self.subject.model
+        for entry in (self.history.done if back else self.history.undone)[-1:]:
+            wrapping.before_stepping(model, entry.changes, "undo" if back else "redo")
+        entry, changes = self.history.step(back=back, force=force)
+        try:
+            wrapping.check_synchronised(model, changes)
+        except WorkbenchError:
+            self.history.step(back=not back, force=True)
+            raise
+        finally:
+            wrapping.follow(model, changes)
+        return entry, changes
 
     @property
     def model_name(self) -> str:

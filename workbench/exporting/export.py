@@ -24,6 +24,7 @@ from workbench.surgery.channels.checking import comparing
 from workbench.surgery.report import Report, short_number
 from workbench.surgery.subject import Subject
 from workbench.tensors.chunks import require_values
+from workbench.tensors.shards import is_sharded
 
 Runner = Callable[[Call], list[Tensor]]
 _DEPTH_ALLOWANCE = 10  # rounding adds up over a whole model's layers
@@ -49,7 +50,7 @@ def export_subject(subject: Subject, path: PathLike, dynamic_batch: bool, tolera
     is_onnx = _is_onnx(final)
     tolerance = None if tolerance is None else arguments.number("tolerance", tolerance)
     for name, slot in tree.tensors.items():
-        if slot.tensor.is_meta or nn.parameter.is_lazy(slot.tensor) or hasattr(slot.tensor, "device_mesh"):
+        if slot.tensor.is_meta or nn.parameter.is_lazy(slot.tensor) or is_sharded(slot.tensor):
             require_values(name, slot.tensor)
     subject.trace(tree)
     model, call = tree.root.module, Call.of(example, subject.model)

@@ -6,7 +6,8 @@ from workbench.editing.findings import Findings, check
 from workbench.errors import WorkbenchError, quoted
 from workbench.facade.base import Facade
 from workbench.surgery.targets import Target
-from workbench.tensors.deferred import require_readable
+from workbench.tensors.chunks import require_values
+from workbench.tensors.deferred import deferred_of
 from workbench.views.outline import Outline
 from workbench.views.weight_set import WeightSet
 
@@ -53,7 +54,8 @@ class LookingMethods(Facade):
         if not weights.slots:
             raise WorkbenchError(f"There are no weights to plot in {quoted(selection.roots)}.")
         for slot in weights.slots:
-            require_readable(slot.name, slot.tensor)
+            if not deferred_of(slot.tensor):
+                require_values(slot.name, slot.tensor)
         title = quoted(selection.roots, 3).replace("'", "") or self._editor.model_name
         return plot_weights(weights.total, title + " (from a sample)" * weights.total.estimated, ax)
 

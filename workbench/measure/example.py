@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from workbench.errors import WorkbenchError
 from workbench.tensors.chunks import has_values
+from workbench.tensors.shards import reshard
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +63,7 @@ def observing(model: nn.Module, *, training: bool = False, gradients: bool = Fal
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise WorkbenchError(f"'{name}' is lazy, and running the model would create it. Run the model once first.")
+    reshard(model)
     modules = list(model.modules())
     modes = [module.training for module in modules]
     buffers = [dict(module._buffers) for module in modules]
@@ -80,6 +82,7 @@ def observing(model: nn.Module, *, training: bool = False, gradients: bool = Fal
                 parameter.grad = None
             yield
     finally:
+        reshard(model)
         for module, mode, own in zip(modules, modes, buffers, strict=True):
             module.training = mode
             module._buffers.update(own)

@@ -10,6 +10,7 @@ from torch import Tensor
 from workbench import arguments
 from workbench.errors import WorkbenchError
 from workbench.tensors.chunks import Slab, as_array, count_true, map_slabs, require_values
+from workbench.tensors.shards import local, sum_over_shards
 from workbench.tensors.threshold import Magnitudes
 
 Axes = int | Sequence[int]
@@ -21,9 +22,9 @@ def count_zeros(tensors: Sequence[Tensor]) -> list[int]:
         return int(sum(count_true(as_array(c) == 0 if c.dtype == torch.float32 else c == 0) for c in chunks))
 
     zeros = [0] * len(tensors)
-    for slab, found in map_slabs(count, tensors):
+    for slab, found in map_slabs(count, list(map(local, tensors))):
         zeros[slab.number] += found
-    return zeros
+    return sum_over_shards(torch.tensor(zeros, dtype=torch.long, device="cpu"), tensors).tolist()
 
 
 @overload
@@ -35,7 +36,7 @@ def sparsity(tensors: Tensor | Iterable[Tensor], dim: Axes | None = None) -> flo
 
     `dim` names the axes to keep, in the order wanted: `sparsity(weight, dim=0)` has one share for each output channel.
     """
-    listed = list(_named(tensors).values())
+    listed = list(_named(tensors, shards=True).values())
     if dim is None:
         size = sum(tensor.numel() for tensor in listed)
         return sum(count_zeros(listed)) / size if size else 0.0
@@ -71,13 +72,13 @@ def kth_magnitude(tensors: Tensor | Iterable[Tensor], k: int) -> float:
     return magnitudes.kth(int(k))
 
 
-def _named(tensors: Tensor | Iterable[Tensor]) -> dict[str, Tensor]:
+def _named(tensors: Tensor | Iterable[Tensor], *, shards: bool = False) -> dict[str, Tensor]:
     listed = list(tensors) if isinstance(tensors, Iterable) and not isinstance(tensors, Tensor) else [tensors]
     named = {f"tensor {index}": tensor for index, tensor in enumerate(listed)}
     for name, tensor in named.items():
         if not isinstance(tensor, Tensor):
             raise WorkbenchError(f"Expected a tensor or a list of tensors, but got a {type(tensor).__name__}.")
-        require_values(name, tensor)
+        require_values(name, local(tensor) if shards else tensor)
     return named
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from torch import Tensor, nn
 
+from workbench.distributed import wrapping
 from workbench.errors import WorkbenchError, did_you_mean, quoted
 from workbench.measure.trace import RunError
 from workbench.surgery import python_code
@@ -32,6 +33,7 @@ class Edit:
     kind: ClassVar[str]
     positional: ClassVar[tuple[str, ...]] = ("target",)  # fields that generated code passes by position
     changes_structure: ClassVar[bool] = False  # if so, the model is run afterwards on the example inputs
+    works_on_shards: ClassVar[bool] = False  # if so, it is allowed after fully_shard though it changes structure
     needs_inputs: ClassVar[bool] = False  # if so, generated code makes inputs of the example's shapes
 
     def __init_subclass__(cls) -> None:
@@ -145,15 +147,21 @@ def perform(
     edit: Edit, subject: Subject, journal: Journal, *, dry_run: bool = False, check: bool = True
 ) -> tuple[Edit, Report]:
     """Apply an edit wholly or not at all. Returns the resolved edit and its report."""
-    resolved = edit.resolve(subject)
+    if edit.changes_structure and not edit.works_on_shards:
+        wrapping.before_restructuring(subject.model, edit.kind)
+    resolved, start = edit.resolve(subject), len(journal.changes)
+    if getattr(edit, "seed", 0) is None and (drawn := getattr(resolved, "seed", None)) is not None:
+        resolved = dataclasses.replace(resolved, seed=wrapping.shared_seed(subject.model, drawn))  # type: ignore[call-arg]
     request = resolved.request()
     journal.dry_run = dry_run
     with journal.atomic(), journal.trial() if dry_run else nullcontext():
         report = resolved.apply(subject, journal)
+        wrapping.check_synchronised(subject.model, journal.changes[start:])
         if check and resolved.changes_structure:
             check_it_runs(subject)
         report.result = as_data(report.result)
         report.dry_run, report.code = dry_run, resolved.code(request, report.result)
+    wrapping.follow(subject.model, journal.changes[start:])
     return resolved, report
 
 

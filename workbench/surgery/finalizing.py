@@ -21,6 +21,7 @@ from workbench.surgery.tree import Tree
 class Finalize(Edit):
     kind = "finalize"
     changes_structure = True
+    works_on_shards = True
 
     def apply(self, subject: Subject, journal: Journal) -> Report:
         stripped, notes = stripping.strip(subject.tree(), journal)

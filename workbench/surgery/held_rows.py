@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from workbench.surgery.tree import Tree
 from workbench.tensors.chunks import has_values
+from workbench.tensors.shards import local, local_part
 
 ATTRIBUTE = "_workbench_rows"
 _holders: "weakref.WeakSet[RowHolder]" = weakref.WeakSet()
@@ -53,7 +54,7 @@ def frozen_rows(tree: Tree, tensor: Tensor) -> Tensor | None:
 def _held() -> dict[Tensor, Tensor]:
     """Each parameter that has frozen rows, with their flags."""
     pairs = ((holder.parameters.get(key), rows) for holder in list(_holders) for key, rows in holder.rows.items())
-    return {p: rows for p, rows in pairs if p is not None and has_values(p) and p.shape[:1] == rows.shape}
+    return {p: rows for p, rows in pairs if p is not None and has_values(local(p)) and p.shape[:1] == rows.shape}
 
 
 def _hook_gradient(parameter: Tensor | None) -> None:
@@ -67,12 +68,12 @@ def _hook_gradient(parameter: Tensor | None) -> None:
 def _zero_gradient(parameter: Tensor) -> None:
     if (rows := _held().get(parameter)) is None or parameter.grad is None:
         return
-    rows = rows.to(parameter.device)
+    rows = local_part(rows, parameter).to(parameter.device)
     if parameter.grad.is_sparse:
         parameter.grad = parameter.grad.coalesce()
         parameter.grad.values()[rows[parameter.grad.indices()[0]]] = 0
     else:
-        parameter.grad.masked_fill_(rows.view(-1, *[1] * (parameter.ndim - 1)), 0)
+        local(parameter.grad).masked_fill_(rows.view(-1, *[1] * (parameter.ndim - 1)), 0)
 
 
 @functools.cache
@@ -93,10 +94,10 @@ def _save_rows(optimizer: torch.optim.Optimizer) -> None:
         if id(parameter) in stepped and parameter.requires_grad:
             _hook_gradient(parameter)
             _zero_gradient(parameter)
-            indices = rows.nonzero().flatten().to(parameter.device)
-            saved.append((parameter, indices, parameter.detach().index_select(0, indices)))
+            indices = local_part(rows, parameter).nonzero().flatten().to(parameter.device)
+            saved.append((parameter, indices, local(parameter).detach().index_select(0, indices)))
 
 
 def _restore_rows(optimizer: torch.optim.Optimizer) -> None:
     for parameter, indices, values in _saved.pop(optimizer, ()):
-        parameter.detach().index_copy_(0, indices, values)
+        local(parameter).detach().index_copy_(0, indices, values)

@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from workbench.surgery.tree import Tree
 from workbench.tensors.bitmask import BitMask, zero_marked
 from workbench.tensors.chunks import has_values
+from workbench.tensors.shards import local
 
 ATTRIBUTE = "_workbench_masks"
 _holders: "weakref.WeakSet[MaskHolder]" = weakref.WeakSet()
@@ -82,7 +83,7 @@ def _masked_in(optimizer: torch.optim.Optimizer) -> tuple[list[Tensor], list[Bit
             parameter = holder.parameters.get(key)
             if parameter is None or id(parameter) not in stepped:
                 continue
-            if parameter.shape == mask.shape and has_values(parameter):
+            if parameter.shape == mask.shape and has_values(local(parameter)):
                 stepped.remove(id(parameter))
                 tensors.append(parameter)
                 masks.append(mask)

@@ -15,6 +15,7 @@ from workbench.surgery.selection import Selection, Spec
 from workbench.surgery.targets import Resolver, Target, renamed
 from workbench.surgery.tree import Tree
 from workbench.tensors.chunks import shape_of
+from workbench.tensors.shards import reshard
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ class Subject:
         return found
 
     def tree(self) -> Tree:
+        reshard(self.model)
         return Tree(self.model)
 
     def resolver(self, tree: Tree | None = None) -> Resolver:

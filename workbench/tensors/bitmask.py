@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.tensors.chunks import Array, Slab, as_array, as_integers, count_true, map_slabs
+from workbench.tensors.shards import in_whole, is_sharded, local, local_part, sum_over_shards
 
 
 def pack(flags: Array) -> Tensor:
@@ -41,6 +42,8 @@ def _count_bits(bits: Tensor) -> int:
 class BitMask:
     """Marks positions, in the tensor's logical order. It is never changed once built, so it can be shared."""
 
+    _part: "tuple[Any, BitMask] | None" = None  # for the layout of shards that was last asked about
+
     def __init__(self, bits: Tensor, shape: Sequence[int]) -> None:
         self.bits = bits.cpu()
         self.shape = torch.Size(shape)
@@ -65,8 +68,34 @@ class BitMask:
     def count(self) -> int:
         return _count_bits(self.bits)
 
+    def first(self, count: int) -> "BitMask":
+        """Only the first `count` marks."""
+        packed = self.bits.numpy().copy()
+        running = np.bitwise_count(packed).cumsum()
+        last = int(np.searchsorted(running, count))
+        if last < len(packed):
+            flags = np.unpackbits(packed[last : last + 1])
+            packed[last] = np.packbits(flags & (flags.cumsum() <= count - int(running[last]) + int(flags.sum())))[0]
+            packed[last + 1 :] = 0
+        return BitMask(torch.from_numpy(packed), self.shape)
+
+    def part_for(self, tensor: Any) -> "BitMask":
+        """The marks in this rank's shard of the tensor. A mask that has the shard's shape is that part already."""
+        if not is_sharded(tensor) or self.shape != tensor.shape:
+            return self
+        layout = (tensor.device_mesh, tensor.placements)
+        if self._part is None or self._part[0] != layout:
+            self._part = layout, BitMask.from_dense(local_part(self.dense(), tensor))
+        return self._part[1]
+
+    @staticmethod
+    def joined(part: "BitMask", tensor: Tensor) -> "BitMask":
+        """The mask of a whole tensor, from each rank's part. Collective. Parts share no bit, so they are summed."""
+        own = BitMask.from_dense(in_whole(part.dense(), tensor)) if is_sharded(tensor) else part
+        return BitMask(sum_over_shards(own.bits[None], [tensor])[0], tensor.shape)
+
     def leave_device(self) -> None:
-        self._on_device = None
+        self._on_device = self._part = None
 
     def flags(self, offset: int, chunk: Tensor) -> Array:
         """The marks of one chunk, on its device."""
@@ -78,8 +107,13 @@ class BitMask:
         return unpack(bits[byte_range(offset, len(chunk))], len(chunk))
 
 
+def _own_parts(tensors: Sequence[Tensor], masks: Sequence[BitMask]) -> tuple[list[Tensor], list[BitMask]]:
+    return list(map(local, tensors)), [mask.part_for(tensor) for tensor, mask in zip(tensors, masks, strict=True)]
+
+
 def zero_marked(tensors: Sequence[Tensor], masks: Sequence[BitMask]) -> None:
     """Write +0.0 at the marked positions, in place."""
+    tensors, masks = _own_parts(tensors, masks)
 
     def zero(slab: Slab) -> None:
         mask, whole = masks[slab.number], slab.tensor.detach()
@@ -100,6 +134,7 @@ def zero_marked(tensors: Sequence[Tensor], masks: Sequence[BitMask]) -> None:
 
 def marked_values(tensors: Sequence[Tensor], masks: Sequence[BitMask]) -> list[tuple[BitMask, Tensor]]:
     """For each tensor, the marked positions that do not hold +0.0 yet, and their raw values on the CPU."""
+    tensors, masks = _own_parts(tensors, masks)
     bits = [torch.empty_like(mask.bits) for mask in masks]
     values: list[list[Tensor]] = [[as_integers(torch.empty(0, dtype=tensor.dtype))] for tensor in tensors]
 

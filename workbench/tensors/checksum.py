@@ -8,13 +8,16 @@ import xxhash
 from torch import Tensor
 
 from workbench.tensors.chunks import Slab, as_integers, has_values, map_slabs, shape_of
+from workbench.tensors.shards import is_sharded, local
 
 _ROW = 1024
 _SMALL = 1 << 15  # bytes
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[Hashable]:
-    """One value for each tensor, which changes when its dtype, shape or any bit does."""
+    """One value for each tensor, which changes when its dtype, shape or any bit in this process does."""
+    kinds = [(tensor.dtype, shape_of(tensor), is_sharded(tensor)) for tensor in tensors]
+    tensors = list(map(local, tensors))
     readable = []
     sums: list[list[int]] = [[] for _ in tensors]
     for index, tensor in enumerate(tensors):
@@ -27,7 +30,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[Hashable]:
             readable.append(index)
     for slab, digest in map_slabs(_digest, [tensors[index] for index in readable]):
         sums[readable[slab.number]].append(digest)
-    return [(tensor.dtype, shape_of(tensor), *parts) for tensor, parts in zip(tensors, sums, strict=True)]
+    return [(*kind, *parts) for kind, parts in zip(kinds, sums, strict=True)]
 
 
 def _digest(slab: Slab) -> int:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
+from workbench.tensors.shards import is_sharded
 
 T = TypeVar("T")
 Array = Any  # a NumPy array or a tensor: the passes use only operators that both have
@@ -91,7 +92,9 @@ def require_values(name: str, tensor: Tensor) -> None:
             f"'{name}' is on the meta device and has no values. Load real weights first, "
             "or plan with Workbench(model, weights=path), which can cut and prune by magnitude."
         )
-    raise WorkbenchError(f"'{name}' is sparse, quantised or sharded. This needs an ordinary dense tensor.")
+    if is_sharded(tensor):
+        raise WorkbenchError(f"'{name}' is sharded, and this needs the whole tensor. Do it before wrapping the model.")
+    raise WorkbenchError(f"'{name}' is sparse or quantised. This needs an ordinary dense tensor.")
 
 
 def element_count(tensor: Tensor) -> int:

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.chunks import Slab, empty_tensor, require_values
+from workbench.tensors.shards import local
 
 SAMPLE_STRETCHES, STRETCH = 8, 4096
 _BAND = 1 << 19  # elements that a cut handles at a time
@@ -118,8 +119,9 @@ def deferred_of(tensor: Tensor) -> Deferred | None:
 
 
 def require_readable(name: str, tensor: Tensor) -> None:
+    """For work that also takes deferred values and shards."""
     if deferred_of(tensor) is None:
-        require_values(name, tensor)
+        require_values(name, local(tensor))
 
 
 def values_of(tensor: Tensor) -> Tensor:

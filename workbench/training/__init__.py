@@ -1,5 +1,6 @@
 """What a training loop needs after surgery. These serve your own loop; none of them runs it."""
 
+from workbench.distributed.ranks import average_over_ranks, rank_zero_first, wrap_ddp
 from workbench.training.arrays import export_batch, export_run
 from workbench.training.batches import batch_size, call_model, to_device, to_precision
 from workbench.training.controls import OptimizerControls
@@ -23,6 +24,7 @@ __all__ = [
     "Sample",
     "WarmupCosine",
     "Watcher",
+    "average_over_ranks",
     "batch_size",
     "call_model",
     "decouple_weight_decay",
@@ -34,7 +36,9 @@ __all__ = [
     "gradient_norm",
     "layer_gradient_norms",
     "model_device",
+    "rank_zero_first",
     "seed_everything",
     "to_device",
     "to_precision",
+    "wrap_ddp",
 ]

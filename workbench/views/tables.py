@@ -4,12 +4,14 @@ import math
 
 import pandas as pd
 
+from workbench.measure.sparsity import count_zeros
 from workbench.surgery.masks import mask_of
 from workbench.surgery.pruning.weights import prunable_slots
 from workbench.surgery.selection import Selection
 from workbench.surgery.tree import Layer
 from workbench.tensors.chunks import element_count, shape_of
 from workbench.tensors.deferred import require_readable
+from workbench.tensors.shards import is_sharded
 from workbench.views.outline import Outline
 
 
@@ -53,7 +55,8 @@ def sparsity_table(outline: Outline, selection: Selection) -> pd.DataFrame:
     for name, tensor in tensors.items():
         require_readable(name, tensor)
         each, mask = statistics[id(tensor)], mask_of(tree, tensor)
-        rows.append([tuple(tensor.shape), each.size, each.zeros, mask.count() if mask else 0, each.sparsity])
+        size, zeros = tensor.numel(), count_zeros([tensor])[0] if is_sharded(tensor) else each.zeros
+        rows.append([tuple(tensor.shape), size, zeros, mask.count() if mask else 0, zeros / max(size, 1)])
     index = pd.Index(list(tensors), name="parameter")
     return pd.DataFrame(rows, index=index, columns=["shape", "weights", "zeros", "masked", "sparsity"])
 

@@ -11,6 +11,7 @@ from workbench.measure.example import device_of
 from workbench.surgery import held_norms, held_rows, masks
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
 from workbench.tensors.deferred import DEFERRED, Deferred
+from workbench.tensors.shards import local
 
 ABSENT: Any = object()
 
@@ -217,7 +218,7 @@ class Zero(TensorChange):
         self.applied = True
 
     def swap(self) -> None:
-        tensor = self.tensor.detach()
+        tensor = local(self.tensor).detach()
         if self.applied:
             values = self.values.to(tensor.device, tensor.dtype)
             tensor.copy_(tensor.contiguous().masked_scatter(self.where.dense(tensor.device), values))
@@ -245,6 +246,7 @@ class Resize(TensorChange):
         self._devices = (self.tensor.device, values.device)  # of the tensor, and of `other` when it is in use
         self._settled = False
         self._grad: Tensor | None = None
+        self._original: Tensor | None = None  # for an immediate rollback: DDP's hooks hang on its autograd node
 
     def swap(self) -> None:
         tensor = self.tensor
@@ -252,12 +254,13 @@ class Resize(TensorChange):
         incoming = self.other.to(device, copy=self._settled).detach()  # a copy: the stored one may be mapped from disk
         if isinstance(tensor, nn.Parameter):
             incoming = nn.Parameter(incoming, tensor.requires_grad and incoming.is_floating_point())
+        incoming = incoming if self._original is None else self._original
         grad, self._devices = tensor.grad, (device, tensor.device)
         # The step of torch.utils.swap_tensors that matters. The whole of it refuses a tensor that any live graph or
         # compiled function refers to, and in a notebook there usually is one.
         torch._C._swap_tensor_impl(tensor, incoming)
         tensor.grad = self._grad
-        self.other, self._grad = incoming.detach(), grad
+        self.other, self._grad, self._original = incoming.detach(), grad, incoming
         self.applied, self._settled = not self.applied, False
 
     def carry(self, key: Hashable, companion: Tensor) -> Tensor | None:
@@ -270,7 +273,7 @@ class Resize(TensorChange):
         return None
 
     def settle(self) -> None:
-        self._grad, self._settled = None, True
+        self._grad, self._original, self._settled = None, None, True
         if not self.other.is_meta:
             self.other = self.other.cpu()
 

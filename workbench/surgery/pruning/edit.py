@@ -22,12 +22,14 @@ from workbench.surgery.pruning.deferred import plan_pruning
 from workbench.surgery.pruning.gradient_scores import gradient_scores
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights, Weight
 from workbench.surgery.pruning.patterns import Pattern
+from workbench.surgery.pruning.sharded import choose_sharded
 from workbench.surgery.pruning.weights import weights_to_prune
 from workbench.surgery.report import Report, counted
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 from workbench.surgery.tree import Slot
 from workbench.tensors.bitmask import BitMask, marked_values
+from workbench.tensors.shards import is_sharded, local
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,7 +71,7 @@ class Prune(Edit):
         assert self.amount is not None
         notes: list[str] = []
         selection, pattern = subject.select(self.target), Pattern.parse(self.pattern)
-        targeted = weights_to_prune(selection, notes, deferred=True)
+        targeted = weights_to_prune(selection, notes)
         slots = _fitting([slot for slot in targeted if slot.tensor.numel()], pattern, notes)
         expects = footprint(selection._tree, slots)
         if any(slot.tensor.is_meta for slot in slots):
@@ -77,27 +79,20 @@ class Prune(Edit):
                 plan_pruning(slots, self.request(), journal), [s.name for s in slots], notes, {"expects": expects}
             )
         weights = [_weight(slot, journal.mask(slot.tensor)) for slot in slots]
-
         together = self.scope == "global" and not (pattern and pattern.kept)
-        method, fitted = METHODS[self.method], {}
-        if isinstance(method, FromInputs):
-            calibration = require_calibration(subject, f"Pruning with method={self.method!r}")
-            fitted = prune_in_order(slots, method, self.amount, pattern, together, calibration, journal, notes)
-        rest = [weight for weight in weights if weight.name not in fitted]
-        scores, threshold = self._scores(subject, slots, rest, together, notes), None
-        chosen: dict[str, tuple[BitMask, int]] = {name: (mask, mask.count()) for name, mask in fitted.items()}
-        for group in [rest] if together and rest else [[weight] for weight in rest]:
-            found, threshold = choose(group, [next(scores) for _ in group], self.amount, pattern)
-            counts = [mask.count() for mask in found] if threshold else _zeros_after(group, found)
-            chosen |= {weight.name: (mask, count) for weight, mask, count in zip(group, found, counts, strict=True)}
-        masks, zeros = [chosen[slot.name][0] for slot in slots], [chosen[slot.name][1] for slot in slots]
+        if any(is_sharded(slot.tensor) for slot in slots):
+            masks, zeros, threshold = choose_sharded(
+                weights, self.method, self.amount, pattern, together, self.seed or 0
+            )
+        else:
+            masks, zeros, threshold = self._choose(subject, slots, weights, together, journal, notes)
 
         changed = {}
         for slot, weight, mask in zip(slots, weights, masks, strict=True):
             if mask != weight.mask and mask.count():
                 journal.set_mask(slot.tensor, mask)
                 changed[slot.name] = slot.tensor
-            elif weight.values.data_ptr() != slot.tensor.data_ptr():
+            elif local(weight.values).data_ptr() != local(slot.tensor).data_ptr():
                 changed[slot.name] = slot.tensor
         notes += tie_notes(selection, changed, "pruned") + self._warnings(slots, zeros, together)
         report = Report(self._summary(slots, zeros, len(changed)), list(changed), notes)
@@ -110,6 +105,30 @@ class Prune(Edit):
         if not journal.dry_run:
             journal.zero([slot.tensor for slot in slots], masks)
         return report
+
+    def _choose(
+        self,
+        subject: Subject,
+        slots: list[Slot],
+        weights: list[Weight],
+        together: bool,
+        journal: Journal,
+        notes: list[str],
+    ) -> tuple[list[BitMask], list[int], float | None]:
+        assert self.amount is not None
+        pattern = Pattern.parse(self.pattern)
+        method, fitted = METHODS[self.method], {}
+        if isinstance(method, FromInputs):
+            calibration = require_calibration(subject, f"Pruning with method={self.method!r}")
+            fitted = prune_in_order(slots, method, self.amount, pattern, together, calibration, journal, notes)
+        rest = [weight for weight in weights if weight.name not in fitted]
+        scores, threshold = self._scores(subject, slots, rest, together, notes), None
+        chosen: dict[str, tuple[BitMask, int]] = {name: (mask, mask.count()) for name, mask in fitted.items()}
+        for group in [rest] if together and rest else [[weight] for weight in rest]:
+            found, threshold = choose(group, [next(scores) for _ in group], self.amount, pattern)
+            counts = [mask.count() for mask in found] if threshold else _zeros_after(group, found)
+            chosen |= {weight.name: (mask, count) for weight, mask, count in zip(group, found, counts, strict=True)}
+        return [chosen[slot.name][0] for slot in slots], [chosen[slot.name][1] for slot in slots], threshold
 
     def _scores(
         self, subject: Subject, slots: list[Slot], weights: list[Weight], together: bool, notes: list[str]
@@ -179,7 +198,9 @@ def _fitting(slots: list[Slot], pattern: Pattern | None, notes: list[str]) -> li
 
 def _weight(slot: Slot, mask: BitMask | None) -> Weight:
     values = slot.tensor.detach()
-    if mask is not None and len(marked_values([values], [mask])[0][1]):  # other weights were loaded under the mask
+    if (
+        mask is not None and not is_sharded(values) and len(marked_values([values], [mask])[0][1])
+    ):  # other weights were loaded under the mask
         values = values.masked_fill(mask.dense(values.device), 0)
     return Weight(slot.name, values, mask, kinds.input_axis(slot.module))
 

@@ -16,6 +16,8 @@ from workbench.surgery.report import Report, counted
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 from workbench.tensors.bitmask import BitMask
+from workbench.tensors.chunks import require_values
+from workbench.tensors.shards import local
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +29,8 @@ class AdoptMasks(Edit):
         notes: list[str] = []
         held = {}
         for slot in weights_to_prune(subject.select(self.target), notes):
-            mask, old = BitMask.from_dense(slot.tensor.detach() == 0), journal.mask(slot.tensor)
+            require_values(slot.name, shard := local(slot.tensor).detach())
+            mask, old = BitMask.joined(BitMask.from_dense(shard == 0), slot.tensor), journal.mask(slot.tensor)
             if mask != old and (mask.count() or old):
                 journal.set_mask(slot.tensor, mask if mask.count() else None)
                 held[slot.name] = mask.count()

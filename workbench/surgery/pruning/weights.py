@@ -7,8 +7,8 @@ from workbench.surgery import kinds
 from workbench.surgery.selection import Selection
 from workbench.surgery.targets import literal_names
 from workbench.surgery.tree import Slot
-from workbench.tensors.chunks import require_values, shape_of
-from workbench.tensors.deferred import deferred_of
+from workbench.tensors.chunks import shape_of
+from workbench.tensors.deferred import require_readable
 
 
 def prunable_slots(selection: Selection) -> list[Slot]:
@@ -37,8 +37,8 @@ def prunable_slots(selection: Selection) -> list[Slot]:
     return list({id(slot.tensor): slot for slot in reversed(chosen)}.values())[::-1]
 
 
-def weights_to_prune(selection: Selection, notes: list[str], *, deferred: bool = False) -> list[Slot]:
-    """`prunable_slots`, which must exist and have values, or `deferred` ones. Adds a note on layers that were left."""
+def weights_to_prune(selection: Selection, notes: list[str]) -> list[Slot]:
+    """`prunable_slots`, which must exist and be readable. Adds a note on layers that had to be left."""
     computed = [
         layer.path
         for layer in selection._layers()
@@ -55,8 +55,7 @@ def weights_to_prune(selection: Selection, notes: list[str], *, deferred: bool =
     if computed:
         notes.append(f"Left out {quoted(computed)}: they {why}.")
     for slot in slots:
-        if not (deferred and deferred_of(slot.tensor)):
-            require_values(slot.name, slot.tensor)
+        require_readable(slot.name, slot.tensor)
         if not slot.tensor.is_floating_point():
             raise WorkbenchError(f"'{slot.name}' is {slot.tensor.dtype}. Only floating-point weights can be pruned.")
     return slots

@@ -1,0 +1,1 @@
+"""Edits, saving and resuming for a model that DistributedDataParallel or FSDP2 has wrapped."""
