@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip compiles nothing below, so without a cache every process would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: lab test notebooks
 

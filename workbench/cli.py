@@ -10,7 +10,7 @@ from workbench import commands
 from workbench.errors import WorkbenchError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="workbench", description="Operate on PyTorch models and checkpoints.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for found in pkgutil.iter_modules(commands.__path__):
@@ -18,6 +18,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = subparsers.add_parser(found.name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(subparser)
         subparser.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     options, extra = parser.parse_known_args(argv)
     if extra and "passed_on" not in options:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")

@@ -95,13 +95,14 @@ class Server:
 class Lab:
     """One notebook in JupyterLab. `show` runs code in a cell, and `value` asks the kernel without running a cell."""
 
-    def __init__(self, server, browser, name=None, width=1240, height=900):
+    def __init__(self, server, browser, name=None, width=1240, height=900, route=None):
         self.server, self.errors = server, []
         self.page = browser.new_page(viewport={"width": width, "height": height})
         self.page.set_default_timeout(PATIENCE)
         self.page.on("pageerror", lambda error: self.errors.append(error.stack or str(error)))
         name = name or server.write_notebook("", "", "")
-        self.page.goto(f"{server.url}/lab/workspaces/w{next(_numbers)}/tree/{name}?token={server.token}")
+        route = route or f"lab/workspaces/w{next(_numbers)}/tree"
+        self.page.goto(f"{server.url}/{route}/{name}?token={server.token}")
         self.wait_for_kernel()
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
 

@@ -72,3 +72,12 @@ def test_an_ema_copy_follows_pruning_a_new_head_and_undo(make):
     wb.undo()
     wb.undo()
     assert torch.equal(copied(rows()), mlp()(rows()))
+
+
+def test_an_optimizer_from_an_earlier_plan_takes_the_rates_with_the_groups():
+    wb = Workbench(mlp())
+    wb.set_rates(0.1, layer_decay=0.5)
+    optimizer = torch.optim.SGD(wb.param_groups())
+    wb.set_rates(matcher=lambda name: int(name[0] == "4"))
+    wb.attach(optimizer)
+    assert [group["lr"] for group in optimizer.param_groups if group["params"]] == [0.05, 0.05, 0.1, 0.1]

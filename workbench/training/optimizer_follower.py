@@ -46,8 +46,15 @@ class OptimizerFollower:
         self._own = [
             (group.get("name"), schedulers.base_rate(group), group.get("weight_decay", 0.0)) for group in groups
         ]
+        # Under an earlier plan, the same names stood for other parameters and rates.
+        current = all(
+            index_of.get(id(parameter)) in (None, index)
+            for index, (name, _, _) in enumerate(self._own)
+            if name in planned
+            for parameter in planned[name].parameters.values()
+        )
         self._set = [  # the rates last asked of each group: only a change of those touches it
-            (planned[name].lr, planned[name].weight_decay) if name in planned else (lr, decay)
+            (planned[name].lr, planned[name].weight_decay) if current and name in planned else (lr, decay)
             for name, lr, decay in self._own
         ]
         # Each parameter's group in the optimizer's own grouping, or None if the user left it out.
