@@ -27,7 +27,7 @@ from workbench.surgery.tree import Tree, unwrap
 from workbench.training.ema_follower import EmaFollower
 from workbench.training.optimizer_follower import OptimizerFollower
 
-Listener = Callable[[str], None]  # told "model", "selection", "refresh", "poll" or "closed"
+Listener = Callable[[str], None]  # told "model", "selection", "refresh", "poll", "tab" or "closed"
 
 
 class _RollBack(Exception):
@@ -46,6 +46,7 @@ class Editor:
         self.ema: EmaFollower | None = None
         self.listeners: list[Listener] = []
         self.header_items: dict[str, Callable[[], str]] = {}  # more figures for the header, such as a metric
+        self.tab = ""  # the one that was last asked for from Python
         self.lock = threading.RLock()  # a kernel may handle widget messages on another thread than cells
         self._autosave = autosave
         self._selected: Any = []
@@ -217,6 +218,10 @@ class Editor:
     def poll(self) -> None:
         """Let the widgets answer what is no edit, such as a change of tab, from inside a long cell."""
         self._notify("poll")
+
+    def open_tab(self, title: str) -> None:
+        self.tab = title
+        self._notify("tab")
 
     def _notify(self, what: str) -> None:
         for listener in list(self.listeners):

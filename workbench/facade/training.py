@@ -20,7 +20,8 @@ class TrainingMethods(Facade):
     ) -> Watcher:
         """Feed the widget with sparsity, rates and gradient p-norms while an optimizer, or the attached one, steps.
 
-        It samples as often as 1% of the time allows, or else `every` so many steps. It ends any earlier watch.
+        It opens the Train tab, and ends any earlier watch. It samples as often as 1% of the time allows, or else
+        `every` so many steps.
         """
         if optimizer is None:
             if self._editor.optimizer is None:
@@ -30,7 +31,9 @@ class TrainingMethods(Facade):
         if watching.on_editor_event not in self._editor.listeners:
             self._editor.listeners.append(watching.on_editor_event)
         self._editor.header_items["watch"] = watching.headline
-        return watching.start(self._editor.subject.model, optimizer, p, every, self._editor)
+        watcher = watching.start(self._editor.subject.model, optimizer, p, every, self._editor)
+        self._editor.open_tab("Train")  # a click on it would wait until the training cell ends
+        return watcher
 
     def plot_watch(self, quantity: str = "gradient_norm", *, ax: "Axes | None" = None) -> "Figure":
         """Draw "gradient_norm", "rates" or "sparsity" over the watched run, or "layer_norms" at its last sample."""

@@ -14,6 +14,7 @@ from workbench import arguments
 from workbench.errors import WorkbenchError
 from workbench.measure.sparsity import count_zeros
 from workbench.surgery import kinds
+from workbench.surgery.report import counted
 from workbench.surgery.tree import Tree, distinct
 from workbench.tensors.chunks import has_values
 from workbench.training.controls import checked_optimizer, group_names
@@ -109,7 +110,8 @@ class Watcher:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"{'Watching' if self.is_running else 'Watched'} {self.steps:,} steps"
+        steps = counted(self.steps, "step")
+        return f"Watching: {steps} so far" if self.is_running else f"Watched {steps}"
 
 
 def _uncompiled(hook: Callable[..., None]) -> Callable[..., None]:

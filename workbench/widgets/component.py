@@ -48,6 +48,9 @@ class Component(anywidget.AnyWidget):
     def on_highlight(self, names: Sequence[str]) -> None:
         """Another widget wants these layers pointed out."""
 
+    def on_tab_asked(self, title: str) -> None:
+        """Python wants this tab open."""
+
     def on_shown(self) -> None:
         """A browser has put the widget on screen."""
         self.watched = True

@@ -92,6 +92,9 @@ class Live:
             self._stale = True
             if self._has_time():
                 self._draw()
+        elif event == "tab":
+            for component in list(self.components):
+                component.on_tab_asked(self.editor.tab)
         elif event == "poll":
             kernel().drain()
         elif event == "refresh":

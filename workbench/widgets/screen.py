@@ -43,12 +43,15 @@ class _Tabs(Panel):
 
     def __init__(self, wb: "Workbench", titles: list[str]) -> None:
         self.titles = titles
-        super().__init__(wb, tab=titles[0])
+        super().__init__(wb, tab=editor_of(wb).tab or titles[0])
         self.add_class("wb-tab-strip")
         self._send_drawing()
 
     def draw(self) -> Iterator[Block]:
         yield blocks.tabs("tab", self.titles)
+
+    def on_tab_asked(self, title: str) -> None:
+        self.tab = title
 
 
 class Screen(Frame):

@@ -33,7 +33,7 @@ class TrainPanel(Panel):
     def __init__(self, wb: "Workbench", **traits: Any) -> None:
         self._watching: Watching | None = None
         super().__init__(wb, **traits)
-        self._next_drawing = 0.0
+        self._next_drawing, self._is_hidden = 0.0, False
         self._watching = self.live.editor.subject.attachment(Watching)
         self._watching.listeners.append(self._on_sample)
 
@@ -43,9 +43,18 @@ class TrainPanel(Panel):
 
     def _on_sample(self) -> None:
         watcher = self._watcher
+        # While a cell runs, the browser may have no way to say that it shows this panel.
+        self.watched = self.watched or not self._is_hidden
         if time.monotonic() >= self._next_drawing or not (watcher and watcher.is_running and watcher.steps > 1):
             self.redraw()
             self._next_drawing = time.monotonic() + _PAUSE
+
+    def on_hidden(self) -> None:
+        super().on_hidden()
+        self._is_hidden = True
+
+    def on_tab_asked(self, title: str) -> None:
+        self._is_hidden = self._is_hidden and title != self.title
 
     def retire(self, reason: str) -> None:
         if self._watching is not None and self._on_sample in self._watching.listeners:
@@ -84,13 +93,13 @@ class TrainPanel(Panel):
         if broken := [path for path, value in last.layer_norms.items() if not math.isfinite(value)]:
             yield blocks.text(f"Gradients are NaN or infinite, from the output back to '{broken[-1]}'.", "warning")
         norms = blocks.series(norm, steps, [sample.gradient_norm for sample in samples])
+        zeros = blocks.series("zero", steps, [100 * sample.sparsity for sample in samples])
+        is_pruning = max(zeros["y"]) - min(zeros["y"]) >= 0.1
         yield blocks.row(
             blocks.lines([norms], x_label="step", y_label=norm.capitalize(), log=True),
-            blocks.lines(_rate_curves(samples), x_label="step", y_label="Learning rate"),
+            blocks.lines([zeros], x_label="step", y_label="Zeros, in percent") if is_pruning else None,
         )
-        if len({sample.sparsity for sample in samples}) > 1 and last.sparsity >= 0.001:
-            zeros = blocks.series("zero", steps, [100 * sample.sparsity for sample in samples])
-            yield blocks.lines([zeros], x_label="step", y_label="Weights that are zero, in percent")
+        yield blocks.lines(_rate_curves(samples), x_label="step", y_label="Learning rate")
         picked = self.live.editor.selected_roots or [""]
         layers = [
             (path or "the model", value)

@@ -113,8 +113,7 @@ class StructureTools(Tools):
         yield blocks.button(
             "Add picked layers", "add_picked", primary=True, disabled=not is_picked, hint="From the tree"
         )
-        form = self._adapter_form(width)
-        yield blocks.row(*form["blocks"], blocks.button("Add adapter", "add_adapter"))
+        yield blocks.details("Add an adapter", self._adapter_form(width), blocks.button("Add adapter", "add_adapter"))
         if names:
             frozen = [name for name, part in zip(names, self.parts, strict=True) if part["frozen"]]
             options = {"adapters": adapters, "frozen": frozen, "share": self.share}

@@ -52,7 +52,7 @@ class Tools(Panel):
             is_preset = not self._suggested[0] and self.adapter_options
             self._suggested = self.adapter, _suggestion(self.adapter, width)
             self.adapter_options = self.adapter_options if is_preset else self._suggested[1]
-        return blocks.row(
+        return blocks.stack(
             blocks.choice("adapter", "Layer", dict.fromkeys([*_LAYERS, *ADAPTERS, self.adapter]).keys()),
             blocks.entry("adapter_options", "Arguments", placeholder="name=value, …"),
         )
