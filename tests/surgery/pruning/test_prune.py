@@ -146,3 +146,10 @@ def test_nan_in_a_late_layer_leaves_the_early_ones(options):
 def test_weights_without_values_are_refused(layer, word):
     with pytest.raises(WorkbenchError, match=word):
         surgery.prune(layer, amount=0.5)
+
+
+def test_the_report_names_large_matrices_of_custom_layers():
+    model = mlp()
+    model.experts = nn.ParameterDict({"up": torch.randn(4, 16, 16)})
+    assert "Left out 1,024 weights in 'experts.up'" in repr(surgery.prune(model, amount=0.5))
+    assert surgery.prune(model, "*up", 0.5).changed == ["experts.up"]

@@ -79,3 +79,12 @@ def test_an_encoder_and_a_decoder_are_towers():
     assert second == [first[0] + 1]
     assert fourth == [third[0] + 1]
     assert third[0] <= first[0]
+
+
+def test_a_front_end_is_below_the_encoder_and_an_odd_block_stays_whole():
+    with torch.device("meta"):
+        speech = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(num_hidden_layers=2))
+        inception = torchvision.models.inception_v3(init_weights=False)
+    front, first, last = depths_under(speech, "wav2vec2.feature_extractor", "wav2vec2.encoder.layers.0", "lm_head")
+    assert max(front) < first[0] < last[0]
+    assert all(len(depths) == 1 for depths in depths_under(inception, "Mixed_6a", "Mixed_7a", "Mixed_7b"))

@@ -4,10 +4,11 @@ from torch.nn.utils import parametrize
 
 from workbench.errors import WorkbenchError, quoted
 from workbench.surgery import kinds
+from workbench.surgery.rates.blocks import STEM_NAME
 from workbench.surgery.selection import Selection
 from workbench.surgery.targets import literal_names
 from workbench.surgery.tree import Slot
-from workbench.tensors.chunks import shape_of
+from workbench.tensors.chunks import element_count, shape_of
 from workbench.tensors.deferred import require_readable
 
 
@@ -54,8 +55,26 @@ def weights_to_prune(selection: Selection, notes: list[str]) -> list[Slot]:
         raise WorkbenchError(f"There is no weight matrix to prune in {quoted(selection.roots)}.{hint}")
     if computed:
         notes.append(f"Left out {quoted(computed)}: they {why}.")
+    notes += _large_leftovers(selection, slots)
     for slot in slots:
         require_readable(slot.name, slot.tensor)
         if not slot.tensor.is_floating_point():
             raise WorkbenchError(f"'{slot.name}' is {slot.tensor.dtype}. Only floating-point weights can be pruned.")
     return slots
+
+
+def _large_leftovers(selection: Selection, taken: list[Slot]) -> list[str]:
+    """A note on matrices that a custom layer holds itself, such as fused experts, if they are much of the target."""
+    tree, known = selection._tree, {id(slot.tensor) for slot in taken}
+    left = {
+        name: element_count(tensor)
+        for name, tensor in selection.parameters.items()
+        if id(tensor) not in known and len(shape_of(tensor) or ()) >= 2 and not STEM_NAME.search(name)
+        if not any(kinds.is_embedding(slot.module) for slot in tree.aliases[id(tensor)])
+    }
+    if sum(left.values()) <= 0.1 * sum(element_count(slot.tensor) for slot in taken):
+        return []
+    return [
+        f"Left out {sum(left.values()):,} weights in {quoted(left)}, which belong to no linear or conv layer. "
+        f"To prune them, give them as the target, as in '*{next(iter(left)).rpartition('.')[2]}'."
+    ]

@@ -60,7 +60,10 @@ class Structure:
                 if kind in last_of_kind and self.alike(last_of_kind[kind], child):
                     found |= {last_of_kind[kind], child}
                 last_of_kind[kind] = child
-        return frozenset(found)
+        series = {without_digits(child.name) for child in found if not in_list}  # such as one odd block among them
+        return frozenset(found).union(
+            child for child in self.parts(layer) if self.is_composite(child) and without_digits(child.name) in series
+        )
 
     def _has_stack(self, layer: Layer) -> bool:
         """Whether blocks are repeated anywhere in it."""

@@ -84,7 +84,11 @@ class _Inference:
         ]
         twins = [child for child in structure.repeated(layer) if re.search("tower|encoder|stream", child.name, re.I)]
         stacks += [child for child in layer.children if child in twins and structure.has_stack(child)]
-        in_a_row = isinstance(layer.module, nn.Sequential | nn.ModuleList)
+        is_front_end = len(stacks) == 2 and [bool(re.search("extractor|front", s.name)) for s in stacks] == [
+            True,
+            False,
+        ]
+        in_a_row = is_front_end or isinstance(layer.module, nn.Sequential | nn.ModuleList)
         numbered = not twins and len({without_digits(child.name) for child in stacks}) < len(stacks)
         if len(stacks) > 1 and not in_a_row and not numbered and not (structure.repeated(layer) and not twins):
             self._towers += [child.path for child in stacks]
