@@ -11,6 +11,7 @@ from workbench.checkpoints.rules import Patterns, Rules, apply_rules, as_pattern
 from workbench.checkpoints.stored import StoredTensor, dtype_name
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike, atomic_write
+from workbench.tensors.threshold import Keys
 
 DType = torch.dtype | str
 _SHORT_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
@@ -45,6 +46,10 @@ class _Cast(StoredTensor):
             return self.dtype.is_complex
         if not self.dtype.is_floating_point:
             return torch.equal(chunk.to(self.dtype).double(), chunk.double())
+        if chunk.dtype in (torch.bfloat16, torch.float16, torch.float32):  # the usual case, in two quick passes
+            keys = Keys([chunk.dtype])
+            if keys.value(int(keys.of(chunk).max())) <= torch.finfo(self.dtype).max:
+                return True
         # Some 8-bit floats clamp instead of overflowing, so the range is checked before the cast.
         sizes = (chunk if chunk.dtype in (torch.float32, torch.float64) else chunk.float()).abs()
         limit = torch.finfo(self.dtype)

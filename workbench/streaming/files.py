@@ -1,11 +1,13 @@
 """Stored tensors as deferred values, and the other way round."""
 
+import sys
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoints.checkpoint import Checkpoint, weights_of
+from workbench.checkpoints.limits import Damaged
 from workbench.checkpoints.stored import FileTensor, StoredTensor, raw_bytes
 from workbench.tensors.chunks import empty_tensor
 from workbench.tensors.deferred import STRETCH, Deferred, Values, sample_of, stretch_starts
@@ -15,7 +17,7 @@ class InFile(Deferred):
     def __init__(self, stored: StoredTensor) -> None:
         is_quantized = str(stored.dtype).startswith("torch.q")
         super().__init__(stored.shape, torch.float32 if is_quantized else stored.dtype)
-        self.stored = stored
+        self.stored, self.streams = stored, isinstance(stored, FileTensor) and stored.strides is None
 
     def chunks(self) -> Iterator[Tensor]:
         return self.stored.chunks()
@@ -23,6 +25,13 @@ class InFile(Deferred):
     def read(self) -> Values:
         tensor, filled = empty_tensor(self.shape, self.dtype), 0
         target = raw_bytes(tensor.view(-1))
+        stored = self.stored
+        if isinstance(stored, FileTensor) and self.streams and not stored.blob.member and _is_native(stored):
+            with stored.blob.file.open() as file:  # straight into place
+                file.seek(stored.blob.start + stored.offset)
+                if file.readinto(target) != len(target):  # type: ignore[attr-defined]
+                    raise Damaged("it is truncated: a tensor's data ends early")
+            return Values(tensor)
         for raw in map(raw_bytes, self.chunks()):
             target[filled : filled + len(raw)] = raw
             filled += len(raw)
@@ -30,7 +39,7 @@ class InFile(Deferred):
 
     def sample(self) -> Tensor:
         stored = self.stored
-        if not (isinstance(stored, FileTensor) and stored.strides is None and self.numel):
+        if not (isinstance(stored, FileTensor) and self.streams and self.numel):
             return sample_of(self.read().tensor)
         stretches = (
             FileTensor(
@@ -42,6 +51,10 @@ class InFile(Deferred):
             for start in stretch_starts(self.numel)
         )
         return torch.cat([stretch.read() for stretch in stretches])
+
+
+def _is_native(stored: FileTensor) -> bool:
+    return stored.blob.big_endian == (sys.byteorder == "big")
 
 
 def deferred_weights(checkpoint: Checkpoint) -> dict[str, Deferred]:
@@ -61,18 +74,3 @@ class ToWrite(StoredTensor):
 
     def chunks(self) -> Iterator[Tensor]:
         return self._deferred.chunks()
-
-
-class Counted(StoredTensor):
-    """Tells `progress` how many bytes have been taken from it."""
-
-    __slots__ = ("_inner", "_progress")
-
-    def __init__(self, inner: StoredTensor, progress: Callable[[int], object]) -> None:
-        super().__init__(inner.shape, inner.dtype, inner.read)
-        self._inner, self._progress = inner, progress
-
-    def chunks(self) -> Iterator[Tensor]:
-        for chunk in self._inner.chunks():
-            yield chunk
-            self._progress(chunk.nbytes)

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from workbench.checkpoints.formats.safetensors_file import require_writable, write_safetensors
+from workbench.checkpoints.formats.safetensors_file import require_writable, write_safetensors, writing_order
 from workbench.checkpoints.stored import StoredTensor
 from workbench.editing.streamed_model import INDEX, MANIFEST
 from workbench.errors import WorkbenchError
-from workbench.streaming.files import Counted
+from workbench.streaming.read_ahead import reading_ahead
 from workbench.surgery.report import short_number
 
 Shard = dict[str, StoredTensor]
@@ -107,8 +107,8 @@ class Output:
     def write_shard(self, name: str, progress: Callable[[int], object]) -> None:
         partial = self._staging / "writing"
         try:
-            tensors = {key: Counted(tensor, progress) for key, tensor in self.shards[name].items()}
-            write_safetensors(partial, tensors, {"format": "pt"})
+            with reading_ahead(self.shards[name], writing_order(self.shards[name]), progress) as tensors:
+                write_safetensors(partial, tensors, {"format": "pt"})
             _sync(partial)
             partial.replace(self._staging / f"{name}.done")
         finally:

@@ -47,10 +47,15 @@ def map_slabs(work: Callable[[Slab], T], tensors: Sequence[Tensor]) -> list[tupl
         slabs += [Slab(number, tensor, start, min(start + step, size)) for start in range(0, size, step)]
     on_cpu = all(tensor.is_cpu for tensor in tensors)
     threads = min(torch.get_num_threads(), 8, len(slabs))
-    if not on_cpu or threads < 2 or sum(slab.stop - slab.start for slab in slabs) < _SLAB // 4:
-        return [(slab, work(slab)) for slab in slabs]
+    is_worth_it = on_cpu and sum(slab.stop - slab.start for slab in slabs) >= _SLAB // 4
+    return list(zip(slabs, map_in_threads(work, slabs, threads if is_worth_it else 1), strict=True))
+
+
+def map_in_threads(work: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    if threads < 2:
+        return [work(item) for item in items]
     with ThreadPoolExecutor(threads) as pool:
-        return list(zip(slabs, pool.map(work, slabs), strict=True))
+        return list(pool.map(work, items))
 
 
 def empty_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

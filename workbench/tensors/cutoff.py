@@ -4,6 +4,7 @@ Each pass counts, for each tensor, what lies below a bracket and in a histogram 
 one bin until that is one value. Only counts are kept, and counts add up. The result is that of `Magnitudes.smallest`.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,10 +14,12 @@ import torch
 from torch import Tensor
 
 from workbench.tensors.bitmask import BitMask, byte_range, pack
-from workbench.tensors.chunks import Array, Slab, count_true
+from workbench.tensors.chunks import Array, Slab, as_integers, count_true, map_in_threads
 from workbench.tensors.threshold import Keys
 
 _MASKED = -1  # the key of a masked weight, which goes before other zeros
+_WIDENING = 16  # after a bracket has missed
+_FEW_KEYS = 10
 _MOST_BINS = 1 << 16
 _MOST_COUNTERS = 1 << 22
 
@@ -57,22 +60,24 @@ def find_cutoff(
     keys: Keys,
     *,
     guess: tuple[int, int] | None = None,
+    threads: int = 1,
     add_up: Callable[[Tensor], Tensor] = lambda counts: counts,
 ) -> Cutoff:
-    """`read(n)` gives the keys of the n-th tensor, once for each pass. `add_up` sums counts over processes."""
+    """`read(n)` gives the n-th tensor's keys lazily, once for each pass. `add_up` sums counts over processes."""
     low, high = guess or (_MASKED, keys.infinity)
     most_bins = min(max(_MOST_COUNTERS // len(names), 16), _MOST_BINS)
     while True:
         shift = ((high - low) // most_bins).bit_length()
-        counts = add_up(torch.stack([_count(read(n), low, high, shift, keys) for n in range(len(names))])).numpy()
+        count = functools.partial(_count, low=low, high=high, shift=shift, keys=keys)
+        counts = add_up(torch.stack(map_in_threads(count, list(map(read, range(len(names)))), threads))).numpy()
         for number in np.flatnonzero(counts[:, 0]).tolist():
             raise keys.nan_error(names[number])
         running = counts[:, 1:].sum(0).cumsum()  # below the bracket, then up to the end of each bin
         place = int(np.searchsorted(running, max(k, 1)))
         if place == 0:
-            low, high = _MASKED, low - 1
+            low, high = max(low - _WIDENING * (high + 1 - low), _MASKED), low - 1
         elif place == len(running):
-            low, high = high + 1, keys.infinity
+            low, high = high + 1, min(high + _WIDENING * (high + 1 - low), keys.infinity)
         elif shift:
             low, high = low + ((place - 1) << shift), min(low + (place << shift) - 1, high)
         else:
@@ -83,18 +88,20 @@ def find_cutoff(
 
 def _count(chunks: Iterable[Array], low: int, high: int, shift: int, keys: Keys) -> Tensor:
     """Whether there is NaN, how many keys are below `low`, and how many are in each bin from there to `high`."""
-    counts = torch.zeros(3 + ((high - low) >> shift), dtype=torch.long, device="cpu")
-    nans = below = 0
+    counts = np.zeros(3 + ((high - low) >> shift), np.int64)
     for found in chunks:
-        nans += bool(found.max() > keys.infinity)
+        counts[0] += bool(found.max() > keys.infinity)
+        if high - low < _FEW_KEYS:  # as with 16-bit floats. A comparison for each beats gathering.
+            counts[1:] += np.diff([0, *(int(count_true(found < key)) for key in range(low, high + 2))])
+            continue
         within = found >= low
-        below += len(found) - int(count_true(within))
+        counts[1] += len(found) - int(count_true(within))
         within &= found <= high
-        near = found.take(np.flatnonzero(within)) if isinstance(found, np.ndarray) else found[within]
-        binned = torch.bincount(torch.as_tensor((near - low) >> shift)).cpu()
-        counts[2 : 2 + len(binned)] += binned
-    counts[0], counts[1] = nans, below
-    return counts
+        if isinstance(found, np.ndarray):
+            np.add.at(counts[2:], (found.take(np.flatnonzero(within)) - low) >> shift, 1)
+        else:
+            counts[2:] += torch.bincount((found[within] - low) >> shift, minlength=len(counts) - 2).cpu().numpy()
+    return torch.from_numpy(counts)
 
 
 def marks(chunks: Iterable[Array], test: Callable[[Array], Array], shape: Sequence[int]) -> BitMask:
@@ -107,17 +114,31 @@ def marks(chunks: Iterable[Array], test: Callable[[Array], Array], shape: Sequen
 
 
 class Taker:
-    """A test for `marks` that is given one tensor's keys in order, and passes those that a cutoff takes."""
+    """Applies a cutoff to one tensor. It must be given the keys in order, and overwrites them."""
 
     def __init__(self, cutoff: Cutoff, number: int) -> None:
         self.key, self.ties, self.wanted = cutoff.key, cutoff.ties[number], cutoff.taken[number]
 
-    def __call__(self, found: Array) -> Array:
+    def _limit(self, found: Array) -> int:
+        """Exactly the keys below it are taken, once the wanted ties in a chunk that has too many have been lowered."""
         if self.wanted in (0, self.ties):
-            return found <= self.key if self.wanted else found < self.key
+            return self.key + bool(self.wanted)
         ties = found == self.key
-        count = int(count_true(ties))
-        if count > self.wanted:
-            ties &= ties.cumsum(0) <= self.wanted
-        self.ties, self.wanted = self.ties - count, max(self.wanted - count, 0)
-        return (found < self.key) | ties
+        count, wanted = int(count_true(ties)), self.wanted
+        self.ties, self.wanted = self.ties - count, max(wanted - count, 0)
+        if count <= wanted:
+            return self.key + 1
+        found[np.flatnonzero(ties)[:wanted]] -= 1
+        return self.key
+
+    def flags(self, found: Array) -> Array:
+        return found < self._limit(found)
+
+    def zeroed(self, chunk: Tensor, found: Array) -> Tensor:
+        """A copy of the chunk with zeros at what is taken. Whole-number arithmetic has no branch and no cast."""
+        np.subtract(self._limit(found) - 1, found, out=found)
+        found >>= 8 * found.itemsize - 1  # all ones where the weight stays
+        words = as_integers(chunk).numpy()
+        found = found.astype(words.dtype, copy=False)
+        found &= words
+        return torch.from_numpy(found).view(chunk.dtype)

@@ -13,7 +13,7 @@ from workbench.tensors.chunks import Slab, empty_tensor, require_values
 from workbench.tensors.shards import local
 
 SAMPLE_STRETCHES, STRETCH = 8, 4096
-_BAND = 1 << 19  # elements that a cut handles at a time
+_BAND = 1 << 18  # elements that are handled at a time
 DEFERRED: Any = WeakIdKeyDictionary()  # by meta tensor
 
 
@@ -25,6 +25,8 @@ class Values(NamedTuple):
 class Deferred:
     """A way to get a tensor. It never changes: an edit makes a new one on top of it."""
 
+    streams = False  # whether `chunks` does without the whole tensor
+
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.shape, self.dtype = shape, dtype
         self.numel = math.prod(shape)
@@ -34,8 +36,8 @@ class Deferred:
         raise NotImplementedError
 
     def chunks(self) -> Iterator[Tensor]:
-        """The flattened values, in pieces. Where it can, this holds only one piece at a time."""
-        yield from (chunk for _, chunk in Slab(0, self.read().tensor, 0, self.numel).chunks(_BAND))
+        """The flattened values, in pieces that must not be written to."""
+        yield from chunks_of(self.read().tensor)
 
     def sample(self) -> Tensor:
         """A few stretches of values, which are quick to get and distributed about as the whole is."""
@@ -98,6 +100,10 @@ class Kept(Derived):
                 band = band.take(indices.numpy(), axis, mode="clip") if axis else band
             target[rows] = band
         return result
+
+
+def chunks_of(tensor: Tensor) -> Iterator[Tensor]:
+    return (chunk for _, chunk in Slab(0, tensor, 0, tensor.numel()).chunks(_BAND))
 
 
 def stretch_starts(numel: int) -> list[int]:

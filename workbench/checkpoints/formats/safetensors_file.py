@@ -86,10 +86,14 @@ def require_writable(tensors: Mapping[str, StoredTensor]) -> None:
             )
 
 
+def writing_order(tensors: Mapping[str, StoredTensor]) -> list[str]:
+    return sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # keeps every tensor aligned
+
+
 def write_safetensors(path: Path, tensors: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> None:
     """Holds one tensor in memory at most."""
     require_writable(tensors)
-    widest_first = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # keeps every tensor aligned
+    widest_first = writing_order(tensors)
     header: dict[str, Any] = {"__metadata__": dict(metadata), **dict.fromkeys(tensors)}
     position = 0
     for name in widest_first:
@@ -108,3 +112,4 @@ def write_safetensors(path: Path, tensors: Mapping[str, StoredTensor], metadata:
                 if sys.byteorder == "big":
                     raw = raw.reshape(-1, chunk.real.itemsize)[:, ::-1].copy()
                 stream.write(raw.data)
+                del chunk, raw  # or they would keep a whole tensor alive while the next is read

@@ -1,6 +1,7 @@
 """Pruning that waits until the weights are read, one tensor at a time. It gives the bits that `Prune` gives."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,14 +18,15 @@ from workbench.surgery.pruning.methods import Weight
 from workbench.surgery.pruning.patterns import Pattern
 from workbench.surgery.report import counted
 from workbench.surgery.tree import Slot
-from workbench.tensors.bitmask import BitMask, byte_range, zero_marked
-from workbench.tensors.chunks import Array
+from workbench.tensors.bitmask import BitMask, pack, zero_marked
+from workbench.tensors.chunks import Array, Slab
 from workbench.tensors.cutoff import Cutoff, Taker, bracket, find_cutoff, keys_of, marks
-from workbench.tensors.deferred import DEFERRED, Deferred, Derived, Values
+from workbench.tensors.deferred import DEFERRED, Deferred, Derived, Values, chunks_of
 from workbench.tensors.threshold import Keys
 
-_BAND = 1 << 20  # elements of an N:M pattern that are handled at a time
-_STRIDED_SAMPLE = 1 << 13
+_BAND = 1 << 18  # elements of an N:M pattern that are handled at a time
+_LARGEST_SAMPLE = 1 << 17
+_SMALL_TENSOR = 1 << 25  # bytes
 _GLOBAL_SAMPLE = 1 << 21
 
 
@@ -48,8 +50,10 @@ def prune_later(
     if together:
         ranking = Ranking(tensors, amount)
         return {name: _Ranked(tensor, ranking, number) for number, (name, tensor) in enumerate(tensors.items())}
+    if pattern and pattern.kept:
+        return {name: _SomeOfEach(name, tensor, pattern, input_axes[name]) for name, tensor in tensors.items()}
     if pattern:
-        return {name: _Patterned(name, each, amount, pattern, input_axes[name]) for name, each in tensors.items()}
+        return {name: _Blocks(name, each, amount, pattern, input_axes[name]) for name, each in tensors.items()}
     return {name: _Smallest(name, tensor, amount) for name, tensor in tensors.items()}
 
 
@@ -91,14 +95,22 @@ def _without_smallest(sample: Tensor, amount: float) -> Tensor:
 class _Smallest(Pruned):
     def __init__(self, name: str, parent: Deferred, amount: float) -> None:
         super().__init__(parent)
-        self._name, self._amount = name, amount
+        self._name, self._amount, self._keys = name, amount, Keys([self.dtype])
+
+    def _taker(self, values: Values) -> Taker:
+        keys, wanted = self._keys, round(self._amount * self.numel)
+        sample = values.tensor.view(-1)[:: max(self.numel // _LARGEST_SAMPLE, 256) | 1]
+        guess = bracket([sample], [self.numel], wanted, keys, slack=1.5 / math.sqrt(len(sample)))
+        return Taker(find_cutoff([self._name], lambda _: keys_of(*values, keys), wanted, keys, guess=guess), 0)
 
     def _choose(self, values: Values) -> BitMask:
-        keys, wanted = Keys([self.dtype]), round(self._amount * self.numel)
-        sample = values.tensor.view(-1)[:: self.numel // _STRIDED_SAMPLE | 1]
-        guess = bracket([sample], [self.numel], wanted, keys, slack=2 / math.sqrt(len(sample)))
-        cutoff = find_cutoff([self._name], lambda _: keys_of(*values, keys), wanted, keys, guess=guess)
-        return marks(keys_of(*values, keys), Taker(cutoff, 0), self.shape)
+        return marks(keys_of(*values, self._keys), self._taker(values).flags, self.shape)
+
+    def chunks(self) -> Iterator[Tensor]:
+        if self.parent.has_mask:
+            return super().chunks()
+        taker = self._taker(values := self.parent.read())
+        return (taker.zeroed(chunk, self._keys.of(chunk)) for chunk in chunks_of(values.tensor))
 
     def sample(self) -> Tensor:
         return _without_smallest(self.parent.sample(), self._amount)
@@ -136,8 +148,16 @@ class Ranking:
             progress(tensor.nbytes)
 
         if self._cutoff is None:
-            self._cutoff = find_cutoff(self.names, read, self._wanted, self.keys, guess=self._bracket(0.01))
+            # Each thread may hold a tensor and its cut.
+            held = max(0 if tensor.streams else _largest_stage(tensor) for tensor in self.tensors)
+            threads = min(torch.get_num_threads(), 4) if held < _SMALL_TENSOR else 1
+            guess = self._bracket(0.005)
+            self._cutoff = find_cutoff(self.names, read, self._wanted, self.keys, guess=guess, threads=threads)
         return self._cutoff
+
+
+def _largest_stage(tensor: Deferred) -> int:
+    return _largest_stage(tensor.parent) if isinstance(tensor, Derived) else tensor.nbytes
 
 
 class _Ranked(Pruned):
@@ -150,7 +170,13 @@ class _Ranked(Pruned):
         return super().read()
 
     def _choose(self, values: Values) -> BitMask:
-        return marks(keys_of(*values, self.ranking.keys), Taker(self.ranking.cutoff(), self._number), self.shape)
+        return marks(keys_of(*values, self.ranking.keys), Taker(self.ranking.cutoff(), self._number).flags, self.shape)
+
+    def chunks(self) -> Iterator[Tensor]:
+        if self.parent.has_mask:
+            return super().chunks()
+        taker = Taker(self.ranking.cutoff(), self._number)
+        return (taker.zeroed(chunk, self.ranking.keys.of(chunk)) for chunk in self.parent.chunks())
 
     def sample(self) -> Tensor:
         sample = self.parent.sample()
@@ -163,7 +189,7 @@ def rankings_of(tensor: Deferred) -> list[Ranking]:
     return [*earlier, tensor.ranking] if isinstance(tensor, _Ranked) else earlier
 
 
-class _Patterned(Pruned):
+class _Blocks(Pruned):
     def __init__(self, name: str, parent: Deferred, amount: float, pattern: Pattern, input_axis: int) -> None:
         super().__init__(parent)
         self._name, self._amount, self._pattern, self._input_axis = name, amount, pattern, input_axis
@@ -171,26 +197,52 @@ class _Patterned(Pruned):
     def _choose(self, values: Values) -> BitMask:
         if values.mask is not None:
             zero_marked([values.tensor], [values.mask])
-        if self._pattern.kept is None:
-            return self._choose_in(*values)
-        # Tiles are ranked apart, so bands of whole tiles are too. Each band starts on a byte of the mask.
-        row, unit = self.numel // self.shape[0], 8 * self._pattern.inputs
-        bits = []
-        for number, band in enumerate(values.tensor.split(rows := unit * max(1, _BAND // (row * unit)))):
-            place = byte_range(number * rows * row, band.numel())
-            old = None if values.mask is None else BitMask(values.mask.bits[place], band.shape)
-            bits.append(self._choose_in(band, old).bits)
-        return BitMask(torch.cat(bits), self.shape)
-
-    def _choose_in(self, tensor: Tensor, mask: BitMask | None) -> BitMask:
-        weight = Weight(self._name, tensor, mask, self._input_axis)
-        return choose([weight], [tensor], self._amount, self._pattern)[0][0]
+        weight = Weight(self._name, values.tensor, values.mask, self._input_axis)
+        return choose([weight], [values.tensor], self._amount, self._pattern)[0][0]
 
     def sample(self) -> Tensor:
-        sample, tile = self.parent.sample(), self._pattern.inputs
-        if self._pattern.kept is None or len(sample) % tile:
-            return sample.masked_fill(torch.arange(len(sample)) % 100 < 100 * self._amount, 0)
-        return sample.masked_fill(self._pattern.lowest_of_each(sample.abs()[None], 1)[0], 0)
+        sample = self.parent.sample()
+        return sample.masked_fill(torch.arange(len(sample)) % 100 < 100 * self._amount, 0)
+
+
+class _SomeOfEach(Pruned):
+    """N:M. Tiles are ranked apart, so a band of whole tiles needs no other."""
+
+    def __init__(self, name: str, parent: Deferred, pattern: Pattern, input_axis: int) -> None:
+        super().__init__(parent)
+        self._name, self._pattern = name, pattern
+        self._stride = math.prod(self.shape[input_axis + 1 :])  # between the members of a tile
+
+    def _lowest(self, band: Tensor, masked: Array | None, stride: int) -> Array:
+        """Each member's rank is how many others go before it. For a few members, that beats sorting many times over."""
+        keys, size = Keys([self.dtype]), self._pattern.inputs
+        found = keys.of(band)
+        if found.max() > keys.infinity:
+            raise keys.nan_error(self._name)
+        if masked is not None:
+            found[masked] = -1
+        tiles = found.reshape(-1, size, stride)
+        members = [np.ascontiguousarray(tiles[:, place]) for place in range(size)]
+        ranks = [np.full(members[0].shape, size - 1 - place, np.min_scalar_type(size)) for place in range(size)]
+        for early, late in itertools.combinations(range(size), 2):
+            goes_first = (members[early] <= members[late]).view(np.uint8)
+            ranks[early] -= goes_first
+            ranks[late] += goes_first
+        flags = np.empty(tiles.shape, bool)
+        for place, rank in enumerate(ranks):
+            flags[:, place] = rank < size - (self._pattern.kept or 0)
+        return flags.reshape(-1)
+
+    def _choose(self, values: Values) -> BitMask:
+        unit = math.lcm(8, self._pattern.inputs * self._stride)  # each band starts on a byte of the mask
+        bands = Slab(0, values.tensor, 0, self.numel).chunks(unit * max(1, _BAND // unit))
+        flags = (self._lowest(band, values.mask and values.mask.flags(at, band), self._stride) for at, band in bands)
+        return BitMask(torch.cat(list(map(pack, flags))), self.shape)
+
+    def sample(self) -> Tensor:
+        sample = self.parent.sample().nan_to_num()
+        sample = sample[: len(sample) - len(sample) % self._pattern.inputs]
+        return sample.masked_fill(torch.from_numpy(self._lowest(sample, None, 1)), 0)
 
 
 class Remasked(Derived):

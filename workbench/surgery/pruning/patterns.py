@@ -58,16 +58,15 @@ class Pattern:
         self, scores: Sequence[Tensor], zeros: Sequence[Tensor], input_axes: Sequence[int], wanted: int
     ) -> list[Tensor]:
         """Marks the blocks of lowest mean score that bring the total of zeros nearest to `wanted`."""
-        means = [
-            self.tiles(s, axis).mean((-2, -1), dtype=torch.float64) for s, axis in zip(scores, input_axes, strict=True)
-        ]
-        gains = [self.tiles(~z, axis).sum((-2, -1)) for z, axis in zip(zeros, input_axes, strict=True)]
+        size = self.outputs * self.inputs
+        means = [_sums(self.tiles(s, axis), torch.float64).div_(size) for s, axis in zip(scores, input_axes, strict=True)]
+        gains = [_sums(self.tiles(~z, axis), torch.int32) for z, axis in zip(zeros, input_axes, strict=True)]
         order = torch.cat([mean.flatten().cpu() for mean in means]).argsort(stable=True)
         gained = torch.cat([torch.zeros(1, dtype=torch.long), torch.cat([g.flatten().cpu() for g in gains])[order]])
-        miss = (gained.cumsum(0) + sum(int(z.sum()) for z in zeros) - wanted).abs()
+        miss = (gained.cumsum(0) + sum(int(z.count_nonzero()) for z in zeros) - wanted).abs()
         count = int((miss == miss.min()).nonzero()[-1])  # the last, so that blocks which are all zero get a mask
         chosen = torch.zeros(len(order), dtype=torch.bool)
-        chosen[order[: min(count, -(-wanted // (self.outputs * self.inputs)))]] = True
+        chosen[order[: min(count, -(-wanted // size))]] = True
         marked = []
         for part, mean, zero, axis in zip(
             chosen.split([m.numel() for m in means]), means, zeros, input_axes, strict=True
@@ -75,3 +74,9 @@ class Pattern:
             marked.append(torch.zeros_like(zero, memory_format=torch.contiguous_format))
             self.tiles(marked[-1], axis).copy_(part.view(*mean.shape, 1, 1))
         return marked
+
+
+def _sums(tiles: Tensor, dtype: torch.dtype) -> Tensor:
+    """A band of rows at a time, because PyTorch casts the whole of its input before it sums."""
+    bands = tiles.split(max(1, (1 << 22) // tiles[0].numel()))
+    return torch.cat([band.sum((-2, -1), dtype=dtype) for band in bands])
