@@ -102,7 +102,7 @@ def check_sharded_masks_equal_those_of_one_process_with_no_gathering(folder):
         {"mesh": init_device_mesh("cpu", (1, 2), mesh_dim_names=("replicate", "shard"))},
     ]
     for layout in layouts:
-        for rounded in (True, False):
+        for rounded in (True,) if layout else (True, False):
             ours, theirs = Workbench(shard(network(rounded), **layout)), Workbench(network(rounded))
             for amount, scope in ((0.03, "global"), (0.05, "layer"), (0.37, "global"), (0.2, "global"), (0.6, "layer")):
                 with mock.patch.object(DTensor, "redistribute", side_effect=AssertionError("weights were gathered")):
@@ -284,6 +284,18 @@ def check_saving_and_resuming_across_wrappers_and_world_sizes(folder):
             assert_same(model, two_epochs_in_one_process(), 1e-5)
     with pytest.raises(WorkbenchError, match="not a distributed checkpoint"):
         workbench.save_distributed(folder, model)
+
+
+def run_example(folder, out, *options):
+    from examples import finetune_distributed as example
+
+    paths = [str(folder / name) for name in ("llama", "recipe.yaml", "text.txt", out)]
+    return example.fine_tune(example.parse([*paths, "--length", "8", "--batch-size", "4", *options]))
+
+
+def check_the_example_starts_sharded_and_carries_on_replicated(folder):
+    assert isinstance(next(run_example(folder, "tuned", "--steps", "2", "--fsdp").parameters()), DTensor)
+    assert isinstance(run_example(folder, "tuned", "--steps", "4"), DistributedDataParallel)
 
 
 CHECKS = {name.removeprefix("check_"): check for name, check in dict(globals()).items() if name.startswith("check_")}

@@ -24,7 +24,25 @@ def torchrun(script, *arguments):
     settings = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=900, check=False)
     assert done.returncode == 0, done.stderr[-4000:]
-    return done.stdout
+
+
+def prepare_example(folder):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.WordLevel({letter: number for number, letter in enumerate("abcdefgh")}, "a"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / "llama")
+    (folder / "text.txt").write_text("a b c d e f g h " * 10)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
+    wb = workbench.Workbench(LlamaForCausalLM(LlamaConfig(vocab_size=8, **sizes)))
+    wb.model.save_pretrained(folder / "llama")
+    wb.remove("model.layers.1")
+    wb.prune(amount=0.5, scope="global")
+    wb.freeze("model.embed_tokens")
+    wb.set_rates(lr=0.01, layer_decay=0.8)
+    wb.recipe.save(folder / "recipe.yaml")
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +51,7 @@ def folder(tmp_path_factory):
     model, state = ranks.new_run()
     ranks.run_epoch(model, state, ranks.INPUTS)
     workbench.save_distributed(folder / "of-one", model, epoch=0, **state)
+    prepare_example(folder)
     torchrun(ranks.__file__, folder)
     return folder
 
@@ -51,6 +70,20 @@ def test_one_process_resumes_what_two_saved(folder):
     assert torch.equal(workbench.open_checkpoint(resumed.path)["0.weight"], model[0].weight)
     ranks.run_epoch(model, state, ranks.INPUTS)
     ranks.assert_same(model, ranks.two_epochs_in_one_process(), 1e-5)
+
+
+def test_the_example_ends_where_one_uninterrupted_process_does(folder, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    alone = ranks.run_example(folder, "alone", "--steps", "4")
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
+    assert losses[-1] < losses[0]
+    torch.testing.assert_close(
+        dict(workbench.open_checkpoint(folder / "tuned" / "step-4")), dict(alone.state_dict()), atol=2e-4, rtol=0
+    )
+    assert (
+        workbench.surgery.sparsity(p for name, p in alone.named_parameters() if p.ndim == 2 and "embed" not in name)
+        == 0.5
+    )
 
 
 def test_a_folder_of_format_version_1_resumes():

@@ -1,7 +1,7 @@
 """Stored tensors as deferred values, and the other way round."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor

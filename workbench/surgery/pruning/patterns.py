@@ -59,7 +59,9 @@ class Pattern:
     ) -> list[Tensor]:
         """Marks the blocks of lowest mean score that bring the total of zeros nearest to `wanted`."""
         size = self.outputs * self.inputs
-        means = [_sums(self.tiles(s, axis), torch.float64).div_(size) for s, axis in zip(scores, input_axes, strict=True)]
+        means = [
+            _sums(self.tiles(s, axis), torch.float64).div_(size) for s, axis in zip(scores, input_axes, strict=True)
+        ]
         gains = [_sums(self.tiles(~z, axis), torch.int32) for z, axis in zip(zeros, input_axes, strict=True)]
         order = torch.cat([mean.flatten().cpu() for mean in means]).argsort(stable=True)
         gained = torch.cat([torch.zeros(1, dtype=torch.long), torch.cat([g.flatten().cpu() for g in gains])[order]])

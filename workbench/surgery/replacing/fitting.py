@@ -1,5 +1,7 @@
 """Making a new layer at home in the place of an old one."""
 
+import copy
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -47,7 +49,16 @@ def put_in_place(layer: Layer, new: nn.Module, tree: Tree, journal: Journal) -> 
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if like is not None and id(tensor) not in tree.aliases and not nn.parameter.is_lazy(tensor):
                 _move(tensor, like, layer.path)
+    if id(new) not in tree.places:
+        _inherit_placement(layer.module, new)
     journal.set_child(layer.holder, layer.key, new)
+
+
+def _inherit_placement(old: nn.Module, new: nn.Module) -> None:
+    """In a model that accelerate has spread over devices, a hook on the layer brings its inputs to its device."""
+    hook, hooks = vars(old).get("_hf_hook"), sys.modules.get("accelerate.hooks")
+    if hooks and isinstance(hook, hooks.AlignDevicesHook) and not hook.offload and "_hf_hook" not in vars(new):
+        hooks.add_hook_to_module(new, copy.copy(hook))
 
 
 def _move(tensor: Tensor, like: Tensor, path: str) -> None:
