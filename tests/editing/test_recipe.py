@@ -35,6 +35,9 @@ def applied(tmp_path, content):
         CLEAN.replace("0.001", "1e-3"),
         CLEAN.replace("0.001", "'1e-3'"),
         CLEAN.replace("'", ""),
+        f"```yaml\r\n{CLEAN}```\r\n",
+        CLEAN.replace(" ", "\xa0"),
+        "// my recipe\n" + CLEAN,
         f"---\n{CLEAN}\n\n...\n",
         '\ufeff{"version": 1, "steps": [{"edit": "set_rates", "request": {"lr": 1e-3, "layer_decay": 0.5}},\r\n'
         '\t{"edit": "prune", "request": {"target": "2", "pattern": "2:4"}}]}',
@@ -56,6 +59,7 @@ def test_a_recipe_as_people_type_it_reads_like_a_clean_one(tmp_path, typed):
         (CLEAN.replace("'2'", "layer4"), "Step 2 .*No layer matches 'layer4'"),
         (CLEAN.replace("'2'", "*.weight"), "in quotes"),
         (CLEAN.replace("'2'", "!!python/object/apply:os.getcwd []"), "plain data"),
+        (CLEAN.replace("  ", "\t"), "no tabs"),
         (CLEAN + "      pattern: '1:4'\n", "twice"),
         ("[" * 100_000, "nested more than 64"),
         ('{"a":' * 100_000, "nested more than 64"),

@@ -25,6 +25,7 @@ def parse(raw: bytes) -> Any:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise WorkbenchError("it is not UTF-8 or UTF-16 text. Is it a checkpoint, or in another encoding?") from error
+    text = _as_typed(text)
     try:
         if text.lstrip().startswith("{"):
             try:
@@ -40,9 +41,16 @@ def parse(raw: bytes) -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         hint = " Put a pattern that starts with * in quotes." if "alias" in str(error) else ""
+        hint += " Indent with spaces: YAML allows no tabs." if re.search(r"^ *\t", text, re.M) else ""
         raise WorkbenchError(
             f"it is not valid YAML or JSON{where}: {getattr(error, 'problem', error)}.{hint}"
         ) from error
+
+
+def _as_typed(text: str) -> str:
+    """Without what an editor or a paste adds: a Markdown fence, `//` comment lines, and no-break spaces as spacing."""
+    text = re.sub(r"^(```\w*[ \t]*|[ \t]*//.*?)(?=\r?$)", "", text, flags=re.M)
+    return re.sub(r"(^|[:,-]) *\xa0[\xa0 ]*", lambda found: found[0].replace("\xa0", " "), text, flags=re.M)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

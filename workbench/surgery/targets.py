@@ -173,7 +173,9 @@ class Resolver:
             present = {type(layer.module).__name__ for layer in self._tree.layers.values()}
             wanted = rest.rpartition(".")[2]
             return f"No layer matches the class {wanted}.{did_you_mean(wanted, sorted(present))}"
-        if prefix in ("kind", "before"):
+        if prefix == "before":
+            return f"No layer matches {text!r}: nothing comes before it."
+        if prefix == "kind":
             return f"No layer matches {text!r} in this {type(self._tree.root.module).__name__}."
         names = [path for path in self._tree.layers if path]
         if text.endswith(("weight", "bias")) or len(self._tree.tensors) < 5000:
