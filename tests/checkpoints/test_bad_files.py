@@ -271,3 +271,18 @@ def test_fuzzed_files_open_or_are_refused_clearly(tmp_path, kind):
         except WorkbenchError:
             outcomes.add("refused")
     assert outcomes == {"opened", "refused"}
+
+
+@pytest.mark.parametrize(
+    ("source", "message"), [("", "path is empty"), ("timm/resnet18.a1", "'hf://timm/resnet18.a1'")]
+)
+def test_slips_in_an_address_are_named(source, message):
+    with pytest.raises(WorkbenchError, match=message):
+        open_checkpoint(source)
+
+
+def test_a_huge_sparse_tensor_is_read_but_not_made_dense(tmp_path):
+    torch.save({"w": torch.sparse_coo_tensor([[0], [0]], [1.0], (10**6, 10**6), check_invariants=True)}, tmp_path / "w")
+    assert open_checkpoint(tmp_path / "w")["w"].is_sparse
+    with pytest.raises(WorkbenchError, match="past the limit"):
+        open_checkpoint(tmp_path / "w").table()

@@ -99,6 +99,9 @@ def test_hub_addresses_pick_a_folder_a_revision_and_all_shards(hub):
     files["unet/a.safetensors"] = CONTENT, HASH
     assert list(open_checkpoint("hf://org/name/unet@refs/pr/1")) == ["w"]
     assert calls[-1] == ("org/name", "unet/a.safetensors", "refs/pr/1")
+    for revision in ("v2", "refs/pr/1"):
+        assert list(open_checkpoint(f"hf://org/name@{revision}/unet/a.safetensors")) == ["w"]
+        assert calls[-1] == ("org/name", "unet/a.safetensors", revision)
     with pytest.raises(WorkbenchError, match=r"'hf://org/name/vae' does not exist"):
         open_checkpoint("hf://org/name/vae")
 

@@ -315,3 +315,35 @@ def test_an_npz_goes_to_the_models_own_loader_and_is_still_all_or_nothing(tmp_pa
 def test_bad_options_are_named(options, message):
     with pytest.raises(WorkbenchError, match=message):
         Workbench(Net()).load(Net(), **options)
+
+
+def test_a_load_that_changes_nothing_or_brings_nan_says_so():
+    model = nn.Linear(1, 1).half()
+    assert "already had these values" in repr(Workbench(model).load(copy.deepcopy(model)))
+    for value in (1e6, float("nan")):
+        report = Workbench(model).load({"weight": torch.full((1, 1), value), "bias": torch.ones(1)})
+        assert report.notes == ["Now NaN or infinite, as saved or as too large for the model's dtype: 'weight'."]
+
+
+def test_many_names_are_reported_as_the_layers_that_they_make_up():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(5)))
+    saved = model.state_dict() | {f"{n}.mask": torch.ones(3) for n in range(5)} | {"aux.a.b": torch.ones(7)}
+    assert "Not used by the model: '*.mask' and 'aux' (6 tensors)." in Workbench(model).load(saved).notes
+    first = {name: tensor + 1 for name, tensor in saved.items() if name in ("0.weight", "0.bias")}
+    assert "Missing from the checkpoint: '1', '2', '3' and '4' (8 tensors)." in Workbench(model).load(first).notes
+
+
+def test_matching_by_order_undoes_the_sorting_of_a_safetensors_file(tmp_path):
+    source, model = (nn.Sequential(*(nn.Linear(2, 2) for _ in range(12))) for _ in range(2))
+    safetensors.torch.save_file(source.state_dict(prefix="x."), tmp_path / "w")
+    assert "guessed" in repr(Workbench(model).load(tmp_path / "w", match="order"))
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
+def test_a_prefix_with_one_exception_is_two_rules_and_a_conv_head_is_found_for_a_linear_one():
+    body = {name: nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for name in "abcde"}
+    source = nn.ModuleDict(body | {"fc": nn.Linear(2, 5)})
+    report = Workbench(nn.ModuleDict({"body": nn.ModuleDict(body), "out": nn.Conv2d(2, 5, 1)})).load(
+        source, strict=True
+    )
+    assert (len(report.rules), report.adapted) == (2, ["out.weight"])

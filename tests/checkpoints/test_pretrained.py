@@ -91,6 +91,8 @@ def test_tags_come_from_configs_or_from_timm(saved, tmp_path):
         assert load_pretrained(model, tag, file=tmp_path / "timm.pth").adapted == ["conv1.0.weight"]
     with pytest.raises(WorkbenchError, match=r"Did you mean 'test_resnet\.r160_in1k'"):
         load_pretrained(model, "r160_in1")
+    with pytest.raises(WorkbenchError, match="Did you mean 'label_offset'"):
+        load_pretrained(model, {"file": tmp_path / "timm.pth", "label_ofset": 1})
     with pytest.raises(WorkbenchError, match="no option 'strikt'"):
         load_pretrained(model, source, strikt=True)
 

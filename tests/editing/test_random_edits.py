@@ -1,6 +1,8 @@
 """Random sequences of every edit. A new kind of edit adds a line to EDITS."""
 
+import functools
 import random
+import tempfile
 
 import pytest
 import torch
@@ -23,6 +25,13 @@ def a_target(wb, rng):
     return rng.choice([None, "stem", "blocks.*.conv1", nn.Conv2d, "kind:head", a_block(wb, rng), some(wb, rng)])
 
 
+@functools.cache
+def other_weights():
+    file = tempfile.NamedTemporaryFile()  # noqa: SIM115  (it lasts as long as the cache)
+    torch.save(convnet(seed=2).state_dict(), file.name)
+    return file
+
+
 # Each gives the name of a method, its arguments and its options. An edit that is refused must change nothing.
 EDITS = [
     lambda wb, rng: ("freeze", [a_target(wb, rng)], {"statistics": rng.random() < 0.7}),
@@ -41,6 +50,8 @@ EDITS = [
     lambda wb, rng: ("group", [a_target(wb, rng)], {"name": rng.choice("ab"), "lr": rng.random()}),
     lambda wb, rng: ("ungroup", [rng.choice("ab")], {}),
     lambda wb, rng: ("finalize", [], {}),
+    lambda wb, rng: ("load", [other_weights().name], {"drop": rng.choice([None, "stem", "*.bias"])}),
+    lambda wb, rng: ("set_input_channels", [rng.randint(1, 4)], {}),
     lambda wb, rng: ("slim", [a_target(wb, rng), rng.choice([0.25, 0.5])], {"inexact": rng.random() < 0.5}),
     lambda wb, rng: ("remove", [a_block(wb, rng)], {}),
     lambda wb, rng: (

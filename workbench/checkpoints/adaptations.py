@@ -11,8 +11,9 @@ from torch import Tensor
 from workbench.checkpoints import positions
 from workbench.checkpoints.places import Place
 from workbench.checkpoints.positions import Grid
-from workbench.checkpoints.stored import Shape, StoredTensor, dtype_name
+from workbench.checkpoints.stored import Shape, StoredTensor, dtype_name, without_unit_kernel
 from workbench.surgery.input_channels import Packing, adapt_input_weight
+from workbench.surgery.report import counted
 
 Status = Literal["loaded", "adapted", "skipped", "missing", "unused", "dropped"]
 
@@ -35,10 +36,6 @@ class Adaptations:
 
 def _reshaped(saved: Tensor, present: Tensor) -> Tensor:
     return saved.reshape(present.shape)
-
-
-def _without_unit_kernel(shape: Shape) -> Shape:
-    return shape[:2] if all(size == 1 for size in shape[2:]) else shape
 
 
 def _size(shape: Shape) -> str:
@@ -77,7 +74,7 @@ def _loses_meaning(tensor: StoredTensor, place: Place) -> bool:
 def _unit_axis_fit(old: Shape, new: Shape) -> Fit | None:
     if len(old) == len(new) or [size for size in old if size != 1] != [size for size in new if size != 1]:
         return None
-    if _without_unit_kernel(old) == _without_unit_kernel(new) and 2 in (len(old), len(new)):
+    if without_unit_kernel(old) == without_unit_kernel(new) and 2 in (len(old), len(new)):
         return Fit("adapted", "linear to 1×1 conv" if len(old) == 2 else "1×1 conv to linear", _reshaped)
     return Fit("adapted", f"reshaped from {_size(old)} to {_size(new)}", _reshaped)
 
@@ -104,14 +101,15 @@ def _stem_fit(old: Shape, place: Place, options: Adaptations) -> Fit | None:
     method = "summed" if after == 1 else f"{'repeated' if after > before else 'cut'} and rescaled"
     return Fit(
         "adapted",
-        f"{before} input channels to {after}, {method}" + (", as a space-to-depth stem" if packing.blocks > 1 else ""),
+        f"{counted(before, 'input channel')} to {after}, {method}"
+        + (", as a space-to-depth stem" if packing.blocks > 1 else ""),
         lambda saved, _: adapt_input_weight(saved, after, packing),
     )
 
 
 def _head_fit(old: Shape, place: Place, options: Adaptations) -> Fit | None:
     new, offset = place.shape, options.label_offset
-    if not place.is_head or not old or not new or _without_unit_kernel(old)[1:] != _without_unit_kernel(new)[1:]:
+    if not place.is_head or not old or not new or without_unit_kernel(old)[1:] != without_unit_kernel(new)[1:]:
         return None
     if offset and old[0] - offset == new[0]:
         reason = f"dropped the first {offset} of {old[0]:,} classes"

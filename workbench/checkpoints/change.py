@@ -10,6 +10,8 @@ from torch import Tensor
 
 from workbench.checkpoints.stored import StoredTensor, as_numbers, raw_bytes
 
+_PIECE = 1 << 16  # elements; three of these in float64 fit the processor's cache
+
 
 @dataclass
 class Change:
@@ -66,7 +68,8 @@ def measure_change(before: StoredTensor, after: StoredTensor) -> Change:
     is_complex = before.dtype.is_complex or after.dtype.is_complex
     with np.errstate(all="ignore"):
         for old, new in zip(before.chunks(), after.chunks(), strict=True):
-            total += _chunk_change(old, new, is_complex)
+            for pieces in zip(old.split(_PIECE), new.split(_PIECE), strict=True):
+                total += _chunk_change(*pieces, is_complex)
     return total
 
 

@@ -157,7 +157,11 @@ def diff(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = None
 
     entries = [entry(name) for name in _by_depth(first, second, (pairs[name] for name in old if name in pairs), new)]
     entries += [TensorDiff(name, None, old[name], None, None) for name in old if name not in pairs]
-    return Diff(first.name, second.name, entries, summarise(pairs, (name for name in old if name not in pairs)))
+    names = [
+        f"{side.name} ({side.key})" if first.key != second.key and first.name == second.name else side.name
+        for side in (first, second)
+    ]
+    return Diff(names[0], names[1], entries, summarise(pairs, (name for name in old if name not in pairs)))
 
 
 def _by_depth(first: Checkpoint, second: Checkpoint, carried: Iterable[str], new: _Tensors) -> list[str]:

@@ -20,6 +20,8 @@ _TIMEOUT_SECONDS = 60
 # torch.hub's convention, as in resnet18-f37072fd.pth. A run of digits alone is more likely a date or a step.
 _HASH_IN_NAME = re.compile(r"-((?=\d*[a-f])[0-9a-f]{8,64})\.")
 _HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+(?:/[^/@]+)?)(?:/(?P<file>[^@]+))?/?(?:@(?P<revision>.+))?")
+# The hub's own file system writes org/name@revision/file.
+_REVISION_FIRST = re.compile(rf"(refs/\w+/[^/]+|[^/]+)/(.+(?:{'|'.join(map(re.escape, (*WEIGHT_SUFFIXES, '.json')))}))")
 
 
 class Unreachable(WorkbenchError):
@@ -32,6 +34,8 @@ def fetch(source: PathLike, *, sha256: str | None = None, cache_dir: PathLike | 
         raise WorkbenchError(f"sha256={sha256!r} is not a SHA-256 hash. Give its first 8 to 64 hexadecimal digits.")
     cache = None if cache_dir is None else as_path(cache_dir)
     scheme = re.match(r"([A-Za-z][\w+.-]+)://", source) if isinstance(source, str) else None
+    if source == "":  # as from a variable that is not set. Path("") would be the current folder.
+        raise WorkbenchError("The checkpoint's path is empty. Give a file, a folder, a URL or 'hf://org/name'.")
     if scheme is None:
         path = as_path(source)
     elif scheme[1].lower() in ("http", "https"):
@@ -121,8 +125,10 @@ def _from_hub(address: str, cache: Path | None) -> Path:
     parts = _HUB_ADDRESS.fullmatch(address)
     if parts is None:
         raise WorkbenchError(f"'{address}' is not a hub address. Write 'hf://org/name[/file][@revision]'.")
-    repository = HubRepository(parts["repo"], parts["revision"], cache)
-    name = (parts["file"] or "").strip("/")
+    name, revision = (parts["file"] or "").strip("/"), parts["revision"]
+    if not name and revision and (own_order := _REVISION_FIRST.fullmatch(revision)):
+        revision, name = own_order.groups()
+    repository = HubRepository(parts["repo"], revision and unquote(revision), cache)
     path = repository.get(name) if name else None
     if path is None:
         path = repository.weights_in(name)

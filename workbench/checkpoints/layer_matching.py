@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 
-from workbench.checkpoints.stored import Shape
+from workbench.checkpoints.stored import Shape, without_unit_kernel
 
 Layer = dict[str, tuple[str, Shape]]  # for each last part, such as `weight`, the tensor's full name and shape
 Layers = dict[str, Layer]
@@ -32,7 +32,7 @@ def layers_of(shapes: Mapping[str, Shape], spelling: Callable[[str], str]) -> La
     for name, shape in shapes.items():
         parent, _, leaf = spelling(name).rpartition(".")
         if leaf in ("weight", "bias", "running_mean", "running_var", _COUNTER) or leaf.startswith(("weight_", "bias_")):
-            layers[parent][leaf] = name, shape
+            layers[parent][leaf] = name, without_unit_kernel(shape)
         else:  # a free parameter, such as a class token, is a layer to itself
             layers[spelling(name)][""] = name, shape
     return dict(layers)

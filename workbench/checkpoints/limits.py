@@ -7,6 +7,7 @@ NESTING = 100
 ENTRIES = 2_000_000
 DIMENSIONS = 64
 REPEATED_ELEMENTS = 2**28  # of an expanded tensor, which is larger than the data that backs it
+SPARSE_GROWTH = 100  # a larger sparse tensor is made dense only if that is at most this many times its values
 
 
 class Damaged(Exception):

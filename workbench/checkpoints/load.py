@@ -15,6 +15,7 @@ from workbench.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
 from workbench.checkpoints.downloads import fetch
 from workbench.checkpoints.formats.detect import Contents
 from workbench.checkpoints.load_report import LoadReport, describe, make_report, proposal_text
+from workbench.checkpoints.ordering import depth_guess, keeps_order
 from workbench.checkpoints.own_loaders import load_computed_state, run_filter, run_loader
 from workbench.checkpoints.places import places_of
 from workbench.checkpoints.plan import FILLED, MATCHES, Plan, Step, make_plan
@@ -123,6 +124,11 @@ class Load(Edit):
         places = places_of(tree, traced, as_patterns(self.first_conv), as_patterns(self.classifier), self.in_chans)
         checkpoint = self._open(tree)
         everything = weights_of(checkpoint)
+        # A pickle's order is taken at its word when the user asks to match by it.
+        is_guessed = not keeps_order(checkpoint) and (self.match != "order" or "safetensors" in checkpoint.format)
+        everything = (
+            {name: everything[name] for name in sorted(everything, key=depth_guess)} if is_guessed else everything
+        )
         # A model that torch.nn.utils.prune has pruned takes the pairs as they are.
         takes_pairs = any(f"{name.removesuffix('_mask')}_orig" in places for name in places if name.endswith("_mask"))
         kept = {name for name in everything if takes_pairs and name.removesuffix("_orig") not in places}
@@ -143,6 +149,8 @@ class Load(Edit):
         report = make_report(plan, dropped, share, origin, journal.dry_run)
         self._require_enough(plan, checkpoint.name, report)
         report.notes += _write(own_steps, saved, tree, journal)
+        if is_guessed and self.match == "order":
+            report.notes.append("The file has lost the model's order, so that was guessed from names. Check .table().")
         if self.ema and not checkpoint.is_ema:
             report.notes.append("The checkpoint has no averaged weights, so these are the plain ones.")
         return report
@@ -171,7 +179,7 @@ class Load(Edit):
         return result
 
     def _require_enough(self, plan: Plan, origin: str, report: LoadReport) -> None:
-        steps = [*plan.steps.values(), *(Step(name, "unused") for name in plan.unused)]
+        steps = [*plan.steps.values(), *(Step(name, "unused", name) for name in plan.unused)]
         problems = " ".join(describe(steps, ("skipped", "missing", "unused")))
         advice = f" This would match more: {proposal_text(plan.proposals)}." if plan.proposals else ""
         if not any(step.status in FILLED for step in steps):
@@ -212,7 +220,7 @@ def _skip_conflicting_ties(plan: Plan, saved: Mapping[str, StoredTensor], tree: 
 
 
 def _write(steps: list[Step], saved: Mapping[str, StoredTensor], tree: Tree, journal: Journal) -> list[str]:
-    """Write the tensors, and return notes about masks and about what is still on the meta device."""
+    """Write the tensors, and return notes about what might surprise."""
     writes: dict[int, tuple[Step, StoredTensor]] = {}
     for step in steps:
         if step.status in FILLED and step.source is not None:
@@ -220,7 +228,7 @@ def _write(steps: list[Step], saved: Mapping[str, StoredTensor], tree: Tree, jou
     # A source that shares memory with the model, such as its own state dict renamed, must be read before any write.
     own_memory = {(slot.tensor.device, slot.tensor.untyped_storage().data_ptr()) for slot in tree.tensors.values()}
     early = {key: stored.values().clone() for key, (_, stored) in writes.items() if stored.storage in own_memory}
-    masked, kept_masks = [], []
+    masked, kept_masks, broken, is_same = [], [], [], not journal.dry_run
     for key, (step, stored) in writes.items():
         tensor = tree.tensors[step.name].tensor
         brings_mask = isinstance(stored, MaskedTensor) and tree.tensors[step.name].is_parameter
@@ -237,17 +245,27 @@ def _write(steps: list[Step], saved: Mapping[str, StoredTensor], tree: Tree, jou
             journal.set_mask(tensor, mask)
         if mask is not None:
             values = torch.where(mask.dense(values.device), values.new_zeros(()), values)
+        is_same = is_same and not tensor.is_meta and not brings_mask and torch.equal(values.to(tensor), tensor)
         if tensor.is_meta:
             journal.assign(tensor, values.to(tensor.dtype, copy=True, memory_format=torch.contiguous_format))
         else:
             journal.write(tensor, values)
+        broken += [step.name] * (tree.tensors[step.name].is_parameter and not _is_finite(tensor))
     empty = [name for name, slot in tree.tensors.items() if slot.tensor.is_meta and id(slot.tensor) not in writes]
     notes = {
         f"Pruned in the checkpoint, and now masked: {quoted(masked)}.": masked,
         f"The model's masks still hold on {quoted(kept_masks)}, so saved values under them are zeroed.": kept_masks,
         f"Still on the meta device, with no values: {quoted(empty)}.": empty,
+        f"Now NaN or infinite, as saved or as too large for the model's dtype: {quoted(broken)}.": broken,
+        "Nothing changed: the model already had these values.": is_same and writes,
     }
-    return [note for note, names in notes.items() if names]
+    return [note for note, applies in notes.items() if applies]
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.itemsize == 1:
+        return True
+    return all(end.isfinite() for end in tensor.detach().aminmax())
 
 
 def load(model: nn.Module, source: Source, *, dry_run: bool = False, **options: Any) -> LoadReport:

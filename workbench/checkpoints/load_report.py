@@ -1,20 +1,23 @@
 """What a load did with each tensor."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from workbench.checkpoints.adaptations import Status
+from workbench.checkpoints.layer_matching import template
 from workbench.checkpoints.plan import Plan, Step
+from workbench.checkpoints.rules import covering, paths_to
 from workbench.errors import quoted
 from workbench.surgery.report import Report, counted
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_RULES_SHOWN = 6
+_RULES_SHOWN = 10
+_NAMES_SHOWN = 4
 
 
 @dataclass(repr=False)
@@ -62,7 +65,24 @@ def proposal_text(proposals: list[dict[str, str]]) -> str:
     return " or ".join(f"rename={rules!r}" for rules in proposals[:3])
 
 
-def describe(steps: Iterable[Step], statuses: Iterable[Status]) -> list[str]:
+def _names_text(names: list[str], steps: Collection[Step], status: Status) -> str:
+    """Many names as the layers that they make up, with `*` where every block has the same."""
+    if len(names) <= _NAMES_SHOWN:
+        return quoted(names)
+    if status in ("unused", "dropped"):
+        others = {step.source for step in steps if step.source} - set(names)
+    else:
+        others = {step.name for step in steps if step.status not in ("unused", "dropped")} - set(names)
+    paths = covering(names, others)
+    counts = Counter(map(template, paths))
+    elsewhere = {path for name in others for path in paths_to(template(name))}
+    short = (
+        template(path) if counts[template(path)] > 2 and template(path) not in elsewhere else path for path in paths
+    )
+    return f"{quoted(dict.fromkeys(short), 2 * _NAMES_SHOWN)} ({counted(len(names), 'tensor')})"
+
+
+def describe(steps: Collection[Step], statuses: Iterable[Status]) -> list[str]:
     """One sentence for each status and reason."""
     groups: dict[tuple[Status, str], list[str]] = defaultdict(list)
     for step in steps:
@@ -72,7 +92,9 @@ def describe(steps: Iterable[Step], statuses: Iterable[Status]) -> list[str]:
     for wanted in statuses:
         found = [(reason, names) for (status, reason), names in groups.items() if status == wanted]
         for reason, names in found[:5]:
-            sentences.append(f"{lead.get(wanted, wanted.capitalize())} {quoted(names)}{reason and ': '}{reason}.")
+            sentences.append(
+                f"{lead.get(wanted, wanted.capitalize())} {_names_text(names, steps, wanted)}{reason and ': '}{reason}."
+            )
         if rest := sum(len(names) for _, names in found[5:]):
             sentences.append(f"{counted(rest, 'more tensor')} {wanted}: see .table().")
     return sentences

@@ -40,8 +40,16 @@ def depth_guess(name: str) -> list[tuple[int, list[tuple[int, str]]]]:
             rank = 3 if part == "decoder" else 2
         elif numbered := re.fullmatch(r"(conv|bn)(\d{1,9})", part):
             rank, order = 1, [(int(numbered[2]), ""), (numbered[1] == "bn", "")]
+        elif {"after", "post"} & set(word.split("_")):
+            rank = 3
         else:
-            rank = 3 if word.endswith("norm") else 1 if index == len(parts) - 2 else 2
+            rank = (
+                3
+                if word.endswith("norm") and not word.startswith(("input", "pre"))
+                else 1
+                if index == len(parts) - 2
+                else 2
+            )
         key.append((rank, order))
     return key
 

@@ -81,6 +81,8 @@ def make_plan(
             steps[name] = Step(name, fits[twins[0]].status, None, f"tied to {twins[0]!r}")
         elif twins:
             steps[name] = Step(name, "skipped", sources[name], f"{fits[name].reason}; tied to {twins[0]!r}")
+        elif skipped := [other for other in ties[_identity(name, place)] if other in fits]:
+            steps[name] = Step(name, "skipped", None, f"tied to {skipped[0]!r}")
         elif not name.endswith(_COUNTER):
             steps[name] = Step(name, "missing")
 

@@ -1,6 +1,7 @@
 """Pretrained configs in timm's form: finding one, and finding the weights that it points to."""
 
 import dataclasses
+import difflib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -30,6 +31,9 @@ def resolve_config(
 ) -> Config:
     """A config from a dict, a dataclass, a tag or a plain source, with the overrides on top."""
     config = _as_config(given, architecture, configs or {})
+    for key in {*config, *overrides} - set(CONFIG_KEYS):  # a config may hold more, but not a slip of the pen
+        if near := difflib.get_close_matches(str(key), CONFIG_KEYS, 1, cutoff=0.9):
+            raise WorkbenchError(f"A pretrained config has no {key!r}. Did you mean {near[0]!r}?")
     if any(overrides.get(key) for key in LOCATIONS):
         # These describe the config's own weights, not the caller's.
         stale = ["source", "custom_load", "sha256", *["hf_hub_filename"] * bool(overrides.get("hf_hub_id"))]

@@ -167,7 +167,9 @@ class _Search:
         spare -= Counter(form_of(layer) for path, layer in new.items() if path not in set(paired.values()))
         guesses = tensors(unsure)
         for group in sure:
-            lone_matrix = len(group) == 1 and any(len(self.old[name]) == 2 for name in tensors(group))
+            lone_matrix = len(group) == 1 and any(
+                2 in (len(self.old[before]), len(self.new[after])) for before, after in tensors(group).items()
+            )
             if (lone_matrix and spare) or not self._keeps_order(tensors(group)):
                 guesses |= tensors(group)
             else:

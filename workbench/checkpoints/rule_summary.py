@@ -11,6 +11,15 @@ from workbench.checkpoints.rules import bare, compile_rule, rename_one
 
 def summarise(wanted: Mapping[str, str], bystanders: Iterable[str] = ()) -> dict[str, str]:
     """A few rules that give each name its wanted one, and put no bystander in their way."""
+    bystanders = list(bystanders)
+    direct = _find_rules(wanted, bystanders, 0.0)
+    # One broad rule, and one more for the few names that it takes the wrong way, may be much shorter.
+    broad = _find_rules(wanted, bystanders, 0.125) if len(direct) > 3 else direct
+    return broad if 2 * len(broad) <= len(direct) else direct
+
+
+def _find_rules(wanted: Mapping[str, str], bystanders: list[str], detours: float) -> dict[str, str]:
+    """`detours` is the share of the names that a rule moves which it may take further from their goal."""
     current = {name: name for name in (*wanted, *bystanders)}
     goals = set(wanted.values())
     rules: dict[str, str] = {}
@@ -18,7 +27,20 @@ def summarise(wanted: Mapping[str, str], bystanders: Iterable[str] = ()) -> dict
     def helps(name: str, new: str) -> bool:
         if name not in wanted:
             return new not in goals
-        return new == wanted[name] or _distance(new, wanted[name]) < _distance(current[name], wanted[name])
+        # A part that a rule brings in must be one that the name ends up with.
+        is_direct = set(new.split(".")) <= {*current[name].split("."), *wanted[name].split(".")}
+        return is_direct and _distance(new, wanted[name]) < _distance(current[name], wanted[name])
+
+    def is_fit(moves: Iterable[tuple[str, str]]) -> bool:
+        moved = astray = 0
+        for name, new in moves:
+            if new != current[name]:
+                moved += 1
+                if not helps(name, new):
+                    astray += 1
+                    if astray > detours * len(wanted) or current[name] == wanted.get(name, current[name]):
+                        return False
+        return astray <= detours * moved
 
     # A name waits for whichever holds its place, as when every index moves up by one.
     for name in sorted(wanted, key=lambda name: _chain_length(name, wanted)):
@@ -28,7 +50,7 @@ def summarise(wanted: Mapping[str, str], bystanders: Iterable[str] = ()) -> dict
                 if old in rules or rule(current[name]) == current[name]:
                     continue
                 moves = ((other, rule(now)) for other, now in current.items() if needle in now)
-                if all(moved == current[other] or helps(other, moved) for other, moved in moves):
+                if helps(name, rule(current[name])) and is_fit(moves):
                     rules[old] = new
                     current |= {other: rule(now) for other, now in current.items() if needle in now}
                     break

@@ -6,8 +6,9 @@ the start and `$` to the end, `*` stands for one part, and `re:` starts a regula
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import accumulate
 
 from workbench.errors import WorkbenchError, did_you_mean
 
@@ -38,12 +39,22 @@ def matching(pattern: str, names: Iterable[str], place: str, *, required: bool =
     if pattern.startswith("re:"):
         found = list(filter(_regex(pattern).search, names))
     else:
-        path = pattern.rstrip(".")
-        glob = re.compile(f"{fnmatch.translate(path)}|{fnmatch.translate(f'{path}.*')}")
-        found = [name for name in names if f"{name}.".startswith(f"{path}.") or glob.match(name)]
+        path = pattern.rstrip("./")
+        glob = re.compile(f"{fnmatch.translate(path)}|{fnmatch.translate(f'{path}[./]*')}")
+        found = [name for name in names if f"{name}.".startswith((f"{path}.", f"{path}/")) or glob.match(name)]
     if required and not found:
         raise WorkbenchError(f"No tensor of '{place}' matches {pattern!r}.{_nearest(pattern, names)}")
     return found
+
+
+def covering(names: Iterable[str], others: Iterable[str]) -> list[str]:
+    """The fewest paths that have all of `names` under them, and none of `others`."""
+    holding = {path for name in others for path in paths_to(name)}
+    return list(dict.fromkeys(next((p for p in paths_to(name) if p not in holding), name) for name in names))
+
+
+def paths_to(name: str) -> Iterator[str]:
+    return accumulate(name.split("."), "{}.{}".format)
 
 
 def _nearest(pattern: str, names: list[str]) -> str:
@@ -109,7 +120,10 @@ def apply_rules(rules: Rules, names: Iterable[str], place: str) -> dict[str, str
     renamed = {name: rename_one(name, rules, used) for name in names}
     for old in rules:
         if old not in used:
-            raise WorkbenchError(f"The rule {old!r} renames no tensor of '{place}'.{_nearest(old, list(renamed))}")
+            hint = _nearest(old, list(renamed))
+            if bare(old) and any(bare(old) in name for name in renamed):
+                hint += f" A rule replaces whole parts of a name. For less, write {f're:{re.escape(bare(old))}'!r}."
+            raise WorkbenchError(f"The rule {old!r} renames no tensor of '{place}'.{hint}")
     origins: dict[str, str] = {}
     for name, new in renamed.items():
         if origins.setdefault(new, name) != name:

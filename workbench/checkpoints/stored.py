@@ -14,11 +14,16 @@ from workbench.checkpoints.limits import Damaged, OverLimit
 from workbench.errors import WorkbenchError
 
 Shape = tuple[int, ...]
-CHUNK = 1 << 18  # elements; a few of these in float64 fit the processor's cache
+CHUNK = 1 << 18  # elements
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def without_unit_kernel(shape: Shape) -> Shape:
+    """A 1×1 conv's shape as that of the linear layer that it is."""
+    return shape[:2] if all(size == 1 for size in shape[2:]) else shape
 
 
 def checked_shape(sizes: object) -> Shape:
@@ -34,7 +39,14 @@ def plain(tensor: Tensor) -> Tensor:
     """The values of a sparse or quantized tensor as an ordinary one."""
     if tensor.is_quantized:
         return tensor.dequantize()
-    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+    if tensor.layout == torch.strided:
+        return tensor
+    if tensor.numel() > max(limits.REPEATED_ELEMENTS, limits.SPARSE_GROWTH * tensor._nnz()):
+        raise WorkbenchError(
+            f"A sparse tensor of shape {list(tensor.shape)} is past the limit of {limits.REPEATED_ELEMENTS:,} elements "
+            "for making it dense. Look it up by name to get it as it is, or leave it out with drop=."
+        )
+    return tensor.to_dense()
 
 
 def raw_bytes(chunk: Tensor) -> np.ndarray:

@@ -17,7 +17,7 @@ from workbench.editing.script import entry_code, script
 from workbench.errors import WorkbenchError
 from workbench.surgery.edit import EDITS, Callables, Edit, check_it_runs, perform
 from workbench.surgery.journal import Journal
-from workbench.surgery.journal.changes import Change
+from workbench.surgery.journal.changes import Change, SetAttribute
 from workbench.surgery.journal.interrupts import uninterrupted
 from workbench.surgery.report import Report, counted
 from workbench.surgery.selection import Selection
@@ -190,7 +190,10 @@ class Editor:
         return Recipe(tuple(steps), self.model_name)
 
     def code(self) -> str:
-        return script([entry.steps for entry in self.history.done], self.subject.example)
+        # The script starts from the model as it was, so it needs the inputs from before any edit adapted them.
+        settings = (each for entry in self.history.done for each in entry.changes if isinstance(each, SetAttribute))
+        earlier = (each.other for each in settings if each.owner is self.subject and each.name == "example")
+        return script([entry.steps for entry in self.history.done], next(earlier, self.subject.example))
 
     def history_lines(self) -> tuple[list[str], list[str]]:
         """The code of each step that is done, and of each that can be redone."""

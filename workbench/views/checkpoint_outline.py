@@ -45,7 +45,7 @@ class CheckpointOutline:
 
     def to_look_at(self, items: list[int]) -> list[int]:
         """The weight matrices, or else everything: variances and counters would squeeze a histogram into a spike."""
-        return [item for item in items if _is_matrix(self.tensors[item])] or items
+        return [item for item in items if _is_matrix(self.names[item], self.tensors[item])] or items
 
     def unread_bytes(self, items: Iterable[int]) -> int:
         return sum(tensor.nbytes for tensor in self.distinct(items) if tensor.view not in self._summaries)
@@ -139,8 +139,9 @@ class CheckpointOutline:
         return record | dict(zip(_VALUE_FIELDS, (*figures, found.deviation), strict=True))
 
 
-def _is_matrix(tensor: StoredTensor) -> bool:
-    return len(tensor.shape) > 1 and tensor.dtype not in (torch.int64, torch.bool)
+def _is_matrix(name: str, tensor: StoredTensor) -> bool:
+    is_mask = name.endswith(("bias", "mask"))  # GPT-2 calls its causal mask a bias
+    return not is_mask and len(tensor.shape) > 1 and tensor.dtype not in (torch.int64, torch.bool)
 
 
 def tensor_table(checkpoint: Checkpoint, *, values: bool) -> "DataFrame":

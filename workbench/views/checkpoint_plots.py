@@ -19,6 +19,7 @@ from workbench.views.diff_outline import LOOKS, DiffOutline, change_text
 from workbench.views.listing import printable
 
 _MOST_SECTIONS = 30
+_MOST_BARS = 200
 _NAMED = 3
 _MARKERS = {"added": "P", "removed": "X", "reshaped": "D"}
 
@@ -40,7 +41,10 @@ def plot_diff(difference: Diff, ax: Axes | None) -> Figure:
     names, changes = list(layers), [tally.change for tally in layers.values()]
     heights = [change.relative if math.isfinite(change.relative) else 0.0 for change in changes]
     top = max(heights, default=0.0) or 1.0
-    ax.bar(range(len(names)), heights, width=0.8 if len(names) < 150 else 1, color=plots.COLOURS[1], zorder=2)
+    if len(names) <= _MOST_BARS:
+        ax.bar(range(len(names)), heights, color=plots.COLOURS[1], zorder=2)
+    else:
+        ax.stairs(heights, [edge - 0.5 for edge in range(len(names) + 1)], fill=True, color=plots.COLOURS[1], zorder=2)
 
     # What has no finite change to draw gets a mark at its depth.
     for kind, marker in _MARKERS.items():
@@ -101,7 +105,7 @@ def _label_sections(ax: Axes, names: list[str]) -> None:
     start = 0
     for index, (section, members) in enumerate(itertools.groupby(_sections(names))):
         size = len(list(members))
-        if index % 2:
+        if index % 2 and size * _MOST_BARS >= len(names):
             ax.axvspan(start - 0.5, start + size - 0.5, color="grey", alpha=0.1, linewidth=0)
         middle = start + (size - 1) / 2
         if not ticks or middle - next(reversed(ticks)) >= len(names) / _MOST_SECTIONS:

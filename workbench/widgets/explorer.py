@@ -20,6 +20,7 @@ from workbench.widgets.screen import output_bundle
 from workbench.widgets.tree_view import Column, Mark
 
 _READ_FOR_STATIC_FORMS = 10**8  # bytes: this much does not hold up the first paint
+_MANY_TENSORS = 1000  # each takes time, however small
 _MOST_BARS = 200
 
 
@@ -84,7 +85,7 @@ class _ValuesPanel(PickedPanel):
     def _weights(self, items: list[int]) -> Iterator[Block]:
         contents = self.contents
         yield self.heading(counted(len(items), "tensor"))
-        if (unread := contents.unread_bytes(items)) > READ_UNASKED:
+        if (unread := contents.unread_bytes(items)) > READ_UNASKED or (unread and len(items) > 5 * _MANY_TENSORS):
             yield blocks.text("No values have been read here. Pick a smaller part, or read them all.", "muted")
             yield blocks.button(f"Read {bytes_text(unread)}", "read", primary=True)
             return
@@ -160,7 +161,7 @@ class CheckpointExplorer(Browser):
     def __init__(self, source: Source) -> None:
         self.comm = None  # so that a refusal leaves something that can be closed
         self.outline = CheckpointOutline(open_checkpoint(source), histograms=True)
-        if self.outline.checkpoint.nbytes <= _READ_FOR_STATIC_FORMS:
+        if self.outline.checkpoint.nbytes <= _READ_FOR_STATIC_FORMS and len(self.outline.names) <= _MANY_TENSORS:
             self.outline.read(range(len(self.outline.names)))
         header = Headline()
         super().__init__(header, _ValuesPanel(_TensorTree(self.outline), header))

@@ -97,4 +97,8 @@ def _read_zip(file: DataFile) -> tuple[str, Any]:
         return "torch", read_archive(members, root)
     if all(name.endswith(".npy") for name in members):
         return "npz", read_npz(members)
+    if any(name.endswith("/archive_format") for name in members):
+        raise WorkbenchError(
+            f"'{file.path}' is a program from torch.export, which is not supported. Open the model's own weights."
+        )
     raise WorkbenchError(f"'{file.path}' is a zip archive of {quoted(members)}, not a checkpoint. {_UNPACK}")

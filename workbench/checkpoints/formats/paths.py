@@ -79,6 +79,8 @@ def read_path(path: Path) -> Contents:
         if not path.exists():
             beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
             hint = did_you_mean(path.name, beside) or " Give a file, a folder, a URL or 'hf://org/name'."
+            if len(path.parts) == 2 and not path.parent.exists() and not path.name.endswith(WEIGHT_SUFFIXES):
+                hint = f" For a model on the hub, write 'hf://{path.as_posix()}'."
             raise WorkbenchError(f"'{path}' does not exist.{hint}")
         if not path.is_file():
             raise WorkbenchError(f"'{path}' is a pipe or a device. Save it to a file, and open that.")

@@ -12,7 +12,7 @@ from workbench.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from workbench.checkpoints.load import NothingFits
 from workbench.checkpoints.load_report import LoadReport, percent, rules_text
 from workbench.checkpoints.plan import FILLED, Step
-from workbench.checkpoints.rules import rename_one
+from workbench.checkpoints.rules import covering, rename_one
 from workbench.errors import WorkbenchError
 from workbench.surgery.tree import is_within
 from workbench.widgets import blocks
@@ -216,13 +216,11 @@ class LoadPanel(Panel):
         """Drop these tensors of the checkpoint, in as few paths as cover them, and the rules that only they used."""
         steps = self._plan()[1]._steps
         kept = {step.source for step in steps if step.source and step.status != "dropped"} - set(sources)
-        holding = {path for name in kept for path in _paths_to(name)}
-        paths = (next((path for path in _paths_to(name) if path not in holding), name) for name in sources)
         used: set[str] = set()
         for name in kept:
             rename_one(name, self.rename, used)
         with self.hold_trait_notifications():
-            self.drop = list(dict.fromkeys([*self.drop, *paths]))
+            self.drop = list(dict.fromkeys([*self.drop, *covering(sources, kept)]))
             self.rename = {old: new for old, new in self.rename.items() if old in used}
 
     def retire(self, reason: str) -> None:
@@ -232,11 +230,6 @@ class LoadPanel(Panel):
 
 def _layer(name: str) -> str:
     return name.rpartition(".")[0] or name
-
-
-def _paths_to(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
 
 
 def _grid(text: str) -> tuple[int, ...] | None:
