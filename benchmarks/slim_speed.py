@@ -31,11 +31,13 @@ def ours(original, inputs):
     return seconds(slim, copy.deepcopy(original), inputs, amount=AMOUNT)
 
 
-def theirs(original, inputs):
-    """None where it raises, or leaves a model that does not run."""
+def theirs(original, inputs, our_seconds):
+    """None where it raises, does not finish, or leaves a model that does not run."""
     model = copy.deepcopy(original)
     try:
-        return seconds(peer.prune, model, inputs, AMOUNT, peer.prepare(model, inputs))
+        prepared = peer.prepare(model, inputs)
+        with peer.patience(our_seconds):
+            return seconds(peer.prune, model, inputs, AMOUNT, prepared)
     except Exception:
         return None
 
@@ -48,13 +50,15 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    for cut in (ours, theirs):  # neither pays for its imports
-        cut(*zoo.ZOO["tv_resnet18"]())
+    warm_up = zoo.ZOO["tv_resnet18"]()  # neither pays for its imports
+    theirs(*warm_up, ours(*warm_up))
     times = {}
     for name in [name for name in zoo.ZOO if any(text in name for text in options.only)]:
         model, inputs = zoo.ZOO[name]()
-        runs = [(ours(model, inputs), theirs(model, inputs)) for _ in range(options.repeats)]
-        times[name] = own, other = min(run[0] for run in runs), runs[0][1] and min(run[1] for run in runs)
+        own = min(ours(model, inputs) for _ in range(options.repeats))
+        if other := theirs(model, inputs, own):
+            other = min([other, *(theirs(model, inputs, own) or other for _ in range(options.repeats - 1))])
+        times[name] = own, other
         print(f"{name:36}{own:6.2f} s{f'{other:8.2f} s' if other else '     fails'}", flush=True)
     both = [pair for pair in times.values() if pair[1]]
     own, other = (sum(column) for column in zip(*both, strict=True))

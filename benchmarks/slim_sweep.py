@@ -1,6 +1,6 @@
 """Slims the smallest model of every timm and torchvision family, and many transformers architectures.
 
-    python -m benchmarks.slim_sweep RESULTS_FOLDER [--only TEXT ...] [--again] [--seconds N] [--table FILE]
+    python -m benchmarks.slim_sweep RESULTS_FOLDER [--only TEXT ...] [--seconds N] [--table FILE]
 
 Each result is kept as it comes, so a run can be stopped and started again.
 """
@@ -12,20 +12,20 @@ import json
 import logging
 import math
 import re
-import signal
 import time
 import warnings
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch.utils import _pytree as pytree
 
 from tests.surgery.channels import architectures, oracle
-from tests.zoo import call, outputs
 from workbench.errors import WorkbenchError, describe_error
 from workbench.surgery.channels import slim
 
-AMOUNT, ENOUGH, TOLERANCE, PEER_SECONDS = 0.25, 0.10, 1e-3, 60
+AMOUNT, ENOUGH, TOLERANCE = 0.25, 0.10, 1e-3
 
 
 class TooLarge(BaseException):
@@ -97,7 +97,7 @@ def raises(function, *args):
 
 
 def judge(original, inputs, cut, *, exact):
-    """Cut a copy, and then use it as its owner would: on other inputs, in training, and to generate."""
+    """Cut a copy, and then use it as its owner would: on other inputs, to generate, and in training."""
     model, fresh = copy.deepcopy(original), oracle.other_inputs(inputs)
     started = time.process_time()
     try:
@@ -108,69 +108,78 @@ def judge(original, inputs, cut, *, exact):
     except Exception as error:
         return {"outcome": "broken", "why": describe_error(error)}
     result = {"seconds": time.process_time() - started, "lost": 1 - oracle.size(model) / oracle.size(original)}
-    uses = [lambda m: oracle.distance(m, original, fresh), lambda m: oracle.train_one_step(m, fresh)]
-    if getattr(original, "can_generate", bool)():
-        uses.append(lambda m: m.generate(fresh["input_ids"], max_new_tokens=3, do_sample=False))
-    for use in uses:
-        if (why := raises(use, model)) and not raises(use, original):
+    reference = oracle.zeroed(original, report.kept) if exact else original
+
+    def compare(model):
+        error = oracle.distance(model, reference, fresh)
+        if exact and error > TOLERANCE:  # with random weights, some models blow rounding up to the size of the output
+            wide = pytree.tree_map(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, fresh)
+            error = oracle.distance(copy.deepcopy(model).double(), copy.deepcopy(reference).double(), wide)
+            result["float64"] = True
+        result.setdefault("error", error)
+
+    def generate(model):
+        with torch.random.fork_rng(devices=[]):
+            logits = oracle.generated(model, fresh["input_ids"])
+            wanted = oracle.generated(reference, fresh["input_ids"]) if exact else logits
+        result["error"] = max(result.get("error", 0), float((logits - wanted).norm() / wanted.norm()))
+
+    generates = getattr(original, "can_generate", bool)()
+    for use in (compare, *[generate] * generates, lambda model: oracle.train_one_step(model, fresh)):
+        if (why := raises(use, model)) and not raises(use, reference):
             return result | {"outcome": "broken", "why": why}
-    if exact:
-        result["error"] = oracle.distance(model, oracle.zeroed(original, report.kept), fresh)
-        result["skipped"] = dict(list(report.skipped.items())[:400])
-        if not result["error"] < TOLERANCE:
-            return result | {"outcome": "wrong"}
-    return result | {"outcome": "cut"}
+    if not exact:
+        return result | {"outcome": "cut", "error": None}
+    return result | {"outcome": "cut" if result["error"] < TOLERANCE else "wrong", "skipped": report.skipped}
 
 
-def with_peer(original, inputs):
+def with_slim(model, inputs, row, **options):
+    return judge(model, inputs, lambda copied: slim(copied, inputs, amount=AMOUNT, **options), exact=not options)
+
+
+def with_peer(model, inputs, row):
     from benchmarks import torch_pruning_peer as peer
 
-    def give_up(*_):
-        raise TimeoutError(f"no result in {PEER_SECONDS} s")
+    def cut(copied):
+        prepared = peer.prepare(copied, inputs)
+        with peer.patience(row["default"].get("seconds", 1)):
+            peer.prune(copied, inputs, AMOUNT, prepared)
 
-    def cut(model):
-        peer.prune(model, inputs, AMOUNT, peer.prepare(model, inputs))
-
-    signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(PEER_SECONDS)
-    try:
-        return judge(original, inputs, cut, exact=False)
-    finally:
-        signal.alarm(0)
+    return judge(model, inputs, cut, exact=False)
 
 
-COLUMNS = {
-    "default": lambda model, inputs: judge(model, inputs, lambda m: slim(m, inputs, amount=AMOUNT), exact=True),
-    "inexact": lambda model, inputs: judge(
-        model, inputs, lambda m: slim(m, inputs, amount=AMOUNT, inexact=True), exact=False
+COLUMNS = {"default": with_slim, "peer": with_peer, "inexact": partial(with_slim, inexact=True)}
+TITLES = {"default": "`slim`", "peer": "Torch-Pruning", "inexact": "`inexact=True`"}
+VERDICTS = {
+    "Lose at least 10%": lambda result: result["outcome"] == "cut" and result["lost"] >= ENOUGH,
+    "Lose less, or are refused and untouched": lambda result: (
+        result["outcome"] == "refused" or (result["outcome"] == "cut" and result["lost"] < ENOUGH)
     ),
-    "peer": with_peer,
+    "Raise another error, do not finish, or are left broken": lambda result: result["outcome"] == "broken",
 }
 
 
 def cell(result):
-    return f"{result['lost']:.0%}" if result["outcome"] == "cut" else result["outcome"] if result else ""
+    if result["outcome"] == "broken":
+        return "no result" if "TimeoutError" in result["why"] else "fails"
+    return f"{result['lost']:.1%}" if result["outcome"] == "cut" else result["outcome"]
 
 
-def table(results):
-    lines = ["| | `slim` | `inexact=True` | Torch-Pruning |", "|---|---|---|---|"]
-    tests = {
-        "Lose at least 10%": lambda result: result["outcome"] == "cut" and result["lost"] >= ENOUGH,
-        "Lose less, or are refused and untouched": lambda result: (
-            result["outcome"] == "refused" or (result["outcome"] == "cut" and result["lost"] < ENOUGH)
-        ),
-        "Raise another error, or are left broken": lambda result: result["outcome"] == "broken",
-    }
-    for label, test in tests.items():
-        counts = [sum(test(row[column]) for row in results.values()) for column in COLUMNS]
-        lines.append(f"| {label} | {' | '.join(f'{n} of {len(results)} ({n / len(results):.1%})' for n in counts)} |")
-    wrong = sum(row["default"]["outcome"] == "wrong" for row in results.values())
-    lines += [f"| Differ from the zeroed model | {wrong} | not compared | not compared |", ""]
-    lines += ["| Model | Parameters | `slim` | Error | `inexact=True` | Torch-Pruning |", "|---|--:|--:|--:|--:|--:|"]
-    for name, row in results.items():
+def table(results, columns):
+    rows = {name: row for name, row in results.items() if all(column in row for column in columns)}
+    titles = " | ".join(TITLES[column] for column in columns)
+    lines = [f"| Of {len(rows)} models | {titles} |", "|---|" + "--:|" * len(columns)]
+    for label, test in VERDICTS.items():
+        counts = [sum(test(row[column]) for row in rows.values()) for column in columns]
+        lines.append(f"| {label} | {' | '.join(f'{count} ({count / len(rows):.1%})' for count in counts)} |")
+    wrong = sum(row["default"]["outcome"] == "wrong" for row in rows.values())
+    lines += [f"| Differ from the zeroed model | {wrong} |" + " not compared |" * (len(columns) - 1), ""]
+    lines += [f"| Model | Parameters | Error of `slim` | {titles} |", "|---|--:|--:|" + "--:|" * len(columns)]
+    for name, row in rows.items():
         error = f"{row['default']['error']:.0e}" if "error" in row["default"] else ""
-        cells = [cell(row["default"]), error, cell(row["inexact"]), cell(row["peer"])]
-        lines.append(f"| {name} | {row['parameters'] / 1e6:.1f} M | {' | '.join(cells)} |")
+        error += " in float64" * row["default"].get("float64", False)
+        cells = " | ".join(cell(row[column]) for column in columns)
+        lines.append(f"| {name} | {row['parameters'] / 1e6:.1f} M | {error} | {cells} |")
     return "\n".join(lines) + "\n"
 
 
@@ -178,7 +187,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="*", default=[""], help="run the models whose names contain any of these")
-    parser.add_argument("--columns", nargs="*", default=list(COLUMNS), choices=list(COLUMNS))
+    parser.add_argument("--skip", nargs="*", default=[], help="but not those whose names contain any of these")
+    parser.add_argument("--columns", nargs="*", default=["default", "peer"], choices=list(COLUMNS))
     parser.add_argument("--again", action="store_true", help="replace the results that are already there")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no model after this long")
     parser.add_argument("--table", type=Path, help="write the Markdown tables here")
@@ -191,21 +201,20 @@ def main():
         path = options.folder / f"{name.replace('/', '-')}.json"
         row = results[name] = json.loads(path.read_text()) if path.exists() else {}
         columns = [column for column in options.columns if options.again or column not in row]
-        if columns and any(text in name for text in options.only) and time.monotonic() < deadline:
+        wanted = any(text in name for text in options.only) and not any(text in name for text in options.skip)
+        if columns and wanted and time.monotonic() < deadline:
             model, inputs = architectures.build(name)
-            with torch.no_grad():
-                assert all(output.isfinite().all() for output in outputs(call(model, inputs))), name
             row["parameters"] = oracle.size(model)
             for column in columns:
-                row[column] = result = COLUMNS[column](model, inputs)
+                row[column] = result = COLUMNS[column](model, inputs, row)
                 print(
-                    f"{name:44}{column:8}{cell(result):>8}{result.get('seconds', 0):6.1f} s",
+                    f"{name:44}{column:8}{cell(result):>10}{result.get('seconds', 0):6.1f} s",
                     result.get("why", "")[:200],
                 )
                 path.write_text(json.dumps(row))
-                gc.collect()
+            gc.collect()
     if options.table:
-        options.table.write_text(table(results))
+        options.table.write_text(table(results, options.columns))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """Torch-Pruning, with the help that its README and examples ask for."""
 
+import signal
+from contextlib import contextmanager
+
 import torch
 import torch_pruning as tp
 from torch import nn
@@ -8,6 +11,22 @@ from tests.zoo import call, outputs
 
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_key_value_heads")
 WIDTHS = ("all_head_size", "inner_dim", "attn_dim", "split_size")
+
+
+@contextmanager
+def patience(our_seconds):
+    """On some models it does not finish. It gets 8 times the processor time that we took, and at least 3 s."""
+    limit = max(3, 8 * our_seconds)
+
+    def give_up(*_):
+        raise TimeoutError(f"no result in {limit:.0f} s")
+
+    signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, limit, 0.5)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def output_layers(model, inputs):

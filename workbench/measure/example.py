@@ -85,7 +85,8 @@ def observing(model: nn.Module, *, training: bool = False, gradients: bool = Fal
         reshard(model)
         for module, mode, own in zip(modules, modes, buffers, strict=True):
             module.training = mode
-            module._buffers.update(own)
+            for name, buffer in own.items():  # those of a scripted module are no dict
+                module._buffers[name] = buffer
         for tensor, before in values:
             if tensor.shape != before.shape:
                 tensor.data = before

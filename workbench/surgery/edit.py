@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from workbench.distributed import wrapping
 from workbench.errors import WorkbenchError, did_you_mean, quoted
+from workbench.measure.example import observing, unfused_attention
 from workbench.measure.trace import RunError
 from workbench.surgery import python_code
 from workbench.surgery.journal import Journal
 from workbench.surgery.report import Report
 from workbench.surgery.subject import Subject
+from workbench.surgery.tree import unwrap
 
 Callables = Mapping[str, Callable[..., Any]]
 Data = dict[str, Any]
@@ -166,8 +168,14 @@ def perform(
 
 
 def check_it_runs(subject: Subject) -> None:
+    subject.forget_trace()
+    if subject.example is None:
+        return
+    with suppress(Exception), observing(subject.model), unfused_attention():
+        subject.example.call(unwrap(subject.model))
+        return
     try:
-        subject.trace(again=True)
+        subject.trace()  # several times slower than a plain run, but it says in which layer
     except RunError as error:
         raise WorkbenchError(
             f"This change does not fit: after it, the model fails on the example inputs {error.where}. "

@@ -27,6 +27,7 @@ AUDIO = {
 }
 QUERY_WEIGHTS = (
     *(f".{name}.weight" for name in ("q", "q_proj", "q_lin", "query", "qkv", "qkv_proj", "c_attn")),
+    *(f".{name}.weight" for name in ("q_b_proj", "in_proj_qkvz")),
     ".in_proj_weight",
 )
 BOTH = "input_ids decoder_input_ids"
@@ -44,6 +45,13 @@ TRANSFORMERS = {
         "DebertaV2ForSequenceClassification",
         "input_ids",
         {**TEXT, "pooler_hidden_size": 128, "relative_attention": True, "pos_att_type": ["c2p", "p2c"]},
+    ),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        "input_ids",
+        {**EXPERTS, "num_key_value_heads": 8, "first_k_dense_replace": 1, "moe_intermediate_size": 96}
+        | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "kv_lora_rank": 32, "q_lora_rank": 48}
+        | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
     ),
     "deit": ("DeiTForImageClassificationWithTeacher", "pixel_values", IMAGE),
     "dinov2": ("Dinov2ForImageClassification", "pixel_values", IMAGE),
@@ -87,6 +95,14 @@ TRANSFORMERS = {
     "qwen2": ("Qwen2ForCausalLM", "input_ids", GROUPED),
     "qwen3": ("Qwen3ForCausalLM", "input_ids", {**GROUPED, "head_dim": 32}),
     "qwen3_moe": ("Qwen3MoeForCausalLM", "input_ids", {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 96}),
+    "qwen3_next": (
+        "Qwen3NextForCausalLM",
+        "input_ids",
+        {**EXPERTS, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"], "num_experts": 4}
+        | {"moe_intermediate_size": 96, "shared_expert_intermediate_size": 96}
+        | {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
+        | {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    ),
     "roberta": ("RobertaForMaskedLM", "input_ids", TEXT),
     "roformer": ("RoFormerForSequenceClassification", "input_ids", {**TEXT, "embedding_size": 128}),
     "segformer": ("SegformerForSemanticSegmentation", "pixel_values", {}),
@@ -108,35 +124,39 @@ def from_transformers(name, **changes):
     return zoo._build(zoo._hf, kind, feeds, **config | changes)
 
 
-def _at_a_size_that_runs(make, sizes):
-    model = make().eval()
-    for shape in sizes[:-1]:
+def _at_a_size_that_runs(make, channels, sides, *, fixed=False):
+    """Small images keep the sweep quick. A model with a `fixed` size is built for the one that is tried."""
+    model = None if fixed else make().eval()
+    for side in sides:
         try:
+            model = (make() if side == sides[-1] else make(img_size=side)).eval() if fixed else model
             with torch.no_grad():
-                model(torch.zeros(1, *shape))
+                model(torch.zeros(1, channels, side, side))
         except Exception:
-            continue
-        return model, (torch.randn(2, *shape),)
-    return model, (torch.randn(1, *sizes[-1]),)
+            if side == sides[-1]:
+                raise
+        else:
+            return model, (torch.randn(2 if side < 100 else 1, channels, side, side),)
 
 
 def from_timm(name):
     import timm
 
     config = timm.models.get_pretrained_cfg(name, allow_unregistered=True)
-    own = config.input_size if config else (3, 224, 224)
-    sizes = (
-        [own] if config and config.fixed_input_size else [*((own[0], side, side) for side in (64, 84, 96, 128)), own]
-    )
-    return zoo._build(_at_a_size_that_runs, partial(timm.create_model, name, num_classes=10), sizes)
+    channels, _, side = config.input_size if config else (3, 224, 224)
+    fixed = bool(config and config.fixed_input_size)
+    sides = [64, side] if fixed else [64, 84, 96, 128, side]
+    make = partial(timm.create_model, name, num_classes=10)
+    return zoo._build(_at_a_size_that_runs, make, channels, sides, fixed=fixed)
 
 
 def from_torchvision(name):
     from torchvision.models import get_model
 
     options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-    sizes = [(3, 299, 299)] if name == "inception_v3" else [(3, 64, 64), (3, 224, 224)]
-    return zoo._build(_at_a_size_that_runs, partial(get_model, name, num_classes=10, **options), sizes)
+    options |= {"image_size": 64} if name.startswith("vit") else {}
+    sides = [299] if name == "inception_v3" else [64, 224]
+    return zoo._build(_at_a_size_that_runs, partial(get_model, name, num_classes=10, **options), 3, sides)
 
 
 def build(name):

@@ -32,6 +32,12 @@ EXACT = {
     "transposed and grouped": lambda: between(nn.ConvTranspose2d(16, 8, 2, 2, groups=2), 8),
     "transposed and depthwise": lambda: between(nn.ConvTranspose2d(16, 16, 2, 2, groups=16)),
     "weight norm": lambda: between(parametrizations.weight_norm(conv(16, 16), dim=None)),
+    "spectral norm": lambda: between(parametrizations.spectral_norm(conv(16, 16))),
+    "RReLU": lambda: between(nn.RReLU()),
+    "fractional pooling": lambda: between(nn.FractionalMaxPool2d(2, 7)),
+    "distances to prototypes": lambda: through(
+        lambda net, x: torch.cdist(x.mean((2, 3)), net.w)[..., None, None], 5, w=nn.Parameter(torch.randn(5, 16))
+    ),
     "PReLU": lambda: between(nn.PReLU(16)),
     "instance norm": lambda: between(nn.InstanceNorm2d(16, affine=True)),
     "instance norm with nothing of its own": lambda: between(nn.InstanceNorm2d(16)),
@@ -116,7 +122,7 @@ def test_a_width_that_crosses_a_norm_needs_inexact(kind):
 
 LOCKED = {
     "a literal size": (lambda: through(lambda _, x: x.reshape(-1, 16, 8, 8)), "takes its size for granted"),
-    "the place of a maximum": (lambda: through(lambda _, x: x * x.max(1, True)[1]), "uses positions in it"),
+    "the place of a maximum": (lambda: through(lambda _, x: x * x.max(1, True)[1]), "positions in it are used"),
     "a roll": (lambda: through(lambda _, x: x.roll(1, 1)), "order matters"),
     "a running sum": (lambda: through(lambda _, x: x.cumsum(1)), "order matters"),
     "a window over channels": (lambda: between(nn.LocalResponseNorm(3)), "in 'middle'"),
@@ -166,6 +172,23 @@ def test_a_branch_that_only_runs_in_training_is_cut_too():
     )
     slim_and_compare(model, images(), amount=0.25)
     assert model.auxiliary[0].weight.shape[:2] == (6, 12)
+
+
+def test_an_idle_expert_does_not_lock_the_inside_of_the_others():
+    experts = nn.ModuleList(nn.Sequential(conv(3, 16), nn.ReLU(), conv(16, 3)) for _ in range(2))
+    model = Net(lambda net, x: net.experts[int(len(x) > 2)](x), experts=experts)
+    slim_and_compare(model, images(), amount=0.25)
+    assert [expert[0].out_channels for expert in experts] == [12, 16]
+
+
+def test_a_scripted_part_is_locked_and_the_rest_is_cut():
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.script(nn.Sequential(nn.ReLU(), norm(16), conv(16, 16)))
+    model = nn.Sequential(conv(3, 16), scripted, nn.ReLU(), conv(16, 16), nn.ReLU(), conv(16, 4))
+    report = slim_and_compare(model, images(), amount=0.25)
+    assert model[3].out_channels == 12
+    assert "0" in report.skipped
+    assert "TorchScript" in report.skipped["1.2"]
 
 
 def test_what_an_idle_branch_may_read_is_left_alone():

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import workbench
-from tests.surgery.channels import oracle
+from tests.surgery.channels import architectures, oracle
 from tests.zoo import ZOO, call, outputs
 from workbench import Workbench, WorkbenchError
 
@@ -57,14 +57,20 @@ def test_restore_in_a_new_process_without_running_the_model(tmp_path):
         ("hf_t5", {"amount": 0.25}),
         ("hf_vit", {"amount": 0.25}),
         ("hf_clip", {"amount": 0.25, "only": "MLP units"}),
+        ("transformers/dinov2", {"amount": 0.25, "only": "MLP units"}),
+        ("transformers/swin", {"amount": 0.25, "only": "MLP units"}),
     ],
 )
 def test_plain_from_pretrained_loads_what_a_config_can_express(name, options, tmp_path):
-    model, inputs = ZOO[name]()
+    model, inputs = ZOO[name]() if name in ZOO else architectures.build(name)
     before, wb = oracle.state(model), Workbench(model, inputs)
     assert "plain from_pretrained loads this model" in str(wb.slim(**options))
     model.save_pretrained(tmp_path)
     assert oracle.distance(type(model).from_pretrained(tmp_path), model, oracle.other_inputs(inputs)) < 1e-6
+    if name not in ZOO:
+        wb.save(tmp_path / "ours")
+        restored = workbench.restore(tmp_path / "ours", architectures.build(name)[0])
+        assert restored.config.mlp_ratio == 3
     wb.undo()
     assert oracle.state(model)[:3] == before[:3]
 

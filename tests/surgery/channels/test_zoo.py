@@ -14,6 +14,7 @@ SWEEP = [
     *(f"timm/{name}" for name in ("edgenext_xx_small", "fasternet_t0", "inception_next_atto", "regnetx_002")),
     *(f"timm/{name}" for name in ("resnest14d", "mixnet_s")),
     *(f"transformers/{name}" for name in ("bart", "deberta_v2", "gpt_neox", "mamba", "mixtral", "wav2vec2")),
+    *(f"transformers/{name}" for name in ("deepseek_v3", "qwen3_next")),
     "torchvision/squeezenet1_1",
 ]
 
@@ -33,7 +34,7 @@ def test_a_model_loses_a_tenth_and_equals_the_zeroed_model(name):
     if getattr(model, "can_generate", bool)():
         prompt = fresh[model.main_input_name]
         torch.testing.assert_close(*(oracle.generated(m, prompt) for m in (model, reference)), atol=1e-4, rtol=1e-4)
-    if name in ATTENTION:
+    if name in ATTENTION or name.endswith(("deepseek_v3", "qwen3_next")):
         queries = [n for n, _ in model.named_parameters() if n.endswith(architectures.QUERY_WEIGHTS)]
         assert queries
         assert set(queries) <= set(report.kept), "every attention layer loses heads"

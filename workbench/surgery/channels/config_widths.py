@@ -17,9 +17,10 @@ from workbench.surgery.channels.remembered import Sizes, counts_heads, is_size, 
 from workbench.surgery.channels.sandbox import Specimen
 from workbench.surgery.tree import Layer, Tree, join
 
-_HEAD_SIZE = re.compile(r"(?<!all_)head_?(dim|size)|dim_head|d_kv")
+_HEAD_SIZE = re.compile(r"(?<!all_)head_?([qkv]+_)?(dim|size)|dim_head|d_kv")
 _FILLED_IN_LATER = re.compile(r"inner|intermediate|ffn|head_dim|key_value_heads")
 _OTHER_WIDTHS = re.compile(r"^d_|ffn?($|_)|rank$")
+_RATIOS = re.compile(r"(mlp|ffn?|expand|expansion)_?(ratio|factor|mult\w*)$|^expand$")
 
 
 class Pair(NamedTuple):
@@ -123,6 +124,8 @@ def _candidates(model: nn.Module, pairs: list[Pair]) -> tuple[dict[str, list[Any
             others, likely = [new for _, new in sorted(changed, reverse=True)], False
         elif type(value) is int and counts_heads(last):
             others, likely = scaled(value, of_heads or changed), bool(of_heads)
+        elif isinstance(value, int | float) and _RATIOS.search(last):
+            others = [ratio for (old, new), _ in changed.most_common() if (ratio := _scaled_ratio(value, old, new))]
         elif is_size(value) and (looks_like_width(last) or _OTHER_WIDTHS.search(last) or _HEAD_SIZE.search(last)):
             if isinstance(value, int):
                 others = [new for new, _ in fates.get(value, Counter()).most_common()]
@@ -132,6 +135,13 @@ def _candidates(model: nn.Module, pairs: list[Pair]) -> tuple[dict[str, list[Any
         if others := [other for position, other in enumerate(others) if other not in (value, *others[:position])]:
             choices[name], start[name] = [value, *others[:3]], int(likely)
     return choices, start
+
+
+def _scaled_ratio(ratio: float, old: int, new: int) -> float | None:
+    """A config checks the types of its fields, so a whole number has to stay one."""
+    if isinstance(ratio, float):
+        return ratio * new / old
+    return None if ratio * new % old else ratio * new // old
 
 
 def _optional_fields(model: nn.Module) -> Iterator[tuple[str, None]]:

@@ -103,18 +103,22 @@ def _are_counts(values: object) -> bool:
 
 
 def checked_sizes(data: object, *, any_list: bool = False) -> dict[str, Sizes]:
-    """Sizes by module path, as read from a recipe. With `any_list`, a list need not hold numbers."""
+    """Sizes by module path, as read from a recipe. `any_list` is for configs, which hold ratios and other lists."""
     if not isinstance(data, dict) or not all(isinstance(sizes, dict) for sizes in data.values()):
         damaged("sizes must be listed by layer and then by name")
     for path, sizes in data.items():
         for name, value in sizes.items():
             if not is_plain_name(name):
                 damaged(f"{name!r}, of {path!r}, is not the name of a size")
-            if any_list and isinstance(value, list):
+            if any_list and (isinstance(value, list) or _is_ratio(value)):
                 continue
             if not is_size(value) or max(map(abs, value if isinstance(value, list) else [value])) >= _LARGEST_SIZE:
                 damaged(f"{name!r}, of {path!r}, must be a whole number or a list of them")
     return data
+
+
+def _is_ratio(value: object) -> bool:
+    return type(value) is float and 0 < value < _LARGEST_SIZE
 
 
 def is_plain_name(name: object) -> bool:
@@ -167,6 +171,8 @@ def _may_become(present: Any, value: Any) -> bool:
     """A recipe can set a number, or shorten a list. It cannot put text into a config, where text can name code."""
     if isinstance(present, list | tuple) and isinstance(value, list | tuple):
         return all(type(item) is int or item in present for item in value)
+    if type(present) is float:
+        return _is_ratio(value)
     return type(value) is int and (present is None or type(present) is int)
 
 

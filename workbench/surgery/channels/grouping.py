@@ -1,5 +1,6 @@
 """Gathers units into groups: those that touch the same axes, and those that must shrink in step."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ CHANNELS, MLP_UNITS, HEADS, KEY_VALUE_GROUPS, MODEL_WIDTH = KINDS = (
     "key/value groups",
     "model width",
 )
+_WEIGHT = re.compile(r"\.(parametrizations\.weight\.original\d*|weight(_(orig|mask|[vg]|ih|ih_l0))?)$")
 Counts = npt.NDArray[np.int64]
 
 
@@ -135,7 +137,7 @@ class _Describer:
         group.lock = lock or ("all of it is one unit, since its channels are tied together" if len(own) == 1 else None)
         weights = set(producers + readers).difference(self._having(Role.SHARED_COLUMN, axes))
         group.span = max(1, min((count // len(own) for axis, count in touched if axis in weights), default=1))
-        group.name = first.tensor.removesuffix(".weight")
+        group.name = _layer_of(first)
         place = _first(self.units.head_places, self.units.head[own])
         if place is not None and not group.inexact:
             group.kind = KEY_VALUE_GROUPS if self.unit_roles[Role.KEY_VALUE][own].any() else HEADS
@@ -145,6 +147,11 @@ class _Describer:
         elif not self.unit_roles[Role.CONVOLVED][own].any() and readers:
             group.kind = MLP_UNITS if len(readers) == 1 else CHANNELS
         return group
+
+
+def _layer_of(axis: Axis) -> str:
+    """A group is named after its layer, whatever weight norm, a mask or a recurrent layer calls the weight."""
+    return _WEIGHT.sub("", axis.tensor)
 
 
 def _first(texts: list[str], positions: Field) -> str | None:
@@ -169,7 +176,7 @@ def _make_names_unique(groups: list[Group], first_position: dict[Group, int]) ->
     taken: set[str] = set()
     for group in sorted(groups, key=lambda group: (group.lock is not None, group.kind != MODEL_WIDTH)):
         if group.name in taken:
-            group.name = f"{group.members[0].tensor.removesuffix('.weight')}@{first_position[group]}"
+            group.name = f"{_layer_of(group.members[0])}@{first_position[group]}"
         while group.name in taken:
             group.name += "'"
         taken.add(group.name)

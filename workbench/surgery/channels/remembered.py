@@ -20,7 +20,7 @@ _HEADS_PER_GROUP = re.compile(r"(key_value|kv)_groups|n_rep|per_kv", re.I)
 _IS_WIDTH = re.compile(r"dim|size|feat|chan|chs?$|plane|width|shape|split|hidden|embe?d|inner|d_model|^n[fx]$", re.I)
 _IS_SOMETHING_ELSE = re.compile(
     r"kernel|window|patch|im(a?ge?)_|grid|chunk|max|block|seq|len|stride|pad|vocab|pool|ratio|id?x|batch|cache|"
-    r"(?<!all_)head_?(dim|size)|dim_head|per_|group|^_",
+    r"(?<!all_)head_?([qkv]+_)?(dim|size)|dim_head|per_|group|^_",
     re.I,
 )
 _LARGEST_AXIS_NUMBER = 4  # `self.dim = 2` is more likely an axis than a width

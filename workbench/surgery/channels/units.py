@@ -33,12 +33,20 @@ class Units:
             self.of = connected_components(edges, directed=False)[1].astype(np.int32)[self.of]
 
     def _settle_meetings(self) -> None:
-        for wide, narrow, reason in self.ledger.meetings:
-            if set(varying(compact(self.of[wide]))).isdisjoint(varying(narrow)):
-                self.ledger.locks.append((narrow, reason))
-            else:
-                self.ledger.join(wide, narrow)
-        self._merge()
+        """Heads go first: a grid that meets both them and a head size has to shrink along the heads."""
+        is_head = np.zeros(self.ledger.count, bool)
+        for field, _ in self.ledger.heads:
+            is_head[self.of[field]] = True
+        with_heads = [bool(is_head[self.of[narrow]].all()) for _, narrow, _ in self.ledger.meetings]
+        for turn in (True, False):
+            for (wide, narrow, reason), heads in zip(self.ledger.meetings, with_heads, strict=True):
+                if heads != turn:
+                    continue
+                if set(varying(compact(self.of[wide]))).isdisjoint(varying(narrow)):
+                    self.ledger.locks.append((narrow, reason))
+                else:
+                    self.ledger.join(wide, narrow)
+            self._merge()
 
     def _settle_grids(self) -> None:
         """Where nothing has decided which axis of a grid shrinks, take the longest: the others are usually literals."""

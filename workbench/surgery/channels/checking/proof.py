@@ -85,7 +85,7 @@ class Prover:
         return values
 
     def _draft(self, gone: Flags, kept: Kept) -> Draft:
-        modules = list(self.specimen.paths)
+        modules = [module for module in self.specimen.paths if not isinstance(module, torch.jit.ScriptModule)]
         shape_of = shapes_after(self.specimen.tensors, kept)
         draft = Draft(self._narrowed(kept), {}, remembered.mirrored(modules, shape_of), {}, [])
         for module in modules:

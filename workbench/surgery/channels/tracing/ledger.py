@@ -9,6 +9,8 @@ import numpy as np
 
 from workbench.surgery.channels.tracing.fields import Field, along, compact, first_along, varying
 
+FIXED = "it lines up with an input or other values of a fixed size"
+
 
 class Role(Enum):
     PRODUCED = auto()  # the output axis of a weight
@@ -77,7 +79,7 @@ class Ledger:
         left, right = left.ravel(), right.ravel()
         if not (left.all() and right.all()):
             free = (left > 0) & (right > 0)
-            self.lock([left[~free], right[~free]], "it lines up with values of a fixed size")
+            self.lock([left[~free], right[~free]], FIXED)
             left, right = left[free], right[free]
         self.joins.append((left, right))
 

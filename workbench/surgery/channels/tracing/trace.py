@@ -26,6 +26,7 @@ class Event:
     suspicion: Suspicion
     fields: list[Field]
     shape: tuple[int, ...]
+    sealed: bool  # it passed between the layers of a Sequential, out of the reach of that code
 
 
 @dataclass(slots=True)

@@ -20,7 +20,7 @@ from workbench.surgery.channels.tracing.rules import rule_for
 from workbench.surgery.channels.tracing.rules.reductions import MIXING
 from workbench.surgery.channels.tracing.step import Flow, Rule, Step, lock_everything
 from workbench.surgery.channels.tracing.trace import Call, Event, Pass, Suspicion, Trace
-from workbench.surgery.channels.tracing.unseen import lock_unseen
+from workbench.surgery.channels.tracing.unseen import lock_scripted, lock_unseen
 
 IN_THE_OUTPUT = "it is part of the model's output"
 _TAKES_SIZES = frozenset({"view", "_unsafe_view", "expand", "repeat", "zeros", "ones", "empty", "new_zeros", "full"})
@@ -52,6 +52,7 @@ def trace(specimen: Specimen) -> Trace:
                 result.passes.append(training)
     except Exception as error:  # many models need labels to train; what did not run is protected below
         result.training_error = describe_error(error)
+    lock_scripted(specimen, result)
     lock_unseen(specimen, result)
     return result
 
@@ -66,6 +67,7 @@ class _Tracer:
         self.specimen, self.trace, self.ledger, self.labelled = specimen, trace, trace.ledger, fields
         self.record = Pass(training)
         self.scopes = [specimen.model]
+        self.sealed: set[nn.Module] = set()  # scopes that are in the middle of a call of a Sequential
         self.flows: dict[int, tuple[Callable[[], Tensor | None], Flow]] = {}
         self.names: dict[int, str] = {}
         self.storages: dict[int, str] = {}
@@ -111,7 +113,8 @@ class _Tracer:
         return flow.fields if flow else []
 
     def _note(self, scope: nn.Module, suspicion: Suspicion, fields: list[Field], shape: tuple[int, ...]) -> None:
-        self.record.events.setdefault(scope, []).append(Event(len(self.record.calls), suspicion, fields, shape))
+        event = Event(len(self.record.calls), suspicion, fields, shape, scope in self.sealed)
+        self.record.events.setdefault(scope, []).append(event)
 
     def _note_border(self, tensors: list[Tensor]) -> list[list[Field]]:
         """What enters or leaves a module is seen by its code and by its caller's."""
@@ -127,9 +130,22 @@ class _Tracer:
             if isinstance(module, nn.RNNBase):  # the fused kernels hide the gates
                 with torch.backends.mkldnn.flags(False, allow_tf32=None), torch.backends.cudnn.flags(enabled=False):
                     return forward(*args, **kwargs)
+            if getattr(forward, "__func__", None) is nn.Sequential.forward and self.scopes[-1] not in self.sealed:
+                return self._sequence(forward, args, kwargs)
             return forward(*args, **kwargs)
         finally:
             self.ledger.place = outer
+
+    def _sequence(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scope, taken = self.scopes[-1], tensors_in((args, kwargs))
+        self.sealed.add(scope)
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self.sealed.discard(scope)
+        for tensor in taken + tensors_in(output):
+            self._note(scope, Suspicion.NONE, self._fields(tensor), tuple(tensor.shape))
+        return output
 
     def _watched(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.scopes.append(module)
@@ -154,7 +170,7 @@ class _Tracer:
         for tensor in inputs:
             if flow := self._flow(tensor):
                 flows[id(tensor)] = flow
-                self.ledger.lock(flow.positions_in, "the code uses positions in it")
+                self.ledger.lock(flow.positions_in, "positions in it are used")
                 if owner := self.names.get(id(tensor)):
                     self.trace.used.setdefault(owner, len(self.trace.used))
         step = Step(operator, name, args, kwargs, inputs, _flat([result]), flows, self.ledger)

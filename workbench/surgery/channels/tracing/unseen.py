@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+import numpy as np
+import torch
 from torch import nn
 
 from workbench.surgery.channels.sandbox import Specimen
@@ -24,7 +26,7 @@ def lock_unseen(specimen: Specimen, trace: Trace) -> None:
         visible: dict[int, list[Field]] = defaultdict(list)
         for record in trace.passes:
             for event in record.events.get(scope, []):
-                for field in event.fields:
+                for field in [] if event.sealed else event.fields:
                     for axis in varying(field):
                         visible[field.shape[axis]].append(field)
         fitted: dict[int, str] = {}
@@ -40,6 +42,14 @@ def lock_unseen(specimen: Specimen, trace: Trace) -> None:
         for size, name in fitted.items():
             reason = f"{name!r} was not used on the example inputs, and may depend on it"
             trace.ledger.locks += [(field, reason) for field in visible[size]]
+
+
+def lock_scripted(specimen: Specimen, trace: Trace) -> None:
+    """TorchScript keeps its tensors and sizes where no stand-in can take their place."""
+    for axis in trace.ledger.axes:
+        if isinstance(specimen.modules.get(path := axis.tensor.rpartition(".")[0]), torch.jit.ScriptModule):
+            labels = np.arange(axis.start, axis.stop, dtype=np.int32)
+            trace.ledger.locks.append((labels, f"{path!r} is compiled by TorchScript, which fixes its sizes"))
 
 
 def _summands(total: int, sizes: list[int]) -> list[int]:

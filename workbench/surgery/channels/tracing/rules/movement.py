@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from workbench.surgery.channels.tracing.fields import LARGEST_FIELD, Field, compact, padded, reshaped, varying
-from workbench.surgery.channels.tracing.rules.pointwise import Operand, align, channel_vector, untangle
+from workbench.surgery.channels.tracing.fields import LARGEST_FIELD, Field, along, compact, padded, reshaped, varying
+from workbench.surgery.channels.tracing.rules.pointwise import Operand, align, channel_vector, operand, untangle
 from workbench.surgery.channels.tracing.step import Step, lock_everything, rule
 
 BY_POSITION = "the code picks it out by position"
@@ -129,7 +129,8 @@ def select(step: Step) -> None:
 def concatenate(step: Step) -> None:
     result = step.outputs[0]
     [axis] = step.axes(step.arg("dim"), result)
-    parts = [Operand(tensor.shape, step.fields(tensor)) for tensor in step.args[0] if tensor.numel()]
+    tensors = [tensor for tensor in step.args[0] if tensor.numel()]
+    parts = [operand(step, tensor, tensor.ndim) for tensor in tensors]
     if step.name == "stack":
         step.give([np.expand_dims(field, axis) for field in align(step.ledger, parts)] if parts else [])
         return
@@ -148,10 +149,8 @@ def concatenate(step: Step) -> None:
     fields = align(step.ledger, crosswise)
     if patterns:
         pieces = [
-            np.zeros([size if dim == axis else 1 for dim, size in enumerate(shape)], np.int32)
-            if field is None
-            else field
-            for (shape, _), field in zip(parts, lengthwise, strict=True)
+            along(np.zeros(tensor.shape[axis], np.int32), axis, result.ndim) if field is None else field
+            for tensor, field in zip(tensors, lengthwise, strict=True)
         ]
         fields.append(np.concatenate(pieces, axis))
         step.ledger.grid(fields[-1])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.surgery.channels.tracing.fields import Field, along, padded, varying
-from workbench.surgery.channels.tracing.ledger import Ledger, Role
+from workbench.surgery.channels.tracing.ledger import FIXED, Ledger, Role
 from workbench.surgery.channels.tracing.step import Step, rule
 
 _TANGLED = "it shares an axis with other channels"
@@ -39,7 +39,7 @@ def align(ledger: Ledger, operands: Sequence[Operand]) -> list[Field]:
     result: list[Field] = []
     for position, (_, fields) in enumerate(operands):
         if not fixed.isdisjoint(covered[position]):
-            fields = ledger.pin(fields, fixed, "it lines up with values of a fixed size")
+            fields = ledger.pin(fields, fixed, FIXED)
         if len(fields) > 1:
             contested = set().union(*covered[:position], *covered[position + 1 :])
             fields = untangle(ledger, fields, contested)
@@ -106,7 +106,7 @@ def per_channel(step: Step, tensor: Tensor, axis: int, ndim: int) -> Operand:
 # Operators that PyTorch tags as pointwise come here without being listed.
 @rule(
     "add sub rsub mul div copy fill masked_fill where lerp pow addcmul addcdiv floor_divide and or xor iand ior ixor "
-    "_prelu_kernel complex polar eq ne lt le gt ge"
+    "_prelu_kernel rrelu_with_noise complex polar eq ne lt le gt ge"
 )
 def pointwise(step: Step) -> None:
     sources = [tensor for tensor in step.inputs if tensor.ndim]

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from workbench.surgery.channels.tracing.fields import Field, along, padded, varying
-from workbench.surgery.channels.tracing.ledger import Role
+from workbench.surgery.channels.tracing.ledger import FIXED, Role
 from workbench.surgery.channels.tracing.rules.pointwise import Operand, align, channel_vector, operand
 from workbench.surgery.channels.tracing.rules.reductions import separate
 from workbench.surgery.channels.tracing.rules.spatial import SLIDES
@@ -72,13 +72,25 @@ def matrix_product(step: Step) -> None:
     step.give(align(step.ledger, [product, *added]) if added else product.fields)
 
 
-@rule("mv dot")
+@rule("mv dot vdot")
 def vector_product(step: Step) -> None:
     left, right = step.inputs[:2]
     rows = operand(step, left, 2)
     column = Operand([len(right), 1], [field[:, None] for field in step.fields(right)])
     product = _multiply(step, rows, column, (step.is_weight(left), step.is_weight(right)))
     step.give([field[:, 0] for field in product.fields])
+
+
+@rule("_cdist_forward _euclidean_dist")
+def distances(step: Step) -> None:
+    """Shaped like a product of the left with the right transposed. A coordinate that is zero in both adds nothing."""
+    left, right = (_matrices(step, tensor) for tensor in step.inputs[:2])
+    step.give(_multiply(step, left, _transposed(right)).fields)
+
+
+def _transposed(matrices: Operand) -> Operand:
+    *batch, rows, columns = matrices.shape
+    return Operand([*batch, columns, rows], [field.swapaxes(-1, -2) for field in matrices.fields])
 
 
 @rule("_sparse_addmm")
@@ -102,7 +114,7 @@ def bilinear(step: Step) -> None:
     for source, columns in zip((left, right), read, strict=True):
         labels, others = channel_vector(step, source, 1)
         step.ledger.join(labels, columns)
-        step.ledger.lock(others, "it lines up with values of a fixed size")
+        step.ledger.lock(others, FIXED)
     step.ledger.mark(Role.READ, read)
     step.ledger.mark(Role.PRODUCED, [made])
     step.costs.append((len(left) * weight.numel(), [made, *read]))
@@ -144,9 +156,8 @@ def attention(step: Step) -> None:
             fields = [field.repeat(sharing, -3) if field.shape[-3] > 1 else field for field in fields]
             shape = [*shape[:-3], query.shape[-3], *shape[-2:]]
         operands.append(Operand(shape, fields))
-    queries, (shape, keys), values = operands
-    transposed = Operand([*shape[:-2], shape[-1], shape[-2]], [field.swapaxes(-1, -2) for field in keys])
-    scores = _multiply(step, queries, transposed)
+    queries, keys, values = operands
+    scores = _multiply(step, queries, _transposed(keys))
     if mask is not None:
         scores = Operand(scores.shape, align(step.ledger, [scores, operand(step, mask, query.ndim)]))
     step.give(_multiply(step, scores, values).fields, 0)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from workbench.surgery.channels.tracing.fields import along
-from workbench.surgery.channels.tracing.rules.pointwise import Operand, align, channel_vector
+from workbench.surgery.channels.tracing.rules.pointwise import Operand, align, channel_vector, operand
 from workbench.surgery.channels.tracing.step import Step, lock_everything, rule
 
 SLIDES = "a window slides along it"
@@ -18,7 +18,7 @@ _WINDOWED = (
 
 @rule("".join(_WINDOWED.replace("{}", str(count)) for count in (1, 2, 3)))
 @rule("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d")
-@rule("_upsample_bilinear2d_aa _upsample_bicubic2d_aa")
+@rule("_upsample_bilinear2d_aa _upsample_bicubic2d_aa fractional_max_pool2d fractional_max_pool3d")
 def windowed(step: Step) -> None:
     source = step.inputs[0]
     count = int(re.findall(r"(\d)d", step.name)[0])
@@ -91,6 +91,15 @@ def ordered(step: Step) -> None:
 @rule("tril triu")
 def triangle(step: Step) -> None:
     step.give(step.pin(step.inputs[0], [-2, -1], _ORDERED))
+
+
+@rule("linalg_solve_triangular linalg_inv_ex linalg_cholesky_ex _linalg_solve_ex linalg_matrix_exp")
+def matrix_by_matrix(step: Step) -> None:
+    """Each matrix of a batch is treated alone, so whole ones can go."""
+    ndim = step.outputs[0].ndim
+    operands = [operand(step, tensor, ndim) for tensor in step.inputs]
+    pinned = [Operand(shape[:-2], step.ledger.pin(fields, [-2, -1], _ORDERED)) for shape, fields in operands]
+    step.give(align(step.ledger, pinned), 0)
 
 
 @rule("torchvision::roi_align torchvision::roi_pool")
