@@ -48,6 +48,7 @@ class Findings(list[Finding]):
 def check(editor: Editor) -> Findings:
     tree = editor.subject.tree()
     findings = Findings([*_values(tree), *_masks(tree), *_drifting_norms(tree, editor), *_optimizer(tree, editor)])
+    findings += _stale_config(editor)
     example = editor.subject.example
     if tree.parameters and not any(parameter.requires_grad for parameter in tree.parameters.values()):
         findings.append(Finding("nothing_trainable", (), "Every parameter is frozen, so training would do nothing."))
@@ -64,6 +65,13 @@ def check(editor: Editor) -> Findings:
     if editor.optimizer is None:
         findings.skipped += ("No optimizer was checked: attach one with wb.attach(optimizer).",)
     return findings
+
+
+def _stale_config(editor: Editor) -> Iterator[Finding]:
+    verdicts = [step.result["from_pretrained"] for step in editor.recipe() if "from_pretrained" in step.result]
+    if verdicts and not verdicts[-1]:
+        message = "The config cannot describe the cut model, so from_pretrained would not load it. Use wb.save()."
+        yield Finding("stale_config", (), message)
 
 
 def _values(tree: Tree) -> Iterator[Finding]:

@@ -115,6 +115,7 @@ def test_generated_code_repeats_the_cut(wb):
 @pytest.mark.parametrize(
     ("request_", "message"),
     [
+        ({"amount": 0.5, "scores": "l1"}, "a number for each unit"),
         ({"amount": 1}, "would remove every channel"),
         ({"target": "0", "indices": range(20)}, "would remove all 20 channels"),
         ({"target": "5", "amount": 0.5}, "locked: it is part of the model's output"),

@@ -132,3 +132,11 @@ def test_a_damaged_result_is_refused_and_the_model_is_untouched(damage, tmp_path
     with pytest.raises(WorkbenchError, match="recorded"):
         workbench.restore(tmp_path, fresh)
     assert oracle.state(fresh) == before
+
+
+def test_check_warns_for_as_long_as_no_config_fits():
+    wb = Workbench(*ZOO["hf_gpt2"]())
+    wb.slim(amount=0.25, only="heads")
+    assert "stale_config" in [finding.kind for finding in wb.check()]
+    wb.undo()
+    assert "stale_config" not in [finding.kind for finding in wb.check()]

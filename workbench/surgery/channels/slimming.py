@@ -54,6 +54,10 @@ class Slim(Edit):
         multiple_of = arguments.whole_number("multiple_of", self.multiple_of, low=1)
         if self.indices is not None and (self.scores is not None or scope != "group" or multiple_of > 1):
             raise WorkbenchError("indices says exactly what to remove, so scores, scope and multiple_of do not apply.")
+        if isinstance(self.scores, str) or callable(self.scores):
+            raise WorkbenchError(
+                "scores takes a number for each unit, as in scores={group: values}. Leave it out to rank by magnitude."
+            )
         amount: Any = self.amount
         if isinstance(amount, Mapping):
             if scope == "global":
