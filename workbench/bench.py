@@ -1,7 +1,7 @@
 """`Workbench`, the public face. It only delegates."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -120,6 +120,9 @@ class Workbench(
         screen = Screen(self)
         outline = screen.tree.live.outline
         return output_bundle(self, screen, as_text(outline), as_html(outline))
+
+    def __reduce__(self) -> NoReturn:
+        raise WorkbenchError("A workbench cannot be copied or pickled. Copy wb.model, or use wb.save(folder).")
 
     def __repr__(self) -> str:
         return "Closed workbench" if self._editor.is_closed else as_text(Outline(self._editor))

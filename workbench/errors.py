@@ -10,7 +10,7 @@ class WorkbenchError(Exception):
 
 def quoted(names: Iterable[object], limit: int = 4, last: str = "and") -> str:
     """A list for a message: "'a', 'b' and 3 more"."""
-    shown = [repr(name) for name in names]
+    shown = ["the model" if name == "" else repr(name) for name in names]  # the empty path
     if len(shown) > limit:
         shown[limit - 1 :] = [f"{len(shown) - limit + 1:,} more"]
     return "".join(shown) if len(shown) < 2 else f"{', '.join(shown[:-1])} {last} {shown[-1]}"

@@ -123,3 +123,26 @@ def test_closing_lets_go_of_the_model():
 def test_a_bad_model_or_bad_inputs(arguments, message):
     with pytest.raises(WorkbenchError, match=message):
         Workbench(*arguments)
+
+
+@pytest.mark.parametrize("made_in_it", [False, True])
+def test_edits_in_and_out_of_inference_mode(made_in_it):
+    with torch.inference_mode(made_in_it):
+        wb = Workbench(convnet(), images())
+    with torch.inference_mode(not made_in_it):
+        wb.replace_head(2)
+        wb.prune(amount=0.5)
+        wb.slim(amount=0.25)
+        wb.undo()
+        wb.undo()
+        wb.redo()
+    assert {parameter.is_inference() for parameter in wb.model.parameters()} == {made_in_it}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("edit", [lambda wb: wb.prune("0", amount=0.5), lambda wb: wb.replace("1", nn.GELU)])
+def test_torchscript_is_refused(edit):
+    wb = Workbench(torch.jit.script(mlp()))
+    with pytest.raises(WorkbenchError, match="TorchScript"):
+        edit(wb)
+    assert torch.equal(wb.model(rows()), mlp()(rows()))

@@ -19,6 +19,7 @@ from workbench.surgery.edit import EDITS, Callables, Edit, check_it_runs, perfor
 from workbench.surgery.journal import Journal
 from workbench.surgery.journal.changes import Change, SetAttribute
 from workbench.surgery.journal.interrupts import uninterrupted
+from workbench.surgery.journal.journal import editing_mode
 from workbench.surgery.report import Report, counted
 from workbench.surgery.selection import Selection
 from workbench.surgery.subject import Subject
@@ -91,7 +92,7 @@ class Editor:
 
     @contextmanager
     def _scope(self, *, check: bool) -> Iterator[tuple[Journal, list[Step]]]:
-        with self.lock:
+        with self.lock, editing_mode(self.subject.model):
             outermost = self._open is None
             journal, steps = self._open = self._open or (Journal(self.subject.model), [])
             first_change, first_step, report = len(journal.changes), len(steps), self.last_report
@@ -151,7 +152,7 @@ class Editor:
 
     def step(self, *, back: bool, force: bool = False) -> Report:
         """Undo, or redo."""
-        with self.lock:
+        with self.lock, editing_mode(self.subject.model):
             subject = self.subject
             if self.in_transaction:
                 raise WorkbenchError(

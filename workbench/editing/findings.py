@@ -61,6 +61,7 @@ def check(editor: Editor) -> Findings:
                 findings.append(Finding("no_gradient", tuple(names), message))
         except Exception as error:
             message = f"A training step on the example inputs fails ({describe_error(error)})."
+            message += " If the model needs labels in training mode, put them in the inputs."
             findings.append(Finding("does_not_run", (), message))
     if editor.optimizer is None:
         findings.skipped += ("No optimizer was checked: attach one with wb.attach(optimizer).",)

@@ -1,12 +1,15 @@
 """The only way in which an edit touches a model."""
 
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from workbench.errors import WorkbenchError
 from workbench.surgery import held_norms, held_rows, masks
 from workbench.surgery.journal import changes
 from workbench.surgery.journal.changes import ABSENT, Change
@@ -36,11 +39,12 @@ class Journal:
     def atomic(self) -> Iterator[None]:
         """Roll back what was done in this block if it raises or is interrupted."""
         start, self._tree = len(self.changes), None
-        try:
-            yield
-        except BaseException:
-            self.roll_back(start)
-            raise
+        with editing_mode(self.model):
+            try:
+                yield
+            except BaseException:
+                self.roll_back(start)
+                raise
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -84,10 +88,12 @@ class Journal:
 
     def set_child(self, parent: nn.Module, key: str, child: nn.Module) -> None:
         """Put `child` in the place of an existing child."""
+        _refuse_scripted(parent)
         self.record(changes.SetChild(parent, key, child))
 
     def set_children(self, parent: nn.Module, children: Mapping[str, nn.Module | None]) -> None:
         """Give `parent` exactly these children, in this order."""
+        _refuse_scripted(parent)
         self.record(changes.SetChildren(parent, children))
 
     def set_trainable(self, parameter: Tensor, trainable: bool) -> None:
@@ -167,9 +173,26 @@ class Journal:
         return self._tree
 
     def _slots(self, tensor: Tensor) -> list[Slot]:
-        return self._current_tree().aliases.get(id(tensor), [])
+        slots = self._current_tree().aliases.get(id(tensor), [])
+        for slot in slots:
+            _refuse_scripted(slot.module)
+        return slots
 
     def _place(self, tensor: Tensor) -> tuple[Mapping[str, Any], str]:
         for slot in self._slots(tensor):
             return slot.module._parameters if slot.is_parameter else slot.module._buffers, slot.key
         return {"tensor": tensor}, "tensor"  # not in the model's tree, such as a plain tensor attribute
+
+
+def _refuse_scripted(module: nn.Module) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise WorkbenchError(
+            f"This {module.original_name} is compiled TorchScript, which cannot be edited. "
+            "Edit the Python model, and script it afterwards. wb.load() reads the weights of a scripted file."
+        )
+
+
+def editing_mode(model: nn.Module) -> AbstractContextManager[object]:
+    """Tensors made in inference mode can never train, and a model that was made in it can only be changed in it."""
+    wanted = any(not is_lazy(parameter) and parameter.is_inference() for parameter in islice(model.parameters(), 1))
+    return nullcontext() if wanted == torch.is_inference_mode_enabled() else torch.inference_mode(wanted)

@@ -70,6 +70,7 @@ def _large_leftovers(selection: Selection, taken: list[Slot]) -> list[str]:
         name: element_count(tensor)
         for name, tensor in selection.parameters.items()
         if id(tensor) not in known and len(shape_of(tensor) or ()) >= 2 and not STEM_NAME.search(name)
+        if "parametrizations." not in name
         if not any(kinds.is_embedding(slot.module) for slot in tree.aliases[id(tensor)])
     }
     if sum(left.values()) <= 0.1 * sum(element_count(slot.tensor) for slot in taken):

@@ -107,7 +107,7 @@ class Replace(Edit):
         if not paths:
             raise WorkbenchError(
                 f"The replacement {registered.name!r} ({registered.description}) fits no layer in "
-                f"{quoted(name or 'the model' for name in selection.roots)}."
+                f"{quoted(selection.roots)}."
             )
         return [tree.layers[path] for path in paths]
 
