@@ -4,9 +4,12 @@ import argparse
 import collections
 import gzip
 import io
+import json
 import pickle
 import random
+import struct
 import sys
+import tarfile
 import types
 import zipfile
 from pathlib import Path
@@ -22,6 +25,7 @@ from torch.testing import assert_close
 from workbench import WorkbenchError
 from workbench.checkpoints import Placeholder, limits, open_checkpoint
 from workbench.checkpoints.formats.unpickling import unpickle
+from workbench.views.checkpoint_outline import CheckpointOutline
 
 FUZZ_ROUNDS = 300
 
@@ -130,6 +134,42 @@ def saved(save):
     return buffer.getvalue()
 
 
+def first_format():
+    """What PyTorch 0.1 wrote: a parameter, and a transposed tensor on a view of its storage."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value):
+            return value[1:] if isinstance(value, str) and value.startswith("#") else None
+
+    class Parameter:
+        def __reduce__(self):
+            return nn.Parameter, ("#3",)
+
+    def pickles(*values):
+        return b"".join(pickle.dumps(value, 2) for value in values)
+
+    storages = pickles(1, (1, "cpu", torch.FloatStorage)) + struct.pack("<q8f", 8, *range(8)) + pickles([(2, 1, 2, 6)])
+    tensors = pickles(2, (3, 1, None)) + struct.pack("<4q", 1, 3, 1, 1)
+    tensors += pickles((4, 2, None)) + struct.pack("<6q", 2, 2, 3, 1, 2, 0)
+    contents = saved(lambda file: Pickler(file, 2).dump(collections.OrderedDict(bias=Parameter(), weight="#4")))
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT) as archive:
+        for name, data in {"sys_info": pickles({}), "pickle": contents, "tensors": tensors, "storages": storages}.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()[:4608]  # less most of its padding, which fuzzing would waste its rounds on
+
+
+def test_the_tar_format_opens_as_unsafe_torch_load_reads_it(tmp_path):
+    (tmp_path / "w.pth").write_bytes(first_format())
+    assert_close(dict(open_checkpoint(tmp_path / "w.pth")), dict(torch.load(tmp_path / "w.pth", weights_only=False)))
+    for length in range(520, 3650, 130):
+        (tmp_path / "w.pth").write_bytes(first_format()[:length])
+        with pytest.raises(WorkbenchError, match="truncated"):
+            open_checkpoint(tmp_path / "w.pth")
+
+
 def samples():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
@@ -138,6 +178,7 @@ def samples():
     return {
         "zip": saved(lambda file: torch.save(whole, file)),
         "legacy": saved(lambda file: torch.save(whole, file, _use_new_zipfile_serialization=False)),
+        "tar": first_format(),
         "safetensors": safetensors.torch.save(model.state_dict()),
         "npz": saved(lambda file: np.savez_compressed(file, a=np.ones((2, 3)), b=np.arange(4))),
         "npy": saved(lambda file: np.save(file, np.ones((20, 3)))),
@@ -190,7 +231,9 @@ def test_a_missing_file_offers_its_neighbours(tmp_path):
 def use_fully(path):
     checkpoint = open_checkpoint(path)
     repr(checkpoint), checkpoint.extras._repr_html_(), checkpoint.shared
+    json.dumps(checkpoint.extras.as_data())
     dict(checkpoint), dict(checkpoint.extras)
+    CheckpointOutline(checkpoint, histograms=True).read(range(len(checkpoint)))
     return checkpoint
 
 
@@ -256,7 +299,7 @@ def with_mutated_pickle(content, rng):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["zip", "inside zip", "legacy", "safetensors", "npz", "npy", "distributed"])
+@pytest.mark.parametrize("kind", ["zip", "inside zip", "legacy", "tar", "safetensors", "npz", "npy", "distributed"])
 def test_fuzzed_files_open_or_are_refused_clearly(tmp_path, kind):
     rng, path = random.Random(0), tmp_path / ".metadata"
     if kind == "distributed":

@@ -71,7 +71,7 @@ def checked_key(key: Any) -> Any:
     return key
 
 
-def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None, flags: Any = None) -> StoredTensor:
+def tensor_in(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None, flags: Any = None) -> StoredTensor:
     if type(storage) is not Storage or type(offset) is not int:
         raise Damaged("it is corrupt (a tensor has no storage)")
     dtype = storage.dtype if dtype is None else dtype
@@ -89,7 +89,7 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any = No
 
 def _tensor_v2(*arguments: Any) -> StoredTensor:
     storage, offset, shape, strides = arguments[:4]
-    return _tensor(storage, offset, shape, strides, None, *arguments[6:7])
+    return tensor_in(storage, offset, shape, strides, None, *arguments[6:7])
 
 
 def _derived(part: StoredTensor, shape: Any, dtype: torch.dtype, make: Callable[[], torch.Tensor]) -> StoredTensor:
@@ -103,7 +103,7 @@ def _derived(part: StoredTensor, shape: Any, dtype: torch.dtype, make: Callable[
 def _quantized(storage: Any, offset: Any, shape: Any, strides: Any, scheme: Any, *_: Any) -> Any:
     if storage.dtype not in _QUANTIZED_AS:
         return NotImplemented
-    integers = _tensor(storage, offset, shape, strides, _QUANTIZED_AS[storage.dtype])
+    integers = tensor_in(storage, offset, shape, strides, _QUANTIZED_AS[storage.dtype])
 
     def make() -> torch.Tensor:
         if scheme[0] == torch.per_tensor_affine:
@@ -191,9 +191,9 @@ def _first(value: Any, *_: Any) -> Any:
 
 
 BUILDERS: dict[str, Callable[..., Any]] = {
-    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor": tensor_in,
     "torch._utils._rebuild_tensor_v2": _tensor_v2,
-    "torch._utils._rebuild_tensor_v3": lambda *a: _tensor(*a[:4], *a[6:8]),
+    "torch._utils._rebuild_tensor_v3": lambda *a: tensor_in(*a[:4], *a[6:8]),
     "torch._utils._rebuild_parameter": _first,
     "torch._utils._rebuild_parameter_with_state": _first,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,

@@ -10,6 +10,7 @@ from workbench.checkpoints.formats.archive import list_members
 from workbench.checkpoints.formats.numpy_files import read_array, read_npz
 from workbench.checkpoints.formats.safetensors_file import read_safetensors
 from workbench.checkpoints.formats.torch_save import archive_root, read_archive, read_pickles
+from workbench.checkpoints.formats.torch_tar import read_tar, tar_parts
 from workbench.errors import WorkbenchError, quoted
 
 _UNPACK = "Unpack it, and open the checkpoint inside."
@@ -44,7 +45,7 @@ class Contents:
 
 
 def sniff(file: DataFile) -> tuple[str, bytes]:
-    """One of "zip", "safetensors", "pickle", "npy", "json" and "other"; and the first bytes."""
+    """One of "zip", "safetensors", "pickle", "npy", "json", "tar" and "other"; and the first bytes."""
     with file.open() as stream:
         start = stream.read(512)
     # First, because the length of a safetensors header can look like any magic number.
@@ -55,6 +56,7 @@ def sniff(file: DataFile) -> tuple[str, bytes]:
         ("npy", rb"\x93NUMPY"),
         ("pickle", rb"\x80[\x02-\x05]|L119547037146038801333356L"),
         ("json", rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*[\"}]"),
+        ("tar", rb"(?s).{257}ustar"),
         ("safetensors", rb'(?s).{8}\{"'),
     ):
         if re.match(pattern, start):
@@ -72,6 +74,8 @@ def read_file(file: DataFile) -> Contents:
             return Contents(*_read_zip(file), [file.path])
         if kind == "pickle":
             return Contents(*read_pickles(file), [file.path])
+        if kind == "tar" and (starts := tar_parts(file)):
+            return Contents("torch (tar)", read_tar(file, starts), [file.path])
         if kind == "npy":
             return Contents(kind, read_array(Blob(file, file.size)), [file.path])
     for pattern, explanation in _OTHER_FILES:
