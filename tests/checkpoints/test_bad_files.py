@@ -154,7 +154,12 @@ def first_format():
     contents = saved(lambda file: Pickler(file, 2).dump(collections.OrderedDict(bias=Parameter(), weight="#4")))
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT) as archive:
-        for name, data in {"sys_info": pickles({}), "pickle": contents, "tensors": tensors, "storages": storages}.items():
+        for name, data in {
+            "sys_info": pickles({}),
+            "pickle": contents,
+            "tensors": tensors,
+            "storages": storages,
+        }.items():
             member = tarfile.TarInfo(name)
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))

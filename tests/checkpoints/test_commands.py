@@ -17,7 +17,7 @@ def files(tmp_path):
     weights = {"body.0.weight": torch.tensor([[0.0, 2.0], [math.nan, 4.0]]), "head.weight": torch.tensor([1.0, 3.0])}
     cycle = []
     cycle.append(cycle)
-    extras = {"epoch": 3, "loss": np.float32("nan"), "args": argparse.Namespace(lr=0.1), "cycle": cycle}
+    extras = {"epoch": torch.tensor(3), "loss": np.float32("nan"), "args": argparse.Namespace(lr=0.1), "cycle": cycle}
     torch.save({"model": weights, "model_ema": {"w": torch.ones(1)}, **extras}, tmp_path / "a.pth")
     torch.save({"body.0.weight": weights["body.0.weight"], "fc.weight": torch.tensor([2.0, 6.0])}, tmp_path / "b.pth")
     return str(tmp_path / "a.pth"), str(tmp_path / "b.pth")

@@ -25,6 +25,7 @@ _ARGUMENT_NAMES = {
     "img_size": ("img_size", "image_size"),
     "global_pool": ("global_pool",),
 }
+_USUAL_INPUT = (3, 224, 224)  # timm's default
 _ABOUT_THE_HEAD = ("num_classes", "classifier", "global_pool", "label_offset")
 
 
@@ -81,11 +82,11 @@ def _given(meaning: str, arguments: Mapping[str, Any]) -> Any:
 
 
 def _example_image(model: nn.Module, config: Config, arguments: Mapping[str, Any]) -> torch.Tensor | None:
-    """None if the config gives no size, or the model takes something else."""
+    """None if the model takes something else."""
     first = next((parameter for parameter in model.parameters() if parameter.is_floating_point()), None)
-    if first is None or not config.get("input_size"):
+    if first is None:
         return None
-    channels, *size = config["input_size"]
+    channels, *size = config.get("input_size") or _USUAL_INPUT
     size = _given("img_size", arguments) or size
     shape = (1, _given("in_chans", arguments) or channels, *((size, size) if isinstance(size, int) else size))
     image = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(first)

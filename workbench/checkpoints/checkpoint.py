@@ -85,6 +85,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @property
     def shapes(self) -> dict[str, Shape]:
+        """The shape of each tensor. No data is read."""
         return {name: tensor.shape for name, tensor in self._stored.items()}
 
     @property
@@ -102,6 +103,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @property
     def nbytes(self) -> int:
+        """The size of the weights in bytes."""
         return sum({tensor.view: tensor.nbytes for tensor in self._stored.values()}.values())
 
     def table(self, *, values: bool = True) -> "DataFrame":

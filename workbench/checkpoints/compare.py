@@ -99,6 +99,7 @@ class Diff:
 
     @property
     def identical(self) -> bool:
+        """Whether the names, shapes, dtypes and values are all the same."""
         return len(self.unchanged) == len(self._entries)
 
     def _layer_changes(self) -> dict[str, Change]:

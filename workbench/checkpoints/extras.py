@@ -1,19 +1,23 @@
 """Everything in a checkpoint that is not its weights."""
 
 import html
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from workbench.checkpoints import limits
 from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.limits import OverLimit
 from workbench.checkpoints.placeholder import Placeholder, label, preview
 from workbench.checkpoints.stored import StoredTensor
+from workbench.errors import WorkbenchError
 
 _SHOWN_PER_LEVEL = 200
 _SHOWN_IN_ALL = 3000
@@ -27,7 +31,7 @@ class Line(NamedTuple):
 
 
 class Extras(Mapping[Any, Any]):
-    """The epoch, metrics, optimizer state and so on. Getting an entry reads its tensors; showing does not."""
+    """The epoch, metrics, optimizer state and so on. An entry's tensors are read when it is looked up."""
 
     def __init__(self, entries: Mapping[Any, Any], name: str) -> None:
         self._entries, self._name = entries, name
@@ -47,7 +51,7 @@ class Extras(Mapping[Any, Any]):
         return len(self._entries)
 
     def previews(self) -> dict[str, str]:
-        return {label(key): preview(value) for key, value in self._entries.items()}
+        return {label(key): preview(_number(value)) for key, value in self._entries.items()}
 
     def __repr__(self) -> str:
         lines = [f"{key}: {text}" for key, text in islice(self.previews().items(), _SHOWN_PER_LEVEL)]
@@ -65,6 +69,14 @@ class Extras(Mapping[Any, Any]):
         return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{inside}</div>'
 
 
+def _number(value: Any) -> Any:
+    """A metric that was saved as a tensor or a NumPy scalar, as the number that it is. Anything else is left alone."""
+    if isinstance(value, StoredTensor | Tensor) and len(value.shape) < 2 and math.prod(value.shape) == 1:
+        with suppress(WorkbenchError, RuntimeError):  # getting the entry says what is wrong
+            return (value.values() if isinstance(value, StoredTensor) else value).item()
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def _lines(entries: Mapping[Any, Any], budget: list[int], depth: int) -> list[Line]:
     lines = []
     shown = list(islice(entries.items(), max(0, min(_SHOWN_PER_LEVEL, budget[0]))))
@@ -78,7 +90,7 @@ def _lines(entries: Mapping[Any, Any], budget: list[int], depth: int) -> list[Li
             budget[0] -= share[0]
             nested = _lines(inside, share, depth + 1)
             budget[0] += share[0]
-        lines.append(Line(label(key)[:200], preview(value, 80), nested))
+        lines.append(Line(label(key)[:200], preview(_number(value), 80), nested))
     return lines + [Line("", f"… and {len(entries) - len(shown):,} more", [])] * (len(entries) > len(shown))
 
 
@@ -91,7 +103,7 @@ def _html(line: Line) -> str:
 
 
 def _as_data(value: Any, budget: list[int], depth: int) -> Any:
-    value = value.item() if isinstance(value, np.generic) else value
+    value = _number(value)
     if isinstance(value, str | float | None) or (isinstance(value, int) and value.bit_length() <= 1024):
         return value
     if isinstance(value, PurePath):

@@ -120,10 +120,12 @@ class CheckpointFolder:
 
     @property
     def best(self) -> Path | None:
+        """The best checkpoint's path, or None if none was saved with a metric."""
         return self.path / _BEST if (self.path / _BEST).is_file() else None
 
     @property
     def best_metric(self) -> float | None:
+        """The metric of `best`."""
         try:
             return _as_metric("metric", open_checkpoint(self.best).extras.get("metric")) if self.best else None
         except WorkbenchError as error:

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from workbench import arguments
 from workbench.errors import WorkbenchError, quoted
+from workbench.measure.calibration.data import calibration_of
 from workbench.measure.example import keeping_random_state
 from workbench.measure.trace import Trace
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
@@ -137,6 +138,8 @@ class SetInputChannels(Edit):
             inputs = _adapted_inputs(subject.example.inputs, present, self.channels)
             journal.set_attribute(subject, "example", dataclasses.replace(subject.example, inputs=inputs))
             notes.append(f"The example inputs now have {counted(self.channels, 'channel')} too.")
+        if calibration_of(subject) is not None:
+            notes.append("The calibration batches are as they were. Calibrate again before an edit that uses them.")
         method = "summed" if self.channels == 1 else f"{'repeated' if self.channels > present else 'cut'} and rescaled"
         return Report(
             f"Adapted {quoted(packings)} from {present} to {counted(self.channels, 'input channel')}: "

@@ -71,7 +71,9 @@ def checked_key(key: Any) -> Any:
     return key
 
 
-def tensor_in(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None, flags: Any = None) -> StoredTensor:
+def tensor_in(
+    storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None, flags: Any = None
+) -> StoredTensor:
     if type(storage) is not Storage or type(offset) is not int:
         raise Damaged("it is corrupt (a tensor has no storage)")
     dtype = storage.dtype if dtype is None else dtype
