@@ -19,7 +19,7 @@ from workbench.files import PathLike, as_path, atomic_write
 _TIMEOUT_SECONDS = 60
 # torch.hub's convention, as in resnet18-f37072fd.pth. A run of digits alone is more likely a date or a step.
 _HASH_IN_NAME = re.compile(r"-((?=\d*[a-f])[0-9a-f]{8,64})\.")
-_HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+(?:/[^/@]+)?)(?:/(?P<file>[^@]+))?/?(?:@(?P<revision>.+))?")
+HUB_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+(?:/[^/@]+)?)(?:/(?P<file>[^@]+))?/?(?:@(?P<revision>.+))?")
 # The hub's own file system writes org/name@revision/file.
 _REVISION_FIRST = re.compile(rf"(refs/\w+/[^/]+|[^/]+)/(.+(?:{'|'.join(map(re.escape, (*WEIGHT_SUFFIXES, '.json')))}))")
 
@@ -122,7 +122,7 @@ def _download(url: str, path: Path, sha256: str | None) -> None:
 
 
 def _from_hub(address: str, cache: Path | None) -> Path:
-    parts = _HUB_ADDRESS.fullmatch(address)
+    parts = HUB_ADDRESS.fullmatch(address)
     if parts is None:
         raise WorkbenchError(f"'{address}' is not a hub address. Write 'hf://org/name[/file][@revision]'.")
     name, revision = (parts["file"] or "").strip("/"), parts["revision"]

@@ -4,6 +4,7 @@ import argparse
 
 from workbench.errors import WorkbenchError
 from workbench.streaming.applying import SHARD_SIZE, apply_to_checkpoint
+from workbench.views.terminal import write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
         progress=not options.quiet,
         dry_run=options.dry_run,
     )
-    print(report)
+    write(repr(report))
 
 
 def _rules(texts: list[str]) -> dict[str, str]:

@@ -40,10 +40,10 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 1 << 10,
 
 @dataclasses.dataclass(repr=False)
 class ApplyReport(Report):
-    """`path` is the new folder. `parameters` counts values before and after, and `nbytes` is the size of the latter."""
+    """`path` is the new folder. `values` counts those of all tensors before and after, and `nbytes` is the new size."""
 
     path: Path = Path()
-    parameters: tuple[int, int] = (0, 0)
+    values: tuple[int, int] = (0, 0)
     nbytes: int = 0
 
     def _headline(self) -> str:
@@ -81,6 +81,7 @@ def apply_to_checkpoint(
     for number, step in enumerate(steps, 1):
         with naming_step(number, step, steps, steps.model):
             require_streamable(step)
+    side_files.fetch_from_hub(checkpoint)
     try:
         state = _by_results(steps, checkpoint, as_rules(rename))
     except WorkbenchError as error:
@@ -127,6 +128,7 @@ def save_paired(subject: Subject, recipe: Recipe, folder: PathLike) -> None:
     checkpoint = subject.attachment(Pairing).checkpoint
     assert checkpoint is not None
     state = state_of(subject)
+    side_files.fetch_from_hub(checkpoint)
     by_hand = [name for name, tensor in state.tensors.items() if isinstance(tensor, Given)]
     job = [checksums([state.tensors[name].read().tensor]) for name in by_hand]
     _write(state, recipe, checkpoint, as_path(folder), Options(), job=job)
@@ -156,7 +158,7 @@ def _write(state: State, recipe: Recipe, source: Checkpoint, out: Path, options:
     output = Output(out, str(manifest["job"]), shards, extras)
 
     report = ApplyReport(path=out, dry_run=arguments.flag("dry_run", options.dry_run), notes=state.notes)
-    report.parameters = source.numel, sum(tensor.numel for tensor in set(state.tensors.values()))
+    report.values = source.numel, sum(tensor.numel for tensor in set(state.tensors.values()))
     report.nbytes = sum(tensor.nbytes for tensor in stored.values())
     report.changed = [names[name] for name, tensor in state.tensors.items() if isinstance(tensor, Derived)]
     report.notes += side_files.config_notes(config, recipe)
@@ -167,10 +169,10 @@ def _write(state: State, recipe: Recipe, source: Checkpoint, out: Path, options:
         output.check()
         if not options.dry_run:
             _stream(state, output, options.progress, report.notes)
-    before, after = map(short_number, report.parameters)
+    before, after = map(short_number, report.values)
     report.summary = (
         f"{verb} '{out}': {in_bytes(report.nbytes)} in {counted(len(shards), 'shard')}, by "
-        f"{counted(len(recipe), 'step')}. Parameters: {before if before == after else f'{before} → {after}'}."
+        f"{counted(len(recipe), 'step')}. Values: {before if before == after else f'{before} → {after}'}."
     )
     return report
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.datafile import DataFile, reading
+from workbench.checkpoints.downloads import HUB_ADDRESS, HubRepository
 from workbench.checkpoints.formats.paths import WEIGHT_SUFFIXES, usual_choice
 from workbench.checkpoints.formats.shards import read_json
 from workbench.checkpoints.stored import StoredTensor, dtype_name
@@ -20,7 +21,17 @@ from workbench.surgery.channels.cut import checked_sizes
 
 CONFIG = "config.json"
 _OTHER_WEIGHTS = (*WEIGHT_SUFFIXES, ".index.json", ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite", ".distcp")
+_USUAL_FILES: tuple[str, ...] = (CONFIG, "generation_config.json", "preprocessor_config.json", "chat_template.jinja")
+_USUAL_FILES += ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 _LARGEST_COPY = 100 << 20  # a tokenizer is smaller, and anything larger is probably weights in another format
+
+
+def fetch_from_hub(checkpoint: Checkpoint) -> None:
+    """Opening an hf:// address downloads only the weights. This puts the usual other files beside them."""
+    if (address := HUB_ADDRESS.fullmatch(checkpoint.name)) and not address["file"]:
+        repository = HubRepository(address["repo"], address["revision"], None)
+        for name in _USUAL_FILES:
+            repository.get(name)
 
 
 def model_folder(checkpoint: Checkpoint) -> Path | None:
