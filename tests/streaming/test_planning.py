@@ -29,6 +29,7 @@ def bytes_read(monkeypatch):
 
 def test_a_model_with_no_weights_at_all_can_be_planned_on(llama, tmp_path):
     model, inputs, source = llama
+    inputs["attention_mask"] = torch.tensor([[1] * 6, [0] * 2 + [1] * 4])
     planned, real = Workbench(weightless(source), inputs), Workbench(model, inputs)
     for wb in (planned, real):
         wb.freeze("model.embed_tokens")
@@ -70,6 +71,27 @@ def test_a_paired_model_makes_the_choices_of_the_real_one(llama, tmp_path, bytes
         planned.undo()
     planned.save(tmp_path / "undone")
     assert_same_bits(read_folder(tmp_path / "undone"), read_folder(source))
+
+
+class LooksAtValues(nn.Module):
+    def __init__(self, stale=False):
+        super().__init__()
+        self.layer, self.stale = nn.Linear(4, 4), stale
+
+    def forward(self, x, mask):
+        padded = torch.zeros(5, device=x.device)
+        view = padded[1:]
+        padded[2:] += 1
+        if self.stale:
+            padded[1:] += self.layer.bias
+        return self.layer(x[mask])[:, : int(view[[0, 1, 2]].sum() + torch.tensor(1, device=x.device))].repeat(len(mask.tolist()), 1)
+
+
+def test_code_that_looks_at_its_inputs_runs_without_weights_but_never_on_made_up_values():
+    inputs = torch.ones(3, 4), torch.tensor([True, False, True])
+    assert Workbench(LooksAtValues().to("meta"), inputs).layers()["output_shape"][""] == LooksAtValues()(*inputs).shape
+    with pytest.raises(WorkbenchError, match="depends on the weights"):
+        Workbench(LooksAtValues(stale=True).to("meta"), inputs)
 
 
 def network():

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from workbench.errors import WorkbenchError
+from workbench.measure.weightless import weightless_run
 from workbench.tensors.chunks import has_values
 from workbench.tensors.shards import reshard
 
@@ -76,6 +77,8 @@ def observing(model: nn.Module, *, training: bool = False, gradients: bool = Fal
             stack.enter_context(torch.set_grad_enabled(gradients))
             if "torch._dynamo" in sys.modules:  # a compiled model would compile again for our hooks
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if device_of(model) == torch.device("meta"):
+                stack.enter_context(weightless_run())
             for module in modules:
                 module.training = training
             for parameter, _ in grads:
