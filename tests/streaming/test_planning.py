@@ -44,6 +44,7 @@ def test_a_model_with_no_weights_at_all_can_be_planned_on(llama, tmp_path):
         planned.prune(amount=0.5)
     apply_to_checkpoint(planned.recipe, source, tmp_path / "out")
     assert_same_bits(read_folder(tmp_path / "out"), model.state_dict())
+    assert "by position" in repr(planned.slim("model.layers.0.mlp", 0.5))
 
 
 def test_a_paired_model_makes_the_choices_of_the_real_one(llama, tmp_path, bytes_read):
@@ -59,6 +60,7 @@ def test_a_paired_model_makes_the_choices_of_the_real_one(llama, tmp_path, bytes
         wb.undo()
         wb.prune(amount=0.9, dry_run=True)
         wb.prune("model.layers.0", pattern="1:4")
+        assert len(wb.release_masks("model.layers.1.mlp").changed) == 3
     assert planned.sparsity()["zeros"].equals(real.sparsity()["zeros"])
     assert all(parameter.is_meta for parameter in planned.model.parameters())
     apply_to_checkpoint(planned.recipe, source, tmp_path / "applied")
@@ -84,7 +86,9 @@ class LooksAtValues(nn.Module):
         padded[2:] += 1
         if self.stale:
             padded[1:] += self.layer.bias
-        return self.layer(x[mask])[:, : int(view[[0, 1, 2]].sum() + torch.tensor(1, device=x.device))].repeat(len(mask.tolist()), 1)
+        return self.layer(x[mask])[:, : int(view[[0, 1, 2]].sum() + torch.tensor(1, device=x.device))].repeat(
+            len(mask.tolist()), 1
+        )
 
 
 def test_code_that_looks_at_its_inputs_runs_without_weights_but_never_on_made_up_values():

@@ -48,8 +48,8 @@ class _RealLiterals(TorchFunctionMode):
             if any(map(_is_literal, index)):
                 return func(args[0], tuple(torch.tensor(i, device="cpu") if _is_literal(i) else i for i in index))
         elif func in (torch.tensor, torch.as_tensor) and str(kwargs.get("device")) == "meta":
-            if not any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(args)):
-                return func(*args, **kwargs | {"device": "cpu"}).to("meta")
+            has_tensors = any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(args))
+            return func(*args, **kwargs | {"device": "meta" if has_tensors else "cpu"}).to("meta")
         return func(*args, **kwargs)
 
 
@@ -128,7 +128,7 @@ class _Answers:
                     self._real.pop(key, None)
 
 
-def _describe(value: Any) -> Hashable:
+def _describe(value: Any) -> Any:
     if isinstance(value, _SETTINGS):
         return type(value), value  # or 1, 1.0 and True would be equal
     if type(value) in (Tensor, torch.nn.Parameter) and value.is_meta and value.layout == torch.strided:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import torch
 from torch import nn
@@ -29,7 +30,7 @@ _LARGEST_COPY = 100 << 20  # a tokenizer is smaller, and anything larger is prob
 def fetch_from_hub(checkpoint: Checkpoint) -> None:
     """Opening an hf:// address downloads only the weights. This puts the usual other files beside them."""
     if (address := HUB_ADDRESS.fullmatch(checkpoint.name)) and not address["file"]:
-        repository = HubRepository(address["repo"], address["revision"], None)
+        repository = HubRepository(address["repo"], address["revision"] and unquote(address["revision"]), None)
         for name in _USUAL_FILES:
             repository.get(name)
 

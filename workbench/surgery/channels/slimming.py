@@ -28,6 +28,7 @@ from workbench.surgery.report import counted
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 from workbench.surgery.tree import Tree
+from workbench.tensors.deferred import deferred_of
 
 SCOPES = ("group", "global")
 
@@ -104,6 +105,9 @@ class Slim(Edit):
             report.summary += f" Then refitted {counted(len(refitted), 'tensor')} on the calibration data."
         elif not self.repair and calibration_of(subject):
             report.result["refitted"] = []
+        is_blind = any(p.is_meta and not deferred_of(p) for n, p in tree.parameters.items() if n in report.kept)
+        if is_blind and self.indices is None and self.scores is None:
+            notes.append("With no weights to rank, units went by position. Use Workbench(..., weights=path) to rank.")
         report.notes += dict.fromkeys(notes)
         untouched = [group for group in allowed if group not in outcome.removal and group not in locked]
         report.skipped = {

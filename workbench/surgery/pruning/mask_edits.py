@@ -11,12 +11,14 @@ from workbench.errors import WorkbenchError
 from workbench.surgery.edit import Edit, perform_once
 from workbench.surgery.journal import Journal
 from workbench.surgery.masks import mask_of
+from workbench.surgery.pruning.deferred import Remasked
 from workbench.surgery.pruning.weights import weights_to_prune
 from workbench.surgery.report import Report, counted
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.chunks import require_values
+from workbench.tensors.deferred import deferred_of
 from workbench.tensors.shards import local
 
 
@@ -46,9 +48,14 @@ class ReleaseMasks(Edit):
     target: Target | None = None
 
     def apply(self, subject: Subject, journal: Journal) -> Report:
-        masked = {name: p for name, p in subject.select(self.target).parameters.items() if journal.mask(p)}
-        for parameter in masked.values():
-            journal.set_mask(parameter, None)
+        masked = []
+        for name, parameter in subject.select(self.target).parameters.items():
+            if (planned := deferred_of(parameter)) and planned.has_mask:
+                journal.defer(parameter, Remasked(planned, self.kind))
+                masked.append(name)
+            elif journal.mask(parameter):
+                journal.set_mask(parameter, None)
+                masked.append(name)
         if not masked:
             return Report("Nothing changed: the target has no masks.")
         summary = f"Released the masks of {counted(len(masked), 'tensor')}. Their zeros stay until training moves them."
