@@ -181,3 +181,10 @@ def test_the_result_is_an_ordinary_model(wb, tmp_path):
     inputs = images()
     for twin in (torch.load(tmp_path / "model.pt", weights_only=False), torch.export.export(wb.model, inputs).module()):
         assert torch.equal(twin(*inputs), wb.model(*inputs))
+
+
+def test_a_wrapper_is_never_called_since_it_may_wait_for_other_ranks(wb):
+    wrapped = nn.DataParallel(wb.model)
+    wrapped.register_forward_pre_hook(lambda *_: pytest.fail("the wrapper ran"))
+    report = Workbench(wrapped, wb._editor.subject.example.inputs).slim("0", 0.25)
+    assert report.sizes == {"0": (20, 15)}

@@ -40,7 +40,8 @@ class Specimen:
         example = subject.require_example(purpose)
         modules = {path: layer.module for path, layer in tree.layers.items()}
         tensors = {slots[0].name: slots[0].tensor for slots in tree.aliases.values()}
-        return cls(tree.root.module, modules, tensors, lambda: example.call(subject.model))
+        # Not through a wrapper: DDP would wait for the other ranks, and DataParallel would run copies.
+        return cls(tree.root.module, modules, tensors, lambda: example.call(tree.root.module))
 
     def reseed(self) -> None:
         """Give every run the same noise. `observing` puts the user's random state back."""
