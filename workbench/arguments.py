@@ -31,9 +31,9 @@ def share(name: str, value: object) -> float:
 
 
 def whole_number(name: str, value: object, low: int = 0) -> int:
-    if (isinstance(value, str) and value.strip().isdecimal() and len(value) < 100) or (
-        isinstance(value, float) and value.is_integer()
-    ):
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 100:
+        value = int(value)
+    if isinstance(value, float) and value.is_integer():  # such as a budget of 2e9
         value = int(value)
     if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= low:
         return int(value)
