@@ -32,6 +32,8 @@ def other_weights():
     return file
 
 
+POINTWISE = {"in_channels": 8, "out_channels": 8, "kernel_size": 1}
+
 # Each gives the name of a method, its arguments and its options. An edit that is refused must change nothing.
 EDITS = [
     lambda wb, rng: ("freeze", [a_target(wb, rng)], {"statistics": rng.random() < 0.7}),
@@ -54,6 +56,15 @@ EDITS = [
     lambda wb, rng: ("set_input_channels", [rng.randint(1, 4)], {}),
     lambda wb, rng: ("slim", [a_target(wb, rng), rng.choice([0.25, 0.5])], {"inexact": rng.random() < 0.5}),
     lambda wb, rng: ("remove", [a_block(wb, rng)], {}),
+    lambda wb, rng: ("insert", [nn.Tanh()], {rng.choice(["before", "after"]): some(wb, rng), "seed": 0}),
+    lambda wb, rng: ("insert", ["Conv2d"], {"after": a_block(wb, rng), "seed": rng.randrange(99), **POINTWISE}),
+    lambda wb, rng: ("duplicate", [a_block(wb, rng)], {"share": rng.random() < 0.3}),
+    lambda wb, rng: ("factorize", [a_target(wb, rng)], {"rank": rng.randint(1, 4)}),
+    lambda wb, rng: ("add_lora", [a_target(wb, rng)], {"rank": 2, "seed": rng.randrange(99)}),
+    lambda wb, rng: ("merge_lora", [a_target(wb, rng)], {}),
+    lambda wb, rng: ("fold_norms", [a_target(wb, rng)], {}),
+    lambda wb, rng: (rng.choice(["freeze_rows", "unfreeze_rows"]), [some(wb, rng, "kind:conv"), [0, -1]], {}),
+    lambda wb, rng: (rng.choice(["checkpoint_activations", "keep_activations"]), [a_target(wb, rng)], {}),
     lambda wb, rng: (
         "prune",
         [a_target(wb, rng), rng.random()],

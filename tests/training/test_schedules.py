@@ -162,6 +162,14 @@ def test_after_unfreezing_by_hand_an_optimizer_built_in_another_order_gets_the_r
     assert set(new.state_dict()) == {"state", "param_groups"}
 
 
+@pytest.mark.parametrize("statistics", [True, False])
+def test_the_statistics_of_a_waiting_stage_stop_unless_asked_to_move(statistics, make_net, train):
+    wb = Workbench(make_net())
+    GradualUnfreezing(wb, ["stem"], statistics=statistics)
+    train(wb.model, torch.optim.SGD(wb.param_groups()))
+    assert wb.model.stem[1].num_batches_tracked == (0 if statistics else 1)
+
+
 def test_unfreezing_with_no_optimizer_attached_warns(make_net):
     wb = Workbench(make_net())
     unfreezing = GradualUnfreezing(wb, {0: "head", 1: "blocks.1", 2: ""})

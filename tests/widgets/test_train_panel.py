@@ -4,7 +4,7 @@ import torch
 from tests.surgery.rebuilding.models import build, call, train
 from tests.widgets.fake_browser import Shown
 from workbench import Workbench, training
-from workbench.widgets import Header, RatesPanel, TrainPanel, WeightsPanel
+from workbench.widgets import Header, RatesPanel, Screen, TrainPanel, WeightsPanel
 
 
 @pytest.fixture
@@ -43,6 +43,16 @@ def test_a_run_appears_step_by_step_and_other_panels_follow(wb):
     wb.model.fc.weight.data[:] = 0
     train(wb.model, build("net")[1], optimizer, steps=1)
     assert facts(weights)["zero"] == "100%"
+
+
+def test_watching_opens_the_tab_which_draws_before_the_browser_can_answer(wb):
+    screen, optimizer = Screen(wb), torch.optim.SGD(wb.model.parameters(), 0.1)
+    screen.tab = "Train"
+    screen.tab = "Freeze"
+    wb.watch(optimizer)
+    train(wb.model, build("net")[1], optimizer, steps=1)
+    assert screen.tab == Screen(wb).tab == "Train"
+    assert "Gradient norm of each layer" in screen.panel("Train")._drawing
 
 
 def test_under_mixed_precision_the_screen_never_sees_the_master_weights(wb):

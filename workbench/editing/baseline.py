@@ -10,12 +10,14 @@ import xxhash
 from torch import Tensor, nn
 
 from workbench.errors import WorkbenchError, quoted
+from workbench.surgery.heads import find_heads
 from workbench.surgery.tree import Tree
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import element_count, has_values
 
 # Of a model with very many tensors, the small ones are always saved, so that making a workbench stays quick.
 _MANY, _LEAST_OF_MANY = 5000, 1 << 14
+_SMALL_HEAD = 1 << 20  # values
 
 
 class _Mark(NamedTuple):
@@ -59,7 +61,10 @@ class Baseline:
     def unchanged_rows(self, tree: Tree) -> dict[str, int]:
         """By name, how many of a tensor's first rows are as they were: all, or those from before it grew."""
         found = {}
-        for slot, *_ in tree.aliases.values():
+        # A model is often built with a fresh head on pretrained weights, and the next one would draw another.
+        heads = [slot.tensor for head in find_heads(tree) for slot in head.parameters()]
+        kept = {id(each) for each in heads if len(tree.aliases[id(each)]) == 1 and element_count(each) <= _SMALL_HEAD}
+        for slot, *_ in (slots for identity, slots in tree.aliases.items() if identity not in kept):
             mark = self._marks.get((id(slot.module), slot.key))
             if mark is not None and mark.owner() is slot.module and has_values(slot.tensor):
                 head = _in_rows(slot.tensor)[: mark.rows]

@@ -1,7 +1,7 @@
 """Reading a layer's output as a feature map: where its channels are, and how much coarser than the input it is."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -45,10 +45,7 @@ class FeatureMaps:
         """Found from the nearest layer, in it or before it, that made as many channels as one of the axes has."""
         if len(shape) < 3:
             return 1 if len(shape) == 2 else None
-        order, end = self._trace.run_order, self._first_call.get(path, 0) + 1
-        while end < len(order) and order[end] != path and is_within(order[end], path):
-            end += 1
-        for earlier in reversed(order[:end]):
+        for earlier in self._leading_to(path):
             module, made = self._tree.layers[earlier].module, self._trace.output_shapes.get(earlier, ())
             is_first = kinds.is_conv(module) or isinstance(module, nn.modules.batchnorm._NormBase | nn.GroupNorm)
             if len(made) > 1 and (is_first or kinds.is_linear(module) or kinds.is_embedding(module)):
@@ -61,6 +58,22 @@ class FeatureMaps:
                     return axes[0]  # several outputs were joined
         return 1 if len(shape) > 3 or self._spatial_axes == 1 else 2
 
+    def _leading_to(self, path: str) -> Iterator[str]:
+        """The layers that have run by the end of this one's first call, latest first."""
+        order, end = self._trace.run_order, self._first_call.get(path, 0) + 1
+        while end < len(order) and order[end] != path and is_within(order[end], path):
+            end += 1
+        return (order[index] for index in reversed(range(min(end, len(order)))))
+
+    def _is_text(self, path: str) -> bool:
+        """Whether its tokens come from an embedding. One that sits beside a conv only gives the patches' positions."""
+        for layer in (self._tree.layers[earlier] for earlier in self._leading_to(path)):
+            if kinds.is_conv(layer.module):
+                return False
+            if kinds.is_embedding(layer.module):
+                return not any(kinds.is_conv(each.module) for each in (layer.parent or layer).walk())
+        return False
+
     def has_grid(self, path: str) -> bool:
         """Whether the layer's output still has positions, and has not been pooled over all of them."""
         shape = self._trace.output_shapes.get(path, ())
@@ -69,7 +82,7 @@ class FeatureMaps:
         return axis is not None and math.prod(shape[1:]) > shape[axis] and not pooled
 
     def stride(self, path: str, shape: Sequence[int]) -> int | None:
-        if not self._strides or len(shape) < 3 or 0 in shape:
+        if not self._strides or len(shape) < 3 or 0 in shape or self._is_text(path):
             return None
         positions = [size for axis, size in enumerate(shape) if axis not in (0, self.channel_axis(path, shape))]
         if len(positions) == self._spatial_axes:
@@ -79,5 +92,5 @@ class FeatureMaps:
         # A row of tokens: the cells of some grid, perhaps merged since, and perhaps with a class token or a few.
         if grids := [cells for cells in self._cells if 0 <= positions[0] - cells <= 8]:
             return self._cells[max(grids)]
-        finest = max(self._cells)
-        return max(1, self._cells[finest] * round((finest / positions[0]) ** (1 / self._spatial_axes)))
+        grid = min((cells for cells in self._cells if cells > positions[0]), default=max(self._cells))
+        return max(1, self._cells[grid] * round((grid / positions[0]) ** (1 / self._spatial_axes)))

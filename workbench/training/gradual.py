@@ -63,12 +63,19 @@ class GradualUnfreezing(EditSchedule):
 
     `stages` is a list of targets, of which one is unfrozen `every` so many steps, or a dict from step to target.
     By default they are the depths of layer-wise decay, from the head down; the head trains from the start.
+    With `statistics=False`, running statistics follow the new data from the start, and do not jump at each stage.
     """
 
     def __init__(
-        self, wb: Any, stages: Sequence[Target] | Mapping[int, Target] | None = None, *, every: int = 1
+        self,
+        wb: Any,
+        stages: Sequence[Target] | Mapping[int, Target] | None = None,
+        *,
+        every: int = 1,
+        statistics: bool = True,
     ) -> None:
         super().__init__(wb)
+        self._statistics = arguments.flag("statistics", statistics)
         every = arguments.whole_number("every", every, low=1)
         if stages is None:
             stages = _depths_from_the_top(self._subject)
@@ -96,7 +103,7 @@ class GradualUnfreezing(EditSchedule):
         due, waiting = self._split(position)
         with self._wb.transaction():
             if any(parameter.requires_grad for parameter in waiting.parameters.values()):
-                self._wb.freeze(waiting.roots)
+                self._wb.freeze(waiting.roots, statistics=self._statistics)
             if not all(parameter.requires_grad for parameter in due.parameters.values()):
                 self._wb.unfreeze(due.roots)
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from tests.surgery.rebuilding.models import build, state
+from tests.zoo import ZOO
 from workbench import Workbench, WorkbenchError
 
 
@@ -69,11 +70,24 @@ def test_blocks_of_a_language_model_give_its_hidden_states():
     assert (features.channels, features.strides) == ([16, 16], [None, None])
 
 
+@pytest.mark.parametrize(
+    ("name", "strides"), [("hf_whisper", [2, 2, None, None]), ("hf_clip", [None, None, None, 8, 8, 8])]
+)
+def test_a_tower_of_text_beside_one_of_pictures_or_sound_has_no_stride(name, strides):
+    assert Workbench(*ZOO[name]()).features(share=True).strides == strides
+
+
 @pytest.mark.parametrize("share", [False, True])
 def test_gradients_reach_the_original_only_if_shared(share):
     model, inputs = build("net")
     Workbench(model, inputs).features(-1, share=share)(*inputs)[0].sum().backward()
     assert (model.stem[0].weight.grad is not None) == share
+
+
+def test_features_export():
+    model, inputs = build("net")
+    features = Workbench(model, inputs).features(["stem", "layer1.0.conv2"])
+    torch.testing.assert_close(torch.export.export(features, inputs).module()(*inputs), features(*inputs))
 
 
 def test_checkpointed_blocks_can_be_tapped_inside():

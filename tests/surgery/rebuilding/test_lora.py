@@ -9,6 +9,8 @@ from tests.surgery.rebuilding.models import build, call, outputs, run, state, tr
 from workbench import Workbench, WorkbenchError
 from workbench.measure.example import unfused_attention
 
+HEAD = ("fc.weight", "fc.bias")
+
 
 def peft_twin(original, model, paths, **options):
     """peft's LoRA on the same layers, with our factors. Returns it, and each of our factors with theirs."""
@@ -72,7 +74,7 @@ def test_lora_and_a_new_head_come_back_from_only_what_changed(tmp_path):
     train(model, inputs)
     wb.save(tmp_path, changed_only=True)
     factors = {f"layer2.1.conv{n}.lora.{factor}" for n in (1, 2) for factor in "AB"}
-    assert set(workbench.open_checkpoint(tmp_path / "model.safetensors")) == {*factors, "fc.weight", "fc.bias"}
+    assert set(workbench.open_checkpoint(tmp_path / "model.safetensors")) == {*factors, *HEAD}
     assert state(workbench.restore(tmp_path, build("net")[0])) == state(model)
 
     other = build("net")[0]
@@ -90,8 +92,17 @@ def test_a_change_of_one_value_is_saved_even_if_it_was_made_by_hand_in_a_frozen_
     model.layer2[0].conv2.weight.data[7, 3, 1, 2] += 1e-6
     model.to(memory_format=torch.channels_last)
     wb.save(tmp_path, changed_only=True)
-    assert list(workbench.open_checkpoint(tmp_path / "model.safetensors")) == ["layer2.0.conv2.weight"]
+    assert set(workbench.open_checkpoint(tmp_path / "model.safetensors")) == {"layer2.0.conv2.weight", *HEAD}
     assert state(workbench.restore(tmp_path, build("net")[0])) == state(model)
+
+
+def test_a_head_that_was_drawn_when_the_model_was_built_comes_back_even_if_it_never_trained(tmp_path):
+    model, other = build("net")[0], build("net")[0]
+    other.fc.reset_parameters()
+    wb = Workbench(model)
+    assert "also_train='kind:head'" in repr(wb.add_lora("layer1"))
+    wb.save(tmp_path, changed_only=True)
+    assert state(workbench.restore(tmp_path, other)) == state(model)
 
 
 def test_merging_into_a_tied_head_leaves_the_embedding_and_reloads(tmp_path):

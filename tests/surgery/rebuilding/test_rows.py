@@ -123,7 +123,14 @@ def test_frozen_rows_follow_a_cut_and_end_with_unfreezing():
 
 @pytest.mark.parametrize(
     ("target", "rows", "message"),
-    [("fc", [5], "5 rows, and 5 is not"), ("fc", [], "names no row"), ("fc", "0", "'0' is not"), ("", 0, "correspond")],
+    [
+        ("fc", [5], "5 rows, and 5 is not"),
+        ("fc", [], "names no row"),
+        ("fc", "0", "'0' is not"),
+        ("", 0, "correspond"),
+        ("fc", range(10**12), "5 is not"),
+        ("fc", slice("a"), "must be indices"),
+    ],
 )
 def test_wrong_rows_are_named(target, rows, message):
     with pytest.raises(WorkbenchError, match=message):

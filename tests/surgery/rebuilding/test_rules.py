@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import workbench
-from tests.surgery.rebuilding.models import build, run, state, train
-from workbench import Workbench
+from tests.surgery.rebuilding.models import build, call, outputs, run, state, train
+from workbench import Workbench, training
 
 
 def merged_lora(wb):
@@ -142,3 +142,20 @@ def test_it_still_exports(label):
     EDITS[label][1](Workbench(model, inputs))
     train(model, inputs, steps=1)
     torch.testing.assert_close(run(torch.export.export(model, inputs).module(), inputs), run(model, inputs))
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_it_trains_in_float16_and_only_what_changed_restores_on_the_cpu(case, tmp_path):
+    name, wb, inputs, edit = case
+    wb.model.cuda()
+    inputs = training.to_device(inputs, "cuda")
+    edit(wb)
+    assert {tensor.device.type for tensor in wb.model.state_dict().values()} == {"cuda"}
+    precision = training.MixedPrecision(wb.model, torch.optim.SGD(wb.param_groups()), flat=True)
+    precision.backward(outputs(call(wb.model.train(), inputs))[0].sin().mean() / 1000)
+    assert precision.step()
+    precision.to_float32()
+    wb.save(tmp_path, changed_only=True)
+    restored = workbench.restore(tmp_path, build(name)[0])
+    assert state(restored)["values"] == state(wb.model.cpu())["values"]

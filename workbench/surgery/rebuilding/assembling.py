@@ -74,6 +74,7 @@ class Assemble(Edit):
         )
         result: Data = {"parts": [[part.name, part.entry if part.path is None else part.path] for part in parts]}
         result["layers"] = {entry: blueprints.describe(module) for entry, module in made.items()}
+        result["own"] = [e for e, new in made.items() if new is adapters.get(e[1:]) and list(new.parameters())]
         if isinstance(inputs, Tensor):
             result["inputs"] = {"shape": list(inputs.shape), "dtype": str(inputs.dtype).removeprefix("torch.")}
         if parts:
@@ -136,7 +137,8 @@ class Assemble(Edit):
         if (inputs := result.get("inputs")) and isinstance(dtype := getattr(torch, inputs["dtype"], None), torch.dtype):
             maker = "torch.randn" if dtype.is_floating_point else "torch.ones"
             options["inputs"] = python_code.call(maker, [tuple(inputs["shape"])], {"dtype": dtype})
-        return python_code.call("wb = wb.assemble", [source(request["parts"])], options)
+        line = python_code.call("wb = wb.assemble", [source(request["parts"])], options)
+        return f"{line}  # the weights of the given modules are not recorded" if result.get("own") else line
 
 
 def _adapter(spec: Any) -> nn.Module:

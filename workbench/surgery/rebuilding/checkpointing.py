@@ -62,18 +62,15 @@ class CheckpointActivations(Edit):
     def _blocks(self, roots: list[Layer]) -> list[Layer]:
         blocks = [block for root in roots for block in _blocks_of(root)]
         if not (chosen := parts.each_once(blocks[: len(blocks) - self.skip_last])):
-            raise WorkbenchError(
-                f"There is no block to checkpoint in {quoted(root.path or 'the model' for root in roots)}. Name the "
-                "blocks, or for a Sequential give every=n."
-            )
+            where, inner = quoted(root.path or "the model" for root in roots), _sequences_in(roots)
+            remedy = f"name {quoted(inner, 3, 'or')} and give every=n" if inner else "give every=n for a Sequential"
+            raise WorkbenchError(f"There is no block to checkpoint in {where}. Name the blocks, or {remedy}.")
         return chosen
 
     def _sequences(self, roots: list[Layer]) -> list[Layer]:
         for root in roots:
             if not parts.runs_in_order(root.module):
-                inner = [
-                    each.path for each in root.walk() if parts.runs_in_order(each.module) and len(each.children) > 1
-                ]
+                inner = _sequences_in([root])
                 raise WorkbenchError(
                     f"every= needs an nn.Sequential, but {root.path or 'the model'!r} is a "
                     f"{type(root.module).__name__}. Leave it out to checkpoint each block"
@@ -92,6 +89,11 @@ class CheckpointActivations(Edit):
     def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
         tree, edit = subject.tree(), cls.from_step({**request, "target": None}, result, callables).resolve(subject)
         edit._install([tree.layer(path) for path in result["layers"]], journal)
+
+
+def _sequences_in(roots: list[Layer]) -> list[str]:
+    layers = (each for root in roots for each in root.walk())
+    return [each.path for each in layers if each.path and parts.runs_in_order(each.module) and len(each.children) > 1]
 
 
 def _blocks_of(layer: Layer) -> list[Layer]:

@@ -3,8 +3,8 @@
 import numbers
 import secrets
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -63,17 +63,31 @@ class FeatureModel(nn.Module):
         outputs: dict[int, Tensor] = {}
         setattr(_running, self._token, ([0] * len(self.paths), outputs))
         try:
-            self.model(*args, **kwargs) if self._call is None else self._call(self.model, *args, **kwargs)
-        except _Enough:
-            listed = [outputs[index] for index in range(len(self.paths))]
-            return listed if self._keys is None else dict(zip(self._keys, listed, strict=True))
+            with _leaving_no_module_open(), suppress(_Enough):
+                self.model(*args, **kwargs) if self._call is None else self._call(self.model, *args, **kwargs)
         finally:
             setattr(_running, self._token, None)
-        missing = [path for index, path in enumerate(self.paths) if index not in outputs]
-        raise WorkbenchError(f"{quoted(missing)} did not run on these inputs, or returned no tensor.")
+        if missing := [path for index, path in enumerate(self.paths) if index not in outputs]:
+            raise WorkbenchError(f"{quoted(missing)} did not run on these inputs, or returned no tensor.")
+        listed = [outputs[index] for index in range(len(self.paths))]
+        return listed if self._keys is None else dict(zip(self._keys, listed, strict=True))
 
     def extra_repr(self) -> str:
         return f"paths={self.paths}, channels={self.channels}, strides={self.strides}"
+
+
+@contextmanager
+def _leaving_no_module_open() -> Iterator[None]:
+    """The tracer of torch.export lists the modules that it is in, and does not expect an exception to leave them."""
+    stack: Any = {}
+    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+        stack = getattr(getattr(get_proxy_mode(), "tracer", None), "module_stack", {})
+    depth = len(stack)
+    yield
+    while len(stack) > depth:
+        stack.popitem()
 
 
 def build_features(subject: Subject, target: Any, *, as_dict: bool, share: bool) -> FeatureModel:

@@ -79,6 +79,9 @@ class AddLora(Edit):
             f"{short_number(total)} parameters train ({training / total:.2%})."
         )
         notes = [f"Also trainable: {quoted(trained.roots)}."] if trained else []
+        heads = [each for each in find_heads(tree) if each not in layers and each.path not in trained]
+        if self.freeze and (frozen := [each.path for each in heads if _is_untied(each, tree)]):
+            notes.append(f"The head, {quoted(frozen)}, is frozen. If it is new, use also_train='kind:head'.")
         if len(found) > len(layers):
             notes.append(f"Left out {quoted(each.path for each in found if each not in layers)}: it has LoRA already.")
         if self.dropout and (lent := [path for path, lender in lenders.items() if lender is not None]):
@@ -104,6 +107,10 @@ class AddLora(Edit):
     def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
         edit = cls.from_step({**request, "target": None, "also_train": None}, result, callables)
         edit.resolve(subject)._install(result["layers"], subject.tree(), journal)
+
+
+def _is_untied(layer: Layer, tree: Tree) -> bool:
+    return all(len(tree.aliases[id(slot.tensor)]) == 1 for slot in layer.parameters())
 
 
 def _weight_key(module: nn.Module) -> str | None:

@@ -113,6 +113,13 @@ def tensors_with_rows(selection: Selection) -> dict[str, Tensor]:
 
 
 def as_flags(rows: Any, count: int, name: str) -> Tensor:
+    try:
+        return _flags(rows, count, name)
+    except (TypeError, ValueError) as error:
+        raise WorkbenchError(f"rows must be indices, a slice or a boolean mask, but it is {rows!r}.") from error
+
+
+def _flags(rows: Any, count: int, name: str) -> Tensor:
     flags = torch.zeros(count, dtype=torch.bool, device="cpu")
     if isinstance(rows, dict) and set(rows) == {"ranges"}:
         for start, stop in rows["ranges"]:
@@ -120,21 +127,18 @@ def as_flags(rows: Any, count: int, name: str) -> Tensor:
                 raise WorkbenchError(f"'{name}' has {count:,} rows, so it has no rows {start:,} to {stop - 1:,}.")
             flags[start:stop] = True
         return flags
-    rows = (
-        rows.tolist()
-        if isinstance(rows, Tensor | np.ndarray)
-        else range(count)[rows]
-        if isinstance(rows, slice)
-        else rows
-    )
+    if isinstance(rows, Tensor | np.ndarray):
+        rows = rows.tolist()
+    elif isinstance(rows, slice):
+        rows = range(count)[rows]
+    elif isinstance(rows, range):
+        rows = rows[: 2 * count + 1]  # enough to hold a wrong one, if there is any
     listed = list(rows) if isinstance(rows, Iterable) else [rows]
-    if len(listed) == count and all(isinstance(each, bool) for each in listed):
-        return torch.tensor(listed, device="cpu")
+    if len(listed) == count and all(isinstance(each, bool | np.bool_) for each in listed):
+        return torch.tensor(listed, dtype=torch.bool, device="cpu")
     for row in listed:
         if not isinstance(row, numbers.Integral) or isinstance(row, bool) or not -count <= int(row) < count:
-            raise WorkbenchError(
-                f"'{name}' has {count:,} rows, and {row!r} is not one of them. Give indices or a slice."
-            )
+            raise WorkbenchError(f"'{name}' has {count:,} rows, and {row!r} is not one of them. Give indices.")
     flags[listed] = True
     return flags
 
