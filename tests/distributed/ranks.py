@@ -173,7 +173,7 @@ def check_ddp_follows_cuts_and_removals(folder):
 
 def check_what_a_wrapper_cannot_follow_is_refused(folder):
     sharded = Workbench(model := network(), INPUTS)
-    sharded.remove("1")
+    sharded.freeze("0")
     sharded.calibrate([own_half()])
     shard(model)
     for attempt in (

@@ -11,7 +11,7 @@ import workbench
 from tests.streaming.reading import assert_same_bits, read_folder
 from workbench import Workbench, WorkbenchError, apply_to_checkpoint
 from workbench.cli import main
-from workbench.surgery.pruning import deferred
+from workbench.surgery.pruning.deferred import tiles
 
 
 def awkward_network(seed):
@@ -30,7 +30,7 @@ def awkward_network(seed):
 
 @pytest.mark.parametrize("seed", range(15))
 def test_any_run_of_prunings_gives_the_bits_that_it_gives_in_memory(tmp_path, seed, monkeypatch):
-    monkeypatch.setattr(deferred, "_BAND", 64)
+    monkeypatch.setattr(tiles, "_BAND", 64)
     random.seed(seed)
     model = awkward_network(seed)
     torch.save(model.state_dict(), tmp_path / "source.pth")
@@ -41,7 +41,7 @@ def test_any_run_of_prunings_gives_the_bits_that_it_gives_in_memory(tmp_path, se
             [
                 *[lambda t, a: wb.prune(t, a, scope="global"), lambda t, a: wb.prune(t, a)] * 3,
                 lambda t, a: wb.prune(t, pattern=random.choice(["2:4", "1:8"])),
-                lambda t, a: wb.prune(t, a, pattern="2x4"),
+                *[lambda t, a: wb.prune(t, a, pattern="2x4")] * 2,
                 lambda t, a: wb.adopt_masks(t),
                 lambda t, a: wb.release_masks(t),
                 lambda t, a: wb.finalize(),

@@ -36,11 +36,15 @@ def before_restructuring(model: nn.Module, kind: str) -> None:
     _wrappers(model)  # notes what each synchronises, while that can still be seen
 
 
-def before_stepping(model: nn.Module, made: Iterable[Change], kind: str) -> None:
+def before_stepping(model: nn.Module, made: Iterable[Change], made_on_shards: bool) -> None:
     """For undo and redo."""
     reshard(model)
+    if is_sharded_model(model) and not made_on_shards:
+        raise WorkbenchError(
+            "That step was made before fully_shard(), which replaced the parameters. Undo and redo it before wrapping."
+        )
     if any(isinstance(change, _STRUCTURAL) for change in made):
-        before_restructuring(model, kind)
+        _wrappers(model)
 
 
 def shared_seed(model: nn.Module, seed: int) -> int:

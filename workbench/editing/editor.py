@@ -171,7 +171,7 @@ class Editor:
     def _step_if_wrappers_allow(self, back: bool, force: bool) -> tuple[Entry, list[Change]]:
         model = self.subject.model
         for entry in (self.history.done if back else self.history.undone)[-1:]:
-            wrapping.before_stepping(model, entry.changes, "undo" if back else "redo")
+            wrapping.before_stepping(model, entry.changes, entry.made_on_shards)
         entry, changes = self.history.step(back=back, force=force)
         try:
             wrapping.check_synchronised(model, changes)

@@ -8,6 +8,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from workbench.distributed.wrapping import is_sharded_model
 from workbench.editing.recipe import Step
 from workbench.errors import WorkbenchError, describe_error, quoted
 from workbench.surgery.journal.changes import Change, SetAttribute, SetChild, SetChildren, TensorChange
@@ -27,6 +28,7 @@ class Entry:
         self.steps, self.changes = steps, changes
         self._model = model
         self._applied = True
+        self.made_on_shards = is_sharded_model(model)
         self._parked: list[tuple[Tensor, torch.device]] = []
         self._settle()
 

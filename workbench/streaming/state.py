@@ -81,6 +81,8 @@ class State:
         for name, each in names.items():
             if self.tensors[each[0]].shape != cut.shapes[name]:
                 raise ValueError(f"it gives {name!r} two shapes")
+            if self.tensors[each[0]].dtype.itemsize == 1 and name.endswith("weight"):
+                raise WorkbenchError(f"{name!r} is quantised, and its scales would not be cut. Use the float weights.")
             kept = {axis: torch.from_numpy(indices) for axis, indices in cut.kept[name].items()}
             self.tensors |= dict.fromkeys(each, Kept(self.tensors[each[0]], kept))
 

@@ -1,6 +1,7 @@
 """How much each unit matters. Scoring is separate from cutting: any score can drive the same cut."""
 
 from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import numpy.typing as npt
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 from workbench.errors import WorkbenchError
 from workbench.surgery.channels.analysis import Analysis
 from workbench.surgery.channels.grouping import Group
-from workbench.tensors.deferred import deferred_of, values_of
+from workbench.tensors.deferred import Deferred, deferred_of, values_of
 
 Scores = npt.NDArray[np.float64]
 _CHUNK = 1 << 18  # elements squared at a time, so that they stay in the cache
+_already_read: "WeakKeyDictionary[Deferred, list[Scores]]" = WeakKeyDictionary()
 
 
 def magnitudes(analysis: Analysis, groups: Iterable[Group]) -> dict[Group, Scores]:
@@ -29,7 +31,7 @@ def magnitudes(analysis: Analysis, groups: Iterable[Group]) -> dict[Group, Score
             along = _squares_by_axis(values_of(tensor).detach().movedim(axis.dim, 0))[0]
         else:
             if axis.tensor not in sums:
-                sums[axis.tensor] = _squares_by_axis(values_of(tensor).detach())
+                sums[axis.tensor] = _squares_of(tensor)
             along = sums[axis.tensor][axis.dim]
         if np.isnan(along).any():
             raise WorkbenchError(
@@ -37,6 +39,15 @@ def magnitudes(analysis: Analysis, groups: Iterable[Group]) -> dict[Group, Score
             )
         np.add.at(squares, analysis.units_along(axis), along)
     return {group: np.sqrt(squares[group.units]) for group in groups}
+
+
+def _squares_of(tensor: Tensor) -> list[Scores]:
+    """Weights that are still in their checkpoint are read only once."""
+    if (deferred := deferred_of(tensor)) is None:
+        return _squares_by_axis(tensor.detach())
+    if deferred not in _already_read:
+        _already_read[deferred] = _squares_by_axis(deferred.read().tensor)
+    return _already_read[deferred]
 
 
 def _squares_by_axis(tensor: Tensor) -> list[Scores]:

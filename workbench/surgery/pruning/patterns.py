@@ -1,7 +1,7 @@
 """Structured patterns of zeros: N kept of every M, and blocks."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -55,9 +55,12 @@ class Pattern:
         return marked
 
     def lowest_blocks(
-        self, scores: Sequence[Tensor], zeros: Sequence[Tensor], input_axes: Sequence[int], wanted: int
+        self, scores: Iterable[Tensor], zeros: Iterable[Tensor], input_axes: Sequence[int], wanted: int
     ) -> list[Tensor]:
-        """Marks the blocks of lowest mean score that bring the total of zeros nearest to `wanted`."""
+        """Marks the blocks of lowest mean score that bring the total of zeros nearest to `wanted`.
+
+        `zeros` is gone through three times.
+        """
         size = self.outputs * self.inputs
         means = [
             _sums(self.tiles(s, axis), torch.float64).div_(size) for s, axis in zip(scores, input_axes, strict=True)
