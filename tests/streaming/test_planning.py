@@ -127,10 +127,7 @@ def test_views_of_a_large_checkpoint_read_only_a_sample_and_say_so(tmp_path, mon
     for panel in (WeightsPanel, PrunePanel):
         assert "histogram" in json.dumps(list(panel(planned).draw()), default=str)
     assert "sample" in json.dumps(list(WeightsPanel(planned).draw()), default=str)
-    assert (
-        "sample"
-        in planned.plot_weights("0").axes[0].get_title(loc="left") + planned.plot_weights("0").axes[0].get_title()
-    )
+    assert "sample" in planned.plot_weights("0").axes[0].get_ylabel()
     np.testing.assert_allclose(planned.layers()["sparsity"], real.layers()["sparsity"], atol=0.02)
     assert sum(bytes_read) < (tmp_path / "source.pth").stat().st_size / 4
     assert planned.sparsity()["zeros"].equals(real.sparsity()["zeros"])

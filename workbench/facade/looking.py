@@ -57,7 +57,7 @@ class LookingMethods(Facade):
             if not deferred_of(slot.tensor):
                 require_values(slot.name, slot.tensor)
         title = quoted(selection.roots, 3).replace("'", "") or self._editor.model_name
-        return plot_weights(weights.total, title + " (from a sample)" * weights.total.estimated, ax)
+        return plot_weights(weights.total, title, ax)
 
     def plot_rates(self, *, ax: "Axes | None" = None) -> "Figure":
         """Learning rate against depth, with a line for each tower."""

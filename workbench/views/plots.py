@@ -66,9 +66,10 @@ def plot_weights(statistics: Statistics, title: str, ax: Axes | None) -> Figure:
     )
     ax.set(
         xlabel="value",
-        ylabel="weights",
+        ylabel="weights" + ", from a sample" * statistics.estimated,
         title=plain(title) + (f" ({', '.join(left_out)}, not drawn)" if left_out else ""),
     )
+    ax.title.set_wrap(True)
     return figure
 
 
