@@ -83,6 +83,16 @@ def test_the_command_cuts_removes_and_prunes_a_llama_that_transformers_then_load
     assert [p.requires_grad for p in restored.parameters()] == [p.requires_grad for p in model.parameters()]
 
 
+def test_progress_is_shown_for_ranking_and_writing(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    wb = Workbench(nn.Linear(4, 4))
+    wb.prune(amount=0.5, scope="global")
+    for progress in (True, False):
+        apply_to_checkpoint(wb.recipe, wb.model, tmp_path / str(progress), progress=progress)
+        shown = capsys.readouterr().err
+        assert ("Ranking" in shown, "Writing" in shown) == (progress, progress)
+
+
 def test_a_tie_and_a_missing_prefix_as_in_gpt2s_own_checkpoint(tmp_path):
     torch.manual_seed(0)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=32, n_layer=2, n_head=4, n_positions=8)).eval()

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 import re
 import secrets
 from collections.abc import Mapping
@@ -181,8 +182,8 @@ def _stream(state: State, output: Output, progress: bool, notes: list[str]) -> N
     from tqdm.auto import tqdm
 
     def bar(what: str, total: int, done: int = 0) -> Any:
-        hidden: dict[str, Any] = {} if progress else {"disable": True}  # or else TQDM_DISABLE decides
-        return tqdm(desc=what, total=total, initial=done, unit="B", unit_scale=True, leave=False, **hidden)
+        hidden = not progress or bool(os.environ.get("TQDM_DISABLE"))  # which tqdm's own notebook bars ignore
+        return tqdm(desc=what, total=total, initial=done, unit="B", unit_scale=True, leave=False, disable=hidden)
 
     sizes = {name: sum(tensor.nbytes for tensor in shard.values()) for name, shard in output.shards.items()}
     with output.writing() as pending:
