@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.models import convnet, images, mlp, snapshot
-from workbench import Workbench
+from workbench import Workbench, WorkbenchError
 
 
 def test_layers_agree_with_pytorch():
@@ -66,3 +66,11 @@ def test_names_stay_text_in_every_static_form():
         assert "&lt;img src=x&gt;" in page
         assert "<img" not in page
     assert wb.plot_sparsity()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_new_inputs_are_taken_only_if_the_model_accepts_them():
+    wb = Workbench(mlp())
+    wb.set_inputs({"rows": torch.ones(3, 8)}, forward=lambda model, inputs: model(inputs["rows"]))
+    with pytest.raises(WorkbenchError, match="rejects"):
+        wb.set_inputs({"rows": torch.ones(3, 7)})
+    assert wb.layers().loc["4", "output_shape"] == (3, 4)

@@ -45,13 +45,16 @@ class Recipe:
         return iter(self.steps)
 
     def to_dict(self) -> Data:
+        """The recipe as plain data, in the layout of its file."""
         steps = [{"edit": step.edit, "request": step.request, "result": step.result} for step in self.steps]
         return copy.deepcopy({"format": FORMAT, "version": VERSION, "model": self.model, "steps": steps})
 
     def to_yaml(self) -> str:
+        """The text of a YAML file."""
         return recipe_text.to_yaml(self.to_dict())
 
     def to_json(self) -> str:
+        """The text of a JSON file."""
         return json.dumps(self.to_dict(), indent=2) + "\n"
 
     def save(self, path: PathLike) -> None:
@@ -76,6 +79,7 @@ class Recipe:
 
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> "Recipe":
+        """Read what `to_dict` gives."""
         try:
             return _from_data(data)
         except WorkbenchError as error:
