@@ -138,6 +138,16 @@ def test_a_recipe_typed_by_hand_is_planned_on_the_model_that_the_config_describe
         apply_to_checkpoint(tmp_path / "recipe.yaml", source, tmp_path / "other")
 
 
+def test_names_that_only_the_model_can_match_are_matched_through_the_config(llama, tmp_path):
+    model, _, source = llama
+    old_style = {name.replace("model.layers.", "blocks."): tensor for name, tensor in model.state_dict().items()}
+    save_file(old_style, source / "model.safetensors")
+    wb = Workbench(model)
+    wb.prune(amount=0.5, scope="global")
+    apply_to_checkpoint(wb.recipe, source / "model.safetensors", tmp_path / "out")
+    assert_same_bits(read_folder(tmp_path / "out"), model.state_dict())
+
+
 def test_uneven_widths_say_that_they_need_restore(llama, tmp_path):
     model, inputs, source = llama
     wb = Workbench(model, inputs)

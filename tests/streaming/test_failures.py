@@ -182,6 +182,17 @@ def test_a_result_that_was_damaged_by_hand_is_refused(tmp_path):
     assert names_in(tmp_path) == []
 
 
+def test_a_config_does_not_make_another_models_checkpoint_acceptable(llama, tmp_path):
+    model, _, source = llama
+    model.config.num_hidden_layers += 1
+    for other in (type(model)(model.config), stack()):
+        wb = Workbench(other)
+        wb.prune(amount=0.5)
+        with pytest.raises(WorkbenchError, match=r"Step 1 .*has no tensor"):
+            apply_to_checkpoint(wb.recipe, source, tmp_path / "out")
+    assert names_in(tmp_path) == ["source"]
+
+
 def test_the_output_may_not_touch_the_source(llama, tmp_path):
     source, recipe = llama[2], workbench.Recipe()
     (tmp_path / "link").symlink_to(source)

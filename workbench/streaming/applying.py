@@ -115,6 +115,8 @@ def _by_model(recipe: Recipe, checkpoint: Checkpoint, subject: Subject) -> tuple
     editor, steps = Editor(subject), []
     for number, step in enumerate(recipe, 1):
         with naming_step(number, step, recipe, editor.model_name):
+            if "expects" in step.result:  # the model may mend the checkpoint's names, but not a wrong checkpoint
+                state_of(subject).expected(step.result)
             if step.edit in ("slim", "remove") and step.result:
                 EDITS[step.edit].replay(step.request, step.result, subject, Journal(subject.model), {})
                 steps.append(step)

@@ -34,8 +34,8 @@ class State:
         require_streamable(step)
         _STEPS[step.edit](self, step)
 
-    def _expected(self, result: Data) -> dict[str, list[str]]:
-        """For each tensor that the step touches, the names that it has here."""
+    def expected(self, result: Data) -> dict[str, list[str]]:
+        """For each tensor that the step touches, the names that it has here. Refuses what does not match."""
         if "expects" not in result:
             raise NeedsModel(
                 "It has no recorded result, so only the model can say which tensors it means. Apply it to the model "
@@ -63,7 +63,7 @@ class State:
         return {name: names for name, names in found.items() if names}
 
     def _prune(self, step: Step) -> None:
-        names = self._expected(step.result)
+        names = self.expected(step.result)
         transposed = set(step.result["expects"].get("transposed", ()))
         edit = Prune.from_step(step.request, step.result, {}).checked()
         pruned = prune_later(
@@ -77,7 +77,7 @@ class State:
     def _slim(self, step: Step) -> None:
         if step.result.get("tensors") == {}:
             return
-        names, cut = self._expected(step.result), Cut.from_data(step.result)
+        names, cut = self.expected(step.result), Cut.from_data(step.result)
         for name, each in names.items():
             if self.tensors[each[0]].shape != cut.shapes[name]:
                 raise ValueError(f"it gives {name!r} two shapes")
@@ -87,7 +87,7 @@ class State:
             self.tensors |= dict.fromkeys(each, Kept(self.tensors[each[0]], kept))
 
     def _remove(self, step: Step) -> None:
-        for name, each in self._expected(step.result).items():  # a tie may be saved only under the name that goes
+        for name, each in self.expected(step.result).items():  # a tie may be saved only under the name that goes
             others = step.result["expects"].get("also", {}).get(name, ())
             self.tensors |= {other: self.tensors[each[0]] for other in others if other not in self.tensors}
         moves, removed = step.result["renamed"], step.result["removed"]
