@@ -10,6 +10,7 @@ from workbench.errors import describe_error, quoted
 from workbench.measure.gradients import unreached_parameters
 from workbench.measure.statistics import shared_cache
 from workbench.surgery import held_norms, kinds, masks
+from workbench.surgery.channels import configs
 from workbench.surgery.rates.groups import build_groups
 from workbench.surgery.tree import Tree
 from workbench.tensors.bitmask import marked_values
@@ -48,7 +49,7 @@ class Findings(list[Finding]):
 def check(editor: Editor) -> Findings:
     tree = editor.subject.tree()
     findings = Findings([*_values(tree), *_masks(tree), *_drifting_norms(tree, editor), *_optimizer(tree, editor)])
-    findings += _stale_config(editor)
+    findings += _stale_config(tree, editor)
     example = editor.subject.example
     if tree.parameters and not any(parameter.requires_grad for parameter in tree.parameters.values()):
         findings.append(Finding("nothing_trainable", (), "Every parameter is frozen, so training would do nothing."))
@@ -68,11 +69,14 @@ def check(editor: Editor) -> Findings:
     return findings
 
 
-def _stale_config(editor: Editor) -> Iterator[Finding]:
+def _stale_config(tree: Tree, editor: Editor) -> Iterator[Finding]:
     verdicts = [step.result["from_pretrained"] for step in editor.recipe() if "from_pretrained" in step.result]
     if verdicts and not verdicts[-1]:
         message = "The config cannot describe the cut model, so from_pretrained would not load it. Use wb.save()."
         yield Finding("stale_config", (), message)
+    elif editor.history.done and (names := [n for each in configs.configured(tree) for n in configs.undescribed(each)]):
+        message = f"The config does not describe {quoted(names)}, so from_pretrained would not bring back this model."
+        yield Finding("stale_config", tuple(names), f"{message} Use wb.save().")
 
 
 def _values(tree: Tree) -> Iterator[Finding]:

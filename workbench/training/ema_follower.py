@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.errors import WorkbenchError, quoted
 from workbench.surgery import masks
-from workbench.surgery.journal.changes import Change, Resize, SetAttribute, TensorChange, Zero
+from workbench.surgery.journal.changes import Change, Resize, SetAttribute, SetClass, TensorChange, Zero
 from workbench.surgery.rebuilding.growing import Grow, overlaid
 from workbench.surgery.rebuilding.hooks import SetHook
 from workbench.surgery.subject import Subject
@@ -37,6 +37,8 @@ class EmaFollower:
         for change in changes:
             if isinstance(change, SetAttribute) and change.name != "forward":  # the copy has no backward pass to save
                 self._mirror_attribute(change, tree)
+            elif isinstance(change, SetClass) and change.module in self._twins:
+                self._twins[change.module].__class__ = type(change.module)
         twins = Tree(self._root)
         for change in changes:
             if isinstance(change, SetHook) and change.module in self._twins:

@@ -23,6 +23,7 @@ from workbench.surgery.channels.checking.comparing import relative_error
 from workbench.surgery.channels.remembered import Sizes, own_sizes
 from workbench.surgery.channels.sandbox import Specimen, sandbox, tensors_in
 from workbench.surgery.tree import Layer, Tree, join
+from workbench.tensors.chunks import shape_of
 
 _MOST_BUILDS = 40
 _SAME = 1e-6  # the same operators on the same weights
@@ -87,6 +88,23 @@ def rebuild(model: nn.Module, values: Mapping[str, Any], *, buffers: bool = Fals
     """The model, without weights, as loading would build it from its config with these values."""
     with _quiet_and_weightless(buffers):
         return type(model)(_with_values(model.config, values))
+
+
+def undescribed(layer: Layer) -> list[str]:
+    """The layers and parameters that loading through the config would not build as they now are."""
+    try:
+        built = Tree(rebuild(layer.module, {}))
+    except Exception:  # a constructor that needs more than a config gives nothing to compare with
+        return []
+    ours, names = Tree(layer.module), []
+    for path, part in ours.layers.items():
+        kind = type(built.layers[path].module) if path in built.layers else type(None)
+        # By name, since a parametrized layer has a class of its own.
+        if kind.__name__ not in [base.__name__ for base in type(part.module).__mro__]:
+            names.append(path)
+    shapes = {name: slot.tensor.shape for name, slot in built.tensors.items()}
+    names += [name for name, parameter in ours.parameters.items() if shapes.get(name) != shape_of(parameter)]
+    return [join(layer.path, name) for name in names]
 
 
 def rejection(error: BaseException) -> str:

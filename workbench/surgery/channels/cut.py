@@ -15,7 +15,7 @@ from workbench.surgery.channels.layers import Shape, needs_drop_in
 from workbench.surgery.channels.remembered import Sizes, as_attributes, is_settings, is_size
 from workbench.surgery.channels.sandbox import caches
 from workbench.surgery.journal import Journal
-from workbench.surgery.journal.changes import Change
+from workbench.surgery.journal.changes import SetClass
 from workbench.surgery.tree import Tree, is_within
 
 _LARGEST_SIZE = 1 << 40
@@ -184,19 +184,9 @@ def refit(names: list[str], tree: Tree, journal: Journal) -> None:
         for name in caches(module):
             journal.set_attribute(module, name, {})
         if needs_drop_in(module, lambda tensor: tuple(tensor.shape)):
-            journal.record(_SetClass(module, SlimMultiheadAttention))
+            journal.record(SetClass(module, SlimMultiheadAttention))
             # These two flags send PyTorch's transformer layers to a fused kernel, which needs the usual sizes.
             journal.set_attribute(module, "_qkv_same_embed_dim", False)
             for layer in tree.layers.values():
                 if isinstance(layer.module, nn.TransformerEncoder) and is_within(path, layer.path):
                     journal.set_attribute(layer.module, "use_nested_tensor", False)
-
-
-class _SetClass(Change):
-    """The module keeps its identity, and with it its hooks, masks and place in every list."""
-
-    def __init__(self, module: nn.Module, kind: type[nn.Module]) -> None:
-        self.module, self.other = module, kind
-
-    def swap(self) -> None:
-        self.module.__class__, self.other = self.other, type(self.module)

@@ -60,6 +60,16 @@ class SetAttribute(Change):
         self.other = current
 
 
+class SetClass(Change):
+    """The module keeps its identity, and with it its hooks, masks and place in every list."""
+
+    def __init__(self, module: nn.Module, kind: type[nn.Module]) -> None:
+        self.module, self.other = module, kind
+
+    def swap(self) -> None:
+        self.module.__class__, self.other = self.other, type(self.module)
+
+
 class SetChild(Change):
     def __init__(self, parent: nn.Module, key: str, child: nn.Module) -> None:
         self.parent, self.key, self.other = parent, key, child

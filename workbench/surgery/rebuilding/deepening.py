@@ -57,7 +57,9 @@ def follow_in_layers(deepening: Deepening, journal: Journal) -> None:
                 journal.set_attribute(holder, name, grown)
 
 
-def follow_in_configs(deepenings: list[Deepening], tree: Tree, journal: Journal) -> tuple[dict[str, Any], list[str]]:
+def follow_in_configs(
+    deepenings: list[Deepening], tree: Tree, journal: Journal, *, shared: bool
+) -> tuple[dict[str, Any], list[str]]:
     """Bring transformers configs in line. Returns what was set, by the path of its holder, and a note on each."""
     values: dict[str, Any] = {}
     notes = []
@@ -66,6 +68,8 @@ def follow_in_configs(deepenings: list[Deepening], tree: Tree, journal: Journal)
         if own := [deepening for deepening in deepenings if id(deepening.container.module) in inside]:
             with observing(layer.module):
                 update = _described(layer, own)
+            if shared and not update.obstacle:
+                update.obstacle = "its blocks share parameters, which save_pretrained refuses"
             values |= update.values
             notes.append(configs.note(layer, update))
     set_config(values, tree, journal)
@@ -85,7 +89,8 @@ def _described(layer: Layer, deepenings: list[Deepening]) -> configs.ConfigUpdat
     def mismatch(twin: nn.Module) -> tuple[float, str]:
         theirs = {name: tensor.shape for name, tensor in twin.named_parameters(remove_duplicate=False)}
         wrong = [name for name in shapes | theirs if shapes.get(name) != theirs.get(name)]
-        return len(wrong), f"the model that it builds differs in {quoted(wrong)}"
+        # A cut model may differ from every twin in each shape, so a missing block must weigh more than that.
+        return len(wrong) + len(shapes.keys() ^ theirs.keys()), f"the model that it builds differs in {quoted(wrong)}"
 
     values, obstacle = configs.search(layer, choices, dict.fromkeys(choices, 1), mismatch, by_block)
     update = configs.ConfigUpdate({layer.path: values} if values else {}, obstacle=obstacle)

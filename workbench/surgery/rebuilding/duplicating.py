@@ -40,7 +40,7 @@ class Duplicate(Edit):
         names = [block.path for block in parts.outermost_layers(subject.select(self.target), "duplicate")]
         trace = subject.trace_if_it_runs(subject.tree())
         copies, deepenings = self._add_copies(names, subject, journal)
-        values, notes = follow_in_configs(deepenings, subject.tree(), journal)
+        values, notes = follow_in_configs(deepenings, subject.tree(), journal, shared=self.share)
         tree = subject.tree()
         paths = [tree.places[id(each)][0] for each in copies]
         after = subject.trace_if_it_runs(tree) if trace else None

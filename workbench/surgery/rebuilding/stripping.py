@@ -5,9 +5,7 @@ from workbench.surgery.held_rows import frozen_rows
 from workbench.surgery.journal import Journal
 from workbench.surgery.rebuilding import lora, parts
 from workbench.surgery.rebuilding.checkpointing import stop_recomputing
-from workbench.surgery.rebuilding.inserting import Extended
 from workbench.surgery.rebuilding.lora_layer import lora_of
-from workbench.surgery.rebuilding.low_rank import Factorized
 from workbench.surgery.report import counted
 from workbench.surgery.tree import Tree
 
@@ -28,4 +26,4 @@ def strip(tree: Tree, journal: Journal) -> tuple[list[str], list[str]]:
 
 def remaining(tree: Tree) -> list[str]:
     """The layers whose classes are ours, and that nothing in PyTorch can stand in for."""
-    return [path for path, layer in tree.layers.items() if isinstance(layer.module, Extended | Factorized)]
+    return [path for path, layer in tree.layers.items() if type(layer.module).__module__.startswith("workbench.")]

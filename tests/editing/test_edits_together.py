@@ -1,0 +1,70 @@
+"""Edits that meet an EMA copy, a transformers config, or `finalize`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.models import gpt2, tokens
+from workbench import Workbench
+
+
+def encoder():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(16, 4, 24, dropout=0, batch_first=True)
+    return nn.Sequential(layer, nn.Linear(16, 3)).eval(), torch.randn(2, 5, 16)
+
+
+def test_an_ema_copy_follows_a_cut_of_pytorch_attention():
+    model, inputs = encoder()
+    wb, ema = Workbench(model, inputs), copy.deepcopy(model)
+    wb.attach(ema=ema)
+    for step in (lambda: wb.slim(amount=0.25, only="heads"), wb.undo, wb.redo):
+        step()
+        assert type(ema[0].self_attn) is type(model[0].self_attn)
+        assert torch.equal(ema(inputs), model(inputs))
+
+
+def test_finalize_names_every_layer_that_needs_the_package():
+    wb = Workbench(*encoder())
+    wb.slim(amount=0.25, only="heads")
+    wb.prune(amount=0.5)
+    assert "still needs this package for the layers '0.self_attn'" in str(wb.finalize())
+
+
+def test_a_block_of_a_narrowed_model_can_be_duplicated():
+    from transformers import Gemma2Config, Gemma2ForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "head_dim": 4, "num_hidden_layers": 2, "vocab_size": 50}
+    model = Gemma2ForCausalLM(Gemma2Config(**sizes, num_attention_heads=4, num_key_value_heads=2)).eval()
+    wb = Workbench(model, tokens())
+    wb.slim(amount=0.25, inexact=True)
+    wb.duplicate("model.layers.0")
+    assert model.config.num_hidden_layers == len(model.config.layer_types) == len(model.model.layers) == 3
+
+
+def test_shared_copies_do_not_promise_from_pretrained():
+    report = Workbench(gpt2(), tokens()).duplicate("transformer.h.0", share=True)
+    assert "Plain from_pretrained will not load it" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("edit", "loads"),
+    [
+        (lambda wb: wb.factorize("transformer.h.0.mlp", rank=2), False),
+        (lambda wb: wb.insert(nn.Tanh(), after="transformer.h.0.mlp"), False),
+        (lambda wb: wb.replace("transformer.h.0.mlp.act", nn.Tanh()), False),
+        (lambda wb: wb.duplicate("transformer.h.0"), True),
+        (lambda wb: wb.resize_embedding(60), True),
+        (lambda wb: wb.prune(amount=0.5), True),
+    ],
+)
+def test_check_says_whether_from_pretrained_brings_the_model_back(edit, loads, tmp_path):
+    wb = Workbench(gpt2(), tokens())
+    edit(wb)
+    wb.model.save_pretrained(tmp_path)
+    loaded = type(wb.model).from_pretrained(tmp_path)
+    assert torch.allclose(loaded(tokens()).logits, wb.model(tokens()).logits, atol=1e-6) == loads
+    assert ("from_pretrained" not in str(wb.check())) == loads
