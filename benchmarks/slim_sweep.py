@@ -150,6 +150,11 @@ def with_peer(model, inputs, row):
 
 COLUMNS = {"default": with_slim, "peer": with_peer, "inexact": partial(with_slim, inexact=True)}
 TITLES = {"default": "`slim`", "peer": "Torch-Pruning", "inexact": "`inexact=True`"}
+PREAMBLE = """# The slimming sweep
+
+Written by `benchmarks/slim_sweep.py`; [the manual](../docs/slimming.md#measurements) explains it. A percentage is the
+share of parameters removed at `amount=0.25`. The error is relative to the zeroed model's output, on new inputs.
+"""
 VERDICTS = {
     "Lose at least 10%": lambda result: result["outcome"] == "cut" and result["lost"] >= ENOUGH,
     "Lose less, or are refused and untouched": lambda result: (
@@ -166,19 +171,19 @@ def cell(result):
 
 
 def table(results, columns):
-    rows = {name: row for name, row in results.items() if all(column in row for column in columns)}
+    rows = {name: row for name, row in results.items() if "default" in row}
     titles = " | ".join(TITLES[column] for column in columns)
-    lines = [f"| Of {len(rows)} models | {titles} |", "|---|" + "--:|" * len(columns)]
+    lines = [PREAMBLE, f"| Models that | {titles} |", "|---|" + "--:|" * len(columns)]
     for label, test in VERDICTS.items():
-        counts = [sum(test(row[column]) for row in rows.values()) for column in columns]
-        lines.append(f"| {label} | {' | '.join(f'{count} ({count / len(rows):.1%})' for count in counts)} |")
+        verdicts = [[test(row[column]) for row in rows.values() if column in row] for column in columns]
+        lines.append(f"| {label} | {' | '.join(f'{sum(each)} of {len(each)}' for each in verdicts)} |")
     wrong = sum(row["default"]["outcome"] == "wrong" for row in rows.values())
     lines += [f"| Differ from the zeroed model | {wrong} |" + " not compared |" * (len(columns) - 1), ""]
     lines += [f"| Model | Parameters | Error of `slim` | {titles} |", "|---|--:|--:|" + "--:|" * len(columns)]
     for name, row in rows.items():
         error = f"{row['default']['error']:.0e}" if "error" in row["default"] else ""
         error += " in float64" * row["default"].get("float64", False)
-        cells = " | ".join(cell(row[column]) for column in columns)
+        cells = " | ".join(cell(row[column]) if column in row else "not run" for column in columns)
         lines.append(f"| {name} | {row['parameters'] / 1e6:.1f} M | {error} | {cells} |")
     return "\n".join(lines) + "\n"
 
