@@ -32,6 +32,22 @@ def test_an_inserted_layer_does_what_a_hook_would(name, path, side):
     assert isinstance(model.get_submodule(report.changed[0]), nn.Tanh)
 
 
+def test_a_layer_after_attention_acts_on_the_first_of_its_outputs():
+    (model, inputs), (hooked, _) = build("encoder"), build("encoder")
+    hooked[0].layers[1].self_attn.register_forward_hook(lambda _, args, output: (output[0].tanh(), None))
+    Workbench(model, inputs).insert(nn.Tanh(), after="0.layers.1.self_attn")
+    torch.testing.assert_close(run(copy.deepcopy(model), inputs), run(hooked, inputs))
+
+
+@pytest.mark.parametrize(
+    ("layer", "path", "fails"), [("Tanh", "layer1.0.bn2", True), ("GELU", "layer1.0.bn2", False), ("Tanh", "fc", False)]
+)
+def test_the_report_warns_if_the_new_layer_breaks_the_backward_pass(layer, path, fails):
+    wb = Workbench(*build("net"))
+    assert ("Training will fail" in repr(wb.insert(layer, after=path))) == fails
+    assert any(finding.kind == "does_not_run" for finding in wb.check()) == fails
+
+
 def test_inserting_in_a_sequential_keeps_the_keys_and_takes_dtype_and_mode():
     model = build("net")[0].double()
     keys = list(model.state_dict())

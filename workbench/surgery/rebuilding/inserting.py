@@ -11,6 +11,7 @@ from torch import nn
 
 from workbench import arguments
 from workbench.errors import WorkbenchError, quoted
+from workbench.measure.kept_activations import overwritten_outputs
 from workbench.surgery import held_norms, python_code
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.journal import Journal
@@ -50,7 +51,7 @@ class Extended(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith("_") or "layer" not in vars(self).get("_modules", ()):
+            if name.startswith("__") or "layer" not in vars(self).get("_modules", ()):
                 raise
             return getattr(self._modules["layer"], name)
 
@@ -102,6 +103,11 @@ class Insert(Edit):
         if moved:
             old, new = next(iter(moved.items()))
             report.notes.append(f"{old!r} is now {new!r}{', and so on' * (len(moved) > 1)}: the two share its place.")
+        if subject.example is not None and (spoilt := overwritten_outputs(subject.tree(), subject.example, paths)):
+            report.notes.append(
+                f"Training will fail: the model overwrites the output of {quoted(spoilt)} in place, and the backward "
+                "pass needs it. Use an activation that needs only its input, such as GELU."
+            )
         return report
 
     def _make(self, beside: Layer, tree: Tree, *, first: bool) -> nn.Module:
