@@ -1,13 +1,14 @@
-"""Edits that meet an EMA copy, a transformers config, or `finalize`."""
+"""Edits that meet an EMA copy, a transformers config, a model on the same tensors, mixed precision, or `finalize`."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from torch import nn
 
-from tests.models import gpt2, tokens
-from workbench import Workbench
+from tests.models import convnet, gpt2, images, snapshot, tokens
+from workbench import Workbench, WorkbenchError, restore, training
 
 
 def encoder():
@@ -68,3 +69,43 @@ def test_check_says_whether_from_pretrained_brings_the_model_back(edit, loads, t
     loaded = type(wb.model).from_pretrained(tmp_path)
     assert torch.allclose(loaded(tokens()).logits, wb.model(tokens()).logits, atol=1e-6) == loads
     assert ("from_pretrained" not in str(wb.check())) == loads
+
+
+def test_a_tensor_that_another_model_shares_is_not_resized():
+    wb = Workbench(convnet().eval(), images())
+    wb.slim("stem", amount=0.25)
+    before = snapshot(wb.model)
+    student = wb.assemble(["stem", "blocks.0"], share=True)
+    for cut in (lambda: student.slim(amount=0.5), lambda: wb.slim(amount=0.5), wb.undo):
+        with pytest.raises(WorkbenchError, match="shares tensors"):
+            cut()
+        assert snapshot(wb.model) == before
+    wb.slim("blocks.1.conv1", amount=0.5)
+    assert student.model(images()).shape == (4, 6, 6, 6)
+
+
+def test_a_model_can_be_cut_once_its_shared_features_are_gone():
+    wb = Workbench(convnet().eval(), images())
+    features = wb.features("blocks.0", share=True)
+    with pytest.raises(WorkbenchError, match="FeatureModel"):
+        wb.slim(amount=0.5)
+    del features
+    gc.collect()
+    assert wb.slim(amount=0.5).removed
+
+
+def test_a_model_that_is_edited_and_saved_in_mixed_precision_runs_afterwards(tmp_path):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)), nn.Linear(8, 2))
+
+    inputs = torch.randn(4, 8)
+    wb = Workbench(build(), inputs)
+    precision = training.MixedPrecision(wb.model, torch.optim.SGD(wb.model.parameters()), torch.bfloat16)
+    wb.duplicate("0")
+    expected = wb.model(inputs)
+    assert "to_float32" in str(wb.finalize())
+    wb.save(tmp_path)
+    assert torch.allclose(restore(tmp_path, build())(inputs), expected, atol=0.05)
+    precision.to_float32()
+    assert torch.allclose(wb.model(inputs), expected, atol=0.05)

@@ -22,6 +22,7 @@ from workbench.surgery.journal.interrupts import uninterrupted
 from workbench.surgery.journal.journal import editing_mode
 from workbench.surgery.report import Report, counted
 from workbench.surgery.selection import Selection
+from workbench.surgery.sharing import check_sizes_are_own
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 from workbench.surgery.tree import Tree, unwrap
@@ -175,6 +176,7 @@ class Editor:
         entry, changes = self.history.step(back=back, force=force)
         try:
             wrapping.check_synchronised(model, changes)
+            check_sizes_are_own(model, changes)
         except WorkbenchError:
             self.history.step(back=not back, force=True)
             raise

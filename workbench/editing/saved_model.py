@@ -27,6 +27,7 @@ from workbench.surgery.tree import Slot, Tree
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import has_values, require_values, shape_of
+from workbench.training.half_model import half_dtype
 
 VERSION = 1
 WEIGHTS, STATE, RECIPE = "model.safetensors", "surgery.safetensors", "recipe.yaml"
@@ -36,14 +37,16 @@ Model = TypeVar("Model", bound=nn.Module)
 def save_model(tree: Tree, recipe: Recipe, folder: PathLike, unchanged: Mapping[str, int] | None = None) -> None:
     """`unchanged` says, by name, how many of a tensor's first rows to leave out."""
     weights, extras, ties = {}, {}, {}
+    half = half_dtype(tree)  # a restored model has no casts between half-precision layers and float32 norms
     for name, slot in tree.tensors.items():
         require_values(name, slot.tensor)
+        values = slot.tensor.detach().cpu().float() if slot.tensor.dtype == half else slot.tensor
         if tree.first_name(slot.tensor) != name:
             ties[name] = tree.first_name(slot.tensor)
         elif any(map(_is_persistent, tree.aliases[id(slot.tensor)])):
-            weights[name] = slot.tensor
+            weights[name] = values
         else:
-            extras[f"buffer:{name}"] = slot.tensor
+            extras[f"buffer:{name}"] = values
     if other := [key for key, value in tree.model.state_dict().items() if not _is_plain_entry(key, value)]:
         raise WorkbenchError(f"The model has state that safetensors cannot hold: {quoted(other)}. Use torch.save.")
     extras |= {f"mask:{name}": mask.bits for name, mask in masks_by_name(tree).items()}

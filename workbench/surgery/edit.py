@@ -16,6 +16,7 @@ from workbench.measure.trace import RunError
 from workbench.surgery import python_code
 from workbench.surgery.journal import Journal
 from workbench.surgery.report import Report
+from workbench.surgery.sharing import check_sizes_are_own
 from workbench.surgery.subject import Subject
 from workbench.surgery.tree import unwrap
 
@@ -159,6 +160,7 @@ def perform(
     with journal.atomic(), journal.trial() if dry_run else nullcontext():
         report = resolved.apply(subject, journal)
         wrapping.check_synchronised(subject.model, journal.changes[start:])
+        check_sizes_are_own(subject.model, journal.changes[start:])
         if check and resolved.changes_structure:
             check_it_runs(subject)
         report.result = as_data(report.result)

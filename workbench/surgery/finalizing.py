@@ -15,6 +15,7 @@ from workbench.surgery.replacing.frozen_batch_norm import FrozenBatchNorm
 from workbench.surgery.report import Report, counted
 from workbench.surgery.subject import Subject
 from workbench.surgery.tree import Tree
+from workbench.training.half_model import half_dtype
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,8 +37,12 @@ class Finalize(Edit):
         norms += _thaw_batch_norms(tree, journal)
         ours = stripping.remaining(tree)
         outcome = f"still needs this package for the layers {quoted(ours)}" if ours else "no longer needs this package"
+        if half := half_dtype(tree):
+            outcome = "still needs this package until MixedPrecision ends with to_float32()"
         if not masks and not norms and not stripped:
-            return Report(f"Nothing changed: the model {outcome if ours else 'holds nothing from this package'}.")
+            return Report(
+                f"Nothing changed: the model {outcome if ours or half else 'holds nothing from this package'}."
+            )
         notes += ["The zeros stay, but training can now move them."] if masks else []
         if norms:
             notes.append(f"In training mode, the running statistics of {quoted(norms)} move again.")

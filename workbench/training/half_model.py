@@ -31,13 +31,19 @@ class CastOutput:
         return to_precision(output, self.dtype)
 
 
+def half_dtype(tree: Tree) -> torch.dtype | None:
+    """The dtype that `HalfModel` has given the model, if it has."""
+    hooks = tree.root.module._forward_pre_hooks.values()
+    return next((hook.dtype for hook in hooks if isinstance(hook, CastInputs)), None)
+
+
 class HalfModel:
     """Converts the model when it is made, and keeps the float32 values on the CPU until they are asked for."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
         tree = Tree(model)
         root = tree.root.module
-        if any(isinstance(hook, CastInputs) for hook in root._forward_pre_hooks.values()):
+        if half_dtype(tree) is not None:
             raise WorkbenchError("The model is in mixed precision already. Call to_float32() on the first one.")
         for name, slot in tree.tensors.items():
             require_values(name, slot.tensor)
@@ -52,15 +58,14 @@ class HalfModel:
                 if wanted == dtype:
                     self.put_aside(slot.tensor, slot.tensor.detach())
                 _convert(slot.tensor, slot.tensor.detach().to(wanted))
-        self._hooks: list[Any] = []
         for norm in norms:
             if not isinstance(norm, nn.modules.batchnorm._BatchNorm):  # which takes mixed types on every device
                 self._cast_around(norm, torch.float32, dtype)
         self._cast_around(root, dtype, torch.float32)
 
     def _cast_around(self, module: nn.Module, inside: torch.dtype, outside: torch.dtype) -> None:
-        self._hooks.append(module.register_forward_pre_hook(CastInputs(inside), with_kwargs=True))
-        self._hooks.append(module.register_forward_hook(CastOutput(outside)))
+        module.register_forward_pre_hook(CastInputs(inside), with_kwargs=True)
+        module.register_forward_hook(CastOutput(outside))
 
     @staticmethod
     def reconcile(exact: Tensor, half: Tensor) -> None:
@@ -84,8 +89,11 @@ class HalfModel:
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             if tensor.dtype == self.dtype:
                 _convert(tensor, self.take_exact(tensor))
-        while self._hooks:
-            self._hooks.pop().remove()
+        for module in self.model.modules():  # a block that was duplicated meanwhile has copies of the hooks
+            for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                for key in [key for key, hook in hooks.items() if isinstance(hook, CastInputs | CastOutput)]:
+                    del hooks[key]
+                    module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def _convert(tensor: Tensor, values: Tensor) -> None:

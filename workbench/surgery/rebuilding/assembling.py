@@ -21,6 +21,7 @@ from workbench.surgery.rebuilding.parts import copied, settle_in
 from workbench.surgery.replacing import blueprints
 from workbench.surgery.replacing.fitting import seeded
 from workbench.surgery.report import Report
+from workbench.surgery.sharing import note_shared
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 from workbench.surgery.tree import Tree
@@ -83,6 +84,8 @@ class Assemble(Edit):
         frozen = _frozen_by_config(names, tree, new.tree(), memo) if is_config else self.frozen
         if frozen:  # last of all, since shared parameters carry this back to the original
             Freeze(new.select(frozen), statistics=not is_config).apply(new, Journal(model))
+        if self.share:
+            note_shared(tree.root.module, model)
         return Assembly(model, inputs, result, memo)
 
     def _make_adapters(self, parts: list[Part], adapters: Mapping[str, Any], tree: Tree) -> dict[str, nn.Module]:

@@ -17,6 +17,7 @@ from workbench.measure.feature_maps import FeatureMaps
 from workbench.surgery.journal import Journal
 from workbench.surgery.rebuilding.parts import copied
 from workbench.surgery.rebuilding.stages import stage_paths, stated_stages, tapped_layer
+from workbench.surgery.sharing import note_shared
 from workbench.surgery.subject import Subject
 from workbench.surgery.tree import Layer, Tree
 
@@ -97,6 +98,8 @@ def build_features(subject: Subject, target: Any, *, as_dict: bool, share: bool)
     model = copied(tree.root.module, {}, share=arguments.flag("share", share))
     call: Callable[..., Any] | None = subject.example.forward if subject.example else None
     features = FeatureModel(model, paths, keys or (paths if arguments.flag("as_dict", as_dict) else None), call)
+    if share:
+        note_shared(tree.root.module, features)
     twin, order = Tree(model), trace.run_order if trace else None
     tapped = [tapped_layer(tree.layers[path], order) for path in paths]
     for index, layer in enumerate(tapped):
