@@ -94,7 +94,7 @@ class StructureTools(Tools):
         names, shapes, width, problem = self._remembered(
             repr((entries, adapters)), lambda: self._try(entries, adapters)
         )
-        yield blocks.text(f"A new model of {counted(len(entries), 'part')}, which run in this order", "heading")
+        yield blocks.text(f"A new model of {counted(len(entries), 'part')}, in order of running", "heading")
         rows = [
             [
                 part["entry"],
