@@ -109,3 +109,12 @@ def test_a_model_that_is_edited_and_saved_in_mixed_precision_runs_afterwards(tmp
     assert torch.allclose(restore(tmp_path, build())(inputs), expected, atol=0.05)
     precision.to_float32()
     assert torch.allclose(wb.model(inputs), expected, atol=0.05)
+
+
+@pytest.mark.parametrize("edit", [lambda wb: wb.remove("blocks.0"), lambda wb: wb.slim("blocks.0.conv1", amount=0.5)])
+def test_what_an_undo_brings_back_takes_the_dtype_that_the_model_has_now(edit):
+    wb = Workbench(convnet().eval(), images())
+    edit(wb)
+    wb.model.double()
+    wb.undo(force=True)
+    assert snapshot(wb.model) == snapshot(convnet().eval().double())

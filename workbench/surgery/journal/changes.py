@@ -86,8 +86,7 @@ class SetChild(Change):
 
     def _read(self, child: nn.Module) -> tuple[Any, ...]:
         near = child if device_of(child) is not None else self.parent
-        dtype = next((p.dtype for p in near.parameters() if p.is_floating_point()), None)
-        return self.parent.training, device_of(near), dtype
+        return self.parent.training, *_place_of(near)
 
     def _catch_up(self, incoming: nn.Module, outgoing: nn.Module) -> None:
         """A layer that comes back missed any `train()`, `to()` or `half()` of the model since it left."""
@@ -103,17 +102,28 @@ class SetChild(Change):
 class SetChildren(Change):
     def __init__(self, parent: nn.Module, children: Mapping[str, nn.Module | None]) -> None:
         self.parent, self.other = parent, dict(children)
-        self._mode = parent.training
+        self._mode, self._place = parent.training, _place_of(parent)
 
     def swap(self) -> None:
         current = dict(self.parent._modules)
-        if self.parent.training != self._mode:
-            for child in self.other.values():
-                if child is not None and child not in current.values():
+        moves = [
+            now for now, old in zip(_place_of(self.parent), self._place, strict=True) if now and old and now != old
+        ]
+        present = {id(child) for child in current.values()}
+        for child in self.other.values():
+            if child is not None and id(child) not in present:  # it missed any train(), to() or half() since it left
+                if self.parent.training != self._mode:
                     child.train(self.parent.training)
+                for move in moves:
+                    child.to(move)
         self.parent._modules.clear()
         self.parent._modules.update(self.other)
-        self.other, self._mode = current, self.parent.training
+        self.other, self._mode, self._place = current, self.parent.training, _place_of(self.parent)
+
+
+def _place_of(module: nn.Module) -> tuple[Any, Any]:
+    device, dtype = device_of(module), next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
+    return None if device == torch.device("meta") else device, dtype  # nothing can be moved off the meta device
 
 
 class SetMasks(Change):
@@ -254,6 +264,7 @@ class Resize(TensorChange):
         self.other, self.kept = values, kept
         self.applied = False
         self._devices = (self.tensor.device, values.device)  # of the tensor, and of `other` when it is in use
+        self._dtype = self.tensor.dtype  # as the last swap left it: another means that the model was cast since
         self._settled = False
         self._grad: Tensor | None = None
         self._original: Tensor | None = None  # for an immediate rollback: DDP's hooks hang on its autograd node
@@ -261,7 +272,9 @@ class Resize(TensorChange):
     def swap(self) -> None:
         tensor = self.tensor
         device = self._devices[1] if tensor.device == self._devices[0] else tensor.device
-        incoming = self.other.to(device, copy=self._settled).detach()  # a copy: the stored one may be mapped from disk
+        self._dtype = self.other.dtype if tensor.dtype == self._dtype else tensor.dtype
+        # A copy: the stored one may be mapped from disk.
+        incoming = self.other.to(device, self._dtype, copy=self._settled).detach()
         if isinstance(tensor, nn.Parameter):
             incoming = nn.Parameter(incoming, tensor.requires_grad and incoming.is_floating_point())
         incoming = incoming if self._original is None else self._original
