@@ -24,7 +24,12 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     partial = final.parent / f".{final.name}.{secrets.token_hex(4)}.partial"
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        usual_mode = partial.stat().st_mode
+        partial.unlink()
         yield partial
+        with suppress(OSError):  # safetensors writes files that only their owner can read
+            partial.chmod(usual_mode)
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.replace(final)

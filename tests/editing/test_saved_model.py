@@ -1,3 +1,4 @@
+import copy
 import shutil
 from pathlib import Path
 
@@ -73,3 +74,33 @@ def test_another_architecture_is_refused(tmp_path):
     with pytest.raises(WorkbenchError, match=r"model lacks '4\."):
         workbench.restore(tmp_path, other)
     assert type(other[1]) is nn.ReLU
+
+
+@pytest.mark.parametrize("through_a_file", [False, True])
+def test_a_second_workbench_saves_for_the_original_and_for_what_it_was_given(tmp_path, through_a_file):
+    first = Workbench(convnet().eval(), images())
+    first.replace(nn.ReLU, nn.GELU)
+    first.slim(amount=0.25)
+    first.remove("blocks.2")
+    first.save(tmp_path / "a")
+    model = workbench.restore(tmp_path / "a", convnet().eval()) if through_a_file else first.model
+    starts = [convnet().eval(), copy.deepcopy(model), workbench.restore(tmp_path / "a", convnet().eval())]
+    second = Workbench(model, images())
+    second.remove("blocks.0")
+    second.save(tmp_path / "b")
+    for start in starts:
+        assert torch.equal(workbench.restore(tmp_path / "b", start)(images()), model(images()))
+
+
+def test_a_swap_outside_the_recipe_gets_a_warning(tmp_path):
+    model = mlp()
+    model[1] = nn.GELU()
+    Workbench(model).save(tmp_path)
+    with pytest.warns(UserWarning, match="'1', such as a GELU"):
+        workbench.restore(tmp_path, mlp())
+
+
+def test_all_files_get_the_usual_permissions(tmp_path):
+    Workbench(mlp()).save(tmp_path)
+    (tmp_path / "plain").touch()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1

@@ -16,6 +16,7 @@ class AssembledEditor(Editor):
         step = Step(edit.kind, edit.request(), assembly.result, edit.callables())
         earlier = parent._origin if isinstance(parent, AssembledEditor) else []
         self._origin: list[list[Step]] = [*earlier, *(entry.steps for entry in parent.history.done), [step]]
+        self.earlier = parent.earlier
         self._original_name = parent.recipe().model
         self._original_example = getattr(parent, "_original_example", parent.subject.example)
         subject.attachment(Baseline).inherit(parent.subject.attachment(Baseline), assembly.copies)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from workbench.distributed import wrapping
+from workbench.editing import lineage
 from workbench.editing.history import DEFAULT_BUDGET, Entry, History
 from workbench.editing.recipe import Recipe, Step, naming_step
 from workbench.editing.script import entry_code, script
@@ -42,6 +43,7 @@ class Editor:
     def __init__(self, subject: Subject, *, budget: int = DEFAULT_BUDGET, autosave: Path | None = None) -> None:
         self._subject: Subject | None = subject
         self.history = History(budget)
+        self.earlier = lineage.steps_behind(subject.model)  # made before this editor, and beyond its undo
         self.revision = 0
         self.last_report: Report | None = None
         self.optimizer: OptimizerFollower | None = None
@@ -205,6 +207,7 @@ class Editor:
 
     def _changed(self) -> None:
         self.history.keep_to_budget()
+        lineage.remember(self.subject.model, (*self.earlier, *self.recipe()))
         if self._autosave is not None:
             try:
                 self.recipe().save(self._autosave)

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,8 +13,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from workbench.editing import lineage
 from workbench.editing.baseline import fill_in, leave_out
-from workbench.editing.recipe import Recipe, naming_step
+from workbench.editing.recipe import Recipe, Step, naming_step
 from workbench.editing.streamed_model import MANIFEST, load_streamed, read_manifest
 from workbench.errors import WorkbenchError, describe_error, quoted
 from workbench.files import PathLike, as_path, atomic_write
@@ -34,8 +36,15 @@ WEIGHTS, STATE, RECIPE = "model.safetensors", "surgery.safetensors", "recipe.yam
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def save_model(tree: Tree, recipe: Recipe, folder: PathLike, unchanged: Mapping[str, int] | None = None) -> None:
-    """`unchanged` says, by name, how many of a tensor's first rows to leave out."""
+def save_model(
+    tree: Tree,
+    recipe: Recipe,
+    folder: PathLike,
+    *,
+    unchanged: Mapping[str, int] | None = None,
+    earlier: Sequence[Step] = (),
+) -> None:
+    """`unchanged` says, by name, how many of a tensor's first rows to leave out. `earlier` came before the recipe."""
     weights, extras, ties = {}, {}, {}
     half = half_dtype(tree)  # a restored model has no casts between half-precision layers and float32 norms
     for name, slot in tree.tensors.items():
@@ -63,6 +72,8 @@ def save_model(tree: Tree, recipe: Recipe, folder: PathLike, unchanged: Mapping[
         "frozen": [name for name, parameter in tree.parameters.items() if not parameter.requires_grad],
         "held_norms": [path for path, layer in tree.layers.items() if held_norms.is_held(layer.module)],
         "base": base,
+        "earlier": Recipe(earlier, recipe.model).to_dict(),
+        "stateless": _stateless_layers(tree),
     }
     target = as_path(folder)
     with ExitStack() as commit:
@@ -108,6 +119,7 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
         with journal.atomic():
             _replay(Recipe.load(source), subject, journal, callables)
             load_streamed(source, manifest, subject, journal)
+        lineage.remember(model, (*lineage.steps_behind(model), *Recipe.load(source)))
         return model
     if missing := [name for name in (WEIGHTS, STATE, RECIPE) if not (source / name).is_file()]:
         raise WorkbenchError(f"'{source}' is not a folder that wb.save() wrote: it lacks {quoted(missing)}.")
@@ -115,10 +127,37 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
     state = _state(metadata, source)
     if weights_metadata.get("workbench_save", metadata.get("workbench_save")) != metadata.get("workbench_save"):
         raise WorkbenchError(f"The files in '{source}' are from different saves. Save the model again.")
+
+    own = Recipe.load(source)
+    whole = Recipe((*state["earlier"], *own), own.model)
+    done = lineage.steps_behind(model)
+    left = Recipe(whole.steps[len(done) :], own.model) if done == state["earlier"][: len(done)] else whole
+    try:
+        restored = _rebuild(model, left, dict(tensors), extras, state, callables, source)
+    except WorkbenchError as error:
+        if len(left) == len(own):
+            raise
+        try:  # it may be a copy of the model as the saving workbench first saw it
+            restored = _rebuild(model, own, tensors, extras, state, callables, source)
+        except WorkbenchError:
+            raise error from error.__cause__
+    lineage.remember(restored, whole)
+    _warn_of_other_layers(Tree(restored), state["stateless"])
+    return cast(Model, restored)
+
+
+def _rebuild(
+    model: nn.Module,
+    recipe: Recipe,
+    tensors: dict[str, Tensor],
+    extras: dict[str, Tensor],
+    state: dict[str, Any],
+    callables: Callables | None,
+    source: Path,
+) -> nn.Module:
     buffers = {name.removeprefix("buffer:"): t for name, t in extras.items() if name.startswith("buffer:")}
     masks = {name.removeprefix("mask:"): t for name, t in extras.items() if name.startswith("mask:")}
-
-    recipe, journal = Recipe.load(source), Journal(model)
+    subject, journal = Subject(model), Journal(model)
     with journal.atomic():
         _replay(recipe, subject, journal, callables)
         _tie(subject.tree(), state["ties"], journal)
@@ -134,7 +173,23 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
             if rows is not None and (rows.dtype, rows.shape) != (torch.bool, parameter.shape[:1]):
                 raise WorkbenchError(f"The frozen rows of '{name}' in '{source / STATE}' are damaged.")
             journal.hold_rows(parameter, None if rows is None else rows.clone())
-    return cast(Model, subject.model)
+    return subject.model
+
+
+def _stateless_layers(tree: Tree) -> dict[str, str]:
+    """The classes of the layers that leave no trace among the tensors, such as activations."""
+    bare = (layer for layer in tree.layers.values() if not layer.tensors and not layer.children)
+    return {layer.path: type(layer.module).__name__ for layer in bare}
+
+
+def _warn_of_other_layers(tree: Tree, saved: dict[str, str]) -> None:
+    found = _stateless_layers(tree)
+    if other := [path for path, name in saved.items() if found.get(path, name) != name]:
+        warnings.warn(
+            f"The saved model had other layers at {quoted(other)}, such as a {saved[other[0]]} where this one has a "
+            f"{found[other[0]]}. If they were replaced outside a workbench, replace them here too.",
+            stacklevel=3,
+        )
 
 
 def _replay(recipe: Recipe, subject: Subject, journal: Journal, callables: Callables | None) -> None:
@@ -165,6 +220,8 @@ def _state(metadata: dict[str, str], source: Path) -> dict[str, Any]:
             "ties": dict(state["ties"]),
             "frozen": set(state["frozen"]),
             "held_norms": set(state["held_norms"]),
+            "earlier": tuple(Recipe.from_dict(state["earlier"])) if "earlier" in state else (),
+            "stateless": dict(state.get("stateless", {})),
             "base": {name: (int(rows), digest) for name, (rows, digest) in dict(state.get("base", {})).items()},
         }
     except (LookupError, TypeError, ValueError, RecursionError) as error:

@@ -66,4 +66,6 @@ class HistoryMethods(Facade):
         tree, partial = subject.tree(), arguments.flag("changed_only", changed_only)
         if is_paired(subject) and not partial:
             return save_paired(subject, self.recipe, folder)
-        save_model(tree, self.recipe, folder, subject.attachment(Baseline).unchanged_rows(tree) if partial else {})
+        if partial:
+            return save_model(tree, self.recipe, folder, unchanged=subject.attachment(Baseline).unchanged_rows(tree))
+        save_model(tree, self.recipe, folder, earlier=self._editor.earlier)
