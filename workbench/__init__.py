@@ -20,7 +20,7 @@ from workbench.checkpoints import (
 )
 from workbench.distributed.saving import save_distributed
 from workbench.editing.recipe import Recipe
-from workbench.editing.saved_model import restore
+from workbench.editing.restoring import restore
 from workbench.errors import WorkbenchError
 from workbench.exporting import ExportReport, export
 from workbench.streaming import ApplyReport, apply_to_checkpoint
