@@ -29,7 +29,7 @@ def encoder():
 
 
 def figures(shown):
-    return [value for _, value in shown.blocks("facts")[0]["items"]]
+    return [value.partition(" (")[0] for _, value in shown.blocks("facts")[0]["items"]]
 
 
 def shown_tree(wb):

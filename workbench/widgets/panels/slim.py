@@ -91,9 +91,11 @@ class SlimPanel(Panel):
         timings = self._known_timings()
         return blocks.facts(
             {
-                f"of {short_number(parameters)} parameters": _each(positions, lambda p: short_number(p.parameters)),
+                f"of {short_number(parameters)} parameters": _each(
+                    positions, lambda p: _left(p.parameters, parameters)
+                ),
                 f"of {short_number(multiply_adds)} multiply-adds": _each(
-                    positions, lambda p: short_number(p.multiply_adds)
+                    positions, lambda p: _left(p.multiply_adds, multiply_adds)
                 ),
                 "latency": _each(AMOUNTS, lambda amount: _change(timings[amount]) if amount in timings else "–"),
             }
@@ -203,10 +205,14 @@ def _why_none(groups: list[Group]) -> str:
     return f"{groups[0].name} is locked: {groups[0].lock}."
 
 
+def _left(after: int, before: int) -> str:
+    return short_number(after) + (f" (−{1 - after / before:.0%})" if after < before else "")
+
+
 def _change(timing: Timing) -> str:
     scale, unit = (1, "s") if max(timing) >= 1 else (1e3, "ms")
     return f"{timing.before * scale:.3g} → {timing.after * scale:.3g} {unit}"
 
 
 def _verdict(timing: Timing) -> str:
-    return f"Latency on the example inputs: {_change(timing)}, {1 / timing.share:.2f}× the speed."
+    return f"Latency on the example inputs: {_change(timing)}, about {1 / timing.share:.2f}× the speed."
