@@ -76,7 +76,7 @@ def digits(folder, device, kind):
     """Fine-tunes on 1,200 of scikit-learn's digits, calibrates on 512 of those, and scores the other 597."""
     from sklearn.datasets import load_digits
 
-    side, learning_rate = {"resnet": (32, 1e-3), "vit": (42, 5e-5)}[kind]
+    side, learning_rate, epochs = {"resnet": (32, 4e-3, 4), "vit": (42, 5e-5, 2)}[kind]
     data, order = load_digits(), torch.randperm(1797, generator=torch.Generator().manual_seed(0))
     images = torch.tensor(data.images, dtype=torch.float32)[order, None] / 8 - 1
     images = F.interpolate(images, side, mode="bilinear").repeat(1, 3, 1, 1).to(device)
@@ -87,7 +87,7 @@ def digits(folder, device, kind):
     if (saved := folder / f"digits_{kind}.pth").exists():
         model.load_state_dict(torch.load(saved, map_location=device))
     else:
-        _fine_tune(model, images[:1200], labels[:1200], learning_rate)
+        _fine_tune(model, images[:1200], labels[:1200], learning_rate, epochs)
         torch.save(model.state_dict(), saved)
 
     @torch.no_grad()
@@ -134,7 +134,7 @@ def _vit(side):
     return model
 
 
-def _fine_tune(model, images, labels, learning_rate, epochs=4, size=40):
+def _fine_tune(model, images, labels, learning_rate, epochs, size=40):
     optimizer = torch.optim.AdamW(model.train().parameters(), learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, learning_rate, epochs * math.ceil(len(images) / size))
     for _ in range(epochs):
