@@ -1,6 +1,7 @@
 """Progress of long work. It shows only once the work has taken a moment, and leaves nothing behind."""
 
 import itertools
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,11 +25,11 @@ def reporting_to(listener: Listener) -> Iterator[None]:
 @contextmanager
 def progress(label: str | None, total: int) -> Iterator[Callable[[], object]]:
     """Gives a function to call after each of `total` steps. With no label, nothing is shown."""
-    if label is None:
-        yield lambda: None
-    elif (listener := _listener.get()) is not None:
+    if label is not None and (listener := _listener.get()) is not None:
         steps = itertools.count(1)
         yield lambda: listener((done := next(steps)) / total, f"{label}: {done} of {total}.")
+    elif label is None or os.environ.get("TQDM_DISABLE"):  # tqdm's notebook bar ignores that variable
+        yield lambda: None
     else:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about a notebook without widgets, where it prints text instead
