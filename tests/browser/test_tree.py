@@ -28,6 +28,8 @@ def test_filtering_and_folding(lab):
     search.fill("*.conv2")
     search.press("Enter")
     lab.expect_value("wb.selection.roots", ["blocks.0.conv2", "blocks.1.conv2", "blocks.2.conv2"])
+    search.fill("")
+    expect(lab.row("blocks.0.conv2")).to_be_visible()
     search.fill("re:(")
     expect(lab.screen.get_by_role("alert").first).to_contain_text("not a valid regular expression")
     search.fill("")

@@ -65,7 +65,7 @@ def _nearest(pattern: str, names: list[str]) -> str:
 
 def as_rules(rules: Rules | Iterable[tuple[str, str]] | None) -> dict[str, str]:
     try:
-        found = dict(rules or {})
+        found = {} if rules is None else dict(rules)
         if all(isinstance(side, str) for rule in found.items() for side in rule):
             return found
     except (TypeError, ValueError):

@@ -66,7 +66,7 @@ class Screen(Frame):
             self.tree = LayerTree(wb)
             self._tabs = _Tabs(wb, titles)
             self._holder = Frame("wb-holder")
-            body = Frame("wb-body", self.tree, Frame("wb-side", self._tabs, self._holder))
+            body = Frame("wb-body", self.tree, self._tabs, Frame("wb-side", self._holder))
             super().__init__("wb-screen", Header(wb), body, CodeLine(wb))
             traitlets.link((self._tabs, "tab"), (self, "tab"))
 

@@ -113,7 +113,7 @@ export class Tree {
   showCount(count) {
     const lit = this.model.get("highlighted").length;
     const picked = count ? `${count.toLocaleString("en")} picked` : "Nothing picked";
-    this.count.textContent = count && lit ? `${picked}, ${lit.toLocaleString("en")} coupled` : picked;
+    this.count.textContent = count && lit ? `${picked}, ${lit.toLocaleString("en")} marked` : picked;
     this.count.title = count && lit ? "The marked layers share channels, and are slimmed together" : "";
     this.everyBlock.disabled = this.clear.disabled = !count;
   }
@@ -126,7 +126,9 @@ export class Tree {
     this.error.textContent = "";
     clearTimeout(this.typing);
     if (ASKS_PYTHON.test(query)) this.typing = setTimeout(() => send(this.model, { type: "match", query }), 150);
+    const ended = Boolean(this.lines.kept) && !query;
     this.lines.filter(this.rows, !query ? null : ASKS_PYTHON.test(query) ? [] : this.rows.matching(query));
+    if (ended) this.readPicks(true); // what was found through the filter stays in view
     this.relist();
   }
 
