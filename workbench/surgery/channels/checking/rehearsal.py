@@ -18,6 +18,7 @@ from workbench.errors import describe_error
 from workbench.surgery.channels import remembered
 from workbench.surgery.channels.attention import SlimMultiheadAttention
 from workbench.surgery.channels.checking.comparing import relative_error
+from workbench.surgery.channels.checking.guard import guarded_attention
 from workbench.surgery.channels.checking.reference import Expected, Reference
 from workbench.surgery.channels.layers import has_stock_forward, is_watched
 from workbench.surgery.channels.remembered import SizeChanges, Sizes
@@ -87,7 +88,7 @@ class Rehearsal:
 
     def run(self) -> list[Failure]:
         draft = self.draft
-        with sandbox(self.specimen, draft.tensors, training=self.record.training):
+        with sandbox(self.specimen, draft.tensors, training=self.record.training), guarded_attention():
             for module, sizes in draft.layer_sizes.items():
                 vars(module).update(sizes)
             for module in draft.drop_ins:
