@@ -51,6 +51,14 @@ def shrink(task, share):
     return wb.model
 
 
+def shrink_blocks(task, amount):
+    """Removes this share of the blocks' weights as heads and MLP units."""
+    inside, total = (sum(map(torch.numel, task.model.get_submodule(path).parameters())) for path in (task.blocks, ""))
+    wb = calibrated(task)
+    wb.shrink(task.blocks, keep_params=1 - amount * inside / total, blocks=False, points=0)
+    return wb.model
+
+
 def torch_pruning(task, share, renew_norms=False):
     """The mildest of its ratios, in steps of 1/128, that meets the budget. Like us, it keeps a transformer's width."""
     from benchmarks import torch_pruning_peer as peer
@@ -78,12 +86,11 @@ LANGUAGE = {
     "best-2:4": partial(prune, method="best", pattern="2:4"),
     "slim-magnitude": partial(slim, amount=0.25, repair=False),
     "slim": partial(slim, amount=0.25),
-    "slim-global": partial(slim, amount=0.25, scope="global"),
+    "shrink": partial(shrink_blocks, amount=0.25),
 }
 SENTIMENT = {
     "slim-magnitude": partial(slim, amount=2 / 3, repair=False),
     "slim": partial(slim, amount=2 / 3),
-    "slim-global": partial(slim, amount=2 / 3, scope="global"),
     "shrink": partial(shrink, share=0.25),
 }
 IMAGES = {"shrink": partial(shrink, share=0.5), "torch-pruning": partial(torch_pruning, share=0.5)}
