@@ -110,11 +110,12 @@ def _of_slab(slab: Slab) -> Statistics:
         zeros = size - int(np.count_nonzero(values))
     else:
         every, zeros = 0, 0
-        for _, chunk in slab.chunks(cpu_size=1 << 18):
+        for _, chunk in slab.chunks(cpu_size=1 << 20):
             floats = _as_float32(chunk)
-            top = (as_array(floats.view(torch.int32)) >> 16) & 0xFFFF
-            every += torch.bincount(torch.as_tensor(top), minlength=_BINS)  # type: ignore[assignment]
-            zeros += count_true(as_array(floats) == 0)
+            found = torch.bincount(_top_bits(floats), minlength=_BINS)
+            every += found  # type: ignore[assignment]
+            if not floats.is_cpu or found[0] or found[_SIGN]:  # a zero would be in one of these two bins
+                zeros += count_true(as_array(floats) == 0)
         dense = torch.as_tensor(every).cpu().numpy()
         bins = np.flatnonzero(dense)
         counts = dense[bins]
@@ -123,6 +124,12 @@ def _of_slab(slab: Slab) -> Statistics:
     nans = sum(int(_as_float32(chunk).isnan().sum()) for _, chunk in slab.chunks()) if not_finite else 0
     kept = (magnitude > 0) & (magnitude < _INFINITY)
     return Statistics(size, int(zeros), nans, not_finite - nans, bins[kept].astype(np.uint16), counts[kept])
+
+
+def _top_bits(floats: Tensor) -> Tensor:
+    if floats.is_cpu:  # PyTorch cannot shift unsigned integers, and would need a second pass
+        return torch.from_numpy((floats.numpy().view(np.uint32) >> 16).view(np.int32))
+    return (floats.view(torch.int32) >> 16) & 0xFFFF
 
 
 def _as_float32(chunk: Tensor) -> Tensor:

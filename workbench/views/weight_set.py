@@ -9,7 +9,7 @@ from workbench.surgery.selection import Selection
 from workbench.surgery.tree import Slot
 from workbench.views.outline import Outline
 
-_MAX_POOLS = 300
+_MOST_SINGLE, _POOLS = 300, 100  # the browser redraws each bar as the slider moves
 
 
 class WeightSet:
@@ -34,7 +34,7 @@ class WeightSet:
 
     def pools(self) -> dict[str, Statistics]:
         """The counts of each tensor by a short name. Of very many tensors, neighbours are taken together."""
-        step, pools = -(-len(self.slots) // _MAX_POOLS) or 1, {}
+        step, pools = 1 if len(self.slots) <= _MOST_SINGLE else -(-len(self.slots) // _POOLS), {}
         for start in range(0, len(self.slots), step):
             names = [slot.name.removesuffix(".weight") for slot in self.slots[start : start + step]]
             label = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
