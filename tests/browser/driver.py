@@ -226,11 +226,12 @@ class Lab:
         self.page.mouse.move(box["x"] + share * box["width"], box["y"] + box["height"] / 2, steps=5)
         self.page.mouse.up()
 
-    def tab_to(self, text):
+    def tab_to(self, text, key="Tab", role=None):
         """Press Tab until the control with this text has the focus."""
         for _ in range(40):
-            self.page.keyboard.press("Tab")
-            if self.page.evaluate("document.activeElement.textContent") == text:
+            self.page.keyboard.press(key)
+            found = self.page.evaluate("[document.activeElement.textContent, document.activeElement.role]")
+            if found[0] == text and role in (None, found[1]):
                 return
         raise AssertionError(f"The keyboard does not reach {text!r}.")
 

@@ -135,3 +135,29 @@ def test_running_the_cell_again_piles_up_nothing(lab):
         lab.open_tab("Weights")
         counts.append(lab.value(count))
     assert counts[-1] == counts[-3]  # IPython itself keeps the last three results
+
+
+def test_every_tab_with_the_keyboard_alone(lab):
+    lab.show(SHOW)
+    lab.run("wb.selection = 'blocks.1'; wb.calibrate([images()]); torch.save(convnet(1).state_dict(), 'other.pth')")
+    keyboard, strip = lab.page.keyboard, lab.screen.locator(".wb-tab-strip")
+    buttons = {"Freeze": "Freeze", "Replace": "Replace head", "Prune": "Apply", "Slim": "Apply", "Rates": "Apply"}
+    buttons |= {"Quality": "Re-estimate BatchNorm", "Load": "Load", "History": "Check the model"}
+    lab.screen.get_by_label("Filter").focus()
+    lab.tab_to("Weights")
+    for title in strip.get_by_role("tab").all_inner_texts()[1:]:
+        old = lab.panel.element_handle()
+        keyboard.press("ArrowRight")
+        lab.page.wait_for_function("old => !old.isConnected", arg=old)
+        expect(lab.panel).not_to_contain_text("Reading the model…")
+        if title == "Load":
+            keyboard.press("Tab")
+            keyboard.type("other.pth\n")
+            expect(lab.panel.get_by_role("button", name="Load", exact=True)).to_be_enabled()
+        if title in buttons:
+            lab.tab_to(buttons[title])
+            keyboard.press("Enter")
+            expect(lab.message).to_have_attribute("data-tone", "done")
+            lab.tab_to(title, key="Shift+Tab", role="tab")
+    edits = ["freeze", "replace_head", "prune", "slim", "reestimate_norms", "set_rates", "load"]
+    assert lab.value("[step.edit for step in wb.recipe]") == edits
