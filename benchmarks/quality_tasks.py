@@ -129,7 +129,7 @@ def _vit(side):
                 state[f"{new}.{ours}.{key}"] = theirs[f"{old}.{layer}.{key}"] * (
                     gain[:, None] if key == "weight" else gain
                 )
-    model = timm.create_model("vit_small_patch14_dinov2", img_size=side, num_classes=10, init_values=None)
+    model = timm.create_model("vit_small_patch14_dinov2", img_size=side, num_classes=10, init_values=0)
     assert model.load_state_dict(state, strict=False).missing_keys == ["head.weight", "head.bias"]
     return model
 
