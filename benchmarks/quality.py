@@ -91,6 +91,7 @@ LANGUAGE = {
 SENTIMENT = {
     "slim-magnitude": partial(slim, amount=2 / 3, repair=False),
     "slim": partial(slim, amount=2 / 3),
+    "slim-global": partial(slim, amount=2 / 3, scope="global"),
     "shrink": partial(shrink, share=0.25),
 }
 IMAGES = {"shrink": partial(shrink, share=0.5), "torch-pruning": partial(torch_pruning, share=0.5)}
