@@ -36,11 +36,11 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
     """
     source, subject = as_path(folder), Subject(model)
     if (source / MANIFEST).is_file() and not (source / STATE).exists():
-        manifest, journal = read_manifest(source), Journal(model)
+        manifest, recipe, journal = read_manifest(source), Recipe.load(source), Journal(model)
         with journal.atomic():
-            _replay(Recipe.load(source), subject, journal, callables)
+            _replay(recipe, subject, journal, callables)
             load_streamed(source, manifest, subject, journal)
-        lineage.remember(model, (*lineage.steps_behind(model), *Recipe.load(source)))
+        lineage.remember(model, (*lineage.steps_behind(model), *recipe))
         return model
     if missing := [name for name in (WEIGHTS, STATE, RECIPE) if not (source / name).is_file()]:
         raise WorkbenchError(f"'{source}' is not a folder that wb.save() wrote: it lacks {quoted(missing)}.")

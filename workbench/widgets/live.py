@@ -55,20 +55,27 @@ class Live:
         return self._selection
 
     def add(self, component: "Component") -> None:
-        if not self._held and not any(each.watched for each in self.components):
-            self._outline = None  # nobody was looking, so changes by hand went unnoticed
+        if not self._held:
+            self._forget_if_unwatched()
         self.components.append(component)
 
     @contextmanager
     def one_outline(self) -> Iterator[None]:
         """Components that are made in this block share the first one's look at the model."""
-        if not any(each.watched for each in self.components):
-            self._outline = None
+        self._forget_if_unwatched()
         self._held = True
         try:
             yield
         finally:
             self._held = False
+
+    @property
+    def _is_watched(self) -> bool:
+        return any(component.watched for component in self.components)
+
+    def _forget_if_unwatched(self) -> None:
+        if not self._is_watched:
+            self._outline = None  # nobody was looking, so changes by hand went unnoticed
 
     def remove(self, component: "Component") -> None:
         if component in self.components:
@@ -119,7 +126,7 @@ class Live:
 
     def _catch_up(self) -> None:
         """Redraw if training, or the user's own code, has changed the model."""
-        if not any(component.watched for component in self.components) or self.editor.in_transaction:
+        if not self._is_watched or self.editor.in_transaction:
             return
         start = time.perf_counter()
         if self._seen != (self.editor.revision, fingerprint := self._fingerprint(self.editor.subject.tree())):
@@ -142,7 +149,7 @@ class Live:
         # The tree goes first: it is quick, and the others may wait for statistics.
         for component in sorted(self.components, key=lambda each: each.drawing_order):
             component.on_change(selection_only=selection_only)
-        if any(component.watched for component in self.components):
+        if self._is_watched:
             self.note_state()
         self._rest_since(start)
 

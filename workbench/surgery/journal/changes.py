@@ -132,13 +132,7 @@ class SetMasks(Change):
         self.other = masks.MaskHolder(module, own) if own else None
 
     def swap(self) -> None:
-        current = self.module.__dict__.pop(masks.ATTRIBUTE, None)
-        if current is not None:
-            current.retire(True)
-        if self.other is not None:
-            self.module.__dict__[masks.ATTRIBUTE] = self.other
-            self.other.retire(False)
-        self.other = current
+        self.other = _swap_holder(self.module, masks.ATTRIBUTE, self.other)
 
     def stored(self) -> list[Tensor]:
         return [mask.bits for mask in self.other.masks.values()] if self.other else []
@@ -149,13 +143,18 @@ class SetRows(Change):
         self.module, self.other = module, held_rows.RowHolder(module, rows) if rows else None
 
     def swap(self) -> None:
-        current = self.module.__dict__.pop(held_rows.ATTRIBUTE, None)
-        if current is not None:
-            current.retire(True)
-        if self.other is not None:
-            self.module.__dict__[held_rows.ATTRIBUTE] = self.other
-            self.other.retire(False)
-        self.other = current
+        self.other = _swap_holder(self.module, held_rows.ATTRIBUTE, self.other)
+
+
+def _swap_holder(module: nn.Module, attribute: str, incoming: masks.MaskHolder | held_rows.RowHolder | None) -> Any:
+    """Put a holder, or none, to work on the module, and return the one that it relieves."""
+    current = module.__dict__.pop(attribute, None)
+    if current is not None:
+        current.retire(True)
+    if incoming is not None:
+        module.__dict__[attribute] = incoming
+        incoming.retire(False)
+    return current
 
 
 class SetDeferred(Change):
