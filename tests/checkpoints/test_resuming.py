@@ -18,7 +18,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
-from workbench import WorkbenchError, surgery
+from workbench import Workbench, WorkbenchError, surgery
 from workbench.checkpoints import CheckpointFolder, latest_checkpoint, open_checkpoint, resume, save_checkpoint
 
 
@@ -220,3 +220,26 @@ def test_two_ranks_resume_exactly_and_their_sharded_tensors_open_whole(tmp_path)
     assert [process.exitcode for process in ranks] == [0, 0]
     values = torch.arange(35.0).view(5, 7)
     assert_close(dict(open_checkpoint(tmp_path / "sharded")), {"by_axis_0": values, "by_axis_1": values})
+
+
+def test_a_model_saved_into_a_runs_folder_does_not_hide_the_run(tmp_path):
+    model, folder = network(), CheckpointFolder(tmp_path)
+    folder.save(model, epoch=4)
+    Workbench(model).save(tmp_path)
+    assert folder.resume(network()).next_epoch == resume(tmp_path, network()).next_epoch == 5
+
+
+def test_an_optimizer_of_another_kind_is_refused_and_still_steps(tmp_path):
+    saved, model = network(1), network()
+    save_checkpoint(tmp_path / "run.pth", saved, optimizer=torch.optim.AdamW(saved.parameters()))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+    with pytest.raises(WorkbenchError, match=r"another kind.*'momentum'"):
+        resume(tmp_path / "run.pth", model, optimizer=optimizer)
+    optimizer.step()
+    assert optimizer.param_groups[0]["lr"] == 0.5
+    assert_same(model, network())
+
+
+def test_others_need_names(tmp_path):
+    with pytest.raises(WorkbenchError, match="others must be a dict"):
+        save_checkpoint(tmp_path / "run.pth", network(), others=[torch.Generator()])

@@ -1,6 +1,7 @@
 """Finding the latest checkpoint in a folder that is fit to resume from."""
 
 import numbers
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from workbench.checkpoints.formats.paths import looks_like_checkpoint, usual_cho
 from workbench.checkpoints.layer_matching import natural
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike, as_path
+
+RUN_FILE = re.compile(r"checkpoint(?=-)(?:-epoch(\d+))?(?:-step(\d+))?\.pth")  # as `CheckpointFolder` names them
 
 
 def recorded_number(checkpoint: Checkpoint, *keys: str) -> Any:
@@ -26,7 +29,8 @@ def recorded_number(checkpoint: Checkpoint, *keys: str) -> Any:
 
 def is_checkpoint_folder(folder: Path) -> bool:
     """Whether the folder is one checkpoint, such as shards with an index, and not a run's collection of them."""
-    return folder.is_dir() and usual_choice(entry.name for entry in folder.iterdir()) is not None
+    names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
+    return usual_choice(names) is not None and not any(map(RUN_FILE.fullmatch, names))
 
 
 def _verify(checkpoint: Checkpoint) -> None:

@@ -71,14 +71,14 @@ def resume(
     With `finetune=True` only the weights are taken, adapted as by `wb.load`, into the model and the EMA copy. With
     `missing_ok=True`, a path with no checkpoint yet starts at epoch 0.
     """
-    found = _locate(source, missing_ok)
+    others, found = parts.by_name("others", others), _locate(source, missing_ok)
     if found is None:
         return Resumed()
     checkpoint = open_checkpoint(found)
     result = Resumed(path=found if isinstance(found, Path) else None, extras=checkpoint.extras)
+    owners = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
     if is_distributed_run(checkpoint) and not finetune:
-        owners = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
-        run, restored = resume_run(checkpoint, model, ema, owners, others or {})
+        run, restored = resume_run(checkpoint, model, ema, owners, others)
         return Resumed(run.get("epoch", -1) + 1, run.get("step"), None, result.path, restored, run["extras"])
     ours = {} if finetune else _our_section(checkpoint)
     with ExitStack() as undo:
@@ -90,8 +90,7 @@ def resume(
             result.next_epoch = _next_epoch(checkpoint)
             result.step = recorded_number(checkpoint, "step", "global_step")
             result.best_metric = _best_metric(checkpoint)
-            owners = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
-            result.restored += _load_states(checkpoint, owners, others or {}, model, ours, undo)
+            result.restored += _load_states(checkpoint, owners, others, model, ours, undo)
         undo.pop_all()
     return result
 

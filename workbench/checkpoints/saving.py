@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import shutil
 import warnings
 from collections.abc import Mapping
@@ -15,11 +14,12 @@ from torch import nn
 from workbench import arguments
 from workbench.checkpoints import training_state as parts
 from workbench.checkpoints.checkpoint import open_checkpoint
+from workbench.checkpoints.latest import RUN_FILE
 from workbench.checkpoints.resuming import Resumed, resume
+from workbench.distributed.ranks import from_all_ranks
 from workbench.errors import WorkbenchError, describe_error, quoted
 from workbench.files import PathLike, as_path, atomic_write
 
-_OUR_FILE = re.compile(r"checkpoint(?:-epoch(\d+))?(?:-step(\d+))?\.pth")
 _BEST = "best.pth"
 
 
@@ -57,14 +57,12 @@ def save_checkpoint(
     """
     if not isinstance(model, nn.Module):
         raise WorkbenchError(f"save_checkpoint takes a path and then a model, but got a {type(model).__name__}.")
+    others, extras = parts.by_name("others", others), parts.by_name("extras", extras)
     own = {
         "random": parts.random_state(model),
-        "others": {name: parts.state_of(f"others[{name!r}]", owner) for name, owner in (others or {}).items()},
+        "others": {name: parts.state_of(f"others[{name!r}]", owner) for name, owner in others.items()},
     }
-    ranks: list[Any] = [own]
-    if all_ranks and torch.distributed.is_available() and torch.distributed.is_initialized():
-        ranks *= torch.distributed.get_world_size()
-        torch.distributed.all_gather_object(ranks, own)
+    ranks = from_all_ranks(own) if all_ranks else [own]
     if parts.rank() != 0:
         return None
 
@@ -88,13 +86,11 @@ def save_checkpoint(
             "ranks": ranks,
         },
     }
-    if taken := [name for name in extras or {} if name in content]:
+    if taken := [name for name in extras if name in content]:
         raise WorkbenchError(f"extras= cannot use {quoted(taken)}, which the checkpoint needs. Choose another name.")
     with atomic_write(path) as partial, partial.open("wb") as stream:
         try:
-            torch.save(
-                {name: value for name, value in content.items() if value is not None} | dict(extras or {}), stream
-            )
+            torch.save({name: value for name, value in content.items() if value is not None} | extras, stream)
         except Exception as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise WorkbenchError(
@@ -173,7 +169,7 @@ class CheckpointFolder:
         places = {
             file: (int(named[1] or -1), float(named[2] or "inf"))  # the end of an epoch follows its steps
             for file in self.path.iterdir()
-            if (named := _OUR_FILE.fullmatch(file.name)) and named.lastindex
+            if (named := RUN_FILE.fullmatch(file.name))
         }
         # Files from further on belong to another attempt, and are not ours to delete.
         earlier = sorted((file for file in places if places[file] <= places[newest]), key=places.__getitem__)

@@ -2,13 +2,15 @@
 
 import random
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from workbench.errors import WorkbenchError
+from workbench.distributed.ranks import is_distributed
+from workbench.errors import WorkbenchError, quoted
 from workbench.surgery.journal import Journal
 from workbench.surgery.masks import masks_by_name
 from workbench.surgery.tree import Tree, unwrap
@@ -18,13 +20,17 @@ FORMAT_VERSION = 1
 
 
 def rank() -> int:
-    distributed = torch.distributed
-    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+    return torch.distributed.get_rank() if is_distributed() else 0
 
 
 def world_size() -> int:
-    distributed = torch.distributed
-    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    return torch.distributed.get_world_size() if is_distributed() else 1
+
+
+def by_name(option: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise WorkbenchError(f"{option} must be a dict by name, but it is a {type(given).__name__}.")
+    return dict(given or {})
 
 
 def averaged_model(ema: Any, model: nn.Module) -> nn.Module:
@@ -130,5 +136,17 @@ def set_state(owner: Any, state: Any) -> None:
         owner.set_state(state)
     elif isinstance(owner, np.random.Generator):
         owner.bit_generator.state = state
+    elif isinstance(owner, torch.optim.Optimizer):
+        _set_optimizer_state(owner, state)
     else:
         owner.load_state_dict(state)
+
+
+def _set_optimizer_state(optimizer: torch.optim.Optimizer, state: Any) -> None:
+    """PyTorch takes the groups of any other kind of optimizer, and fails only at the next step."""
+    before = [set(group) for group in optimizer.param_groups]
+    optimizer.load_state_dict(state)
+    for own, group in zip(before, optimizer.param_groups, strict=False):
+        lacking = own.intersection(getattr(optimizer, "defaults", ())) - group.keys()
+        if lacking and group.keys() - own:  # an older version of the same optimizer only lacks some settings
+            raise ValueError(f"it is of another kind, with no {quoted(sorted(lacking), last='or')}")
