@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from workbench import Workbench, WorkbenchError
-from workbench.checkpoints import open_checkpoint
+from workbench.checkpoints import load_pretrained, open_checkpoint
 
 
 class Net(nn.Module):
@@ -347,3 +347,24 @@ def test_a_prefix_with_one_exception_is_two_rules_and_a_conv_head_is_found_for_a
         source, strict=True
     )
     assert (len(report.rules), report.adapted) == (2, ["out.weight"])
+
+
+def test_matching_by_order_does_not_scramble_a_transposed_matrix():
+    with pytest.raises(WorkbenchError, match="its transpose"):
+        Workbench(nn.Linear(8, 4)).load({"w": torch.randn(8, 4), "b": torch.randn(4)}, match="order")
+
+
+def test_a_load_function_can_fill_a_model_on_the_meta_device(tmp_path):
+    torch.save(expected := state(Net(seed=1)), tmp_path / "w.pth")
+    with torch.device("meta"):
+        wb = Workbench(Net())
+    wb.load(tmp_path / "w.pth", load_fn=lambda model, path: model.load_state_dict(torch.load(path), assign=True))
+    assert_same(wb.model, expected)
+    wb.undo()
+    assert wb.model.head.weight.is_meta
+
+
+def test_pretrained_weights_may_be_numpy_arrays():
+    expected, model = state(Net(seed=1)), Net()
+    load_pretrained(model, {name: tensor.numpy() for name, tensor in expected.items()})
+    assert_same(model, expected)

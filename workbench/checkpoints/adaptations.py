@@ -53,13 +53,15 @@ def find_fit(
         return fit
     if old == new:
         return Fit("loaded")
-    if options.reshape and tensor.numel == math.prod(new):
+    is_transpose = len(old) == 2 and old[::-1] == new
+    # Reshaping a transposed matrix would scramble it.
+    if options.reshape and tensor.numel == math.prod(new) and (1 in old or not is_transpose):
         return Fit("adapted", f"reshaped from {_size(old)} to {_size(new)}", _reshaped)
     if options.enabled and (
         fit := _unit_axis_fit(old, new) or _stem_fit(old, place, options) or _head_fit(old, place, options)
     ):
         return fit
-    hint = ", which is its transpose" if len(old) == 2 and old[::-1] == new else ""
+    hint = ", which is its transpose" if is_transpose else ""
     return Fit("skipped", f"the checkpoint has {_size(old)} and the model {_size(new)}{hint}")
 
 

@@ -63,7 +63,7 @@ def cast_tensors(
     casts = dtype if isinstance(dtype, Mapping) else {} if dtype is None else {"*": dtype}
     for pattern, wanted in casts.items():
         goal = _as_dtype(wanted)
-        for name in matching(pattern, kept, place):
+        for name in matching(str(pattern), kept, place):
             present = tensors[name].dtype
             is_real = present.is_floating_point or str(present).startswith("torch.q")
             if is_real or (isinstance(dtype, Mapping) and not goal.is_floating_point):

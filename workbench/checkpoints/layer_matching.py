@@ -8,7 +8,7 @@ from workbench.checkpoints.stored import Shape, without_unit_kernel
 
 Layer = dict[str, tuple[str, Shape]]  # for each last part, such as `weight`, the tensor's full name and shape
 Layers = dict[str, Layer]
-_COUNTER = "num_batches_tracked"  # older files lack it
+COUNTER = "num_batches_tracked"  # older files lack it, and PyTorch lets them
 _INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
 _SAME_WORD = {
     **{"q": "query", "k": "key", "v": "value", "o": "out", "output": "out"},
@@ -31,7 +31,7 @@ def layers_of(shapes: Mapping[str, Shape], spelling: Callable[[str], str]) -> La
     layers: Layers = defaultdict(dict)
     for name, shape in shapes.items():
         parent, _, leaf = spelling(name).rpartition(".")
-        if leaf in ("weight", "bias", "running_mean", "running_var", _COUNTER) or leaf.startswith(("weight_", "bias_")):
+        if leaf in ("weight", "bias", "running_mean", "running_var", COUNTER) or leaf.startswith(("weight_", "bias_")):
             layers[parent][leaf] = name, without_unit_kernel(shape)
         else:  # a free parameter, such as a class token, is a layer to itself
             layers[spelling(name)][""] = name, shape
@@ -39,11 +39,11 @@ def layers_of(shapes: Mapping[str, Shape], spelling: Callable[[str], str]) -> La
 
 
 def form_of(layer: Layer) -> Hashable:
-    return frozenset((leaf, len(shape)) for leaf, (_, shape) in layer.items() if leaf != _COUNTER)
+    return frozenset((leaf, len(shape)) for leaf, (_, shape) in layer.items() if leaf != COUNTER)
 
 
 def _signature(layer: Layer) -> Hashable:
-    return frozenset((leaf, shape) for leaf, (_, shape) in layer.items() if leaf != _COUNTER)
+    return frozenset((leaf, shape) for leaf, (_, shape) in layer.items() if leaf != COUNTER)
 
 
 def match_layers(old: Layers, new: Layers) -> tuple[list[dict[str, str]], dict[str, str]]:

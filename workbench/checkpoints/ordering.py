@@ -30,6 +30,7 @@ def depth_guess(name: str) -> list[tuple[int, list[tuple[int, str]]]]:
     key = []
     for index, part in enumerate(parts):
         word, order = part.lower(), natural(part)
+        is_last_norm = word.endswith("norm") and not word.startswith(("input", "pre"))
         if part in _LEAVES:
             rank, order = 1, [(_LEAVES.index(part), "")]
         elif any(each in word for each in ("embed", "stem", "token", "wte", "wpe")):
@@ -40,16 +41,10 @@ def depth_guess(name: str) -> list[tuple[int, list[tuple[int, str]]]]:
             rank = 3 if part == "decoder" else 2
         elif numbered := re.fullmatch(r"(conv|bn)(\d{1,9})", part):
             rank, order = 1, [(int(numbered[2]), ""), (numbered[1] == "bn", "")]
-        elif {"after", "post"} & set(word.split("_")):
+        elif is_last_norm or {"after", "post"} & set(word.split("_")):
             rank = 3
         else:
-            rank = (
-                3
-                if word.endswith("norm") and not word.startswith(("input", "pre"))
-                else 1
-                if index == len(parts) - 2
-                else 2
-            )
+            rank = 1 if index == len(parts) - 2 else 2
         key.append((rank, order))
     return key
 

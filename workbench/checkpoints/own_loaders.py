@@ -111,7 +111,7 @@ def run_loader(function: Callable[[nn.Module, str], Any], tree: Tree, path: Path
     modules = [layer.module for layer in tree.layers.values()]
     tables = [(table, dict(table)) for one in modules for table in (one._parameters, one._buffers, one._modules)]
     before = {
-        name: (slot.tensor, slot.tensor._version, slot.tensor.data, slot.tensor.detach().to("cpu", copy=True))
+        name: (slot.tensor, slot.tensor._version, slot.tensor.data, _copied(slot.tensor))
         for name, slot in tree.tensors.items()
     }
     try:
@@ -120,7 +120,9 @@ def run_loader(function: Callable[[nn.Module, str], Any], tree: Tree, path: Path
         written = {}
         for name, slot in Tree(tree.model).tensors.items():
             tensor, version, _, values = before.get(name, (None, 0, None, slot.tensor))
-            now = slot.tensor.detach().to("cpu", copy=True)
+            now = _copied(slot.tensor)
+            if now.is_meta:
+                continue
             if slot.tensor is not tensor or tensor._version != version or not torch.equal(now, values):
                 written[name] = now
         return written
@@ -134,3 +136,7 @@ def run_loader(function: Callable[[nn.Module, str], Any], tree: Tree, path: Path
             table.update(entries)  # type: ignore[arg-type]
         for tensor, _, data, values in before.values():
             tensor.data = data.copy_(values)
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.is_meta else tensor.detach().to("cpu", copy=True)

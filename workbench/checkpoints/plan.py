@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from workbench.checkpoints.adaptations import Adaptations, Fit, Status, find_fit
+from workbench.checkpoints.layer_matching import COUNTER
 from workbench.checkpoints.places import Place
 from workbench.checkpoints.renaming import Pairs, find_renaming
 from workbench.checkpoints.rule_summary import summarise
@@ -18,7 +19,6 @@ from workbench.errors import WorkbenchError
 
 MATCHES = ("auto", "exact", "order")
 FILLED = ("loaded", "adapted")
-_COUNTER = "num_batches_tracked"  # PyTorch, too, lets older files go without it
 
 
 class Step(NamedTuple):
@@ -83,7 +83,7 @@ def make_plan(
             steps[name] = Step(name, "skipped", sources[name], f"{fits[name].reason}; tied to {twins[0]!r}")
         elif skipped := [other for other in ties[_identity(name, place)] if other in fits]:
             steps[name] = Step(name, "skipped", None, f"tied to {skipped[0]!r}")
-        elif not name.endswith(_COUNTER):
+        elif not name.endswith(COUNTER):
             steps[name] = Step(name, "missing")
 
     def rules_for(chosen: Pairs) -> dict[str, str]:
@@ -92,7 +92,7 @@ def make_plan(
     # A counter has no place in a frozen BatchNorm, and is no loss there.
     layers = {source.rpartition(".")[0] for source in pairs}
     unused = [name for name in saved if name not in pairs]
-    unused = [name for name in unused if not (name.endswith(_COUNTER) and name.rpartition(".")[0] in layers)]
+    unused = [name for name in unused if not (name.endswith(COUNTER) and name.rpartition(".")[0] in layers)]
     return Plan(steps, unused, rules_for(pairs), [rules_for(pairs | proposal) for proposal in proposals])
 
 
@@ -127,7 +127,7 @@ def _pairs_by_order(
     options: Adaptations,
 ) -> Pairs:
     def uncounted(names: list[str]) -> list[str]:
-        return [name for name in names if not name.endswith(_COUNTER)]
+        return [name for name in names if not name.endswith(COUNTER)]
 
     everything, untied = list(places), [names[0] for names in ties.values()]
     listings = [(list(saved), names) for names in (everything, untied)]

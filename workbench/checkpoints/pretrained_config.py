@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from workbench.checkpoints.checkpoint import Checkpoint, Source
@@ -19,6 +20,7 @@ CONFIG_KEYS = (
     *("hf_hub_filename", "source", "custom_load", "sha256", "architecture", "tag"),
     *("first_conv", "classifier", "num_classes", "label_offset", "input_size", "fixed_input_size", "global_pool"),
 )
+_NOT_WEIGHTS = ("state_dict", "mean", "std")  # the entries of a config that may hold arrays
 _SOURCES = {
     **{name: name for name in LOCATIONS},
     **dict.fromkeys(("hf-hub", "hf_hub", "hub", "hf"), "hf_hub_id"),
@@ -42,7 +44,7 @@ def resolve_config(
 
 
 def _holds_tensors(value: object) -> bool:
-    if isinstance(value, Checkpoint | Tensor | nn.Module):
+    if isinstance(value, Checkpoint | Tensor | np.ndarray | nn.Module):
         return True
     return isinstance(value, Mapping) and any(map(_holds_tensors, value.values()))
 
@@ -53,7 +55,7 @@ def _as_config(given: Any, architecture: str | None, configs: Mapping[str, Any])
     if dataclasses.is_dataclass(given) and not isinstance(given, nn.Module):
         return {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
     is_dict = isinstance(given, Mapping) and not isinstance(given, Checkpoint)
-    if is_dict and not any(_holds_tensors(value) for key, value in given.items() if key != "state_dict"):
+    if is_dict and not any(_holds_tensors(value) for key, value in given.items() if key not in _NOT_WEIGHTS):
         return dict(given)
     if not isinstance(given, str | os.PathLike):
         return {"state_dict": given}
