@@ -44,3 +44,10 @@ def test_a_folder_that_cannot_be_made_gets_a_message(tmp_path, capsys):
     (tmp_path / "file").touch()
     assert main(["lab", str(tmp_path / "file/inside")]) == 1
     assert "cannot be copied" in capsys.readouterr().err
+
+
+def test_the_value_of_a_port_or_an_address_is_not_taken_for_the_folder(started, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command, _ = started("--port", 8899, "--ip", "localhost")
+    assert [part for part in command if part.startswith(("--ip", "--port"))] == ["--ip=localhost", "--port=8899"]
+    assert os.listdir(tmp_path) == ["workbench-tutorials"]

@@ -19,7 +19,9 @@ _PACKAGE = Path(__file__).parents[1]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", default="workbench-tutorials", help="default: workbench-tutorials")
     parser.add_argument("--open", metavar="FILE", help="start on a new notebook that explores this checkpoint")
-    parser.epilog = "Other options, such as --no-browser and --port=8899, go to JupyterLab."
+    parser.add_argument("--ip", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    parser.add_argument("--port", help="the port to listen on")
+    parser.epilog = "Other options go to JupyterLab. Join a value to its option, as in --no-browser --log-level=WARN."
     parser.set_defaults(passed_on=[])
 
 
@@ -35,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     except OSError as error:
         raise WorkbenchError(f"The tutorials cannot be copied to '{folder}': {error.strerror}.") from error
     command = [sys.executable, "-m", "jupyterlab", str(first), f"--ServerApp.root_dir={folder}"]
-    command += [] if any(option.startswith("--ip") for option in options.passed_on) else ["--ip=127.0.0.1"]
+    command += [f"--{name}={value}" for name in ("ip", "port") if (value := getattr(options, name)) is not None]
     command += ["--allow-root", *options.passed_on]  # as in most containers, where Jupyter would refuse to start
     # In the environment rather than the arguments, which other users of the machine can read.
     environment = {**os.environ, "JUPYTER_TOKEN": os.environ.get("JUPYTER_TOKEN") or secrets.token_hex(24)}
