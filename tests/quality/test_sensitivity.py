@@ -97,3 +97,18 @@ def test_the_heat_map_has_the_tables_values():
     texts = [text.get_text() for text in wb.plot_sensitivity().axes[0].texts]
     assert "locked" in texts
     assert [float(text) for text in texts[:3]] == pytest.approx(table.iloc[0, :3].tolist(), rel=1e-3)
+
+
+class Compiled(torch.nn.Linear):
+    def forward(self, x):
+        with torch._C.DisableTorchFunction():  # as in TorchScript or a C++ extension
+            return super().forward(x)
+
+
+def test_a_weight_that_compiled_code_reads_is_scanned_like_any_other():
+    tables = []
+    for middle in (Compiled, torch.nn.Linear):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), middle(8, 8), torch.nn.Linear(8, 4))
+        tables.append(workbench.Workbench(model, torch.randn(4, 8)).sensitivity(by="layer"))
+    assert tables[0].equals(tables[1])

@@ -46,6 +46,12 @@ class Reuse(TorchFunctionMode):
         self._changed: set[int] = set()
         self._own: set[int] = set()
         self._turns = 0
+        self._seen: set[int] = set()  # the model's tensors that any run was seen to read
+
+    @property
+    def saw_changes(self) -> bool:
+        """False if a changed tensor may have been read out of sight, as by TorchScript. The run is then void."""
+        return self._changed <= self._seen
 
     @contextmanager
     def before(self, changed: Iterable[Tensor]) -> Iterator[None]:
@@ -64,12 +70,18 @@ class Reuse(TorchFunctionMode):
                         _override(vars(config), "use_cache", False, stack)  # a block that fills a cache has to run
             with self:
                 yield
+        if not self.saw_changes:
+            for memory in self._memories.values():
+                self._forget(memory, list(memory.outputs))
 
     def __torch_function__(self, func: Any, types: Collection[type], args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self._memory is not None and (isinstance(result, Tensor) or getattr(func, "__name__", "") != "__get__"):
-            for key in map(id, output_tensors((args, kwargs))):
-                if key in self._own and self._memory is not None:
+        is_watching = self._memory is not None or not self.saw_changes
+        if is_watching and (isinstance(result, Tensor) or getattr(func, "__name__", "") != "__get__"):
+            for key in filter(self._own.__contains__, map(id, output_tensors((args, kwargs)))):
+                if self._frames:
+                    self._seen.add(key)
+                if self._memory is not None:
                     self._memory.read.setdefault(key, len(self._memory.read))
                     self._turns = max(self._turns, self._memory.read[key] + 1)
                     self._memory = None if key in self._changed else self._memory

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -110,5 +110,9 @@ class _Tester:
             return self._run([tensor for tensor, _ in values])
 
     def _run(self, changed: Iterable[Tensor]) -> float:
-        with nullcontext() if self._reuse is None else self._reuse.before(changed):
-            return self._gauge(self._model)
+        if self._reuse is not None:
+            with self._reuse.before(changed):
+                value = self._gauge(self._model)
+            if self._reuse.saw_changes:
+                return value
+        return self._gauge(self._model)
