@@ -66,8 +66,7 @@ def observing(model: nn.Module, *, training: bool = False, gradients: bool = Fal
             raise WorkbenchError(f"'{name}' is lazy, and running the model would create it. Run the model once first.")
     reshard(model)
     modules = list(model.modules())
-    modes = [module.training for module in modules]
-    buffers = [dict(module._buffers) for module in modules]
+    states = [(module, module.training, dict(vars(module)), dict(module._buffers)) for module in modules]
     changeable: list[Any] = [*model.buffers(), *(m.weight for m in modules if getattr(m, "max_norm", None) is not None)]
     values = [(tensor, tensor.detach().clone()) for tensor in changeable if _is_readable(tensor)]
     grads = [(parameter, parameter.grad) for parameter in model.parameters()] if gradients else []
@@ -86,17 +85,40 @@ def observing(model: nn.Module, *, training: bool = False, gradients: bool = Fal
             yield
     finally:
         reshard(model)
-        for module, mode, own in zip(modules, modes, buffers, strict=True):
+        moved = {id(tensor) for tensor, before in values if _put_back(tensor, before)}
+        for module, mode, attributes, buffers in states:
             module.training = mode
-            for name, buffer in own.items():  # those of a scripted module are no dict
-                module._buffers[name] = buffer
-        for tensor, before in values:
-            if tensor.shape != before.shape:
-                tensor.data = before
-            elif not torch.equal(tensor, before):
-                tensor.data.copy_(before)
+            now = dict(module._buffers)
+            if _identities(now) != _identities(buffers) or not moved.isdisjoint(map(id, buffers.values())):
+                _rewind(module, attributes, buffers)
         for parameter, grad in grads:
             parameter.grad = grad
+
+
+def _put_back(tensor: Tensor, before: Tensor) -> bool:
+    """Whether it had changed."""
+    if tensor.shape != before.shape:
+        tensor.data = before
+    elif not torch.equal(tensor, before):
+        tensor.data.copy_(before)
+    else:
+        return False
+    return True
+
+
+def _identities(buffers: Mapping[str, object]) -> dict[str, int]:
+    return {name: id(buffer) for name, buffer in buffers.items()}
+
+
+def _rewind(module: nn.Module, attributes: dict[str, Any], buffers: Mapping[str, Tensor | None]) -> None:
+    """Attributes go back with the buffers, since they may describe them, as the length of a cached table does."""
+    for name in dict(module._buffers).keys() - buffers.keys():
+        delattr(module, name)
+    for name in vars(module).keys() - attributes.keys():
+        del vars(module)[name]
+    vars(module).update(attributes)
+    for name, buffer in buffers.items():  # those of a scripted module are no dict
+        module._buffers[name] = buffer
 
 
 def _is_readable(tensor: object) -> bool:

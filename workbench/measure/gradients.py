@@ -31,6 +31,10 @@ def unreached_parameters(tree: Tree, example: Example) -> dict[str, list[str]]:
                 module.training = False  # an example batch of one would fail
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.callback(module.register_forward_pre_hook(note).remove)
+        for parameter in tree.parameters.values():
+            if hooks := parameter._post_accumulate_grad_hooks:  # one may step an optimizer, and drop the gradient
+                stack.callback(hooks.update, dict(hooks))
+                hooks.clear()
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always")
         unreached = {name for name, parameter in tree.parameters.items() if parameter.requires_grad}
