@@ -153,3 +153,14 @@ def test_the_report_names_large_matrices_of_custom_layers():
     model.experts = nn.ParameterDict({"up": torch.randn(4, 16, 16)})
     assert "Left out 1,024 weights in 'experts.up'" in repr(surgery.prune(model, amount=0.5))
     assert surgery.prune(model, "*up", 0.5).changed == ["experts.up"]
+
+
+@pytest.mark.parametrize("options", [{}, {"scope": "global"}, {"pattern": "2:4"}, {"pattern": "2x2"}])
+def test_8_bit_floats_are_pruned_and_come_back(options):
+    weights = torch.arange(1.0, 17).view(4, 4).to(torch.float8_e4m3fn)
+    wb = Workbench(nn.Linear(4, 4).to(weights.dtype))
+    wb.model.weight.data.copy_(weights)
+    wb.prune(amount=0.5, **options)
+    assert int((wb.model.weight == 0).sum()) == 8
+    wb.undo()
+    assert torch.equal(wb.model.weight.float(), weights.float())

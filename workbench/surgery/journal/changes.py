@@ -10,6 +10,7 @@ from workbench.errors import WorkbenchError
 from workbench.measure.example import device_of
 from workbench.surgery import held_norms, held_rows, masks
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
+from workbench.tensors.chunks import as_integers
 from workbench.tensors.deferred import DEFERRED, Deferred
 from workbench.tensors.shards import local
 
@@ -239,8 +240,8 @@ class Zero(TensorChange):
     def swap(self) -> None:
         tensor = local(self.tensor).detach()
         if self.applied:
-            values = self.values.to(tensor.device, tensor.dtype)
-            tensor.copy_(tensor.contiguous().masked_scatter(self.where.dense(tensor.device), values))
+            words, values = map(as_integers, (tensor, self.values.to(tensor)))  # 8-bit floats cannot be scattered
+            words.copy_(words.contiguous().masked_scatter(self.where.dense(tensor.device), values))
             self.values = torch.empty(0)
         else:
             [(where, self.values)] = marked_values([tensor], [self.where])

@@ -9,6 +9,7 @@ from workbench.errors import WorkbenchError
 from workbench.surgery.pruning.methods import Weight
 from workbench.surgery.pruning.patterns import Pattern
 from workbench.tensors.bitmask import BitMask
+from workbench.tensors.shards import local
 from workbench.tensors.threshold import Magnitudes
 
 
@@ -25,6 +26,12 @@ def choose(
     return [new if old.mask is None else new | old.mask for new, old in zip(masks, weights, strict=True)], threshold
 
 
+def zeros_after(weight: Weight, mask: BitMask) -> int:
+    """How many zeros the weight, or this rank's shard of it, will have under the mask."""
+    shard = local(weight.values)
+    return int(torch.count_nonzero((shard == 0) | mask.part_for(weight.values).dense(shard.device)))
+
+
 def _unstructured(weights: Sequence[Weight], scores: Sequence[Tensor], wanted: int) -> tuple[list[BitMask], float]:
     names = [weight.name for weight in weights]
     masks, threshold = Magnitudes(dict(zip(names, scores, strict=True))).smallest(wanted)
@@ -36,6 +43,7 @@ def _unstructured(weights: Sequence[Weight], scores: Sequence[Tensor], wanted: i
 
 
 def _structured(weights: Sequence[Weight], scores: Sequence[Tensor], wanted: int, pattern: Pattern) -> list[Tensor]:
+    scores = [score.float() if score.itemsize == 1 else score for score in scores]  # 8-bit floats cannot be sorted
     for weight, score in zip(weights, scores, strict=True):
         if score.isnan().any():
             raise WorkbenchError(f"'{weight.name}' holds NaN, so its weights cannot be ranked. Reload it first.")

@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from workbench import arguments
 from workbench.errors import WorkbenchError, quoted
 from workbench.measure.calibration.data import Loss, calibrated_subject, require_calibration
-from workbench.measure.sparsity import count_zeros
 from workbench.surgery import kinds
 from workbench.surgery.edit import Edit, perform
 from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
 from workbench.surgery.journal import Journal
 from workbench.surgery.pruning.calibrated import prune_in_order
-from workbench.surgery.pruning.choosing import choose
+from workbench.surgery.pruning.choosing import choose, zeros_after
 from workbench.surgery.pruning.deferred import plan_pruning
 from workbench.surgery.pruning.gradient_scores import gradient_scores
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights, Weight
@@ -126,7 +125,7 @@ class Prune(Edit):
         chosen: dict[str, tuple[BitMask, int]] = {name: (mask, mask.count()) for name, mask in fitted.items()}
         for group in [rest] if together and rest else [[weight] for weight in rest]:
             found, threshold = choose(group, [next(scores) for _ in group], self.amount, pattern)
-            counts = [mask.count() for mask in found] if threshold else _zeros_after(group, found)
+            counts = [mask.count() for mask in found] if threshold else list(map(zeros_after, group, found))
             chosen |= {weight.name: (mask, count) for weight, mask, count in zip(group, found, counts, strict=True)}
         return [chosen[slot.name][0] for slot in slots], [chosen[slot.name][1] for slot in slots], threshold
 
@@ -198,13 +197,6 @@ def _fitting(slots: list[Slot], pattern: Pattern | None, notes: list[str]) -> li
 
 def _weight(slot: Slot, mask: BitMask | None) -> Weight:
     values = slot.tensor.detach()
-    if (
-        mask is not None and not is_sharded(values) and len(marked_values([values], [mask])[0][1])
-    ):  # other weights were loaded under the mask
-        values = values.masked_fill(mask.dense(values.device), 0)
+    if mask is not None and not is_sharded(values) and len(marked_values([values], [mask])[0][1]):
+        values = values.where(~mask.dense(values.device), values.new_zeros(()))  # others were loaded under the mask
     return Weight(slot.name, values, mask, kinds.input_axis(slot.module))
-
-
-def _zeros_after(weights: list[Weight], masks: list[BitMask]) -> list[int]:
-    pairs = zip(weights, masks, strict=True)
-    return [count_zeros([weight.values.masked_fill(mask.dense(weight.values.device), 0)])[0] for weight, mask in pairs]

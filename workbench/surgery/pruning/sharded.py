@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.errors import WorkbenchError
-from workbench.surgery.pruning.choosing import choose
+from workbench.surgery.pruning.choosing import choose, zeros_after
 from workbench.surgery.pruning.methods import METHODS, FromWeights, Weight
 from workbench.surgery.pruning.patterns import Pattern
 from workbench.tensors.bitmask import BitMask
@@ -42,7 +42,7 @@ def choose_sharded(
         ]
         chosen, threshold = _smallest(group, scores, round(amount * sum(each.values.numel() for each in group)))
         masks += chosen
-    zeros = [int(_zeros_after(weight.values, mask)) for weight, mask in zip(weights, masks, strict=True)]
+    zeros = list(map(zeros_after, weights, masks))
     return masks, sum_over_shards(torch.tensor(zeros), [weight.values for weight in weights]).tolist(), threshold
 
 
@@ -72,8 +72,3 @@ def _smallest(weights: Sequence[Weight], scores: Sequence[Tensor], wanted: int) 
             mask |= joined(number, lambda found: found == cutoff.key).first(taken)
         masks.append(mask if weight.mask is None else mask | weight.mask)
     return masks, keys.value(cutoff.key) if wanted else 0.0
-
-
-def _zeros_after(tensor: Tensor, mask: BitMask) -> Tensor:
-    shard = local(tensor)
-    return torch.count_nonzero((shard == 0) | mask.part_for(tensor).dense(shard.device))
