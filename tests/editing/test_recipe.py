@@ -76,6 +76,17 @@ def test_a_malformed_recipe_says_why_and_changes_nothing(tmp_path, content, mess
     assert not wb.can_undo
 
 
+def test_paths_that_look_like_numbers_stay_text_and_results_stay_numbers(tmp_path):
+    (tmp_path / "typed.yaml").write_text(
+        "version: 1\nsteps:\n"
+        "  - {edit: insert, request: {layer: ReLU, after: 1.10}, result: {after: 3, removed: {target: [0, 1]}}}\n"
+        "  - {edit: load, request: {source: w.pth, rename: {fc: 0}, drop: [2], sha256: 01234567}}\n"
+    )
+    insert, load = Recipe.load(tmp_path / "typed.yaml")
+    assert (insert.request["after"], insert.result) == ("1.10", {"after": 3, "removed": {"target": [0, 1]}})
+    assert load.request == {"source": "w.pth", "rename": {"fc": "0"}, "drop": ["2"], "sha256": "01234567"}
+
+
 def test_a_recipe_for_another_model_names_both():
     wb, other = Workbench(convnet()), Workbench(mlp())
     wb.prune(amount=0.5)

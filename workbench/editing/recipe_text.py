@@ -13,7 +13,20 @@ MAX_NESTING = 64
 
 # A large model's cuts hold millions of indices. A node for each would take a minute and a gigabyte.
 _LONG_LIST, _AS_IT_IS = 256, "!text"
-_TEXT_KEYS = {"target", "name", "select", "exclude", "pattern"}  # `target: 1.10` is a path, not a number
+# In a request, `target: 1.10` is a path and not a number. The first set holds at any depth, the second for options.
+_TEXT_KEYS = {"target", "name", "select", "exclude", "pattern"}
+_TEXT_OPTIONS = {
+    "before",
+    "after",
+    "also_train",
+    "frozen",
+    "rename",
+    "drop",
+    "first_conv",
+    "classifier",
+    "key",
+    "sha256",
+}
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("", "~", "null", "none")
@@ -78,7 +91,7 @@ class _Reader:
 
     def document(self) -> Any:
         documents = [
-            self._value(next(self._events), 0, False)
+            self._value(next(self._events), 0, ())
             for event in self._events
             if isinstance(event, yaml.DocumentStartEvent)
         ]
@@ -87,7 +100,7 @@ class _Reader:
             raise WorkbenchError("it holds more than one YAML document.")
         return documents[0] if documents else None
 
-    def _value(self, event: Any, depth: int, as_text: bool) -> Any:
+    def _value(self, event: Any, depth: int, keys: tuple[str, ...]) -> Any:
         if depth > MAX_NESTING:
             raise RecursionError
         line = event.start_mark.line + 1
@@ -97,16 +110,21 @@ class _Reader:
                 "Write the value out, and put a pattern that starts with * in quotes."
             )
         if isinstance(event, yaml.ScalarEvent):
-            return event.value if event.style else _scalar(event.value, as_text)
+            return event.value if event.style else _scalar(event.value, _is_text(keys))
         items, pairs = [], []
         while not isinstance(inner := next(self._events), yaml.CollectionEndEvent):
             if isinstance(event, yaml.SequenceStartEvent):
-                items.append(self._value(inner, depth + 1, as_text))
+                items.append(self._value(inner, depth + 1, keys))
             elif isinstance(inner, yaml.ScalarEvent):
-                pairs.append((inner.value, self._value(next(self._events), depth + 1, inner.value in _TEXT_KEYS)))
+                pairs.append((inner.value, self._value(next(self._events), depth + 1, (*keys, inner.value))))
             else:
                 raise WorkbenchError(f"the mapping at line {line} has a key that is not plain text.")
         return items if isinstance(event, yaml.SequenceStartEvent) else _unique(pairs)
+
+
+def _is_text(keys: tuple[str, ...]) -> bool:
+    """For the value under these keys, from the top of the file."""
+    return len(keys) > 2 and keys[1] == "request" and (keys[-1] in _TEXT_KEYS or keys[2] in _TEXT_OPTIONS)
 
 
 def _scalar(text: str, as_text: bool) -> Any:
