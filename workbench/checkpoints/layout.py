@@ -27,12 +27,12 @@ _TRAINING_STATE = re.compile(
     r"(?i)(^|_)(optim|optimi[sz]ers?|opt|schedulers?|scaler|rng|random_states?|callbacks|loops|args|config|cfg|"
     r"hyper_parameters|metrics?|loss|losses|history)($|_)"
 )
-_WRAPPER_PARTS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+WRAPPER_PARTS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def without_wrappers(names: Iterable[str]) -> dict[str, str]:
     """Each name without the parts that wrappers add. If that would merge two names, none changes."""
-    clean = {name: _WRAPPER_PARTS.sub("", name) if "_mod" in name else name for name in names}
+    clean = {name: WRAPPER_PARTS.sub("", name) if "_mod" in name else name for name in names}
     # `module` is also an ordinary name, so it goes only when it leads every name. AveragedModel adds one buffer.
     while (inner := [name for name in clean.values() if name != "n_averaged"]) and all(
         name.startswith("module.") for name in inner

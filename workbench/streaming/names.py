@@ -1,16 +1,14 @@
 """Giving a checkpoint's tensors the names that a recipe knows them by."""
 
-import re
 from collections.abc import Collection
 
+from workbench.checkpoints.layout import WRAPPER_PARTS
 from workbench.editing.recipe import Recipe
-
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def aligned(names: Collection[str], recipe: Recipe) -> dict[str, str]:
     """New names, without wrappers. If the first recorded tensors differ from them by one prefix, that is mended too."""
-    plain = {name: _WRAPPERS.sub("", name) for name in names}
+    plain = {name: WRAPPER_PARTS.sub("", name) for name in names}
     if len(set(plain.values())) < len(plain):
         return {name: name for name in names}
     wanted = _first_expected(recipe)
