@@ -20,6 +20,7 @@ from workbench.facade.history import HistoryMethods
 from workbench.facade.loading import LoadingMethods
 from workbench.facade.looking import LookingMethods
 from workbench.facade.rebuilding import RebuildingMethods
+from workbench.facade.training import TrainingMethods
 from workbench.files import PathLike, as_path
 from workbench.streaming.pairing import pair
 from workbench.surgery.selection import Selection
@@ -36,6 +37,7 @@ class Workbench(
     ChannelMethods,
     CalibrationMethods,
     RebuildingMethods,
+    TrainingMethods,
     LoadingMethods,
     HistoryMethods,
     ExportMethods,

@@ -46,9 +46,14 @@ def test_a_block_of_a_narrowed_model_can_be_duplicated():
     assert model.config.num_hidden_layers == len(model.config.layer_types) == len(model.model.layers) == 3
 
 
-def test_shared_copies_do_not_promise_from_pretrained():
-    report = Workbench(gpt2(), tokens()).duplicate("transformer.h.0", share=True)
-    assert "Plain from_pretrained will not load it" in str(report)
+def test_shared_copies_are_saved_each_by_itself(tmp_path):
+    wb = Workbench(gpt2(), tokens())
+    assert "each copy parameters of its own" in str(wb.duplicate("transformer.h.0", share=True))
+    wb.model.save_pretrained(tmp_path)
+    loaded = type(wb.model).from_pretrained(tmp_path)
+    assert torch.equal(loaded(tokens()).logits, wb.model(tokens()).logits)
+    assert loaded.lm_head.weight is loaded.transformer.wte.weight
+    assert "Call it before finalize" in str(wb.finalize())
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ class Baseline:
         self._marks: dict[tuple[int, str], _Mark] = {}
 
     def take(self, model: nn.Module) -> None:
+        """It cannot wait until a save asks for it: nothing tells of training, or of a write by hand, beforehand."""
         places = [
             (module, key, tensor)
             for module in model.modules()
@@ -42,8 +43,11 @@ class Baseline:
             if tensor is not None
         ]
         least = _LEAST_OF_MANY if len(places) > _MANY else 0
-        tensors = {id(t): _in_rows(t).contiguous() for _, _, t in places if element_count(t) >= least and has_values(t)}
-        sums = dict(zip(tensors, checksums(list(tensors.values())), strict=True))
+        tensors = {id(t): _in_rows(t) for _, _, t in places if element_count(t) >= least and has_values(t)}
+        dense = {key: tensor for key, tensor in tensors.items() if tensor.is_contiguous()}
+        sums = dict(zip(dense, checksums(list(dense.values())), strict=True))
+        # One copy at a time, or a channels-last model would need its size again.
+        sums |= {key: checksums([tensor.contiguous()])[0] for key, tensor in tensors.items() if key not in dense}
         self._marks = {
             (id(module), key): _Mark(weakref.ref(module), len(tensors[id(tensor)]), tensor.device, sums[id(tensor)])
             for module, key, tensor in places

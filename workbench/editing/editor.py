@@ -119,6 +119,7 @@ class Editor:
             if outermost and steps:
                 with uninterrupted():
                     self.history.add(Entry(steps, journal.changes, self.subject.model))
+                    lineage.extend(self.subject.model, steps)
                     self._changed()
 
     def _follow(self, changes: Sequence[Change]) -> None:
@@ -163,6 +164,7 @@ class Editor:
                 )
             with uninterrupted():
                 entry, changes = self._step_if_wrappers_allow(back, force)
+                (lineage.retract if back else lineage.extend)(subject.model, entry.steps)
                 self._tell_followers(changes)
                 what = entry.steps[0].code if len(entry.steps) == 1 else counted(len(entry.steps), "edit")
                 code = f"wb.{'undo' if back else 'redo'}({'force=True' if force else ''})"
@@ -207,7 +209,6 @@ class Editor:
 
     def _changed(self) -> None:
         self.history.keep_to_budget()
-        lineage.remember(self.subject.model, (*self.earlier, *self.recipe()))
         if self._autosave is not None:
             try:
                 self.recipe().save(self._autosave)

@@ -13,6 +13,7 @@ from workbench.editing.recipe import Step
 from workbench.errors import WorkbenchError, describe_error, quoted
 from workbench.surgery.journal.changes import Change, SetAttribute, SetChild, SetChildren, TensorChange
 from workbench.surgery.journal.interrupts import uninterrupted
+from workbench.surgery.sharing import shared_tensors
 from workbench.surgery.tree import Tree
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import has_values
@@ -38,7 +39,8 @@ class Entry:
         outside, inside = self._moved_modules()
         live = {id(tensor) for tensor in _tensors([self._model])} if outside or inside else set()
         known_outside = {id(tensor) for tensor in _tensors(outside)}
-        self._parked = [(tensor, tensor.device) for tensor in _tensors(outside) if id(tensor) not in live]
+        in_use = live | shared_tensors() if outside else live
+        self._parked = [(tensor, tensor.device) for tensor in _tensors(outside) if id(tensor) not in in_use]
         for tensor, _ in self._parked:
             tensor.grad = None
             tensor.data = tensor.data.cpu()
@@ -140,7 +142,7 @@ class History:
     def __init__(self, budget: int = DEFAULT_BUDGET) -> None:
         self.done: list[Entry] = []
         self.undone: list[Entry] = []
-        self._budget = budget
+        self.budget = budget
 
     def add(self, entry: Entry) -> None:
         self.done.append(entry)
@@ -165,7 +167,7 @@ class History:
         return sum(entry.bytes_in_memory for entry in (*self.done, *self.undone))
 
     def keep_to_budget(self) -> None:
-        excess = self.bytes_in_memory - self._budget
+        excess = self.bytes_in_memory - self.budget
         for entry in (*self.undone, *self.done):
             if excess > 0 and entry.bytes_in_memory:
                 excess -= entry.bytes_in_memory

@@ -21,6 +21,18 @@ def steps_behind(model: nn.Module) -> tuple[Step, ...]:
 
 
 def remember(model: nn.Module, steps: Iterable[Step]) -> None:
+    """These are all the steps that the model has been through."""
+    _STEPS[unwrap(model)] = []
+    extend(model, steps)
+
+
+def extend(model: nn.Module, steps: Iterable[Step]) -> None:
     """The steps are kept without their functions, which may refer to the model and would keep it alive."""
     replayed = (step for step in steps if EDITS[step.edit].replay.__func__ is not Edit.replay.__func__)  # type: ignore[attr-defined]
-    _STEPS[unwrap(model)] = tuple(Step(step.edit, step.request, step.result) for step in replayed)
+    _STEPS.setdefault(unwrap(model), []).extend(Step(step.edit, step.request, step.result) for step in replayed)
+
+
+def retract(model: nn.Module, steps: Iterable[Step]) -> None:
+    """They need not be the last: another workbench may have edited the model since."""
+    undone = {id(step.request) for step in steps}
+    _STEPS[unwrap(model)] = [step for step in steps_behind(model) if id(step.request) not in undone]

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from workbench.editing import lineage
 from workbench.editing.baseline import fill_in
 from workbench.editing.recipe import Recipe, naming_step
-from workbench.editing.saved_model import RECIPE, STATE, VERSION, WEIGHTS, is_persistent, stateless_layers
+from workbench.editing.saved_model import RECIPE, STATE, VERSION, WEIGHTS, stateless_layers
 from workbench.editing.streamed_model import MANIFEST, load_streamed, read_manifest
 from workbench.errors import WorkbenchError, describe_error, quoted
 from workbench.files import PathLike, as_path
 from workbench.surgery.edit import EDITS, Callables
 from workbench.surgery.journal import Journal
 from workbench.surgery.subject import Subject
-from workbench.surgery.tree import Tree
+from workbench.surgery.tree import Tree, is_saved
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.chunks import has_values, shape_of
 
@@ -40,7 +40,7 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
         with journal.atomic():
             _replay(recipe, subject, journal, callables)
             load_streamed(source, manifest, subject, journal)
-        lineage.remember(model, (*lineage.steps_behind(model), *recipe))
+        lineage.extend(model, recipe)
         return model
     if missing := [name for name in (WEIGHTS, STATE, RECIPE) if not (source / name).is_file()]:
         raise WorkbenchError(f"'{source}' is not a folder that wb.save() wrote: it lacks {quoted(missing)}.")
@@ -55,6 +55,7 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
     left = Recipe(whole.steps[len(done) :], own.model) if done == state["earlier"][: len(done)] else whole
     try:
         restored = _rebuild(model, left, dict(tensors), extras, state, callables, source)
+        lineage.remember(restored, (*done, *left))
     except WorkbenchError as error:
         if len(left) == len(own):
             raise
@@ -62,7 +63,7 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
             restored = _rebuild(model, own, tensors, extras, state, callables, source)
         except WorkbenchError:
             raise error from error.__cause__
-    lineage.remember(restored, whole)
+        lineage.remember(restored, whole)
     _warn_of_other_layers(Tree(restored), state["stateless"])
     return cast(Model, restored)
 
@@ -156,7 +157,7 @@ def _tie(tree: Tree, ties: dict[str, str], journal: Journal) -> None:
 
 
 def _check_fit(tree: Tree, tensors: dict[str, Tensor], ties: dict[str, str], source: Path) -> None:
-    kept = {name: slot for name, slot in tree.tensors.items() if is_persistent(slot)}
+    kept = {name: slot for name, slot in tree.tensors.items() if is_saved(slot)}
     problems = {
         "the files lack": [name for name in kept if name not in tensors and name not in ties],
         "the model lacks": [name for name in tensors if name not in tree.tensors],

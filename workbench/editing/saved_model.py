@@ -17,7 +17,7 @@ from workbench.files import PathLike, as_path, atomic_write
 from workbench.surgery import held_norms, held_rows
 from workbench.surgery.journal.interrupts import uninterrupted
 from workbench.surgery.masks import masks_by_name
-from workbench.surgery.tree import Slot, Tree
+from workbench.surgery.tree import Tree, is_saved
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import require_values
 from workbench.training.half_model import half_dtype
@@ -42,7 +42,7 @@ def save_model(
         values = slot.tensor.detach().cpu().float() if slot.tensor.dtype == half else slot.tensor
         if tree.first_name(slot.tensor) != name:
             ties[name] = tree.first_name(slot.tensor)
-        elif any(map(is_persistent, tree.aliases[id(slot.tensor)])):
+        elif any(map(is_saved, tree.aliases[id(slot.tensor)])):
             weights[name] = values
         else:
             extras[f"buffer:{name}"] = values
@@ -73,10 +73,6 @@ def save_model(
         _write(extras, files[STATE], {"workbench": json.dumps(state), "workbench_save": stamp})
         with uninterrupted():
             commit.close()
-
-
-def is_persistent(slot: Slot) -> bool:
-    return slot.is_parameter or slot.key not in slot.module._non_persistent_buffers_set
 
 
 def _is_plain_entry(key: str, value: object) -> bool:

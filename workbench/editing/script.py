@@ -25,7 +25,7 @@ def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
     own = {
         name for step in steps for name in map(identifier, step._callables) if re.search(rf"(?<![.\w]){name}\b", body)
     }
-    if any(EDITS[step.edit].needs_inputs for step in steps) and example is not None:
+    if any(EDITS[step.edit].relied_on_inputs(step.result) for step in steps) and example is not None:
         made = None if example.forward else _inputs_code(example.inputs)
         setup += [f"inputs = {made}"] if made else []
         own |= set() if made else {"inputs", "forward"} if example.forward else {"inputs"}

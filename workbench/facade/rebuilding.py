@@ -7,7 +7,7 @@ from torch import nn
 
 from workbench.editing.assembled import AssembledEditor
 from workbench.errors import WorkbenchError, quoted
-from workbench.facade.training import TrainingMethods
+from workbench.facade.base import Facade
 from workbench.measure.activations import measure_activations
 from workbench.surgery.rebuilding.assembling import Assemble
 from workbench.surgery.rebuilding.checkpointing import CheckpointActivations, KeepActivations
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-class RebuildingMethods(TrainingMethods):
+class RebuildingMethods(Facade):
     def assemble(
         self,
         parts: Sequence[str | nn.Module] | Mapping[str, Any],

@@ -11,8 +11,8 @@ from workbench.errors import WorkbenchError, quoted
 from workbench.streaming.files import InFile
 from workbench.streaming.state import State
 from workbench.surgery import held_norms
-from workbench.surgery.footprint import is_saved
 from workbench.surgery.subject import Subject
+from workbench.surgery.tree import is_saved
 from workbench.tensors.deferred import DEFERRED, Given, deferred_of
 
 

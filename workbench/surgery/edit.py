@@ -1,6 +1,7 @@
 """What every edit is: a request, as a small frozen dataclass, that can apply itself through a journal."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
@@ -15,6 +16,7 @@ from workbench.measure.example import observing, unfused_attention
 from workbench.measure.trace import RunError
 from workbench.surgery import python_code
 from workbench.surgery.journal import Journal
+from workbench.surgery.journal.handover import hand_over_holds
 from workbench.surgery.report import Report
 from workbench.surgery.sharing import check_sizes_are_own
 from workbench.surgery.subject import Subject
@@ -65,9 +67,15 @@ class Edit:
         """If so, generated code calibrates first."""
         return False
 
+    @classmethod
+    def relied_on_inputs(cls, result: Data) -> bool:
+        """Whether the result would have been another without example inputs."""
+        return cls.needs_inputs
+
     def request(self) -> Data:
         """The fields as plain data. Functions and classes are named."""
-        return {field.name: as_data(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        named: dict[str, Callable[..., Any]] = {}
+        return {field.name: as_data(getattr(self, field.name), named) for field in dataclasses.fields(self)}
 
     def callables(self) -> dict[str, Callable[..., Any]]:
         """The functions that `request` names."""
@@ -115,7 +123,10 @@ def callable_name(value: object) -> str:
 
 
 def as_data(value: Any, callables: dict[str, Callable[..., Any]] | None = None) -> Any:
-    """A value as JSON types. Callables become their names, and are added to `callables`."""
+    """A value as JSON types. Callables become their names, and are added to `callables`.
+
+    There, a second one of the same name becomes "name#2", and so on.
+    """
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Tensor | np.ndarray | np.generic):
@@ -127,9 +138,9 @@ def as_data(value: Any, callables: dict[str, Callable[..., Any]] | None = None) 
     if isinstance(value, list | tuple | range):
         return [as_data(item, callables) for item in value]
     if callable(value):
-        if callables is not None:
-            callables[callable_name(value)] = value
-        return {"callable": callable_name(value)}
+        first, named = callable_name(value), {} if callables is None else callables
+        names = (first if number == 1 else f"{first}#{number}" for number in itertools.count(1))
+        return {"callable": next(name for name in names if named.setdefault(name, value) is value)}
     raise WorkbenchError(f"A {type(value).__name__} cannot go into a recipe. Use numbers, text, lists or a function.")
 
 
@@ -141,6 +152,7 @@ def from_data(value: Any, callables: Callables) -> Any:
     if set(value) != {"callable"}:
         return {key: from_data(item, callables) for key, item in value.items()}
     name = str(value["callable"])
+    name = name if name in callables else name.partition("#")[0]  # one factory may serve for all of its name
     if name not in callables:
         raise WorkbenchError(f"It uses {name!r}, which a recipe only names. Pass callables={{{name!r}: ...}}.")
     return callables[name]
@@ -158,7 +170,10 @@ def perform(
     request = resolved.request()
     journal.dry_run = dry_run
     with journal.atomic(), journal.trial() if dry_run else nullcontext():
+        before = subject.tree() if resolved.changes_structure else None
         report = resolved.apply(subject, journal)
+        if before is not None:
+            hand_over_holds(before, subject.tree(), journal)
         wrapping.check_synchronised(subject.model, journal.changes[start:])
         check_sizes_are_own(subject.model, journal.changes[start:])
         if check and resolved.changes_structure:

@@ -34,8 +34,8 @@ class Finalize(Edit):
         norms = [path for path, layer in tree.layers.items() if held_norms.is_held(layer.module)]
         for path in norms:
             journal.hold_statistics(tree.layers[path].module, False)
-        norms += _thaw_batch_norms(tree, journal)
-        ours = stripping.remaining(tree)
+        norms += [path for path in _thaw_batch_norms(tree, journal) if path not in norms]
+        ours = stripping.remaining(subject.tree())
         outcome = f"still needs this package for the layers {quoted(ours)}" if ours else "no longer needs this package"
         if half := half_dtype(tree):
             outcome = "still needs this package until MixedPrecision ends with to_float32()"

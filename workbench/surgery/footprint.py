@@ -5,13 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from workbench.surgery import kinds
-from workbench.surgery.tree import Layer, Slot, Tree
+from workbench.surgery.tree import Layer, Slot, Tree, is_saved
 
 _SIZE = re.compile(r"dim|size|head|width|embd|inner|channel|layer|^(d|n|num)_")
-
-
-def is_saved(slot: Slot) -> bool:
-    return slot.is_parameter or slot.key not in slot.module._non_persistent_buffers_set
 
 
 def footprint(tree: Tree, slots: Iterable[Slot], *, with_config: bool = False) -> dict[str, Any]:

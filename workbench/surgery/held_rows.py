@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from workbench.surgery.step_hooks import uncompiled
 from workbench.surgery.tree import Tree
 from workbench.tensors.chunks import has_values
 from workbench.tensors.shards import local, local_part
@@ -78,15 +79,11 @@ def _zero_gradient(parameter: Tensor) -> None:
 
 @functools.cache
 def _install_hooks() -> None:
-    register_optimizer_step_pre_hook(lambda optimizer, *_: _eagerly(_save_rows, optimizer))
-    register_optimizer_step_post_hook(lambda optimizer, *_: _eagerly(_restore_rows, optimizer))
+    register_optimizer_step_pre_hook(lambda optimizer, *_: _save_rows(optimizer) if _holders else None)
+    register_optimizer_step_post_hook(lambda optimizer, *_: _restore_rows(optimizer) if _holders else None)
 
 
-def _eagerly(work: Any, optimizer: torch.optim.Optimizer) -> None:
-    if _holders:
-        (torch.compiler.disable(work) if torch.compiler.is_compiling() else work)(optimizer)
-
-
+@uncompiled
 def _save_rows(optimizer: torch.optim.Optimizer) -> None:
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     saved = _saved[optimizer] = []
@@ -98,6 +95,7 @@ def _save_rows(optimizer: torch.optim.Optimizer) -> None:
             saved.append((parameter, indices, local(parameter).detach().index_select(0, indices)))
 
 
+@uncompiled
 def _restore_rows(optimizer: torch.optim.Optimizer) -> None:
     for parameter, indices, values in _saved.pop(optimizer, ()):
         local(parameter).detach().index_copy_(0, indices, values)

@@ -16,6 +16,7 @@ from workbench.measure.example import keeping_random_state
 from workbench.measure.trace import Trace
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.journal import Journal
+from workbench.surgery.rebuilding.lora_layer import lora_of
 from workbench.surgery.report import Report, counted
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
@@ -162,6 +163,10 @@ class SetInputChannels(Edit):
         return list(stems.values())
 
     @classmethod
+    def relied_on_inputs(cls, result: Data) -> bool:
+        return any(Packing(*packing) != Packing() for packing in result.get("layers", {}).values())
+
+    @classmethod
     def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
         channels = arguments.whole_number("channels", request["channels"], low=1)
         for path, packing in result.get("layers", {}).items():
@@ -188,21 +193,20 @@ def _adapt(stem: Layer, channels: int, packing: Packing, journal: Journal) -> No
         )
     if not weight.is_meta:
         require_values(f"{stem.path}.weight", weight)
-    present, mask = _channel_count(stem, packing), journal.mask(weight)
-    journal.assign(weight, adapt_input_weight(weight.detach(), channels, packing))
-    if mask is not None:  # a new weight stays masked if all that it came from was
-        journal.set_mask(
-            weight, BitMask.from_dense(adapt_input_weight((~mask.dense()).float(), channels, packing) == 0)
-        )
+    present, lora = _channel_count(stem, packing), lora_of(conv)
+    for tensor in (weight,) if lora is None else (weight, lora.A):  # the adaptation is linear, so the update follows
+        mask = journal.mask(tensor)
+        journal.assign(tensor, adapt_input_weight(tensor.detach(), channels, packing))
+        if mask is not None:  # a new weight stays masked if all that it came from was
+            kept = adapt_input_weight((~mask.dense()).float(), channels, packing)
+            journal.set_mask(tensor, BitMask.from_dense(kept == 0))
     journal.set_attribute(conv, "in_channels", channels * packing.blocks)
-    layer = stem.parent
-    while layer is not None:  # models check their input against these, and save them in their config
+    for layer in stem.ancestors():  # models check their input against these, and save them in their config
         for owner in (layer.module, getattr(layer.module, "config", None)):
             for name in _COUNT_NAMES:
                 value = getattr(owner, "__dict__", {}).get(name)
                 if type(value) is int and value == present:
                     journal.set_attribute(owner, name, channels)
-        layer = layer.parent
 
 
 def _adapted_inputs(inputs: Any, present: int, channels: int) -> Any:

@@ -7,13 +7,13 @@ optimizers such as Muon, move weights whose gradient is zero.
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from workbench.surgery.step_hooks import uncompiled
 from workbench.surgery.tree import Tree
 from workbench.tensors.bitmask import BitMask, zero_marked
 from workbench.tensors.chunks import has_values
@@ -90,14 +90,14 @@ def _masked_in(optimizer: torch.optim.Optimizer) -> tuple[list[Tensor], list[Bit
     return tensors, masks
 
 
+@uncompiled
+def _zero_masked(optimizer: torch.optim.Optimizer) -> None:
+    zero_marked(*_masked_in(optimizer))
+
+
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if _holders:
-        _eagerly(lambda: zero_marked(*_masked_in(optimizer)))
-
-
-def _eagerly(work: Callable[[], None]) -> None:
-    """Keep torch.compile from tracing NumPy calls when it compiles an optimizer's step."""
-    (torch.compiler.disable(work) if torch.compiler.is_compiling() else work)()
+        _zero_masked(optimizer)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:

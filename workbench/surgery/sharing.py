@@ -16,6 +16,11 @@ def note_shared(original: nn.Module, built: nn.Module) -> None:
     _sharing.update((original, built))
 
 
+def shared_tensors() -> set[int]:
+    """The ids of all tensors in such models, and in the ones that they were built on."""
+    return {id(tensor) for model in list(_sharing) for tensor in (*model.parameters(), *model.buffers())}
+
+
 def check_sizes_are_own(model: nn.Module, changes: Sequence[Change]) -> None:
     """Refuse changes that have resized a tensor which such a model, still alive, also uses."""
     resized = {id(c.tensor) for c in changes if isinstance(c, Resize) and c.tensor.shape != c.other.shape}

@@ -86,6 +86,10 @@ class Layer:
             yield layer
             pending += reversed(layer.children)
 
+    def ancestors(self) -> "list[Layer]":
+        """Nearest first."""
+        return [self.parent, *self.parent.ancestors()] if self.parent else []
+
     def parameters(self) -> "list[Slot]":
         return [slot for layer in self.walk() for slot in layer.tensors if slot.is_parameter]
 
@@ -99,6 +103,11 @@ class Slot(NamedTuple):
     key: str
     tensor: Tensor
     is_parameter: bool
+
+
+def is_saved(slot: Slot) -> bool:
+    """Whether the state dict has it."""
+    return slot.is_parameter or slot.key not in slot.module._non_persistent_buffers_set
 
 
 class Tree:

@@ -18,6 +18,8 @@ from workbench.surgery.tree import Tree
 from workbench.tensors.bitmask import zero_marked
 from workbench.tensors.chunks import has_values, shape_of
 
+_BOUND = ("forward", "save_pretrained")  # overrides that refer to the model itself, which a copy must not
+
 
 class EmaFollower:
     """The copy gets the model's new layers, cuts, loaded values and zeros. All else in it stays averaged."""
@@ -35,7 +37,7 @@ class EmaFollower:
         tree = subject.tree()
         copied = self._mirror_layers(tree)
         for change in changes:
-            if isinstance(change, SetAttribute) and change.name != "forward":  # the copy has no backward pass to save
+            if isinstance(change, SetAttribute) and change.name not in _BOUND:
                 self._mirror_attribute(change, tree)
             elif isinstance(change, SetClass) and change.module in self._twins:
                 self._twins[change.module].__class__ = type(change.module)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -15,6 +14,7 @@ from workbench.errors import WorkbenchError
 from workbench.measure.sparsity import count_zeros
 from workbench.surgery import kinds
 from workbench.surgery.report import counted
+from workbench.surgery.step_hooks import uncompiled
 from workbench.surgery.tree import Tree, distinct
 from workbench.tensors.chunks import has_values
 from workbench.training.controls import checked_optimizer, group_names
@@ -56,8 +56,8 @@ class Watcher:
         self._due = 0.0
         self._waiting: tuple[float, float] | None = None  # the sparsity before this step, and the time that it took
         self._hooks = [
-            optimizer.register_step_pre_hook(_uncompiled(self._before)),
-            optimizer.register_step_post_hook(_uncompiled(self._after)),
+            optimizer.register_step_pre_hook(uncompiled(self._before)),
+            optimizer.register_step_post_hook(uncompiled(self._after)),
         ]
 
     @property
@@ -112,11 +112,6 @@ class Watcher:
     def __repr__(self) -> str:
         steps = counted(self.steps, "step")
         return f"Watching: {steps} so far" if self.is_running else f"Watched {steps}"
-
-
-def _uncompiled(hook: Callable[..., None]) -> Callable[..., None]:
-    """A compiled step would otherwise compile the hook too, and again for each new count of steps."""
-    return lambda *args: (torch.compiler.disable(hook) if torch.compiler.is_compiling() else hook)(*args)
 
 
 def _sparsity(model: nn.Module) -> float:

@@ -1,7 +1,7 @@
 """The kinds of change. Each holds the state that the model does not have, and `swap` exchanges the two."""
 
-from collections.abc import Hashable, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -71,60 +71,77 @@ class SetClass(Change):
         self.module.__class__, self.other = self.other, type(self.module)
 
 
+class _Surroundings(NamedTuple):
+    """A layer or a parameter that is out of the model misses any `train()`, `to()` or `half()`. These show them."""
+
+    mode: bool
+    device: torch.device | None
+    dtype: torch.dtype | None
+
+    @staticmethod
+    def of(parent: nn.Module, near: Sequence[nn.Module]) -> "_Surroundings":
+        """The device and the dtype are those of the first module in `near` that has one."""
+        device = next((each for each in map(device_of, near) if each is not None), None)
+        dtype = next((p.dtype for module in near for p in module.parameters() if p.is_floating_point()), None)
+        is_meta = device == torch.device("meta")  # nothing can be moved off the meta device
+        return _Surroundings(parent.training, None if is_meta else device, dtype)
+
+    def bring_back(self, item: object, left: "_Surroundings | None") -> None:
+        """Do to an item what has been done to the model since the item left it."""
+        if left is None:
+            return
+        if isinstance(item, nn.Module) and self.mode != left.mode:
+            item.train(self.mode)
+        for now, before in ((self.device, left.device), (self.dtype, left.dtype)):
+            if now is not None and now != before:
+                if isinstance(item, nn.Module):
+                    item.to(now)
+                elif isinstance(item, Tensor):
+                    item.data = item.data.to(now)
+
+
+class SetParameter(SetAttribute):
+    def __init__(self, module: nn.Module, name: str, parameter: nn.Parameter, model: nn.Module) -> None:
+        super().__init__(module, name, parameter)
+        self._near = (module, model)
+        self._left: _Surroundings | None = None
+
+    def swap(self) -> None:
+        _Surroundings.of(self._near[0], self._near).bring_back(self.other, self._left)
+        super().swap()
+        self._left = _Surroundings.of(self._near[0], self._near)
+
+
 class SetChild(Change):
-    def __init__(self, parent: nn.Module, key: str, child: nn.Module) -> None:
+    def __init__(self, parent: nn.Module, key: str, child: nn.Module, model: nn.Module) -> None:
         self.parent, self.key, self.other = parent, key, child
-        self._circumstances: tuple[Any, ...] | None = None
+        self._near = (parent, model)
+        self._left: _Surroundings | None = None
 
     def swap(self) -> None:
         outgoing, incoming = self.parent._modules.get(self.key), self.other
         if outgoing is None:
             raise WorkbenchError(f"The layer {self.key!r} was deleted by hand, so this edit cannot be undone.")
-        if self._circumstances is not None:
-            self._catch_up(incoming, outgoing)
+        _Surroundings.of(self.parent, (outgoing, *self._near)).bring_back(incoming, self._left)
         self.parent._modules[self.key] = incoming
-        self.other, self._circumstances = outgoing, self._read(incoming)
-
-    def _read(self, child: nn.Module) -> tuple[Any, ...]:
-        near = child if device_of(child) is not None else self.parent
-        return self.parent.training, *_place_of(near)
-
-    def _catch_up(self, incoming: nn.Module, outgoing: nn.Module) -> None:
-        """A layer that comes back missed any `train()`, `to()` or `half()` of the model since it left."""
-        assert self._circumstances is not None
-        (mode, *place), (old_mode, *old_place) = self._read(outgoing), self._circumstances
-        if mode != old_mode:
-            incoming.train(mode)
-        for now, before in zip(place, old_place, strict=True):
-            if now is not None and now != before:
-                incoming.to(now)
+        self.other, self._left = outgoing, _Surroundings.of(self.parent, (incoming, *self._near))
 
 
 class SetChildren(Change):
-    def __init__(self, parent: nn.Module, children: Mapping[str, nn.Module | None]) -> None:
+    def __init__(self, parent: nn.Module, children: Mapping[str, nn.Module | None], model: nn.Module) -> None:
         self.parent, self.other = parent, dict(children)
-        self._mode, self._place = parent.training, _place_of(parent)
+        self._near = (parent, model)
+        self._left: _Surroundings | None = None
 
     def swap(self) -> None:
-        current = dict(self.parent._modules)
-        moves = [
-            now for now, old in zip(_place_of(self.parent), self._place, strict=True) if now and old and now != old
-        ]
+        current, now = dict(self.parent._modules), _Surroundings.of(self.parent, self._near)
         present = {id(child) for child in current.values()}
         for child in self.other.values():
-            if child is not None and id(child) not in present:  # it missed any train(), to() or half() since it left
-                if self.parent.training != self._mode:
-                    child.train(self.parent.training)
-                for move in moves:
-                    child.to(move)
+            if id(child) not in present:
+                now.bring_back(child, self._left)
         self.parent._modules.clear()
         self.parent._modules.update(self.other)
-        self.other, self._mode, self._place = current, self.parent.training, _place_of(self.parent)
-
-
-def _place_of(module: nn.Module) -> tuple[Any, Any]:
-    device, dtype = device_of(module), next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
-    return None if device == torch.device("meta") else device, dtype  # nothing can be moved off the meta device
+        self.other, self._left = current, _Surroundings.of(self.parent, self._near)
 
 
 class SetMasks(Change):
@@ -197,11 +214,17 @@ class TensorChange(Change):
 
     def __init__(self, place: tuple[Mapping[str, Any], str]) -> None:
         self._place = place
+        # Undoing the same step may take a parameter out of its place, if an earlier change had put it there.
+        self._parameter = found if isinstance(found := place[0].get(place[1]), nn.Parameter) else None
         # What tensors that mirror this one (optimizer moments, an EMA copy) held on the other side of the change.
         self.companions: dict[Hashable, Tensor] = {}
 
     @property
     def tensor(self) -> Tensor:
+        is_out = self._place[0].get(self._place[1]) is None
+        return self._parameter if is_out and self._parameter is not None else self._in_place()
+
+    def _in_place(self) -> Tensor:
         found: Tensor | None = self._place[0].get(self._place[1])
         if found is None:
             raise WorkbenchError(f"The tensor {self._place[1]!r} was deleted by hand, so this edit cannot be undone.")
@@ -220,7 +243,7 @@ class Write(TensorChange):
         self.other = values
 
     def swap(self) -> None:
-        tensor = self.tensor.detach()
+        tensor = self._in_place().detach()
         current = tensor.to("cpu", copy=True)
         tensor.copy_(self.other)
         self.other = current
@@ -238,7 +261,7 @@ class Zero(TensorChange):
         self.applied = True
 
     def swap(self) -> None:
-        tensor = local(self.tensor).detach()
+        tensor = local(self._in_place()).detach()
         if self.applied:
             words, values = map(as_integers, (tensor, self.values.to(tensor)))  # 8-bit floats cannot be scattered
             words.copy_(words.contiguous().masked_scatter(self.where.dense(tensor.device), values))
@@ -270,7 +293,7 @@ class Resize(TensorChange):
         self._original: Tensor | None = None  # for an immediate rollback: DDP's hooks hang on its autograd node
 
     def swap(self) -> None:
-        tensor = self.tensor
+        tensor = self._in_place()
         device = self._devices[1] if tensor.device == self._devices[0] else tensor.device
         self._dtype = self.other.dtype if tensor.dtype == self._dtype else tensor.dtype
         # A copy: the stored one may be mapped from disk.

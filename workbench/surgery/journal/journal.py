@@ -69,7 +69,7 @@ class Journal:
 
     def _swap(self, change: Change) -> None:
         change.swap()
-        if isinstance(change, changes.SetChild | changes.SetChildren | changes.SetItem) or (
+        if isinstance(change, changes.SetChild | changes.SetChildren | changes.SetParameter | changes.SetItem) or (
             isinstance(change, changes.SetAttribute) and isinstance(change.other, nn.Module | Tensor)
         ):
             self._tree = None
@@ -78,7 +78,10 @@ class Journal:
 
     def set_attribute(self, owner: object, name: str, value: Any) -> None:
         """Set an attribute of a module, a config or anything else. Give a new list or dict; do not edit the old."""
-        self.record(changes.SetAttribute(owner, name, value))
+        if isinstance(owner, nn.Module) and isinstance(value, nn.Parameter):
+            self.record(changes.SetParameter(owner, name, value, self.model))
+        else:
+            self.record(changes.SetAttribute(owner, name, value))
 
     def delete_attribute(self, owner: object, name: str) -> None:
         self.record(changes.SetAttribute(owner, name, ABSENT))
@@ -89,12 +92,12 @@ class Journal:
     def set_child(self, parent: nn.Module, key: str, child: nn.Module) -> None:
         """Put `child` in the place of an existing child."""
         _refuse_scripted(parent)
-        self.record(changes.SetChild(parent, key, child))
+        self.record(changes.SetChild(parent, key, child, self.model))
 
     def set_children(self, parent: nn.Module, children: Mapping[str, nn.Module | None]) -> None:
         """Give `parent` exactly these children, in this order."""
         _refuse_scripted(parent)
-        self.record(changes.SetChildren(parent, children))
+        self.record(changes.SetChildren(parent, children, self.model))
 
     def set_trainable(self, parameter: Tensor, trainable: bool) -> None:
         if parameter.requires_grad != trainable:

@@ -48,8 +48,8 @@ def make_adapter(name: object, options: Mapping[str, Any]) -> nn.Module:
     """The adapter registered under a name, here or with torchdistill, or the `torch.nn` layer of that name."""
     theirs = getattr(sys.modules.get("torchdistill.models.registry"), "ADAPTATION_MODULE_DICT", {})
     registered = {**theirs, **ADAPTERS}
-    if not isinstance(name, str) or name not in (*registered, *blueprints._layer_classes()):
-        nearest = did_you_mean(str(name), [*registered, *blueprints._layer_classes()])
+    if not isinstance(name, str) or name not in (*registered, *blueprints.layer_classes()):
+        nearest = did_you_mean(str(name), [*registered, *blueprints.layer_classes()])
         raise WorkbenchError(
             f"No adapter is named {name!r}.{nearest} There are the layers of torch.nn and {quoted(registered, 10)}; "
             "add your own with register_adapter."

@@ -17,9 +17,9 @@ from workbench.surgery.freezing import Freeze
 from workbench.surgery.journal import Journal
 from workbench.surgery.rebuilding.adapters import called, make_adapter
 from workbench.surgery.rebuilding.assembly_plan import Part, named_entries, plain_path, plan, read_config
-from workbench.surgery.rebuilding.parts import copied, settle_in
+from workbench.surgery.rebuilding.parts import copied
 from workbench.surgery.replacing import blueprints
-from workbench.surgery.replacing.fitting import seeded
+from workbench.surgery.replacing.fitting import seeded, settle_in
 from workbench.surgery.report import Report
 from workbench.surgery.sharing import note_shared
 from workbench.surgery.subject import Subject
@@ -106,7 +106,8 @@ class Assemble(Edit):
                 return {key: plain(item) for key, item in value.items()}
             return (isinstance(value, nn.Module) and blueprints.describe(value)) or value
 
-        return {field.name: as_data(plain(getattr(self, field.name))) for field in dataclasses.fields(self)}
+        named: dict[str, Any] = {}
+        return {field.name: as_data(plain(getattr(self, field.name)), named) for field in dataclasses.fields(self)}
 
     @classmethod
     def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
@@ -231,7 +232,7 @@ def _frozen_by_config(names: list[str], old: Tree, new: Tree, copies: Mapping[in
         if name.startswith("instance(") and name.endswith(")"):
             cls = getattr(nn, name[9:-1], None)
             if not isinstance(cls, type):
-                hint = did_you_mean(name[9:-1], blueprints._layer_classes())
+                hint = did_you_mean(name[9:-1], blueprints.layer_classes())
                 raise WorkbenchError(f"frozen_modules has {name!r}, but torch.nn has no such class.{hint}")
             frozen += [path for path, layer in new.layers.items() if isinstance(layer.module, cls)]
         elif path in old.layers or path in old.tensors:

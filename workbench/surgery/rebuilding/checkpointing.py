@@ -62,7 +62,7 @@ class CheckpointActivations(Edit):
     def _blocks(self, roots: list[Layer]) -> list[Layer]:
         blocks = [block for root in roots for block in _blocks_of(root)]
         if not (chosen := parts.each_once(blocks[: len(blocks) - self.skip_last])):
-            where, inner = quoted(root.path or "the model" for root in roots), _sequences_in(roots)
+            where, inner = quoted(root.path for root in roots), _sequences_in(roots)
             remedy = f"name {quoted(inner, 3, 'or')} and give every=n" if inner else "give every=n for a Sequential"
             raise WorkbenchError(f"There is no block to checkpoint in {where}. Name the blocks, or {remedy}.")
         return chosen
@@ -72,7 +72,7 @@ class CheckpointActivations(Edit):
             if not parts.runs_in_order(root.module):
                 inner = _sequences_in([root])
                 raise WorkbenchError(
-                    f"every= needs an nn.Sequential, but {root.path or 'the model'!r} is a "
+                    f"every= needs an nn.Sequential, but {quoted([root.path])} is a "
                     f"{type(root.module).__name__}. Leave it out to checkpoint each block"
                     + (f", or name {quoted(inner, 3, 'or')}." if inner else ".")
                 )

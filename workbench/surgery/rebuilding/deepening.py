@@ -68,10 +68,9 @@ def follow_in_configs(
         if own := [deepening for deepening in deepenings if id(deepening.container.module) in inside]:
             with observing(layer.module):
                 update = _described(layer, own)
-            if shared and not update.obstacle:
-                update.obstacle = "its blocks share parameters, which save_pretrained refuses"
             values |= update.values
-            notes.append(configs.note(layer, update))
+            unshared = " It gives each copy parameters of its own." if shared and not update.obstacle else ""
+            notes.append(configs.note(layer, update) + unshared)
     set_config(values, tree, journal)
     return values, notes
 

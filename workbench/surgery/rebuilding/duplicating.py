@@ -14,6 +14,7 @@ from workbench.surgery.journal import Journal
 from workbench.surgery.rebuilding import parts
 from workbench.surgery.rebuilding.deepening import Deepening, follow_in_configs, follow_in_layers
 from workbench.surgery.rebuilding.inserting import insert_all
+from workbench.surgery.rebuilding.saving_copies import save_copies
 from workbench.surgery.report import Report, counted
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
@@ -31,10 +32,10 @@ class Duplicate(Edit):
     share: bool = False
 
     def resolve(self, subject: Subject) -> Self:
-        if arguments.whole_number("times", self.times, low=1) > MAX_TIMES:
-            raise WorkbenchError(f"times may be up to {MAX_TIMES:,}, but it is {self.times:,}.")
+        if (times := arguments.whole_number("times", self.times, low=1)) > MAX_TIMES:
+            raise WorkbenchError(f"times may be up to {MAX_TIMES:,}, but it is {times:,}.")
         arguments.flag("share", self.share)
-        return super().resolve(subject)
+        return dataclasses.replace(self, target=subject.spec(self.target), times=times)
 
     def apply(self, subject: Subject, journal: Journal) -> Report:
         names = [block.path for block in parts.outermost_layers(subject.select(self.target), "duplicate")]
@@ -77,7 +78,10 @@ class Duplicate(Edit):
             {block.parent for block in listed if block.parent}, key=lambda each: (-each.path.count("."), each.path)
         )
         deepenings = [_lengthen(container, copies, subject, journal) for container in containers]
-        return [each for block in blocks for each in copies[block]], deepenings
+        added = [each for block in blocks for each in copies[block]]
+        if self.share:
+            save_copies(added, subject.tree(), journal)
+        return added, deepenings
 
     def _copy(self, block: Layer, tree: Tree) -> nn.Module:
         """What the block has in common with the rest of the model, such as a config or a tied weight, stays common."""

@@ -143,7 +143,9 @@ def _scoring_the_same_tokens(embedding: Layer, tree: Tree) -> list[Layer]:
     """The embedding, what is tied to it, and a head with one output for each of its tokens."""
     weight = embedding.module.get_parameter("weight")
     stated_input, stated_output = _stated(tree, "get_input_embeddings"), _stated(tree, "get_output_embeddings")
-    heads = [stated_output] if stated_output else [] if stated_input else find_heads(tree)
+    heads = [] if stated_input else find_heads(tree)
+    if stated_output:  # its last linear layer, should an edit have made several of it
+        heads = [each for each in stated_output.walk() if kinds.is_linear(each.module)][-1:]
     heads = [head for head in heads if kinds.is_linear(head.module) and output_width(head.module) == len(weight)]
     if stated_input is not None and getattr(stated_input.module, "weight", None) is not weight:
         heads = []
@@ -161,7 +163,7 @@ def _token_axes(layers: list[Layer], count: int, tree: Tree) -> dict[Tensor, int
                 found[slot.tensor] = axis
         if (lora := lora_of(module)) is not None:
             found[lora.A if is_embedding else lora.B] = int(is_embedding)
-        for above in () if is_embedding else parts.ancestors(layer):  # a bias that is added after the head
+        for above in () if is_embedding else layer.ancestors():  # a bias that is added after the head
             for slot in above.tensors:
                 if "bias" in slot.key and slot.tensor.numel() == count and count in slot.tensor.shape:
                     found[slot.tensor] = slot.tensor.shape.index(count)
@@ -171,7 +173,7 @@ def _token_axes(layers: list[Layer], count: int, tree: Tree) -> dict[Tensor, int
 def _update_sizes(layers: list[Layer], old: int, new: int, journal: Journal) -> None:
     for layer in layers:
         holders: list[tuple[Any, tuple[str, ...]]] = [(layer.module, ("num_embeddings", "out_features", "nf"))]
-        for above in parts.ancestors(layer):
+        for above in layer.ancestors():
             config = vars(above.module).get("config")
             holders += [(each, _SIZE_NAMES) for each in (above.module, config, getattr(config, "text_config", None))]
         for holder, names in holders:

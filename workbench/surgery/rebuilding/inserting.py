@@ -18,7 +18,7 @@ from workbench.surgery.journal import Journal
 from workbench.surgery.rebuilding import parts
 from workbench.surgery.rebuilding.adapters import called, make_adapter
 from workbench.surgery.replacing import blueprints
-from workbench.surgery.replacing.fitting import seeded
+from workbench.surgery.replacing.fitting import leave_fused_path, seeded, settle_in
 from workbench.surgery.report import Report, counted
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
@@ -88,7 +88,7 @@ class Insert(Edit):
             is_called = parts.is_callable_layer(place.module) if trace is None else place.path in trace.run_order
             if not is_called or (place.parent is None and not parts.runs_in_order(place.module)):
                 raise WorkbenchError(
-                    f"Nothing can be inserted beside {place.path or 'the model'!r}: the model does not call it, or it "
+                    f"Nothing can be inserted beside {quoted([place.path])}: the model does not call it, or it "
                     "is the model itself. Name a layer that runs."
                 )
         made = {place.path: self._make(place, tree, first=place is places[0]) for place in places}
@@ -133,6 +133,10 @@ class Insert(Edit):
             if not all(b.is_cpu and not nn.parameter.is_lazy(b) and torch.equal(a.to(b), b) for a, b in pairs):
                 return False
         return True
+
+    @classmethod
+    def relied_on_inputs(cls, result: Data) -> bool:
+        return bool(result.get("extended"))
 
     def request(self) -> Data:
         described = isinstance(self.layer, nn.Module) and blueprints.describe(self.layer)
@@ -185,8 +189,8 @@ def insert_all(
     tree, paths, moved = subject.tree(), [], {}
     for path, new in made.items():
         place = tree.layer(path)
-        parts.settle_in(new, place, tree)
-        parts.leave_fused_path(place, journal)
+        settle_in(new, place, tree)
+        leave_fused_path(place, journal)
         wanted = name or type(new).__name__.lower()
         in_a_row = place.parent is not None and parts.runs_in_order(place.parent.module)
         host = place.parent if in_a_row else place if parts.runs_in_order(place.module) else None

@@ -16,7 +16,8 @@ from workbench.surgery.held_rows import frozen_rows
 from workbench.surgery.journal import Journal
 from workbench.surgery.rebuilding import hooks, lora_layer, parts
 from workbench.surgery.rebuilding.lora_layer import CHILD, LoRA, lora_of
-from workbench.surgery.replacing.fitting import seeded
+from workbench.surgery.rebuilding.low_rank import Factorized
+from workbench.surgery.replacing.fitting import leave_nested_tensors, seeded, settle_in, untie_in_config
 from workbench.surgery.report import Report, counted, short_number
 from workbench.surgery.selection import Selection
 from workbench.surgery.subject import Subject
@@ -64,7 +65,7 @@ class AddLora(Edit):
         layers = [each for each in found if CHILD not in each.module._modules]
         if not layers:
             why = "has LoRA already" if found else "holds no linear, conv, attention or embedding layer to adapt"
-            raise WorkbenchError(f"The target, {quoted(name or 'the model' for name in selection.roots)}, {why}.")
+            raise WorkbenchError(f"The target, {quoted(selection.roots)}, {why}.")
         lenders = {layer.path: _lender(layer, trace.run_order if trace else None) for layer in layers}
         if self.freeze and (rest := _rest_of(tree, trained)):
             Freeze(rest).apply(subject, journal)
@@ -88,6 +89,10 @@ class AddLora(Edit):
             notes.append(f"There is no dropout on {quoted(lent)}, where the update goes into the weight itself.")
         return Report(summary, [join(path, CHILD) for path in lenders], notes, {"layers": lenders})
 
+    @classmethod
+    def relied_on_inputs(cls, result: Data) -> bool:
+        return any(lender not in (None, path) for path, lender in result.get("layers", {}).items())
+
     def _install(self, lenders: Data, tree: Tree, journal: Journal) -> None:
         for path, lender in lenders.items():
             layer, key = tree.layer(path), _weight_key(tree.layer(path).module)
@@ -95,8 +100,8 @@ class AddLora(Edit):
                 raise WorkbenchError(f"'{path}' has no weight for LoRA to adapt.")
             with seeded(self.seed or 0, path):
                 lora = LoRA(layer.module, key, self.rank, self.alpha or 0.0, self.dropout, lent=lender is not None)
-            journal.set_children(layer.module, {**layer.module._modules, CHILD: parts.settle_in(lora, layer, tree)})
-            parts.leave_nested_tensors(layer, journal)
+            journal.set_children(layer.module, {**layer.module._modules, CHILD: settle_in(lora, layer, tree)})
+            leave_nested_tensors(layer, journal)
             if lender is None:
                 hooks.set_forward_hook(layer.module, _ADDING, lora_layer.add_update, journal)
             else:
@@ -138,10 +143,9 @@ def adaptable(selection: Selection) -> list[Layer]:
 
 
 def _lender(layer: Layer, run_order: list[str] | None) -> str | None:
-    module, caller = layer.module, layer.parent
-    while caller is not None and not parts.is_callable_layer(caller.module):
-        caller = caller.parent
-    if caller is not None:
+    module = layer.module
+    above = (each for each in layer.ancestors() if not isinstance(each.module, Factorized))  # it may be only read too
+    if caller := next((each for each in above if parts.is_callable_layer(each.module)), None):
         is_only_read = run_order is not None and layer.path not in run_order and caller.path in run_order
         if is_only_read or isinstance(caller.module, nn.MultiheadAttention):
             return caller.path
@@ -197,11 +201,8 @@ def merge(layers: list[Layer], tree: Tree, journal: Journal) -> list[str]:
         if any(slot.module is not layer.module for slot in journal._slots(weight)):
             journal.set_attribute(layer.module, lora.key, nn.Parameter(merged, weight.requires_grad))
             untied.append(layer.path)
-            config = getattr(tree.root.module, "config", None)
-            if getattr(config, "tie_word_embeddings", False) and any(
-                kinds.is_embedding(s.module) for s in tree.aliases[id(weight)]
-            ):
-                journal.set_attribute(config, "tie_word_embeddings", False)
+            if any(kinds.is_embedding(slot.module) for slot in tree.aliases[id(weight)]):
+                untie_in_config(tree, journal)
         elif not weight.is_meta:
             journal.write(weight, merged)
         journal.set_children(layer.module, {key: each for key, each in layer.module._modules.items() if key != CHILD})

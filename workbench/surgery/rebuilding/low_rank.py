@@ -1,7 +1,7 @@
 """Factorising a linear or conv layer into two thin ones, by SVD."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,7 @@ class Factorized(nn.Sequential):
 
     @property
     def weight(self) -> Tensor:
-        first, second = (layer.get_parameter("weight") for layer in self)
+        first, second = (cast(Tensor, layer.weight) for layer in self)  # which LoRA may have lent
         groups = getattr(self[0], "groups", 1)
         product = second.reshape(groups, len(second) // groups, -1) @ first.reshape(groups, len(first) // groups, -1)
         whole = product.view(len(second), *first.shape[1:])
@@ -157,6 +157,10 @@ class Factorize(Edit):
         return report
 
     @classmethod
+    def relied_on_inputs(cls, result: Data) -> bool:
+        return bool(result.get("with_weight"))
+
+    @classmethod
     def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
         tree = subject.tree()
         for path, rank in result["ranks"].items():
@@ -185,7 +189,6 @@ def _install(ranks: Data, with_weight: Any, factors: Data, tree: Tree, journal: 
         if path in with_weight:
             vars(made[path])["transposed"] = kinds.is_transposed_linear(old)
         for place in tree.places[id(old)]:
-            parts.leave_fused_path(tree.layers[place], journal)
             put_in_place(tree.layers[place], made[path], tree, journal)
     return made
 

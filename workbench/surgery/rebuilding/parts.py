@@ -1,4 +1,4 @@
-"""What the rebuilding edits have in common: copying layers, settling new ones in, and asking how they are called."""
+"""What the rebuilding edits have in common: copying and naming layers, and asking how they are called."""
 
 import copy
 from collections.abc import Iterable
@@ -7,11 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.errors import WorkbenchError, describe_error, quoted
-from workbench.surgery import held_norms
-from workbench.surgery.journal import Journal
-from workbench.surgery.replacing.fitting import _move, nearest_float
 from workbench.surgery.selection import Selection
-from workbench.surgery.tree import Layer, Tree, class_names
+from workbench.surgery.tree import Layer, class_names
 
 
 def copied(module: nn.Module, memo: dict[int, Any], *, share: bool = False) -> nn.Module:
@@ -25,18 +22,6 @@ def copied(module: nn.Module, memo: dict[int, Any], *, share: bool = False) -> n
         return copy.deepcopy(module, memo)
     except Exception as error:
         raise WorkbenchError(f"The {type(module).__name__} cannot be copied ({describe_error(error)}).") from error
-
-
-def settle_in(new: nn.Module, beside: Layer, tree: Tree) -> nn.Module:
-    """Give what is new in a module the dtype, device and mode of a layer."""
-    like = nearest_float(beside)
-    for module in new.modules():
-        if id(module) not in tree.places:
-            module.training = held_norms.asked_mode(beside.module) and not held_norms.is_held(module)
-            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                if like is not None and id(tensor) not in tree.aliases and not nn.parameter.is_lazy(tensor):
-                    _move(tensor, like, beside.path)
-    return new
 
 
 def outermost_layers(selection: Selection, action: str) -> list[Layer]:
@@ -72,26 +57,6 @@ def computes_plainly(module: nn.Module) -> bool:
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
     known = owner in (*stock, *transposed) or (owner.__name__ == "Conv1D" and "Conv1D" in class_names(cls))  # type: ignore[arg-type]
     return known and module._parameters.get("weight") is not None
-
-
-def leave_fused_path(layer: Layer, journal: Journal) -> None:
-    """In eval mode PyTorch's encoder layers may run as one operator, which would pass over a changed sublayer."""
-    for above in ancestors(layer):
-        if isinstance(above.module, nn.TransformerEncoderLayer):
-            journal.set_attribute(above.module, "activation_relu_or_gelu", 0)
-    leave_nested_tensors(layer, journal)
-
-
-def leave_nested_tensors(layer: Layer, journal: Journal) -> None:
-    """PyTorch's encoder packs a padded batch into a form that only its unchanged layers take."""
-    for above in ancestors(layer):
-        if isinstance(above.module, nn.TransformerEncoder) and above.module.use_nested_tensor:
-            journal.set_attribute(above.module, "use_nested_tensor", False)
-
-
-def ancestors(layer: Layer) -> list[Layer]:
-    """Nearest first."""
-    return [layer.parent, *ancestors(layer.parent)] if layer.parent else []
 
 
 def free_name(wanted: str, taken: Iterable[str]) -> str:

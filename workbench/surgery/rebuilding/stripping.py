@@ -1,4 +1,4 @@
-"""What `finalize` does about LoRA, frozen rows and checkpointing."""
+"""What `finalize` does about LoRA, frozen rows, checkpointing and shared blocks."""
 
 from workbench.errors import quoted
 from workbench.surgery.held_rows import frozen_rows
@@ -6,6 +6,7 @@ from workbench.surgery.journal import Journal
 from workbench.surgery.rebuilding import lora, parts
 from workbench.surgery.rebuilding.checkpointing import stop_recomputing
 from workbench.surgery.rebuilding.lora_layer import lora_of
+from workbench.surgery.rebuilding.saving_copies import stop_saving_copies
 from workbench.surgery.report import counted
 from workbench.surgery.tree import Tree
 
@@ -19,9 +20,12 @@ def strip(tree: Tree, journal: Journal) -> tuple[list[str], list[str]]:
         notes.append(f"Every row of {quoted(with_rows)} can now train.")
     if adapted := [layer for layer in layers if lora_of(layer.module)]:
         notes += [f"Merged LoRA into {counted(len(adapted), 'layer')}.", *lora.merge(adapted, tree, journal)]
+    lora.drop_idle_hooks(tree.model, journal)  # of a LoRA that was replaced
     if checkpointed := stop_recomputing(layers, journal):
         notes.append(f"Activation checkpointing is off in {quoted(checkpointed)}.")
-    return [*with_rows, *(layer.path for layer in adapted), *checkpointed], notes
+    if saving := stop_saving_copies(layers, journal):
+        notes.append("save_pretrained now refuses the blocks that share parameters. Call it before finalize.")
+    return [*with_rows, *(layer.path for layer in adapted), *checkpointed, *saving], notes
 
 
 def remaining(tree: Tree) -> list[str]:

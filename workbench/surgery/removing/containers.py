@@ -9,6 +9,7 @@ from torch import nn
 from workbench.errors import WorkbenchError
 from workbench.surgery.channels.remembered import Sizes, own_sizes
 from workbench.surgery.journal import Journal
+from workbench.surgery.replacing.fitting import leave_fused_path, settle_in
 from workbench.surgery.tree import Layer, Tree, join
 
 LISTS = (nn.Sequential, nn.ModuleList)
@@ -62,7 +63,9 @@ def take_out(blocks: list[Layer], tree: Tree, journal: Journal) -> dict[str, str
     for block in blocks:
         if block.parent is not None and not isinstance(block.parent.module, LISTS):
             # The parent's code calls it by name, so something has to answer.
-            journal.set_child(block.parent.module, block.name, nn.Identity().train(block.module.training))
+            stand_in = settle_in(nn.Identity(), block, tree)
+            leave_fused_path(block, journal, stand_in)
+            journal.set_child(block.parent.module, block.name, stand_in)
     for thinning in thinnings(blocks):
         children = thinning.container.children
         staying = [child for position, child in enumerate(children) if position not in thinning.gone]

@@ -100,8 +100,8 @@ def _construct(blueprint: Blueprint, old: nn.Module | None) -> nn.Module:
     name = blueprint["layer"].removeprefix("torch.").removeprefix("nn.")
     if name == "old" and old is not None:
         return old
-    if name not in _layer_classes():
-        raise WorkbenchError(f"torch.nn has no layer {name!r}.{did_you_mean(name, _layer_classes())}")
+    if name not in layer_classes():
+        raise WorkbenchError(f"torch.nn has no layer {name!r}.{did_you_mean(name, layer_classes())}")
     try:
         if name == "Sequential":
             children = blueprint.get("children") or {}
@@ -118,7 +118,7 @@ def _construct(blueprint: Blueprint, old: nn.Module | None) -> nn.Module:
     return module
 
 
-def _layer_classes() -> list[str]:
+def layer_classes() -> list[str]:
     return [name for name in nn.modules.__all__ if issubclass(getattr(nn, name), nn.Module)]
 
 
@@ -126,7 +126,7 @@ def blueprint_code(blueprint: Blueprint) -> Code:
     name = str(blueprint["layer"]).removeprefix("torch.").removeprefix("nn.")
     if name == "old":
         return Code("old")
-    if name not in _layer_classes():
+    if name not in layer_classes():
         raise WorkbenchError(f"torch.nn has no layer {name!r}.")
     if name != "Sequential":
         return call(f"nn.{name}", (), {key: _tuples(v) for key, v in (blueprint.get("arguments") or {}).items()})

@@ -18,7 +18,7 @@ from workbench.surgery.heads import find_heads
 from workbench.surgery.journal import Journal
 from workbench.surgery.python_code import Code, call, literal, target_code
 from workbench.surgery.replacing import blueprints, built_in, notes  # noqa: F401  (built_in registers itself)
-from workbench.surgery.replacing.fitting import put_in_place, seeded
+from workbench.surgery.replacing.fitting import put_in_place, seeded, untie_in_config
 from workbench.surgery.replacing.registry import find_replacement
 from workbench.surgery.report import Report, counted
 from workbench.surgery.selection import Selection
@@ -80,6 +80,8 @@ class Replace(Edit):
         for path, new in made.items():
             put_in_place(tree.layers[path], new, tree, journal)
             _carry_freeze(tree.layers[path].module, new, journal, parameters=path in stay_frozen)
+        if _has_tied_head(tree) and not _has_tied_head(subject.tree()):
+            untie_in_config(tree, journal)
         if stay_frozen:
             report.notes.append(f"Frozen, like the layers before them: {quoted(stay_frozen)}.")
         if before is None:
@@ -147,8 +149,8 @@ class Replace(Edit):
         return True
 
     def request(self) -> Data:
-        described = isinstance(self.replacement, nn.Module) and blueprints.describe(self.replacement)
-        return {**super().request(), **({"replacement": described} if described else {})}
+        request = super().request()
+        return {**request, "replacement": _described(self.replacement, request["replacement"])}
 
     @classmethod
     def from_step(cls, request: Data, result: Data, callables: Callables) -> Self:
@@ -159,11 +161,9 @@ class Replace(Edit):
                 raise
             request = _without_factory(request, result)
         edit = super().from_step(request, result, callables)
-        if isinstance(edit.replacement, nn.Module):  # or two models would end up sharing it
-            return dataclasses.replace(edit, replacement=copy.deepcopy(edit.replacement))
         if isinstance(edit.replacement, str) and edit.replacement in callables:
             return dataclasses.replace(edit, replacement=callables[edit.replacement])
-        return edit
+        return dataclasses.replace(edit, replacement=_with_own_modules(edit.replacement))
 
     @classmethod
     def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
@@ -184,7 +184,8 @@ class Replace(Edit):
         if result.get("has_weights", True) and replacement not in ("group_norm", "frozen_batch_norm"):
             options["seed"] = request.get("seed")
         line = call("wb.replace", [target_code(request["target"]), _maker_code(replacement)], options)
-        if blueprints.is_blueprint(replacement) and result.get("has_weights") and not result.get("exact"):
+        makers = replacement.values() if _is_by_path(replacement) else [replacement]
+        if any(map(blueprints.is_blueprint, makers)) and result.get("has_weights") and not result.get("exact"):
             return f"{line}  # the layer's own weights are not recorded"
         return line
 
@@ -205,6 +206,25 @@ def replace(
 
 def _is_by_path(maker: object) -> bool:
     return isinstance(maker, Mapping) and not blueprints.is_blueprint(maker)
+
+
+def _described(maker: Any, named: Any) -> Any:
+    """The maker as data, with a blueprint in the place of each module's name where there is one."""
+    if _is_by_path(maker):
+        return {str(path): _described(each, named[str(path)]) for path, each in maker.items()}
+    return (isinstance(maker, nn.Module) and blueprints.describe(maker)) or named
+
+
+def _with_own_modules(maker: Any) -> Any:
+    """With copies of its modules, or two models would end up sharing them."""
+    if _is_by_path(maker):
+        return {path: _with_own_modules(each) for path, each in maker.items()}
+    return copy.deepcopy(maker) if isinstance(maker, nn.Module) else maker
+
+
+def _has_tied_head(tree: Tree) -> bool:
+    embeddings = (slots for slots in tree.aliases.values() if any(kinds.is_embedding(slot.module) for slot in slots))
+    return any(kinds.is_linear(slot.module) for slots in embeddings for slot in slots)
 
 
 def _make(maker: Any, old: nn.Module, options: Mapping[str, Any]) -> Any:

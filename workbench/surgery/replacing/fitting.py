@@ -1,4 +1,4 @@
-"""Making a new layer at home in the place of an old one."""
+"""Making a new layer at home in the place of an old one, or beside it."""
 
 import copy
 import sys
@@ -32,26 +32,53 @@ def put_in_place(layer: Layer, new: nn.Module, tree: Tree, journal: Journal) -> 
     """Give `new` the dtype, device and mode of the layer that it replaces, and put it there."""
     if layer.parent is None or layer.holder is None:
         raise WorkbenchError("The model itself cannot be replaced in place. Name a layer inside it.")
-    above: Layer | None = layer.parent
-    while above is not None:
-        if any(module is above.module for module in new.modules()):
-            raise WorkbenchError(f"The replacement for '{layer.path}' contains its own parent.")
-        above = above.parent
-    like = nearest_float(layer)
+    if not {id(above.module) for above in layer.ancestors()}.isdisjoint(map(id, new.modules())):
+        raise WorkbenchError(f"The replacement for '{layer.path}' contains its own parent.")
+    settle_in(new, layer, tree)
+    if id(new) not in tree.places:
+        _inherit_placement(layer.module, new)
+    leave_fused_path(layer, journal, new)
+    journal.set_child(layer.holder, layer.key, new)
+
+
+def settle_in(new: nn.Module, beside: Layer, tree: Tree) -> nn.Module:
+    """Give what is new in a module the dtype, device and mode of a layer."""
+    like, mode = nearest_float(beside), held_norms.asked_mode(beside.module)
     for module in new.modules():
         if id(module) in tree.places:
             continue
-        mode = held_norms.asked_mode(layer.module)
         if held_norms.is_held(module):
             vars(module)["train"].asked_to_train = mode
         else:
             module.training = mode
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
             if like is not None and id(tensor) not in tree.aliases and not nn.parameter.is_lazy(tensor):
-                _move(tensor, like, layer.path)
-    if id(new) not in tree.places:
-        _inherit_placement(layer.module, new)
-    journal.set_child(layer.holder, layer.key, new)
+                _move(tensor, like, beside.path)
+    return new
+
+
+def leave_fused_path(layer: Layer, journal: Journal, replacement: nn.Module | None = None) -> None:
+    """In eval mode PyTorch's encoder layers may run as one operator, which would pass over a changed sublayer."""
+    if type(layer.module) is nn.Dropout and type(replacement) in (nn.Dropout, nn.Identity):
+        return
+    for above in layer.ancestors():
+        if isinstance(above.module, nn.TransformerEncoderLayer):
+            journal.set_attribute(above.module, "activation_relu_or_gelu", 0)
+    leave_nested_tensors(layer, journal)
+
+
+def leave_nested_tensors(layer: Layer, journal: Journal) -> None:
+    """PyTorch's encoder packs a padded batch into a form that only its unchanged layers take."""
+    for above in layer.ancestors():
+        if isinstance(above.module, nn.TransformerEncoder) and above.module.use_nested_tensor:
+            journal.set_attribute(above.module, "use_nested_tensor", False)
+
+
+def untie_in_config(tree: Tree, journal: Journal) -> None:
+    """transformers would otherwise tie the head to the embedding again."""
+    config = getattr(tree.root.module, "config", None)
+    if getattr(config, "tie_word_embeddings", False):
+        journal.set_attribute(config, "tie_word_embeddings", False)
 
 
 def _inherit_placement(old: nn.Module, new: nn.Module) -> None:

@@ -12,7 +12,7 @@ from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.heads import find_heads, output_width
 from workbench.surgery.journal import Journal
 from workbench.surgery.replacing import blueprints, notes
-from workbench.surgery.replacing.fitting import put_in_place, seeded
+from workbench.surgery.replacing.fitting import put_in_place, seeded, untie_in_config
 from workbench.surgery.report import Report
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
@@ -96,7 +96,7 @@ def _blueprint(head: Layer, num_classes: int) -> blueprints.Blueprint:
 
 def _for_headless(head: Layer, num_classes: int) -> blueprints.Blueprint:
     """A timm model made with `num_classes=0` has an Identity there, and remembers the width."""
-    owners = _above(head)
+    owners = [above.module for above in head.ancestors()]
     sizes = [getattr(owner, name, None) for name in ("head_hidden_size", "num_features") for owner in owners[::-1]]
     width = next((size for size in sizes if isinstance(size, int)), None)
     if width is None:
@@ -106,10 +106,6 @@ def _for_headless(head: Layer, num_classes: int) -> blueprints.Blueprint:
     if getattr(owners[0], "use_conv", flattens_later):
         return {"layer": "Conv2d", "arguments": {"in_channels": width, "out_channels": num_classes, "kernel_size": 1}}
     return {"layer": "Linear", "arguments": {"in_features": width, "out_features": num_classes}}
-
-
-def _above(layer: Layer) -> list[nn.Module]:
-    return [layer.parent.module, *_above(layer.parent)] if layer.parent else []
 
 
 def _install(layers: Data, num_classes: int, seed: int, tree: Tree, journal: Journal) -> dict[str, nn.Module]:
@@ -133,7 +129,7 @@ def _install(layers: Data, num_classes: int, seed: int, tree: Tree, journal: Jou
 def _update_counts(head: Layer, num_classes: int, tree: Tree, journal: Journal) -> None:
     """Class counts that the model remembers, and that its own loss and `save_pretrained` rely on."""
     width = 0 if isinstance(head.module, nn.Identity) else output_width(head.module)
-    for owner in _above(head):
+    for owner in (above.module for above in head.ancestors()):
         for name in _COUNTS:
             if type(vars(owner).get(name)) is int and vars(owner)[name] == width != num_classes:
                 journal.set_attribute(owner, name, num_classes)
@@ -144,9 +140,8 @@ def _update_counts(head: Layer, num_classes: int, tree: Tree, journal: Journal) 
         journal.set_attribute(config, "label2id", {label: index for index, label in labels.items()})
         if (width == 1) != (num_classes == 1):  # transformers fixes regression or classification at the first loss
             journal.set_attribute(config, "problem_type", None)
-    tied = any(not is_within(s.path, head.path) for slot in head.tensors for s in tree.aliases[id(slot.tensor)])
-    if tied and getattr(config, "tie_word_embeddings", False):
-        journal.set_attribute(config, "tie_word_embeddings", False)
+    if any(not is_within(s.path, head.path) for slot in head.tensors for s in tree.aliases[id(slot.tensor)]):
+        untie_in_config(tree, journal)
 
 
 def _short(layer: nn.Module) -> str:

@@ -7,6 +7,7 @@ from torch import nn
 from workbench.errors import quoted
 from workbench.measure.trace import Trace
 from workbench.surgery import kinds
+from workbench.surgery.held_rows import own_rows
 from workbench.surgery.masks import own_masks
 from workbench.surgery.report import counted
 from workbench.surgery.tree import Tree, is_within
@@ -17,11 +18,13 @@ def side_effects(tree: Tree, made: Mapping[str, nn.Module]) -> list[str]:
     kept = {id(module) for new in made.values() for module in new.modules()}
     gone = {each.path: each for path in made for each in tree.layers[path].walk() if id(each.module) not in kept}
     notes = []
-    if masked := [path for path, layer in gone.items() if own_masks(layer.module)]:
-        notes.append(f"The masks of {quoted(masked)} left with the old weights.")
+    reused = {id(parameter) for new in made.values() for parameter in new.parameters()}
+    slots = [slot for layer in gone.values() for slot in layer.tensors if id(slot.tensor) not in reused]
+    for what, own in (("masks", own_masks), ("frozen rows", own_rows)):
+        if held := dict.fromkeys(slot.path for slot in slots if slot.key in own(slot.module)):
+            notes.append(f"The {what} of {quoted(held)} left with the old weights.")
     if hooked := [path for path, each in gone.items() if each.module._forward_hooks or each.module._forward_pre_hooks]:
         notes.append(f"The hooks on {quoted(hooked)} are not on the new layers.")
-    slots = [slot for layer in gone.values() for slot in layer.tensors]
     if tied := [other.name for slot in slots for other in tree.aliases[id(slot.tensor)] if other.path not in gone]:
         notes.append(f"No longer tied to the replaced layers: {quoted(dict.fromkeys(tied))}.")
     return notes
