@@ -27,7 +27,6 @@ from workbench.surgery.selection import Selection
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 from workbench.views.outline import Outline
-from workbench.views.static import as_html, as_text
 
 Forward = Callable[[Any, Any], Any]
 
@@ -120,11 +119,11 @@ class Workbench(
         from workbench.widgets.screen import Screen, output_bundle
 
         screen = Screen(self)
-        outline = screen.tree.live.outline
-        return output_bundle(self, screen, as_text(outline), as_html(outline))
+        listing = screen.tree.live.outline.listing()
+        return output_bundle(self, screen, listing.text(headings=False), listing.html())
 
     def __reduce__(self) -> NoReturn:
         raise WorkbenchError("A workbench cannot be copied or pickled. Copy wb.model, or use wb.save(folder).")
 
     def __repr__(self) -> str:
-        return "Closed workbench" if self._editor.is_closed else as_text(Outline(self._editor))
+        return "Closed workbench" if self._editor.is_closed else Outline(self._editor).listing().text(headings=False)

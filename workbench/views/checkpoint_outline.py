@@ -14,7 +14,7 @@ from workbench.errors import WorkbenchError, quoted
 from workbench.surgery.report import counted, short_number
 from workbench.views.listing import Listing, bytes_text, chosen_rows
 from workbench.views.name_tree import NameTree
-from workbench.views.outline import percent, shape_text
+from workbench.views.outline import percent, shape_text, sharing_text
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -78,8 +78,7 @@ class CheckpointOutline:
         """Of a tensor, or of a layer that holds it directly."""
         own = [each for each in range(row, self.tree.ends[row]) if row in (each, self.tree.parents[each])]
         items = (item for each in own if (item := self.tree.items[each]) is not None)
-        others = next(filter(None, (self.shared_with(item, 4) for item in items)), [])
-        return f"shared with {', '.join(others[:3])}{' …' * (len(others) > 3)}" if others else ""
+        return sharing_text(next(filter(None, (self.shared_with(item, 4) for item in items)), []))
 
     def sizes(self, row: int) -> tuple[str, str, str, str]:
         """The dtype, shape, values and bytes of a row. A layer's dtype is the one that most of its bytes have."""
@@ -126,7 +125,7 @@ class CheckpointOutline:
         notes += ["Extras:", *extras[:_EXTRAS_SHOWN]] if extras else []
         notes += [f"  … and {len(extras) - _EXTRAS_SHOWN:,} more"] * (len(extras) > _EXTRAS_SHOWN)
         headings = ("Dtype", "Shape", "Values", "Bytes", "Zero", "Not finite", "Storage")
-        return Listing(self.headline(), self.tree, rows, headings, cells, headings[2:6], notes)
+        return Listing(self.headline(), self.tree.indented(rows), headings, cells, headings[2:6], notes)
 
     def record(self, item: int) -> dict[str, Any]:
         """Its figures about values are None if it has not been read."""

@@ -116,7 +116,8 @@ class DiffOutline:
             notes += ["Moved most:", *moved]
         headings = ("Status", "Change", "Cosine", "Mask", "Detail")
         tints = [LOOKS[tally.kind].tint if tally.kind in LOOKS else "" for tally in tallies]
-        return Listing(self.headline(), self.tree, rows, headings, cells, headings[1:4], notes + self.notes(), tints)
+        names = self.tree.indented(rows)
+        return Listing(self.headline(), names, headings, cells, headings[1:4], notes + self.notes(), tints)
 
 
 def _kind(entry: TensorDiff) -> str:

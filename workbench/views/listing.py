@@ -12,11 +12,10 @@ _WIDEST = 100
 
 @dataclass
 class Listing:
-    """`cells` has a line for each of `rows`, without its name. Columns in `numeric` align right; empty ones go."""
+    """Each line has a name, with its depth from 1, and `cells`. Columns in `numeric` align right; empty ones go."""
 
     headline: Sequence[str]
-    tree: NameTree
-    rows: Sequence[int]
+    names: Sequence[tuple[int, str]]
     headings: Sequence[str]
     cells: Sequence[Sequence[str]]
     numeric: Collection[str]
@@ -24,18 +23,19 @@ class Listing:
     tints: Sequence[str] = field(default_factory=list)  # a CSS colour for each row, or ""
 
     def _columns(self, indent: str) -> list[list[str]]:
-        names = [indent * (self.tree.depths[row] - 1) + _cut(printable(self.tree.labels[row])) for row in self.rows]
+        names = [indent * (depth - 1) + _cut(printable(name)) for depth, name in self.names]
         columns = [["Name", *names]] if names else []
         for index, heading in enumerate(self.headings):
             if any(texts := [line[index] for line in self.cells]):
                 columns.append([heading, *(_cut(printable(text)) for text in texts)])
         return columns
 
-    def text(self) -> str:
+    def text(self, *, headings: bool = True) -> str:
         padded = []
         for column in self._columns("  "):
-            width = max(map(len, column))
-            padded.append([text.rjust(width) if column[0] in self.numeric else text.ljust(width) for text in column])
+            texts = column if headings else column[1:]
+            width = max(map(len, texts))
+            padded.append([text.rjust(width) if column[0] in self.numeric else text.ljust(width) for text in texts])
         table = ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
         return "\n".join([printable(" · ".join(self.headline)), *table, *map(printable, self.notes)])
 
@@ -61,7 +61,10 @@ def chosen_rows(tree: NameTree, depth: int | None) -> tuple[list[int], list[str]
     """The rows down to a depth, or by default as many as make a short list; and a note if some were cut off."""
     if depth is not None:
         return tree.rows_to(depth), []
-    rows = tree.top_rows(MOST_ROWS)
+    return first_rows(tree.top_rows(MOST_ROWS))
+
+
+def first_rows(rows: list[int]) -> tuple[list[int], list[str]]:
     return rows[:MOST_ROWS], [f"… and {len(rows) - MOST_ROWS:,} more rows"] * (len(rows) > MOST_ROWS)
 
 

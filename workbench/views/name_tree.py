@@ -72,5 +72,8 @@ class NameTree:
             depth += 1
         return self.rows_to(depth)
 
+    def indented(self, rows: Iterable[int]) -> list[tuple[int, str]]:
+        return [(self.depths[row], self.labels[row]) for row in rows]
+
     def rows_to(self, depth: int) -> list[int]:
         return [row for row in range(1, len(self)) if self.depths[row] <= depth]

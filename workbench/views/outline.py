@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from workbench.surgery.report import short_number
 from workbench.surgery.tree import Layer, Slot, Tree
 from workbench.tensors.chunks import element_count
 from workbench.tensors.deferred import deferred_of
+from workbench.views.listing import MOST_ROWS, Listing, first_rows
 
 SAMPLED_ABOVE = 256 * 10**6  # bytes
 
@@ -156,6 +157,24 @@ class Outline:
             parts.append(f"{cost}{'' if cost[-1].isalpha() else ' '}MACs")
         return parts
 
+    def listing(self) -> Listing:
+        """The top levels of the tree, as many as fit, for where no widget can run."""
+        level = shown = self.tree.root.children
+        while (level := [child for layer in level for child in layer.children]) and len(shown + level) <= MOST_ROWS:
+            shown = shown + level
+        layers = {self.row_of[layer.path]: layer for layer in shown}
+        rows, notes = first_rows(sorted(layers))
+        names = [(layers[row].path.count(".") + 1, layers[row].name) for row in rows]
+        cells = [self._cells(row, layers[row]) for row in rows]
+        return Listing(self.headline(), names, ("Type", "Output", "Params", ""), cells, ("Params",), notes)
+
+    def _cells(self, row: int, layer: Layer) -> list[str]:
+        size = self.parameters[row]
+        marks = ["frozen"] * self.is_frozen(row) + ["partly frozen"] * (0 < self.trainable[row] < size)
+        marks += ["shared"] * bool(self.shared_with(row))
+        output = self.trace.output_shapes.get(layer.path) if self.trace else None
+        return [type(layer.module).__name__, shape_text(output), short_number(size) if size else "", ", ".join(marks)]
+
 
 def percent(share: float) -> str:
     """A whole percentage that never rounds to none or all."""
@@ -166,6 +185,10 @@ def rate_text(rate: float) -> str:
     """0.00075 as "7.5e-4"."""
     mantissa, exponent = f"{rate:.1e}".split("e") if math.isfinite(rate) else (str(rate), "0")
     return f"{mantissa.removesuffix('.0')}e{int(exponent)}".removesuffix("e0")
+
+
+def sharing_text(others: Sequence[str]) -> str:
+    return f"shared with {', '.join(others[:3])}{' …' * (len(others) > 3)}" if others else ""
 
 
 def shape_text(shape: Iterable[int] | None) -> str:

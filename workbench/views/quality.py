@@ -15,7 +15,7 @@ from workbench.measure.metric import DRIFT, value_text
 from workbench.measure.sensitivity.scan import Scan
 from workbench.surgery.shrinking.report import BUDGETS, Curve
 from workbench.views.plots import COLOURS, figure_for, plain
-from workbench.views.quality_scale import step_name, strengths
+from workbench.views.quality_scale import strengths
 
 _LABELLED = 80
 
@@ -45,7 +45,7 @@ def plot_history(readings: Sequence[Reading], metric: str, ax: Axes | None) -> F
     ax.axhline(readings[0].value, color="0.6", linestyle="--", linewidth=1)
     ax.plot([reading.value for reading in readings], marker="o", color=COLOURS[0])
     if len(readings) <= 12:
-        ax.set_xticks(range(len(readings)), [plain(step_name(reading.edit)) for reading in readings])
+        ax.set_xticks(range(len(readings)), [plain(_step_name(reading.edit)) for reading in readings])
     else:
         ax.set_xlabel("step")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -86,6 +86,11 @@ def plot_tradeoff(curve: Curve, ax: Axes | None) -> Figure:
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     _label_metric(ax, curve.metric)
     return figure
+
+
+def _step_name(code: str) -> str:
+    """'wb.prune(amount=0.5)' as 'prune'."""
+    return code.removeprefix("with ").removeprefix("wb.").partition("(")[0]
 
 
 def _label_metric(ax: Axes, metric: str) -> None:

@@ -12,8 +12,3 @@ def strengths(scan: Scan) -> list[list[float]]:
     ]
     widest = max((gap for row in gaps for gap in row if math.isfinite(gap)), default=0) or 1
     return [[gap if math.isnan(gap) else min(gap / widest, 1) ** 0.5 for gap in row] for row in gaps]
-
-
-def step_name(code: str) -> str:
-    """'wb.prune(amount=0.5)' as 'prune'."""
-    return code.removeprefix("with ").removeprefix("wb.").partition("(")[0]

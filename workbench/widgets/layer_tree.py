@@ -11,7 +11,7 @@ from workbench.surgery.targets import Resolver
 from workbench.surgery.tree import Layer
 from workbench.tensors.chunks import element_count, shape_of
 from workbench.views.channel_map import coupled_layers
-from workbench.views.outline import Outline, percent, rate_text, shape_text
+from workbench.views.outline import Outline, percent, rate_text, shape_text, sharing_text
 from workbench.widgets.tree_view import Column, Mark, Rows, TreeView
 
 if TYPE_CHECKING:
@@ -131,8 +131,7 @@ def _marks(outline: Outline) -> list[tuple[Mark, ...]]:
         if trainable < size or not size:
             marks[row] = (_FROZEN,) if outline.is_frozen(row) else (_PARTLY_FROZEN,) if size else ()
     for row in outline.shared_rows():
-        others = outline.shared_with(row)
-        marks[row] += (Mark("⇄", f"shared with {', '.join(others[:3])}{' …' * (len(others) > 3)}", 3),)
+        marks[row] += (Mark("⇄", sharing_text(outline.shared_with(row)), 3),)
     return marks
 
 
