@@ -19,6 +19,10 @@ class Shown:
         return "\n".join(block["text"] for block in self.blocks("text"))
 
     @property
+    def facts(self):
+        return dict(item for block in self.blocks("facts") for item in block["items"])
+
+    @property
     def message(self):
         return self.panel._message.get("text")
 

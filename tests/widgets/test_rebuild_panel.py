@@ -19,10 +19,6 @@ def opened(name, tool, picked=None, **form):
     return wb, shown
 
 
-def facts(shown):
-    return dict(item for block in shown.blocks("facts") for item in block["items"])
-
-
 @pytest.mark.parametrize("with_inputs", [True, False])
 @pytest.mark.parametrize(("name", "picks"), [("net", ["layer1", "pool", "fc.bias"]), ("gpt2", ["transformer.h"])])
 def test_every_tool_draws_for_any_pick_and_changes_nothing(name, picks, with_inputs):
@@ -78,18 +74,18 @@ def test_a_wrong_form_is_explained_in_the_panel(tool, form, button, message):
 def test_activations_follow_the_pick_and_the_model():
     wb, shown = opened("net", "activations", "layer1.0")
     wb.selection = "stem"
-    assert facts(shown)["dead channels"] == "0 of 8"
+    assert shown.facts["dead channels"] == "0 of 8"
     wb.model.stem[1].bias.data[:3] = -100
     wb.refresh()
     output = run(wb.model.stem, build("net")[1])
-    assert facts(shown)["dead channels"] == "3 of 8"
+    assert shown.facts["dead channels"] == "3 of 8"
     assert sum(shown.blocks("histogram")[0]["counts"]) == output.count_nonzero()
 
 
 def test_the_rank_slider_previews_what_the_edit_gives():
     wb, shown = opened("net", "factorize", "layer2.1.conv1", rank=4)
     weight = wb.model.layer2[1].conv1.weight.detach().flatten(1)
-    promised = facts(shown)
+    promised = shown.facts
     shown.click("Factorise this layer")
     first, second = (layer.weight.flatten(1) for layer in wb.model.layer2[1].conv1)
     assert promised["weights, from 2.3 k"] == str(first.numel() + second.numel())

@@ -14,10 +14,6 @@ def wb(monkeypatch):
     return Workbench(*build("net"))
 
 
-def facts(shown):
-    return dict(item for block in shown.blocks("facts") for item in block["items"])
-
-
 def edit(shown, label, value):
     [cell] = [block for block in shown.blocks("editable") if block["label"] == label]
     shown.act(*cell["action"], value)
@@ -32,7 +28,7 @@ def test_a_run_appears_step_by_step_and_other_panels_follow(wb):
     for step in range(1, 4):
         train(wb.model, build("net")[1], optimizer, steps=1)
         norms.append(torch.cat([p.grad.flatten() for p in wb.model.parameters()]).norm().item())
-        assert facts(shown)["step"] == str(step)
+        assert shown.facts["step"] == str(step)
     gradients, rates = shown.blocks("lines")
     assert gradients["series"][0]["y"] == pytest.approx(norms, rel=1e-4)
     assert [line["y"][0] for line in rates["series"]] == sorted({g["lr"] for g in optimizer.param_groups})[::-1]
@@ -42,7 +38,7 @@ def test_a_run_appears_step_by_step_and_other_panels_follow(wb):
     assert shown.blocks("bars")[0]["labels"] == ["fc"]
     wb.model.fc.weight.data[:] = 0
     train(wb.model, build("net")[1], optimizer, steps=1)
-    assert facts(weights)["zero"] == "100%"
+    assert weights.facts["zero"] == "100%"
 
 
 def test_watching_opens_the_tab_which_draws_before_the_browser_can_answer(wb):

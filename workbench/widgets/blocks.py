@@ -16,6 +16,8 @@ Block = dict[str, Any]
 Following = dict[str, Any]
 Numbers = Sequence[float] | NDArray[Any] | Following
 
+MOST_ROWS = 200  # of a table, a list of bars or a drop-down list
+
 
 def following(trait: str, positions: Sequence[float] | NDArray[Any], values: Iterable[Any]) -> Following:
     """The one of `values` whose position is nearest to the trait's value."""
@@ -24,6 +26,11 @@ def following(trait: str, positions: Sequence[float] | NDArray[Any], values: Ite
 
 def text(content: str | Following, tone: Literal["", "heading", "muted", "warning"] = "") -> Block:
     return {"type": "text", "text": content, "tone": tone}
+
+
+def headline(name: str, *figures: str) -> tuple[Block, Block]:
+    """A name, and figures that wrap only between one another."""
+    return text(name, "heading"), text(" · ".join(figure.replace(" ", "\N{NO-BREAK SPACE}") for figure in figures))
 
 
 def code(source: str, *, placeholder: str = "") -> Block:

@@ -40,9 +40,7 @@ class Headline(Panel):
         self.add_class("wb-header")
 
     def show(self, parts: Sequence[str], notes: Sequence[str]) -> None:
-        name, *figures = map(printable, parts)
-        joined = " · ".join(figure.replace(" ", "\N{NO-BREAK SPACE}") for figure in figures)
-        self._lines = [blocks.row(blocks.text(name, "heading"), blocks.text(joined))]
+        self._lines = [blocks.row(*blocks.headline(*map(printable, parts)))]
         self._lines += [blocks.text(printable(" ".join(notes)), "muted")] if notes else []
         self._send_drawing()
 

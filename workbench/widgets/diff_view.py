@@ -8,14 +8,13 @@ from workbench.checkpoints.compare import Diff
 from workbench.errors import WorkbenchError
 from workbench.views.diff_outline import LOOKS, DiffOutline, Tally, change_text, detail_text
 from workbench.widgets import blocks
-from workbench.widgets.blocks import Block
+from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
 from workbench.widgets.panel import action
 from workbench.widgets.screen import output_bundle
 from workbench.widgets.tree_view import Column, Mark
 
 _MOST_MOVED = 8
-_LISTED = 200
 
 
 def _change_tree(outline: DiffOutline) -> NamesView:
@@ -69,8 +68,8 @@ class _ChangePanel(PickedPanel):
             yield blocks.bars(top, shares, texts=[change_text(moved[name]) for name in top], label="Moved most")
         entries = (self.contents.entries[item] for item in items)
         if rows := [[entry.name, entry.status, text] for entry in entries if (text := detail_text(entry))]:
-            label = "Names, shapes and dtypes" + (f": the first {_LISTED} of {len(rows):,}" * (len(rows) > _LISTED))
-            yield blocks.table(["Tensor", "Status", ""], rows[:_LISTED], label=label, left=3)
+            label = "Names, shapes and dtypes" + (f": the first {MOST_ROWS} of {len(rows):,}" * (len(rows) > MOST_ROWS))
+            yield blocks.table(["Tensor", "Status", ""], rows[:MOST_ROWS], label=label, left=3)
 
     @action
     def pick(self, series: int, point: int) -> None:

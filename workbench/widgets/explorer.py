@@ -13,7 +13,7 @@ from workbench.views.checkpoint_outline import READ_UNASKED, CheckpointOutline, 
 from workbench.views.listing import bytes_text
 from workbench.views.outline import percent
 from workbench.widgets import blocks
-from workbench.widgets.blocks import Block
+from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
 from workbench.widgets.panel import action
 from workbench.widgets.screen import output_bundle
@@ -21,7 +21,6 @@ from workbench.widgets.tree_view import Column, Mark
 
 _READ_FOR_STATIC_FORMS = 10**8  # bytes: this much does not hold up the first paint
 _MANY_TENSORS = 1000  # each takes time, however small
-_MOST_BARS = 200
 
 
 class _TensorTree(NamesView):
@@ -110,7 +109,7 @@ class _ValuesPanel(PickedPanel):
             yield self._zero_bars(drawn)
 
     def _zero_bars(self, items: list[int]) -> Block:
-        step, labels, shares = -(-len(items) // _MOST_BARS), [], []
+        step, labels, shares = -(-len(items) // MOST_ROWS), [], []
         for start in range(0, len(items), step):
             pool = items[start : start + step]
             more = f" and {len(pool) - 1} more" if len(pool) > 1 else ""
@@ -145,11 +144,11 @@ def _extra(line: Line) -> Block:
 def _about_file(checkpoint: Checkpoint) -> Iterator[Block]:
     yield blocks.text(f"Format: {checkpoint.format}")
     if checkpoint.files:
-        yield blocks.table(["Path"], [[str(path)] for path in checkpoint.files[:_MOST_BARS]], label="Files")
+        yield blocks.table(["Path"], [[str(path)] for path in checkpoint.files[:MOST_ROWS]], label="Files")
     if metadata := [[str(key)[:200], str(value)[:500]] for key, value in checkpoint.metadata.items()]:
-        yield blocks.table(["Key", "Value"], metadata[:_MOST_BARS], label="Metadata", left=2)
+        yield blocks.table(["Key", "Value"], metadata[:MOST_ROWS], label="Metadata", left=2)
     if shared := [[", ".join(group[:10]) + " …" * (len(group) > 10)] for group in checkpoint.shared]:
-        yield blocks.table(["Names"], shared[:_MOST_BARS], label="Shared storage")
+        yield blocks.table(["Names"], shared[:MOST_ROWS], label="Shared storage")
 
 
 class CheckpointExplorer(Browser):

@@ -25,14 +25,13 @@ class Header(Panel):
         editor, outline = self.live.editor, self.outline
         counts = outline.statistics(outline.tree.parameters.values()).values() if self.watched else ()
         size = sum(each.size for each in counts)
-        name, *figures = outline.headline(sum(each.zeros for each in counts) / size if size else None)
+        figures = outline.headline(sum(each.zeros for each in counts) / size if size else None)
         figures += [text for item in editor.header_items.values() if self.watched and (text := item())]
         done, undone = (
             stack[-1].steps[-1].edit if stack else "" for stack in (editor.history.done, editor.history.undone)
         )
         yield blocks.row(
-            blocks.text(name, "heading"),
-            blocks.text(" · ".join(figure.replace(" ", "\N{NO-BREAK SPACE}") for figure in figures)),
+            *blocks.headline(*figures),
             blocks.button("Undo", "undo", disabled=not done, hint=done and f"Undo {done}"),
             blocks.button("Redo", "redo", disabled=not undone, hint=undone and f"Redo {undone}"),
         )

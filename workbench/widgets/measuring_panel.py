@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from workbench.measure.calibration.data import calibration_of
 from workbench.measure.metric import DRIFT, fingerprint
+from workbench.surgery.pruning.methods import METHODS, FromWeights
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
 from workbench.widgets.panel import Panel
@@ -15,6 +16,10 @@ class MeasuringPanel(Panel):
     @property
     def is_calibrated(self) -> bool:
         return calibration_of(self.live.editor.subject) is not None
+
+    def lacks_data(self, method: str) -> bool:
+        """Whether this pruning method has to wait for calibration data."""
+        return not (self.is_calibrated or isinstance(METHODS.get(method), FromWeights))
 
     def is_current(self, measured: Hashable) -> bool:
         """Whether the model is as it was when it had this fingerprint."""

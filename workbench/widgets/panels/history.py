@@ -8,10 +8,8 @@ from workbench.errors import WorkbenchError
 from workbench.files import as_path
 from workbench.surgery.report import Report, counted
 from workbench.widgets import blocks
-from workbench.widgets.blocks import Block
+from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import Panel, action
-
-_STEPS = 200
 
 
 class HistoryPanel(Panel):
@@ -34,7 +32,7 @@ class HistoryPanel(Panel):
                 "now" if number == len(done) else blocks.button("Go here", "go_to", number, hint=f"Step {number}"),
             ]
             for number, line in enumerate(["The model as it came", *done, *undone])
-            if abs(number - len(done)) <= _STEPS
+            if abs(number - len(done)) <= MOST_ROWS
         ]
         yield blocks.table(["", "Step", ""], rows, label=counted(len(done), "step"), left=2)
         yield blocks.code(self.wb.code().strip())

@@ -16,13 +16,12 @@ from workbench.checkpoints.rules import covering, rename_one
 from workbench.errors import WorkbenchError
 from workbench.surgery.tree import is_within
 from workbench.widgets import blocks
-from workbench.widgets.blocks import Block
+from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import Panel, action
 
 if TYPE_CHECKING:
     from workbench.bench import Workbench
 
-_LISTED = 200
 _MATCHES = {"auto": "by name, finding renamings", "exact": "by name and my rules only", "order": "by order"}
 _STATUSES = ("skipped", "missing", "unused", "adapted", "dropped", "loaded")  # what needs a look comes first
 
@@ -96,7 +95,7 @@ class LoadPanel(Panel):
     def _form(self) -> Iterator[Block]:
         choices = [(f"Rename {old!r} to {new!r}", "forget_rule", old) for old, new in self.rename.items()]
         choices += [(f"Drop {pattern!r}", "forget_pattern", pattern) for pattern in self.drop]
-        if rows := [[text, blocks.button("Remove", *call)] for text, *call in choices[:_LISTED]]:
+        if rows := [[text, blocks.button("Remove", *call)] for text, *call in choices[:MOST_ROWS]]:
             yield blocks.table(["Rule", ""], rows, label="Your changes to the plan")
         yield blocks.details(
             "Change the plan",
@@ -125,13 +124,13 @@ class LoadPanel(Panel):
         for step in report._steps:
             groups.setdefault((_STATUSES.index(step.status), _layer(step.name)), []).append(step)
         rows = []
-        for (_, layer), steps in sorted(groups.items(), key=lambda group: group[0][0])[:_LISTED]:
+        for (_, layer), steps in sorted(groups.items(), key=lambda group: group[0][0])[:MOST_ROWS]:
             first, sources = steps[0], [step.source for step in steps if step.source and step.status in FILLED]
             origin = f" from {_layer(first.source)}" if first.source and _layer(first.source) != layer else ""
             about = f"{first.status}{origin}{first.reason and ': '}{first.reason}"
             control = blocks.button("Leave out", "leave_out", sources) if sources else ""
             rows.append([first.name.removesuffix(".weight") if len(steps) == 1 else layer, about, control])
-        label = f"The first {_LISTED} of {len(groups):,} layers" if len(groups) > _LISTED else "Layer by layer"
+        label = f"The first {MOST_ROWS} of {len(groups):,} layers" if len(groups) > MOST_ROWS else "Layer by layer"
         return blocks.table(["Layer", "Plan", ""], rows, label=label, left=2)
 
     @property

@@ -9,11 +9,9 @@ from workbench.measure.metric import DRIFT, fingerprint, value_text
 from workbench.surgery.repair.norms import keeps_statistics
 from workbench.surgery.report import Report
 from workbench.widgets import blocks
-from workbench.widgets.blocks import Block
+from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.measuring_panel import MeasuringPanel, chart_scale
 from workbench.widgets.panel import action
-
-_STEPS = 200
 
 
 class MetricPanel(MeasuringPanel):
@@ -58,7 +56,7 @@ class MetricPanel(MeasuringPanel):
         line = blocks.series(metric, range(len(readings)), [scale * reading.value for reading in readings])
         yield blocks.lines([line], x_label="step", y_label=label)
         rows = [[str(step), each.edit, value_text(metric, each.value)] for step, each in enumerate(readings)]
-        yield blocks.details("Each step", blocks.table(["", "Step", metric], rows[-_STEPS:], label="", left=2))
+        yield blocks.details("Each step", blocks.table(["", "Step", metric], rows[-MOST_ROWS:], label="", left=2))
         if monitor_of(self.live.editor).has_gaps(self.live.editor):
             yield blocks.button("Measure earlier steps", "fill_gaps", hint="Go back to each, and then return")
 

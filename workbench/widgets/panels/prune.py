@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import traitlets
 
-from workbench.surgery.pruning.methods import METHODS, FromWeights
+from workbench.surgery.pruning.methods import METHODS
 from workbench.surgery.report import Report, counted, short_number
 from workbench.views.outline import percent
 from workbench.views.prune_preview import AMOUNTS, preview
@@ -68,7 +68,7 @@ class PrunePanel(MeasuringPanel):
                 {self.pattern: self.pattern, **_PATTERNS} if self.pattern not in _PATTERNS else _PATTERNS,
             ),
         )
-        lacks_data = not (self.is_calibrated or isinstance(METHODS.get(self.method), FromWeights))
+        lacks_data = self.lacks_data(self.method)
         yield blocks.text(_ABOUT[self.method], "muted") if self.method in _ABOUT else None
         yield self.calibration_hint("This method needs") if lacks_data else None
         yield blocks.row(

@@ -13,12 +13,11 @@ from workbench.surgery.report import Report, counted, short_number
 from workbench.tensors.chunks import element_count
 from workbench.views.outline import rate_text
 from workbench.widgets import blocks
-from workbench.widgets.blocks import Block
+from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import Panel, action
 
 _SETTINGS = ("lr", "layer_decay", "weight_decay", "min_scale", "decay_biases", "decay_norms", "decay_listed")
 _DECAYS = np.arange(5, 101) / 100
-_ROWS = 200
 
 
 class RatesPanel(Panel):
@@ -93,7 +92,7 @@ class RatesPanel(Panel):
 
         rows = [
             [group.name, _size(group), follow(lambda d, g=group: rate_text(rate(g, d))), f"{group.weight_decay:g}"]  # type: ignore[misc]
-            for group in future[:_ROWS]
+            for group in future[:MOST_ROWS]
         ]
         yield blocks.stack(
             _chart(future, lambda members: follow(lambda decay: [rate(group, decay) for group in members])),
@@ -116,9 +115,9 @@ class RatesPanel(Panel):
                 ),
                 blocks.button("Reset", "ungroup", group.name, hint="Back to the rule") if group.name in by_hand else "",
             ]
-            for group in groups[:_ROWS]
+            for group in groups[:MOST_ROWS]
         ]
-        label = counted(len(groups), "param group") + (f", the first {_ROWS}" if len(groups) > _ROWS else "")
+        label = counted(len(groups), "param group") + (f", the first {MOST_ROWS}" if len(groups) > MOST_ROWS else "")
         return blocks.table(["Group", "Params", "Rate", *["Now"] * bool(now), "Weight decay", ""], rows, label=label)
 
     @action
@@ -153,7 +152,7 @@ def _chart(groups: Sequence[Group], rates: Callable[[list[Group]], Any]) -> Bloc
     depths = [depth for members in towers.values() for depth in members]
     lines = []
     for tower, by_depth in towers.items():
-        members = list(by_depth.values())[:: len(by_depth) // _ROWS + 1]
+        members = list(by_depth.values())[:: len(by_depth) // MOST_ROWS + 1]
         lines.append(blocks.series(tower or "by depth", [group.depth or 0 for group in members], rates(members)))
     for group in groups:
         if group.depth is None and not group.name.endswith("_no_decay"):

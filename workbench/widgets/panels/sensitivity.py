@@ -9,7 +9,7 @@ import traitlets
 from workbench.errors import WorkbenchError
 from workbench.measure.metric import DRIFT, value_text
 from workbench.measure.sensitivity.scan import Scan, last_scan
-from workbench.surgery.pruning.methods import METHODS, FromWeights
+from workbench.surgery.pruning.methods import METHODS
 from workbench.surgery.report import Report, counted
 from workbench.views.quality_scale import strengths
 from workbench.widgets import blocks
@@ -33,14 +33,14 @@ class SensitivityPanel(MeasuringPanel):
             if self._shown_scan is not None:
                 self.amounts = {}
             self._shown_scan, self.by, self.method = scan, scan.by, scan.method
-        needs_data = self.by == "layer" and not isinstance(METHODS.get(self.method), FromWeights)
+        lacks_data = self.by == "layer" and self.lacks_data(self.method)
         yield self.heading("what cutting each part alone would cost")
         yield blocks.row(
             blocks.choice("by", "Try", {"group": "slimming each group", "layer": "pruning each layer"}),
             blocks.choice("method", "Method", list(METHODS)) if self.by == "layer" else None,
-            blocks.button("Scan", "scan", primary=scan is None, disabled=needs_data and not self.is_calibrated),
+            blocks.button("Scan", "scan", primary=scan is None, disabled=lacks_data),
         )
-        yield self.calibration_hint("This method needs") if needs_data else None
+        yield self.calibration_hint("This method needs") if lacks_data else None
         if scan is None:
             yield blocks.text("A scan runs the model for each part and amount, and leaves it as it was.", "muted")
             return

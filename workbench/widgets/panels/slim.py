@@ -20,10 +20,8 @@ from workbench.surgery.report import Report, counted, short_number
 from workbench.views.channel_map import ChannelMap, coupled_layers, is_quick
 from workbench.views.slim_preview import AMOUNTS, STEP, Position, preview, ranked_bars
 from workbench.widgets import blocks
-from workbench.widgets.blocks import Block, Following
+from workbench.widgets.blocks import MOST_ROWS, Block, Following
 from workbench.widgets.panel import Panel, action
-
-_MOST_ROWS = 200
 
 
 class SlimPanel(Panel):
@@ -80,9 +78,9 @@ class SlimPanel(Panel):
             self._remove_button(),
         )
         if allowed:
-            yield _widths(allowed[:_MOST_ROWS], positions)
+            yield _widths(allowed[:MOST_ROWS], positions)
         if left := [group for group in wanted if group not in set(allowed)]:
-            rows = [[g.name, blocks.text(g.lock or f"inexact: {g.inexact}", "muted")] for g in left[:_MOST_ROWS]]
+            rows = [[g.name, blocks.text(g.lock or f"inexact: {g.inexact}", "muted")] for g in left[:MOST_ROWS]]
             table = blocks.table(["Group", "Why"], rows, label="Groups left alone", left=2)
             yield blocks.details(f"{counted(len(left), 'group')} left alone", table)
 
@@ -115,7 +113,7 @@ class SlimPanel(Panel):
 
     def _form(self, picked: list[Group], allowed: list[Group]) -> Block:
         kinds = [kind for kind in KINDS if kind == self.only or any(g.kind == kind and not g.lock for g in picked)]
-        names = [group.name for group in allowed[:_MOST_ROWS]]
+        names = [group.name for group in allowed[:MOST_ROWS]]
         shown = {self.group if self.group not in names else names[0]: names[0]} if names else {}
         return blocks.row(
             blocks.choice("scope", "Scope", {"group": "each group", "global": "global"}),

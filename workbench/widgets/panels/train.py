@@ -13,13 +13,13 @@ from workbench.training.controls import OptimizerControls, group_names
 from workbench.training.watching import Sample, Watcher, Watching
 from workbench.views.outline import percent, rate_text
 from workbench.widgets import blocks
-from workbench.widgets.blocks import Block
+from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import Panel, action
 
 if TYPE_CHECKING:
     from workbench.bench import Workbench
 
-_POINTS, _ROWS, _CURVES = 200, 200, 6
+_POINTS, _CURVES = 200, 6
 _PAUSE = 0.25  # seconds between drawings of a run
 _SETTINGS = {"lr": "Rate", "momentum": "Momentum", "beta": "Beta", "weight_decay": "Weight decay"}
 
@@ -105,7 +105,7 @@ class TrainPanel(Panel):
             (path or "the model", value)
             for path, value in last.layer_norms.items()
             if any(is_within(path, root) or root.rpartition(".")[0] == path for root in picked if path or not root)
-        ][-_ROWS:]
+        ][-MOST_ROWS:]
         if layers:
             top = max((value for _, value in layers if math.isfinite(value)), default=0.0) or 1.0
             shares = [min(value / top, 1) if math.isfinite(value) else 1 for _, value in layers]
@@ -129,7 +129,7 @@ class TrainPanel(Panel):
             blocks.button("Reset its state", "reset", hint="Forget the moments and step counts"),
         )
         about = "As they are now." + " Rates and weight decay are set under Rates." * by_plan
-        yield blocks.table(["Group", *(_SETTINGS[name] for name in columns)], rows[:_ROWS], label=about)
+        yield blocks.table(["Group", *(_SETTINGS[name] for name in columns)], rows[:MOST_ROWS], label=about)
 
     def _controls(self) -> OptimizerControls:
         follower = self.live.editor.optimizer

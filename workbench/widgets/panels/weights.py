@@ -41,7 +41,7 @@ class WeightsPanel(Panel):
         masked = sum(mask.count() for mask in masks if mask)
         figures = {"weights": short_number(total.size), "zero": percent(total.sparsity)}
         yield blocks.facts({**figures, "held by masks": percent(masked / total.size)})
-        yield from distribution(total)
+        yield from _distribution(total)
         pools = weights.pools()
         yield blocks.bars(list(pools), [pool.sparsity for pool in pools.values()], label="Zeros")
         if total.zeros and not total.estimated:
@@ -58,7 +58,7 @@ class WeightsPanel(Panel):
         yield blocks.image(1 - zero_map(values_of(tensor), close_up=self.close_up), label=about)
 
 
-def distribution(counts: Statistics) -> Iterator[Block]:
+def _distribution(counts: Statistics) -> Iterator[Block]:
     heights, edges = counts.histogram()
     yield blocks.histogram(
         heights.round(1),

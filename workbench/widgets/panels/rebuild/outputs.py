@@ -11,8 +11,8 @@ from workbench.surgery.rebuilding.stages import stage_paths, tapped_layer
 from workbench.surgery.report import counted
 from workbench.views.outline import percent, shape_text
 from workbench.widgets import blocks
-from workbench.widgets.blocks import Block
-from workbench.widgets.panels.rebuild.tools import LISTED, Tools
+from workbench.widgets.blocks import MOST_ROWS, Block
+from workbench.widgets.panels.rebuild.tools import Tools
 
 
 class OutputTools(Tools):
@@ -29,7 +29,7 @@ class OutputTools(Tools):
         subject.require_example("Showing activations")
         # What is picked, and the activation functions within it, which is where channels die.
         within = [path for path, module in modules.items() if path in roots or kinds.is_activation(module)]
-        paths = within[:LISTED] or [self.outline.tree.tensors[roots[0]].path]
+        paths = within[:MOST_ROWS] or [self.outline.tree.tensors[roots[0]].path]
         found = self._remembered(("activations", *paths), lambda: measure_activations(subject, paths))
         if self.output_of not in found or self._picked_before not in ((), roots):
             self.output_of = next(iter(found))
@@ -57,7 +57,7 @@ class OutputTools(Tools):
         paths = stage_paths(subject) if is_whole else self._picked_layers("tap its output")
         if trace is not None:
             maps, rows = FeatureMaps(tree, trace), []
-            for path in paths[:LISTED]:
+            for path in paths[:MOST_ROWS]:
                 tapped = tapped_layer(tree.layers[path], trace.run_order).path
                 shape = trace.output_shapes.get(tapped, ())
                 axis = maps.channel_axis(tapped, shape)

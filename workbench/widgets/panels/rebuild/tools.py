@@ -16,7 +16,6 @@ from workbench.widgets.blocks import Block
 from workbench.widgets.panel import Panel
 
 T = TypeVar("T")
-LISTED = 200  # rows of a table, and entries of a list
 _MAX_TEXT = 2000
 _LAYERS = (
     *("Dropout", "Dropout2d", "Linear", "Conv1d", "Conv2d", "ConvTranspose2d", "BatchNorm1d", "BatchNorm2d"),

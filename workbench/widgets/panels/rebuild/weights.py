@@ -17,11 +17,12 @@ from workbench.surgery.report import Report, counted, short_number
 from workbench.surgery.tree import Layer
 from workbench.views.outline import percent
 from workbench.widgets import blocks
-from workbench.widgets.blocks import Block
+from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import action
-from workbench.widgets.panels.rebuild.tools import LISTED, Tools
+from workbench.widgets.panels.rebuild.tools import Tools
 
 _QUICK_SVD = 2e9  # multiply-adds, roughly. A larger one waits for a click.
+_POINTS = 200
 _SPAN = re.compile(r"(\d{1,12})(?:\s*[-–]\s*(\d{1,12}))?")
 
 
@@ -69,7 +70,7 @@ class WeightTools(Tools):
         ranks, energy = np.arange(1, len(values) + 1), low_rank.kept_energy(values).numpy()
         if not 0 < self.rank <= len(values):
             self.rank = max(low_rank.break_even(layer) // 2, 1)
-        drawn = np.unique(np.linspace(0, len(values) - 1, LISTED).round().astype(int))
+        drawn = np.unique(np.linspace(0, len(values) - 1, _POINTS).round().astype(int))
         chosen = blocks.following("rank", ranks[drawn], range(len(drawn)))
         lines = [
             blocks.series("singular value, of the largest", ranks[drawn], (values / (values[0] or 1)).numpy()[drawn]),
