@@ -161,3 +161,25 @@ def test_every_tab_with_the_keyboard_alone(lab):
             lab.tab_to(title, key="Shift+Tab", role="tab")
     edits = ["freeze", "replace_head", "prune", "slim", "reestimate_norms", "set_rates", "load"]
     assert lab.value("[step.edit for step in wb.recipe]") == edits
+
+
+def test_numbers_and_texts_are_shown_whole(lab):
+    lab.show("""wb = workbench.Workbench(nn.Sequential(nn.Linear(4, 2000), nn.ReLU()), torch.ones(1, 4))
+wb.attach(torch.optim.Adam(wb.model.parameters(), betas=(0.9, 0.9999)))
+for _ in range(10):
+    wb.freeze(), wb.unfreeze()
+wb""")
+    lab.open_tab("Train")
+    expect(lab.field("Beta of group 0")).to_have_value("0.9999")
+    lab.open_tab("Rebuild")
+    assert lab.panel.get_by_role("listitem").last.evaluate("row => row.scrollWidth <= row.clientWidth")
+    lab.open_tab("History")
+    lab.panel.scroll_into_view_if_needed()
+    expect(lab.panel.get_by_text("now", exact=True)).to_be_in_viewport()
+    lab.show("""from workbench.widgets import blocks, panel, PrunePanel
+class Ranks(PrunePanel):
+    def draw(self):
+        yield blocks.slider("rank", "Rank", 1, 2000, 1, percent=False)
+    rank = panel.traitlets.Int(1024).tag(sync=True)
+Ranks(wb)""")
+    expect(lab.page.locator(".wb-slider output")).to_have_text("1024")

@@ -85,3 +85,26 @@ def test_a_picked_point_of_the_curve_is_the_model_that_apply_gives():
     assert 100 * wb.drift() == pytest.approx(line["y"][2])
     wb.undo()
     assert shown.blocks("lines")[0]["series"] == [line]
+
+
+def test_apply_cuts_only_what_the_heat_map_shows():
+    wb = calibrated(*cnn())
+    wb.selection = "0"
+    shown = Shown(widgets.SensitivityPanel(wb))
+    shown.click("Scan")
+    shown.act("pick_cell", 0, 1)
+    wb.selection = "3"
+    shown.click("Scan")
+    shown.act("pick_cell", 0, 1)
+    shown.panel.by = "layer"
+    assert not shown.blocks("heat_map")
+    shown.panel.by = "group"
+    shown.click("Apply")
+    assert (wb.model[0].out_channels, wb.model[3].out_channels) == (16, 12)
+
+
+def test_a_negligible_drift_is_pale():
+    wb = calibrated(*cnn())
+    wb.model[0].weight.data[:, :, 0] = 1e-6
+    wb.sensitivity("0", [0.25], by="layer")
+    assert Shown(widgets.SensitivityPanel(wb)).blocks("heat_map")[0]["shades"][0][0] < 0.1

@@ -68,6 +68,13 @@ def test_names_stay_text_in_every_static_form():
     assert wb.plot_sparsity()._repr_png_().startswith(b"\x89PNG")
 
 
+def test_the_text_form_lists_the_top_rows_and_spells_out_control_characters():
+    layers = {"a\x1b": nn.Linear(2, 2), **{f"b{n}": nn.ReLU() for n in range(41)}}
+    lines = repr(Workbench(nn.ModuleDict(layers))).splitlines()
+    assert lines[1:3] == ["a\\x1b  Linear  6", "b0     ReLU"]
+    assert lines[41:] == ["… and 2 more rows"]
+
+
 def test_new_inputs_are_taken_only_if_the_model_accepts_them():
     wb = Workbench(mlp())
     wb.set_inputs({"rows": torch.ones(3, 8)}, forward=lambda model, inputs: model(inputs["rows"]))

@@ -1,3 +1,5 @@
+import json
+
 import ipywidgets
 import pytest
 import torch
@@ -6,6 +8,7 @@ from torch import nn
 from tests.models import convnet, images, mlp, rows, train
 from tests.widgets.fake_browser import Shown
 from workbench import Workbench, WorkbenchError, widgets
+from workbench.views.outline import Outline
 from workbench.widgets.screen import _titles
 
 
@@ -88,3 +91,48 @@ def test_the_browser_can_call_actions_only():
 def test_a_widget_needs_a_workbench():
     with pytest.raises(WorkbenchError, match=r"Use Workbench\(model\)"):
         widgets.LayerTree(mlp())
+
+
+def test_history_draws_once_however_far_it_goes_and_marks_the_present_step():
+    wb = Workbench(mlp())
+    shown, drawings = Shown(widgets.HistoryPanel(wb)), []
+    for name in "024":
+        wb.freeze(name)
+    shown.panel.observe(drawings.append, "_drawing")
+    shown.act("go_to", 1)
+    assert len(drawings) == 1
+    [table] = shown.blocks("table")
+    assert table["rows"][table["current"]][::2] == ["1", "now"]
+
+
+def test_a_check_that_finds_problems_does_not_look_like_a_success():
+    wb = Workbench(mlp())
+    shown = Shown(widgets.HistoryPanel(wb))
+    shown.click("Check the model")
+    assert shown.panel._message["tone"] == "done"
+    wb.model[0].weight.data[0] = torch.nan
+    shown.click("Check the model")
+    assert shown.panel._message["tone"] == "warning"
+
+
+def test_the_code_line_repeats_all_the_edits_of_a_click():
+    wb, other = Workbench(mlp()), Workbench(mlp())
+    wb.selection = "2"
+    line = Shown(widgets.CodeLine(wb))
+    Shown(widgets.FreezePanel(wb)).click("Train only this")
+    exec(line.blocks("code")[0]["text"], {"wb": other})
+    assert [name for name, each in other.model.named_parameters() if each.requires_grad] == ["2.weight", "2.bias"]
+    wb.undo()
+    assert line.blocks("code")[0]["text"] == "wb.undo()"
+
+
+def test_frozen_rows_mark_a_layer_as_partly_frozen():
+    wb = Workbench(mlp())
+    wb.freeze_rows("2", [0, 1])
+    marks = json.loads(widgets.LayerTree(wb)._rows)["marks"]
+    names = Outline(wb._editor).names
+    marked = [name for name, index in zip(names, marks["indices"], strict=True) if marks["values"][index]]
+    assert marked == ["", "2", "2.weight", "2.bias"]
+    assert repr(wb).count("partly frozen") == 1
+    wb.unfreeze_rows("2", [0, 1])
+    assert "frozen" not in repr(wb)

@@ -43,6 +43,7 @@ def test_every_tool_draws_for_any_pick_and_changes_nothing(name, picks, with_inp
         ("net", "factorize", "layer1", {}, "All 4, at this energy", "wb.factorize('layer1', energy=0."),
         ("net", "fold", "stem", {}, "Fold", "wb.fold_norms('stem')"),
         ("gpt2", "embedding", None, {"num_tokens": 502}, "Resize", "wb.resize_embedding(502"),
+        ("gpt2", "embedding", "transformer.h", {"num_tokens": 502}, "Resize", "wb.resize_embedding(502, seed"),
         ("net", "rows", "fc", {"rows": " 0, 2 – 3,"}, "Freeze rows", "wb.freeze_rows('fc', [0, *range(2, 4)])"),
         ("net", "checkpoint", "stem", {"every": 2}, "Checkpoint", "wb.checkpoint_activations('stem', every=2)"),
     ],
@@ -118,7 +119,6 @@ def test_a_model_is_assembled_by_clicks():
     shown.panel.adapter = "ConvReg"
     shown.panel.adapter_options = shown.panel.adapter_options.replace("output_channels=8", "output_channels=16")
     shown.click("Add adapter")
-    shown.act("raise_part", 2)
     shown.click("Trains")
     assert [row[1] for row in shown.blocks("table")[0]["rows"]] == ["2×8×8×8", "2×16×8×8", "2×16×8×8"]
     exec(shown.blocks("code")[0]["text"], names := {"wb": wb})
@@ -127,3 +127,34 @@ def test_a_model_is_assembled_by_clicks():
     assert isinstance(student.convreg.conv, nn.Conv2d)
     assert (student.stem[0].weight.requires_grad, wb.model.stem[0].weight.requires_grad) == (False, True)
     assert torch.equal(student.stem[0].weight, wb.model.stem[0].weight)
+
+
+def test_parts_have_no_shape_without_example_inputs():
+    wb = Workbench(build("net")[0])
+    wb.selection = "stem"
+    shown = Shown(RebuildPanel(wb, tool="assemble"))
+    shown.click("Add picked layers")
+    assert shown.blocks("table")[0]["rows"][0][:2] == ["stem", ""]
+
+
+def test_outliers_put_the_histogram_on_a_log_scale():
+    inputs = torch.linspace(-1, 1, 100)[None]
+    shown = Shown(RebuildPanel(wb := Workbench(nn.Sequential(nn.Identity()), inputs)))
+    assert not shown.blocks("histogram")[0]["log"]
+    wb.set_inputs(inputs.index_fill(1, torch.tensor(0), 1000))
+    assert shown.blocks("histogram")[0]["log"]
+
+
+def test_another_tool_drops_the_message_and_keeps_slow_results():
+    wb, shown = opened("net", "fold", "stem")
+    shown.click("Fold")
+    assert shown.blocks("button")[0]["disabled"]
+    shown.panel.tool = "activations"
+    assert shown.message is None
+    wb.model.register_forward_pre_hook(lambda *_: pytest.fail("The model ran again."))
+    for shown.panel.tool in ("factorize", "activations"):
+        assert shown.error is None
+
+
+def test_rows_of_a_whole_block_ask_for_a_smaller_pick():
+    assert "Pick one layer" in opened("gpt2", "rows", "transformer.h.0")[1].text

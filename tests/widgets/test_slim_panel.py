@@ -10,7 +10,7 @@ from tests.widgets.fake_browser import Shown
 from workbench import Workbench
 from workbench.surgery.report import short_number
 from workbench.views import channel_map
-from workbench.widgets import LayerTree, SlimPanel
+from workbench.widgets import LayerTree, Screen, SlimPanel
 
 
 @pytest.fixture
@@ -92,6 +92,17 @@ def test_picking_a_layer_highlights_what_shares_its_channels(wb):
     assert "layer2.0.conv2" in tree.highlighted
     wb.selection = None
     assert tree.highlighted == []
+
+
+def test_the_highlight_outlasts_a_change_of_tab_but_an_edit_traces_nothing(wb, monkeypatch):
+    screen = Screen(wb)
+    screen.tree._received(screen.tree, {"type": "shown"}, [])
+    wb.selection = "layer1.0.conv1"
+    screen.tab = "Freeze"
+    assert "layer1.0.bn1" in screen.tree.highlighted
+    monkeypatch.setattr(channel_map, "analyse", lambda *_, **__: pytest.fail("The channels were traced again."))
+    wb.replace_head(2)
+    assert screen.tree.highlighted == []
 
 
 def test_a_width_that_crosses_a_norm_is_offered_only_as_inexact(encoder):

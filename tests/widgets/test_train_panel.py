@@ -99,3 +99,19 @@ def test_an_optimizer_with_groups_of_its_own_keeps_them_and_an_edited_rate(wb):
     edit(shown, "Beta of group 0", 0.9)
     wb.replace_head(2)
     assert [(g["lr"], g["betas"][1]) for g in optimizer.param_groups] == [(1e-3, 0.9), (0.5, 0.999)]
+
+
+def test_one_cell_sets_the_momentum_of_all_groups(wb):
+    wb.attach(optimizer := torch.optim.SGD(wb.param_groups()))
+    shown = Shown(TrainPanel(wb))
+    edit(shown, "Momentum of all groups", 0.5)
+    assert len(optimizer.param_groups) > 1
+    assert {group["momentum"] for group in optimizer.param_groups} == {0.5}
+
+
+def test_a_run_with_one_sample_says_why_it_has_no_charts(wb):
+    shown, optimizer = Shown(TrainPanel(wb)), torch.optim.SGD(wb.model.parameters(), 0.1)
+    with wb.watch(optimizer, every=5):
+        train(wb.model, build("net")[1], optimizer, steps=2)
+    assert "Only step 1 has been sampled" in shown.text
+    assert not shown.blocks("lines")

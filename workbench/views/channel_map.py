@@ -51,12 +51,13 @@ class ChannelMap:
         return self._analysis
 
 
-def coupled_layers(outline: Outline, selection: Selection) -> list[str]:
+def coupled_layers(outline: Outline, selection: Selection, *, may_trace: bool) -> list[str]:
     """The layers that share the channels which the selection makes. If it makes none that can go, those it reads."""
     if outline.trace is None:
         return []
     channel_map = ChannelMap.of(outline)
-    if selection.roots in ([], [""]) or not selection._slots() or not (channel_map.is_traced or is_quick(outline)):
+    is_at_hand = channel_map.is_traced or (may_trace and is_quick(outline))
+    if selection.roots in ([], [""]) or not selection._slots() or not is_at_hand:
         return []
     try:
         analysis = channel_map.analysis(outline, check=False)

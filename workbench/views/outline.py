@@ -13,6 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.measure.statistics import Statistics, deferred_statistics, shared_cache
 from workbench.measure.trace import Trace
 from workbench.surgery import held_norms
+from workbench.surgery.held_rows import own_rows
 from workbench.surgery.rates.groups import Group, build_groups
 from workbench.surgery.report import short_number
 from workbench.surgery.tree import Layer, Slot, Tree
@@ -147,6 +148,17 @@ class Outline:
             return not self.trainable[row]
         return isinstance(item, Layer) and held_norms.is_held(item.module)
 
+    def is_partly_frozen(self, row: int) -> bool:
+        return 0 < self.trainable[row] < self.parameters[row] or row in self._over_frozen_rows
+
+    @functools.cached_property
+    def _over_frozen_rows(self) -> set[int]:
+        """The rows at and above each trainable tensor that `freeze_rows` holds a part of."""
+        layers = (layer for layer in self.tree.layers.values() if own_rows(layer.module))
+        held = (slot for layer in layers for slot in layer.tensors if slot.key in own_rows(layer.module))
+        slots = (slot for each in held if each.tensor.requires_grad for slot in self.tree.aliases[id(each.tensor)])
+        return self._with_ancestors(self.row_of[slot.name] for slot in slots)
+
     def headline(self, sparsity: float | None = None) -> list[str]:
         parts = [type(self.tree.root.module).__name__, f"{short_number(self.parameters[0])} parameters"]
         parts.append(f"{short_number(self.trainable[0])} trainable")
@@ -170,7 +182,7 @@ class Outline:
 
     def _cells(self, row: int, layer: Layer) -> list[str]:
         size = self.parameters[row]
-        marks = ["frozen"] * self.is_frozen(row) + ["partly frozen"] * (0 < self.trainable[row] < size)
+        marks = ["frozen"] * self.is_frozen(row) + ["partly frozen"] * self.is_partly_frozen(row)
         marks += ["shared"] * bool(self.shared_with(row))
         output = self.trace.output_shapes.get(layer.path) if self.trace else None
         return [type(layer.module).__name__, shape_text(output), short_number(size) if size else "", ", ".join(marks)]

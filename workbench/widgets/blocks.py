@@ -95,14 +95,16 @@ def checkbox(trait: str, label: str) -> Block:
     return {"type": "checkbox", "trait": trait, "label": label}
 
 
-def editable(value: float, label: str, action: str, *arguments: Any) -> Block:
+def editable(value: float | None, label: str, action: str, *arguments: Any) -> Block:
     """A number for a table's cell. Changing it calls the action with the arguments and the new value."""
     return {"type": "editable", "value": value, "label": label, "action": [action, *arguments]}
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], *, label: str, left: int = 1) -> Block:
-    """A cell is text or a block. The first `left` columns are aligned left, and the others right."""
-    return {"type": "table", "headings": headings, "rows": list(rows), "label": label, "left": left}
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[Any]], *, label: str, left: int = 1, current: int | None = None
+) -> Block:
+    """A cell is text or a block. The first `left` columns align left. The `current` row is marked and kept in view."""
+    return {"type": "table", "headings": headings, "rows": list(rows), "label": label, "left": left, "current": current}
 
 
 def bars(
@@ -112,9 +114,11 @@ def bars(
     return {"type": "bars", "labels": labels, "shares": shares, "after": after, "texts": texts, "label": label}
 
 
-def histogram(counts: Numbers, low: float, high: float, *, label: str, marked: Numbers | None = None) -> Block:
+def histogram(
+    counts: Numbers, low: float, high: float, *, label: str, marked: Numbers | None = None, log: bool = False
+) -> Block:
     """Even bins from `low` to `high`. `marked` is the part of each count to draw in the second colour."""
-    return {"type": "histogram", "counts": counts, "range": [low, high], "marked": marked, "label": label}
+    return {"type": "histogram", "counts": counts, "range": [low, high], "marked": marked, "label": label, "log": log}
 
 
 def series(name: str, x: Numbers, y: Numbers, *, dashed: bool = False, chosen: int | Following | None = None) -> Block:

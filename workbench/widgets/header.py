@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from workbench.editing.script import entry_code
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
 from workbench.widgets.panel import Panel, action
@@ -58,5 +59,8 @@ class CodeLine(Panel):
         self._send_drawing()
 
     def draw(self) -> Iterator[Block]:
-        report = self.live.editor.last_report
-        yield blocks.code(report.code if report else "", placeholder="# The code of each edit appears here.")
+        report, done = self.live.editor.last_report, self.live.editor.history.done
+        code = report.code if report else ""
+        if done and code == done[-1].steps[-1].code:  # the report is of a transaction's last edit only
+            code = entry_code(done[-1].steps)
+        yield blocks.code(code, placeholder="# The code of each edit appears here.")

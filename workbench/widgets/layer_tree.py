@@ -10,7 +10,6 @@ from workbench.surgery.report import short_number
 from workbench.surgery.targets import Resolver
 from workbench.surgery.tree import Layer
 from workbench.tensors.chunks import element_count, shape_of
-from workbench.views.channel_map import coupled_layers
 from workbench.views.outline import Outline, percent, rate_text, shape_text, sharing_text
 from workbench.widgets.tree_view import Column, Mark, Rows, TreeView
 
@@ -69,7 +68,8 @@ class LayerTree(TreeView):
     def _light_coupled(self) -> None:
         outline, selected = self.live.outline, self.selected
         if selected or self._lit_for[1]:  # with nothing picked, what the user highlighted stays
-            self.live.highlight(coupled_layers(outline, self.live.selection))
+            # Only a new pick is worth a trace: after each change of structure, one would double the edit's time.
+            self.live.highlight_coupled(may_trace=selected != self._lit_for[1])
         self._lit_for = outline, selected
 
     def _picked(self, change: Any) -> None:
@@ -126,10 +126,10 @@ def _range_text(rates: tuple[float, float] | None) -> str:
 
 
 def _marks(outline: Outline) -> list[tuple[Mark, ...]]:
-    marks: list[tuple[Mark, ...]] = [()] * len(outline.names)
-    for row, (size, trainable) in enumerate(zip(outline.parameters, outline.trainable, strict=True)):
-        if trainable < size or not size:
-            marks[row] = (_FROZEN,) if outline.is_frozen(row) else (_PARTLY_FROZEN,) if size else ()
+    marks: list[tuple[Mark, ...]] = [
+        (_FROZEN,) if outline.is_frozen(row) else (_PARTLY_FROZEN,) if outline.is_partly_frozen(row) else ()
+        for row in range(len(outline.names))
+    ]
     for row in outline.shared_rows():
         marks[row] += (Mark("⇄", sharing_text(outline.shared_with(row)), 3),)
     return marks

@@ -10,6 +10,7 @@ from workbench.surgery.selection import Selection
 from workbench.surgery.subject import structure_signature
 from workbench.surgery.tree import Tree
 from workbench.tensors.checksum import checksums
+from workbench.views.channel_map import coupled_layers
 from workbench.views.collection import without_collection
 from workbench.views.outline import Outline
 from workbench.widgets.kernel import kernel
@@ -30,7 +31,7 @@ class Live:
         self._outline: tuple[int, Outline] | None = None
         self._selection: Selection | None = None
         self._seen: tuple[int, Hashable] | None = None
-        self._stale = self._held = False
+        self._stale = self._held = self._paused = False
         self._next_drawing = 0.0
         editor.listeners.append(self)
         kernel().watchers.add(self)
@@ -69,6 +70,17 @@ class Live:
         finally:
             self._held = False
 
+    @contextmanager
+    def one_drawing(self) -> Iterator[None]:
+        """The changes in this block are drawn once, at its end."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+            if self._stale:
+                self._draw()
+
     @property
     def _is_watched(self) -> bool:
         return any(component.watched for component in self.components)
@@ -87,6 +99,11 @@ class Live:
         self.highlighted = list(names)
         for component in self.components:
             component.on_highlight(self.highlighted)
+
+    def highlight_coupled(self, *, may_trace: bool = False) -> None:
+        """Point out what shares channels with the pick, as far as that is known."""
+        is_picked = bool(self.editor.selected_roots)
+        self.highlight(coupled_layers(self.outline, self.selection, may_trace=may_trace) if is_picked else [])
 
     def __call__(self, event: str) -> None:
         if event == "closed":
@@ -122,7 +139,7 @@ class Live:
             component.show_busy(False)
 
     def _has_time(self) -> bool:
-        return not kernel().busy or time.perf_counter() >= self._next_drawing
+        return not self._paused and (not kernel().busy or time.perf_counter() >= self._next_drawing)
 
     def _catch_up(self) -> None:
         """Redraw if training, or the user's own code, has changed the model."""

@@ -158,4 +158,4 @@ class Panel(Component):
 
     def _form_changed(self, change: object) -> None:
         if not self._in_drawing:
-            self.later(self.redraw)
+            self.later(self.on_change)

@@ -93,7 +93,7 @@ class Screen(Frame):
         if (opened := self.panel(self.tab)) not in self._holder.children:
             for panel in self._holder.children:
                 panel.on_hidden()
-            opened.live.highlight([])
+            opened.live.highlight_coupled()  # in place of what the last tab pointed out
             self._holder.children = [opened]
 
     def close(self) -> None:

@@ -34,20 +34,22 @@ class HistoryPanel(Panel):
             for number, line in enumerate(["The model as it came", *done, *undone])
             if abs(number - len(done)) <= MOST_ROWS
         ]
-        yield blocks.table(["", "Step", ""], rows, label=counted(len(done), "step"), left=2)
-        yield blocks.code(self.wb.code().strip())
+        now = min(len(done), MOST_ROWS)
+        yield blocks.table(["", "Step", ""], rows, label=counted(len(done), "step"), left=2, current=now)
         yield blocks.row(
             blocks.entry("path", "Recipe"),
             blocks.button("Save", "save_recipe"),
             blocks.button("Apply", "apply_recipe", hint="Repeat the steps of that file on this model"),
             blocks.button("Check the model", "check", hint="Look for silent faults"),
         )
+        yield blocks.code(self.wb.code().strip())
 
     @action
     def go_to(self, number: int, force: bool = False) -> None:
         history = self.live.editor.history
-        while len(history.done) != number:
-            (self.wb.undo if len(history.done) > number else self.wb.redo)(force=force)
+        with self.live.one_drawing():
+            while len(history.done) != number:
+                (self.wb.undo if len(history.done) > number else self.wb.redo)(force=force)
 
     @action
     def save_recipe(self) -> str:
@@ -63,7 +65,8 @@ class HistoryPanel(Panel):
         return self.wb.apply(self.path)
 
     @action
-    def check(self) -> Report:
+    def check(self) -> None:
         findings = self.wb.check()
         summary = f"Found {counted(len(findings), 'problem')}." if findings else "No problems found."
-        return Report(summary, notes=[*map(str, findings), *findings.skipped])
+        notes = [*map(str, findings), *findings.skipped]
+        self._say({"tone": "warning" if findings else "done", "text": summary, "notes": notes})

@@ -28,11 +28,13 @@ class MetricPanel(MeasuringPanel):
             yield from self._history(monitor.gauge.name, monitor.readings(editor, go_back=False))
             yield blocks.text(monitor.problem, "warning") if monitor.problem else None
         if monitor.gauge is None or monitor.gauge.name == DRIFT:
-            about = "Drift is how far the outputs have moved. To follow a figure of your own, run wb.set_metric(fn)."
-            yield blocks.text(about, "muted")
+            data = "calibration data, so it flatters edits fitted to that" if self.is_calibrated else "example inputs"
+            about = f"Drift is how far the outputs have moved on the {data}."
+            yield blocks.text(f"{about} To follow a figure of your own, run wb.set_metric(fn).", "muted")
         yield self.calibration_hint("Scoring blocks and re-estimating statistics need")
         if not self.is_calibrated:
             return
+        yield self.heading("blocks and statistics")
         has_norms = any(map(keeps_statistics, self.selection.modules.values()))
         yield blocks.row(
             blocks.button("Score blocks", "score_blocks", hint="How little each block changes its input"),
@@ -76,7 +78,10 @@ class MetricPanel(MeasuringPanel):
 
     @action
     def remove(self, block: str) -> Report:
-        return self.wb.remove(block)
+        report = self.wb.remove(block)
+        if block in self.live.editor.selected_roots:
+            self.wb.selection = None  # the next block has taken the name
+        return report
 
     @action
     def reestimate(self) -> Report:

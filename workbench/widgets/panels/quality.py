@@ -23,3 +23,6 @@ class QualityPanel(MetricPanel, SensitivityPanel, ShrinkPanel):
     def draw(self) -> Iterator[Block | None]:
         yield blocks.tabs("view", _VIEWS)
         yield from _VIEWS[self.view](self)
+
+    def _context(self) -> object:
+        return super()._context(), self.view

@@ -33,6 +33,10 @@ class SensitivityPanel(MeasuringPanel):
             if self._shown_scan is not None:
                 self.amounts = {}
             self._shown_scan, self.by, self.method = scan, scan.by, scan.method
+        if scan is not None and (scan.by != self.by or (self.by == "layer" and scan.method != self.method)):
+            scan = None  # Apply would not do what the form says
+        if scan is not None:  # a scan of another pick has other rows
+            self.amounts = {name: amount for name, amount in self.amounts.items() if name in scan.rows}
         lacks_data = self.by == "layer" and self.lacks_data(self.method)
         yield self.heading("what cutting each part alone would cost")
         yield blocks.row(
@@ -75,13 +79,14 @@ class SensitivityPanel(MeasuringPanel):
             for row, name in enumerate(scan.rows)
             if self.amounts.get(name) in scan.amounts
         ]
-        baseline = "" if scan.metric == DRIFT else f", from {value_text(scan.metric, scan.baseline)},"
+        baseline = "the uncut model" if scan.metric == DRIFT else value_text(scan.metric, scan.baseline)
+        cut = "removed" if scan.by == "group" else "zeroed"
         return blocks.heat_map(
             list(scan.rows),
             [f"{amount:.0%}" for amount in scan.amounts],
             strengths(scan),
             texts,
-            label=f"The {scan.metric}{baseline} with this share {'removed' if scan.by == 'group' else 'zeroed'}",
+            label=f"The {scan.metric}, from {baseline}, with this share {cut}",
             chosen=chosen,
             action="pick_cell" if current else None,
         )
@@ -106,7 +111,7 @@ class SensitivityPanel(MeasuringPanel):
     @action
     def clear(self) -> None:
         self.amounts = {}
-        self.live.highlight([])
+        self.live.highlight_coupled()
 
     @action
     def apply_amounts(self) -> Report:

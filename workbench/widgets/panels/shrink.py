@@ -5,7 +5,7 @@ from typing import Any
 
 import traitlets
 
-from workbench.measure.metric import value_text
+from workbench.measure.metric import DRIFT, metric_of, value_text
 from workbench.surgery.report import Report
 from workbench.surgery.shrinking.report import BUDGETS, Curve, last_curve
 from workbench.widgets import blocks
@@ -34,6 +34,9 @@ class ShrinkPanel(MeasuringPanel):
             blocks.choice("budget", "Of the", BUDGETS),
             blocks.number("max_drop", "Largest drop", optional=True, placeholder="any"),
         )
+        notes = ["The share is of the whole model, though only the pick is cut."] * (self.selection.roots != [""])
+        notes += ["A drop of 0.05 is a drift of 5%."] * (metric_of(self.live.editor.subject) is None)
+        yield blocks.text(" ".join(notes), "muted") if notes else None
         hint = f"Build and time {_POINTS + 1} sizes, and leave the model as it is"
         yield blocks.row(
             blocks.button("Apply", "shrink", primary=True, disabled=not self.is_calibrated),
@@ -43,6 +46,7 @@ class ShrinkPanel(MeasuringPanel):
             return
         current = self.is_current(curve.model)
         label, scale = chart_scale(curve.metric)
+        label += ", from the uncut model" * (curve.metric == DRIFT)
         shares = [100 * getattr(point, curve.budget) for point in curve.points]
         values = [scale * point.value for point in curve.points]
         chosen: Any = None

@@ -17,7 +17,7 @@ from workbench.surgery.channels.slimming import Slim
 from workbench.surgery.edit import perform
 from workbench.surgery.journal import Journal
 from workbench.surgery.report import Report, counted, short_number
-from workbench.views.channel_map import ChannelMap, coupled_layers, is_quick
+from workbench.views.channel_map import ChannelMap, is_quick
 from workbench.views.slim_preview import AMOUNTS, STEP, Position, preview, ranked_bars
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block, Following
@@ -52,7 +52,7 @@ class SlimPanel(Panel):
             yield blocks.row(self._remove_button())
         elif channel_map.is_traced or is_quick(self.outline):
             yield from self._groups(channel_map.analysis(self.outline, check=True))
-            self.live.highlight(coupled_layers(self.outline, self.selection))
+            self.live.highlight_coupled()
         else:
             yield self.heading()
             yield blocks.text("Following the channels of a model this large takes a few runs of it.", "muted")

@@ -73,11 +73,11 @@ class TrainPanel(Panel):
         )
         if watcher and watcher.samples:
             yield from self._run(watcher)
+        elif is_running or follower:
+            yield blocks.text(f"{'Run' if is_running else 'Click Watch and run'} your training cell.", "muted")
         else:
-            hint = (
-                "Run your training cell, and this follows it." if is_running else "Call wb.watch(optimizer), and train."
-            )
-            yield blocks.text(hint, "muted")
+            yield blocks.text("To follow gradients, rates and zeros, run this before your training loop:", "muted")
+            yield blocks.code("wb.watch(optimizer)")
         if follower is None:
             yield blocks.text("After wb.attach(optimizer), its settings can be edited here.", "muted")
         elif isinstance(follower.optimizer, Optimizer):
@@ -87,19 +87,16 @@ class TrainPanel(Panel):
 
     def _run(self, watcher: Watcher) -> Iterator[Block]:
         samples, last = _thinned(watcher.samples), watcher.samples[-1]
-        steps, norm = [sample.step for sample in samples], f"gradient {watcher.p:g}-norm"
+        norm = f"gradient {watcher.p:g}-norm"
         figures = {"step": f"{last.step:,}", norm: f"{last.gradient_norm:.3g}", "zero": percent(last.sparsity)}
         yield blocks.facts(figures | ({"highest rate": rate_text(max(last.rates.values()))} if last.rates else {}))
         if broken := [path for path, value in last.layer_norms.items() if not math.isfinite(value)]:
             yield blocks.text(f"Gradients are NaN or infinite, from the output back to '{broken[-1]}'.", "warning")
-        norms = blocks.series(norm, steps, [sample.gradient_norm for sample in samples])
-        zeros = blocks.series("zero", steps, [100 * sample.sparsity for sample in samples])
-        is_pruning = max(zeros["y"]) - min(zeros["y"]) >= 0.1
-        yield blocks.row(
-            blocks.lines([norms], x_label="step", y_label=norm.capitalize(), log=True),
-            blocks.lines([zeros], x_label="step", y_label="Zeros, in percent") if is_pruning else None,
-        )
-        yield blocks.lines(_rate_curves(samples), x_label="step", y_label="Learning rate")
+        if len(samples) > 1:
+            yield from _charts(samples, norm)
+        elif watcher.steps > 1:
+            more = "Charts need a second sample. For one at each step, use wb.watch(optimizer, every=1)."
+            yield blocks.text(f"Only step {last.step:,} has been sampled. {more}", "muted")
         picked = self.live.editor.selected_roots or [""]
         layers = [
             (path or "the model", value)
@@ -123,7 +120,15 @@ class TrainPanel(Panel):
                 return rate_text(value) if value else "0"
             return blocks.editable(value, f"{_SETTINGS[setting]} of {names[index]}", "set_setting", index, setting)
 
+        def cell_for_all(setting: str) -> Block | str:
+            if setting not in ("momentum", "beta"):
+                return ""
+            value = columns[setting][0] if len(set(columns[setting])) == 1 else None
+            return blocks.editable(value, f"{_SETTINGS[setting]} of all groups", "set_setting", None, setting)
+
         rows = [[names[n], *(cell(setting, n) for setting in columns)] for n, g in enumerate(groups) if g["params"]]
+        if len(rows) > 1 and any(for_all := [cell_for_all(setting) for setting in columns]):
+            rows.insert(0, ["All groups", *for_all])
         yield blocks.row(
             blocks.text(type(controls.optimizer).__name__, "heading"),
             blocks.button("Reset its state", "reset", hint="Forget the moments and step counts"),
@@ -136,9 +141,9 @@ class TrainPanel(Panel):
         return OptimizerControls(follower.optimizer if follower else None)  # type: ignore[arg-type]
 
     @action
-    def set_setting(self, index: int, setting: str, value: float) -> str:
+    def set_setting(self, index: int | None, setting: str, value: float) -> str:
         self._controls().set(index, **{setting: value})
-        return python_code.call("OptimizerControls(optimizer).set", [index], {setting: value})
+        return python_code.call("OptimizerControls(optimizer).set", [] if index is None else [index], {setting: value})
 
     @action
     def reset(self) -> str:
@@ -159,6 +164,18 @@ def _thinned(samples: Sequence[Sample]) -> list[Sample]:
     """Of each stretch, the sample with the largest gradient, so that no spike is hidden."""
     size = math.ceil(len(samples) / _POINTS)
     return [max(samples[n : n + size], key=lambda each: each.gradient_norm) for n in range(0, len(samples), size)]
+
+
+def _charts(samples: Sequence[Sample], norm: str) -> Iterator[Block]:
+    steps = [sample.step for sample in samples]
+    norms = blocks.series(norm, steps, [sample.gradient_norm for sample in samples])
+    zeros = blocks.series("zero", steps, [100 * sample.sparsity for sample in samples])
+    is_pruning = max(zeros["y"]) - min(zeros["y"]) >= 0.1
+    yield blocks.row(
+        blocks.lines([norms], x_label="step", y_label=norm.capitalize(), log=True),
+        blocks.lines([zeros], x_label="step", y_label="Zeros, in percent") if is_pruning else None,
+    )
+    yield blocks.lines(_rate_curves(samples), x_label="step", y_label="Learning rate")
 
 
 def _rate_curves(samples: Sequence[Sample]) -> list[Block]:

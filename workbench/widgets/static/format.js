@@ -6,8 +6,9 @@ export function percent(share) {
   return share > 1e-4 && share <= 0.005 ? "<1%" : `${Math.round(share * 100)}%`;
 }
 
-/** @param {number} value @param {number} digits */
+/** Whole numbers, such as ranks and steps, keep all their digits. @param {number} value @param {number} digits */
 export function short(value, digits = 3) {
+  if (Number.isInteger(value) && Math.abs(value) < 1e7) return String(value);
   const rounded = Number(value.toPrecision(digits));
   const size = Math.abs(rounded);
   return size !== 0 && (size < 0.01 || size >= 1e6) ? rounded.toExponential().replace("+", "") : String(rounded);

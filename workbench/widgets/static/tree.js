@@ -114,7 +114,7 @@ export class Tree {
     const lit = this.model.get("highlighted").length;
     const picked = count ? `${count.toLocaleString("en")} picked` : "Nothing picked";
     this.count.textContent = count && lit ? `${picked}, ${lit.toLocaleString("en")} marked` : picked;
-    this.count.title = count && lit ? "The marked layers share channels, and are slimmed together" : "";
+    this.count.title = count && lit ? "Orange rows share channels with the pick, or are pointed out by the open tab" : "";
     this.everyBlock.disabled = this.clear.disabled = !count;
   }
 

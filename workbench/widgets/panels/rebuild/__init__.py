@@ -40,3 +40,6 @@ class RebuildPanel(OutputTools, StructureTools, WeightTools):
             yield from getattr(self, f"_draw_{self.tool}")()
         except NothingPicked as hint:
             yield blocks.text(str(hint), "muted")
+
+    def _context(self) -> object:
+        return super()._context(), self.tool

@@ -30,7 +30,7 @@ class OutputTools(Tools):
         # What is picked, and the activation functions within it, which is where channels die.
         within = [path for path, module in modules.items() if path in roots or kinds.is_activation(module)]
         paths = within[:MOST_ROWS] or [self.outline.tree.tensors[roots[0]].path]
-        found = self._remembered(("activations", *paths), lambda: measure_activations(subject, paths))
+        found = self._remembered("activations", tuple(paths), lambda: measure_activations(subject, paths))
         if self.output_of not in found or self._picked_before not in ((), roots):
             self.output_of = next(iter(found))
         self._picked_before, shown = roots, found[self.output_of]
@@ -39,7 +39,10 @@ class OutputTools(Tools):
         dead = f"{len(shown.dead):,} of {shown.channels:,}"
         yield blocks.facts({"shape": shape_text(shown.shape), "zero": percent(shown.zeros), "dead channels": dead})
         about = f"Values that are not zero. Of all, the mean is {shown.mean:.3g} and the deviation {shown.std:.3g}."
-        yield blocks.histogram(shown.counts, shown.edges[0], shown.edges[-1], label=about)
+        # A transformer has a few huge values, beside which the rest fall into a bar or two.
+        is_spike = sum(sorted(shown.counts)[-4:]) > 0.9 * sum(shown.counts)
+        about += " Heights are on a log scale." * is_spike
+        yield blocks.histogram(shown.counts, shown.edges[0], shown.edges[-1], label=about, log=is_spike)
         if shown.not_finite:
             yield blocks.text(f"{counted(shown.not_finite, 'value is', 'values are')} NaN or infinite.", "warning")
         if shown.dead:
@@ -62,7 +65,7 @@ class OutputTools(Tools):
                 shape = trace.output_shapes.get(tapped, ())
                 axis = maps.channel_axis(tapped, shape)
                 channels, stride = "–" if axis is None else shape[axis], maps.stride(tapped, shape) or "–"
-                rows.append([path, shape_text(shape), channels, stride])
+                rows.append([path, shape_text(trace.output_shapes.get(tapped)), channels, stride])
             yield blocks.table(["Layer", "Output", "Channels", "Stride"], rows, label=counted(len(paths), "output"))
         yield blocks.checkbox("as_dict", "Return a dict, by path")
         yield blocks.text("This makes a new model, so run it in a cell:", "muted")

@@ -1,7 +1,7 @@
 """The tools that put layers together."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import traitlets
 from torch import nn
@@ -22,6 +22,15 @@ from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
 from workbench.widgets.panel import action
 from workbench.widgets.panels.rebuild.tools import Tools
+
+
+class _Trial(NamedTuple):
+    """The leading parts that chain, with the width of the last, and what is wrong with the next."""
+
+    names: Sequence[str] = ()
+    shapes: Sequence[str] = ()
+    width: int | None = None
+    problem: str = ""
 
 
 class StructureTools(Tools):
@@ -88,22 +97,24 @@ class StructureTools(Tools):
     def keep_activations(self) -> Report:
         return self.wb.keep_activations(self.target)
 
-    def _draw_assemble(self) -> Iterator[Block]:
+    def _assembly(self) -> tuple[list[str], dict[str, Any], _Trial]:
         entries = [part["entry"] for part in self.parts]
         adapters = {part["entry"][1:]: part["adapter"] for part in self.parts if "adapter" in part}
-        names, shapes, width, problem = self._remembered(
-            repr((entries, adapters)), lambda: self._try(entries, adapters)
-        )
+        trial = self._remembered("assemble", repr((entries, adapters)), lambda: self._try(entries, adapters))
+        return entries, adapters, trial
+
+    def _draw_assemble(self) -> Iterator[Block]:
+        entries, adapters, (names, shapes, width, problem) = self._assembly()
         yield blocks.text(f"A new model of {counted(len(entries), 'part')}, in order of running", "heading")
         rows = [
             [
                 part["entry"],
-                shape,
+                shapes[index] if index < len(shapes) else "",
                 blocks.button("Frozen" if part["frozen"] else "Trains", "toggle_part", index, hint="Click to change"),
                 blocks.button("Up", "raise_part", index, disabled=not index),
                 blocks.button("Remove", "remove_part", index),
             ]
-            for index, (part, shape) in enumerate(zip(self.parts, shapes, strict=True))
+            for index, part in enumerate(self.parts)
         ]
         if rows:
             yield blocks.table(["Part", "Output", "", "", ""], rows, label="")
@@ -114,7 +125,7 @@ class StructureTools(Tools):
             "Add picked layers", "add_picked", primary=True, disabled=not is_picked, hint="From the tree"
         )
         yield blocks.details("Add an adapter", self._adapter_form(width), blocks.button("Add adapter", "add_adapter"))
-        if names:
+        if names and not problem:
             frozen = [name for name, part in zip(names, self.parts, strict=True) if part["frozen"]]
             options = {"adapters": adapters, "frozen": frozen, "share": self.share}
             yield blocks.checkbox("share", "Share parameters with this model")
@@ -122,21 +133,22 @@ class StructureTools(Tools):
             given = {name: value for name, value in options.items() if value}
             yield blocks.code(python_code.call("student = wb.assemble", [entries], given))
 
-    def _try(self, entries: list[str], adapters: dict[str, Any]) -> tuple[list[str], list[str], int | None, str]:
-        """Each part's name and output shape, the last width, and what is wrong. It copies no weights."""
+    def _try(self, entries: list[str], adapters: dict[str, Any]) -> _Trial:
+        """It copies no weights."""
         subject = self.outline.subject
         if not entries:
-            return [], [], None, ""
+            return _Trial()
         try:
             assembly = Assemble(entries, adapters, share=True).resolve(subject).build(subject)
             trial = Subject(assembly.model, assembly.inputs)
             trace = trial.trace()
         except WorkbenchError as error:  # the parts before the fault still show their shapes
-            _, before, width, problem = self._try(entries[:-1], adapters) if len(entries) < 30 else ([], [], None, "")
-            return [], before + [""] * (len(entries) - len(before)), width, problem or str(error)
+            before = self._try(entries[:-1], adapters) if len(entries) < 30 else _Trial()
+            return before._replace(problem=before.problem or str(error))
         names = [name for name, _ in assembly.result["parts"]]
-        shapes = [trace.output_shapes.get(name, ()) if trace else () for name in names]
-        return names, [shape_text(shape) for shape in shapes], _width(trial.tree(), trace, names[-1], shapes[-1]), ""
+        shapes = [trace.output_shapes.get(name) if trace else None for name in names]
+        width = _width(trial.tree(), trace, names[-1], shapes[-1] or ())
+        return _Trial(names, [shape_text(shape) for shape in shapes], width)
 
     @action
     def add_picked(self) -> None:
@@ -147,7 +159,8 @@ class StructureTools(Tools):
     def add_adapter(self) -> None:
         name = free_name(self.adapter.lower(), (part["entry"].lstrip("+") for part in self.parts))
         adapter = {"key": self.adapter, "kwargs": self._adapter_arguments()}
-        self.parts = [*self.parts, {"entry": f"+{name}", "frozen": False, "adapter": adapter}]
+        at = len(self._assembly()[2].names) or len(self.parts)  # where the chain breaks, or else at its end
+        self.parts = [*self.parts[:at], {"entry": f"+{name}", "frozen": False, "adapter": adapter}, *self.parts[at:]]
 
     @action
     def toggle_part(self, index: int) -> None:

@@ -2,7 +2,7 @@
 
 import ast
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import traitlets
@@ -31,13 +31,14 @@ class Tools(Panel):
     adapter_options = traitlets.Unicode("").tag(sync=True)
 
     _suggested = ("", "")  # an adapter, and the options that were filled in for it
-    _kept: tuple[Hashable, Any] = (None, None)
+    _kept: Mapping[str, tuple[Hashable, Any]] = {}
 
-    def _remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """The last slow result stays until the model or the question changes."""
-        if self._kept[0] != (key := (key, self.live.editor.revision)):
-            self._kept = key, compute()
-        result: T = self._kept[1]
+    def _remembered(self, tool: str, question: Hashable, compute: Callable[[], T]) -> T:
+        """A tool's last slow result stays until the model or the question changes."""
+        key = question, self.live.editor.revision
+        if tool not in self._kept or self._kept[tool][0] != key:
+            self._kept = {**self._kept, tool: (key, compute())}
+        result: T = self._kept[tool][1]
         return result
 
     def _picked_layers(self, purpose: str) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import traitlets
@@ -14,12 +15,13 @@ from workbench.surgery.rebuilding import embeddings, folding, lora, low_rank
 from workbench.surgery.rebuilding.lora_layer import lora_of
 from workbench.surgery.rebuilding.rows import as_ranges, rows_at_rest, tensors_with_rows
 from workbench.surgery.report import Report, counted, short_number
+from workbench.surgery.selection import Selection
 from workbench.surgery.tree import Layer
 from workbench.views.outline import percent
 from workbench.widgets import blocks
-from workbench.widgets.blocks import MOST_ROWS, Block
+from workbench.widgets.blocks import Block
 from workbench.widgets.panel import action
-from workbench.widgets.panels.rebuild.tools import Tools
+from workbench.widgets.panels.rebuild.tools import NothingPicked, Tools
 
 _QUICK_SVD = 2e9  # multiply-adds, roughly. A larger one waits for a click.
 _POINTS = 200
@@ -63,7 +65,7 @@ class WeightTools(Tools):
 
     def _singular_values(self) -> Tensor:
         layer = self.outline.tree.layer(self.spectrum_of)
-        return self._remembered(("spectrum", layer.path), lambda: low_rank.singular_values(layer))
+        return self._remembered("factorize", layer.path, lambda: low_rank.singular_values(layer))
 
     def _spectrum(self, layer: Layer) -> Iterator[Block]:
         values, (groups, outputs, inputs) = self._singular_values(), low_rank.matrix_shape(layer)
@@ -135,14 +137,21 @@ class WeightTools(Tools):
             "Each goes into the conv or linear layer before it. The output in eval mode stays, with less to compute."
         )
         yield blocks.text(about, "muted")
-        yield blocks.button("Fold", "fold", primary=True)
+        yield blocks.button("Fold", "fold", primary=True, disabled=not count)
 
     @action
     def fold(self) -> Report:
         return self.wb.fold_norms(self.target)
 
+    def _embedding(self) -> tuple[Layer, Selection | None]:
+        """The one that is picked, or else the model's own, and the target that names it."""
+        subject, tree = self.outline.subject, self.outline.tree
+        with suppress(WorkbenchError):
+            return embeddings.find_embedding(subject, self.target, tree), self.target
+        return embeddings.find_embedding(subject, None, tree), None
+
     def _draw_embedding(self) -> Iterator[Block]:
-        embedding = embeddings.find_embedding(self.outline.subject, self.target, self.outline.tree)
+        embedding, _ = self._embedding()
         weight = embedding.module.get_parameter("weight")
         yield blocks.text(f"{embedding.path}: {counted(len(weight), 'token')}", "heading")
         yield blocks.text("Its head, tied or not, and the config follow. Old tokens keep their rows.", "muted")
@@ -155,16 +164,19 @@ class WeightTools(Tools):
     def resize(self) -> Report:
         if self.num_tokens is None:
             raise WorkbenchError("Type the new number of tokens first.")
-        embedding = embeddings.find_embedding(self.outline.subject, self.target, self.outline.tree)
+        embedding, target = self._embedding()
         train_new = self.train_new and not embedding.module.get_parameter("weight").requires_grad
-        return self.wb.resize_embedding(self.num_tokens, target=self.target, train_new=train_new)
+        return self.wb.resize_embedding(self.num_tokens, target=target, train_new=train_new)
 
     def _draw_rows(self) -> Iterator[Block]:
         tree = self.outline.tree
         if self.selection.roots == [""]:
             partly = [name for name, each in tree.parameters.items() if frozen_rows(tree, each) is not None]
             self._picked_layers("freeze some of its rows" + f", as in {quoted(partly)}" * bool(partly))
-        tensor = next(iter(tensors_with_rows(self.selection).values()))
+        try:
+            tensor = next(iter(tensors_with_rows(self.selection).values()))
+        except WorkbenchError as error:
+            raise NothingPicked("Pick one layer, or else one of its parameters, to freeze rows of.") from error
         at_rest = rows_at_rest(tree, tensor)
         yield self.heading(counted(len(tensor), "row"))
         yield blocks.facts({"frozen": f"{int(at_rest.sum()):,}", "trainable": f"{int((~at_rest).sum()):,}"})

@@ -39,11 +39,12 @@ const label = (text, x, y, anchor = "middle") => svg("text", { x, y, "text-ancho
 /** @type {BlockType} */
 function histogram() {
   const floor = 96;
-  return chart(floor + 18, ({ counts, marked, range: [low, high] }, width) => {
+  return chart(floor + 18, ({ counts, marked, log, range: [low, high] }, width) => {
     const step = width / counts.length;
-    const scale = (floor - 2) / (Math.max(...counts) || 1);
+    const lift = log ? Math.log1p : Number;
+    const scale = (floor - 2) / (lift(Math.max(...counts)) || 1);
     const outline = (/** @type {number[]} */ values) =>
-      values.map((count, n) => (count > 0 ? `M${n * step} ${floor}v${-count * scale}h${step * 0.88}V${floor}z` : "")).join("");
+      values.map((count, n) => (count > 0 ? `M${n * step} ${floor}v${-lift(count) * scale}h${step * 0.88}V${floor}z` : "")).join("");
     const x = (/** @type {number} */ value) => ((value - low) / (high - low)) * width;
     const marks = ticks(low, high, width / 60).filter((value) => x(value) > 14 && x(value) < width - 14);
     return [

@@ -57,16 +57,17 @@ function number(context) {
 function editable(context) {
   const element = numberInput();
   let block = /** @type {any} */ ({});
+  const write = () => writeNumber(element, block.value, block.value > 0.9 ? 6 : 3); // a beta of 0.9999 is not 1
   element.addEventListener("change", () => {
     const value = readNumber(element, {});
     if (value === undefined) return element.reportValidity();
     context.act([...block.action, value]);
-    writeNumber(element, block.value, 3); // until Python has accepted it
+    write(); // until Python has accepted it
   });
   const update = whenChanged((current) => {
     block = current;
     element.setAttribute("aria-label", block.label);
-    writeNumber(element, block.value, 3);
+    write();
   });
   return { element, update };
 }

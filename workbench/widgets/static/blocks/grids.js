@@ -22,6 +22,12 @@ function figure(className, caption, body) {
   return html("figure", { class: className }, caption, html("div", { class: "wb-scroll" }, body));
 }
 
+/** Unlike scrollIntoView, it leaves the notebook where it is. @param {HTMLElement} row @param {HTMLElement} box */
+function keepInView(row, box, margin = 0) {
+  const [inner, outer] = [row.getBoundingClientRect(), box.getBoundingClientRect()];
+  box.scrollTop += Math.min(Math.max(inner.bottom - outer.bottom, 0), inner.top - outer.top - margin);
+}
+
 /** @type {BlockType} */
 function table(context) {
   const [caption, head, body] = [html("figcaption"), html("tr"), html("tbody")];
@@ -38,12 +44,15 @@ function table(context) {
     head.replaceChildren(...block.headings.map((/** @type {string} */ text, n = 0) => html("th", { class: side(n) }, text)));
     resize(rows, body, block.rows.length, () => ({ element: html("tr"), cells: [] }));
     rows.forEach(({ element, cells }, index) => {
+      element.ariaCurrent = index === block.current ? "true" : null;
       resize(cells, element, block.rows[index].length, newCell);
       block.rows[index].forEach((/** @type {any} */ cell, /** @type {number} */ column) => {
         cells[column].element.className = side(column);
         cells[column].show([cell?.type ? cell : { type: "text", text: String(cell ?? "") }]);
       });
     });
+    const current = rows[block.current]?.element;
+    if (current) requestAnimationFrame(() => keepInView(current, grid.parentElement, head.offsetHeight));
   });
   return { element: figure("wb-table", caption, grid), update };
 }
@@ -59,6 +68,8 @@ function bars() {
   };
   const update = whenChanged(({ labels, shares, after, texts, label }) => {
     caption.textContent = label;
+    const longest = Math.max(0, ...(texts ?? []).map((/** @type {string} */ text) => text.length));
+    list.style.setProperty("--wb-text-width", `${longest}ch`);
     resize(rows, list, labels.length, newRow);
     rows.forEach(({ element, name, now, next, value }, n) => {
       const moved = after && percent(after[n]) !== percent(shares[n]);
