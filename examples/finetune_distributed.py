@@ -57,6 +57,8 @@ def fine_tune(options):
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokens = torch.tensor(tokenizer(options.text.read_text(encoding="utf-8"), verbose=False)["input_ids"])
+    if len(tokens) <= options.length:
+        raise SystemExit(f"{options.text} has only {len(tokens)} tokens. Use a longer text, or a lower --length.")
 
     # The recipe goes first, since it may change the structure. Its freezing, masks and rates outlast the wrapping.
     wb = workbench.Workbench(model, {"input_ids": tokens[None, :16]})

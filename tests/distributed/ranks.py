@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import sys
 import time
 import traceback
@@ -9,13 +10,14 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -201,6 +203,82 @@ def check_what_a_wrapper_cannot_follow_is_refused(folder):
         surgery.freeze(DistributedDataParallel(network(), static_graph=True), "0")
 
 
+def check_fsdp1_is_refused(folder):
+    for original in (False, True):
+        wb, rows = Workbench(model := network(), INPUTS), Workbench(nn.Sequential(nn.Embedding(5, 4)))
+        wb.prune(amount=0.5)
+        rows.freeze()
+        rows.resize_embedding(7, target="0", seed=0, train_new=True)
+        options = {"device_id": torch.device("cpu"), "use_orig_params": original}
+        wrapped, table = (FullyShardedDataParallel(each.model, **options) for each in (wb, rows))
+        for attempt, *arguments in (
+            (wb.prune, "2.weight", 0.7),
+            (wb.undo,),
+            (wb.sparsity,),
+            (surgery.freeze, wrapped),
+            (training.wrap_ddp, wrapped),
+            (workbench.save_distributed, folder / "flat", wrapped),
+            (workbench.resume, folder / "of-one", model),
+            (train, wrapped, torch.optim.SGD(wrapped.parameters()), own_half()),
+            (train, table, torch.optim.SGD(table.parameters()), torch.arange(7)),
+        ):
+            with pytest.raises(WorkbenchError, match=r"FSDP1.*fully_shard"):
+                attempt(*arguments)
+
+    (wb := Workbench(network())).prune(amount=0.5)
+    wb.finalize()
+    wrapped = FullyShardedDataParallel(wb.model, **options)
+    train(wrapped, torch.optim.SGD(wrapped.parameters()), own_half())
+
+
+def check_ddp_follows_a_cut_made_while_nothing_trains(folder):
+    model, twin = DistributedDataParallel(network()), network()
+    for wb in (Workbench(model, INPUTS), Workbench(twin, INPUTS)):
+        wb.freeze()
+        wb.slim(amount=0.5)
+        wb.unfreeze()
+    assert_trains_alike(model, twin)
+
+
+def check_ddp_follows_a_change_of_precision(folder):
+    wrapped = training.wrap_ddp(model := network())
+    precision = training.MixedPrecision(model, torch.optim.SGD(model.parameters()), torch.bfloat16)
+    for then in (precision.to_float32, model.zero_grad):
+        wrapped(own_half()).sum().backward()
+        assert all(torch.equal(training.average_over_ranks(p.grad), p.grad) for p in model.parameters())
+        then()
+
+    fixed = DistributedDataParallel(model := network(), static_graph=True)
+    with pytest.raises(WorkbenchError, match=r"static graph.*before wrapping"):
+        training.MixedPrecision(fixed, torch.optim.SGD(model.parameters()))
+    precision = training.MixedPrecision(model := network(), torch.optim.SGD(model.parameters()), torch.bfloat16)
+    fixed = DistributedDataParallel(model, static_graph=True)
+    with pytest.warns(UserWarning, match="wrap the model again"):
+        precision.to_float32()
+
+
+def check_ranks_watch_the_same_steps_of_a_sharded_run(folder):
+    model, twin = shard(network()), network()
+    optimizer = torch.optim.SGD(model.parameters())
+    clock = mock.patch("workbench.training.watching.TIME_SHARE", math.inf)  # by which every step would be due
+    with clock, Workbench(model).watch(optimizer, p=math.inf) as watcher:
+        train(model, optimizer, own_half())
+    train(twin, torch.optim.SGD(twin.parameters()), INPUTS, steps=1)
+    assert [sample.step for sample in watcher.samples] == [1]
+    assert watcher.samples[0].gradient_norm == pytest.approx(training.gradient_norm(twin, math.inf))
+
+
+def check_an_averaged_copy_follows_edits_of_shards(folder):
+    wb, ema = Workbench(shard(network())), shard(network())
+    wb.attach(ema=ema)
+    wb.prune(amount=0.5)
+    torch.testing.assert_close(whole(ema), whole(wb.model), atol=0, rtol=0)
+    wb.undo()
+    assert_same(ema, network())
+    with pytest.raises(WorkbenchError, match="only one is sharded"):
+        wb.attach(ema=network())
+
+
 def check_ranks_never_drift_apart_through_a_seed(folder):
     model = DistributedDataParallel(network())
     surgery.prune(model, amount=0.5, method="random")
@@ -245,6 +323,8 @@ def check_the_helpers(folder):
     assert training.average_over_ranks(mine).tolist() == [0.5, 60000]
     assert mine[0] == rank
     assert training.average_over_ranks(rank + 1) == 1.5
+    assert training.average_over_ranks(np.float32(rank)) == 0.5
+    assert torch.equal(training.average_over_ranks(shard(network())[0].bias), network()[0].bias)
 
 
 def new_run(wrap=lambda model: model, pruned=True):
@@ -284,6 +364,16 @@ def check_saving_and_resuming_across_wrappers_and_world_sizes(folder):
             assert_same(model, two_epochs_in_one_process(), 1e-5)
     with pytest.raises(WorkbenchError, match="not a distributed checkpoint"):
         workbench.save_distributed(folder, model)
+
+
+def check_what_differs_between_ranks_is_saved_as_rank_0_has_it(folder):
+    model, fresh = nn.BatchNorm1d(8), nn.BatchNorm1d(8)
+    model(own_half())
+    for size in (1, 100_000):  # which rank is the least busy depends on the sizes
+        model.ballast = fresh.ballast = nn.Parameter(torch.zeros(size))
+        workbench.save_distributed(folder / "unequal", model, extras={"rank": dist.get_rank()})
+        assert workbench.resume(folder / "unequal", fresh).extras == {"rank": 0}
+        torch.testing.assert_close(fresh.running_mean, INPUTS[:4].mean(0) * 0.1)
 
 
 def run_example(folder, out, *options):

@@ -104,6 +104,42 @@ def test_what_does_not_fit_restores_nothing(tmp_path):
         workbench.resume(tmp_path / "run", other[:3])
     ranks.assert_same(other, ranks.network())
 
+    workbench.save_distributed(tmp_path / "run", other, others={"teacher": model, "loss": torch.nn.PReLU(2)})
+    with pytest.raises(WorkbenchError, match=r"loss .* does not fit"):
+        workbench.resume(tmp_path / "run", ranks.network(), others={"teacher": other, "loss": torch.nn.PReLU(3)})
+    ranks.assert_same(other, ranks.network())
+
+
+def test_a_modules_extra_state_comes_back(tmp_path):
+    class Counting(torch.nn.PReLU):
+        count = 0
+
+        def get_extra_state(self):
+            return {"count": self.count}
+
+        def set_extra_state(self, state):
+            self.count = state["count"]
+
+    saved, fresh = Counting(), Counting()
+    saved.count = 5
+    workbench.resume(workbench.save_distributed(tmp_path / "run", saved), fresh)
+    assert fresh.count == 5
+
+
+def test_an_average_goes_through_a_device_that_the_backend_serves(monkeypatch):
+    class Reduced(Exception):
+        pass
+
+    def all_reduce(tensor):
+        raise Reduced(tensor.device.type)
+
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    for config, device in (("meta:nccl", "meta"), ("meta:nccl,cpu:gloo", "cpu")):
+        monkeypatch.setattr(torch.distributed, "get_backend_config", lambda config=config: config)
+        with pytest.raises(Reduced, match=device):
+            training.average_over_ranks(3)
+
 
 def test_an_averaged_copy_and_a_loaders_generator_come_back(tmp_path):
     def parts(model):

@@ -6,7 +6,7 @@ from timm.scheduler import CosineLRScheduler
 from torch.optim import lr_scheduler
 
 from tests.models import mlp, rows, train
-from workbench import Workbench
+from workbench import Workbench, WorkbenchError
 
 
 def test_a_new_head_trains_and_the_rest_keep_their_state():
@@ -81,3 +81,28 @@ def test_an_optimizer_from_an_earlier_plan_takes_the_rates_with_the_groups():
     wb.set_rates(matcher=lambda name: int(name[0] == "4"))
     wb.attach(optimizer)
     assert [group["lr"] for group in optimizer.param_groups if group["params"]] == [0.05, 0.05, 0.1, 0.1]
+
+
+def test_new_layers_of_an_ema_copy_take_the_copys_own_precision():
+    ema = mlp().requires_grad_(False)
+    wb = Workbench(mlp().bfloat16(), rows().bfloat16())
+    wb.attach(ema=ema)
+    wb.replace_head(3)
+    wb.add_lora("0", rank=2)
+    assert {(parameter.dtype, parameter.requires_grad) for parameter in ema.parameters()} == {(torch.float32, False)}
+    assert torch.equal(ema[4].weight, wb.model[4].weight.float())
+
+
+def test_new_layers_of_an_ema_copy_stay_on_their_part_of_a_spread_model():
+    model = mlp()
+    model[4].to("meta")  # stands for a second device
+    wb, ema = Workbench(model), copy.deepcopy(model)
+    wb.attach(ema=ema)
+    wb.replace_head(3)
+    assert [parameter.device for parameter in ema.parameters()] == [each.device for each in model.parameters()]
+
+
+def test_an_optimizer_with_no_rate_is_refused():
+    model = mlp()
+    with pytest.raises(WorkbenchError, match="no learning rate"):
+        Workbench(model).attach(torch.optim.Optimizer(model.parameters(), {"lr": None}))

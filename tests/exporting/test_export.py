@@ -1,3 +1,5 @@
+from collections import UserDict
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -74,6 +76,33 @@ def test_a_forward_function_is_exported_with_the_model(tmp_path):
     model, example = small_network()
     Workbench(model, example, forward=lambda model, image: model(image).mean((2, 3))).export(tmp_path / "pooled.pt2")
     torch.testing.assert_close(load(tmp_path / "pooled.pt2")(example), model.eval()(example).mean((2, 3)))
+
+
+class Awkward(nn.Linear):
+    def forward(self, x, scale):
+        return {"a": {"b": super().forward(x) * scale}, "a_b": x, "count": 3}
+
+
+def test_onnx_takes_an_input_with_no_batch_and_gives_back_an_input_and_names_that_clash(tmp_path):
+    report = workbench.export(
+        Awkward(4, 2), (torch.randn(1, 4), torch.ones(2)), tmp_path / "m.onnx", dynamic_batch=True
+    )
+    assert "'count'" in report.notes[0]
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    batch, scale = np.ones((5, 4), np.float32), np.zeros(2, np.float32)
+    scaled, same = session.run(None, {e.name: v for e, v in zip(session.get_inputs(), (batch, scale), strict=True)})
+    assert (scaled.tolist(), same.tolist()) == ([[0, 0]] * 5, batch.tolist())
+
+
+def test_a_forward_function_gets_its_inputs_in_their_own_class(tmp_path):
+    class Encoding(UserDict):
+        ids = property(lambda self: self["ids"])
+
+    model, fresh = nn.Linear(4, 2), torch.randn(2, 4)
+    Workbench(model, Encoding(ids=torch.ones(2, 4)), forward=lambda net, batch: net(batch.ids)).export(
+        tmp_path / "m.pt2"
+    )
+    torch.testing.assert_close(load(tmp_path / "m.pt2")({"ids": fresh}), model(fresh))
 
 
 class Noisy(nn.Module):

@@ -94,3 +94,23 @@ def test_the_trainer_of_transformers_steps_each_group_at_its_own_rate(our_schedu
     assert surgery.sparsity([layer.weight for layer in layers]) == 0.5
     assert watcher.steps == 1
     assert torch.load(tmp_path / "checkpoint-1" / "scheduler.pt", weights_only=True)["last_epoch"] == 1
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_what_accelerate_has_prepared_is_attached_and_decays_as_adamw_does(given, make_net, train):
+    from accelerate import Accelerator
+
+    models = make_net(), make_net()
+    for model, kind in zip(models, (optim.Adam, optim.AdamW), strict=True):
+        optimizer = kind(model.parameters(), 0.01, weight_decay=0.5)
+        if kind is optim.Adam:
+            optimizer = Accelerator(cpu=True).prepare(optimizer)
+            decouple_weight_decay(optimizer)
+        scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+        scheduler = Accelerator(cpu=True).prepare(scheduler) if kind is optim.Adam else scheduler
+        wb = Workbench(model)
+        wb.attach(optimizer, scheduler=scheduler if given else None)
+        wb.set_rates(lr=0.02, layer_decay=0.5)
+        wb.freeze("stem")  # a bias before a BatchNorm has only rounding for a gradient
+        train(model, optimizer, 2, scheduler)
+    assert_close(models[0].state_dict(), models[1].state_dict())

@@ -228,3 +228,11 @@ def test_each_schedule_is_drawn_without_being_stepped(make_net):
     assert wb.plot_schedule(pruning).axes[0].lines[0].get_ydata()[-1] == 0.5
     assert wb.plot_schedule(GradualUnfreezing(wb)).axes[0].lines[0].get_ydata()[-1] == 1
     assert (cycle.last_epoch, pruning.position) == (0, 0)
+
+
+def test_a_pattern_that_fixes_the_share_is_refused_before_training(make_net):
+    wb = Workbench(make_net())
+    with pytest.raises(WorkbenchError, match="cannot be reached gradually"):
+        GradualPruning(wb, "blocks", amount=0.5, end=4, pattern="2:4")
+    GradualPruning(wb, "blocks", amount=0.5, end=1, pattern="2:4").step()
+    assert surgery.sparsity(wb.model.blocks[0].up.weight) == 0.5

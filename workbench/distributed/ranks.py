@@ -1,6 +1,7 @@
 """What every script on several processes needs. Each function does the obvious thing in a single one."""
 
 import hashlib
+import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from workbench.errors import WorkbenchError, quoted
 from workbench.surgery.masks import masks_by_name
 from workbench.surgery.tree import Tree
-from workbench.tensors.shards import is_sharded
+from workbench.tensors.shards import is_sharded, reshard, whole
 
 
 def is_distributed() -> bool:
@@ -35,6 +36,7 @@ def wrap_ddp(model: nn.Module, **options: Any) -> nn.Module:
     trainable = [parameter.requires_grad for parameter in tree.parameters.values()]
     if not is_distributed() or isinstance(model, nn.parallel.DistributedDataParallel):
         return model
+    reshard(model)
     if any(map(is_sharded, tree.parameters.values())):
         raise WorkbenchError("This model is sharded, and FSDP2 already averages its gradients. Leave out wrap_ddp.")
     _require_same_edits(tree, options.get("process_group"))
@@ -78,14 +80,15 @@ def rank_zero_first() -> Iterator[None]:
 
 def average_over_ranks(value: Tensor | float) -> Tensor:
     """The mean over all ranks, as a new tensor with no gradient. Whole numbers become floats."""
-    if not isinstance(value, Tensor | int | float):
+    if not isinstance(value, Tensor | numbers.Real):
         raise WorkbenchError(f"average_over_ranks takes a tensor or a number, but got a {type(value).__name__}.")
-    tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+    tensor = whole(value.detach()) if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float64)
     dtype = tensor.dtype if tensor.is_floating_point() or tensor.is_complex() else torch.float64
     if not is_distributed():
         return tensor.to(dtype, copy=True)
-    needs_gpu = torch.distributed.get_backend() == "nccl" and not tensor.is_cuda
+    # As "cpu:gloo,cuda:nccl". A group that was started with no backend named may serve the accelerator alone.
+    served = [entry.partition(":")[0] for entry in torch.distributed.get_backend_config().split(",")]
     wide = torch.promote_types(dtype, torch.float32)  # a sum in float16 may overflow
-    total = tensor.to("cuda" if needs_gpu else tensor.device, wide, copy=True).contiguous()
+    total = tensor.to(tensor.device if tensor.device.type in served else served[0], wide, copy=True).contiguous()
     torch.distributed.all_reduce(total)
     return (total / torch.distributed.get_world_size()).to(tensor.device, dtype)

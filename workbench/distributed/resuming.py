@@ -1,5 +1,6 @@
 """Resuming from what `save_distributed` wrote. Each rank reads only the shards that it is to hold."""
 
+import copy
 import dataclasses
 import enum
 import io
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from workbench.checkpoints import training_state as parts
 from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.datafile import reading
-from workbench.distributed.saving import RUN, VERSION, dcp_errors, model_tensors
+from workbench.distributed.saving import RUN, VERSION, dcp_errors, model_tensors, with_extra_state
 from workbench.errors import WorkbenchError, describe_error, quoted
 from workbench.surgery.journal import Journal
 from workbench.surgery.tree import Tree
@@ -100,10 +101,14 @@ def resume_run(
     absent += [name for name in given if saved.get(name) is None]
     with ExitStack() as undo:
         for name in (name for name in given if name not in absent):
-            undo.callback(parts.set_state, given[name], parts.state_of(name, given[name]))
+            present = parts.state_of(name, given[name])
+            if isinstance(given[name], nn.Module):  # its state shares its memory, so loading would overwrite it
+                present = copy.deepcopy(present)
+            undo.callback(parts.set_state, given[name], present)
             state = _with_moments(folder, run, model) if name == "optimizer" else saved[name]
             try:
-                parts.set_state(given[name], state) if not isinstance(state, dict) or state else None
+                if not isinstance(state, dict) or state:  # a disabled scaler saves nothing
+                    parts.set_state(given[name], state)
                 if name == "optimizer" and names_by_group(given[name], Tree(model)) != run["optimizer_names"]:
                     raise ValueError("its groups hold other parameters")
             except Exception as error:
@@ -116,6 +121,10 @@ def resume_run(
             undo.callback(journal.roll_back)
             masks = folder.read("masks" if section == "model" or section in absent else "ema_masks")
             parts.set_masks(masks, owner, journal)
+        for path, module in with_extra_state(Tree(model)).items():
+            if path in run.get("extra_states", ()):
+                undo.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
+                module.set_extra_state(run["extra_states"][path])
         for tensors in weights.values():
             folder.fill(tensors, "The weights may be partly overwritten.")
         undo.pop_all()

@@ -46,7 +46,8 @@ def save_distributed(
     import torch.distributed.checkpoint as dcp
 
     final = as_path(folder)
-    reshard(Tree(model).model)
+    tree = Tree(model)
+    reshard(model)
     counts = {name: arguments.whole_number(name, n) for name, n in (("epoch", epoch), ("step", step)) if n is not None}
     averaged = None if ema is None else parts.averaged_model(ema, model)
     own = {name: parts.state_of(f"others[{name!r}]", owner) for name, owner in (others or {}).items()}
@@ -56,6 +57,7 @@ def save_distributed(
         "states": {name: parts.state_of(name, owner) for name, owner in owners.items() if owner is not None},
         "ranks": from_all_ranks({"random": parts.random_state(model), "others": own}),
         "ema_counters": {} if averaged is None else parts.counters_of(ema, averaged),
+        "extra_states": {path: module.get_extra_state() for path, module in with_extra_state(tree).items()},
         "extras": dict(extras or {}),
         **counts,
     }
@@ -65,13 +67,15 @@ def save_distributed(
         tensors |= {f"{prefix}.{name}": mask.bits for name, mask in masks.items()}
     if optimizer is not None:
         run["optimizer"] = _without_moments(parts.state_of("optimizer", optimizer), tensors)
-        run["optimizer_names"] = names_by_group(optimizer, Tree(model))
+        run["optimizer_names"] = names_by_group(optimizer, tree)
     content = _nested(tensors) | counts | {RUN: _as_bytes(run)}
 
     staging = final.parent / f".{final.name}.partial"
     _on_rank_zero(final, lambda: _prepare(final, staging))
     with dcp_errors(f"Cannot save '{final}'", "Any earlier checkpoint is intact. Check the disk's space."):
-        dcp.save(content, storage_writer=dcp.FileSystemWriter(staging))  # type: ignore[attr-defined]
+        # Of what every rank has, such as extras and running statistics, rank 0's counts. By default any rank's would.
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # type: ignore[attr-defined]
+        dcp.save(content, storage_writer=dcp.FileSystemWriter(staging), planner=planner)  # type: ignore[attr-defined]
     _on_rank_zero(final, lambda: _put_in_place(staging, final))
     return final
 
@@ -84,6 +88,12 @@ def model_tensors(model: nn.Module, prefix: str) -> dict[str, Tensor]:
         for name, slot in slots.items()
         if slot.is_parameter or slot.key not in slot.module._non_persistent_buffers_set
     }
+
+
+def with_extra_state(tree: Tree) -> dict[str, nn.Module]:
+    """The modules whose state dict holds more than their tensors."""
+    modules = {path: layer.module for path, layer in tree.layers.items()}
+    return {path: each for path, each in modules.items() if type(each).get_extra_state is not nn.Module.get_extra_state}
 
 
 def _nested(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -112,7 +122,7 @@ def _as_bytes(run: dict[str, Any]) -> Tensor:
     except Exception as error:
         raise WorkbenchError(
             "The run's state holds an object that could not be read back without running code, so nothing was saved. "
-            "Keep to tensors, numbers, text, lists and dicts in extras= and in the states of others=."
+            "Keep to tensors, numbers, text, lists and dicts in extras=, the states of others= and get_extra_state()."
         ) from error
     return torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
 

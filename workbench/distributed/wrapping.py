@@ -5,6 +5,7 @@ refused. With no process group, nothing here costs anything.
 """
 
 import gc
+import warnings
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -20,6 +21,7 @@ from workbench.surgery.tree import Tree
 from workbench.tensors.shards import is_sharded, reshard
 
 _STRUCTURAL = (changes.Resize, changes.SetChild, changes.SetChildren)
+_FIXED = "This DistributedDataParallel has a static graph or built-in hooks, so its parameters cannot change."
 _replicas: "weakref.WeakKeyDictionary[nn.Module, _Replica]" = weakref.WeakKeyDictionary()
 
 
@@ -71,6 +73,26 @@ def follow(model: nn.Module, made: Iterable[Change]) -> None:
     for wrapper in _affected(model, made):
         if _is_stale(wrapper, made):
             _rebuild(wrapper)
+        elif any(isinstance(change, changes.Resize) for change in made):
+            _replicas[wrapper].present.clear()  # nothing trains now, so it is built when something does
+
+
+def before_converting(model: nn.Module) -> None:
+    """For a change of the parameters' dtype, which takes DDP's hooks off them."""
+    if any(map(_is_fixed, _wrappers(model))):
+        gc.collect()
+        if any(map(_is_fixed, _wrappers(model))):
+            raise WorkbenchError(f"{_FIXED} Change the precision before wrapping.")
+
+
+def follow_conversion(model: nn.Module) -> None:
+    for wrapper in _wrappers(model):
+        if _is_fixed(wrapper):
+            warnings.warn(f"{_FIXED} It no longer averages gradients: to train on, wrap the model again.", stacklevel=4)
+        elif _trainable(wrapper):
+            _rebuild(wrapper)
+        else:
+            _replicas[wrapper].present.clear()
 
 
 class _Replica:
@@ -116,11 +138,13 @@ def _objection(wrapper: Any, made: list[Change]) -> str:
     if new := [p for identity, p in _trainable(wrapper).items() if identity not in _replicas[wrapper].ever]:
         names = quoted(map(Tree(wrapper).first_name, new))
         return f"DistributedDataParallel would not synchronise {names}, which did not train when the model was wrapped."
+    return _FIXED if _is_fixed(wrapper) and _is_stale(wrapper, made) else ""
+
+
+def _is_fixed(wrapper: Any) -> bool:
+    """Whether its reducer holds something that building it again would lose."""
     has_native_hook = wrapper._get_ddp_logging_data().get("comm_hook") and not wrapper._comm_hooks
-    is_special = wrapper.static_graph or wrapper.mixed_precision or wrapper._delay_all_reduce_params or has_native_hook
-    if is_special and _is_stale(wrapper, made):
-        return "This DistributedDataParallel has a static graph or built-in hooks, so its parameters cannot change."
-    return ""
+    return bool(wrapper.static_graph or wrapper.mixed_precision or wrapper._delay_all_reduce_params or has_native_hook)
 
 
 def _rebuild(wrapper: Any) -> None:

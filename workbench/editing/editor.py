@@ -244,11 +244,10 @@ class Editor:
             subject = self.subject
             if optimizer is None and scheduler is not None:
                 optimizer = getattr(scheduler, "optimizer", scheduler)
-            same = self.optimizer is not None and self.optimizer.optimizer is optimizer
             follower = None if optimizer is None else OptimizerFollower(optimizer, scheduler, subject)
             self.ema = self.ema if ema is None else EmaFollower(ema, subject)
-            if same and self.optimizer is not None:
-                self.optimizer.scheduler = scheduler or self.optimizer.scheduler
+            if follower and self.optimizer and self.optimizer.optimizer is follower.optimizer:
+                self.optimizer.scheduler = follower.scheduler or self.optimizer.scheduler
             elif follower is not None:
                 self.optimizer = follower
                 if not follower.follows_plan(subject):  # so that set_rates starts from the optimizer's own settings

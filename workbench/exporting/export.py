@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import itertools
 import logging
 import tempfile
 import warnings
@@ -54,19 +55,21 @@ def export_subject(subject: Subject, path: PathLike, dynamic_batch: bool, tolera
             require_values(name, slot.tensor)
     subject.trace(tree)
     model, call = tree.root.module, Call.of(example, subject.model)
-    calls = [call]
+    calls, batched = [call], None
     if arguments.flag("dynamic_batch", dynamic_batch):  # a batch of one would be taken for a constant
         size = max(call.batch_size(), 2)
         calls = [call.with_batch(size), call.with_batch(size + 1), call.with_batch(1)]
+        batched = list(map(call.is_batched, call.tensors()))
 
     dropped: list[str] = []
+    leaves = (Tensor,) if is_onnx else (Tensor, int, float)
     with observing(subject.model), unfused_attention(), _quiet(), _staging(final) as staged:
         output = example.call(model)
-        if not (names := list(named_tensors(plain(output, dropped)))):
+        if not (names := list(named_tensors(plain(output, leaves, dropped)))):
             raise WorkbenchError("The model returns no tensor, so there is nothing to export.")
-        module = model if is_plain(output) and example.forward is None else Adapter(model, example.forward)
+        module = model if is_plain(output, leaves) and example.forward is None else Adapter(model, example, leaves)
         with _blaming("torch.export cannot capture this model"):
-            program = _capture(module, calls[0], dynamic_batch)
+            program = _capture(module, calls[0], batched)
         with _blaming(f"The model cannot be written as {'ONNX' if is_onnx else 'a program'}"):
             run = _write_onnx(program, staged, names) if is_onnx else _write_program(program, staged)
         with _blaming("The exported model does not run"):
@@ -105,11 +108,12 @@ def _is_onnx(path: Path) -> bool:
     return True
 
 
-def _capture(module: nn.Module, call: Call, dynamic_batch: bool) -> torch.export.ExportedProgram:
+def _capture(module: nn.Module, call: Call, batched: list[bool] | None) -> torch.export.ExportedProgram:
+    """`batched` says of each tensor whether its first axis may have any size."""
     call, shapes = call.copy(), torch.export.ShapesCollection()
-    for tensor in filter(call.is_batched, call.tensors()) if dynamic_batch else ():
+    for tensor in itertools.compress(call.tensors(), batched or ()):
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
-    return torch.export.export(module, call.args, call.kwargs, dynamic_shapes=shapes if dynamic_batch else None)
+    return torch.export.export(module, call.args, call.kwargs, dynamic_shapes=shapes if batched else None)
 
 
 def _write_program(program: torch.export.ExportedProgram, path: Path) -> Runner:
@@ -131,11 +135,12 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, output_names:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    wanted = {entry.name for entry in session.get_inputs()}
+    # The exporter renames an input that is also an output.
+    wanted = {e.name if e.name in taken else e.name.removesuffix("_orig"): e.name for e in session.get_inputs()}
 
     def run(call: Call) -> list[Tensor]:
         leaves = zip(program.graph_signature.user_inputs, pytree.tree_leaves((call.args, call.kwargs)), strict=True)
-        feed = {name: leaf.cpu().numpy() for name, leaf in leaves if name in wanted}
+        feed = {wanted[name]: leaf.cpu().numpy() for name, leaf in leaves if name in wanted}
         return [torch.as_tensor(array) for array in session.run(names, feed)]
 
     return run

@@ -1,7 +1,8 @@
 """A model and its example as an exporter wants them: arguments and keywords in, tensors in plain containers out."""
 
+import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch.utils import _pytree as pytree
 
 from workbench.errors import WorkbenchError
 from workbench.measure.example import Example, device_of
+
+Leaves = tuple[type, ...]  # what a format can hold in an output
 
 
 class Call(NamedTuple):
@@ -58,38 +61,44 @@ def _as_tuple(inputs: Any) -> tuple[Any, ...]:
     return inputs if isinstance(inputs, tuple) else (inputs,)
 
 
-def plain(value: Any, dropped: list[str], name: str = "output") -> Any:
-    """The tensors of an output in dicts, lists and tuples, which load without the model's library."""
+def plain(value: Any, leaves: Leaves, dropped: list[str], name: str = "output") -> Any:
+    """The `leaves` of an output in dicts, lists and tuples, which load without the model's library."""
     if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        entries = {key: plain(item, dropped, str(key)) for key, item in value.items()}
+        entries = {key: plain(item, leaves, dropped, str(key)) for key, item in value.items()}
         return {key: item for key, item in entries.items() if item is not None}
     if isinstance(value, list | tuple):
-        items = [plain(item, dropped, f"{name}[{index}]") for index, item in enumerate(value)]
+        items = [plain(item, leaves, dropped, f"{name}[{index}]") for index, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
-    if value is None or isinstance(value, Tensor | int | float):
+    if value is None or isinstance(value, leaves):
         return value
     dropped.append(name)
     return None
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: Any, leaves: Leaves) -> bool:
     if type(value) in (dict, list, tuple):
-        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, Tensor | int | float)
+        return all(is_plain(item, leaves) for item in (value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, leaves)
 
 
 class Adapter(nn.Module):
     """Calls the model as its example says, and makes its output plain."""
 
-    def __init__(self, model: nn.Module, forward: Callable[[Any, Any], Any] | None) -> None:
+    def __init__(self, model: nn.Module, example: Example, leaves: Leaves) -> None:
         super().__init__()
         self.model, self.training = model, False
-        self._call = forward
+        self._example, self._leaves = example, leaves
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return plain(self.model(*args, **kwargs) if self._call is None else self._call(self.model, *args), [])
+        if self._example.forward is None:
+            return plain(self.model(*args, **kwargs), self._leaves, [])
+        [inputs] = args
+        if isinstance(self._example.inputs, MutableMapping):  # in its own class again, such as a tokenizer's
+            inputs = copy.copy(self._example.inputs)
+            inputs.update(args[0])
+        return plain(self._example.forward(self.model, inputs), self._leaves, [])
 
 
 def named_tensors(output: Any) -> dict[str, Tensor]:
@@ -98,5 +107,8 @@ def named_tensors(output: Any) -> dict[str, Tensor]:
     for route, leaf in pytree.tree_flatten_with_path(output)[0]:
         if isinstance(leaf, Tensor):
             parts = [str(getattr(step, "key", getattr(step, "idx", ""))) for step in route]
-            named["_".join(parts if isinstance(output, dict) else ["output", *parts])] = leaf
+            name = "_".join(parts if isinstance(output, dict) else ["output", *parts])
+            while name in named:
+                name += "_"
+            named[name] = leaf
     return named

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from workbench.surgery.step_hooks import uncompiled
 from workbench.surgery.tree import Tree
 from workbench.tensors.chunks import has_values
-from workbench.tensors.shards import local, local_part
+from workbench.tensors.shards import local, local_part, refuse_flattened_step
 
 ATTRIBUTE = "_workbench_rows"
 _holders: "weakref.WeakSet[RowHolder]" = weakref.WeakSet()
@@ -85,6 +85,7 @@ def _install_hooks() -> None:
 
 @uncompiled
 def _save_rows(optimizer: torch.optim.Optimizer) -> None:
+    refuse_flattened_step(optimizer, ((holder.parameters, key) for holder in list(_holders) for key in holder.rows))
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     saved = _saved[optimizer] = []
     for parameter, rows in _held().items():

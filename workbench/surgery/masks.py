@@ -17,7 +17,7 @@ from workbench.surgery.step_hooks import uncompiled
 from workbench.surgery.tree import Tree
 from workbench.tensors.bitmask import BitMask, zero_marked
 from workbench.tensors.chunks import has_values
-from workbench.tensors.shards import local
+from workbench.tensors.shards import local, refuse_flattened_step
 
 ATTRIBUTE = "_workbench_masks"
 _holders: "weakref.WeakSet[MaskHolder]" = weakref.WeakSet()
@@ -75,6 +75,7 @@ def _install_hooks() -> None:
 
 
 def _masked_in(optimizer: torch.optim.Optimizer) -> tuple[list[Tensor], list[BitMask]]:
+    refuse_flattened_step(optimizer, ((holder.parameters, key) for holder in list(_holders) for key in holder.masks))
     stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     tensors: list[Tensor] = []
     masks = []

@@ -5,11 +5,13 @@ The functions that sum or join are collective: every rank that holds a shard mus
 
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from workbench.errors import WorkbenchError
 
 
 def is_sharded(tensor: object) -> bool:
@@ -23,12 +25,48 @@ def local(tensor: Tensor) -> Tensor:
     return sharded._local_tensor.detach() if is_sharded(tensor) else tensor
 
 
+def whole(tensor: Tensor) -> Tensor:
+    """All the shards, gathered. Any other tensor is whole already."""
+    sharded: Any = tensor
+    return sharded.full_tensor() if is_sharded(tensor) else tensor
+
+
 def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward, FSDP2 leaves copies in place of some parameters. An edit would be lost."""
+    """After a forward pass with no backward, FSDP2 leaves copies in place of some parameters. An edit would be lost.
+
+    FSDP1 never puts the parameters back, so it is refused.
+    """
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     if kind is not None and torch.distributed.is_initialized():
         for module in [module for module in model.modules() if isinstance(module, kind)]:
             module.reshard()
+        _refuse_flattened(model.parameters())
+
+
+def refuse_flattened_step(optimizer: torch.optim.Optimizer, held: Iterable[tuple[Mapping[str, Any], str]]) -> None:
+    """`held` are the places of masks or frozen rows: a module's dict of parameters, and a key.
+
+    FSDP1 either leaves a flat view there, or takes the parameter out and notes the module on its own flat one.
+    """
+    places = ((own, own.get(key)) for own, key in held)
+    if lost := {id(own if found is None else found) for own, found in places if found is None or _is_flattened(found)}:
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if id(parameter) in lost or any(
+                id(each._parameters) in lost for each in getattr(parameter, "_modules", ())
+            ):
+                _refuse_flattened([parameter])
+
+
+def _is_flattened(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+def _refuse_flattened(parameters: Iterable[Tensor]) -> None:
+    if any(map(_is_flattened, parameters)):
+        raise WorkbenchError(
+            "FullyShardedDataParallel (FSDP1) has flattened this model's parameters, so edits, masks and frozen rows "
+            "cannot reach them. Use fully_shard() in its place, or make every edit and call finalize() before wrapping."
+        )
 
 
 def _split_axes(tensor: Any) -> dict[int, int]:
@@ -50,11 +88,11 @@ def local_indices(tensor: Any) -> dict[int, Tensor]:
     return found
 
 
-def local_part(whole: Tensor, like: Tensor) -> Tensor:
+def local_part(values: Tensor, like: Tensor) -> Tensor:
     """The part of an ordinary tensor that lies where this rank's shard of `like` does. It may lack the last axes."""
     for axis, indices in local_indices(like).items() if is_sharded(like) else ():
-        whole = whole.index_select(axis, indices.to(whole.device)) if axis < whole.ndim else whole
-    return whole
+        values = values.index_select(axis, indices.to(values.device)) if axis < values.ndim else values
+    return values
 
 
 def in_whole(part: Tensor, like: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from workbench import arguments
 from workbench.errors import WorkbenchError, describe_error, did_you_mean, quoted
 from workbench.training import schedulers, weight_decay
+from workbench.training.optimizers import checked_optimizer
 
 Group = dict[str, Any]
 Groups = int | str | Iterable[int | str] | None
@@ -26,16 +27,6 @@ _PLACES: dict[str, tuple[tuple[str, int | None], ...]] = {
     "beta": (("betas", 1), ("alpha", None), ("rho", None)),
     "weight_decay": (("weight_decay", None),),
 }
-_SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
-
-
-def checked_optimizer(optimizer: Any) -> Optimizer:
-    """The optimizer itself, also from inside the wrappers of Lightning and Accelerate."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and isinstance(optimizer, Optimizer):
-        optimizer = inner
-    if not isinstance(optimizer, Optimizer):
-        raise WorkbenchError(f"This needs a torch.optim.Optimizer, but got a {type(optimizer).__name__}.")
-    return optimizer
 
 
 def group_names(optimizer: Optimizer) -> list[str]:
@@ -196,7 +187,7 @@ class OptimizerControls:
         ids, old = set(map(id, parameters)), self.optimizer.param_groups
         namesakes = [each for each in old if "name" in group and each.get("name") == group["name"]]
         source = max(namesakes or old, key=lambda each: len(ids.intersection(map(id, each["params"]))))
-        left_out = ("params", "param_names", "name", *_SCHEDULE_KEYS)
+        left_out = ("params", "param_names", "name", *schedulers.SCHEDULE_KEYS)
         settings = {key: copy.deepcopy(value) for key, value in source.items() if key not in left_out}
         if "initial_lr" in source:
             settings["lr"] = schedulers.base_rate(source)

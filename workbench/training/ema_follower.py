@@ -1,13 +1,14 @@
 """Keeping an averaged copy of a model in step with the surgery on the model."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from workbench.distributed.wrapping import is_sharded_model
 from workbench.errors import WorkbenchError, quoted
 from workbench.surgery import masks
 from workbench.surgery.journal.changes import Change, Resize, SetAttribute, SetClass, TensorChange, Zero
@@ -17,6 +18,7 @@ from workbench.surgery.subject import Subject
 from workbench.surgery.tree import Tree
 from workbench.tensors.bitmask import zero_marked
 from workbench.tensors.chunks import has_values, shape_of
+from workbench.tensors.shards import local, reshard
 
 _BOUND = ("forward", "save_pretrained")  # overrides that refer to the model itself, which a copy must not
 
@@ -27,6 +29,9 @@ class EmaFollower:
     def __init__(self, ema: Any, subject: Subject) -> None:
         tree = subject.tree()
         self._root = _find_copy(ema, tree)
+        reshard(self._root)
+        if is_sharded_model(self._root) != is_sharded_model(subject.model):
+            raise WorkbenchError("Of the model and ema, only one is sharded. Call fully_shard() on both alike.")
         twins = Tree(self._root)
         # Twins of layers that have left the model are kept while history keeps those layers, so undo finds them.
         self._twins: Any = WeakIdKeyDictionary()
@@ -35,6 +40,7 @@ class EmaFollower:
 
     def follow(self, subject: Subject, changes: Sequence[Change]) -> None:
         tree = subject.tree()
+        reshard(self._root)
         copied = self._mirror_layers(tree)
         for change in changes:
             if isinstance(change, SetAttribute) and change.name not in _BOUND:
@@ -53,7 +59,7 @@ class EmaFollower:
                     self._mirror_values(change, twin.tensor)
         held = masks.masks_by_name(tree)
         pairs = [(twins.tensors[name].tensor, mask) for name, mask in held.items() if name in twins.tensors]
-        pairs = [(tensor, mask) for tensor, mask in pairs if has_values(tensor) and tensor.shape == mask.shape]
+        pairs = [(tensor, mask) for tensor, mask in pairs if has_values(local(tensor)) and tensor.shape == mask.shape]
         zero_marked([tensor for tensor, _ in pairs], [mask for _, mask in pairs])
         for layer in twins.layers.values():  # a copy made after pruning must not cling to masks that are undone
             if (holder := vars(layer.module).pop(masks.ATTRIBUTE, None)) is not None:
@@ -89,15 +95,40 @@ class EmaFollower:
                 memo.update(
                     {id(slot.tensor): getattr(twin, slot.key) for slot in layer.tensors if hasattr(twin, slot.key)}
                 )
+        old, place = set(map(id, memo.values())), self._placing()
         copy.deepcopy(module, memo)
-        like = next(self._root.parameters(), None)
         new = [each for each in module.modules() if each not in self._twins]
         for each in new:
             twin = self._twins[each] = memo[id(each)]
             twin.training = parent.training
-            if like is not None:
-                twin.to(like.device).requires_grad_(like.requires_grad and like.is_floating_point())
+            for tensor in (*twin.parameters(recurse=False), *twin.buffers(recurse=False)):
+                if id(tensor) not in old:
+                    place(tensor)
         return {id(memo[id(each)]) for each in new}
+
+    def _placing(self) -> Callable[[Tensor], Tensor]:
+        """A function that gives a new tensor the device and dtype in which the copy keeps others like it.
+
+        The model may be spread over devices, and its copy may be on the CPU, or in float32 while the model is not.
+        """
+        devices: dict[torch.device, torch.device] = {}
+        dtypes: dict[torch.dtype, torch.dtype] = {}
+        for module, twin in self._twins.items():
+            for key, own in module._parameters.items():
+                if own is not None and (other := twin._parameters.get(key)) is not None:
+                    devices.setdefault(own.device, other.device)
+                    dtypes.setdefault(own.dtype, other.dtype)
+        trains = any(parameter.requires_grad for parameter in self._root.parameters())
+
+        def place(tensor: Tensor) -> Tensor:
+            tensor.data = tensor.data.to(
+                devices.get(tensor.device, tensor.device), dtypes.get(tensor.dtype, tensor.dtype)
+            )
+            if isinstance(tensor, nn.Parameter):
+                tensor.requires_grad = trains and tensor.is_floating_point()
+            return tensor
+
+        return place
 
     def _mirror_attribute(self, change: SetAttribute, tree: Tree) -> None:
         owners = [self._twins.get(change.owner)] if isinstance(change.owner, nn.Module) else []
@@ -117,20 +148,19 @@ class EmaFollower:
         for slot in tree.aliases.get(id(value), ()):
             if (slot.module, slot.key) != (change.owner, change.name):
                 return getattr(self._twins[slot.module], slot.key)
-        twin, like = copy.deepcopy(value), next(self._root.parameters(), None)
-        if isinstance(twin, nn.Parameter) and like is not None:
-            return nn.Parameter(twin.detach().to(like.device), like.requires_grad)
-        return twin
+        twin = copy.deepcopy(value)
+        return self._placing()(twin) if isinstance(twin, Tensor) else twin
 
     def _mirror_values(self, change: TensorChange, twin: Tensor) -> None:
+        source, twin = local(change.tensor.detach()), local(twin)
         carried = change.carry(id(self), twin.detach())
         if carried is None and isinstance(change, Zero):
             if change.applied:
                 return  # the masks are applied to the copy afterwards
-            carried = torch.where(change.where.dense(twin.device), change.tensor.detach().to(twin), twin.detach())
+            carried = torch.where(change.where.dense(twin.device), source.to(twin), twin.detach())
         if carried is not None and isinstance(change, Grow) and change.applied:
-            carried = overlaid(change.tensor.detach().to(twin, copy=True), twin.detach())
-        values = (change.tensor.detach().to(twin, copy=True) if carried is None else carried).to(twin.device)
+            carried = overlaid(source.to(twin, copy=True), twin.detach())
+        values = (source.to(twin, copy=True) if carried is None else carried).to(twin.device)
         if isinstance(change, Resize):
             twin.data = values
         else:

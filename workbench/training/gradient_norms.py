@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from workbench.errors import WorkbenchError
 from workbench.surgery.tree import Tree
+from workbench.tensors.shards import whole
 
 
 def gradient_norm(source: nn.Module | Tensor | Iterable[Tensor], p: float = 2.0) -> float:
@@ -57,6 +58,7 @@ def _norms(gradients: list[Tensor], p: float) -> list[float]:
             values = values.float()
         if p > 2 and math.isfinite(p) and not values.is_complex():  # and high powers underflow in single
             values = values.double()
-        norm = torch.linalg.vector_norm(values, p) if values.numel() else torch.zeros(())
-        norms.append(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+        if math.isinf(p):  # a rank's shard may be empty, and then has no largest value
+            values = whole(values)
+        norms.append(whole(torch.linalg.vector_norm(values, p)) if values.numel() else torch.zeros(()))
     return [float(norm) for norm in norms]  # only now, so that an accelerator is waited for once

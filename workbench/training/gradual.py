@@ -183,6 +183,12 @@ class GradualPruning(EditSchedule):
             wb.prune(self._target, amount=self.amount, dry_run=True, **options)
         except TypeError as error:
             raise WorkbenchError(f"An option is not one of prune's: {error}.") from error
+        first = self.initial or self.amount_at(self.start + self.every)
+        if ":" in str(options.get("pattern")) and first < self.amount:
+            raise WorkbenchError(
+                f"The pattern {options['pattern']!r} fixes the share of zeros, so it cannot be reached gradually. "
+                "Prune gradually with no pattern, or call wb.prune with it once."
+            )
         self._catch_up(0)
 
     def amount_at(self, step: int) -> float:

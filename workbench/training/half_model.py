@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from workbench.distributed import wrapping
 from workbench.errors import WorkbenchError
 from workbench.surgery import kinds
 from workbench.surgery.tree import Tree
@@ -47,6 +48,7 @@ class HalfModel:
             raise WorkbenchError("The model is in mixed precision already. Call to_float32() on the first one.")
         for name, slot in tree.tensors.items():
             require_values(name, slot.tensor)
+        wrapping.before_converting(model)
         self.model, self.dtype = model, dtype
         self._exact: Any = WeakIdKeyDictionary()
         norms = [module for module in root.modules() if kinds.is_norm(module)]
@@ -62,6 +64,7 @@ class HalfModel:
             if not isinstance(norm, nn.modules.batchnorm._BatchNorm):  # which takes mixed types on every device
                 self._cast_around(norm, torch.float32, dtype)
         self._cast_around(root, dtype, torch.float32)
+        wrapping.follow_conversion(model)
 
     def _cast_around(self, module: nn.Module, inside: torch.dtype, outside: torch.dtype) -> None:
         module.register_forward_pre_hook(CastInputs(inside), with_kwargs=True)
@@ -94,6 +97,7 @@ class HalfModel:
                 for key in [key for key, hook in hooks.items() if isinstance(hook, CastInputs | CastOutput)]:
                     del hooks[key]
                     module._forward_pre_hooks_with_kwargs.pop(key, None)
+        wrapping.follow_conversion(self.model)
 
 
 def _convert(tensor: Tensor, values: Tensor) -> None:

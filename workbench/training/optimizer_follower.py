@@ -14,6 +14,7 @@ from workbench.surgery.rates.groups import build_groups
 from workbench.surgery.subject import Subject
 from workbench.surgery.tree import Tree
 from workbench.training import saved_groups, schedulers
+from workbench.training.optimizers import require_model_parameters, unwrapped
 
 
 class _Wanted(NamedTuple):
@@ -31,16 +32,21 @@ class OptimizerFollower:
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any, subject: Subject) -> None:
+        optimizer = unwrapped(optimizer)
+        scheduler = getattr(scheduler, "scheduler", scheduler)  # from inside Accelerate's wrapper
         if not isinstance(getattr(optimizer, "param_groups", None), list):
             raise WorkbenchError(f"attach needs a torch.optim.Optimizer, but got a {type(optimizer).__name__}.")
-        if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
+        if scheduler is not None and unwrapped(getattr(scheduler, "optimizer", None)) is not optimizer:
             raise WorkbenchError("The scheduler belongs to another optimizer. Build it on the one that you attach.")
         self.optimizer, self.scheduler = optimizer, scheduler
         tree, groups = subject.tree(), optimizer.param_groups
-        index_of = {id(parameter): index for index, group in enumerate(groups) for parameter in group["params"]}
-        if not any(id(parameter) in index_of for parameter in tree.parameters.values()):
-            raise WorkbenchError("The optimizer holds none of this model's parameters. Was it built for a copy?")
+        require_model_parameters(optimizer, tree)
+        if any(group.get("lr") is None for group in groups):
+            raise WorkbenchError(
+                f"This {type(optimizer).__name__} has no learning rate. To attach it, build it with one."
+            )
 
+        index_of = {id(parameter): index for index, group in enumerate(groups) for parameter in group["params"]}
         planned = {group.name: group for group in build_groups(tree, subject.rates)}
         self._ours = any(group.get("name") in planned for group in groups)
         self._own = [

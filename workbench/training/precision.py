@@ -13,9 +13,9 @@ from workbench import arguments
 from workbench.errors import WorkbenchError, quoted
 from workbench.surgery.journal.interrupts import uninterrupted
 from workbench.surgery.tree import Tree
-from workbench.training.controls import checked_optimizer
 from workbench.training.environment import model_device
 from workbench.training.half_model import HalfModel
+from workbench.training.optimizers import checked_optimizer, require_model_parameters
 
 _after_step: "weakref.WeakKeyDictionary[Optimizer, list[Callable[[], None]]]" = weakref.WeakKeyDictionary()
 
@@ -47,10 +47,9 @@ class MixedPrecision:
             raise WorkbenchError(f"dtype must be torch.float16 or torch.bfloat16, but it is {dtype!r}.")
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise WorkbenchError(f"scaler must be a torch.amp.GradScaler, but it is a {type(scaler).__name__}.")
-        if isinstance(optimizer, torch.optim.LBFGS):
+        if isinstance(self.optimizer, torch.optim.LBFGS):
             raise WorkbenchError("L-BFGS runs the model within its step, which loss scaling does not allow.")
-        if not set(map(id, self._optimized())) & set(Tree(model).aliases):
-            raise WorkbenchError("The optimizer holds none of this model's parameters. Was it built for a copy?")
+        require_model_parameters(self.optimizer, Tree(model))
         self.scaler = scaler or torch.amp.GradScaler(model_device(model).type, enabled=dtype == torch.float16)
         self._half = HalfModel(model, dtype)
         self._masters: dict[Tensor, Tensor] = {}

@@ -10,7 +10,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from workbench import arguments
 from workbench.errors import WorkbenchError
-from workbench.training.controls import checked_optimizer, group_names, read_setting, write_setting
+from workbench.training.controls import group_names, read_setting, write_setting
+from workbench.training.optimizers import checked_optimizer
 
 
 class RateSchedule(LRScheduler):

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
-_RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
+from workbench.training.optimizers import unwrapped
+
+SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr")  # the rates that schedulers add to a group
+_RATE_KEYS = ("lr", *SCHEDULE_KEYS)
 _RATE_LISTS = ("base_lrs", "max_lrs", "_last_lr", "base_values")  # the last is timm's
 _OTHER_LISTS = ("min_lrs", "lr_lambdas", "base_momentums", "max_momentums", "warmup_steps")
 
@@ -21,7 +24,7 @@ def schedulers_of(optimizer: torch.optim.Optimizer, attached: Any) -> list[Any]:
     if not any("initial_lr" in group for group in optimizer.param_groups):
         return []
     candidates = (each for each in gc.get_objects() if _is_scheduler_class(type(each)))
-    return [each for each in candidates if getattr(each, "optimizer", None) is optimizer]
+    return [each for each in candidates if unwrapped(getattr(each, "optimizer", None)) is optimizer]
 
 
 def _is_scheduler_class(cls: type) -> bool:

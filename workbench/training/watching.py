@@ -10,19 +10,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from workbench import arguments
-from workbench.errors import WorkbenchError
+from workbench.distributed.wrapping import is_sharded_model
 from workbench.measure.sparsity import count_zeros
 from workbench.surgery import kinds
 from workbench.surgery.report import counted
 from workbench.surgery.step_hooks import uncompiled
 from workbench.surgery.tree import Tree, distinct
 from workbench.tensors.chunks import has_values
-from workbench.training.controls import checked_optimizer, group_names
+from workbench.training.controls import group_names
 from workbench.training.gradient_norms import checked_order, combined, layer_gradient_norms
+from workbench.training.optimizers import checked_optimizer, require_model_parameters
 from workbench.training.precision import outside_master_step
 
 TIME_SHARE = 0.01  # of a run's time, for samples. As much again goes to redrawing the rest of the screen.
 MAX_SAMPLES = 2000
+EVERY_ON_SHARDS = 100  # a sample sums over the ranks, and by their own clocks they would pick different steps
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,9 @@ class Watcher:
     ) -> None:
         optimizer = checked_optimizer(optimizer)
         self.p = checked_order(p)
+        every = EVERY_ON_SHARDS if every is None and is_sharded_model(model) else every
         self._every = None if every is None else arguments.whole_number("every", every, low=1)
-        if not {id(each) for group in optimizer.param_groups for each in group["params"]} & set(Tree(model).aliases):
-            raise WorkbenchError("The optimizer holds none of this model's parameters. Was it built for a copy?")
+        require_model_parameters(optimizer, Tree(model))
         self.samples: list[Sample] = []
         self.steps = 0
         self._model, self._audience = weakref.ref(model), audience

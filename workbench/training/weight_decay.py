@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from workbench.errors import WorkbenchError
 from workbench.surgery import kinds
+from workbench.training.optimizers import unwrapped
 
 _decays: "weakref.WeakKeyDictionary[Optimizer, _Decay]" = weakref.WeakKeyDictionary()
 
@@ -39,9 +40,7 @@ class _Decay:
         self.put_back()
         layers = () if self.spare_norms_of is None else self.spare_norms_of.modules()
         spared = {id(p) for layer in layers if layer._parameters and kinds.is_norm(layer) for p in layer.parameters()}
-        overflowed = bool(
-            getattr(optimizer, "found_inf", False)
-        )  # a fused step is called even when it is to be skipped
+        overflowed = bool(getattr(optimizer, "found_inf", False))  # a fused step is called even then
         for group in optimizer.param_groups:
             decay = group.get("weight_decay", 0.0)
             self._hidden.append((group, decay))
@@ -61,6 +60,7 @@ def decouple_weight_decay(optimizer: Optimizer, *, spare_norms_of: nn.Module | N
 
     Frozen parameters and those with no gradient are skipped. So are the norm layers of `spare_norms_of`, a model.
     """
+    optimizer = unwrapped(optimizer)
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
         raise WorkbenchError(f"Weight decay cannot be decoupled for a {type(optimizer).__name__}.")
     if spare_norms_of is not None and not isinstance(spare_norms_of, nn.Module):

@@ -10,7 +10,7 @@ from tests.surgery.channels import oracle
 from tests.surgery.channels.networks import Net, conv, images
 from tests.zoo import ZOO
 from workbench import Workbench, WorkbenchError
-from workbench.surgery.channels import channel_groups
+from workbench.surgery.channels import channel_groups, resize_to, slim
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -36,6 +36,15 @@ def test_a_model_without_weights_is_planned_like_one_with_them(name, block):
     assert (planned.kept, planned.checks) == (chosen.kept, ["shapes"])
     assert planned.result["config"] == chosen.result["config"]
     assert shapes(weightless.model) == shapes(model)
+
+
+def test_the_default_device_is_not_where_the_checks_draw_their_noise():
+    model, other = (nn.Sequential(conv(3, 8), nn.BatchNorm2d(8), conv(8, 2)) for _ in range(2))
+    inputs = images()
+    with torch.device("meta"):  # as after torch.set_default_device("cuda"), where a CPU generator cannot draw
+        slim(model, inputs, amount=0.5)
+        resize_to(other, shapes(model))
+    assert model[1].num_features == other[1].num_features == 4
 
 
 def test_offloaded_weights_are_named():

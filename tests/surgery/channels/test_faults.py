@@ -1,7 +1,9 @@
 """Small inputs on which other tools go wrong."""
 
 import copy
+from collections import namedtuple
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from tests.surgery.channels import architectures, oracle
 from tests.surgery.channels.networks import Net, conv, images, norm, slim_and_compare
-from workbench import Workbench
+from workbench import Workbench, WorkbenchError, restore
 
 
 def test_a_channel_concatenated_with_itself_goes_at_both_offsets():
@@ -116,3 +118,63 @@ def test_an_attached_adam_is_cut_alike_while_the_last_loss_is_alive():
         assert torch.equal(optimizer.state[model[3].weight][name], moments[name][:, [0, 1, 3, 4, 6, 7]])
     losses = [step().item() for _ in range(10)]
     assert losses[-1] < min(losses[0], last_loss.item())
+
+
+def attention(name, kind=int):
+    def run(net, x):
+        q, k, v = net.qkv(x).view(*x.shape[:2], 3, getattr(net, name), 8).permute(2, 0, 3, 1, 4)
+        return net.out(nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    return Net(run, qkv=nn.Linear(32, kind(96)), out=nn.Linear(kind(32), 2), **{name: kind(4)})
+
+
+@pytest.mark.parametrize(("name", "kind"), [("heads", np.int64), ("_heads", int)])
+def test_sizes_from_numpy_or_under_a_private_name_are_cut_restored_and_undone(name, kind, tmp_path):
+    wb = Workbench(model := attention(name, kind), x := torch.randn(2, 5, 32))
+    wb.slim(amount=0.5)
+    assert (getattr(model, name), model.qkv.out_features, model.out.in_features) == (2, 48, 16)
+    wb.save(tmp_path / "saved")
+    assert torch.equal(restore(tmp_path / "saved", attention(name, kind))(x), model(x))
+    wb.undo()
+    assert (getattr(model, name), type(model.out.in_features)) == (4, kind)
+
+
+def test_a_named_tuple_of_sizes_does_not_stop_a_cut():
+    widths = namedtuple("Widths", "first second")(8, 8)
+    model = Net(lambda net, x: net.b(net.a(x)), a=conv(3, 8), b=conv(8, 4), widths=widths)
+    assert slim_and_compare(model, images(side=6), amount=0.5).sizes == {"a": (8, 4)}
+
+
+@pytest.mark.parametrize("layout", [(4, 6), (24, 1), (24,)])
+def test_a_subclass_with_its_weight_in_another_layout_keeps_its_own_sizes(layout):
+    class Packed(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.view(self.in_features, self.out_features) + self.bias
+
+    model = nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 4), Packed(4, 6))
+    model[3].weight = nn.Parameter(torch.randn(layout))
+    slim_and_compare(model, (torch.randn(2, 3),), "0", amount=0.5)
+    assert (model[0].out_features, model[3].in_features, model[3].out_features) == (8, 4, 6)
+
+
+def test_heads_whose_size_is_computed_from_the_width_go_together_with_that_width():
+    def attend(net, x):
+        q, k, v = (
+            t.view(*x.shape[:2], net.n_head, x.shape[2] // net.n_head).transpose(1, 2) for t in net.qkv(x).chunk(3, 2)
+        )
+        return net.out(nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(x.shape))
+
+    heads = Net(attend, qkv=nn.Linear(32, 96), out=nn.Linear(32, 32), n_head=4)
+    block = Net(lambda net, x: x + net.attn(net.norm(x)), norm=nn.LayerNorm(32), attn=heads)
+    wb = Workbench(nn.Sequential(nn.Embedding(10, 32), block, nn.Linear(32, 10)), torch.randint(10, (2, 5)))
+    with pytest.raises(WorkbenchError, match="heads × head size = width"):
+        wb.slim("1.attn", amount=0.25, only="heads")
+    assert wb.slim(amount=0.25, inexact=True).sizes == {"0": (32, 24), "1.attn": (4, 3)}
+    assert heads.n_head == 3
+
+
+def test_settings_about_a_cache_are_not_emptied_as_a_cache_is():
+    model = Net(lambda net, x: net.b(net.a(x)) * net.cache_options["scale"], a=conv(3, 8), b=conv(8, 4))
+    model.cache_options = model.a.cache_options = {"scale": 2}
+    slim_and_compare(model, images(), amount=0.5)
+    assert model.a.cache_options == {"scale": 2}

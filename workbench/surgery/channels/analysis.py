@@ -88,10 +88,11 @@ class Analysis:
 
 
 def _remaining(costs: list[Cost], gone: Flags | None) -> int:
+    if gone is None:
+        return sum(amount for amount, _ in costs)
     total = 0
     for amount, fields in costs:
-        for field in fields if gone is not None else []:
-            assert gone is not None
+        for field in fields:
             amount = amount * (field.size - int(np.count_nonzero(gone[field]))) // field.size
         total += amount
     return total

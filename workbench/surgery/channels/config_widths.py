@@ -70,7 +70,7 @@ def _pairs(ours: Tree, twin: nn.Module, sizes: Mapping[str, Sizes]) -> Iterator[
             inside = slot.path.rpartition(".")[0] in attention
             for axis, both in enumerate(zip(slot.tensor.shape, ours.tensors[name].tensor.shape, strict=False)):
                 yield Pair(name, axis, *both, inside)
-    for path in built.layers.keys() & ours.layers.keys():
+    for path in filter(ours.layers.__contains__, built.layers):
         theirs = built.layers[path].module
         head_sizes = {
             name: size for name, size in own_sizes(ours.layers[path].module).items() if _HEAD_SIZE.search(name)
@@ -152,7 +152,7 @@ def _optional_fields(model: nn.Module) -> Iterator[tuple[str, None]]:
     found: dict[str, None] = {}
     for module in model.modules():
         config, code = vars(module).get("config"), getattr(type(module).__init__, "__code__", None)
-        for name in own_sizes(module).keys() & set(getattr(code, "co_consts", ())) if type(config) in owners else ():
-            if not hasattr(config, name):
+        for name in own_sizes(module) if type(config) in owners else ():
+            if name in getattr(code, "co_consts", ()) and not hasattr(config, name):
                 found[owners[type(config)] + name] = None
     yield from found.items()

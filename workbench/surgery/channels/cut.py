@@ -12,7 +12,7 @@ from workbench.errors import WorkbenchError, did_you_mean
 from workbench.surgery.channels.analysis import Kept
 from workbench.surgery.channels.attention import SlimMultiheadAttention
 from workbench.surgery.channels.layers import Shape, needs_drop_in
-from workbench.surgery.channels.remembered import Sizes, as_attributes, is_settings, is_size
+from workbench.surgery.channels.remembered import Sizes, as_attributes, is_settings, is_size, without_numpy
 from workbench.surgery.channels.sandbox import caches
 from workbench.surgery.journal import Journal
 from workbench.surgery.journal.changes import SetClass
@@ -108,7 +108,7 @@ def checked_sizes(data: object, *, any_list: bool = False) -> dict[str, Sizes]:
         damaged("sizes must be listed by layer and then by name")
     for path, sizes in data.items():
         for name, value in sizes.items():
-            if not is_plain_name(name):
+            if not _is_plain_name(name, "_" if any_list else "__"):
                 damaged(f"{name!r}, of {path!r}, is not the name of a size")
             if any_list and (isinstance(value, list) or _is_ratio(value)):
                 continue
@@ -121,8 +121,10 @@ def _is_ratio(value: object) -> bool:
     return type(value) is float and 0 < value < _LARGEST_SIZE
 
 
-def is_plain_name(name: object) -> bool:
-    return isinstance(name, str) and all(part.isidentifier() and part[0] != "_" for part in name.split("."))
+def _is_plain_name(name: object, reserved: str) -> bool:
+    return isinstance(name, str) and all(
+        part.isidentifier() and not part.startswith(reserved) for part in name.split(".")
+    )
 
 
 def _like(path: str, name: str, present: Any, value: Any) -> Any:
@@ -143,6 +145,7 @@ def set_sizes(sizes_by_path: Mapping[str, Sizes], tree: Tree, journal: Journal) 
             present = vars(module).get(holder)
             if dot:
                 present = getattr(present, inner, None) if is_settings(present) and "." not in inner else None
+            present = without_numpy(present)
             if (fitted := _like(path, name, present, value)) != present:
                 changed[name] = fitted
         for name, value in as_attributes(module, changed).items():

@@ -52,8 +52,19 @@ def shapes_after(tensors: Mapping[str, Tensor], kept: Mapping[str, Mapping[int, 
 
 
 def layer_sizes(module: nn.Module, shape_of: ShapeOf) -> dict[str, Any]:
-    """Every size field of a `torch.nn` layer, as it must be once each tensor has the shape that `shape_of` gives."""
+    """Every size field of a `torch.nn` layer, as it must be once each tensor has the shape that `shape_of` gives.
 
+    A subclass may keep its weights in another layout. A field that their present shapes do not explain is left out.
+    """
+    try:
+        present, sizes = _read_sizes(module, lambda tensor: tuple(tensor.shape)), _read_sizes(module, shape_of)
+    except (IndexError, ValueError):  # a weight is missing, or has other axes
+        return {}
+    stock = has_stock_forward(module)
+    return {name: size for name, size in sizes.items() if stock or getattr(module, name, None) == present[name]}
+
+
+def _read_sizes(module: nn.Module, shape_of: ShapeOf) -> dict[str, Any]:
     def shape(name: str, owner: nn.Module = module) -> Shape:
         tensor = stored(owner, name)
         return () if tensor is None else shape_of(tensor)

@@ -33,7 +33,7 @@ def _guesses(model: nn.Module) -> Iterator[Any]:
     kinds = nn.modules.conv._ConvNd | nn.Linear | nn.Embedding
     first = next((module for module in model.modules() if isinstance(module, kinds)), None)
     if isinstance(first, nn.Embedding):
-        tokens = torch.randint(first.num_embeddings, (2, 8), generator=generator)
+        tokens = torch.randint(first.num_embeddings, (2, 8), generator=generator, device="cpu")
         yield tokens
         yield {"input_ids": tokens, "decoder_input_ids": tokens}
         return
@@ -45,7 +45,7 @@ def _guesses(model: nn.Module) -> Iterator[Any]:
         shapes = [(1, first.in_channels, *[side] * len(first.kernel_size)) for side in dict.fromkeys(sides)]
     for shape in shapes:
         assert first is not None
-        yield torch.randn(shape, generator=generator).to(next(first.parameters()).dtype)
+        yield torch.randn(shape, generator=generator, device="cpu").to(next(first.parameters()).dtype)
 
 
 def _declared_sides(model: nn.Module) -> Iterator[int]:

@@ -7,8 +7,9 @@ import types
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import FrozenInstanceError, dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
+import numpy as np
 from torch import Tensor, nn
 
 from workbench.surgery.channels.layers import ShapeOf, has_stock_forward
@@ -63,7 +64,19 @@ class SizeChanges:
 def is_size(value: object) -> bool:
     if type(value) is int:
         return True
-    return isinstance(value, list | tuple) and 0 < len(value) <= 256 and all(type(item) is int for item in value)
+    return _is_short_sequence(value) and all(type(item) is int for item in value)
+
+
+def _is_short_sequence(value: object) -> TypeGuard[list[Any] | tuple[Any, ...]]:
+    """No named tuple, which cannot be built from a list."""
+    return isinstance(value, list | tuple) and 0 < len(value) <= 256 and not hasattr(value, "_fields")
+
+
+def without_numpy(value: Any) -> Any:
+    """An attribute with Python's integers for NumPy's, which is what a width from `np.prod` is."""
+    if _is_short_sequence(value) and any(isinstance(item, np.integer) for item in value):
+        return type(value)(map(without_numpy, value))
+    return int(value) if isinstance(value, np.integer) else value
 
 
 def looks_like_width(name: str) -> bool:
@@ -75,7 +88,7 @@ def counts_heads(name: str) -> bool:
 
 
 def own_sizes(module: nn.Module) -> Sizes:
-    return {name: value for name, value in vars(module).items() if is_size(value)}
+    return {name: size for name, value in vars(module).items() if is_size(size := without_numpy(value))}
 
 
 def guess(module: nn.Module, changes: SizeChanges) -> Sizes:
@@ -142,7 +155,7 @@ def options(module: nn.Module, changes: SizeChanges) -> dict[str, list[Any]]:
     for holder, settings in vars(module).items():
         if holder in read and is_settings(settings):
             for name in sorted(read.intersection({*vars(settings), *getattr(settings, "attribute_map", ())})):
-                if is_size(value := getattr(settings, name, None)):
+                if is_size(value := without_numpy(getattr(settings, name, None))):
                     values[f"{holder}.{name}"] = value
     found = {}
     for name, value in values.items():

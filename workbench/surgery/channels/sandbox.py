@@ -62,7 +62,9 @@ class Specimen:
 
 def caches(module: nn.Module) -> list[str]:
     """Attributes in which a module keeps tensors that it derived from its weights."""
-    return [name for name, value in vars(module).items() if type(value) is dict and "cache" in name]
+    dicts = {name: value for name, value in vars(module).items() if type(value) is dict and "cache" in name}
+    # An empty one counts, since a run would fill it. One that holds no tensor holds settings.
+    return [name for name, value in dicts.items() if not value or tensors_in(list(value.values()), objects=True)]
 
 
 @contextmanager

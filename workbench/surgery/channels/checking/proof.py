@@ -103,7 +103,7 @@ class Prover:
 
     def _size_changes(self, module: nn.Module, gone: Flags) -> SizeChanges:
         changes, units, seen = SizeChanges(), self.analysis.units, set()
-        if not any(remembered.is_size(value) or remembered.is_settings(value) for value in vars(module).values()):
+        if not (remembered.own_sizes(module) or any(map(remembered.is_settings, vars(module).values()))):
             return changes
         for record in self.trace.passes:
             for event in record.events.get(module, []):

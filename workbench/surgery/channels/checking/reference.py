@@ -52,7 +52,7 @@ def livened(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             if first == values[(-1,) * values.ndim].item() and bool((values == first).all()):
                 fan_in = values[0].numel() if values.ndim > 1 else 1
                 scale = 0.2 * abs(first) if abs(first) > 1e-3 else 0.2 / fan_in**0.5
-                noise = torch.rand(values.shape, generator=generator).sub_(0.5).mul_(scale).add_(first)
+                noise = torch.rand(values.shape, generator=generator, device="cpu").sub_(0.5).mul_(scale).add_(first)
                 found[name] = noise.to(values)
     return found
 

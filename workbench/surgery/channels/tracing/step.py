@@ -10,6 +10,8 @@ from workbench.surgery.channels.tracing.dispatch import Operator, argument
 from workbench.surgery.channels.tracing.fields import Field, varying
 from workbench.surgery.channels.tracing.ledger import Ledger
 
+BY_POSITION = "the code picks it out by position"
+
 
 @dataclass(slots=True)
 class Flow:
@@ -70,7 +72,7 @@ class Step:
             if varying(candidate):
                 live.append(candidate)
             else:
-                self.ledger.lock([candidate], "the code picks it out by position")
+                self.ledger.lock([candidate], BY_POSITION)
         for position in range(len(self.outputs)) if output is None else [output]:
             self.given[position] = live
 

@@ -9,9 +9,8 @@ import torch
 
 from workbench.surgery.channels.tracing.fields import LARGEST_FIELD, Field, along, compact, padded, reshaped, varying
 from workbench.surgery.channels.tracing.rules.pointwise import Operand, align, channel_vector, operand, untangle
-from workbench.surgery.channels.tracing.step import Step, lock_everything, rule
+from workbench.surgery.channels.tracing.step import BY_POSITION, Step, lock_everything, rule
 
-BY_POSITION = "the code picks it out by position"
 _SCRAMBLED = "it is scrambled with other axes"
 
 
