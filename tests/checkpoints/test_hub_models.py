@@ -5,6 +5,7 @@ import safetensors
 import timm
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 
 from workbench import Workbench, diff, load_pretrained, open_checkpoint
 
@@ -23,7 +24,7 @@ TOKENS = torch.arange(1000, 1008)[None]
 )
 def test_a_file_loads_as_transformers_loads_it(repo, kind, example):
     theirs = getattr(transformers, kind).from_pretrained(repo).eval()
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         ours = type(theirs)(theirs.config).eval()
     ours.tie_weights()
     report = load_pretrained(ours, f"hf://{repo}")

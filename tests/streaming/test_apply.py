@@ -1,6 +1,7 @@
 import json
 import random
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -10,8 +11,12 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, Llam
 import workbench
 from tests.streaming.reading import assert_same_bits, read_folder
 from workbench import Workbench, WorkbenchError, apply_to_checkpoint
+from workbench.checkpoints import stored
+from workbench.checkpoints.checkpoint import weights_of
 from workbench.cli import main
+from workbench.streaming.files import InFile
 from workbench.surgery.pruning.deferred import tiles
+from workbench.tensors.deferred import sample_of
 
 
 def awkward_network(seed):
@@ -49,6 +54,35 @@ def test_any_run_of_prunings_gives_the_bits_that_it_gives_in_memory(tmp_path, se
         )(target, amount)
     apply_to_checkpoint(wb.recipe, tmp_path / "source.pth", tmp_path / "out", shard_size=5000)
     assert_same_bits(read_folder(tmp_path / "out"), model.state_dict())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_cuts_and_tiles_that_straddle_the_chunks_of_a_file(tmp_path, seed, monkeypatch):
+    random.seed(seed)
+    torch.manual_seed(seed)
+    monkeypatch.setattr(stored, "CHUNK", random.choice([7, 50, 333]))
+    layers = nn.Conv1d(8, 48, 3), nn.ConvTranspose1d(48, 32, 2), nn.Conv1d(32, 16, 1), nn.Flatten(), nn.Linear(80, 6)
+    model = nn.Sequential(*layers).to([torch.float32, torch.bfloat16][seed % 2])
+    save_file(model.state_dict(), tmp_path / "source.safetensors")
+    wb = Workbench(model, torch.randn(2, 8, 6, dtype=model[0].weight.dtype))
+    steps = [
+        lambda: wb.slim(amount=0.25, multiple_of=4),
+        lambda: wb.prune(pattern="2:4"),
+        lambda: wb.prune(amount=0.6, scope="global"),
+    ]
+    for step in steps[:2] if seed < 2 else random.sample(steps, 3):
+        step()
+    apply_to_checkpoint(wb.recipe, tmp_path / "source.safetensors", tmp_path / "out")
+    assert_same_bits(read_folder(tmp_path / "out"), model.state_dict())
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_the_sample_of_a_tensor_in_a_file_is_that_of_the_tensor(tmp_path, save):
+    values = torch.randn(301, 400, generator=torch.Generator().manual_seed(0))
+    save(tmp_path / "source.npz", first=np.ones(5), weight=values.numpy())
+    sample = InFile(weights_of(workbench.open_checkpoint(tmp_path / "source.npz"))["weight"]).sample()
+    assert len(sample) < values.numel()
+    assert torch.equal(sample, sample_of(values))
 
 
 def test_the_command_cuts_removes_and_prunes_a_llama_that_transformers_then_loads(llama, tmp_path, capsys):

@@ -22,7 +22,8 @@ def weightless(source):
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    sizes, stream = [], Blob.stream
+    sizes, stream, gather = [], Blob.stream, Blob.gather
+    monkeypatch.setattr(Blob, "gather", lambda blob, parts: sizes.append(len(data := gather(blob, parts))) or data)
     monkeypatch.setattr(Blob, "stream", lambda blob, at, size, step: sizes.append(size) or stream(blob, at, size, step))
     return sizes
 

@@ -5,7 +5,7 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -138,6 +138,18 @@ class Blob:
     def read(self, offset: int, size: int) -> bytearray:
         pieces = list(self.stream(offset, size, max(size, 1)))
         return pieces[0] if pieces else bytearray()
+
+    def gather(self, stretches: Iterable[range]) -> bytearray:
+        """These bytes, joined. They must be in rising order."""
+        found, position = bytearray(), 0
+        with self.file.open() as file, self._positioned(file, 0) as data:
+            for stretch in stretches:
+                data.seek(stretch.start - position, os.SEEK_CUR)
+                if len(piece := data.read(len(stretch))) != len(stretch):
+                    raise Damaged("it is truncated: a tensor's data ends early")
+                found += piece
+                position = stretch.stop
+        return found
 
     @contextmanager
     def _positioned(self, file: BinaryIO, offset: int) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -156,6 +156,13 @@ class FileTensor(StoredTensor):
             yield from super().chunks()
         elif self.span:
             yield from map(self._decode, self.blob.stream(self.offset, self.nbytes, CHUNK * self.dtype.itemsize))
+
+    def gather(self, stretches: Iterable[range]) -> Tensor:
+        """These elements of a row-major tensor, joined. They must be in rising order."""
+        size = self.dtype.itemsize
+        in_bytes = (range(self.offset + each.start * size, self.offset + each.stop * size) for each in stretches)
+        with reading(self.blob.file.path):
+            return self._decode(self.blob.gather(in_bytes))
 
     def _decode(self, data: bytearray) -> Tensor:
         raw = torch.frombuffer(data, dtype=torch.uint8)

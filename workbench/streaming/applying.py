@@ -171,7 +171,7 @@ def _write(state: State, recipe: Recipe, source: Checkpoint, out: Path, options:
     else:
         output.check()
         if not options.dry_run:
-            _stream(state, output, options.progress, report.notes)
+            _stream(state, names, output, options.progress, report.notes)
     before, after = map(short_number, report.values)
     report.summary = (
         f"{verb} '{out}': {in_bytes(report.nbytes)} in {counted(len(shards), 'shard')}, by "
@@ -180,7 +180,7 @@ def _write(state: State, recipe: Recipe, source: Checkpoint, out: Path, options:
     return report
 
 
-def _stream(state: State, output: Output, progress: bool, notes: list[str]) -> None:
+def _stream(state: State, names: Mapping[str, str], output: Output, progress: bool, notes: list[str]) -> None:
     from tqdm.auto import tqdm
 
     def bar(what: str, total: int, done: int = 0) -> Any:
@@ -188,6 +188,7 @@ def _stream(state: State, output: Output, progress: bool, notes: list[str]) -> N
         return tqdm(desc=what, total=total, initial=done, unit="B", unit_scale=True, leave=False, disable=hidden)
 
     sizes = {name: sum(tensor.nbytes for tensor in shard.values()) for name, shard in output.shards.items()}
+    held = {names[name]: tensor.held_bytes for name, tensor in state.tensors.items()}
     with output.writing() as pending:
         if len(pending) < len(sizes):
             notes.append(
@@ -199,7 +200,7 @@ def _stream(state: State, output: Output, progress: bool, notes: list[str]) -> N
                 ranking.cutoff(shown.update)
         with bar("Writing", sum(sizes.values()), sum(sizes[name] for name in sizes if name not in pending)) as shown:
             for name in pending:
-                output.write_shard(name, shown.update)
+                output.write_shard(name, held, shown.update)
 
 
 def _keep_clear_of(source: Checkpoint, out: Path) -> None:

@@ -10,23 +10,27 @@ from workbench.checkpoints.checkpoint import Checkpoint, weights_of
 from workbench.checkpoints.limits import Damaged
 from workbench.checkpoints.stored import FileTensor, StoredTensor, raw_bytes
 from workbench.tensors.chunks import empty_tensor
-from workbench.tensors.deferred import STRETCH, Deferred, Values, sample_of, stretch_starts
+from workbench.tensors.deferred import Deferred, Values, sample_of, sample_stretches
 
 
 class InFile(Deferred):
     def __init__(self, stored: StoredTensor) -> None:
         is_quantized = str(stored.dtype).startswith("torch.q")
         super().__init__(stored.shape, torch.float32 if is_quantized else stored.dtype)
-        self.stored, self.streams = stored, isinstance(stored, FileTensor) and stored.strides is None
+        self.stored, self._streams = stored, isinstance(stored, FileTensor) and stored.strides is None
 
     def chunks(self) -> Iterator[Tensor]:
         return self.stored.chunks()
+
+    @property
+    def held_bytes(self) -> int:
+        return 0 if self._streams else self.nbytes
 
     def read(self) -> Values:
         tensor, filled = empty_tensor(self.shape, self.dtype), 0
         target = raw_bytes(tensor.view(-1))
         stored = self.stored
-        if isinstance(stored, FileTensor) and self.streams and not stored.blob.member and _is_native(stored):
+        if isinstance(stored, FileTensor) and self._streams and not stored.blob.member and _is_native(stored):
             with stored.blob.file.open() as file:  # straight into place
                 file.seek(stored.blob.start + stored.offset)
                 if file.readinto(target) != len(target):  # type: ignore[attr-defined]
@@ -39,18 +43,9 @@ class InFile(Deferred):
 
     def sample(self) -> Tensor:
         stored = self.stored
-        if not (isinstance(stored, FileTensor) and self.streams and self.numel):
-            return sample_of(self.read().tensor)
-        stretches = (
-            FileTensor(
-                stored.blob,
-                self.dtype,
-                (min(STRETCH, self.numel - start),),
-                stored.offset + start * self.dtype.itemsize,
-            )
-            for start in stretch_starts(self.numel)
-        )
-        return torch.cat([stretch.read() for stretch in stretches])
+        if isinstance(stored, FileTensor) and self._streams and self.numel:
+            return stored.gather(sample_stretches(self.numel))
+        return sample_of(self.read().tensor)
 
 
 def _is_native(stored: FileTensor) -> bool:

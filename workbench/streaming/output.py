@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from workbench.checkpoints.formats.safetensors_file import require_writable, write_safetensors, writing_order
+from workbench.checkpoints.formats.safetensors_file import require_writable
 from workbench.checkpoints.stored import StoredTensor
 from workbench.editing.streamed_model import INDEX, MANIFEST
 from workbench.errors import WorkbenchError
-from workbench.streaming.read_ahead import reading_ahead
+from workbench.streaming.shard_file import write_shard_file
 from workbench.surgery.report import short_number
 
 Shard = dict[str, StoredTensor]
@@ -104,12 +104,10 @@ class Output:
                     raise
                 self._finish()
 
-    def write_shard(self, name: str, progress: Callable[[int], object]) -> None:
+    def write_shard(self, name: str, held: Mapping[str, int], progress: Callable[[int], object]) -> None:
         partial = self._staging / "writing"
         try:
-            with reading_ahead(self.shards[name], writing_order(self.shards[name]), progress) as tensors:
-                write_safetensors(partial, tensors, {"format": "pt"})
-            _sync(partial)
+            write_shard_file(partial, self.shards[name], held, progress)
             partial.replace(self._staging / f"{name}.done")
         finally:
             partial.unlink(missing_ok=True)

@@ -1,18 +1,20 @@
 """Values that a tensor on the meta device will have, which are read and worked out only when they are asked for."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.tensors.bitmask import BitMask
-from workbench.tensors.chunks import Slab, empty_tensor, require_values
+from workbench.tensors.chunks import Array, Slab, empty_tensor, require_values
 from workbench.tensors.shards import local
 
-SAMPLE_STRETCHES, STRETCH = 8, 4096
+_STRETCHES, _STRETCH = 64, 512  # of a sample: many and short, since each row has a scale of its own
+LARGEST_UNIT = 1 << 20  # elements that must be seen together, for work that still counts as done by chunks
 _BAND = 1 << 18  # elements that are handled at a time
 DEFERRED: Any = WeakIdKeyDictionary()  # by meta tensor
 
@@ -24,8 +26,6 @@ class Values(NamedTuple):
 
 class Deferred:
     """A way to get a tensor. It never changes: an edit makes a new one on top of it."""
-
-    streams = False  # whether `chunks` does without the whole tensor
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.shape, self.dtype = shape, dtype
@@ -47,6 +47,16 @@ class Deferred:
     def has_mask(self) -> bool:
         return False
 
+    @property
+    def read_bytes(self) -> int:
+        """The size of the largest tensor that `read` goes through."""
+        return self.nbytes
+
+    @property
+    def held_bytes(self) -> int:
+        """The same for `chunks`: zero if it does without a whole tensor."""
+        return self.read_bytes
+
 
 class Derived(Deferred):
     def __init__(self, parent: Deferred, shape: tuple[int, ...] | None = None) -> None:
@@ -59,6 +69,10 @@ class Derived(Deferred):
     @property
     def has_mask(self) -> bool:
         return self.parent.has_mask
+
+    @property
+    def read_bytes(self) -> int:
+        return self.parent.read_bytes
 
 
 class Given(Deferred):
@@ -80,43 +94,88 @@ class Kept(Derived):
 
     def __init__(self, parent: Deferred, kept: Mapping[int, Tensor]) -> None:
         super().__init__(parent, tuple(len(kept[a]) if a in kept else n for a, n in enumerate(parent.shape)))
-        self._kept = dict(kept)
+        self._kept = {axis: indices.numpy() for axis, indices in kept.items()}
+        self._rows = self._kept.pop(0, np.arange(parent.shape[0]))
+        self._streams = self.numel > 0 and math.prod(parent.shape[1:]) <= LARGEST_UNIT
+        self._streams &= bool((np.diff(self._rows) > 0).all())
 
     def read(self) -> Values:
         tensor, mask = self.parent.read()
         tensor = self._cut(tensor)
         return Values(tensor, None if mask is None else BitMask.from_dense(self._cut(mask.dense())))
 
+    def chunks(self) -> Iterator[Tensor]:
+        if not self._streams:
+            yield from super().chunks()
+            return
+        first, row_shape = 0, self.parent.shape[1:]
+        for band in in_multiples(self.parent.chunks(), math.prod(row_shape)):
+            source = _as_words(band).reshape(-1, *row_shape)
+            start, stop = np.searchsorted(self._rows, [first, first + len(source)])
+            if start < stop:
+                kept = self._cut_band(source, self._rows[start:stop] - first)
+                yield torch.from_numpy(kept.reshape(-1).view(np.uint8)).view(self.dtype)
+            first += len(source)
+
+    @property
+    def held_bytes(self) -> int:
+        return self.parent.held_bytes if self._streams else self.read_bytes
+
     def _cut(self, whole: Tensor) -> Tensor:
-        """A band of rows at a time, so that cutting two axes needs no third copy. Bytes, so that any dtype works."""
+        """A band of rows at a time, so that cutting two axes needs no third copy."""
         result = empty_tensor(self.shape, whole.dtype)
-        raw = f"u{whole.itemsize}" if whole.itemsize <= 8 else f"V{whole.itemsize}"
-        source, target = (tensor.view(torch.uint8).numpy().view(raw) for tensor in (whole, result))
+        source, target = _as_words(whole), _as_words(result)
         step = max(1, _BAND // max(1, math.prod(whole.shape[1:])))
         for start in range(0, len(target), step):
-            rows = slice(start, start + step)
-            band = source[self._kept[0].numpy()[rows]] if 0 in self._kept else source[rows]
-            for axis, indices in self._kept.items():
-                band = band.take(indices.numpy(), axis, mode="clip") if axis else band
-            target[rows] = band
+            target[start : start + step] = self._cut_band(source, self._rows[start : start + step])
         return result
+
+    def _cut_band(self, source: Array, rows: Array) -> Array:
+        band = source[rows]
+        for axis, indices in self._kept.items():
+            band = band.take(indices, axis, mode="clip")
+        return band
+
+
+def _as_words(tensor: Tensor) -> Array:
+    """The same memory in NumPy, whether or not it knows the dtype."""
+    return tensor.view(torch.uint8).numpy().view(f"{'u' if tensor.itemsize <= 8 else 'V'}{tensor.itemsize}")
 
 
 def chunks_of(tensor: Tensor) -> Iterator[Tensor]:
     return (chunk for _, chunk in Slab(0, tensor, 0, tensor.numel()).chunks(_BAND))
 
 
-def stretch_starts(numel: int) -> list[int]:
-    """Where the stretches of a sample begin. They are whole multiples of their length, so N:M tiles stay whole."""
-    count = numel // STRETCH
-    if count <= SAMPLE_STRETCHES:
-        return list(range(0, numel, STRETCH))
-    return [(2 * n + 1) * count // (2 * SAMPLE_STRETCHES) * STRETCH for n in range(SAMPLE_STRETCHES)]
+def in_multiples(chunks: Iterable[Tensor], unit: int) -> Iterator[Tensor]:
+    """The same values, in contiguous chunks whose lengths are multiples of the unit, as their total is."""
+    waiting, count = [], 0
+    for chunk in chunks:
+        waiting.append(chunk.contiguous())
+        count += len(chunk)
+        if count >= unit:
+            # NumPy, since PyTorch would start a team of threads within each of ours.
+            joined = waiting[0] if len(waiting) == 1 else _joined(waiting)
+            count %= unit
+            yield joined[: len(joined) - count]
+            waiting = [joined[len(joined) - count :]] if count else []
+
+
+def _joined(chunks: list[Tensor]) -> Tensor:
+    return torch.from_numpy(np.concatenate([chunk.view(torch.uint8).numpy() for chunk in chunks])).view(chunks[0].dtype)
+
+
+def sample_stretches(numel: int) -> list[range]:
+    """They begin at whole multiples of their length, so N:M tiles stay whole."""
+    count = numel // _STRETCH
+    if count <= _STRETCHES:
+        return [range(numel)]
+    starts = ((2 * n + 1) * count // (2 * _STRETCHES) * _STRETCH for n in range(_STRETCHES))
+    return [range(start, start + _STRETCH) for start in starts]
 
 
 def sample_of(tensor: Tensor) -> Tensor:
     flat = tensor.reshape(-1)
-    return torch.cat([flat[:0], *(flat[start : start + STRETCH] for start in stretch_starts(len(flat)))])
+    return torch.cat([flat[each.start : each.stop] for each in sample_stretches(len(flat))])
 
 
 def deferred_of(tensor: Tensor) -> Deferred | None:

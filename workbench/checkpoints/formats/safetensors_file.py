@@ -86,30 +86,36 @@ def require_writable(tensors: Mapping[str, StoredTensor]) -> None:
             )
 
 
-def writing_order(tensors: Mapping[str, StoredTensor]) -> list[str]:
-    return sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # keeps every tensor aligned
-
-
-def write_safetensors(path: Path, tensors: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> None:
-    """Holds one tensor in memory at most."""
+def header_and_offsets(
+    tensors: Mapping[str, StoredTensor], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, int]]:
+    """The start of the file, and where in the file each tensor begins, in that order."""
     require_writable(tensors)
-    widest_first = writing_order(tensors)
     header: dict[str, Any] = {"__metadata__": dict(metadata), **dict.fromkeys(tensors)}
-    position = 0
-    for name in widest_first:
+    starts, position = {}, 0
+    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):  # keeps every tensor aligned
         tensor = tensors[name]
         code = _CODES[tensor.dtype]
         shape = (*tensor.shape[:-1], tensor.shape[-1] * 2) if code == "F4" else tensor.shape
         header[name] = {"dtype": code, "shape": shape, "data_offsets": (position, position + tensor.nbytes)}
+        starts[name] = position
         position += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + start for name, start in starts.items()}
+
+
+def little_endian(chunk: torch.Tensor) -> memoryview:
+    raw = raw_bytes(chunk)
+    if sys.byteorder == "big":
+        raw = raw.reshape(-1, chunk.real.itemsize)[:, ::-1].copy()
+    return raw.data
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> None:
+    """Holds one tensor in memory at most."""
+    header, offsets = header_and_offsets(tensors, metadata)
     with path.open("wb") as stream:
-        stream.write(len(text).to_bytes(8, "little") + text)
-        for name in widest_first:
-            for chunk in tensors[name].chunks():
-                raw = raw_bytes(chunk)
-                if sys.byteorder == "big":
-                    raw = raw.reshape(-1, chunk.real.itemsize)[:, ::-1].copy()
-                stream.write(raw.data)
-                del chunk, raw  # or they would keep a whole tensor alive while the next is read
+        stream.write(header)
+        for name in offsets:
+            stream.writelines(map(little_endian, tensors[name].chunks()))

@@ -96,15 +96,11 @@ class Ranking:
 
         if self._cutoff is None:
             # Each thread may hold a tensor and its cut.
-            held = max(0 if tensor.streams else _largest_stage(tensor) for tensor in self.tensors)
+            held = max(tensor.read_bytes if tensor.has_mask else tensor.held_bytes for tensor in self.tensors)
             threads = min(torch.get_num_threads(), 4) if held < _SMALL_TENSOR else 1
             guess = self._bracket(0.005)
             self._cutoff = find_cutoff(self.names, read, self._wanted, self.keys, guess=guess, threads=threads)
         return self._cutoff
-
-
-def _largest_stage(tensor: Deferred) -> int:
-    return _largest_stage(tensor.parent) if isinstance(tensor, Derived) else tensor.nbytes
 
 
 class Ranked(Pruned):
@@ -124,6 +120,10 @@ class Ranked(Pruned):
             return super().chunks()
         taker = Taker(self.ranking.cutoff(), self._number)
         return (taker.zeroed(chunk, self.ranking.keys.of(chunk)) for chunk in self.parent.chunks())
+
+    @property
+    def held_bytes(self) -> int:
+        return self.read_bytes if self.parent.has_mask else self.parent.held_bytes
 
     def sample(self) -> Tensor:
         sample = self.parent.sample()

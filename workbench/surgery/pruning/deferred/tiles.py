@@ -1,6 +1,6 @@
 """N:M and block pruning of one tensor as it is read, a band at a time."""
 
-import itertools
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -12,8 +12,8 @@ from workbench.errors import WorkbenchError
 from workbench.surgery.pruning.deferred.thresholds import Pruned
 from workbench.surgery.pruning.patterns import Pattern
 from workbench.tensors.bitmask import BitMask, pack, zero_marked
-from workbench.tensors.chunks import Array, Slab
-from workbench.tensors.deferred import Deferred, Values
+from workbench.tensors.chunks import Array, Slab, as_integers
+from workbench.tensors.deferred import LARGEST_UNIT, Deferred, Values, in_multiples
 from workbench.tensors.threshold import Keys
 
 _BAND = 1 << 18  # elements
@@ -55,6 +55,12 @@ class Blocks(Pruned):
         return sample.masked_fill(torch.arange(len(sample)) % 100 < 100 * self._amount, 0)
 
 
+@functools.lru_cache(maxsize=8)
+def _later_members(count: int, size: int, stride: int) -> Array:
+    """For each element, how many of its tile come after it."""
+    return np.tile(np.arange(size, dtype=np.min_scalar_type(size))[::-1].repeat(stride), count // (size * stride))
+
+
 class SomeOfEach(Pruned):
     """N:M. Tiles are ranked apart, so a band of whole tiles needs no other."""
 
@@ -71,17 +77,28 @@ class SomeOfEach(Pruned):
             raise keys.nan_error(self._name)
         if masked is not None:
             found[masked] = -1
-        tiles = found.reshape(-1, size, stride)
-        members = [np.ascontiguousarray(tiles[:, place]) for place in range(size)]
-        ranks = [np.full(members[0].shape, size - 1 - place, np.min_scalar_type(size)) for place in range(size)]
-        for early, late in itertools.combinations(range(size), 2):
-            goes_first = (members[early] <= members[late]).view(np.uint8)
-            ranks[early] -= goes_first
-            ranks[late] += goes_first
-        flags = np.empty(tiles.shape, bool)
-        for place, rank in enumerate(ranks):
-            flags[:, place] = rank < size - (self._pattern.kept or 0)
-        return flags.reshape(-1)
+        later = _later_members(len(found), size, stride)
+        ranks = later.copy()
+        for apart in range(1, size):
+            gap = apart * stride
+            goes_first = found[:-gap] <= found[gap:]
+            goes_first &= later[:-gap] >= apart
+            ranks[:-gap] -= goes_first.view(np.uint8)
+            ranks[gap:] += goes_first.view(np.uint8)
+        return ranks < size - (self._pattern.kept or 0)
+
+    def chunks(self) -> Iterator[Tensor]:
+        if self.held_bytes == self.read_bytes:
+            yield from super().chunks()
+            return
+        for band in in_multiples(self.parent.chunks(), self._pattern.inputs * self._stride):
+            stays = ~self._lowest(band, None, self._stride)
+            yield torch.from_numpy(as_integers(band).numpy() * stays).view(self.dtype)
+
+    @property
+    def held_bytes(self) -> int:
+        is_narrow = self._pattern.inputs * self._stride <= LARGEST_UNIT
+        return self.parent.held_bytes if is_narrow and not self.parent.has_mask else self.read_bytes
 
     def _choose(self, values: Values) -> BitMask:
         unit = math.lcm(8, self._pattern.inputs * self._stride)  # each band starts on a byte of the mask
