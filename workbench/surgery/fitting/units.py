@@ -1,6 +1,7 @@
 """What each unit that a layer reads is worth, once the layer has been refitted without it."""
 
 import math
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from workbench.surgery.fitting.regression import inverse
 
+Array = Any  # of NumPy, which is quicker than PyTorch at thousands of small steps
+_HUGE = 1e300
 _ROUNDS = 24
 _CANDIDATES = 3  # times as many as a round removes
 
@@ -20,19 +23,20 @@ class Surgeon:
         self._weights_goi = weights_goi
         self._inverse_gii = None if hessian_gii is None else inverse(hessian_gii)
 
-    def costs(self, columns_us: Tensor) -> npt.NDArray[np.float64]:
-        """For units with these columns: the error that each adds when the cheapest are removed first.
+    def costs(self, columns_us: Tensor, emphasis_u: Tensor | None = None) -> npt.NDArray[np.float64]:
+        """For units with these columns: the error that each adds, times its emphasis, when the cheapest go first.
 
         The costs are smoothed so that they rise in that order, and so can serve as scores too.
         """
         from scipy.optimize import isotonic_regression
 
         (units, span), columns = columns_us.shape, columns_us.flatten().to(self._weights_goi.device)
-        weights_goi = self._weights_goi[:, :, columns]
+        emphasis = np.ones(units) if emphasis_u is None else _array(emphasis_u)
+        weights_gio = self._weights_goi.mT.index_select(1, columns)
         if self._inverse_gii is None:
-            return weights_goi.square().sum((0, 1)).view(units, span).sum(1).cpu().double().numpy()
-        rest = _Remaining(weights_goi.mT.contiguous(), self._inverse_gii[:, columns][:, :, columns], span)
-        order, added = rest.remove_all(math.ceil(units / _ROUNDS))
+            return np.asarray(_array(weights_gio.square().sum((0, 2)).view(units, span).sum(1)) * emphasis)
+        rest = _Remaining(weights_gio, _square_part(self._inverse_gii, columns), span)
+        order, added = rest.remove_all(math.ceil(units / _ROUNDS), emphasis)
         rising = isotonic_regression(np.nan_to_num(added).clip(min=0)).x
         costs = np.empty(units)
         costs[order] = rising + (rising + 1e-30) * 1e-9 * np.arange(units)
@@ -45,57 +49,93 @@ class _Remaining:
     def __init__(self, weights_gio: Tensor, inverse_gii: Tensor, span: int) -> None:
         self.weights_gio, self.inverse_gii, self.span = weights_gio, inverse_gii, span
 
-    def remove_all(self, per_round: int) -> tuple[list[int], list[float]]:
+    def remove_all(self, per_round: int, emphasis: Array) -> tuple[list[int], list[float]]:
         """Each round tries its cheapest candidates one by one, or it would take two twins as both being free."""
-        names = torch.arange(self.inverse_gii.shape[1] // self.span, device=self.inverse_gii.device)
+        names = np.arange(len(emphasis))
         order, added = [], []
         while len(names):
-            candidates = self._costs().argsort(stable=True)[: _CANDIDATES * per_round]
+            weights_guso = self.weights_gio.unflatten(1, (-1, self.span))
+            blocks = self.inverse_gii.unflatten(2, (-1, self.span)).unflatten(1, (-1, self.span))
+            alone = _costs(_array(blocks.diagonal(dim1=1, dim2=3).movedim(3, 1)), _array(_squares(weights_guso)))
+            candidates = np.argsort(alone * emphasis[names], kind="stable")[: _CANDIDATES * per_round]
             rows = self._rows(candidates)
-            few = _Remaining(self.weights_gio[:, rows], self.inverse_gii[:, rows][:, :, rows], self.span)
-            picks, costs = few._remove_singly(min(per_round, len(names)))
+            few = _array(_square_part(self.inverse_gii, rows)), _array(_squares(self.weights_gio[:, rows]))
+            picks, costs = _remove_singly(*few, emphasis[names[candidates]], min(per_round, len(names)))
             gone = candidates[picks]
             order += names[gone].tolist()
             added += costs
-            stays = torch.ones_like(names, dtype=torch.bool).index_fill_(0, gone, False).nonzero()[:, 0]
+            stays = np.delete(np.arange(len(names)), gone)
             self._eliminate(self._rows(gone), self._rows(stays))
             names = names[stays]
         return order, added
 
-    def _remove_singly(self, count: int) -> tuple[list[int], list[float]]:
-        picks: list[int] = []
-        added = []
-        for _ in range(count):
-            costs = self._costs().nan_to_num(torch.finfo(torch.float32).max)
-            costs[picks] = torch.inf
-            picks.append(pick := int(costs.argmin()))
-            added.append(float(costs[pick]))
-            own = slice(pick * self.span, (pick + 1) * self.span)
-            shares = _solve(self.inverse_gii[:, own, own], self.inverse_gii[:, own]).mT
-            self.weights_gio.baddbmm_(shares, self.weights_gio[:, own].clone(), alpha=-1)
-            self.inverse_gii.baddbmm_(shares, self.inverse_gii[:, own].clone(), alpha=-1)
-            self.inverse_gii[:, own, own].diagonal(dim1=1, dim2=2).fill_(1)  # it is zero now, and still gets inverted
-        return picks, added
-
-    def _rows(self, units: Tensor) -> Tensor:
-        return (units[:, None] * self.span + torch.arange(self.span, device=units.device)).flatten()
-
-    def _costs(self) -> Tensor:
-        blocks = self.inverse_gii.unflatten(2, (-1, self.span)).unflatten(1, (-1, self.span))
-        blocks_guss, weights_guso = (
-            blocks.diagonal(dim1=1, dim2=3).movedim(3, 1),
-            self.weights_gio.unflatten(1, (-1, self.span)),
-        )
-        return _solve(blocks_guss, weights_guso @ weights_guso.mT).diagonal(dim1=2, dim2=3).sum((0, 2))
+    def _rows(self, units: Array) -> Tensor:
+        return torch.from_numpy(units[:, None] * self.span + np.arange(self.span)).flatten().to(self.inverse_gii.device)
 
     def _eliminate(self, gone: Tensor, stays: Tensor) -> None:
         links = self.inverse_gii[:, gone]
         across = links[:, :, stays]
-        shares = _solve(links[:, :, gone], across).mT
-        self.weights_gio = self.weights_gio[:, stays].baddbmm_(shares, self.weights_gio[:, gone], alpha=-1)
-        self.inverse_gii = self.inverse_gii[:, stays][:, :, stays].baddbmm_(shares, across, alpha=-1)
+        shares = torch.linalg.solve_ex(links[:, :, gone], across)[0].mT
+        self.weights_gio = self.weights_gio.index_select(1, stays).baddbmm_(shares, self.weights_gio[:, gone], alpha=-1)
+        self.inverse_gii = _square_part(self.inverse_gii, stays).baddbmm_(shares, across, alpha=-1)
 
 
-def _solve(matrix: Tensor, right: Tensor) -> Tensor:
-    solution: Tensor = right / matrix if matrix.shape[-1] == 1 else torch.linalg.solve_ex(matrix, right)[0]
-    return solution
+def _remove_singly(
+    inverse_gii: Array, squares_gii: Array, emphasis: Array, count: int
+) -> tuple[list[int], list[float]]:
+    """`squares` is the weights times their transpose. Of the two matrices, only what the next pick needs is updated."""
+    groups, size, _ = inverse_gii.shape
+    span = size // len(emphasis)
+
+    def by_unit(rows_gsi: Array) -> Array:
+        return rows_gsi.reshape(groups, span, -1, span).swapaxes(1, 2)
+
+    inverse_guss, squares_guss = (
+        np.einsum("gusut->gust", each.reshape(groups, -1, span, len(emphasis), span)).copy()
+        for each in (inverse_gii, squares_gii)
+    )
+    # So far, the inverse has lost sharesᵀ links, and the squares have lost sharesᵀ pulls and its transpose.
+    shares, links, pulls = np.zeros((3, groups, count * span, size))
+    picks: list[int] = []
+    added = []
+    while True:
+        costs = np.nan_to_num(_costs(inverse_guss, squares_guss) * emphasis, nan=_HUGE, posinf=_HUGE)
+        costs[picks] = np.inf
+        past, now = slice(len(picks) * span), slice(len(picks) * span, (len(picks) + 1) * span)
+        picks.append(pick := int(costs.argmin()))
+        added.append(float(costs[pick]))
+        if len(picks) == count:
+            return picks, added
+        own = slice(pick * span, (pick + 1) * span)
+        links[:, now] = inverse_gii[:, own] - shares[:, past, own].mT @ links[:, past]
+        shares[:, now] = _solve(links[:, now, own], links[:, now])
+        squares = squares_gii[:, own] - shares[:, past, own].mT @ pulls[:, past]
+        squares -= pulls[:, past, own].mT @ shares[:, past]
+        pulls[:, now] = squares - squares[:, :, own] @ shares[:, now] / 2
+        inverse_guss -= by_unit(shares[:, now]).mT @ by_unit(links[:, now])
+        half = by_unit(shares[:, now]).mT @ by_unit(pulls[:, now])
+        squares_guss -= half + half.mT
+        inverse_guss[:, picks] = np.eye(span)  # they are zero now, and still get inverted
+
+
+def _costs(inverse_guss: Array, squares_guss: Array) -> Array:
+    return np.einsum("guss->u", _solve(inverse_guss, squares_guss))
+
+
+def _solve(matrix: Array, right: Array) -> Array:
+    if matrix.shape[-1] == 1:
+        with np.errstate(all="ignore"):
+            return right / matrix
+    return torch.linalg.solve_ex(torch.from_numpy(matrix), torch.from_numpy(right))[0].numpy()
+
+
+def _squares(rows: Tensor) -> Tensor:
+    return rows.square().sum(-1, keepdim=True) if rows.shape[-2] == 1 else rows @ rows.mT
+
+
+def _square_part(matrix_gii: Tensor, rows: Tensor) -> Tensor:
+    return matrix_gii.index_select(1, rows).gather(2, rows.expand(len(matrix_gii), len(rows), -1))
+
+
+def _array(tensor: Tensor) -> Array:
+    return tensor.cpu().double().numpy()
