@@ -42,6 +42,37 @@ def test_twins_and_constant_units_go_at_no_cost_though_their_weights_are_the_lar
     assert error(wb.model, model, [torch.randn(500, 16)]) < 0.01
 
 
+class Gated(nn.Module):
+    """The output is shut off wherever the first input is positive."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 8, bias=False), nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.down(self.up(x).relu()) * (x[:, :1] < 0)
+
+
+def test_a_loud_unit_goes_first_if_it_fires_only_where_the_output_ignores_it():
+    model, x = Gated(), torch.randn(4000, 8)
+    model.up.weight.data = torch.eye(8)
+    model.down.weight.data = torch.ones(4, 8)
+    x[:, 0] = torch.where(torch.rand(4000) < 0.1, 4.5, -1)
+    wb = calibrated(model, x.split(1000))
+    assert list(wb.slim(amount=1 / 8).kept["up.weight"][0]) == list(range(1, 8))
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_repair_beats_a_plain_cut_with_transposed_convolutions(batched):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.GELU(), nn.ConvTranspose2d(16, 2, 3, stride=2))
+    images = torch.randn(16, 3, 12, 12)
+    batches = list(images.split(4) if batched else images)
+    repaired, plain = calibrated(copy.deepcopy(model), batches), calibrated(copy.deepcopy(model), batches)
+    assert not repaired.slim(amount=0.5).notes
+    plain.slim(amount=0.5, repair=False)
+    assert error(repaired.model, model, [images]) < 0.9 * error(plain.model, model, [images])
+
+
 def test_given_indices_are_refitted_about_as_well_as_by_least_squares():
     model, x = nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 4)), correlated(2000, 16)
     wb = calibrated(model, x.split(500))

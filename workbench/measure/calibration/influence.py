@@ -22,7 +22,7 @@ from workbench.measure.calibration.snapshot import Snapshot, quietly
 from workbench.measure.example import output_tensors
 from workbench.measure.progress import progress
 
-# One probe is noisy, so no position counts for less or more than this, relative to the mean.
+# One probe is noisy, so a position's weight is held to these bounds, relative to the mean, and its root is taken.
 _LEAST, _MOST = 0.1, 30.0
 _CHUNK = 1 << 19  # scores at a time, which stay in the cache
 
@@ -34,6 +34,8 @@ class Influence:
     channels: dict[int, Tensor] = field(default_factory=dict)  # (groups, outputs)
     positions: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)  # by weight, batch and use
     blocks: dict[nn.Module, Tensor] = field(default_factory=dict)  # the damage of skipping each
+    # (3, input channels): the sums of the input's squared gradient, times 1, the input, and its square
+    inputs: dict[int, Tensor] = field(default_factory=dict)
 
 
 def measure_influence(
@@ -42,8 +44,10 @@ def measure_influence(
     calibration: Calibration,
     notes: list[str],
     blocks: Collection[nn.Module] = (),
+    readers: Collection[Site] = (),
 ) -> Influence:
-    probe = _Probe(snapshot, sites, blocks)
+    """Of the `readers`, the input channels are weighed too."""
+    probe = _Probe(snapshot, sites, blocks, readers)
     problem = ""
     with quietly(snapshot.root, gradients=True), progress("Weighing layers", len(calibration.batches)) as step:
         for batch in calibration.batches:
@@ -58,8 +62,9 @@ def measure_influence(
         problems: list[Any] = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(problems, problem)
         problem = max(problems)
-        for tensor in (*found.channels.values(), *found.blocks.values(), *probe.counts.values()):
-            torch.distributed.all_reduce(tensor)
+        for sums in (found.channels, found.inputs, found.blocks, probe.counts):
+            for tensor in sums.values():
+                torch.distributed.all_reduce(tensor)
     total = sum(float(tensor.sum()) for tensor in found.channels.values())
     if problem or not 0 < total < torch.inf:
         notes.append(
@@ -69,12 +74,14 @@ def measure_influence(
         return Influence()
     for (key, _, _), weights in found.positions.items():
         mean = float(found.channels[key].sum()) / max(float(probe.counts[key]), 1)
-        weights.div_(mean or 1).clamp_(max=_MOST).add_(_LEAST)
+        weights.div_(mean or 1).clamp_(max=_MOST).add_(_LEAST).sqrt_()
     return found
 
 
 class _Probe:
-    def __init__(self, snapshot: Snapshot, sites: Sequence[Site], blocks: Collection[nn.Module]) -> None:
+    def __init__(
+        self, snapshot: Snapshot, sites: Sequence[Site], blocks: Collection[nn.Module], readers: Collection[Site]
+    ) -> None:
         self.found = Influence()
         self.counts: dict[int, Tensor] = {}
         self._snapshot = snapshot
@@ -82,6 +89,9 @@ class _Probe:
             shape, device = (site.layout.groups, site.layout.outputs), site.weight.device
             self.found.channels[id(site.weight)] = torch.zeros(shape, device=device)
             self.counts[id(site.weight)] = torch.zeros((), device=device)
+        for site in readers:
+            channels = site.layout.groups * site.layout.channels
+            self.found.inputs[id(site.weight)] = torch.zeros(3, channels, device=site.weight.device)
         self.found.blocks = {block: torch.zeros((), device=next(block.parameters()).device) for block in blocks}
         self._layouts = {id(site.weight): site.layout for site in sites}
 
@@ -105,6 +115,9 @@ class _Probe:
         place, self._uses[key] = (key, self._batch.number, self._uses[key]), self._uses[key] + 1
         if not torch.is_grad_enabled() or product.layout != self._layouts[key]:
             return output
+        is_whole = product.options is not None or product.layout.groups == 1
+        if key in self.found.inputs and product.input.requires_grad and is_whole:
+            self._watch_input(product, self.found.inputs[key])
         product.input = product.input.new_empty(0)  # the hook must not keep it alive
 
         def note(gradient: Tensor) -> None:
@@ -117,6 +130,18 @@ class _Probe:
         output = output + self._anchor.to(output.dtype)
         output.register_hook(note)
         return output
+
+    def _watch_input(self, product: Product, sums: Tensor) -> None:
+        values, version = product.input.detach(), product.input._version
+
+        def note(gradient: Tensor) -> None:
+            if values._version == version:
+                term, rows = product.output_rows(gradient).float().square(), product.output_rows(values)
+                sums[0] += term.sum(0)
+                sums[1] += term.mul_(rows).sum(0)
+                sums[2] += term.mul_(rows).sum(0)
+
+        product.input.register_hook(note)
 
     def _watch_block(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         before = output_tensors((args, kwargs))[0].detach().clone()

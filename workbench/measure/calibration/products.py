@@ -134,7 +134,8 @@ def recognise(
     shape, everything = tuple(whole.shape), slice(None)
     if "stride" in names:
         layout = Layout(shape, int(names is _CONVOLUTION), given.get("groups", 1))
-        return Product(own, layout, everything, given["input"], given.get("bias"), given) if used is whole else None
+        options = {name: value for name, value in given.items() if name not in ("input", "weight", "bias")}
+        return Product(own, layout, everything, given["input"], given.get("bias"), options) if used is whole else None
     if used.ndim != 2 or whole.ndim != 2:
         return None
     matrix = used if function is F.linear else used.T

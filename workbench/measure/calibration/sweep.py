@@ -140,7 +140,7 @@ class Sweep:
         assert lesson.output is not None
         assert self._teacher is not None
         ours, theirs = use.product, lesson.product
-        same_axes = slice(2, None) if ours.options else slice(0, -1)
+        same_axes = slice(2, None) if ours.options is not None else slice(0, -1)
         if ours.input.shape[same_axes] != theirs.input.shape[same_axes] or ours.part != theirs.part:
             return None
         target = theirs.output_rows(lesson.output)

@@ -22,7 +22,7 @@ from workbench.surgery.channels.listing import analyse, as_target
 from workbench.surgery.channels.planning import groups_for
 from workbench.surgery.channels.scores import magnitudes
 from workbench.surgery.channels.tracing.fields import Indices
-from workbench.surgery.fitting.regression import Regression
+from workbench.surgery.fitting.regression import REFIT_CAUTION, Regression
 from workbench.surgery.fitting.sparse import Goal
 from workbench.surgery.pruning.choosing import choose
 from workbench.surgery.pruning.gradient_scores import gradient_scores
@@ -133,7 +133,7 @@ class GroupTrials:
         sweep = repairer.sweep(readers)
         with sweep.sites(None) as sites:
             for site in sites:
-                regression = Regression(site, sweep.moments(site))
+                regression = Regression(site, sweep.moments(site), REFIT_CAUTION)
                 for group, axis in repairer.readers[site]:
                     owners = repairer.column_owners(site, group, axis)
                     for amount, gone in cuts[group].items():

@@ -8,7 +8,9 @@ from workbench.measure.calibration.moments import Moments
 from workbench.measure.calibration.sites import Site
 
 DAMPING = 0.01
-_DAMPING_PER_INPUT = 0.1  # times inputs over rows: the fewer rows, the nearer the fit stays to the present weights
+# Damping per input and row: the fewer rows, the nearer the fit stays to the present weights.
+_CAUTION = 0.1
+REFIT_CAUTION = 2.0  # a dense refit has the freedom to learn the calibration data by heart
 _SCALE_FLOOR = 0.1  # of the median variance, so that an input that is seldom active does not get a huge weight
 
 
@@ -32,7 +34,7 @@ class Regression:
     With no targets among the moments, the layer's own output is the target. It takes over their matrices.
     """
 
-    def __init__(self, site: Site, moments: Moments) -> None:
+    def __init__(self, site: Site, moments: Moments, caution: float = _CAUTION) -> None:
         self.site, self._moments = site, moments
         self.original_goi = site.layout.matrices(site.weight.detach()).to(moments.mean_gi)
         centred = site.bias is not None or site.norm_mean is not None
@@ -47,7 +49,7 @@ class Regression:
         if not centred:
             self.hessian_gii.baddbmm_(mean_gi[:, :, None], mean_gi[:, None])
         self.hessian_gii.div_(self.scale_gi[:, None]).div_(self.scale_gi[:, :, None])
-        damping = DAMPING + _DAMPING_PER_INPUT * min(site.layout.inputs / moments.rows, 4)
+        damping = DAMPING + caution * min(site.layout.inputs / moments.rows, 4)
         self.hessian_gii.diagonal(dim1=1, dim2=2).add_(damping)
         if moments.cross_goi is not None and moments.target_go is not None:
             self.cross_goi = moments.cross_goi

@@ -18,10 +18,20 @@ from workbench.surgery.channels.analysis import Analysis, Kept
 from workbench.surgery.channels.grouping import Group
 from workbench.surgery.channels.scores import Scores
 from workbench.surgery.channels.tracing.ledger import Axis
-from workbench.surgery.fitting.regression import Regression, finite
+from workbench.surgery.fitting.regression import REFIT_CAUTION, Regression, finite
 from workbench.surgery.fitting.units import Surgeon
 from workbench.surgery.journal import Journal
 from workbench.surgery.tree import Tree
+
+_MOST_EMPHASIS = 4
+
+
+def _emphasis(damage_2u: Tensor) -> Tensor | None:
+    """Some units fire just where the output is sensitive to them. One probe is noisy, so it is only half believed."""
+    ratios = (damage_2u[0] / damage_2u[1]).sqrt()
+    if not (known := ratios.isfinite() & (ratios > 0)).any():
+        return None
+    return (ratios / ratios[known].median()).where(known, 1).clamp(1 / _MOST_EMPHASIS, _MOST_EMPHASIS)
 
 
 class Repairer:
@@ -46,7 +56,8 @@ class Repairer:
 
     @functools.cached_property
     def influence(self) -> Influence:
-        return measure_influence(self.snapshot, self.route.sites, self.calibration, self._notes, self._blocks)
+        sites, blocks = self.route.sites, self._blocks
+        return measure_influence(self.snapshot, sites, self.calibration, self._notes, blocks, self.readers)
 
     def _find_readers(self) -> dict[Site, list[tuple[Group, Axis]]]:
         sites = {site.name: site for site in self.route.sites}
@@ -85,14 +96,28 @@ class Repairer:
         else:
             weights_goi = weights_goi * rows_go.sqrt()[:, :, None]
         surgeon, found = Surgeon(weights_goi, regression.hessian_gii), []
+        damage_2i = self._damage_of_columns(site, moments, weights_goi / regression.scale_gi[:, None])
         for group, axis in self.readers[site]:
             owners = self.column_owners(site, group, axis)
             spans = np.bincount(owners[owners >= 0], minlength=group.size)
             for span in np.unique(spans[spans > 0]):
                 columns = np.flatnonzero((owners >= 0) & (spans[owners] == span))
                 by_unit = columns[np.argsort(owners[columns], kind="stable")].reshape(-1, span)
-                found.append((group, np.flatnonzero(spans == span), surgeon.costs(torch.from_numpy(by_unit))))
+                columns_us = torch.from_numpy(by_unit)
+                costs = surgeon.costs(columns_us, _emphasis(damage_2i[:, columns_us].sum(2)))
+                found.append((group, np.flatnonzero(spans == span), costs))
         return found
+
+    def _damage_of_columns(self, site: Site, moments: Moments, weights_goi: Tensor) -> Tensor:
+        """Of holding each input at its mean: as the backward pass measured it, and as the regression assumes it."""
+        layout = site.layout
+        assumed_i = (weights_goi.square().sum(1) * moments.variance_gi).sum(0)
+        if (sums := self.influence.inputs.get(id(site.weight))) is None:
+            return torch.zeros(2, layout.inputs)
+        plain, once, twice = sums.view(3, layout.groups, layout.channels)
+        mean_gc = moments.mean_gi.view(layout.groups, -1, layout.channels).mean(1)
+        measured_c = (twice - 2 * once * mean_gc + plain * mean_gc.square()).clamp_min(0).sum(0)
+        return torch.stack([measured_c.repeat(layout.inputs // layout.channels), assumed_i]).cpu()
 
     def column_owners(self, site: Site, group: Group, axis: Axis) -> np.ndarray:
         """For each column of the site's matrices, the position in the group of the unit that it reads, or -1."""
@@ -115,7 +140,7 @@ class Repairer:
         sweep, written = Sweep(student, route, self.calibration, self._notes, teacher, self.influence), []
         with sweep.sites("Repairing") as sites:
             for site in sites:
-                regression, mask = Regression(site, sweep.moments(site)), journal.mask(site.weight)
+                regression, mask = Regression(site, sweep.moments(site), REFIT_CAUTION), journal.mask(site.weight)
                 zeros_goi = None if mask is None else site.layout.matrices(mask.dense(site.weight.device))
                 for tensor, values in regression.tensors(regression.solve(zeros_goi)):
                     sweep.write(site, tensor, finite(site, tensor, values), journal)
