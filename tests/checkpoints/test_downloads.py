@@ -120,3 +120,13 @@ def test_resnet18_from_the_hub_is_what_safetensors_reads():
     )
     for address in ("hf://timm/resnet18.a1_in1k", "hf://timm/resnet18.a1_in1k/model.safetensors@main"):
         torch.testing.assert_close(dict(open_checkpoint(address)), expected, rtol=0, atol=0)
+
+
+def test_a_hash_is_never_ignored_in_silence(tmp_path):
+    (path := tmp_path / "w.bin").write_bytes(CONTENT)
+    opened = open_checkpoint(path)
+    assert open_checkpoint(opened, sha256=HASH) is opened
+    with pytest.raises(WorkbenchError, match=HASH):
+        open_checkpoint(opened, sha256="0" * 64)
+    with pytest.warns(UserWarning, match="not checked"):
+        open_checkpoint(dict(opened), sha256=HASH)

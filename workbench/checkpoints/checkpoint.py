@@ -1,6 +1,7 @@
 """A checkpoint as a lazy mapping from name to tensor."""
 
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -142,6 +143,11 @@ def open_checkpoint(
     A state dict or a model is accepted too. `ema=True` prefers the averaged weights, and `key="teacher"` names the
     entry that holds the weights when it is not a usual one. `sha256` is the file's hash, or the start of it.
     """
+    if sha256 is not None and not isinstance(source, str | os.PathLike):
+        if isinstance(source, Checkpoint) and len(source.files) == 1:
+            fetch(source.files[0], sha256=sha256)
+        else:
+            warnings.warn("sha256= was not checked, since the source is not one file.", stacklevel=2)
     if isinstance(source, Checkpoint):
         unchanged = key is None and (source.is_ema or not ema)
         return source if unchanged else Checkpoint(source._contents, source.name, ema=ema, key=key)

@@ -28,7 +28,7 @@ class BlockChange(NamedTuple):
     locked: str | None
 
 
-def repeated_blocks(selection: Selection) -> list[Layer]:
+def blocks_among(selection: Selection) -> list[Layer]:
     """The selected layers that have like siblings, apart from stages that are themselves runs of blocks."""
     structure, tree, whole = Structure(), selection._tree, selection.modules
     return [
@@ -40,7 +40,7 @@ def repeated_blocks(selection: Selection) -> list[Layer]:
 
 
 def block_changes(subject: Subject, selection: Selection) -> list[BlockChange]:
-    calibration, blocks = require_calibration(subject, "Scoring blocks"), repeated_blocks(selection)
+    calibration, blocks = require_calibration(subject, "Scoring blocks"), blocks_among(selection)
     if not blocks:
         raise WorkbenchError(f"There are no repeated blocks in {quoted(selection.roots)}.")
     snapshot = Snapshot(subject.model)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from workbench.errors import WorkbenchError, quoted
-from workbench.measure.block_change import repeated_blocks
+from workbench.measure.block_change import blocks_among
 from workbench.measure.calibration.data import require_calibration
 from workbench.measure.calibration.snapshot import Snapshot
 from workbench.measure.example import observing
@@ -95,7 +95,7 @@ class Workshop:
         with suppress(WorkbenchError):  # the target names channel groups, not layers
             return [
                 block
-                for block in repeated_blocks(self._subject.select(target))
+                for block in blocks_among(self._subject.select(target))
                 if block.parent and isinstance(block.parent.module, containers.LISTS)
                 if block.path in traced.run_order
             ]
