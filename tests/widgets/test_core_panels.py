@@ -136,3 +136,17 @@ def test_frozen_rows_mark_a_layer_as_partly_frozen():
     assert repr(wb).count("partly frozen") == 1
     wb.unfreeze_rows("2", [0, 1])
     assert "frozen" not in repr(wb)
+
+
+def test_the_freeze_bars_open_a_backbone_that_is_most_of_the_model():
+    wb = Workbench(nn.Sequential(nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)), nn.Linear(16, 2)))
+    wb.freeze("0.0")
+    (bars,) = Shown(widgets.FreezePanel(wb)).blocks("bars")
+    assert dict(zip(bars["labels"], bars["shares"], strict=True)) == {"0.0": 1, "0.2": 0, "1": 0}
+
+
+def test_the_prune_preview_says_when_nothing_more_would_go():
+    shown = Shown(widgets.PrunePanel(Workbench(nn.Sequential(nn.Linear(40, 40))), amount=0.5))
+    assert "about 800 more" in shown.blocks("histogram")[0]["label"]
+    shown.click("Apply")
+    assert "nothing more" in shown.blocks("histogram")[0]["label"]

@@ -155,3 +155,13 @@ def test_a_model_without_inputs_or_without_weights_is_explained(wb):
     assert "meta device" in shown.error
     shown.click("Apply")
     assert shown.message.startswith("Removed")
+
+
+def test_a_small_saving_is_not_shown_as_none():
+    model = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2), nn.Linear(2, 400))
+    wb = Workbench(model, torch.randn(2, 2))
+    wb.selection = "0"
+    shown = Shown(SlimPanel(wb))
+    assert "(−0.4%)" in shown.blocks("facts")[0]["items"][0][1]
+    shown.click("Apply")
+    assert "(−0.4%)" in shown.message

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from workbench.errors import quoted
 from workbench.surgery.channels.grouping import KINDS, Group
-from workbench.surgery.report import Report, counted, short_number
+from workbench.surgery.report import Report, counted, saving, short_number
 
 _CHECKS = {
     "zeroing": "it equals the model with those units zeroed",
@@ -61,7 +61,7 @@ def summarise(report: SlimReport, groups: list[Group]) -> str:
 
 
 def _change(before: int, after: int) -> str:
-    return f"{short_number(before)} → {short_number(after)}" + (f" (−{1 - after / before:.0%})" if before else "")
+    return f"{short_number(before)} → {short_number(after)}{saving(before, after)}"
 
 
 def skipped_notes(inexact: list[Group], locked: dict[Group, str], rounded: list[Group]) -> list[str]:

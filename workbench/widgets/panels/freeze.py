@@ -5,12 +5,25 @@ from collections.abc import Iterator
 import traitlets
 
 from workbench.surgery.report import Report, counted, short_number
+from workbench.surgery.tree import Layer
 from workbench.tensors.chunks import element_count
+from workbench.views.outline import Outline
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
 from workbench.widgets.panel import Panel, action
 
 _BARS = 100
+_MOST_IN_A_BAR = 0.65  # of the model's parameters
+
+
+def _main_parts(outline: Outline, layer: Layer) -> list[int]:
+    """The rows under a layer that have parameters. A part that is most of the model gives its own parts instead."""
+    rows = []
+    for child in layer.children:
+        if size := outline.parameters[row := outline.row_of[child.path]]:
+            inner = _main_parts(outline, child) if size > _MOST_IN_A_BAR * outline.parameters[0] else []
+            rows += inner or [row]
+    return rows
 
 
 class FreezePanel(Panel):
@@ -36,11 +49,7 @@ class FreezePanel(Panel):
             blocks.button("Freeze all before", "freeze_before", disabled=not is_part, hint="All that runs earlier"),
             blocks.button("Train only this", "train_only", disabled=not is_part, hint="Freeze everything else"),
         )
-        top = outline.tree.root
-        while len(parts := [c for c in top.children if outline.parameters[outline.row_of[c.path]]]) == 1:
-            top = parts[0]
-        rows = [outline.row_of[part.path] for part in parts[:_BARS]]
-        if rows:
+        if rows := _main_parts(outline, outline.tree.root)[:_BARS]:
             shares = [1 - outline.trainable[row] / outline.parameters[row] for row in rows]
             yield blocks.bars([outline.names[row] for row in rows], shares, label="Frozen, in the whole model")
 

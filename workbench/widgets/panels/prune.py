@@ -52,7 +52,12 @@ class PrunePanel(MeasuringPanel):
             marked = blocks.following("amount", AMOUNTS, guess.zeroed.round(1))
             after = blocks.following("amount", AMOUNTS, guess.sparsities.round(4))
             more = np.maximum(guess.sparsities @ [pool.size for pool in pools.values()] - total.zeros, 0)
-            texts = (f"Orange would be zeroed: about {short_number(n)} more weights." for n in more)
+            texts = (
+                f"Orange would be zeroed: about {short_number(n)} more weights."
+                if n >= 1
+                else "This amount would zero nothing more."
+                for n in more
+            )
             about = blocks.following("amount", AMOUNTS, texts)  # type: ignore[assignment]
         elif self.scope == "layer" and not self.pattern:
             now = [pool.sparsity for pool in pools.values()]

@@ -16,7 +16,7 @@ from workbench.surgery.channels.scores import Scores, magnitudes
 from workbench.surgery.channels.slimming import Slim
 from workbench.surgery.edit import perform
 from workbench.surgery.journal import Journal
-from workbench.surgery.report import Report, counted, short_number
+from workbench.surgery.report import Report, counted, saving, short_number
 from workbench.views.channel_map import ChannelMap, is_quick
 from workbench.views.slim_preview import AMOUNTS, STEP, Position, preview, ranked_bars
 from workbench.widgets import blocks
@@ -204,7 +204,7 @@ def _why_none(groups: list[Group]) -> str:
 
 
 def _left(after: int, before: int) -> str:
-    return short_number(after) + (f" (−{1 - after / before:.0%})" if after < before else "")
+    return short_number(after) + saving(before, after)
 
 
 def _change(timing: Timing) -> str:
