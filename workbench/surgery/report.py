@@ -46,9 +46,9 @@ def saving(before: int, after: int) -> str:
     if after >= before:
         return ""
     share = 1 - after / before
-    return (
-        f" (−{share:.0%})" if share >= 0.01 else f" (−{100 * share:.1g}%)" if share >= 1e-4 else " (under 0.01% less)"
-    )
+    if share >= 0.01:
+        return f" (−{share:.0%})"
+    return f" (−{100 * share:.1g}%)" if share >= 1e-4 else " (under 0.01% less)"
 
 
 def short_number(value: float) -> str:

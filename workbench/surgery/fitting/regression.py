@@ -8,7 +8,7 @@ from workbench.measure.calibration.moments import Moments
 from workbench.measure.calibration.sites import Site
 
 DAMPING = 0.01
-# Damping per input and row: the fewer rows, the nearer the fit stays to the present weights.
+# Times inputs over rows, this is the damping: the fewer rows, the nearer the fit stays to the present weights.
 _CAUTION = 0.1
 REFIT_CAUTION = 2.0  # a dense refit has the freedom to learn the calibration data by heart
 _SCALE_FLOOR = 0.1  # of the median variance, so that an input that is seldom active does not get a huge weight

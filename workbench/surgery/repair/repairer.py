@@ -111,9 +111,9 @@ class Repairer:
     def _damage_of_columns(self, site: Site, moments: Moments, weights_goi: Tensor) -> Tensor:
         """Of holding each input at its mean: as the backward pass measured it, and as the regression assumes it."""
         layout = site.layout
-        assumed_i = (weights_goi.square().sum(1) * moments.variance_gi).sum(0)
         if (sums := self.influence.inputs.get(id(site.weight))) is None:
             return torch.zeros(2, layout.inputs)
+        assumed_i = (weights_goi.square().sum(1) * moments.variance_gi).sum(0)
         plain, once, twice = sums.view(3, layout.groups, layout.channels)
         mean_gc = moments.mean_gi.view(layout.groups, -1, layout.channels).mean(1)
         measured_c = (twice - 2 * once * mean_gc + plain * mean_gc.square()).clamp_min(0).sum(0)
