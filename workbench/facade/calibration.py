@@ -39,12 +39,14 @@ class CalibrationMethods(Facade):
         statistics_budget: int = data.STATISTICS_BUDGET,
         activation_budget: int = data.ACTIVATION_BUDGET,
         across_ranks: bool = True,
+        augment: bool = True,
     ) -> Report:
         """Keep a few batches, from a list or a DataLoader, for calibrated pruning, repair, `sensitivity` and `shrink`.
 
         Each batch has the form of `inputs`, or `unpack(batch)` gives that. Padding is found from the usual masks, or
         `mask(batch)` is zero there. `loss(model, batch)` is for Taylor and Fisher scores. The budgets are in bytes.
         Under torch.distributed, every rank must make the same calls, unless `across_ranks=False`.
+        With `augment`, repair makes up more text like yours when there is too little for the widest layer.
         """
         if loss is not None and not callable(loss):
             raise WorkbenchError(f"loss must be a function of the model and a batch, but it is {loss!r}.")
@@ -53,6 +55,7 @@ class CalibrationMethods(Facade):
             arguments.whole_number("statistics_budget", statistics_budget),
             arguments.whole_number("activation_budget", activation_budget),
             arguments.flag("across_ranks", across_ranks),
+            arguments.flag("augment", augment),
         )
         with editor.lock:
             kept = data.read_batches(subject, batches, notes, unpack=unpack, mask=mask, max_samples=max_samples)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ MAX_SAMPLES = 2048
 STATISTICS_BUDGET = 2 << 30
 ACTIVATION_BUDGET = 8 << 30
 Loss = Callable[[Any, Any], Tensor]
+Origin = Literal["given", "spliced", "written"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,7 @@ class Batch:
     example: Example
     padding: Padding
     whole: Any  # as it was given, labels and all, for the loss
+    origin: Origin = "given"
 
     @property
     def samples(self) -> int:
@@ -47,6 +49,11 @@ class Batch:
         except WorkbenchError:
             raise
         except Exception as error:
+            if self.origin != "given":
+                raise WorkbenchError(
+                    f"The model rejects a batch that was made up from the calibration data ({describe_error(error)}). "
+                    "Calibrate with augment=False."
+                ) from error
             raise WorkbenchError(
                 f"The model rejects calibration batch {self.number} ({describe_error(error)}). Each batch must have "
                 "the form of the example inputs, or pass unpack=fn to take it apart."
@@ -60,10 +67,15 @@ class Calibration:
     statistics_budget: int = STATISTICS_BUDGET
     activation_budget: int = ACTIVATION_BUDGET
     across_ranks: bool = True
+    augment: bool = True
 
     @property
     def is_distributed(self) -> bool:
         return self.across_ranks and torch.distributed.is_available() and torch.distributed.is_initialized()
+
+    @property
+    def ranks(self) -> int:
+        return torch.distributed.get_world_size() if self.is_distributed else 1
 
     def averaged(self, value: float) -> float:
         """A figure on which all ranks have to agree, since they decide by it."""

@@ -1,7 +1,7 @@
 """How much the model's output depends on each position and each channel of a layer's output.
 
-One backward pass of a random probe estimates the diagonal of the Fisher information at every layer. It needs no
-labels, and it trains nothing. The diagonal is kept as a product of a weight for each position and one for each channel.
+A backward pass of a random probe estimates the Fisher information at every layer. It needs no labels, and it trains
+nothing. The estimate is kept as a product of a weight for each position and one for each channel, or pair of channels.
 """
 
 from collections import defaultdict
@@ -24,6 +24,8 @@ from workbench.measure.progress import progress
 
 # One probe is noisy, so a position's weight is held to these bounds, relative to the mean, and its root is taken.
 _LEAST, _MOST = 0.1, 30.0
+_PAIRS_BELIEVED = 0.8  # how far the correlations between a layer's outputs are trusted
+_PAIRS_SHARE = 0.25  # of the statistics budget
 _CHUNK = 1 << 19  # scores at a time, which stay in the cache
 
 
@@ -36,6 +38,19 @@ class Influence:
     blocks: dict[nn.Module, Tensor] = field(default_factory=dict)  # the damage of skipping each
     # (3, input channels): the sums of the input's squared gradient, times 1, the input, and its square
     inputs: dict[int, Tensor] = field(default_factory=dict)
+    pairs: dict[int, Tensor] = field(default_factory=dict)  # (outputs, outputs), with `channels` as its diagonal
+
+    def weighed(self, weight: Tensor, rows_goi: Tensor) -> Tensor:
+        """Rows of this weight, mixed so that the plain square of an error in their outputs is its damage."""
+        if (channels_go := self.channels.get(id(weight))) is None:
+            return rows_goi.div(rows_goi.norm().clamp_min(1e-20))
+        rows_goi = rows_goi * channels_go.sqrt()[:, :, None]
+        if (pairs_oo := self.pairs.get(id(weight))) is None:
+            return rows_goi
+        sizes_o = pairs_oo.diagonal().sqrt().clamp_min(1e-18)
+        correlations_oo = (pairs_oo / sizes_o / sizes_o[:, None]).mul_(_PAIRS_BELIEVED).fill_diagonal_(1)
+        factor_oo, failure = torch.linalg.cholesky_ex(correlations_oo)
+        return rows_goi if failure else factor_oo.mT.to(rows_goi) @ rows_goi
 
 
 def measure_influence(
@@ -46,11 +61,12 @@ def measure_influence(
     blocks: Collection[nn.Module] = (),
     readers: Collection[Site] = (),
 ) -> Influence:
-    """Of the `readers`, the input channels are weighed too."""
-    probe = _Probe(snapshot, sites, blocks, readers)
+    """Of the `readers`, the input channels and the pairs of outputs are weighed too."""
+    probe = _Probe(snapshot, sites, blocks, readers, int(_PAIRS_SHARE * calibration.statistics_budget))
     problem = ""
-    with quietly(snapshot.root, gradients=True), progress("Weighing layers", len(calibration.batches)) as step:
-        for batch in calibration.batches:
+    batches = [batch for batch in calibration.batches if batch.origin != "written"]  # weighing those gains nothing
+    with quietly(snapshot.root, gradients=True), progress("Weighing layers", len(batches)) as step:
+        for batch in batches:
             try:
                 probe.run(batch)
             except (RuntimeError, WorkbenchError) as error:
@@ -62,7 +78,7 @@ def measure_influence(
         problems: list[Any] = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(problems, problem)
         problem = max(problems)
-        for sums in (found.channels, found.inputs, found.blocks, probe.counts):
+        for sums in (found.channels, found.inputs, found.pairs, found.blocks, probe.counts):
             for tensor in sums.values():
                 torch.distributed.all_reduce(tensor)
     total = sum(float(tensor.sum()) for tensor in found.channels.values())
@@ -80,7 +96,12 @@ def measure_influence(
 
 class _Probe:
     def __init__(
-        self, snapshot: Snapshot, sites: Sequence[Site], blocks: Collection[nn.Module], readers: Collection[Site]
+        self,
+        snapshot: Snapshot,
+        sites: Sequence[Site],
+        blocks: Collection[nn.Module],
+        readers: Collection[Site],
+        bytes_for_pairs: int,
     ) -> None:
         self.found = Influence()
         self.counts: dict[int, Tensor] = {}
@@ -92,6 +113,10 @@ class _Probe:
         for site in readers:
             channels = site.layout.groups * site.layout.channels
             self.found.inputs[id(site.weight)] = torch.zeros(3, channels, device=site.weight.device)
+        for site in sorted(readers, key=lambda site: (site.layout.outputs, site.name)):
+            outputs = site.layout.outputs
+            if site.layout.groups == 1 and (bytes_for_pairs := bytes_for_pairs - 4 * outputs**2) >= 0:
+                self.found.pairs[id(site.weight)] = torch.zeros(outputs, outputs, device=site.weight.device)
         self.found.blocks = {block: torch.zeros((), device=next(block.parameters()).device) for block in blocks}
         self._layouts = {id(site.weight): site.layout for site in sites}
 
@@ -99,6 +124,7 @@ class _Probe:
         root = self._snapshot.root
         self._batch, self._anchor = batch, torch.zeros((), requires_grad=True)
         self._uses: dict[int, int] = defaultdict(int)
+        self._energies: Tensor | None = None  # of each sample's gradient, while only they are being summed
         instance = self._snapshot.instance(dict.fromkeys(self.found.blocks, self._watch_block))
         with instance.installed():
             with batch.blamed(), Intercepting(self._snapshot.owners, self._layouts, self._watch_product):
@@ -108,7 +134,26 @@ class _Probe:
             if not made:
                 raise RuntimeError("the output has no gradient")
             probes = [_direction(each, generator) for each in made]
-            torch.autograd.grad([each.rows for each in made], self._anchor, probes, allow_unused=True)
+            outputs = [each.rows for each in made]
+            if all(each.are_scores and len(each.rows) == batch.samples for each in made):
+                probes = self._evened(outputs, probes)
+            torch.autograd.grad(outputs, self._anchor, probes, allow_unused=True)
+
+    def _evened(self, outputs: list[Tensor], probes: list[Tensor]) -> list[Tensor]:
+        """Gives each sample the same say. A classifier is so steep at a few samples that they would drown the rest."""
+        self._energies = energies = torch.zeros(self._batch.samples, device=probes[0].device)
+        torch.autograd.grad(outputs, self._anchor, probes, allow_unused=True, retain_graph=True)
+        self._energies = None
+        scales = energies.rsqrt().where(energies > 0, 1)[:, None]
+        return [(probe * scales.to(probe.device)).to(probe.dtype) for probe in probes]
+
+    def _add_energies(self, energies: Tensor, gradient: Tensor) -> None:
+        for axis in (1, 0) if self._batch.padding.sequence_first and gradient.ndim == 3 else (0,):
+            # A leading axis may also hold the positions or the windows of one sample after another.
+            if gradient.ndim > 1 and gradient.shape[axis] % len(energies) == 0:
+                by_sample = gradient.movedim(axis, 0).reshape(len(energies), -1)
+                energies += torch.linalg.vector_norm(by_sample.float(), dim=1).square().to(energies)
+                return
 
     def _watch_product(self, product: Product, compute: Callable[[], Tensor]) -> Tensor:
         output, key = compute(), id(product.weight)
@@ -121,7 +166,12 @@ class _Probe:
         product.input = product.input.new_empty(0)  # the hook must not keep it alive
 
         def note(gradient: Tensor) -> None:
-            squares = product.output_rows(gradient).float().square()
+            if self._energies is not None:
+                return self._add_energies(self._energies, gradient)
+            rows = product.output_rows(gradient).float()
+            if key in self.found.pairs:
+                self.found.pairs[key].addmm_(rows.T, rows)
+            squares = rows.square()
             self.found.positions[place] = squares.sum(1)
             self.found.channels[key][product.part] += squares.sum(0).view(-1, product.layout.outputs)
             self.counts[key] += len(squares)
@@ -135,7 +185,7 @@ class _Probe:
         values, version = product.input.detach(), product.input._version
 
         def note(gradient: Tensor) -> None:
-            if values._version == version:
+            if self._energies is None and values._version == version:
                 term, rows = product.output_rows(gradient).float().square(), product.output_rows(values)
                 sums[0] += term.sum(0)
                 sums[1] += term.mul_(rows).sum(0)
@@ -151,7 +201,8 @@ class _Probe:
             change = after.detach() - before
 
             def note(gradient: Tensor) -> None:
-                self.found.blocks[block] += (gradient.float() * change).square().sum()
+                if self._energies is None:
+                    self.found.blocks[block] += (gradient.float() * change).square().sum()
 
             after.register_hook(note)
         else:

@@ -47,6 +47,10 @@ class Route:
     sites: list[Site] = field(default_factory=list)
     order: dict[nn.Module | None, int] = field(default_factory=dict)
 
+    @property
+    def bytes_per_element(self) -> float:
+        return max((site.bytes_per_element for site in self.sites), default=0)
+
 
 def find_sites(snapshot: Snapshot, weights: Mapping[str, Tensor], calibration: Calibration) -> Route:
     """A weight that is not among the sites did not run, or ran in an operator that is no plain product."""

@@ -53,8 +53,7 @@ class Sweep:
         self.student, self._teacher, self._route, self._calibration = student, teacher, route, calibration
         self._influence, self._notes = influence or Influence(), notes
         self._watchers = Counter(site.residual for site in route.sites if site.residual is not None and teacher)
-        size = max((site.bytes_per_element for site in route.sites), default=0) * (2 if teacher else 1)
-        self._batches = batches_within_budget(calibration, size, notes)
+        self._batches = batches_within_budget(calibration, route.bytes_per_element * (2 if teacher else 1), notes)
         self._runs: list[tuple[Run, Run | None]] = []
 
     @contextmanager
@@ -200,10 +199,14 @@ class Sweep:
                 run.inputs.pop(module, None)
 
 
+def bytes_while_waiting(batch: Batch, bytes_per_element: float) -> float:
+    return _LIVE_TENSORS * bytes_per_element * batch.elements
+
+
 def batches_within_budget(calibration: Calibration, bytes_per_element: float, notes: list[str]) -> list[Batch]:
     kept, size = list[Batch](), 0.0
     for batch in calibration.batches:
-        size += _LIVE_TENSORS * bytes_per_element * batch.elements
+        size += bytes_while_waiting(batch, bytes_per_element)
         if not kept or size <= calibration.activation_budget:
             kept.append(batch)
     if len(kept) < len(calibration.batches):

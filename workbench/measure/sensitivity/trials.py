@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -100,7 +100,8 @@ class GroupTrials:
     def __init__(self, subject: Subject, target: Target | None, repair: bool) -> None:
         tree = subject.tree()
         self._analysis = analyse(subject, tree, check=True)
-        self._calibration = require_calibration(subject, "repair=True") if repair else None
+        # A scan only compares groups, which is not worth the time of made-up batches.
+        self._calibration = replace(require_calibration(subject, "repair=True"), augment=False) if repair else None
         self._groups = {g.name: g for g in groups_for(self._analysis, tree, subject.spec(as_target(target)))}
         if not self._groups:
             raise WorkbenchError("The target makes no channels of its own. To scan its weights, use by='layer'.")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench.measure.calibration.augmentation import augmented
 from workbench.measure.calibration.data import Calibration
 from workbench.measure.calibration.influence import Influence, measure_influence
 from workbench.measure.calibration.moments import Moments
@@ -45,7 +46,7 @@ class Repairer:
         notes: list[str],
         blocks: Collection[nn.Module] = (),
     ) -> None:
-        self.analysis, self.groups, self.calibration = analysis, list(groups), calibration
+        self.analysis, self.groups, self._given = analysis, list(groups), calibration
         self._notes, self._blocks = notes, blocks
         tensors = analysis.specimen.tensors
         names = dict.fromkeys(axis.tensor for group in self.groups for axis in group.members)
@@ -53,6 +54,10 @@ class Repairer:
         self.snapshot = Snapshot(analysis.specimen.model)
         self.route = find_sites(self.snapshot, self.weights, calibration)
         self.readers = self._find_readers()
+
+    @functools.cached_property
+    def calibration(self) -> Calibration:
+        return augmented(self.analysis.specimen.model, self.route, self._given, self._notes)
 
     @functools.cached_property
     def influence(self) -> Influence:
@@ -90,11 +95,7 @@ class Repairer:
 
     def _costs_at(self, site: Site, moments: Moments) -> list[tuple[Group, np.ndarray, Scores]]:
         regression = Regression(site, moments)
-        weights_goi, rows_go = regression.present_goi, self.influence.channels.get(id(site.weight))
-        if rows_go is None:
-            weights_goi = weights_goi / weights_goi.norm().clamp_min(1e-20)
-        else:
-            weights_goi = weights_goi * rows_go.sqrt()[:, :, None]
+        weights_goi = self.influence.weighed(site.weight, regression.present_goi)
         surgeon, found = Surgeon(weights_goi, regression.hessian_gii), []
         damage_2i = self._damage_of_columns(site, moments, weights_goi / regression.scale_gi[:, None])
         for group, axis in self.readers[site]:

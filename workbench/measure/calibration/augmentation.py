@@ -1,0 +1,140 @@
+"""More text like the calibration text, for when there is too little of it to refit the widest layer.
+
+A refit needs no labels, since the model before the cut gives the answers. It only needs inputs that are varied enough.
+"""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from workbench.measure.calibration.continuation import can_continue, continued
+from workbench.measure.calibration.data import Batch, Calibration, Origin
+from workbench.measure.calibration.sites import Route
+from workbench.measure.calibration.sweep import bytes_while_waiting
+from workbench.measure.example import Example, output_tensors
+from workbench.surgery.report import counted
+from workbench.surgery.tree import unwrap
+
+_ENOUGH = 16  # tokens for each input of the widest layer
+_MOST_SPLICED, _MOST_WRITTEN = 2, 1  # times the calibration data. Writing takes a step for each token.
+_SHORTEST = 8  # on average; shorter rows of whole numbers are more likely records than text
+_PROMPT = 32
+_RARE = 1e-3  # a token that makes up less of the text than this is no part of its style
+_RENAMED = 0.5  # of the rare tokens of a prompt
+
+
+class _Text(NamedTuple):
+    batch: Batch
+    ids: Tensor  # (samples, length)
+    real: Tensor
+
+    def rows(self) -> list[Tensor]:
+        return [ids[real] for ids, real in zip(self.ids, self.real, strict=True)]
+
+
+def augmented(model: nn.Module, route: Route, calibration: Calibration, notes: list[str]) -> Calibration:
+    """The calibration with made-up batches after its own, if those are text and too few. The result is repeatable."""
+    texts = [text for batch in calibration.batches if (text := _text_of(batch))] if calibration.augment else []
+    rows = [row for text in texts for row in text.rows()]
+    if len(texts) < len(calibration.batches) or not route.sites or sum(map(len, rows)) < _SHORTEST * len(rows):
+        return calibration
+    generator = np.random.default_rng(0)
+    writes = texts[0].batch.example.forward is None and can_continue(model)
+    patterns = _patterns(texts, route, calibration, _MOST_WRITTEN if writes else _MOST_SPLICED)
+    if not (shapes := [row for text in patterns for row in text.rows()]):
+        return calibration
+    made = _written(model, shapes, rows, generator) if writes else None
+    how = "which the model wrote on from their openings" if made else "by splicing them"
+    supply = iter(made or _spliced(shapes, rows, generator))
+    extra = [
+        _refilled(text, [next(supply) for _ in text.ids], number, "written" if made else "spliced")
+        for number, text in enumerate(patterns, len(calibration.batches))
+    ]
+    notes.append(
+        f"The calibration samples are few for layers this wide, so {counted(len(shapes), 'more was', 'more were')} "
+        f"made up, {how}. To save that time, calibrate with augment=False."
+    )
+    return dataclasses.replace(calibration, batches=(*calibration.batches, *extra))
+
+
+def _text_of(batch: Batch) -> _Text | None:
+    """None unless the batch is token ids with the samples first, and nothing that has to match them."""
+    inputs = batch.example.inputs
+    if isinstance(inputs, Mapping):
+        ids = inputs.get("input_ids")
+    else:
+        ids = inputs[0] if isinstance(inputs, tuple) and inputs else inputs
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64):
+        return None
+    if batch.padding.sequence_first or any(
+        each.is_floating_point() for each in output_tensors(inputs) if each.ndim > 2
+    ):
+        return None
+    real = next(iter(batch.padding.masks), torch.ones(ids.shape, dtype=torch.bool))
+    return _Text(batch, ids.cpu(), real) if real.shape == ids.shape else None
+
+
+def _patterns(texts: Sequence[_Text], route: Route, calibration: Calibration, most: int) -> list[_Text]:
+    """The batches whose shapes and masks the new ones take: as many as are needed and fit the budget."""
+    tokens = [int(text.real.sum()) for text in texts]
+    missing = _ENOUGH * max(site.layout.inputs for site in route.sites) - sum(tokens) * calibration.ranks
+    sizes = [bytes_while_waiting(text.batch, 2 * route.bytes_per_element) for text in texts]  # with the teacher's
+    room = calibration.activation_budget - sum(sizes)
+    order = np.random.default_rng(0).permutation(len(texts)).tolist()  # they may be sorted by length
+    found = []
+    for position in order * most:
+        room -= sizes[position]
+        if missing <= 0 or room < 0:
+            break
+        missing -= tokens[position] * calibration.ranks
+        found.append(texts[position])
+    return found
+
+
+def _spliced(shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.random.Generator) -> list[Tensor]:
+    """Each row with the opening of another. Marks such as [SEP] stay where they are, since models count them."""
+    endings = Counter(int(row[-1]) for row in rows if len(row))
+    marks = torch.tensor([token for token, count in endings.items() if 2 * count > len(rows)], dtype=torch.long)
+
+    def free_length(row: Tensor) -> int:
+        at_mark = torch.isin(row[1:], marks).nonzero()
+        return int(at_mark[0]) + 1 if len(at_mark) else len(row)
+
+    lengths, found = np.array([free_length(row) for row in rows]), []
+    for row in shapes:
+        cut = int(generator.integers(min(1, len(row)), max(free_length(row), min(2, len(row) + 1))))
+        found.append(torch.cat([rows[generator.choice(np.flatnonzero(lengths >= cut))][:cut], row[cut:]]))
+    return found
+
+
+def _written(
+    model: nn.Module, shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.random.Generator
+) -> list[Tensor] | None:
+    """Rows that start like these but with other rare words, so that they keep the style and change the subject."""
+    counts = torch.bincount(torch.cat(list(rows)))
+    root: Any = unwrap(model)
+    vocabulary = root.get_input_embeddings().weight.shape[0]
+    prompts = []
+    for row in shapes:
+        prompt = row[: min(_PROMPT, math.ceil(len(row) / 4))]
+        is_rare = counts[prompt] < _RARE * counts.sum()
+        renamed = is_rare & torch.from_numpy(generator.random(len(prompt)) < _RENAMED)
+        prompts.append(torch.from_numpy(generator.integers(vocabulary, size=len(prompt))).where(renamed, prompt))
+    return continued(model, prompts, [len(row) for row in shapes], generator)
+
+
+def _refilled(text: _Text, rows: list[Tensor], number: int, origin: Origin) -> Batch:
+    ids = text.ids.masked_scatter(text.real, torch.cat(rows).to(text.ids))
+    example = text.batch.example
+    inputs: Any = example.inputs
+    if isinstance(inputs, Mapping):
+        inputs = {**inputs, "input_ids": ids}
+    else:
+        inputs = (ids, *inputs[1:]) if isinstance(inputs, tuple) else ids
+    return Batch(number, Example(inputs, example.forward), text.batch.padding, None, origin)
