@@ -9,6 +9,10 @@ from torch import nn
 
 import workbench
 from tests.quality.models import assert_state, calibrated, cnn, correlated, error, mlp, residual, state
+from workbench.measure.calibration.data import require_calibration
+from workbench.measure.calibration.influence import measure_influence
+from workbench.measure.calibration.sites import find_sites
+from workbench.measure.calibration.snapshot import Snapshot
 from workbench.surgery.fitting.units import Surgeon
 
 
@@ -144,3 +148,34 @@ def test_block_scores_are_one_minus_the_cosine_and_the_idle_block_comes_first():
         x, before = block(x).detach(), x
         expected = float((1 - F.cosine_similarity(x, before)).mean())
         assert scores.score[f"blocks.{number}"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_loud_unit_goes_first_if_its_outputs_cancel_further_on():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.ReLU(), nn.Linear(2, 2), nn.Linear(2, 1))
+    model[0].weight.data, model[3].weight.data = torch.eye(2), torch.ones(1, 2)
+    model[2].weight.data = torch.tensor([[2.0, 1.0], [-2.0, 1.0]])
+    wb = calibrated(model, torch.randn(2000, 2).split(500))
+    assert list(wb.slim("0", amount=0.5).kept["0.weight"][0]) == [1]
+
+
+class Steep(nn.Module):
+    """The first class depends on one channel, very steeply, in the few samples that the last input marks."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 2)
+
+    def forward(self, x):
+        y = self.layer(x)
+        score = torch.where(x[:, 2] > 0, 100 * y[:, 0], y[:, 1])
+        return {"logits": torch.stack([score - score.detach(), torch.zeros_like(score)], 1)}
+
+
+def test_each_sample_has_the_same_say_in_what_a_classifier_depends_on():
+    x = torch.randn(200, 3)
+    x[:, 2] = (torch.arange(200) < 20).float()
+    wb = calibrated(Steep(), x.split(50))
+    snapshot, calibration = Snapshot(wb.model), require_calibration(wb._editor.subject, "the test")
+    route = find_sites(snapshot, {"layer.weight": wb.model.layer.weight}, calibration)
+    (channels,) = measure_influence(snapshot, route.sites, calibration, []).channels.values()
+    assert float(channels[0, 0] / channels[0, 1]) == pytest.approx(20 / 180, rel=1e-3)

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from workbench.measure.calibration.continuation import can_continue, continued
 from workbench.measure.calibration.data import Batch, Calibration, Origin
 from workbench.measure.calibration.sites import Route
+from workbench.measure.calibration.snapshot import Snapshot, quietly
 from workbench.measure.calibration.sweep import bytes_while_waiting
 from workbench.measure.example import Example, output_tensors
+from workbench.measure.progress import progress
 from workbench.surgery.report import counted
 from workbench.surgery.tree import unwrap
 
@@ -34,6 +36,12 @@ class _Text(NamedTuple):
     ids: Tensor  # (samples, length)
     real: Tensor
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model gets the tokens and their masks alone, and so can write the like."""
+        example = self.batch.example
+        return example.forward is None and all(each.shape == self.ids.shape for each in output_tensors(example.inputs))
+
     def rows(self) -> list[Tensor]:
         return [ids[real] for ids, real in zip(self.ids, self.real, strict=True)]
 
@@ -45,7 +53,7 @@ def augmented(model: nn.Module, route: Route, calibration: Calibration, notes: l
     if len(texts) < len(calibration.batches) or not route.sites or sum(map(len, rows)) < _SHORTEST * len(rows):
         return calibration
     generator = np.random.default_rng(0)
-    writes = texts[0].batch.example.forward is None and can_continue(model)
+    writes = all(text.is_plain for text in texts) and can_continue(model)
     patterns = _patterns(texts, route, calibration, _MOST_WRITTEN if writes else _MOST_SPLICED)
     if not (shapes := [row for text in patterns for row in text.rows()]):
         return calibration
@@ -56,11 +64,29 @@ def augmented(model: nn.Module, route: Route, calibration: Calibration, notes: l
         _refilled(text, [next(supply) for _ in text.ids], number, "written" if made else "spliced")
         for number, text in enumerate(patterns, len(calibration.batches))
     ]
+    if not made and not _accepts(model, extra):
+        return calibration
     notes.append(
         f"The calibration samples are few for layers this wide, so {counted(len(shapes), 'more was', 'more were')} "
         f"made up, {how}. To save that time, calibrate with augment=False."
     )
     return dataclasses.replace(calibration, batches=(*calibration.batches, *extra))
+
+
+def _accepts(model: nn.Module, batches: Sequence[Batch]) -> bool:
+    """A model may check its tokens against each other or its other inputs, as for the places of images."""
+    snapshot = Snapshot(model)
+    with quietly(snapshot.root), progress("Trying spliced text", len(batches)) as step:
+        for batch in batches:
+            try:
+                with snapshot.instance().installed():
+                    outputs = output_tensors(batch.example.call(snapshot.root))
+            except Exception:
+                return False
+            if any(each.isnan().any() for each in outputs):
+                return False
+            step()
+    return True
 
 
 def _text_of(batch: Batch) -> _Text | None:
