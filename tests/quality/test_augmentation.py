@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM, MistralConfig, MistralForCausalLM
 
 from tests.models import gpt2
 from tests.quality.models import assert_state, calibrated, error, mlp, state
@@ -134,11 +135,22 @@ def test_a_language_model_is_repaired_from_padded_rows_even_an_empty_one(side):
     assert all(parameter.isfinite().all() for parameter in wb.model.parameters())
 
 
-def test_a_sure_model_writes_what_its_own_greedy_search_does():
-    model = gpt2()
+def llama():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)).eval()
+
+
+def mistral_with_a_window():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return MistralForCausalLM(MistralConfig(vocab_size=50, num_hidden_layers=2, sliding_window=4, **sizes)).eval()
+
+
+@pytest.mark.parametrize("make", [gpt2, llama, mistral_with_a_window])
+def test_a_sure_model_writes_what_its_own_greedy_search_does(make):
+    model = make()
     for parameter in model.parameters():
         nn.init.normal_(parameter)
-    model.transformer.ln_f.weight.data *= 1000
+    model.lm_head.register_forward_hook(lambda _, args, scores: scores * 1000)
     prompts, lengths = [torch.randint(1, 50, (size,)) for size in (1, 5, 3)], [9, 16, 4]
     written = continued(model, prompts, lengths, np.random.default_rng(0))
     for prompt, length, row in zip(prompts, lengths, written, strict=True):

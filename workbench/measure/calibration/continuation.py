@@ -1,11 +1,13 @@
 """Lets a causal language model of transformers write on from prompts."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.measure.calibration.snapshot import Snapshot, quietly
@@ -58,9 +60,31 @@ def _sampled(
         output = root(input_ids=ids[:, position - 1 : position], use_cache=True, **memory)
         if not (memory := {name: value for name, value in output.items() if name in _CACHE_NAMES}):
             raise LookupError
+        if position == 1:
+            for cache in memory.values():
+                _reserve(cache, length)
         totals = output.logits[:, -1].float().softmax(1).cumsum(1)
         draws = torch.from_numpy(generator.random((len(ids), 1), np.float32)).to(totals) * totals[:, -1:]
         tokens = torch.searchsorted(totals, draws)[:, 0].clamp_max(totals.shape[1] - 1).to(ids)
         ids[:, position] = tokens.where(ids[:, position] < 0, ids[:, position])
         step()
     return ids.cpu()
+
+
+def _reserve(cache: Any, length: int) -> None:
+    """Let the cache grow in place. Copying it whole for each token would take as long as the model itself."""
+    for layer in getattr(cache, "layers", ()):
+        if type(layer).__name__ == "DynamicLayer" and layer.get_seq_length():
+            layer.update = _appender(weakref.proxy(layer), length)  # with no cycle, the memory is freed at once
+
+
+def _appender(layer: Any, length: int) -> Callable[..., tuple[Tensor, Tensor]]:
+    stores = [F.pad(held, (0, 0, 0, length - held.shape[-2])) for held in (layer.keys, layer.values)]
+
+    def update(keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start, stop = layer.keys.shape[-2], layer.keys.shape[-2] + keys.shape[-2]
+        stores[0][..., start:stop, :], stores[1][..., start:stop, :] = keys, values
+        layer.keys, layer.values = (store[..., :stop, :] for store in stores)
+        return layer.keys, layer.values
+
+    return update
