@@ -92,6 +92,7 @@ SENTIMENT = {
     "slim-magnitude": partial(slim, amount=2 / 3, repair=False),
     "slim": partial(slim, amount=2 / 3),
     "slim-global": partial(slim, amount=2 / 3, scope="global"),
+    "shrink-third": partial(shrink_blocks, amount=2 / 3),
     "shrink": partial(shrink, share=0.25),
 }
 IMAGES = {"shrink": partial(shrink, share=0.5), "torch-pruning": partial(torch_pruning, share=0.5)}
