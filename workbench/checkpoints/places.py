@@ -10,7 +10,7 @@ from workbench.checkpoints.stored import Shape
 from workbench.measure.trace import Trace
 from workbench.surgery.heads import find_heads
 from workbench.surgery.input_channels import Packing, declared_layers, find_stems, packing_of
-from workbench.surgery.tree import Tree, is_within, join
+from workbench.surgery.tree import Slot, Tree, is_within, join
 from workbench.tensors.chunks import require_values
 
 
@@ -26,6 +26,10 @@ class Place:
     positions: Positions | None = None
 
 
+def is_sparse_buffer(slot: Slot) -> bool:
+    return not slot.is_parameter and str(slot.tensor.layout).startswith("torch.sparse")
+
+
 def places_of(
     tree: Tree,
     traced: Trace | None,
@@ -36,7 +40,7 @@ def places_of(
     """`first_conv` and `classifier` name those layers, when finding them is not left to us."""
     slots = [slot for slot in tree.tensors.values() if slot.key not in slot.module._non_persistent_buffers_set]
     for slot in slots:
-        if not slot.tensor.is_meta:
+        if not slot.tensor.is_meta and not is_sparse_buffer(slot):
             require_values(slot.name, slot.tensor)
     stems = {
         join(layer.path, "weight"): packing_of(tree, layer, traced, in_chans)

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.places import is_sparse_buffer
 from workbench.checkpoints.plan import FILLED, Step
 from workbench.checkpoints.pruned_pairs import MaskedTensor
-from workbench.checkpoints.stored import StoredTensor
+from workbench.checkpoints.stored import StoredTensor, in_memory
 from workbench.errors import quoted
 from workbench.surgery.journal import Journal
 from workbench.surgery.tree import Tree
@@ -21,7 +22,8 @@ def write_steps(steps: list[Step], saved: Mapping[str, StoredTensor], tree: Tree
         if step.status in FILLED and step.source is not None:
             writes.setdefault(id(tree.tensors[step.name].tensor), (step, saved[step.source]))
     # A source that shares memory with the model, such as its own state dict renamed, must be read before any write.
-    own_memory = {(slot.tensor.device, slot.tensor.untyped_storage().data_ptr()) for slot in tree.tensors.values()}
+    dense = (slot.tensor for slot in tree.tensors.values() if slot.tensor.layout == torch.strided)
+    own_memory = {(tensor.device, tensor.untyped_storage().data_ptr()) for tensor in dense}
     early = {key: stored.values().clone() for key, (_, stored) in writes.items() if stored.storage in own_memory}
     masked, kept_masks, broken, is_same = [], [], [], not journal.dry_run
     for key, (step, stored) in writes.items():
@@ -31,6 +33,11 @@ def write_steps(steps: list[Step], saved: Mapping[str, StoredTensor], tree: Tree
         masked += [step.name] * brings_mask
         kept_masks += [step.name] * (mask is not None and not brings_mask)
         if journal.dry_run:
+            continue
+        if is_sparse_buffer(tree.tensors[step.name]):
+            values = _sparse_like(tensor, in_memory(early.pop(key)) if key in early else stored, step)
+            is_same = is_same and not tensor.is_meta and _same_entries(values.to(tensor.device, tensor.dtype), tensor)
+            journal.replace_buffer(tensor, values)
             continue
         values = early.pop(key) if key in early else stored.values()
         values = step.convert(values.cpu(), tensor) if step.convert else values
@@ -55,6 +62,23 @@ def write_steps(steps: list[Step], saved: Mapping[str, StoredTensor], tree: Tree
         "Nothing changed: the model already had these values.": is_same and writes,
     }
     return [note for note, applies in notes.items() if applies]
+
+
+def _sparse_like(buffer: Tensor, stored: StoredTensor, step: Step) -> Tensor:
+    """What was saved in the buffer's layout is never made dense, since that may not fit in memory."""
+    saved = stored.read()
+    if saved.layout == buffer.layout and not saved.is_meta and not step.convert:
+        return saved.clone()
+    dense = step.convert(stored.values().cpu(), buffer) if step.convert else stored.values()
+    block = None
+    if buffer.layout in (torch.sparse_bsr, torch.sparse_bsc):
+        block = buffer.values().shape[-buffer.dense_dim() - 2 :][:2]
+    return dense.to_sparse(layout=buffer.layout, blocksize=block, dense_dim=buffer.dense_dim())
+
+
+def _same_entries(left: Tensor, right: Tensor) -> bool:
+    left, right = (each.to_sparse().coalesce() for each in (left, right))
+    return torch.equal(left.indices(), right.indices()) and torch.equal(left.values(), right.values())
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workbench.distributed.wrapping import is_sharded_model
 from workbench.errors import WorkbenchError, quoted
 from workbench.surgery import masks
-from workbench.surgery.journal.changes import Change, Resize, SetAttribute, SetClass, TensorChange, Zero
+from workbench.surgery.journal.changes import Change, Resize, SetAttribute, SetBuffer, SetClass, TensorChange, Zero
 from workbench.surgery.rebuilding.growing import Grow, overlaid
 from workbench.surgery.rebuilding.hooks import SetHook
 from workbench.surgery.subject import Subject
@@ -163,6 +163,9 @@ class EmaFollower:
         values = (source.to(twin, copy=True) if carried is None else carried).to(twin.device)
         if isinstance(change, Resize):
             twin.data = values
+        elif isinstance(change, SetBuffer):
+            for module, key in change.names:
+                self._twins[module]._buffers[key] = values
         else:
             twin.detach().copy_(values)
 

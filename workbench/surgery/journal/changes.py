@@ -252,6 +252,21 @@ class Write(TensorChange):
         return [self.other, *self.companions.values()]
 
 
+class SetBuffer(TensorChange):
+    """For a sparse buffer, which cannot be written in place. It keeps the dtype and any real device that it has."""
+
+    def __init__(self, names: Sequence[tuple[nn.Module, str]], values: Tensor) -> None:
+        super().__init__((names[0][0]._buffers, names[0][1]))
+        self.names, self.other = names, values
+
+    def swap(self) -> None:
+        current = self._in_place()
+        device = None if current.is_meta or self.other.is_meta else current.device
+        incoming, self.other = self.other.to(device, current.dtype), current
+        for module, key in self.names:
+            module._buffers[key] = incoming
+
+
 class Zero(TensorChange):
     """Keeps only the values that it zeroes. It starts with them saved, so that many can be saved in one pass."""
 

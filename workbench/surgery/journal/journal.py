@@ -18,6 +18,8 @@ from workbench.surgery.tree import Slot, Tree
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
 from workbench.tensors.deferred import Deferred, Kept, deferred_of
 
+_STRUCTURAL = (changes.SetChild, changes.SetChildren, changes.SetParameter, changes.SetBuffer, changes.SetItem)
+
 
 class Journal:
     """Makes changes to one model and remembers how to take them back.
@@ -69,7 +71,7 @@ class Journal:
 
     def _swap(self, change: Change) -> None:
         change.swap()
-        if isinstance(change, changes.SetChild | changes.SetChildren | changes.SetParameter | changes.SetItem) or (
+        if isinstance(change, _STRUCTURAL) or (
             isinstance(change, changes.SetAttribute) and isinstance(change.other, nn.Module | Tensor)
         ):
             self._tree = None
@@ -131,6 +133,10 @@ class Journal:
             self.hold_rows(tensor, None)
         self.defer(tensor, None)
         self.record(changes.Resize(self._place(tensor), values.detach(), None))
+
+    def replace_buffer(self, buffer: Tensor, values: Tensor) -> None:
+        """Put another tensor under every name of a buffer."""
+        self.record(changes.SetBuffer([(slot.module, slot.key) for slot in self._slots(buffer)], values.detach()))
 
     def keep(self, tensor: Tensor, kept: Mapping[int, Sequence[int] | Tensor]) -> None:
         """Keep only these indices along these axes. The mask, optimizer moments and an EMA copy are cut alike."""
