@@ -24,7 +24,9 @@ def write_steps(steps: list[Step], saved: Mapping[str, StoredTensor], tree: Tree
     # A source that shares memory with the model, such as its own state dict renamed, must be read before any write.
     dense = (slot.tensor for slot in tree.tensors.values() if slot.tensor.layout == torch.strided)
     own_memory = {(tensor.device, tensor.untyped_storage().data_ptr()) for tensor in dense}
-    early = {key: stored.values().clone() for key, (_, stored) in writes.items() if stored.storage in own_memory}
+    early = {
+        key: in_memory(stored.values().clone()) for key, (_, stored) in writes.items() if stored.storage in own_memory
+    }
     masked, kept_masks, broken, is_same = [], [], [], not journal.dry_run
     for key, (step, stored) in writes.items():
         tensor = tree.tensors[step.name].tensor
@@ -34,12 +36,13 @@ def write_steps(steps: list[Step], saved: Mapping[str, StoredTensor], tree: Tree
         kept_masks += [step.name] * (mask is not None and not brings_mask)
         if journal.dry_run:
             continue
+        source = early.pop(key, stored)
         if is_sparse_buffer(tree.tensors[step.name]):
-            values = _sparse_like(tensor, in_memory(early.pop(key)) if key in early else stored, step)
+            values = _sparse_like(tensor, source.read(), step)
             is_same = is_same and not tensor.is_meta and _same_entries(values.to(tensor.device, tensor.dtype), tensor)
             journal.replace_buffer(tensor, values)
             continue
-        values = early.pop(key) if key in early else stored.values()
+        values = source.values()
         values = step.convert(values.cpu(), tensor) if step.convert else values
         if brings_mask and isinstance(stored, MaskedTensor):
             kept = stored.mask.values().cpu().float()
@@ -64,12 +67,12 @@ def write_steps(steps: list[Step], saved: Mapping[str, StoredTensor], tree: Tree
     return [note for note, applies in notes.items() if applies]
 
 
-def _sparse_like(buffer: Tensor, stored: StoredTensor, step: Step) -> Tensor:
+def _sparse_like(buffer: Tensor, saved: Tensor, step: Step) -> Tensor:
     """What was saved in the buffer's layout is never made dense, since that may not fit in memory."""
-    saved = stored.read()
     if saved.layout == buffer.layout and not saved.is_meta and not step.convert:
         return saved.clone()
-    dense = step.convert(stored.values().cpu(), buffer) if step.convert else stored.values()
+    dense = in_memory(saved).values()
+    dense = step.convert(dense.cpu(), buffer) if step.convert else dense
     block = None
     if buffer.layout in (torch.sparse_bsr, torch.sparse_bsc):
         block = buffer.values().shape[-buffer.dense_dim() - 2 :][:2]

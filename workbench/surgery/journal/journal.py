@@ -18,7 +18,7 @@ from workbench.surgery.tree import Slot, Tree
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
 from workbench.tensors.deferred import Deferred, Kept, deferred_of
 
-_STRUCTURAL = (changes.SetChild, changes.SetChildren, changes.SetParameter, changes.SetBuffer, changes.SetItem)
+_OUTDATE_TREE = (changes.SetChild, changes.SetChildren, changes.SetParameter, changes.SetBuffer, changes.SetItem)
 
 
 class Journal:
@@ -71,7 +71,7 @@ class Journal:
 
     def _swap(self, change: Change) -> None:
         change.swap()
-        if isinstance(change, _STRUCTURAL) or (
+        if isinstance(change, _OUTDATE_TREE) or (
             isinstance(change, changes.SetAttribute) and isinstance(change.other, nn.Module | Tensor)
         ):
             self._tree = None
