@@ -1,5 +1,7 @@
 """Finding the weights among the rest of a checkpoint."""
 
+from collections import namedtuple
+
 import pytest
 import torch
 from torch import nn
@@ -94,3 +96,23 @@ def test_text_in_extras_stays_text_in_html(tmp_path):
     page = reopened(tmp_path, {"model": weights(1.0), "<i>": {"<script>": "<img src=x>"}}).extras._repr_html_()
     assert "&lt;img" in page
     assert not any(tag in page for tag in ("<i>", "<script", "<img"))
+
+
+Run = namedtuple("Run", "epoch weights teacher")
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_weights_are_found_in_a_named_tuple(tmp_path, protocol):
+    torch.save(Run(3, weights(1.0), None), tmp_path / "w.pth", pickle_protocol=protocol)
+    checkpoint = open_checkpoint(tmp_path / "w.pth")
+    assert (which(checkpoint), checkpoint.key, checkpoint.extras[0]) == (1.0, "1", 3)
+
+
+def test_a_field_of_a_named_tuple_is_chosen_by_its_number(tmp_path):
+    content = {"run": Run(3, weights(1.0), weights(2.0)), "loss": torch.tensor(0.5)}
+    assert which(reopened(tmp_path, content, key="run.2")) == 2.0
+
+
+def test_a_named_tuple_beside_the_weights_stays_an_extra(tmp_path):
+    checkpoint = reopened(tmp_path, {"student": weights(1.0), "run": Run(3, torch.ones(2), None)})
+    assert (which(checkpoint), list(checkpoint.extras)) == (1.0, ["run"])

@@ -85,9 +85,18 @@ class Layout:
 class _Search:
     """Walks the contents within the limits, whatever cycles and repeats they have."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_arguments: bool = False) -> None:
         self._holds: dict[int, tuple[bool, Any]] = {}
-        self._visits = 0
+        self._visits, self._in_arguments = 0, in_arguments
+
+    def children(self, value: Any) -> Mapping[Any, Any] | None:
+        """A named tuple is pickled as the arguments of its class, without the names of its fields."""
+        found = children(value)
+        return (
+            children(value._arguments or ())
+            if self._in_arguments and type(value) is Placeholder and not found
+            else found
+        )
 
     def holds_tensors(self, value: Any, depth: int = 0) -> bool:
         if isinstance(value, StoredTensor | torch.Tensor | np.ndarray):
@@ -98,7 +107,7 @@ class _Search:
             raise OverLimit("its nesting", limits.NESTING, "levels")
         if id(value) not in self._holds:
             self._holds[id(value)] = False, value
-            inside = children(value) or {}
+            inside = self.children(value) or {}
             self._holds[id(value)] = any(self.holds_tensors(item, depth + 1) for item in inside.values()), value
         return self._holds[id(value)][0]
 
@@ -123,7 +132,7 @@ class _Search:
                 name += "'"
             into[name] = stored
         elif id(value) not in above and self.holds_tensors(value):
-            for key, item in (children(value) or {}).items():
+            for key, item in (self.children(value) or {}).items():
                 self.flatten(f"{name}.{label(key)}", item, into, (*above, id(value)))
 
 
@@ -139,12 +148,21 @@ def _is_module(value: Any) -> bool:
     return isinstance(value, torch.nn.Module)
 
 
+def _search_for(root: Any) -> _Search:
+    """What objects were made from is the last resort, since any helper object may have been given a tensor."""
+    search, entries = _Search(), children(root) or {}
+    has_weights = search.groups(entries) or any(
+        (stored := as_stored(item)) is not None and not _is_note(key, stored) for key, item in entries.items()
+    )
+    return search if has_weights else _Search(in_arguments=True)
+
+
 def find_weights(root: Any, name: str, *, ema: bool = False, key: str | None = None) -> Layout:
-    search, layout = _Search(), Layout()
+    search, layout = _search_for(root), Layout()
     route: list[str] = []
     wanted = key
     value = root
-    entries = children(root)
+    entries = search.children(root)
     if entries is None:
         entries = {"tensor" if as_stored(root) else "value": root}
     while len(route) < limits.NESTING and (wanted or (key is None and not _is_module(value))):
@@ -158,7 +176,7 @@ def find_weights(root: Any, name: str, *, ema: bool = False, key: str | None = N
         layout.is_ema |= step in EMA_KEYS
         route.append(label(step))
         value = entries[step]
-        entries = children(value) or {}
+        entries = search.children(value) or {}
     layout.key = ".".join(route)
 
     # In a file with no usual key, weights and training state lie side by side.
