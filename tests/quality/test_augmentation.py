@@ -145,19 +145,38 @@ def mistral_with_a_window():
     return MistralForCausalLM(MistralConfig(vocab_size=50, num_hidden_layers=2, sliding_window=4, **sizes)).eval()
 
 
-@pytest.mark.parametrize("make", [gpt2, llama, mistral_with_a_window])
-def test_a_sure_model_writes_what_its_own_greedy_search_does(make):
-    model = make()
+def sure(model):
     for parameter in model.parameters():
         nn.init.normal_(parameter)
-    model.lm_head.register_forward_hook(lambda _, args, scores: scores * 1000)
+    model.lm_head.register_forward_hook(lambda _, args, scores: scores * 1e5)
+    return model
+
+
+def greedy(model, ids, length):
+    while len(ids) < length:
+        ids = torch.cat([ids, model(ids[None]).logits[0, -1:].argmax(1)])
+    return ids
+
+
+@pytest.mark.parametrize("start", [[], [START]])
+def test_a_long_row_is_written_as_separate_passages_each_after_the_start_mark(start):
+    model, ids, start = sure(llama()), torch.randint(3, 50, (2, 120)), torch.tensor(start, dtype=torch.long)
+    ids[:, 0] = start if len(start) else torch.tensor([3, 4])
+    wb = calibrated(model, [ids])
+    _, rows = made_up_by(lambda: wb.slim(amount=0.5, only="MLP units"), wb, ids)
+    for row in ids:
+        first = greedy(model, row[:15], 60)
+        second = greedy(model, torch.cat([start, row[60:75]]), len(start) + 60)[len(start) :]
+        assert (*first.tolist(), *second.tolist()) in rows
+
+
+@pytest.mark.parametrize("make", [gpt2, llama, mistral_with_a_window])
+def test_a_sure_model_writes_what_its_own_greedy_search_does(make):
+    model = sure(make())
     prompts, lengths = [torch.randint(1, 50, (size,)) for size in (1, 5, 3)], [9, 16, 4]
     written = continued(model, prompts, lengths, np.random.default_rng(0))
     for prompt, length, row in zip(prompts, lengths, written, strict=True):
-        expected = prompt
-        while len(expected) < length:
-            expected = torch.cat([expected, model(expected[None]).logits[0, -1:].argmax(1)])
-        assert torch.equal(row, expected)
+        assert torch.equal(row, greedy(model, prompt, length))
 
 
 def test_tokens_are_drawn_from_the_distribution_of_the_model():

@@ -26,7 +26,7 @@ from workbench.surgery.tree import unwrap
 _ENOUGH = 16  # tokens for each input of the widest layer
 _MOST_SPLICED, _MOST_WRITTEN = 2, 1  # times the calibration data. Writing takes a step for each token.
 _SHORTEST = 8  # on average; shorter rows of whole numbers are more likely records than text
-_PROMPT = 32
+_PASSAGE = 64  # tokens on one subject. Many short passages teach more than a few long ones, and are quicker to write.
 _RARE = 1e-3  # a token that makes up less of the text than this is no part of its style
 _RENAMED = 0.5  # of the rare tokens of a prompt
 
@@ -142,17 +142,26 @@ def _spliced(shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.ran
 def _written(
     model: nn.Module, shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.random.Generator
 ) -> list[Tensor] | None:
-    """Rows that start like these but with other rare words, so that they keep the style and change the subject."""
+    """Each passage starts like the row's own but with other rare words, to keep the style and change the subject."""
     counts = torch.bincount(torch.cat(list(rows)))
     root: Any = unwrap(model)
     vocabulary = root.get_input_embeddings().weight.shape[0]
-    prompts = []
+    # Some models write nonsense unless the text starts with their mark for that.
+    marked = int(len({int(row[0]) for row in rows if len(row)}) == 1)
+    prompts, lengths, leads = [], [], []
     for row in shapes:
-        prompt = row[: min(_PROMPT, math.ceil(len(row) / 4))]
-        is_rare = counts[prompt] < _RARE * counts.sum()
-        renamed = is_rare & torch.from_numpy(generator.random(len(prompt)) < _RENAMED)
-        prompts.append(torch.from_numpy(generator.integers(vocabulary, size=len(prompt))).where(renamed, prompt))
-    return continued(model, prompts, [len(row) for row in shapes], generator)
+        for number, passage in enumerate(row.tensor_split(math.ceil(len(row) / _PASSAGE) or 1)):
+            prompt, lead = passage[: math.ceil(len(passage) / 4)], row[: marked if number else 0]
+            is_rare = counts[prompt] < _RARE * counts.sum()
+            renamed = is_rare & torch.from_numpy(generator.random(len(prompt)) < _RENAMED)
+            others = torch.from_numpy(generator.integers(vocabulary, size=len(prompt)))
+            prompts.append(torch.cat([lead, others.where(renamed, prompt)]))
+            lengths.append(len(lead) + len(passage))
+            leads.append(len(lead))
+    if (passages := continued(model, prompts, lengths, generator)) is None:
+        return None
+    joined = torch.cat([passage[lead:] for passage, lead in zip(passages, leads, strict=True)])
+    return list(joined.split([len(row) for row in shapes]))
 
 
 def _refilled(text: _Text, rows: list[Tensor], number: int, origin: Origin) -> Batch:

@@ -22,6 +22,7 @@ from workbench.surgery.report import counted
 _LIVE_TENSORS = 4  # a run that waits holds about this many times its largest activation
 _CONVOLUTION_ROWS = (1 << 16, 32)  # neighbouring patches say much the same: use this many, or this many for each input
 _CHUNK = 1 << 24  # elements of patches at a time
+_WRITTEN_WEIGHT = 0.5  # text that the model wrote is less like what it will meet
 
 
 @dataclass
@@ -181,6 +182,8 @@ class Sweep:
             rows = picked if rows is None else rows[picked]
         weights = self._influence.positions.get((id(site.weight), batch.number, number))
         weights = weights if weights is not None and len(weights) == count else None
+        if batch.origin == "written":
+            weights = torch.full((count,), _WRITTEN_WEIGHT, device=patches.device)
         step = max(256, _CHUNK // (site.layout.inputs * site.layout.groups))
         chunks: Sequence[Tensor | None] = [None]
         if rows is not None or count > step:
