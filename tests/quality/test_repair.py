@@ -179,3 +179,29 @@ def test_each_sample_has_the_same_say_in_what_a_classifier_depends_on():
     route = find_sites(snapshot, {"layer.weight": wb.model.layer.weight}, calibration)
     (channels,) = measure_influence(snapshot, route.sites, calibration, []).channels.values()
     assert float(channels[0, 0] / channels[0, 1]) == pytest.approx(20 / 180, rel=1e-3)
+
+
+class SteepAtFirst(nn.Module):
+    """A few samples are a hundred times as steep in the first layer. In the second, all are alike."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(3, 1), nn.Linear(1, 1)
+        nn.init.ones_(self.second.weight)
+
+    def forward(self, x):
+        score = self.second(self.first(x) * torch.where(x[:, 2:] > 0, 100, 1))
+        return {"logits": F.pad(score - score.detach(), (0, 1))}
+
+
+def test_steep_samples_count_in_full_when_layers_are_compared():
+    x = torch.randn(200, 3)
+    x[:, 2] = (torch.arange(200) < 20).float()
+    model = SteepAtFirst()
+    wb = calibrated(model, x.split(50))
+    snapshot, calibration = Snapshot(wb.model), require_calibration(wb._editor.subject, "the test")
+    weights = {name: each for name, each in wb.model.named_parameters() if each.ndim == 2}
+    first, second = measure_influence(
+        snapshot, find_sites(snapshot, weights, calibration).sites, calibration, []
+    ).channels.values()
+    assert float(first / second) == pytest.approx((20 * 100**2 + 180) / 200, rel=0.25)

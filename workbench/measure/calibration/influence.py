@@ -5,7 +5,7 @@ nothing. The estimate is kept as a product of a weight for each position and one
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,7 +78,7 @@ def measure_influence(
         problems: list[Any] = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(problems, problem)
         problem = max(problems)
-        for sums in (found.channels, found.inputs, found.pairs, found.blocks, probe.counts):
+        for sums in (found.channels, found.inputs, found.pairs, found.blocks, probe.counts, probe.totals):
             for tensor in sums.values():
                 torch.distributed.all_reduce(tensor)
     total = sum(float(tensor.sum()) for tensor in found.channels.values())
@@ -91,7 +91,17 @@ def measure_influence(
     for (key, _, _), weights in found.positions.items():
         mean = float(found.channels[key].sum()) / max(float(probe.counts[key]), 1)
         weights.div_(mean or 1).clamp_(max=_MOST).add_(_LEAST).sqrt_()
+    if all(each.isfinite().all() for each in probe.totals.values()):
+        _restore_totals(found, probe.totals)
     return found
+
+
+def _restore_totals(found: Influence, totals: Mapping[Any, Tensor]) -> None:
+    """Even samples serve within a layer. Between layers they mislead: the steep ones are steep in the early layers."""
+    for key, (plain, evened) in totals.items():
+        for sums in (found.blocks,) if isinstance(key, nn.Module) else (found.channels, found.inputs, found.pairs):
+            if key in sums and evened > 0:
+                sums[key] *= plain / evened
 
 
 class _Probe:
@@ -118,6 +128,9 @@ class _Probe:
             if site.layout.groups == 1 and (bytes_for_pairs := bytes_for_pairs - 4 * outputs**2) >= 0:
                 self.found.pairs[id(site.weight)] = torch.zeros(outputs, outputs, device=site.weight.device)
         self.found.blocks = {block: torch.zeros((), device=next(block.parameters()).device) for block in blocks}
+        # By weight or block: the sum of the squared gradient at its output, before and after the samples are evened.
+        owners: dict[Any, Tensor] = {**self.counts, **self.found.blocks}
+        self.totals = {key: each.new_zeros(2) for key, each in owners.items()}
         self._layouts = {id(site.weight): site.layout for site in sites}
 
     def run(self, batch: Batch) -> None:
@@ -135,7 +148,8 @@ class _Probe:
                 raise RuntimeError("the output has no gradient")
             probes = [_direction(each, generator) for each in made]
             outputs = [each.rows for each in made]
-            if all(each.are_scores and len(each.rows) == batch.samples for each in made):
+            self._is_evened = all(each.are_scores and len(each.rows) == batch.samples for each in made)
+            if self._is_evened:
                 probes = self._evened(outputs, probes)
             torch.autograd.grad(outputs, self._anchor, probes, allow_unused=True)
 
@@ -146,6 +160,10 @@ class _Probe:
         self._energies = None
         scales = energies.rsqrt().where(energies > 0, 1)[:, None]
         return [(probe * scales.to(probe.device)).to(probe.dtype) for probe in probes]
+
+    def _add_total(self, key: object, gradient: Tensor) -> None:
+        passes = 0 if self._energies is not None else 1 if self._is_evened else slice(None)
+        self.totals[key][passes] += torch.linalg.vector_norm(gradient.float()).square()
 
     def _add_energies(self, energies: Tensor, gradient: Tensor) -> None:
         for axis in (1, 0) if self._batch.padding.sequence_first and gradient.ndim == 3 else (0,):
@@ -166,6 +184,7 @@ class _Probe:
         product.input = product.input.new_empty(0)  # the hook must not keep it alive
 
         def note(gradient: Tensor) -> None:
+            self._add_total(key, gradient)
             if self._energies is not None:
                 return self._add_energies(self._energies, gradient)
             rows = product.output_rows(gradient).float()
@@ -201,6 +220,7 @@ class _Probe:
             change = after.detach() - before
 
             def note(gradient: Tensor) -> None:
+                self._add_total(block, gradient)
                 if self._energies is None:
                     self.found.blocks[block] += (gradient.float() * change).square().sum()
 
