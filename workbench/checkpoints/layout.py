@@ -150,11 +150,13 @@ def _is_module(value: Any) -> bool:
 
 def _search_for(root: Any) -> _Search:
     """What objects were made from is the last resort, since any helper object may have been given a tensor."""
-    search, entries = _Search(), children(root) or {}
-    has_weights = search.groups(entries) or any(
-        (stored := as_stored(item)) is not None and not _is_note(key, stored) for key, item in entries.items()
-    )
-    return search if has_weights else _Search(in_arguments=True)
+    for search in (_Search(), _Search(in_arguments=True)):
+        entries = search.children(root) or {}
+        if search.groups(entries) or any(
+            (stored := as_stored(item)) is not None and not _is_note(key, stored) for key, item in entries.items()
+        ):
+            return search
+    return _Search()
 
 
 def find_weights(root: Any, name: str, *, ema: bool = False, key: str | None = None) -> Layout:
