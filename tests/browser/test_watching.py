@@ -1,3 +1,4 @@
+import pytest
 from playwright.sync_api import expect
 
 MODEL = """
@@ -19,9 +20,15 @@ for step in range(6000):
 """
 
 
-def test_the_train_tab_opens_and_moves_while_the_cell_is_still_running(lab):
+# As after "Run All", when the browser's messages wait behind the training cell.
+UNANNOUNCED = "import gc\nfor each in gc.get_objects():\n    if type(each).__name__ == 'Header': each.watched = False"
+
+
+@pytest.mark.parametrize("first", ["", UNANNOUNCED], ids=["announced", "unannounced"])
+def test_the_train_tab_opens_and_moves_while_the_cell_is_still_running(lab, first):
+    (lab.server.folder / "stop-training").unlink(missing_ok=True)
     lab.show(MODEL)
-    lab.start(TRAINING, cell=1)
+    lab.start(first + TRAINING, cell=1)
     try:
         expect(lab.panel).to_contain_text("Gradient norm of each layer")
         expect(lab.header).to_contain_text("step")
