@@ -121,6 +121,15 @@ class _Search:
             and self.holds_tensors(value)
         ]
 
+    def step_to(self, wanted: str, entries: Mapping[Any, Any], name: str) -> Any:
+        """The key of the entry that this dotted key leads into."""
+        for key, item in entries.items():
+            if f"{wanted}.".startswith(f"{label(key)}.") and self.children(item) is not None:
+                return key
+        groups = self.groups(entries)
+        offer = f"Use key={quoted(map(label, groups), 8, 'or')}." if groups else "Leave out key=."
+        raise WorkbenchError(f"'{name}' has no weights under {wanted!r}. {offer}")
+
     def flatten(self, name: str, value: Any, into: dict[str, StoredTensor], above: tuple[int, ...] = ()) -> None:
         self._visits += 1
         if self._visits > limits.ENTRIES:
@@ -169,7 +178,7 @@ def find_weights(root: Any, name: str, *, ema: bool = False, key: str | None = N
         entries = {"tensor" if as_stored(root) else "value": root}
     while len(route) < limits.NESTING and (wanted or (key is None and not _is_module(value))):
         groups = search.groups(entries)
-        step = _named_step(entries, wanted, name, groups) if wanted else _usual_step(entries, groups, ema, route)
+        step = search.step_to(wanted, entries, name) if wanted else _usual_step(entries, groups, ema, route)
         if step is None:
             break
         wanted = wanted and wanted[len(label(step)) + 1 :]
@@ -219,14 +228,6 @@ def _usual_step(entries: Mapping[Any, Any], groups: list[Any], ema: bool, route:
     tensors = {key: stored for key, item in entries.items() if (stored := as_stored(item))}
     alone = len(groups) == 1 and all(_is_note(key, tensor) for key, tensor in tensors.items())
     return groups[0] if alone and not route and "." not in label(groups[0]) else None
-
-
-def _named_step(entries: Mapping[Any, Any], wanted: str, name: str, groups: list[Any]) -> Any:
-    for key, item in entries.items():
-        if f"{wanted}.".startswith(f"{label(key)}.") and children(item) is not None:
-            return key
-    offer = f"Use key={quoted(map(label, groups), 8, 'or')}." if groups else "Leave out key=."
-    raise WorkbenchError(f"'{name}' has no weights under {wanted!r}. {offer}")
 
 
 def _prefer_flat_ema(tensors: dict[str, StoredTensor], layout: Layout) -> dict[str, StoredTensor]:

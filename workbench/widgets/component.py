@@ -25,7 +25,7 @@ class Component(anywidget.AnyWidget):
         self.comm = None  # so that a refusal below leaves something that can be closed
         self._wb = wb
         self._live = None if wb is None else Live.of(editor_of(wb))
-        self.watched = False
+        self.watched = self._known_hidden = False
         super().__init__(**traits)
         self.add_class("wb-component")
         if self._live is not None:
@@ -53,10 +53,14 @@ class Component(anywidget.AnyWidget):
 
     def on_shown(self) -> None:
         """A browser has put the widget on screen."""
-        self.watched = True
+        self.watched, self._known_hidden = True, False
 
     def on_hidden(self) -> None:
-        self.watched = False
+        self.watched, self._known_hidden = False, True
+
+    def _presume_shown(self) -> None:
+        """While a cell runs, the browser may have no way to say that it shows this widget."""
+        self.watched = self.watched or not self._known_hidden
 
     def on_message(self, message: dict[str, Any]) -> None:
         """Any other message from the browser."""

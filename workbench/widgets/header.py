@@ -21,15 +21,9 @@ class Header(Panel):
         super().__init__(wb)
         self.add_class("wb-header")
         self._send_drawing()  # for the first paint, before any statistics
-        self._was_hidden = False
-
-    def on_hidden(self) -> None:
-        super().on_hidden()
-        self._was_hidden = True
 
     def on_tab_asked(self, title: str) -> None:
-        # A training cell may start before the browser has said that it shows the header, and then it cannot.
-        self.watched = self.watched or (title == "Train" and not self._was_hidden)
+        self._presume_shown()
 
     def draw(self) -> Iterator[Block]:
         editor, outline = self.live.editor, self.outline

@@ -162,8 +162,8 @@ class _Probe:
         return [(probe * scales.to(probe.device)).to(probe.dtype) for probe in probes]
 
     def _add_total(self, key: object, gradient: Tensor) -> None:
-        passes = 0 if self._energies is not None else 1 if self._is_evened else slice(None)
-        self.totals[key][passes] += torch.linalg.vector_norm(gradient.float()).square()
+        if self._is_evened:
+            self.totals[key][int(self._energies is None)] += torch.linalg.vector_norm(gradient.float()).square()
 
     def _add_energies(self, energies: Tensor, gradient: Tensor) -> None:
         for axis in (1, 0) if self._batch.padding.sequence_first and gradient.ndim == 3 else (0,):

@@ -33,7 +33,7 @@ class TrainPanel(Panel):
     def __init__(self, wb: "Workbench", **traits: Any) -> None:
         self._watching: Watching | None = None
         super().__init__(wb, **traits)
-        self._next_drawing, self._is_hidden = 0.0, False
+        self._next_drawing = 0.0
         self._watching = self.live.editor.subject.attachment(Watching)
         self._watching.listeners.append(self._on_sample)
 
@@ -43,18 +43,13 @@ class TrainPanel(Panel):
 
     def _on_sample(self) -> None:
         watcher = self._watcher
-        # While a cell runs, the browser may have no way to say that it shows this panel.
-        self.watched = self.watched or not self._is_hidden
+        self._presume_shown()
         if time.monotonic() >= self._next_drawing or not (watcher and watcher.is_running and watcher.steps > 1):
             self.redraw()
             self._next_drawing = time.monotonic() + _PAUSE
 
-    def on_hidden(self) -> None:
-        super().on_hidden()
-        self._is_hidden = True
-
     def on_tab_asked(self, title: str) -> None:
-        self._is_hidden = self._is_hidden and title != self.title
+        self._known_hidden = self._known_hidden and title != self.title
 
     def retire(self, reason: str) -> None:
         if self._watching is not None and self._on_sample in self._watching.listeners:
