@@ -30,9 +30,11 @@ class Site:
     bias: Tensor | None = None
     norm_mean: Tensor | None = None  # of a BatchNorm that takes the output
     residual: nn.Module | None = None  # the output is added to this module's input
+    stream: str | None = None  # the first site of the unbroken run of sums that this one adds to
     is_foreign: bool = False  # something other than a product reads the weight, as an embedding would
     is_plain: bool = False  # it is the weight of a layer that does nothing else
     bytes_per_element: float = 0  # of the larger of its input and output, for each element of a batch
+    outputs_per_element: float = 0
 
     @property
     def module(self) -> nn.Module | None:
@@ -109,6 +111,7 @@ class _Scout(TorchFunctionMode):
         self._uses: Counter[Site] = Counter()
         self._outputs: Any = WeakIdKeyDictionary()  # a product's output: its site, its version, how many calls began
         self._inputs: Any = WeakIdKeyDictionary()  # a module's input: the module, its version, the number of the call
+        self._streams: Any = WeakIdKeyDictionary()  # a sum: the name of its stream, its version
 
     def enter(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.calls[module] += 1
@@ -122,12 +125,15 @@ class _Scout(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Collection[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        stream = None
         if func in _ADDITIONS and len(args) == 2 and not kwargs and isinstance(args[1], Tensor):
-            self._note_addition(args[0], args[1])
-            self._note_addition(args[1], args[0])
+            stream = self._note_addition(args[0], args[1]) or self._note_addition(args[1], args[0])
+            stream = stream or self._stream_of(args[0]) or self._stream_of(args[1])
         elif func is F.batch_norm and (made := self._made(args[0])):
             made[0].norm_mean = owner_of(args[1] if len(args) > 1 else kwargs["running_mean"], self._owners)
         result = func(*args, **kwargs)
+        if stream is not None:
+            self._streams[result] = stream, result._version
         product = recognise(func, args, kwargs, self._owners)
         if product is not None and id(product.weight) in self._names:
             self._note_product(product, result)
@@ -148,6 +154,7 @@ class _Scout(TorchFunctionMode):
         site.is_foreign |= site.layout != product.layout
         site.bias = bias if bias is site.bias else None
         site.bytes_per_element = max(site.bytes_per_element, max(product.input.nbytes, output.nbytes) / self._elements)
+        site.outputs_per_element = max(site.outputs_per_element, output.numel() / self._elements)
         self._uses[site] += 1
         self._outputs[output if output._base is None else output._base] = (site, output._version, len(self.calls))
 
@@ -157,11 +164,19 @@ class _Scout(TorchFunctionMode):
         whole = tensor._base is None or (tensor.is_contiguous() and tensor.numel() == tensor._base.numel())
         return (made[0], made[2]) if made and made[1] == tensor._version and whole else None
 
-    def _note_addition(self, branch: Tensor, stream: Tensor) -> None:
+    def _stream_of(self, tensor: object) -> str | None:
+        name, version = self._streams.get(tensor, (None, 0)) if isinstance(tensor, Tensor) else (None, 0)
+        return name if isinstance(tensor, Tensor) and version == tensor._version else None
+
+    def _note_addition(self, branch: Tensor, stream: Tensor) -> str | None:
+        """The name of the stream, if the branch is the output of a site that adds to one."""
+        found = None
         if isinstance(branch, Tensor) and (made := self._made(branch)) and branch.shape == stream.shape:
             for module, version, number in self._inputs.get(stream, []):
                 if version == stream._version and number <= made[1] and self.calls[module] == 1:
                     made[0].residual = module
+                    found = made[0].stream = self._stream_of(stream) or made[0].name
+        return found
 
     def finish(self) -> None:
         for site, uses in self._uses.items():

@@ -1,9 +1,9 @@
 """One pass of all calibration batches through a model, which gives the statistics of one layer at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from workbench.measure.calibration.data import Batch, Calibration
 from workbench.measure.calibration.influence import Influence
 from workbench.measure.calibration.lockstep import Enough, Run
+from workbench.measure.calibration.mixing import Listening, Mixing
 from workbench.measure.calibration.moments import Moments, arithmetic_dtype, bytes_needed
 from workbench.measure.calibration.products import Intercepting, Product
 from workbench.measure.calibration.sites import Route, Site
@@ -39,6 +40,20 @@ class _Use:
     output: Tensor | None = None
 
 
+@dataclass
+class Visit:
+    """One use of a site by one batch."""
+
+    run: Run
+    number: int  # among the uses in that run
+    product: Product
+    target: Tensor | None = None  # (positions, channels)
+    mixing: Mixing | None = None  # the last before it
+
+    def without_target(self) -> "Visit":
+        return replace(self, target=None)
+
+
 class Sweep:
     """Ask for the sites in the order of the route. What is written to one, all later ones see."""
 
@@ -51,8 +66,8 @@ class Sweep:
         teacher: Teacher | None = None,
         influence: Influence | None = None,
     ) -> None:
-        self.student, self._teacher, self._route, self._calibration = student, teacher, route, calibration
-        self._influence, self._notes = influence or Influence(), notes
+        self.student, self._teacher, self._route, self.calibration = student, teacher, route, calibration
+        self.influence, self._notes = influence or Influence(), notes
         self._watchers = Counter(site.residual for site in route.sites if site.residual is not None and teacher)
         self._batches = batches_within_budget(calibration, route.bytes_per_element * (2 if teacher else 1), notes)
         self._runs: list[tuple[Run, Run | None]] = []
@@ -80,9 +95,9 @@ class Sweep:
             ]
             yield each(stack.enter_context(progress(label, len(self._route.sites))))
 
-    def moments(self, site: Site, *, gram: bool = True) -> Moments:
+    def moments(self, site: Site, *, gram: bool = True, visits: Iterable[Visit] | None = None) -> Moments:
         """With a teacher, they include its outputs as targets. A Gram matrix over the budget is left out."""
-        needed, budget = bytes_needed(site.layout, site.weight), self._calibration.statistics_budget
+        needed, budget = bytes_needed(site.layout, site.weight), self.calibration.statistics_budget
         if gram and needed > budget:
             gram = False
             self._notes.append(
@@ -90,20 +105,33 @@ class Sweep:
                 f"with statistics_budget={needed}."
             )
         moments = Moments(site.layout, site.weight, gram=gram, targets=self._teacher is not None)
+        for visit in self.visits(site) if visits is None else visits:
+            self._add(moments, site, visit)
+        moments.finish(site.name, distributed=self.calibration.is_distributed)
+        return moments
+
+    def visits(self, site: Site, *, listen: bool = False) -> Iterator[Visit]:
+        """Moves the runs on to the site, so they can be asked for only once."""
         for run, guide in self._runs:
-            uses = self._uses(run, self.student, site, outputs=False)
+            with Listening() if listen else nullcontext() as listening:
+                uses = self._uses(run, self.student, site, outputs=False)
             if guide is None or self._teacher is None:
-                for number, use in enumerate(uses):
-                    self._add(moments, site, run.batch, number, use.product, None)
+                yield from (Visit(run, number, use.product) for number, use in enumerate(uses))
                 continue
             lessons = self._uses(guide, self._teacher.snapshot, site, outputs=True)
             for number, (use, lesson) in enumerate(zip(uses, lessons, strict=False)):
                 if (target := self._target(site, use, lesson, run, guide)) is not None:
-                    self._add(moments, site, run.batch, number, use.product, target)
+                    yield Visit(run, number, use.product, target, listening.last if listening else None)
         if site.residual in self._watchers:
             self._forget(site.residual)
-        moments.finish(site.name, distributed=self._calibration.is_distributed)
-        return moments
+
+    def error(self, site: Site, visit: Visit) -> Tensor:
+        """What a plain layer's output lacks of its target, with the weights as they are now."""
+        (use,) = self._uses(visit.run, self.student, site, outputs=True)
+        assert use.output is not None
+        assert visit.target is not None
+        error = visit.target - use.product.output_rows(use.output)
+        return error + use.product.bias if site.bias is None and use.product.bias is not None else error
 
     def write(self, site: Site, tensor: Tensor, values: Tensor, journal: Journal) -> None:
         """Change the site's weight, or another of its tensors, in the model and for the runs but not the teacher's."""
@@ -165,11 +193,9 @@ class Sweep:
         first, last, _ = product.part.indices(layout.groups)
         return kept[(kept >= first * layout.outputs) & (kept < last * layout.outputs)] - first * layout.outputs
 
-    def _add(
-        self, moments: Moments, site: Site, batch: Batch, number: int, product: Product, target: Tensor | None
-    ) -> None:
-        patches = product.patches()
-        positions = product.positions(patches)
+    def rows(self, site: Site, visit: Visit, positions: tuple[int, ...]) -> tuple[Tensor | None, Tensor | None]:
+        """Which of the flattened positions count, and the weight of each position. None is all, and all alike."""
+        batch, product = visit.run.batch, visit.product
         count, rows = torch.Size(positions).numel(), None
         # Whatever its own layout, PyTorch's attention projects in with the batch first and out with it second.
         layout = "out_proj" in site.name if isinstance(site.module, nn.MultiheadAttention) else None
@@ -180,10 +206,16 @@ class Sweep:
         if product.options is not None and (available := count if rows is None else len(rows)) > limit:
             picked = torch.randperm(available, generator=torch.Generator().manual_seed(batch.number))[:limit]
             rows = picked if rows is None else rows[picked]
-        weights = self._influence.positions.get((id(site.weight), batch.number, number))
-        weights = weights if weights is not None and len(weights) == count else None
         if batch.origin == "written":
-            weights = torch.full((count,), _WRITTEN_WEIGHT, device=patches.device)
+            return rows, torch.full((count,), _WRITTEN_WEIGHT, device=product.input.device)
+        weights = self.influence.positions.get((id(site.weight), batch.number, visit.number))
+        return rows, weights if weights is not None and len(weights) == count else None
+
+    def _add(self, moments: Moments, site: Site, visit: Visit) -> None:
+        product, target = visit.product, visit.target
+        patches = product.patches()
+        count = torch.Size(product.positions(patches)).numel()
+        rows, weights = self.rows(site, visit, product.positions(patches))
         step = max(256, _CHUNK // (site.layout.inputs * site.layout.groups))
         chunks: Sequence[Tensor | None] = [None]
         if rows is not None or count > step:

@@ -27,6 +27,17 @@ def inverse(matrix_gii: Tensor, ridge: float = 0.0) -> Tensor:
     raise WorkbenchError("The statistics of a layer cannot be inverted. Check the calibration data for huge values.")
 
 
+def input_scales(moments: Moments, variance_gi: Tensor) -> Tensor:
+    typical = variance_gi.where(variance_gi > 0, torch.nan).nanmedian().nan_to_num(1.0)
+    # The last term keeps the rounding error of an input that is constant from passing for a signal.
+    return (variance_gi + _SCALE_FLOOR * typical + 1e-4 * moments.squares_gi).sqrt()
+
+
+def damping(moments: Moments, caution: float) -> float:
+    """For inputs that are divided by their scales."""
+    return DAMPING + caution * min(moments.mean_gi.shape[1] / moments.rows, 4)
+
+
 class Regression:
     """Minimise `w H wᵀ - 2 w cᵀ` for each row `w`, over inputs that are scaled to about unit variance.
 
@@ -39,9 +50,7 @@ class Regression:
         self.original_goi = site.layout.matrices(site.weight.detach()).to(moments.mean_gi)
         centred = site.bias is not None or site.norm_mean is not None
         mean_gi, variance_gi = moments.mean_gi, moments.variance_gi if centred else moments.squares_gi
-        typical = variance_gi.where(variance_gi > 0, torch.nan).nanmedian().nan_to_num(1.0)
-        # The last term keeps the rounding error of an input that is constant from passing for a signal.
-        self.scale_gi = (variance_gi + _SCALE_FLOOR * typical + 1e-4 * moments.squares_gi).sqrt()
+        self.scale_gi = input_scales(moments, variance_gi)
         self.present_goi = self.original_goi * self.scale_gi[:, None]
         self.hessian_gii, self.cross_goi = moments.covariance_gii, None
         if self.hessian_gii is None:
@@ -49,13 +58,13 @@ class Regression:
         if not centred:
             self.hessian_gii.baddbmm_(mean_gi[:, :, None], mean_gi[:, None])
         self.hessian_gii.div_(self.scale_gi[:, None]).div_(self.scale_gi[:, :, None])
-        damping = DAMPING + caution * min(site.layout.inputs / moments.rows, 4)
-        self.hessian_gii.diagonal(dim1=1, dim2=2).add_(damping)
+        ridge = damping(moments, caution)
+        self.hessian_gii.diagonal(dim1=1, dim2=2).add_(ridge)
         if moments.cross_goi is not None and moments.target_go is not None:
             self.cross_goi = moments.cross_goi
             if not centred:
                 self.cross_goi.baddbmm_(moments.target_go[:, :, None], mean_gi[:, None])
-            self.cross_goi.div_(self.scale_gi[:, None]).add_(self.present_goi, alpha=damping)
+            self.cross_goi.div_(self.scale_gi[:, None]).add_(self.present_goi, alpha=ridge)
 
     def cross(self) -> Tensor:
         assert self.hessian_gii is not None

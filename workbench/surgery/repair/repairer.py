@@ -19,9 +19,10 @@ from workbench.surgery.channels.analysis import Analysis, Kept
 from workbench.surgery.channels.grouping import Group
 from workbench.surgery.channels.scores import Scores
 from workbench.surgery.channels.tracing.ledger import Axis
-from workbench.surgery.fitting.regression import REFIT_CAUTION, Regression, finite
+from workbench.surgery.fitting.regression import Regression
 from workbench.surgery.fitting.units import Surgeon
 from workbench.surgery.journal import Journal
+from workbench.surgery.repair.refitting import Refit
 from workbench.surgery.tree import Tree
 
 _MOST_EMPHASIS = 4
@@ -134,17 +135,7 @@ class Repairer:
 
     def refit(self, teacher: Teacher, weights: Mapping[str, Tensor], journal: Journal) -> list[str]:
         """Fit each of these weights that is still there to the teacher's activations. Returns the tensors' names."""
-        tree, student = Tree(journal.model), Snapshot(journal.model)
+        tree = Tree(journal.model)
         present = {tree.first_name(tensor): tensor for tensor in weights.values() if id(tensor) in tree.aliases}
-        route = find_sites(student, present, self.calibration)
-        route.sites = [site for site in route.sites if not site.is_foreign]
-        sweep, written = Sweep(student, route, self.calibration, self._notes, teacher, self.influence), []
-        with sweep.sites("Repairing") as sites:
-            for site in sites:
-                regression, mask = Regression(site, sweep.moments(site), REFIT_CAUTION), journal.mask(site.weight)
-                zeros_goi = None if mask is None else site.layout.matrices(mask.dense(site.weight.device))
-                for tensor, values in regression.tensors(regression.solve(zeros_goi)):
-                    sweep.write(site, tensor, finite(site, tensor, values), journal)
-                    written.append(tree.first_name(tensor))
-                del regression
-        return written
+        written = Refit(present, teacher, self.calibration, self.influence, journal, self._notes).run()
+        return list(dict.fromkeys(map(tree.first_name, written)))

@@ -1,0 +1,76 @@
+"""Fits the layers of a cut model, in the order in which they run, to the activations of the model before the cut."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from torch import Tensor
+
+from workbench.measure.calibration.data import Calibration
+from workbench.measure.calibration.influence import Influence
+from workbench.measure.calibration.sites import Site, find_sites
+from workbench.measure.calibration.snapshot import Snapshot
+from workbench.measure.calibration.sweep import Sweep, Teacher, Visit
+from workbench.surgery.fitting.regression import REFIT_CAUTION, Regression, finite
+from workbench.surgery.journal import Journal
+from workbench.surgery.repair.foresight import Foresight, streaming_sites
+from workbench.surgery.repair.values import ValueFit, attentions_to_fit
+
+
+class Refit:
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        teacher: Teacher,
+        calibration: Calibration,
+        influence: Influence,
+        journal: Journal,
+        notes: list[str],
+    ) -> None:
+        route = find_sites(Snapshot(journal.model), weights, calibration)
+        route.sites = [site for site in route.sites if not site.is_foreign]
+        self._journal = journal
+        self._sweep_of = partial(
+            Sweep, route=route, calibration=calibration, notes=notes, teacher=teacher, influence=influence
+        )
+        self._attentions = {each.reader: each for each in attentions_to_fit(route.sites, calibration, journal)}
+        self._foresight = Foresight(streaming_sites(route, calibration, notes))
+
+    def run(self) -> list[Tensor]:
+        """Returns the tensors that were written."""
+        if self._foresight.sites:
+            with self._journal.trial():  # the second pass, too, is damped towards the weights as they were
+                self._pass("Trying a repair", records=True)
+            self._foresight.look_ahead()
+        return self._pass("Repairing", records=False)
+
+    def _pass(self, label: str, *, records: bool) -> list[Tensor]:
+        sweep, written = self._sweep_of(Snapshot(self._journal.model)), list[Tensor]()
+        at_values: dict[Site, list[Visit]] = {each.values: [] for each in self._attentions.values()}
+        with sweep.sites(label) as sites:
+            for site in sites:
+                attention, is_recorded = self._attentions.get(site), records and site in self._foresight.sites
+                visits: Iterable[Visit] = sweep.visits(site, listen=attention is not None)
+                if not records:
+                    visits = map(partial(self._foresight.adjusted, site), visits)
+                if attention or is_recorded or site in at_values:
+                    visits = list(visits)
+                written += self._fit(sweep, site, visits)
+                if site in at_values:
+                    at_values[site] = [visit.without_target() for visit in visits]
+                if attention:
+                    fit = ValueFit(attention, sweep, at_values.pop(attention.values, []), list(visits))
+                    if fit.is_possible:
+                        written += fit.write(self._journal) + self._fit(sweep, site, visits)
+                    del fit
+                for visit in visits if is_recorded else ():
+                    self._foresight.record(site, visit, sweep.error(site, visit))
+        return written
+
+    def _fit(self, sweep: Sweep, site: Site, visits: Iterable[Visit]) -> list[Tensor]:
+        regression = Regression(site, sweep.moments(site, visits=visits), REFIT_CAUTION)
+        mask = self._journal.mask(site.weight)
+        zeros_goi = None if mask is None else site.layout.matrices(mask.dense(site.weight.device))
+        found = regression.tensors(regression.solve(zeros_goi))
+        for tensor, values in found:
+            sweep.write(site, tensor, finite(site, tensor, values), self._journal)
+        return [tensor for tensor, _ in found]
