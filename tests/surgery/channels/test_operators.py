@@ -248,6 +248,25 @@ def test_pytorchs_attention_loses_heads(options, batch_first):
     torch.testing.assert_close(attention(*inputs, **masks)[0], expected)
 
 
+@pytest.mark.parametrize(
+    ("use", "is_exact"),
+    [(lambda y, weights: y, True), (lambda y, weights: (y, weights), False), (lambda y, weights: weights @ y, False)],
+    ids=["dropped", "returned", "used"],
+)
+def test_the_mean_over_heads_that_pytorchs_attention_takes_matters_only_if_it_is_used(use, is_exact):
+    attention, x = nn.MultiheadAttention(32, 8, batch_first=True), torch.randn(2, 5, 32)
+    model = Net(lambda net, x: use(*net.attention(x, x, x)), attention=attention).eval()
+    original = copy.deepcopy(model)
+    if is_exact:
+        report = slim(model, x, amount=0.25, only="heads")
+        torch.testing.assert_close(model(x), oracle.zeroed(original, report.kept)(x))
+    else:
+        with pytest.raises(WorkbenchError, match="inexact=True"):
+            slim(model, x, amount=0.25)
+        slim(model, x, amount=0.25, inexact=True)
+    assert attention.num_heads == 6
+
+
 def test_pytorchs_transformer_still_runs_on_its_fast_path_and_undo_brings_the_class_back():
     layer = nn.TransformerEncoderLayer(32, 8, 64, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 32)

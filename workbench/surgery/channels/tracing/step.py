@@ -21,6 +21,7 @@ class Flow:
     shape: tuple[int, ...]
     weight: bool  # made from parameters, buffers and constants alone
     positions_in: list[Field] = field(default_factory=list)  # it holds indices into these, which lock once it is used
+    inexact: list[tuple[Field, str]] = field(default_factory=list)  # for the ledger, once it is used
 
 
 @dataclass(slots=True)
@@ -37,6 +38,7 @@ class Step:
     sizes: list[Field] = field(default_factory=list)  # stretches of an axis whose length is one of the arguments
     costs: list[tuple[int, list[Field]]] = field(default_factory=list)  # multiply-adds, and the fields they scale with
     mixed: list[Field] = field(default_factory=list)  # fields that a statistic was taken across
+    inexact: list[tuple[Field, str]] = field(default_factory=list)  # for the ledger, once an output is used
     positions_in: list[Field] = field(default_factory=list)  # the second output holds indices into these
 
     def arg(self, name: str) -> Any:

@@ -99,6 +99,7 @@ class _Tracer:
         self.ledger.locks[:0] = [(field, IN_THE_OUTPUT) for output in outputs for field in self._fields(output)]
         for flow in filter(None, map(self._flow, outputs)):
             self.ledger.locks += [(field, "the model's output holds positions in it") for field in flow.positions_in]
+            self._note_use(flow)
         if any(not output.is_meta for output in outputs):
             _refuse_offloaded(specimen)
         self.record.output_shapes = [tuple(output.shape) for output in outputs]
@@ -107,6 +108,11 @@ class _Tracer:
     def _flow(self, tensor: Tensor) -> Flow | None:
         entry = self.flows.get(id(tensor))
         return entry[1] if entry and entry[0]() is tensor else None
+
+    def _note_use(self, flow: Flow) -> None:
+        """A statistic that is thrown away harms nothing. `nn.MultiheadAttention` takes one over its heads."""
+        self.ledger.inexact += flow.inexact
+        flow.inexact.clear()
 
     def _fields(self, tensor: Tensor) -> list[Field]:
         flow = self._flow(tensor)
@@ -171,6 +177,7 @@ class _Tracer:
             if flow := self._flow(tensor):
                 flows[id(tensor)] = flow
                 self.ledger.lock(flow.positions_in, "positions in it are used")
+                self._note_use(flow)
                 if owner := self.names.get(id(tensor)):
                     self.trace.used.setdefault(owner, len(self.trace.used))
         step = Step(operator, name, args, kwargs, inputs, _flat([result]), flows, self.ledger)
@@ -196,7 +203,7 @@ class _Tracer:
             if id(output) not in self.names:
                 self.flows[id(output)] = (
                     weakref.ref(output),
-                    Flow(fields, shape, weight, step.positions_in * position),
+                    Flow(fields, shape, weight, step.positions_in * position, step.inexact),
                 )
             if fields:
                 self.trace.dtypes.add(output.dtype)

@@ -36,9 +36,10 @@ def separate(step: Step, fields: list[Field], axes: Collection[int]) -> tuple[li
     return inside, outside
 
 
-def _mix(step: Step, fields: list[Field], what: str) -> None:
+def _mix(step: Step, fields: list[Field], what: str, *, once_used: bool = False) -> None:
     step.mixed += fields
-    step.ledger.inexact += [(field, step.ledger.here(f"it crosses {what}")) for field in fields]
+    notes = step.inexact if once_used else step.ledger.inexact
+    notes += [(field, step.ledger.here(f"it crosses {what}")) for field in fields]
 
 
 def _give_reduced(step: Step, fields: list[Field], axes: list[int]) -> None:
@@ -57,7 +58,7 @@ def reduce(step: Step) -> None:
     step.positions_in = inside if step.name in ("max", "min") else []
     order = step.arg("ord" if step.name == "linalg_vector_norm" else "p")
     if step.name in MIXING and not (step.name.endswith("norm") and (order is None or order > 0)):
-        _mix(step, inside, "a statistic over the channels")
+        _mix(step, inside, "a statistic over the channels", once_used=True)
     else:  # zeros add nothing to a sum, or to a vector's length
         step.ledger.mark(Role.SUMMED, inside)
     _give_reduced(step, outside, axes)
