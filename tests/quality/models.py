@@ -51,6 +51,12 @@ def residual(**sizes):
     return Residual(**sizes).eval(), list(correlated(768, 16).split(256))
 
 
+def transformer():
+    layer = nn.TransformerEncoderLayer(16, 4, 32, batch_first=True, norm_first=True)
+    model = nn.Sequential(nn.Linear(16, 16), layer, copy.deepcopy(layer), nn.Linear(16, 5))
+    return model.eval(), list(correlated(192 * 6, 16).view(192, 6, 16).split(64))
+
+
 def calibrated(model, batches, **options):
     """A workbench on a copy of the model."""
     wb = workbench.Workbench(copy.deepcopy(model), batches[0])

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import workbench
-from tests.quality.models import calibrated, cnn, error, state
+from tests.quality.models import calibrated, cnn, error, state, transformer
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
@@ -43,6 +43,11 @@ wb.shrink(keep_flops=0.5, points=1)
 everyones = [None, None]
 dist.all_gather_object(everyones, state(wb.model))
 torch.testing.assert_close(*everyones, rtol=0, atol=0)
+
+model, batches = transformer()
+share = batches[:2] if dist.get_rank() == 0 else batches[2:]
+errors = [error(each, model, batches) for each in edited(lambda wb: wb.slim(amount=0.5))]
+assert errors[1] == pytest.approx(errors[0], rel=0.2)
 
 sharded = workbench.Workbench(fully_shard(copy.deepcopy(model), mesh=dist.init_device_mesh("cpu", (2,))))
 with pytest.raises(workbench.WorkbenchError, match="before fully_shard"):

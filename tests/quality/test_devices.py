@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.quality.models import assert_state, calibrated, cnn, error, residual, state
+from tests.quality.models import assert_state, calibrated, cnn, error, residual, state, transformer
 from workbench.measure.calibration.moments import Moments
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -38,7 +38,7 @@ def test_two_ranks_with_different_data_make_the_model_that_one_makes_of_all_of_i
 
 @pytest.mark.cuda
 @needs_gpu
-@pytest.mark.parametrize("make", [cnn, residual])
+@pytest.mark.parametrize("make", [cnn, residual, transformer])
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_a_gpu_does_its_own_arithmetic_and_is_as_good_as_the_cpu(make, edit, monkeypatch):
     model, batches = make()

@@ -42,7 +42,8 @@ class Influence:
 
     def weighed(self, weight: Tensor, rows_goi: Tensor) -> Tensor:
         """Rows of this weight, mixed so that the plain square of an error in their outputs is its damage."""
-        if (channels_go := self.channels.get(id(weight))) is None:
+        channels_go = self.channels.get(id(weight))
+        if channels_go is None or channels_go.shape != rows_goi.shape[:2]:  # some outputs have been cut since
             return rows_goi.div(rows_goi.norm().clamp_min(1e-20))
         rows_goi = rows_goi * channels_go.sqrt()[:, :, None]
         if (pairs_oo := self.pairs.get(id(weight))) is None:

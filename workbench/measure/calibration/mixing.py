@@ -78,6 +78,6 @@ def order_of(heads_bhsc: Tensor, rows: Tensor, tolerance: float = 0) -> bool | N
     """Whether the rows are these heads side by side with the sequence first. None if they are something else."""
     if rows.numel() != heads_bhsc.numel() or rows.shape[-1] != heads_bhsc.shape[1] * heads_bhsc.shape[3]:
         return None
-    rows, joined_bsc = rows.flatten(0, -2).float(), heads_bhsc.transpose(1, 2).flatten(2)
+    rows, joined_bsc = rows.flatten(0, -2).float(), heads_bhsc.transpose(1, 2).flatten(2).float()
     gaps = [float((as_rows(joined_bsc, first) - rows).norm()) for first in (False, True)]
     return gaps[1] < gaps[0] if min(gaps) <= tolerance * float(rows.norm()) else None
