@@ -140,6 +140,16 @@ def test_values_are_fitted_when_the_width_is_cut_too(monkeypatch):
     assert error(fitted.model, model, batches) < error(plain.model, model, batches)
 
 
+@pytest.mark.parametrize("flaw", ["constant data", "zero data", "one position", "dead values", "dead output"])
+@torch.no_grad()
+def test_singular_statistics_leave_a_sound_model(flaw):
+    model, x = nn.Sequential(Attention(), Attention()).eval(), sequences(100)
+    x = {"constant data": torch.ones_like(x), "zero data": 0 * x, "one position": x[:, :1]}.get(flaw, x)
+    if flaw.startswith("dead"):
+        (model[0].qkv if flaw == "dead values" else model[0].out).weight.zero_()
+    assert error(slimmed(model, [x]).model, model, [x]) < (0.5 if flaw == "one position" else 0.01)
+
+
 def test_pruned_value_weights_stay_zero():
     wb = calibrated(Attention().eval(), [sequences(900)])
     wb.prune("qkv", pattern="2:4")

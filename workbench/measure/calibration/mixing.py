@@ -45,7 +45,7 @@ def recognise_mixing(function: Any, args: Any, kwargs: Any, result: Any) -> Mixi
         fused = dict(zip(_FUSED, args, strict=False)) | kwargs
         fused.pop("enable_gqa", None)
         found = Mixing(fused.pop("value"), result, fused=fused)
-    elif function in _PRODUCTS and len(args) == 2:
+    elif function in _PRODUCTS and len(args) == 2 and isinstance(args[1], Tensor):
         found = Mixing(args[1], result, args[0])
     else:
         return None
