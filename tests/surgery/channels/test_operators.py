@@ -267,6 +267,23 @@ def test_the_mean_over_heads_that_pytorchs_attention_takes_matters_only_if_it_is
     assert attention.num_heads == 6
 
 
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.TransformerEncoderLayer(32, 8, 64, batch_first=True), (2, 5, 32)),
+        (lambda: between(nn.Sequential(nn.BatchNorm2d(16), nn.ReLU())), (2, 3, 8, 8)),
+    ],
+    ids=["attention", "convolution"],
+)
+def test_a_model_that_was_made_in_inference_mode_is_cut_like_any_other(make, shape):
+    model, x = make().eval(), torch.randn(shape)
+    with torch.inference_mode():
+        other = copy.deepcopy(model)
+        found = slim(other, x.clone(), amount=0.25)
+    assert found.kept.keys() == slim(model, x, amount=0.25).kept.keys()
+    torch.testing.assert_close(other.state_dict(), model.state_dict())
+
+
 def test_pytorchs_transformer_still_runs_on_its_fast_path_and_undo_brings_the_class_back():
     layer = nn.TransformerEncoderLayer(32, 8, 64, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 32)

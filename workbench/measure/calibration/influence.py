@@ -54,6 +54,7 @@ class Influence:
         return rows_goi if failure else factor_oo.mT.to(rows_goi) @ rows_goi
 
 
+@torch.inference_mode(False)  # the backward pass could not add to sums that were made in that mode
 def measure_influence(
     snapshot: Snapshot,
     sites: Sequence[Site],

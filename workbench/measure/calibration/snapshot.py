@@ -42,8 +42,9 @@ class Snapshot:
         if tensor is None:
             return None
         if id(tensor) not in self._stand_ins:
-            values = tensor.detach() if shared else tensor.detach().clone()
-            stand_in = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
+            with torch.inference_mode(False):  # a tensor from that mode has no version, no base and no backward pass
+                values = tensor.detach() if shared and not tensor.is_inference() else tensor.detach().clone()
+                stand_in = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
             self._stand_ins[id(tensor)] = (tensor, stand_in)
         return self.values(tensor)
 

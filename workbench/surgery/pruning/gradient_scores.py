@@ -50,6 +50,7 @@ def gradient_scores(
             yield total.abs_().add_(ties).masked_fill_(weight.values == 0, 0)
 
 
+@torch.inference_mode(False)
 def _sums(model: nn.Module, tensors: list[Tensor], power: int, calibration: Calibration) -> list[Tensor]:
     snapshot = Snapshot(model)
     stand_ins = [snapshot.values(tensor).requires_grad_() for tensor in tensors]

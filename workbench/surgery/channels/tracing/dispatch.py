@@ -1,10 +1,14 @@
 """The only place that touches PyTorch's private dispatch machinery."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 Operator = OpOverload
 Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -23,7 +27,16 @@ class Intercept(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        # Autograd takes composite operators apart, but tensors that were made in inference mode go past it.
+        if _is_composite(func) and any(isinstance(each, Tensor) and each.is_inference() for each in tree_leaves(args)):
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
         return self.handler(func, args, kwargs or {})
+
+
+@functools.cache
+def _is_composite(operator: Operator) -> bool:
+    return operator.namespace == "aten" and operator.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
 
 
 def family(operator: Operator) -> str:
