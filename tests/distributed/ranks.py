@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import os
 import sys
 import time
 import traceback
@@ -401,3 +402,4 @@ if __name__ == "__main__":
             outcomes[name] = traceback.format_exc()
         (folder / f"rank-{dist.get_rank()}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()
+    os._exit(0)  # Gloo's threads may abort a process if they free a tensor while Python shuts down

@@ -1,6 +1,7 @@
 """Run by torchrun. Each rank has other data, and must end with what one process makes of all of it."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -53,3 +54,4 @@ sharded = workbench.Workbench(fully_shard(copy.deepcopy(model), mesh=dist.init_d
 with pytest.raises(workbench.WorkbenchError, match="before fully_shard"):
     sharded.calibrate(share)
 dist.destroy_process_group()
+os._exit(0)  # Gloo's threads may abort a process if they free a tensor while Python shuts down
