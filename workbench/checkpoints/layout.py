@@ -121,12 +121,11 @@ class _Search:
             and self.holds_tensors(value)
         ]
 
-    def step_to(self, wanted: str, entries: Mapping[Any, Any], name: str) -> Any:
+    def step_to(self, wanted: str, entries: Mapping[Any, Any], name: str, groups: list[Any]) -> Any:
         """The key of the entry that this dotted key leads into."""
         for key, item in entries.items():
             if f"{wanted}.".startswith(f"{label(key)}.") and self.children(item) is not None:
                 return key
-        groups = self.groups(entries)
         offer = f"Use key={quoted(map(label, groups), 8, 'or')}." if groups else "Leave out key=."
         raise WorkbenchError(f"'{name}' has no weights under {wanted!r}. {offer}")
 
@@ -178,7 +177,7 @@ def find_weights(root: Any, name: str, *, ema: bool = False, key: str | None = N
         entries = {"tensor" if as_stored(root) else "value": root}
     while len(route) < limits.NESTING and (wanted or (key is None and not _is_module(value))):
         groups = search.groups(entries)
-        step = search.step_to(wanted, entries, name) if wanted else _usual_step(entries, groups, ema, route)
+        step = search.step_to(wanted, entries, name, groups) if wanted else _usual_step(entries, groups, ema, route)
         if step is None:
             break
         wanted = wanted and wanted[len(label(step)) + 1 :]

@@ -70,20 +70,14 @@ def _rows_among(values_bhsc: Tensor, output: Tensor) -> Tensor | None:
 def _any_basis_serves(found: list[Attention], model: torch.nn.Module, batch: Batch, outputs: list[Tensor]) -> bool:
     """Checks that nothing else reads the values: reversed and doubled, with the reader to match, they must serve."""
     snapshot = Snapshot(model)
-
-    def own(tensor: Tensor) -> Tensor:
-        stand_in = snapshot.values(tensor)
-        stand_in.data = stand_in.detach().clone()
-        return stand_in
-
     for attention in found:
         values, reader, rows_hc = attention.values, attention.reader, attention.rows_hc
-        targets = [values.layout.matrices(own(values.weight))[attention.part]]
+        targets = [values.layout.matrices(snapshot.unshare(values.weight))[attention.part]]
         if values.bias is not None:
-            targets.append(own(values.bias).view(values.layout.groups, -1)[attention.part])
+            targets.append(snapshot.unshare(values.bias).view(values.layout.groups, -1)[attention.part])
         for target in targets:
             target[rows_hc] = -2 * target[rows_hc.flip(1)]
-        columns_ohc = reader.layout.matrices(own(reader.weight))[0].unflatten(1, rows_hc.shape)
+        columns_ohc = reader.layout.matrices(snapshot.unshare(reader.weight))[0].unflatten(1, rows_hc.shape)
         columns_ohc.copy_(columns_ohc.flip(2) / -2)
     try:
         with snapshot.instance().installed(), batch.blamed():

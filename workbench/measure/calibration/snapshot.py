@@ -38,6 +38,12 @@ class Snapshot:
         """What stands in for one of the model's tensors."""
         return self._stand_ins[id(tensor)][1]
 
+    def unshare(self, tensor: Tensor) -> Tensor:
+        """The same, with memory of its own, so that it and the model's tensor can change apart."""
+        stand_in = self.values(tensor)
+        stand_in.data = stand_in.detach().clone()
+        return stand_in
+
     def _stand_in(self, tensor: Tensor | None, *, shared: bool) -> Tensor | None:
         if tensor is None:
             return None

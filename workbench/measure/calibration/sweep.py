@@ -136,8 +136,7 @@ class Sweep:
     def write(self, site: Site, tensor: Tensor, values: Tensor, journal: Journal) -> None:
         """Change the site's weight, or another of its tensors, in the model and for the runs but not the teacher's."""
         if self._teacher is not None and not site.is_plain:  # past a plain layer, the teacher has its output already
-            shared = self._teacher.snapshot.values(tensor)
-            shared.data = shared.detach().clone()
+            self._teacher.snapshot.unshare(tensor)
         journal.write(tensor, values)
         if (own := self.student.values(tensor)).data_ptr() != tensor.data_ptr():
             own.copy_(tensor)

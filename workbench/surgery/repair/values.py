@@ -49,6 +49,8 @@ class _Batch:
     sequence_first: bool  # at the reader
     heads_rhc: Tensor
     error_ro: Tensor
+    real: Tensor | slice  # the rows that count
+    weights_r: Tensor | None  # of those
 
     def mixed(self, head: int, values_bsc: Tensor) -> Tensor:
         return as_rows(self.mixing.of(head, values_bsc), self.sequence_first)
@@ -85,7 +87,10 @@ class ValueFit:
         heads_ri = heads.flatten(0, -2).to(self._reader_oi, copy=True)
         inputs_bsi = by_sample(inputs_ri, len(mixing.values_bhsc), before)
         error_ro = visit.target - heads_ri @ self._reader_oi.mT
-        return _Batch(visit, mixing, inputs_bsi, after, heads_ri.unflatten(1, rows_hc.shape), error_ro)
+        rows, weights_r = self._sweep.rows(self._attention.reader, visit, heads.shape[:-1])
+        real = slice(None) if rows is None else rows
+        weights_r = None if weights_r is None else weights_r[real]
+        return _Batch(visit, mixing, inputs_bsi, after, heads_ri.unflatten(1, rows_hc.shape), error_ro, real, weights_r)
 
     def write(self, journal: Journal) -> list[Tensor]:
         """The visits then hold the new output of the heads. The reader's bias is still to be refitted to that."""
@@ -112,10 +117,8 @@ class ValueFit:
         moments = Moments(_layout_of_head(attention), reader.weight, gram=True, targets=True)
         for batch in self._batches:
             batch.error_ro.addmm_(batch.heads_rhc[:, head], reader_oc.mT)
-            real, weights_r = self._sweep.rows(reader, batch.visit, batch.visit.product.input.shape[:-1])
-            picks = slice(None) if real is None else real
-            inputs_ri, target_ro = batch.mixed(head, batch.inputs_bsi)[picks], batch.error_ro[picks]
-            moments.add(slice(None), inputs_ri[None], target_ro[None], None if weights_r is None else weights_r[picks])
+            inputs_ri, target_ro = batch.mixed(head, batch.inputs_bsi)[batch.real], batch.error_ro[batch.real]
+            moments.add(slice(None), inputs_ri[None], target_ro[None], batch.weights_r)
         moments.finish(reader.name, distributed=self._sweep.calibration.is_distributed)
         new_ci, new_oc = fitted_head(moments, values_ci, reader_oc, partial(influence.weighed, reader.weight))
         if attention.values.bias is not None:
