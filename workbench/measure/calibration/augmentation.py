@@ -110,7 +110,7 @@ def _patterns(texts: Sequence[_Text], route: Route, calibration: Calibration, mo
     """The batches whose shapes and masks the new ones take: as many as are needed and fit the budget."""
     tokens = [int(text.real.sum()) for text in texts]
     missing = _ENOUGH * max(site.layout.inputs for site in route.sites) - sum(tokens) * calibration.ranks
-    sizes = [bytes_while_waiting(text.batch, 2 * route.bytes_per_element) for text in texts]  # with the teacher's
+    sizes = [bytes_while_waiting(text.batch, route.bytes_per_element(with_teacher=True)) for text in texts]
     room = calibration.activation_budget - sum(sizes)
     order = np.random.default_rng(0).permutation(len(texts)).tolist()  # they may be sorted by length
     found = []

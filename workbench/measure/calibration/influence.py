@@ -40,18 +40,19 @@ class Influence:
     inputs: dict[int, Tensor] = field(default_factory=dict)
     pairs: dict[int, Tensor] = field(default_factory=dict)  # (outputs, outputs), with `channels` as its diagonal
 
-    def weighed(self, weight: Tensor, rows_goi: Tensor) -> Tensor:
-        """Rows of this weight, mixed so that the plain square of an error in their outputs is its damage."""
-        channels_go = self.channels.get(id(weight))
-        if channels_go is None or channels_go.shape != rows_goi.shape[:2]:  # some outputs have been cut since
-            return rows_goi.div(rows_goi.norm().clamp_min(1e-20))
-        rows_goi = rows_goi * channels_go.sqrt()[:, :, None]
-        if (pairs_oo := self.pairs.get(id(weight))) is None:
-            return rows_goi
-        sizes_o = pairs_oo.diagonal().sqrt().clamp_min(1e-18)
-        correlations_oo = (pairs_oo / sizes_o / sizes_o[:, None]).mul_(_PAIRS_BELIEVED).fill_diagonal_(1)
-        factor_oo, failure = torch.linalg.cholesky_ex(correlations_oo)
-        return rows_goi if failure else factor_oo.mT.to(rows_goi) @ rows_goi
+    def weigher(self, site: Site) -> Callable[[Tensor], Tensor]:
+        """Mixes rows of the site's weight so that the plain square of an error in their outputs is its damage."""
+        channels_go = self.channels.get(id(site.weight))
+        if channels_go is None or channels_go.shape != (site.layout.groups, site.layout.outputs):  # cut since
+            return lambda rows_goi: rows_goi.div(rows_goi.norm().clamp_min(1e-20))
+        sizes_go1 = channels_go.sqrt()[:, :, None]
+        if (pairs_oo := self.pairs.get(id(site.weight))) is not None:
+            sizes_o = pairs_oo.diagonal().sqrt().clamp_min(1e-18)
+            correlations_oo = (pairs_oo / sizes_o / sizes_o[:, None]).mul_(_PAIRS_BELIEVED).fill_diagonal_(1)
+            factor_oo, failure = torch.linalg.cholesky_ex(correlations_oo)
+            if not failure:
+                return lambda rows_goi: factor_oo.mT.to(rows_goi) @ (rows_goi * sizes_go1)
+        return lambda rows_goi: rows_goi * sizes_go1
 
 
 @torch.inference_mode(False)  # the backward pass could not add to sums that were made in that mode

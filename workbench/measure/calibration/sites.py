@@ -49,9 +49,8 @@ class Route:
     sites: list[Site] = field(default_factory=list)
     order: dict[nn.Module | None, int] = field(default_factory=dict)
 
-    @property
-    def bytes_per_element(self) -> float:
-        return max((site.bytes_per_element for site in self.sites), default=0)
+    def bytes_per_element(self, *, with_teacher: bool) -> float:
+        return (2 if with_teacher else 1) * max((site.bytes_per_element for site in self.sites), default=0)
 
 
 def find_sites(snapshot: Snapshot, weights: Mapping[str, Tensor], calibration: Calibration) -> Route:

@@ -69,7 +69,7 @@ class Sweep:
         self.student, self._teacher, self._route, self.calibration = student, teacher, route, calibration
         self.influence, self._notes = influence or Influence(), notes
         self._watchers = Counter(site.residual for site in route.sites if site.residual is not None and teacher)
-        self._batches = batches_within_budget(calibration, route.bytes_per_element * (2 if teacher else 1), notes)
+        self._batches = batches_within_budget(calibration, route.bytes_per_element(with_teacher=bool(teacher)), notes)
         self._runs: list[tuple[Run, Run | None]] = []
 
     @contextmanager

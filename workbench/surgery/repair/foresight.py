@@ -26,7 +26,7 @@ def streaming_sites(route: Route, calibration: Calibration, notes: list[str]) ->
     )
     errors = sum(site.outputs_per_element for site in sites) * _STORED.itemsize
     needed = sum(
-        bytes_while_waiting(batch, 2 * route.bytes_per_element) + errors * batch.elements
+        bytes_while_waiting(batch, route.bytes_per_element(with_teacher=True)) + errors * batch.elements
         for batch in calibration.batches
     )
     if sites and calibration.averaged(needed > calibration.activation_budget):

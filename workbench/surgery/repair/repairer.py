@@ -96,7 +96,7 @@ class Repairer:
 
     def _costs_at(self, site: Site, moments: Moments) -> list[tuple[Group, np.ndarray, Scores]]:
         regression = Regression(site, moments)
-        weights_goi = self.influence.weighed(site.weight, regression.present_goi)
+        weights_goi = self.influence.weigher(site)(regression.present_goi)
         surgeon, found = Surgeon(weights_goi, regression.hessian_gii), []
         damage_2i = self._damage_of_columns(site, moments, weights_goi / regression.scale_gi[:, None])
         for group, axis in self.readers[site]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -62,7 +61,7 @@ class ValueFit:
     def __init__(self, attention: Attention, sweep: Sweep, at_values: list[Visit], at_reader: list[Visit]) -> None:
         self._attention, self._sweep = attention, sweep
         values, reader = attention.values, attention.reader
-        dtype = arithmetic_dtype(values.weight)
+        dtype, self._weighed = arithmetic_dtype(values.weight), sweep.influence.weigher(reader)
         self._values_goi = values.layout.matrices(values.weight.detach().to(dtype, copy=True))
         self._reader_oi = reader.layout.matrices(reader.weight.detach().to(dtype, copy=True))[0]
         bias = values.weight.new_zeros(self._values_goi.shape[:2]) if values.bias is None else values.bias.detach()
@@ -111,7 +110,7 @@ class ValueFit:
         return [tensor for _, tensor, _ in found]
 
     def _fit(self, head: int) -> None:
-        attention, influence = self._attention, self._sweep.influence
+        attention = self._attention
         reader, rows = attention.reader, (attention.part, attention.rows_hc[head])
         values_ci, reader_oc = self._values_goi[rows], self._reader_oi.unflatten(1, attention.rows_hc.shape)[:, head]
         moments = Moments(_layout_of_head(attention), reader.weight, gram=True, targets=True)
@@ -120,7 +119,7 @@ class ValueFit:
             inputs_ri, target_ro = batch.mixed(head, batch.inputs_bsi)[batch.real], batch.error_ro[batch.real]
             moments.add(slice(None), inputs_ri[None], target_ro[None], batch.weights_r)
         moments.finish(reader.name, distributed=self._sweep.calibration.is_distributed)
-        new_ci, new_oc = fitted_head(moments, values_ci, reader_oc, partial(influence.weighed, reader.weight))
+        new_ci, new_oc = fitted_head(moments, values_ci, reader_oc, self._weighed)
         if attention.values.bias is not None:
             self._bias_go[rows] += (values_ci - new_ci) @ moments.mean_gi[0]
         self._values_goi[rows] = new_ci
