@@ -15,6 +15,11 @@ from workbench.measure.calibration.sweep import Visit
 from workbench.surgery.repair import foresight, refitting
 
 
+class Shuffle(nn.Module):
+    def forward(self, x):
+        return x.unflatten(0, (-1, 2)).transpose(0, 1)
+
+
 def sites_of(model):
     calibration = require_calibration(calibrated(model, [correlated(64, 16)])._editor.subject, "")
     weights = {name: weight for name, weight in model.named_parameters() if name.endswith("down.weight")}
@@ -23,8 +28,15 @@ def sites_of(model):
 
 @pytest.mark.parametrize(
     ("between", "last"),
-    [(nn.Dropout(), "0"), (nn.LayerNorm(16), "3"), (nn.ReLU(inplace=True), "3")],
-    ids=["dropout", "norm", "in place"],
+    [
+        (nn.Dropout(), "0"),
+        (nn.Unflatten(0, (-1, 2)), "0"),
+        (Shuffle(), "3"),
+        (nn.LayerNorm(16), "3"),
+        (nn.ReLU(inplace=True), "3"),
+        (nn.Sequential(nn.Unflatten(0, (-1, 2)), nn.ReLU(inplace=True)), "3"),
+    ],
+    ids=["dropout", "reshape", "another order", "norm", "in place", "in place on a view"],
 )
 def test_a_stream_ends_where_anything_but_a_sum_changes_it(between, last):
     model = nn.Sequential(Block(16, 8), Block(16, 8), between, Block(16, 8))
@@ -51,9 +63,12 @@ def slimmed(model, batches, **options):
 
 def test_looking_ahead_lowers_the_error_on_new_data_and_is_undone(monkeypatch):
     (model, _), batches, held = residual(depth=6), list(correlated(4096, 16).split(1024)), [correlated(2000, 16)]
-    wb, _ = slimmed(model, batches)
+    wb, report = slimmed(model, batches)
     monkeypatch.setattr(refitting, "streaming_sites", lambda *_: [])
-    assert error(wb.model, model, held) < 0.95 * error(slimmed(model, batches)[0].model, model, held)
+    plain, plain_report = slimmed(model, batches)
+    assert error(wb.model, model, held) < 0.95 * error(plain.model, model, held)
+    assert "looking ahead" in report.summary
+    assert "looking ahead" not in plain_report.summary
     wb.undo()
     assert_state(wb.model, state(model))
 

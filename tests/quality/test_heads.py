@@ -12,6 +12,7 @@ import workbench
 from tests.quality.models import assert_state, calibrated, correlated, error, state, transformer
 from workbench.measure.calibration.attentions import find_attentions
 from workbench.measure.calibration.data import require_calibration
+from workbench.measure.calibration.mixing import Listening
 from workbench.measure.calibration.moments import Moments
 from workbench.measure.calibration.products import Layout
 from workbench.measure.calibration.sites import find_sites
@@ -40,6 +41,17 @@ class Attention(nn.Module):
 class ValuesAsKeys(Attention):
     def mix(self, q, k, v):
         return super().mix(q, k + v, v)
+
+
+class HeadsInBatch(Attention):
+    def mix(self, q, k, v):
+        return torch.bmm((q @ k.mT / 2).softmax(-1).flatten(0, 1), v.flatten(0, 1)).view_as(q)
+
+
+class Einsum(Attention):
+    def mix(self, q, k, v):
+        shares = (q @ k.mT / 2).softmax(-1)
+        return torch.einsum("b k h d, b h q k -> b q h d", v.transpose(1, 2), shares).transpose(1, 2)
 
 
 class Builtin(nn.Module):
@@ -106,8 +118,10 @@ def slimmed(model, batches, monkeypatch=None):
         (lambda: Attention(bias=False), torch.float32),
         (lambda: Builtin(batch_first=True), torch.float32),
         (lambda: Builtin(batch_first=False), torch.float32),
+        (HeadsInBatch, torch.float32),
+        (Einsum, torch.float32),
     ],
-    ids=["fused", "bfloat16", "by hand", "no bias", "PyTorch's", "sequence first"],
+    ids=["fused", "bfloat16", "by hand", "no bias", "PyTorch's", "sequence first", "bmm", "einsum"],
 )
 def test_fitting_the_values_lowers_the_error_on_new_data(make, dtype, monkeypatch):
     model, held = make().to(dtype).eval(), [sequences(200).to(dtype)]
@@ -116,6 +130,38 @@ def test_fitting_the_values_lowers_the_error_on_new_data(make, dtype, monkeypatc
     assert error(wb.model, model, held) < 0.95 * error(plain.model, model, held)
     wb.undo()
     assert_state(wb.model, state(model))
+
+
+@pytest.mark.parametrize(
+    ("equation", "is_mixing"),
+    [
+        ("bhqs,bhsc->bhqc", True),
+        ("b h q s, b s h c -> b q h c", True),
+        ("sbhc,bhsq->qbhc", True),
+        ("...qs,...sc->...qc", True),
+        ("bhqs,bsc->bhqc", False),
+        ("bhqs,bhqc->bhqc", False),
+        ("bhqq,bhqc->bhqc", False),
+        ("bhqs,bhsc->bhc", False),
+        ("bhqs,bhsc", False),
+        ("bhqs,bhqs->", False),
+    ],
+)
+def test_an_einsum_is_repeated_for_each_head_if_it_is_a_product_of_matrices(equation, is_mixing):
+    sizes = dict(zip("bhqsc", range(2, 7), strict=True))
+    terms = equation.replace(" ", "").replace("...", "bh").split("->")[0].split(",")
+    with Listening() as listening:
+        torch.einsum(equation, *(torch.randn([sizes[axis] for axis in term]) for term in terms))
+    assert (listening.last is not None) == is_mixing
+    if mixing := listening.last:
+        assert mixing.result_bhqc.shape == (2, 3, 4, 6)
+        torch.testing.assert_close(mixing.of(1, mixing.values_bhsc[:, 1]), mixing.result_bhqc[:, 1])
+
+
+@pytest.mark.parametrize(("samples", "said"), [(900, True), (WIDTH - 1, False)])
+def test_the_report_says_whether_values_were_fitted(samples, said):
+    wb = calibrated(nn.Sequential(Attention(), Attention()).eval(), [sequences(samples)])
+    assert ("with the values of 2 attentions" in wb.slim(amount=0.5, only="heads").summary) == said
 
 
 def test_later_layers_are_fitted_to_the_new_values(monkeypatch):
@@ -183,6 +229,12 @@ def test_the_value_rows_are_found_in_real_architectures(kind, options, values, k
     weights = {name: weight for name, weight in model.named_parameters() if weight.ndim == 2}
     found = find_attentions(model, find_sites(Snapshot(model), weights, calibration).sites, calibration.batches[0])
     assert [each.rows_hc.flatten().tolist() for each in found] == ([values] * 2 if values else [])
+
+
+def test_values_are_fitted_in_deberta_which_folds_the_heads_into_the_batch():
+    batch = {"input_ids": torch.randint(50, (64, 7))}
+    report = calibrated(language_model("deberta-v2"), [batch]).slim(amount=0.5, only="heads")
+    assert "with the values of 2 attentions" in report.summary
 
 
 def test_what_stands_at_padding_has_no_say():

@@ -33,7 +33,8 @@ def find_attentions(model: torch.nn.Module, sites: Sequence[Site], batch: Batch)
     found: list[Attention] = []
 
     def note(product: Product, compute: Callable[[], Tensor]) -> Tensor:
-        reader, mixing, listening.last = by_id[id(product.weight)], listening.last, None
+        reader, last, listening.last = by_id[id(product.weight)], listening.last, None
+        mixing = last.by_head(product.input.shape[-1]) if last else None
         if mixing and reader.uses == 1 and order_of(mixing.result_bhqc, product.input) is not None:
             for made, output in reversed(recent):
                 values = by_id[id(made.weight)]

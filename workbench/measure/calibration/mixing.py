@@ -1,5 +1,6 @@
 """Sees the step of an attention that averages the values, and repeats it for other values."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +11,28 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _FUSED = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
 
 
 @dataclass
 class Mixing:
-    """Axes: batch, heads, queries, sources, channels."""
+    """Axes: batch, heads, queries, sources, channels. The first two may be one, until `by_head`."""
 
     values_bhsc: Tensor
     result_bhqc: Tensor
     shares_bhqs: Tensor | None = None
     fused: dict[str, Any] | None = None  # the other arguments of PyTorch's kernel, which never gives the shares
+
+    def by_head(self, width: int) -> "Mixing | None":
+        """Splits the heads from the batch, if they share an axis. Side by side, the heads are this wide."""
+        if self.values_bhsc.ndim == 4:
+            return self
+        heads, rest = divmod(width, self.values_bhsc.shape[-1])
+        if self.shares_bhqs is None or rest or not heads or len(self.values_bhsc) % heads:
+            return None
+        tensors = self.values_bhsc, self.result_bhqc, self.shares_bhqs.expand(len(self.values_bhsc), -1, -1)
+        values, result, shares = (torch.unflatten(each, 0, (-1, heads)) for each in tensors)
+        return Mixing(values, result, shares)
 
     def of(self, head: int, values_bsc: Tensor) -> Tensor:
         """What this head would make of these values, of any width."""
@@ -41,16 +53,40 @@ class Mixing:
 
 def recognise_mixing(function: Any, args: Any, kwargs: Any, result: Any) -> Mixing | None:
     """None also where heads share their values, since those cannot be fitted one by one."""
+    found = None
     if function is F.scaled_dot_product_attention:
         fused = dict(zip(_FUSED, args, strict=False)) | kwargs
         fused.pop("enable_gqa", None)
         found = Mixing(fused.pop("value"), result, fused=fused)
     elif function in _PRODUCTS and len(args) == 2 and isinstance(args[1], Tensor):
         found = Mixing(args[1], result, args[0])
-    else:
+    elif function is torch.einsum and len(args) == 3 and isinstance(args[0], str):
+        found = _in_einsum(args[0], [args[1], args[2], result])
+    if found is None or result.is_nested or result.ndim not in (3, 4):
         return None
-    is_by_head = result.ndim == found.values_bhsc.ndim == 4 and not result.is_nested
-    return found if is_by_head and result.shape[:2] == found.values_bhsc.shape[:2] else None
+    return found if found.values_bhsc.shape[:-2] == found.result_bhqc.shape[:-2] else None
+
+
+def _in_einsum(equation: str, tensors: list[Tensor]) -> Mixing | None:
+    """If it is a product of matrices. The values are the operand that gives the result its last axis."""
+    terms = re.split(",|->", equation.replace(" ", "").replace("...", "0123"[: max(0, tensors[2].ndim - 2)]))
+    if [len(set(term)) for term in terms] != [each.ndim for each in tensors] or len(set(map(len, terms))) > 1:
+        return None
+    (shares, shares_axes), (values, values_axes) = sorted(
+        zip(tensors[:2], terms, strict=False), key=lambda pair: terms[2][-1:] in pair[1]
+    )
+    lead = [axis for axis in terms[2] if axis in shares_axes and axis in values_axes]
+    queries, sources, channels = (
+        [axis for axis in one if axis in other and axis not in lead]
+        for one, other in ((shares_axes, terms[2]), (shares_axes, values_axes), (values_axes, terms[2]))
+    )
+    if not len(queries) == len(sources) == len(channels) == len(terms[2]) - len(lead) - 1 == 1:
+        return None
+    return Mixing(
+        values.permute([values_axes.index(axis) for axis in lead + sources + channels]),
+        tensors[2].permute([terms[2].index(axis) for axis in lead + queries + channels]),
+        shares.permute([shares_axes.index(axis) for axis in lead + queries + sources]),
+    )
 
 
 class Listening(TorchFunctionMode):

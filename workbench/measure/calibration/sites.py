@@ -100,6 +100,14 @@ def _merge(known: list[nn.Module | None], found: list[nn.Module]) -> None:
             known.insert(len(known) if known[-1] is before else known.index(before) + 1, module)
 
 
+def _unreshaped(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, if both have the same rows in the same order."""
+    base = tensor._base
+    if base is None or tensor.is_nested or (base.numel(), base.shape[-1:]) != (tensor.numel(), tensor.shape[-1:]):
+        return tensor
+    return base if base.is_contiguous() and tensor.is_contiguous() else tensor
+
+
 class _Scout(TorchFunctionMode):
     def __init__(self, snapshot: Snapshot, names: Mapping[int, str], sites: dict[int, Site], batch: Batch) -> None:
         super().__init__()
@@ -132,7 +140,7 @@ class _Scout(TorchFunctionMode):
             made[0].norm_mean = owner_of(args[1] if len(args) > 1 else kwargs["running_mean"], self._owners)
         result = func(*args, **kwargs)
         if stream is not None:
-            self._streams[result] = stream, result._version
+            self._streams[_unreshaped(result)] = stream, result._version
         product = recognise(func, args, kwargs, self._owners)
         if product is not None and id(product.weight) in self._names:
             self._note_product(product, result)
@@ -164,7 +172,7 @@ class _Scout(TorchFunctionMode):
         return (made[0], made[2]) if made and made[1] == tensor._version and whole else None
 
     def _stream_of(self, tensor: object) -> str | None:
-        name, version = self._streams.get(tensor, (None, 0)) if isinstance(tensor, Tensor) else (None, 0)
+        name, version = self._streams.get(_unreshaped(tensor), (None, 0)) if isinstance(tensor, Tensor) else (None, 0)
         return name if isinstance(tensor, Tensor) and version == tensor._version else None
 
     def _note_addition(self, branch: Tensor, stream: Tensor) -> str | None:

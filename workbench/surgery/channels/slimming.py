@@ -24,7 +24,6 @@ from workbench.surgery.edit import Callables, Data, Edit, as_data, perform
 from workbench.surgery.journal import Journal
 from workbench.surgery.repair.allocation import counts_by_damage
 from workbench.surgery.repair.repairer import Repairer
-from workbench.surgery.report import counted
 from workbench.surgery.subject import Subject
 from workbench.surgery.targets import Target
 from workbench.surgery.tree import Tree
@@ -100,9 +99,10 @@ class Slim(Edit):
         report = make_cut(analysis, outcome, subject, journal)
         if repairer and teacher:
             cut = {name: weight for name, weight in repairer.weights.items() if name in report.kept}
-            refitted = report.result["refitted"] = repairer.refit(teacher, cut, journal)
-            report.changed = list(dict.fromkeys(report.changed + refitted))
-            report.summary += f" Then refitted {counted(len(refitted), 'tensor')} on the calibration data."
+            refitted = repairer.refit(teacher, cut, journal)
+            report.result["refitted"] = refitted.names
+            report.changed = list(dict.fromkeys(report.changed + refitted.names))
+            report.summary += f" Then refitted {refitted} on the calibration data."
         elif not self.repair and calibration_of(subject):
             report.result["refitted"] = []
         is_blind = any(p.is_meta and not deferred_of(p) for n, p in tree.parameters.items() if n in report.kept)

@@ -1,6 +1,7 @@
 """Fits the layers of a cut model, in the order in which they run, to the activations of the model before the cut."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
@@ -14,6 +15,20 @@ from workbench.surgery.fitting.regression import REFIT_CAUTION, Regression, fini
 from workbench.surgery.journal import Journal
 from workbench.surgery.repair.foresight import Foresight, streaming_sites
 from workbench.surgery.repair.values import ValueFit, attentions_to_fit
+from workbench.surgery.report import counted
+from workbench.surgery.tree import Tree
+
+
+@dataclass(frozen=True)
+class Refitted:
+    names: list[str] = field(default_factory=list)  # of the tensors
+    attentions: int = 0  # whose values were fitted
+    looked_ahead: bool = False
+
+    def __str__(self) -> str:
+        steps = [f"with the values of {counted(self.attentions, 'attention')}"] * bool(self.attentions)
+        steps += ["looking ahead in a second pass"] * self.looked_ahead
+        return counted(len(self.names), "tensor") + (f" ({', '.join(steps)})" if steps else "")
 
 
 class Refit:
@@ -35,16 +50,15 @@ class Refit:
         self._attentions = {each.reader: each for each in attentions_to_fit(route.sites, calibration, journal)}
         self._foresight = Foresight(streaming_sites(route, calibration, notes))
 
-    def run(self) -> list[Tensor]:
-        """Returns the tensors that were written."""
+    def run(self) -> Refitted:
         if self._foresight.sites:
             with self._journal.trial():  # the second pass, too, is damped towards the weights as they were
                 self._pass("Trying a repair", records=True)
             self._foresight.look_ahead()
         return self._pass("Repairing", records=False)
 
-    def _pass(self, label: str, *, records: bool) -> list[Tensor]:
-        sweep, written = self._sweep_of(Snapshot(self._journal.model)), list[Tensor]()
+    def _pass(self, label: str, *, records: bool) -> Refitted:
+        sweep, written, attentions = self._sweep_of(Snapshot(self._journal.model)), list[Tensor](), 0
         at_values: dict[Site, list[Visit]] = {each.values: [] for each in self._attentions.values()}
         with sweep.sites(label) as sites:
             for site in sites:
@@ -61,10 +75,12 @@ class Refit:
                     fit = ValueFit(attention, sweep, at_values.pop(attention.values, []), list(visits))
                     if fit.is_possible:
                         written += fit.write(self._journal) + self._fit(sweep, site, visits)
+                        attentions += 1
                     del fit
                 for visit in visits if is_recorded else ():
                     self._foresight.record(site, visit, sweep.error(site, visit))
-        return written
+        names = dict.fromkeys(map(Tree(self._journal.model).first_name, written))
+        return Refitted(list(names), attentions, bool(self._foresight.sites))
 
     def _fit(self, sweep: Sweep, site: Site, visits: Iterable[Visit]) -> list[Tensor]:
         regression = Regression(site, sweep.moments(site, visits=visits), REFIT_CAUTION)

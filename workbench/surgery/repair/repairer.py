@@ -22,7 +22,7 @@ from workbench.surgery.channels.tracing.ledger import Axis
 from workbench.surgery.fitting.regression import Regression
 from workbench.surgery.fitting.units import Surgeon
 from workbench.surgery.journal import Journal
-from workbench.surgery.repair.refitting import Refit
+from workbench.surgery.repair.refitting import Refit, Refitted
 from workbench.surgery.tree import Tree
 
 _MOST_EMPHASIS = 4
@@ -133,9 +133,8 @@ class Repairer:
         by_id = {id(tensors[name]): {d: torch.from_numpy(i) for d, i in axes.items()} for name, axes in kept.items()}
         return Teacher(Snapshot(self.analysis.specimen.model), by_id)
 
-    def refit(self, teacher: Teacher, weights: Mapping[str, Tensor], journal: Journal) -> list[str]:
-        """Fit each of these weights that is still there to the teacher's activations. Returns the tensors' names."""
+    def refit(self, teacher: Teacher, weights: Mapping[str, Tensor], journal: Journal) -> Refitted:
+        """Fit each of these weights that is still there to the teacher's activations."""
         tree = Tree(journal.model)
         present = {tree.first_name(tensor): tensor for tensor in weights.values() if id(tensor) in tree.aliases}
-        written = Refit(present, teacher, self.calibration, self.influence, journal, self._notes).run()
-        return list(dict.fromkeys(map(tree.first_name, written)))
+        return Refit(present, teacher, self.calibration, self.influence, journal, self._notes).run()

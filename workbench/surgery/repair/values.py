@@ -73,7 +73,8 @@ class ValueFit:
 
     def _batch(self, source: Visit | None, visit: Visit) -> _Batch | None:
         """None if this batch does not go the way that the attention was seen to."""
-        mixing, heads, rows_hc = visit.mixing, visit.product.input, self._attention.rows_hc
+        heads, rows_hc = visit.product.input, self._attention.rows_hc
+        mixing = visit.mixing.by_head(rows_hc.numel()) if visit.mixing else None
         if source is None or mixing is None or visit.target is None or mixing.values_bhsc.shape[1::2] != rows_hc.shape:
             return None
         if self._attention.reader.is_plain and not (visit.run.waits_with(heads) and heads.is_contiguous()):

@@ -131,16 +131,16 @@ class Shrink(Edit):
         cuts += [f"removed {quoted(blocks)}"] * bool(blocks)
         summary = (
             f"Kept {point.flops:.0%} of the multiply-adds and {point.params:.0%} of the parameters: "
-            f"{', '.join(cuts)} and refitted {counted(len(refitted), 'tensor')}. "
+            f"{', '.join(cuts)} and refitted {refitted}. "
             f"It runs {1 / point.latency:.2f}× as fast. The {curve.metric} went from {_change(curve, point)}."
         )
         notes = [*slimmed.notes, *(removed.notes if removed else []), *shop.notes]
         if self.keep_latency is not None and point.latency > self.keep_latency and cuts:
             notes.append("It met the budget when it was chosen, but not when it was timed again: timing here is noisy.")
-        result = {"slim": slimmed.result, "remove": removed.result if removed else None, "refitted": refitted}
+        result = {"slim": slimmed.result, "remove": removed.result if removed else None, "refitted": refitted.names}
         return ShrinkReport(
             summary if cuts else "Nothing changed: the model is within that budget as it is.",
-            list(dict.fromkeys([*slimmed.changed, *blocks, *refitted])),
+            list(dict.fromkeys([*slimmed.changed, *blocks, *refitted.names])),
             list(dict.fromkeys(notes)),
             result,
             flops=point.flops,

@@ -20,6 +20,7 @@ from workbench.surgery.channels.report import SlimReport, skipped_notes
 from workbench.surgery.journal import Journal
 from workbench.surgery.removing import containers
 from workbench.surgery.removing.edit import Remove
+from workbench.surgery.repair.refitting import Refitted
 from workbench.surgery.repair.repairer import Repairer
 from workbench.surgery.report import Report
 from workbench.surgery.selection import Spec
@@ -44,7 +45,7 @@ class Built(NamedTuple):
     point: Point
     slimmed: SlimReport
     removed: Report | None
-    refitted: list[str]
+    refitted: Refitted
 
 
 class Workshop:
@@ -147,7 +148,7 @@ class Workshop:
         teacher = self._repairer.teacher(design.plan.proof.kept if design.plan.proof else {})
         slimmed, removed = self._cut(design)
         weights = {name: w for name, w in self._repairer.weights.items() if removed or name in slimmed.kept}
-        refitted = self._repairer.refit(teacher, weights, self._journal) if weights else []
+        refitted = self._repairer.refit(teacher, weights, self._journal) if weights else Refitted()
         size, timing = self._size(), self._timing()
         point = Point(
             size[1] / max(1, self.size[1]), size[0] / self.size[0], timing.share, timing.after, self._quality()
