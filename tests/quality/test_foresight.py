@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.quality.models import Block, assert_state, calibrated, correlated, error, residual, state
 from workbench.measure.calibration.data import require_calibration
-from workbench.measure.calibration.sites import find_sites
+from workbench.measure.calibration.scouting import find_sites
 from workbench.measure.calibration.snapshot import Snapshot
 from workbench.measure.calibration.sweep import Visit
 from workbench.surgery.repair import foresight, refitting

@@ -15,7 +15,7 @@ from workbench.measure.calibration.data import require_calibration
 from workbench.measure.calibration.mixing import Listening
 from workbench.measure.calibration.moments import Moments
 from workbench.measure.calibration.products import Layout
-from workbench.measure.calibration.sites import find_sites
+from workbench.measure.calibration.scouting import find_sites
 from workbench.measure.calibration.snapshot import Snapshot
 from workbench.surgery.fitting.heads import fitted_head
 from workbench.surgery.repair import refitting

@@ -11,7 +11,7 @@ import workbench
 from tests.quality.models import assert_state, calibrated, cnn, correlated, error, mlp, residual, state
 from workbench.measure.calibration.data import require_calibration
 from workbench.measure.calibration.influence import measure_influence
-from workbench.measure.calibration.sites import find_sites
+from workbench.measure.calibration.scouting import find_sites
 from workbench.measure.calibration.snapshot import Snapshot
 from workbench.surgery.fitting.units import Surgeon
 

@@ -170,17 +170,21 @@ class Sweep:
         same_axes = slice(2, None) if ours.options is not None else slice(0, -1)
         if ours.input.shape[same_axes] != theirs.input.shape[same_axes] or ours.part != theirs.part:
             return None
-        target = theirs.output_rows(lesson.output)
+        kept = self._kept_outputs(site, theirs)
+
+        def kept_rows(tensor: Tensor) -> Tensor:
+            rows = theirs.output_rows(tensor)
+            return rows if kept is None else rows[:, kept.to(rows.device)]
+
+        target = kept_rows(lesson.output)
         stream, their_stream = (each.inputs.get(site.residual) if site.residual else None for each in (run, guide))
         # What is added to a stream should also make up for the error that the stream has gathered so far.
-        corrects = stream is not None and their_stream is not None and their_stream.numel() == target.numel()
-        if corrects and their_stream is not None:
-            target = target.to(arithmetic_dtype(target)) + theirs.output_rows(their_stream)
-        if (kept := self._kept_outputs(site, theirs)) is not None:
-            target = target[:, kept.to(target.device)]
-        if site.bias is None and ours.bias is not None:  # one that we may not change
-            target = target - ours.bias
-        return target - ours.output_rows(stream) if corrects and stream is not None else target
+        if stream is not None and their_stream is not None and their_stream.numel() == lesson.output.numel():
+            stream, their_stream = map(site.joint.like_output, (stream, their_stream))
+            gathered = kept_rows(their_stream).to(arithmetic_dtype(target)) - ours.output_rows(stream)
+            target = site.joint.from_stream(gathered).add_(target)
+        # A bias that is not the site's own is one that we may not change.
+        return target - ours.bias if site.bias is None and ours.bias is not None else target
 
     def _kept_outputs(self, site: Site, product: Product) -> Tensor | None:
         assert self._teacher is not None

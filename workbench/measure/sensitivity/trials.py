@@ -12,7 +12,7 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError
 from workbench.measure.calibration.data import calibration_of, require_calibration
-from workbench.measure.calibration.sites import find_sites
+from workbench.measure.calibration.scouting import find_sites
 from workbench.measure.calibration.snapshot import Snapshot
 from workbench.measure.calibration.sweep import Sweep
 from workbench.surgery import kinds

@@ -9,7 +9,8 @@ from torch import Tensor
 from workbench.errors import WorkbenchError, quoted
 from workbench.measure.calibration.data import Calibration
 from workbench.measure.calibration.influence import Influence, measure_influence
-from workbench.measure.calibration.sites import Route, Site, find_sites
+from workbench.measure.calibration.scouting import find_sites
+from workbench.measure.calibration.sites import Route, Site
 from workbench.measure.calibration.snapshot import Snapshot
 from workbench.measure.calibration.sweep import Sweep, Teacher
 from workbench.surgery.fitting.regression import finite

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from workbench.measure.calibration.data import Calibration
 from workbench.measure.calibration.influence import Influence
-from workbench.measure.calibration.sites import Site, find_sites
+from workbench.measure.calibration.scouting import find_sites
+from workbench.measure.calibration.sites import Site
 from workbench.measure.calibration.snapshot import Snapshot
 from workbench.measure.calibration.sweep import Sweep, Teacher, Visit
 from workbench.surgery.fitting.regression import REFIT_CAUTION, Regression, finite

@@ -12,7 +12,8 @@ from workbench.measure.calibration.augmentation import augmented
 from workbench.measure.calibration.data import Calibration
 from workbench.measure.calibration.influence import Influence, measure_influence
 from workbench.measure.calibration.moments import Moments
-from workbench.measure.calibration.sites import Route, Site, find_sites
+from workbench.measure.calibration.scouting import find_sites
+from workbench.measure.calibration.sites import Route, Site
 from workbench.measure.calibration.snapshot import Snapshot
 from workbench.measure.calibration.sweep import Sweep, Teacher
 from workbench.surgery.channels.analysis import Analysis, Kept
