@@ -8,6 +8,7 @@ from torch import nn
 
 from tests.quality.models import Block, calibrated, correlated, error
 from workbench.measure.calibration import scouting
+from workbench.surgery.repair import refitting
 
 SCALINGS = {
     "by channel": lambda block, y: y * block.gamma,
@@ -48,10 +49,11 @@ def slimmed(model, batches):
 
 
 @pytest.mark.parametrize("scaling", SCALINGS.values(), ids=SCALINGS)
-def test_the_repair_is_that_of_the_model_with_the_factor_folded_in(scaling):
+def test_the_repair_is_one_pass_of_that_with_the_factor_folded_in(scaling, monkeypatch):
     model, batches = stack(scaling), list(correlated(2048, 16).split(512))
-    folded = nn.Sequential(*(block.folded() for block in model))
-    ours, expected = slimmed(model, batches), slimmed(folded, batches)
+    ours = slimmed(model, batches)
+    monkeypatch.setattr(refitting, "streaming_sites", lambda *_: [])
+    expected = slimmed(nn.Sequential(*(block.folded() for block in model)), batches)
     assert error(ours, expected, batches) < 0.02 * error(expected, model, batches)
 
 

@@ -17,14 +17,15 @@ class Joint:
     gain: Tensor | None = None  # one factor, or one for each channel, as in LayerScale
     moves_channels: bool = False  # from the last axis to the second, as in ConvNeXt
 
+    @property
+    def is_direct(self) -> bool:
+        return self.gain is None and not self.moves_channels
+
     def like_output(self, stream: Tensor) -> Tensor:
         return stream.movedim(1, -1) if self.moves_channels else stream
 
-    def to_stream(self, rows: Tensor) -> Tensor:
-        """(positions, channels) of the layer's output, in the units of the stream."""
-        return rows if self.gain is None else rows * self.gain.detach().flatten().to(rows)
-
     def from_stream(self, rows: Tensor) -> Tensor:
+        """(positions, channels) of the stream, in the units of the layer's output."""
         if self.gain is None:
             return rows
         gain = self.gain.detach().flatten().to(rows)

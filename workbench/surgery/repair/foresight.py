@@ -4,7 +4,7 @@ A first refit records the stream's error after each such layer. In a second, eac
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,17 +18,12 @@ _SHARE = 0.7  # what is added early also disturbs the layers between, so not all
 _STORED = torch.bfloat16
 
 
-def _stream_of(site: Site) -> Hashable:
-    """Layers that see one stream along different axes cannot swap errors row by row."""
-    return site.stream, site.joint.moves_channels, site.weight.ndim
-
-
 def streaming_sites(route: Route, calibration: Calibration, notes: list[str]) -> list[Site]:
     """The sites that share a stream, or none if their errors would not fit the budget."""
-    sharers = Counter(_stream_of(site) for site in route.sites if site.residual is not None)
-    sites = agreed(
-        [each for each in route.sites if each.residual is not None and sharers[_stream_of(each)] > 1], calibration
-    )
+    # Errors are passed on row by row and as they are, which a joint would not allow.
+    adding = [site for site in route.sites if site.residual is not None and site.joint.is_direct]
+    sharers = Counter(site.stream for site in adding)
+    sites = agreed([site for site in adding if sharers[site.stream] > 1], calibration)
     errors = sum(site.outputs_per_element for site in sites) * _STORED.itemsize
     needed = sum(
         bytes_while_waiting(batch, route.bytes_per_element(with_teacher=True)) + errors * batch.elements
@@ -49,22 +44,22 @@ class Foresight:
         self._errors: dict[Site, dict[int, Tensor]] = {site: {} for site in sites}  # by the number of the batch
 
     def record(self, site: Site, visit: Visit, error: Tensor) -> None:
-        self._errors[site][visit.run.batch.number] = site.joint.to_stream(error).to(_STORED)
+        self._errors[site][visit.run.batch.number] = error.to(_STORED)
 
     def look_ahead(self) -> None:
         """Put in place of each error the mean of those that follow it in its stream."""
-        following: dict[tuple[Hashable, int], tuple[Tensor, float]] = {}  # a mean, and the sum of its weights
+        following: dict[tuple[str | None, int], tuple[Tensor, float]] = {}  # a mean, and the sum of its weights
         for site in reversed(self.sites):
             errors, self._errors[site] = self._errors[site], {}
             for number, error in errors.items():
-                mean, total = following.get((_stream_of(site), number), (error, 0.0))
+                mean, total = following.get((site.stream, number), (error, 0.0))
                 if total and mean.shape == error.shape:
                     self._errors[site][number] = mean = mean.to(error)
                     error = mean.lerp(error, 1 / (1 + _DECAY * total))
-                following[_stream_of(site), number] = error, 1 + _DECAY * total
+                following[site.stream, number] = error, 1 + _DECAY * total
 
     def adjusted(self, site: Site, visit: Visit) -> Visit:
         ahead = self._errors.get(site, {}).pop(visit.run.batch.number, None)
         if ahead is not None and visit.target is not None and ahead.shape == visit.target.shape:
-            visit.target = visit.target.add(site.joint.from_stream(ahead.to(visit.target)), alpha=_SHARE)
+            visit.target = visit.target.add(ahead.to(visit.target), alpha=_SHARE)
         return visit
