@@ -3,7 +3,8 @@
     python -m benchmarks.quality FOLDER [ROW ...] [--device cuda]
 
 FOLDER holds wikitext2_valid.txt and wikitext2_test.txt (the tokenised variant), and sst2_train.tsv and sst2_dev.tsv
-(sentence, tab, label). The fine-tuned image models are kept there too. A ROW is a name or a glob, such as 'gpt2-*'.
+(sentence, tab, label). The 'reviews-*' rows also need rt-polarity.pos and rt-polarity.neg, from NLTK's corpus
+sentence_polarity. The fine-tuned image models are kept there too. A ROW is a name or a glob, such as 'gpt2-*'.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench
-from benchmarks import quality_tasks
+from benchmarks import one_shot_peer, quality_tasks
 from tests.zoo import call
 
 
@@ -90,6 +91,7 @@ LANGUAGE = {
 }
 SENTIMENT = {
     "slim-magnitude": partial(slim, amount=2 / 3, repair=False),
+    "one-shot": partial(one_shot_peer.cut, amount=2 / 3),
     "slim": partial(slim, amount=2 / 3),
     "slim-global": partial(slim, amount=2 / 3, scope="global"),
     "shrink-third": partial(shrink_blocks, amount=2 / 3),
@@ -99,6 +101,7 @@ IMAGES = {"shrink": partial(shrink, share=0.5), "torch-pruning": partial(torch_p
 TASKS = {
     "gpt2": (quality_tasks.language, LANGUAGE),
     "sst2": (quality_tasks.sentiment, SENTIMENT),
+    "reviews": (partial(quality_tasks.sentiment, unseen=True), SENTIMENT),
     "resnet": (
         partial(quality_tasks.digits, kind="resnet"),
         IMAGES | {"torch-pruning-norms": partial(torch_pruning, share=0.5, renew_norms=True)},

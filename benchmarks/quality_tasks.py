@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.unseen_reviews import unseen_reviews
+
 WINDOW = 256
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -43,32 +45,32 @@ def language(folder, device, name="openai-community/gpt2"):
     return Task(model, batches, {"input_ids": batches[0]["input_ids"][:1]}, perplexity, blocks)
 
 
-def sentiment(folder, device):
-    """Calibrates on the first 1,024 training sentences of SST-2, and scores all of the development set."""
+def sentiment(folder, device, unseen=False):
+    """Calibrates on the first 1,024 training sentences of SST-2, and scores its development set or unseen reviews."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(SENTIMENT)
     model = AutoModelForSequenceClassification.from_pretrained(SENTIMENT).to(device).eval()
 
-    def read(part, count=None):
-        """In order of length, which saves time on padding."""
-        lines = (folder / f"sst2_{part}.tsv").read_text().splitlines()[:count]
-        return sorted((line.rsplit("\t", 1) for line in lines), key=lambda row: len(tokenizer.tokenize(row[0])))
+    def read(part):
+        return [line.rsplit("\t", 1) for line in (folder / f"sst2_{part}.tsv").read_text().splitlines()]
 
     def batched(rows):
+        """In order of length, which saves time on padding."""
+        rows = sorted(rows, key=lambda row: len(tokenizer.tokenize(row[0])))
         for start in range(0, len(rows), 32):
             texts, labels = zip(*rows[start : start + 32], strict=True)
             encoded = tokenizer(list(texts), padding=True, return_tensors="pt", return_token_type_ids=False)
             yield dict(encoded.to(device)), torch.tensor(list(map(int, labels)), device=device)
 
-    rows = read("dev")
+    rows = unseen_reviews(folder, [text for text, _ in read("train") + read("dev")]) if unseen else read("dev")
     scored = list(batched(rows))
 
     @torch.no_grad()
     def accuracy(model):
         return 100 * sum(int((model(**x).logits.argmax(1) == y).sum()) for x, y in scored) / len(rows)
 
-    batches = [x for x, _ in batched(read("train", 1024))]
+    batches = [x for x, _ in batched(read("train")[:1024])]
     return Task(model, batches, batches[len(batches) // 2], accuracy, "distilbert.transformer")
 
 
