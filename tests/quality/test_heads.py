@@ -43,6 +43,11 @@ class ValuesAsKeys(Attention):
         return super().mix(q, k + v, v)
 
 
+class Summing(Attention):
+    def mix(self, q, k, v):
+        return (q @ k.mT).relu() @ v
+
+
 class HeadsInBatch(Attention):
     def mix(self, q, k, v):
         return torch.bmm((q @ k.mT / 2).softmax(-1).flatten(0, 1), v.flatten(0, 1)).view_as(q)
@@ -170,8 +175,8 @@ def test_later_layers_are_fitted_to_the_new_values(monkeypatch):
     assert error(wb.model, model, held) < error(plain.model, model, held)
 
 
-@pytest.mark.parametrize(("make", "samples"), [(ValuesAsKeys, 900), (Attention, WIDTH - 1)])
-def test_values_are_left_if_something_else_reads_them_or_the_samples_are_few(make, samples, monkeypatch):
+@pytest.mark.parametrize(("make", "samples"), [(ValuesAsKeys, 900), (Summing, 900), (Attention, WIDTH - 1)])
+def test_values_are_left_if_they_are_read_elsewhere_or_not_averaged_or_the_samples_are_few(make, samples, monkeypatch):
     model, batches = make().eval(), [sequences(samples)]
     assert_state(slimmed(model, batches).model, state(slimmed(model, batches, monkeypatch).model))
 
@@ -245,7 +250,7 @@ def test_what_stands_at_padding_has_no_say():
         batch = {"input_ids": ids.where(mask > 0, filler), "attention_mask": mask}
         wb = workbench.Workbench(copy.deepcopy(model), batch)
         wb.calibrate([batch])
-        wb.slim(amount=0.5, only="heads")
+        assert "with the values" in wb.slim(amount=0.5, only="heads").summary
         with torch.no_grad():
             return wb.model(ids[:5]).last_hidden_state
 

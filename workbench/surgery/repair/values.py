@@ -54,6 +54,12 @@ class _Batch:
     def mixed(self, head: int, values_bsc: Tensor) -> Tensor:
         return as_rows(self.mixing.of(head, values_bsc), self.sequence_first)
 
+    def is_averaged(self) -> bool:
+        """Only shares that sum to one turn the bias of the values into a constant, which the fit can leave out."""
+        ones_bs1 = torch.ones_like(self.inputs_bsi[..., :1])
+        sums = (self.mixed(head, ones_bs1)[self.real] for head in range(self.heads_rhc.shape[1]))
+        return all(float((each - 1).abs().mean()) < _MISMATCH for each in sums)
+
 
 class ValueFit:
     """Make it while the sweep is at the reader, once that has been refitted, with the visits to both sites."""
@@ -90,7 +96,10 @@ class ValueFit:
         rows, weights_r = self._sweep.rows(self._attention.reader, visit, heads.shape[:-1])
         real = slice(None) if rows is None else rows
         weights_r = None if weights_r is None else weights_r[real]
-        return _Batch(visit, mixing, inputs_bsi, after, heads_ri.unflatten(1, rows_hc.shape), error_ro, real, weights_r)
+        batch = _Batch(
+            visit, mixing, inputs_bsi, after, heads_ri.unflatten(1, rows_hc.shape), error_ro, real, weights_r
+        )
+        return batch if self._attention.values.bias is None or batch.is_averaged() else None
 
     def write(self, journal: Journal) -> list[Tensor]:
         """The visits then hold the new output of the heads. The reader's bias is still to be refitted to that."""
