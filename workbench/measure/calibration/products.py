@@ -114,11 +114,16 @@ class Product:
         return output.reshape(-1, output.shape[-1])
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def owner_of(tensor: object, owners: Mapping[int, Tensor]) -> Tensor | None:
     """The model's tensor for which this stands in, or of whose stand-in it is a view."""
     if not isinstance(tensor, Tensor):
         return None
-    return owners.get(id(tensor if tensor._base is None else tensor._base))
+    return owners.get(id(base_of(tensor)))
 
 
 def recognise(

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.measure.calibration.data import Batch, Calibration
 from workbench.measure.calibration.joints import Joint, gain_of
-from workbench.measure.calibration.products import Product, owner_of, recognise
+from workbench.measure.calibration.products import Product, base_of, owner_of, recognise
 from workbench.measure.calibration.sites import Route, Site, agreed
 from workbench.measure.calibration.snapshot import Snapshot, quietly
 from workbench.measure.example import output_tensors
@@ -121,7 +121,7 @@ class _Scout(TorchFunctionMode):
         if stream is not None:
             self._streams[_unreshaped(result)] = stream, result._version
         if scaled is not None and isinstance(result, Tensor):
-            self._keep(result, scaled._replace(version=result._version))
+            self._outputs[base_of(result)] = scaled._replace(version=result._version)
         product = recognise(func, args, kwargs, self._owners)
         if product is not None and id(product.weight) in self._names:
             self._note_product(product, result)
@@ -144,16 +144,13 @@ class _Scout(TorchFunctionMode):
         site.bytes_per_element = max(site.bytes_per_element, max(product.input.nbytes, output.nbytes) / self._elements)
         site.outputs_per_element = max(site.outputs_per_element, output.numel() / self._elements)
         self._uses[site] += 1
-        self._keep(output, _Output(site, output._version, len(self.calls)))
-
-    def _keep(self, tensor: Tensor, output: _Output) -> None:
-        self._outputs[tensor if tensor._base is None else tensor._base] = output
+        self._outputs[base_of(output)] = _Output(site, output._version, len(self.calls))
 
     def _made(self, tensor: object) -> _Output | None:
         """The output that this is, with nothing but a joint between."""
         if not isinstance(tensor, Tensor):
             return None
-        base = tensor if tensor._base is None else tensor._base
+        base = base_of(tensor)
         made: _Output | None = self._outputs.get(base)
         if made is None or made.version != tensor._version or tensor.numel() != base.numel():
             return None

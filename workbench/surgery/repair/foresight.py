@@ -20,7 +20,7 @@ _STORED = torch.bfloat16
 
 def streaming_sites(route: Route, calibration: Calibration, notes: list[str]) -> list[Site]:
     """The sites that share a stream, or none if their errors would not fit the budget."""
-    # Errors are passed on row by row and as they are, which a joint would not allow.
+    # Errors are passed on as they are. Converting them for a joint fits new data no better, in twice the time.
     adding = [site for site in route.sites if site.residual is not None and site.joint.is_direct]
     sharers = Counter(site.stream for site in adding)
     sites = agreed([site for site in adding if sharers[site.stream] > 1], calibration)

@@ -42,7 +42,9 @@ class Refit:
         journal: Journal,
         notes: list[str],
     ) -> None:
-        route = find_sites(Snapshot(journal.model), weights, calibration)
+        self._tree = tree = Tree(journal.model)
+        present = {tree.first_name(tensor): tensor for tensor in weights.values() if id(tensor) in tree.aliases}
+        route = find_sites(Snapshot(journal.model), present, calibration)
         route.sites = [site for site in route.sites if not site.is_foreign]
         self._journal = journal
         self._sweep_of = partial(
@@ -80,7 +82,7 @@ class Refit:
                     del fit
                 for visit in visits if is_recorded else ():
                     self._foresight.record(site, visit, sweep.error(site, visit))
-        names = dict.fromkeys(map(Tree(self._journal.model).first_name, written))
+        names = dict.fromkeys(map(self._tree.first_name, written))
         return Refitted(list(names), attentions, bool(self._foresight.sites))
 
     def _fit(self, sweep: Sweep, site: Site, visits: Iterable[Visit]) -> list[Tensor]:

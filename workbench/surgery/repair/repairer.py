@@ -24,7 +24,6 @@ from workbench.surgery.fitting.regression import Regression
 from workbench.surgery.fitting.units import Surgeon
 from workbench.surgery.journal import Journal
 from workbench.surgery.repair.refitting import Refit, Refitted
-from workbench.surgery.tree import Tree
 
 _MOST_EMPHASIS = 4
 
@@ -136,6 +135,4 @@ class Repairer:
 
     def refit(self, teacher: Teacher, weights: Mapping[str, Tensor], journal: Journal) -> Refitted:
         """Fit each of these weights that is still there to the teacher's activations."""
-        tree = Tree(journal.model)
-        present = {tree.first_name(tensor): tensor for tensor in weights.values() if id(tensor) in tree.aliases}
-        return Refit(present, teacher, self.calibration, self.influence, journal, self._notes).run()
+        return Refit(weights, teacher, self.calibration, self.influence, journal, self._notes).run()
