@@ -135,7 +135,7 @@ def recognise(
     if (own := owner_of(used := given.get("weight"), owners)) is None or given["input"].is_nested:
         return None
     assert isinstance(used, Tensor)
-    whole = used if used._base is None else used._base
+    whole = base_of(used)
     shape, everything = tuple(whole.shape), slice(None)
     if "stride" in names:
         layout = Layout(shape, int(names is _CONVOLUTION), given.get("groups", 1))
