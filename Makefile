@@ -11,6 +11,7 @@ lab: .venv/.has-lab
 test: .venv/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup -rs --durations 15 --nbval --nbval-sanitize-with tests/nbval.cfg notebooks tests
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 
 from workbench import surgery
-from workbench.surgery.fitting.units import Surgeon
+from workbench.analysis.solvers.units import Surgeon
 
 DAMPING = 0.01  # of the mean diagonal
 

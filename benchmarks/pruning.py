@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.utils import prune as torch_prune
 
 import workbench
-from workbench.measure.statistics import StatisticsCache, statistics
+from workbench.tensors.statistics import StatisticsCache, statistics
 
 CONTENDERS = ("global_unstructured", "surgery.prune", "wb.prune")
 

@@ -14,8 +14,8 @@ import torch
 
 from benchmarks import torch_pruning_peer as peer
 from tests import zoo
-from tests.surgery.channels import architectures
-from workbench.surgery.channels import slim
+from tests.analysis.channels import architectures
+from workbench.surgery.slimming.edit import slim
 
 AMOUNT = 0.25
 

@@ -21,9 +21,9 @@ from pathlib import Path
 import torch
 from torch.utils import _pytree as pytree
 
-from tests.surgery.channels import architectures, oracle
-from workbench.errors import WorkbenchError, describe_error
-from workbench.surgery.channels import slim
+from tests.analysis.channels import architectures, oracle
+from workbench.base.errors import WorkbenchError, describe_error
+from workbench.surgery.slimming.edit import slim
 
 AMOUNT, ENOUGH, TOLERANCE = 0.25, 0.10, 1e-3
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import workbench
 from workbench import Workbench, surgery, training
-from workbench.measure.statistics import statistics
+from workbench.tensors.statistics import statistics
 
 needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 LAYOUTS = [

@@ -1,37 +1,34 @@
 """A workbench for operating on PyTorch models."""
 
-from workbench import surgery, training
+from workbench.analysis.channels.listing import ChannelGroup, ChannelGroups
+from workbench.base.errors import WorkbenchError
+from workbench.base.moved_classes import register_old_paths
 from workbench.bench import Workbench
-from workbench.checkpoints import (
-    Checkpoint,
-    CheckpointFolder,
-    Diff,
-    LoadReport,
-    Placeholder,
-    Resumed,
-    build_model,
-    convert_checkpoint,
-    diff,
-    latest_checkpoint,
-    load_pretrained,
-    open_checkpoint,
-    resume,
-    save_checkpoint,
-)
-from workbench.distributed.saving import save_distributed
+from workbench.checkpoints.placeholder import Placeholder
 from workbench.editing.recipe import Recipe
-from workbench.editing.restoring import restore
-from workbench.errors import WorkbenchError
-from workbench.exporting import ExportReport, export
-from workbench.streaming import ApplyReport, apply_to_checkpoint
-from workbench.surgery.channels import ChannelGroup, ChannelGroups, SlimReport, resize_to, save_shapes
+from workbench.exploring import Checkpoint, Diff, convert_checkpoint, diff, open_checkpoint
+from workbench.model.structure.selection import Selection
+from workbench.saving.export.export import ExportReport, export
+from workbench.saving.restoring import restore
+from workbench.saving.streaming.applying import ApplyReport, apply_to_checkpoint
+from workbench.surgery.adapters import register_adapter
+from workbench.surgery.assembling.features import FeatureModel
+from workbench.surgery.loading.building import build_model
+from workbench.surgery.loading.pretrained import load_pretrained
+from workbench.surgery.loading.report import LoadReport
 from workbench.surgery.pruning.methods import register_pruning_method
-from workbench.surgery.rebuilding.adapters import register_adapter
-from workbench.surgery.rebuilding.features import FeatureModel
 from workbench.surgery.replacing.registry import register_replacement
 from workbench.surgery.report import Report
-from workbench.surgery.selection import Selection
 from workbench.surgery.shrinking.report import ShrinkReport
+from workbench.surgery.slimming.report import SlimReport
+from workbench.surgery.slimming.resizing import resize_to
+from workbench.surgery.slimming.shape_files import save_shapes
+from workbench.training.resuming.latest import latest_checkpoint
+from workbench.training.resuming.resuming import Resumed, resume
+from workbench.training.resuming.saving import CheckpointFolder, save_checkpoint
+from workbench.training.resuming.sharded_saving import save_distributed
+
+register_old_paths()
 
 __all__ = [
     "ApplyReport",

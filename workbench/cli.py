@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from workbench import commands
-from workbench.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError
 
 
 def build_parser() -> argparse.ArgumentParser:

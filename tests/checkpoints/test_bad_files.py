@@ -22,9 +22,10 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.testing import assert_close
 
-from workbench import WorkbenchError
-from workbench.checkpoints import Placeholder, limits, open_checkpoint
+from workbench import WorkbenchError, open_checkpoint
+from workbench.checkpoints import limits
 from workbench.checkpoints.formats.unpickling import unpickle
+from workbench.checkpoints.placeholder import Placeholder
 from workbench.views.checkpoint_outline import CheckpointOutline
 
 FUZZ_ROUNDS = 300

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from workbench import WorkbenchError
-from workbench.checkpoints import convert_checkpoint, diff, open_checkpoint
+from workbench import WorkbenchError, convert_checkpoint, diff, open_checkpoint
 
 
 def records(difference):

@@ -9,8 +9,7 @@ import torch
 import tqdm.auto
 from huggingface_hub.errors import EntryNotFoundError
 
-from workbench import WorkbenchError
-from workbench.checkpoints import open_checkpoint
+from workbench import WorkbenchError, open_checkpoint
 
 CONTENT = safetensors.torch.save({"w": torch.arange(1000.0)})
 HASH = hashlib.sha256(CONTENT).hexdigest()

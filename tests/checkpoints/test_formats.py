@@ -13,8 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.testing import assert_close
 
-from workbench import WorkbenchError
-from workbench.checkpoints import open_checkpoint
+from workbench import WorkbenchError, open_checkpoint
 from workbench.checkpoints.datafile import Blob
 
 

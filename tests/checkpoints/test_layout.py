@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from workbench import WorkbenchError
-from workbench.checkpoints import open_checkpoint
+from workbench import WorkbenchError, open_checkpoint
 
 
 def weights(value, prefix=""):

@@ -137,7 +137,7 @@ def test_odd_names_stay_text_in_code_and_recipes(tmp_path):
 
 def test_a_version_1_recipe_still_applies():
     wb = Workbench(convnet(), images())
-    wb.apply(Path(__file__).parent / "data/saved-v1/recipe.yaml")
+    wb.apply(Path(__file__).parents[1] / "saving/data/saved-v1/recipe.yaml")
     assert (len(wb.model.blocks), wb.model.blocks[0].conv1.out_channels, wb.model.fc.out_features) == (2, 9, 3)
     assert (wb.model.blocks[1].conv1.weight == 0).float().mean() == 0.5
     assert wb.group_table().loc["head", "lr"] == 0.01

@@ -7,8 +7,9 @@ from torch.testing import assert_close
 
 from tests.zoo import ZOO, call, outputs
 from workbench import Workbench, WorkbenchError, surgery
-from workbench.checkpoints import resume, save_checkpoint
 from workbench.training import MixedPrecision
+from workbench.training.resuming.resuming import resume
+from workbench.training.resuming.saving import save_checkpoint
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ from torch import optim
 from torch.testing import assert_close
 
 from workbench import Workbench, WorkbenchError, surgery
-from workbench.checkpoints import resume, save_checkpoint
 from workbench.training import GradualPruning, GradualUnfreezing, OneCycle, WarmupCosine
+from workbench.training.resuming.resuming import resume
+from workbench.training.resuming.saving import save_checkpoint
 
 
 def decayed(model, kind=optim.AdamW):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.surgery.rebuilding.models import build, run, state
+from tests.surgery.models import build, run, state
 from tests.widgets.fake_browser import Shown
 from workbench import Workbench
 from workbench.widgets import RebuildPanel

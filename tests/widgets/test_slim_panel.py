@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
-from tests.surgery.channels import oracle
+from tests.analysis.channels import oracle
 from tests.widgets.fake_browser import Shown
 from workbench import Workbench
-from workbench.surgery.report import short_number
+from workbench.base.formatting import short_number
 from workbench.views import channel_map
 from workbench.widgets import LayerTree, Screen, SlimPanel
 
@@ -46,7 +46,7 @@ def test_the_preview_is_what_apply_leaves(wb, form):
     shown.click("Apply")
     assert shown.error is None
     assert parameters == short_number(oracle.size(wb.model))
-    assert multiply_adds == short_number(wb._editor.subject.trace().multiply_adds[""])
+    assert multiply_adds == short_number(wb._editor.context.trace().multiply_adds[""])
     for name, text in zip(widths["labels"], widths["texts"], strict=True):
         assert text.endswith(f"→ {wb.model.get_submodule(name).out_channels}")
     assert shown.panel._message["notes"][0].startswith("Latency")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.surgery.rebuilding.models import build, call, train
+from tests.surgery.models import build, call, train
 from tests.widgets.fake_browser import Shown
 from workbench import Workbench, training
 from workbench.widgets import Header, RatesPanel, Screen, TrainPanel, WeightsPanel

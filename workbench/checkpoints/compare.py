@@ -3,21 +3,16 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from workbench.checkpoints.change import Change, fingerprint, measure_change
-from workbench.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint, weights_of
+from workbench.checkpoints.delta import Delta, fingerprint, measure_delta
 from workbench.checkpoints.ordering import depth_guess, keeps_order
 from workbench.checkpoints.pruned_pairs import fold_masks
+from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint, weights_of
 from workbench.checkpoints.renaming import find_renaming
 from workbench.checkpoints.rule_summary import summarise
 from workbench.checkpoints.rules import Rules, apply_rules, as_rules
 from workbench.checkpoints.stored import StoredTensor, dtype_name
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from pandas import DataFrame
 
 Status = Literal["added", "removed", "renamed", "reshaped", "changed", "unchanged"]
 _Tensors = dict[str, StoredTensor]
@@ -31,7 +26,7 @@ class TensorDiff:
     old_name: str | None
     before: StoredTensor | None
     after: StoredTensor | None
-    change: Change | None  # only when the shapes agree
+    change: Delta | None  # only when the shapes agree
 
     @property
     def status(self) -> Status:
@@ -79,12 +74,8 @@ class TensorDiff:
         }
 
 
-class Diff:
-    """How `b` differs from `a`. As the last line of a cell it shows a tree coloured by change.
-
-    `added`, `removed`, `reshaped`, `changed` and `unchanged` are lists of names: those of `b`, except for removed
-    tensors. `renamed` maps old names to new ones, and `rules` says the same in short.
-    """
+class Comparison:
+    """How `b` differs from `a`. `workbench.Diff` adds the table, plot and tree."""
 
     def __init__(self, a: str, b: str, entries: list[TensorDiff], rules: dict[str, str]) -> None:
         self.a, self.b, self.rules = a, b, rules
@@ -102,9 +93,9 @@ class Diff:
         """Whether the names, shapes, dtypes and values are all the same."""
         return len(self.unchanged) == len(self._entries)
 
-    def _layer_changes(self) -> dict[str, Change]:
+    def _layer_changes(self) -> dict[str, Delta]:
         """The change of each layer's learned tensors, in order of depth."""
-        layers: dict[str, Change] = defaultdict(Change)
+        layers: dict[str, Delta] = defaultdict(Delta)
         for entry in self._entries:
             if entry.change is not None and entry.is_learned:
                 layers[entry.layer] += entry.change
@@ -115,37 +106,13 @@ class Diff:
         moved = [(name, change.relative) for name, change in self._layer_changes().items() if change.differing]
         return dict(sorted(moved, key=lambda item: -item[1])[:count])
 
-    def table(self) -> "DataFrame":
-        """One row for each tensor, by name and in order of depth. Measures are NaN where the shapes do not agree."""
-        import pandas as pd
 
-        table = pd.DataFrame([entry.record() for entry in self._entries]).set_index("name")
-        return table.astype(dict.fromkeys(table.loc[:, "relative_change":], float))
-
-    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
-        """Each layer's relative change, in order of depth. Running statistics are left out."""
-        from workbench.views.checkpoint_plots import plot_diff
-
-        return plot_diff(self, ax)
-
-    def __repr__(self) -> str:
-        from workbench.views.diff_outline import DiffOutline
-
-        return DiffOutline(self).listing().text()
-
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        from workbench.widgets.diff_view import diff_bundle
-
-        return diff_bundle(self)
-
-
-def diff(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = None) -> Diff:
-    """Compare any two of file, state dict and model, a chunk at a time. `rename` gives rules for the names of `a`."""
-    first, second = open_checkpoint(a, ema=ema), open_checkpoint(b, ema=ema)
+def compare(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = None) -> Comparison:
+    first, second = read_checkpoint(a, ema=ema), read_checkpoint(b, ema=ema)
     old, new = fold_masks(weights_of(first)), fold_masks(weights_of(second))
     pairs = _pair(old, new, apply_rules(as_rules(rename), old, first.name))
     origins = {after: before for before, after in pairs.items()}
-    measured: dict[Hashable, Change] = {}
+    measured: dict[Hashable, Delta] = {}
 
     def entry(name: str) -> TensorDiff:
         if name not in origins:
@@ -153,7 +120,7 @@ def diff(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = None
         before, after = old[origins[name]], new[name]
         key = before.view, after.view  # tied tensors are read once
         if before.shape == after.shape and key not in measured:
-            measured[key] = measure_change(before, after)
+            measured[key] = measure_delta(before, after)
         return TensorDiff(name, None if origins[name] == name else origins[name], before, after, measured.get(key))
 
     entries = [entry(name) for name in _by_depth(first, second, (pairs[name] for name in old if name in pairs), new)]
@@ -162,10 +129,10 @@ def diff(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = None
         f"{side.name} ({side.key})" if first.key != second.key and first.name == second.name else side.name
         for side in (first, second)
     ]
-    return Diff(names[0], names[1], entries, summarise(pairs, (name for name in old if name not in pairs)))
+    return Comparison(names[0], names[1], entries, summarise(pairs, (name for name in old if name not in pairs)))
 
 
-def _by_depth(first: Checkpoint, second: Checkpoint, carried: Iterable[str], new: _Tensors) -> list[str]:
+def _by_depth(first: CheckpointReader, second: CheckpointReader, carried: Iterable[str], new: _Tensors) -> list[str]:
     if keeps_order(second):
         return list(new)
     return list(dict.fromkeys([*(carried if keeps_order(first) else ()), *sorted(new, key=depth_guess)]))
@@ -214,6 +181,6 @@ def _borne_out(pairs: dict[str, str], left: _Tensors, right: _Tensors, proven: s
     kept: dict[str, str] = {}
     for layer, names in layers.items():
         largest = max(names, key=lambda name: (left[name].numel, name.endswith("weight")))
-        if layer in known or measure_change(left[largest], right[pairs[largest]]).cosine > _PROBE_COSINE:
+        if layer in known or measure_delta(left[largest], right[pairs[largest]]).cosine > _PROBE_COSINE:
             kept |= {name: pairs[name] for name in names}
     return kept

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from workbench.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint, weights_of
+from workbench.base.errors import WorkbenchError
+from workbench.base.files import PathLike, atomic_write
 from workbench.checkpoints.formats.safetensors_file import write_safetensors
+from workbench.checkpoints.reader import Source, read_checkpoint, weights_of
 from workbench.checkpoints.rules import Patterns, Rules, apply_rules, as_patterns, as_rules, matching
 from workbench.checkpoints.stored import StoredTensor, dtype_name
-from workbench.errors import WorkbenchError
-from workbench.files import PathLike, atomic_write
 from workbench.tensors.threshold import Keys
 
 DType = torch.dtype | str
@@ -71,7 +71,7 @@ def cast_tensors(
     return kept
 
 
-def convert_checkpoint(
+def convert(
     source: Source,
     destination: PathLike,
     *,
@@ -80,14 +80,8 @@ def convert_checkpoint(
     dtype: DType | Mapping[str, DType] | None = None,
     ema: bool = False,
     key: str | None = None,
-) -> Checkpoint:
-    """Write the weights of `source` to a safetensors file, atomically and a chunk at a time, and open that file.
-
-    `dtype` casts the floating-point tensors; a dict of them by pattern, where the last match wins, can also cast whole
-    numbers to other whole numbers. Patterns and rules see the names of `source`. Tied tensors are written once for each
-    name, so that any loader finds them.
-    """
-    checkpoint = open_checkpoint(source, ema=ema, key=key)
+) -> None:
+    checkpoint = read_checkpoint(source, ema=ema, key=key)
     tensors = weights_of(checkpoint)
     dropped = {name for pattern in as_patterns(drop) for name in matching(pattern, tensors, checkpoint.name)}
     kept = {name: tensor for name, tensor in tensors.items() if name not in dropped}
@@ -98,4 +92,3 @@ def convert_checkpoint(
     metadata = {key: value for key, value in checkpoint.metadata.items() if isinstance(value, str)}
     with atomic_write(destination) as partial:
         write_safetensors(partial, {names[name]: tensor for name, tensor in kept.items()}, metadata | {"format": "pt"})
-    return open_checkpoint(destination)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from workbench.base.errors import WorkbenchError, describe_error
 from workbench.checkpoints.limits import Damaged, OverLimit
-from workbench.errors import WorkbenchError, describe_error
 
 # What the standard library, NumPy and PyTorch raise when they are handed malformed data.
 _MALFORMED = (

@@ -9,12 +9,12 @@ from urllib.parse import unquote, urlsplit
 
 import torch
 
+from workbench.base.errors import WorkbenchError, describe_error
+from workbench.base.files import PathLike, as_path, atomic_write
 from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.formats.detect import read_file, sniff
 from workbench.checkpoints.formats.paths import WEIGHT_SUFFIXES, only_choice, usual_choice
 from workbench.checkpoints.formats.shards import read_weight_map, shard_name
-from workbench.errors import WorkbenchError, describe_error
-from workbench.files import PathLike, as_path, atomic_write
 
 _TIMEOUT_SECONDS = 60
 # torch.hub's convention, as in resnet18-f37072fd.pth. A run of digits alone is more likely a date or a step.

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from workbench.base.errors import WorkbenchError
 from workbench.checkpoints import limits
 from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.limits import OverLimit
 from workbench.checkpoints.placeholder import Placeholder, label, preview
 from workbench.checkpoints.stored import StoredTensor
-from workbench.errors import WorkbenchError
 
 _SHOWN_PER_LEVEL = 200
 _SHOWN_IN_ALL = 3000

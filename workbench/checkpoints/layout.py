@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints import limits
 from workbench.checkpoints.formats.numpy_files import torch_dtype
 from workbench.checkpoints.limits import OverLimit
 from workbench.checkpoints.placeholder import Placeholder, label
 from workbench.checkpoints.stored import StoredTensor, in_memory
-from workbench.errors import WorkbenchError, quoted
 
 WEIGHT_KEYS = (
     *("state_dict", "model", "model_state_dict", "module", "model_state", "model_weights", "model_dict"),

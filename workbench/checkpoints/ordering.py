@@ -3,14 +3,14 @@
 import re
 from collections import defaultdict
 
-from workbench.checkpoints.checkpoint import Checkpoint
 from workbench.checkpoints.layer_matching import natural
+from workbench.checkpoints.reader import CheckpointReader
 
 _LEAVES = ("weight", "gamma", "bias", "beta", "running_mean", "running_var", "num_batches_tracked")
 _FIRST_INDEX = re.compile(r"(.*?)(?<![^.])(\d{1,9})\.", re.S)
 
 
-def keeps_order(checkpoint: Checkpoint) -> bool:
+def keeps_order(checkpoint: CheckpointReader) -> bool:
     """False when saving sorted or shuffled the names, as safetensors does, so that their order is not the model's."""
     if checkpoint.format == "model":
         return True
@@ -49,5 +49,5 @@ def depth_guess(name: str) -> list[tuple[int, list[tuple[int, str]]]]:
     return key
 
 
-def in_depth_order(checkpoint: Checkpoint) -> list[str]:
+def in_depth_order(checkpoint: CheckpointReader) -> list[str]:
     return list(checkpoint) if keeps_order(checkpoint) else sorted(checkpoint, key=depth_guess)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import accumulate
 
-from workbench.errors import WorkbenchError, did_you_mean
+from workbench.base.errors import WorkbenchError, did_you_mean
 
 Rules = Mapping[str, str]
 Patterns = str | Iterable[str]

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.base.errors import WorkbenchError
 from workbench.checkpoints import limits
 from workbench.checkpoints.datafile import Blob, reading
 from workbench.checkpoints.limits import Damaged, OverLimit
-from workbench.errors import WorkbenchError
 
 Shape = tuple[int, ...]
 CHUNK = 1 << 18  # elements

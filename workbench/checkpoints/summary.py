@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from workbench.checkpoints.stored import StoredTensor, as_numbers
-from workbench.measure.statistics import Statistics, statistics
+from workbench.tensors.statistics import Statistics, statistics
 
 _HISTOGRAMS_HELD = 32
 

@@ -2,8 +2,8 @@
 
 import argparse
 
-from workbench.errors import WorkbenchError
-from workbench.streaming.applying import SHARD_SIZE, apply_to_checkpoint
+from workbench.base.errors import WorkbenchError
+from workbench.saving.streaming.applying import SHARD_SIZE, apply_to_checkpoint
 from workbench.views.terminal import write
 
 

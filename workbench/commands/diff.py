@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from workbench.checkpoints.compare import Diff, diff
+from workbench.checkpoints.compare import Comparison, compare
 from workbench.views import terminal
 from workbench.views.diff_outline import DiffOutline
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    difference = diff(options.a, options.b, ema=options.ema, rename=dict(options.rename))
+    difference = compare(options.a, options.b, ema=options.ema, rename=dict(options.rename))
     if options.json:
         terminal.write_json(_as_data(difference))
     else:
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     return _DIFFERENT if options.exit_code and not difference.identical else 0
 
 
-def _as_data(difference: Diff) -> dict[str, Any]:
+def _as_data(difference: Comparison) -> dict[str, Any]:
     fields = ("a", "b", "identical", "added", "removed", "renamed", "reshaped", "changed", "unchanged", "rules")
     return {
         "version": _JSON_VERSION,

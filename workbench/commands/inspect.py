@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from workbench.checkpoints.checkpoint import open_checkpoint
+from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.extras import Extras
-from workbench.errors import WorkbenchError
+from workbench.checkpoints.reader import read_checkpoint
 from workbench.views import terminal
 from workbench.views.checkpoint_outline import READ_UNASKED, CheckpointOutline
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    checkpoint = open_checkpoint(options.source, ema=options.ema, key=options.key)
+    checkpoint = read_checkpoint(options.source, ema=options.ema, key=options.key)
     outline = CheckpointOutline(checkpoint)
     is_read = checkpoint.nbytes <= READ_UNASKED if options.values is None else options.values
     if is_read:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from workbench.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError
 from workbench.surgery.python_code import literal
 
 _PACKAGE = Path(__file__).parents[1]

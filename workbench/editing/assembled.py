@@ -1,27 +1,28 @@
 """The editor of a model that was assembled from another. Its recipe and its code start from the original."""
 
+from workbench.base.formatting import counted
 from workbench.editing import lineage
 from workbench.editing.baseline import Baseline
 from workbench.editing.editor import Editor
 from workbench.editing.recipe import Recipe, Step
 from workbench.editing.script import script
+from workbench.model.running.context import ModelContext
+from workbench.surgery.assembling.edit import Assemble, Assembly
 from workbench.surgery.edit import Callables
-from workbench.surgery.rebuilding.assembling import Assemble, Assembly
-from workbench.surgery.report import Report, counted
-from workbench.surgery.subject import Subject
+from workbench.surgery.report import Report
 
 
 class AssembledEditor(Editor):
-    def __init__(self, subject: Subject, parent: Editor, edit: Assemble, assembly: Assembly) -> None:
-        super().__init__(subject, budget=parent.history.budget)
+    def __init__(self, context: ModelContext, parent: Editor, edit: Assemble, assembly: Assembly) -> None:
+        super().__init__(context, budget=parent.history.budget)
         step = Step(edit.kind, edit.request(), assembly.result, edit.callables())
         earlier = parent._origin if isinstance(parent, AssembledEditor) else []
         self._origin: list[list[Step]] = [*earlier, *(entry.steps for entry in parent.history.done), [step]]
         self.earlier = parent.earlier
         self._original_name = parent.recipe().model
-        self._original_example = getattr(parent, "_original_example", parent.subject.example)
-        lineage.remember(subject.model, (*self.earlier, *self.recipe()))
-        subject.attachment(Baseline).inherit(parent.subject.attachment(Baseline), assembly.copies)
+        self._original_example = getattr(parent, "_original_example", parent.context.example)
+        lineage.remember(context.model, (*self.earlier, *self.recipe()))
+        context.attachment(Baseline).inherit(parent.context.attachment(Baseline), assembly.copies)
         self.last_report = Report(f"Assembled from {counted(len(step.result['parts']) or 1, 'part')}.", code=step.code)
 
     def recipe(self) -> Recipe:

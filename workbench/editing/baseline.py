@@ -9,9 +9,9 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from workbench.errors import WorkbenchError, quoted
-from workbench.surgery.heads import find_heads
-from workbench.surgery.tree import Tree
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.model.structure.heads import find_heads
+from workbench.model.structure.tree import Tree
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import element_count, has_values
 
@@ -28,7 +28,7 @@ class _Mark(NamedTuple):
 
 
 class Baseline:
-    """Checksums by module and key, so that they follow layers that are renumbered. An attachment of the subject."""
+    """Checksums by module and key, so that they follow layers that are renumbered. An attachment of the context."""
 
     def __init__(self) -> None:
         self._marks: dict[tuple[int, str], _Mark] = {}

@@ -10,23 +10,23 @@ from typing import Any
 
 import torch
 
-from workbench.distributed import wrapping
+from workbench.base.errors import WorkbenchError
+from workbench.base.formatting import counted
+from workbench.base.interrupts import uninterrupted
 from workbench.editing import lineage
 from workbench.editing.history import DEFAULT_BUDGET, Entry, History
 from workbench.editing.recipe import Recipe, Step, naming_step
 from workbench.editing.script import entry_code, script
-from workbench.errors import WorkbenchError
+from workbench.model.journal import Journal, wrapping
+from workbench.model.journal.changes import Change, SetAttribute
+from workbench.model.journal.journal import editing_mode
+from workbench.model.journal.sharing import check_sizes_are_own
+from workbench.model.running.context import ModelContext
+from workbench.model.structure.selection import Selection
+from workbench.model.structure.targets import Target
+from workbench.model.structure.tree import Tree, unwrap
 from workbench.surgery.edit import EDITS, Callables, Edit, check_it_runs, perform
-from workbench.surgery.journal import Journal
-from workbench.surgery.journal.changes import Change, SetAttribute
-from workbench.surgery.journal.interrupts import uninterrupted
-from workbench.surgery.journal.journal import editing_mode
-from workbench.surgery.report import Report, counted
-from workbench.surgery.selection import Selection
-from workbench.surgery.sharing import check_sizes_are_own
-from workbench.surgery.subject import Subject
-from workbench.surgery.targets import Target
-from workbench.surgery.tree import Tree, unwrap
+from workbench.surgery.report import Report
 from workbench.training.ema_follower import EmaFollower
 from workbench.training.optimizer_follower import OptimizerFollower
 
@@ -38,12 +38,12 @@ class _RollBack(Exception):
 
 
 class Editor:
-    """A subject with its history, its selection and its listeners. `revision` counts changes of the model."""
+    """A context with its history, its selection and its listeners. `revision` counts changes of the model."""
 
-    def __init__(self, subject: Subject, *, budget: int = DEFAULT_BUDGET, autosave: Path | None = None) -> None:
-        self._subject: Subject | None = subject
+    def __init__(self, context: ModelContext, *, budget: int = DEFAULT_BUDGET, autosave: Path | None = None) -> None:
+        self._context: ModelContext | None = context
         self.history = History(budget)
-        self.earlier = lineage.steps_behind(subject.model)  # made before this editor, and beyond its undo
+        self.earlier = lineage.steps_behind(context.model)  # made before this editor, and beyond its undo
         self.revision = 0
         self.last_report: Report | None = None
         self.optimizer: OptimizerFollower | None = None
@@ -59,14 +59,14 @@ class Editor:
         self._followed = 0  # how many of the open journal's changes the followers have been told of
 
     @property
-    def subject(self) -> Subject:
-        if self._subject is None:
+    def context(self) -> ModelContext:
+        if self._context is None:
             raise WorkbenchError("This workbench is closed. Make a new one with Workbench(model).")
-        return self._subject
+        return self._context
 
     @property
     def is_closed(self) -> bool:
-        return self._subject is None
+        return self._context is None
 
     @property
     def in_transaction(self) -> bool:
@@ -79,10 +79,10 @@ class Editor:
         alone = not self.in_transaction
         if dry_run:
             with self.lock:
-                return perform(edit, self.subject, Journal(self.subject.model), dry_run=True, check=alone)[1]
+                return perform(edit, self.context, Journal(self.context.model), dry_run=True, check=alone)[1]
         with self._scope(check=False) as (journal, steps):
             start = len(journal.changes)
-            resolved, report = perform(edit, self.subject, journal, check=alone)
+            resolved, report = perform(edit, self.context, journal, check=alone)
             steps.append(Step(resolved.kind, resolved.request(), report.result, resolved.callables()))
             self.last_report = report
             self._follow(journal.changes[start:])
@@ -95,22 +95,22 @@ class Editor:
 
     @contextmanager
     def _scope(self, *, check: bool) -> Iterator[tuple[Journal, list[Step]]]:
-        with self.lock, editing_mode(self.subject.model):
+        with self.lock, editing_mode(self.context.model):
             outermost = self._open is None
-            journal, steps = self._open = self._open or (Journal(self.subject.model), [])
+            journal, steps = self._open = self._open or (Journal(self.context.model), [])
             first_change, first_step, report = len(journal.changes), len(steps), self.last_report
             self._followed = 0 if outermost else self._followed
             try:
                 yield journal, steps
                 if outermost and check and any(EDITS[step.edit].changes_structure for step in steps):
-                    check_it_runs(self.subject)
+                    check_it_runs(self.context)
             except BaseException:
                 with uninterrupted():
                     followed = journal.changes[first_change : self._followed]
                     journal.roll_back(first_change)
                     del steps[first_step:]
                     self.last_report, self._followed = report, min(self._followed, first_change)
-                    wrapping.follow(self.subject.model, followed)
+                    wrapping.follow(self.context.model, followed)
                     self._tell_followers(followed[::-1])
                 raise
             finally:
@@ -118,8 +118,8 @@ class Editor:
                     self._open = None
             if outermost and steps:
                 with uninterrupted():
-                    self.history.add(Entry(steps, journal.changes, self.subject.model))
-                    lineage.extend(self.subject.model, steps)
+                    self.history.add(Entry(steps, journal.changes, self.context.model))
+                    lineage.extend(self.context.model, steps)
                     self._changed()
 
     def _follow(self, changes: Sequence[Change]) -> None:
@@ -130,7 +130,7 @@ class Editor:
     def _tell_followers(self, changes: Sequence[Change]) -> None:
         for follower in (self.optimizer, self.ema):
             if follower is not None:
-                follower.follow(self.subject, changes)
+                follower.follow(self.context, changes)
 
     def apply_recipe(self, recipe: Recipe, callables: Callables, *, dry_run: bool = False) -> Report:
         reports: list[Report] = []
@@ -148,7 +148,7 @@ class Editor:
             )
             if dry_run:
                 if any(EDITS[step.edit].changes_structure for step in recipe):
-                    check_it_runs(self.subject)
+                    check_it_runs(self.context)
                 raise _RollBack
         return whole
 
@@ -156,25 +156,25 @@ class Editor:
 
     def step(self, *, back: bool, force: bool = False) -> Report:
         """Undo, or redo."""
-        with self.lock, editing_mode(self.subject.model):
-            subject = self.subject
+        with self.lock, editing_mode(self.context.model):
+            context = self.context
             if self.in_transaction:
                 raise WorkbenchError(
                     "Undo and redo are not possible inside a transaction. Raise an error to cancel it."
                 )
             with uninterrupted():
                 entry, changes = self._step_if_wrappers_allow(back, force)
-                (lineage.retract if back else lineage.extend)(subject.model, entry.steps)
+                (lineage.retract if back else lineage.extend)(context.model, entry.steps)
                 self._tell_followers(changes)
                 what = entry.steps[0].code if len(entry.steps) == 1 else counted(len(entry.steps), "edit")
                 code = f"wb.{'undo' if back else 'redo'}({'force=True' if force else ''})"
                 self.last_report = Report(f"{'Undid' if back else 'Redid'} {what}", code=code)
-                subject.forget_trace()
+                context.forget_trace()
                 self._changed()
             return self.last_report
 
     def _step_if_wrappers_allow(self, back: bool, force: bool) -> tuple[Entry, list[Change]]:
-        model = self.subject.model
+        model = self.context.model
         for entry in (self.history.done if back else self.history.undone)[-1:]:
             wrapping.before_stepping(model, entry.changes, entry.made_on_shards)
         entry, changes = self.history.step(back=back, force=force)
@@ -190,7 +190,7 @@ class Editor:
 
     @property
     def model_name(self) -> str:
-        return type(unwrap(self.subject.model)).__name__
+        return type(unwrap(self.context.model)).__name__
 
     def recipe(self) -> Recipe:
         steps = [step for entry in self.history.done for step in entry.steps] + (self._open[1] if self._open else [])
@@ -199,8 +199,8 @@ class Editor:
     def code(self) -> str:
         # The script starts from the model as it was, so it needs the inputs from before any edit adapted them.
         settings = (each for entry in self.history.done for each in entry.changes if isinstance(each, SetAttribute))
-        earlier = (each.other for each in settings if each.owner is self.subject and each.name == "example")
-        return script([entry.steps for entry in self.history.done], next(earlier, self.subject.example))
+        earlier = (each.other for each in settings if each.owner is self.context and each.name == "example")
+        return script([entry.steps for entry in self.history.done], next(earlier, self.context.example))
 
     def history_lines(self) -> tuple[list[str], list[str]]:
         """The code of each step that is done, and of each that can be redone."""
@@ -241,18 +241,18 @@ class Editor:
 
     def attach(self, optimizer: torch.optim.Optimizer | None, scheduler: Any, ema: Any) -> None:
         with self.lock:
-            subject = self.subject
+            context = self.context
             if optimizer is None and scheduler is not None:
                 optimizer = getattr(scheduler, "optimizer", scheduler)
-            follower = None if optimizer is None else OptimizerFollower(optimizer, scheduler, subject)
-            self.ema = self.ema if ema is None else EmaFollower(ema, subject)
+            follower = None if optimizer is None else OptimizerFollower(optimizer, scheduler, context)
+            self.ema = self.ema if ema is None else EmaFollower(ema, context)
             if follower and self.optimizer and self.optimizer.optimizer is follower.optimizer:
                 self.optimizer.scheduler = follower.scheduler or self.optimizer.scheduler
             elif follower is not None:
                 self.optimizer = follower
-                if not follower.follows_plan(subject):  # so that set_rates starts from the optimizer's own settings
+                if not follower.follows_plan(context):  # so that set_rates starts from the optimizer's own settings
                     lr, weight_decay = follower.own_settings()
-                    subject.rates = dataclasses.replace(subject.rates, lr=lr, weight_decay=weight_decay)
+                    context.rates = dataclasses.replace(context.rates, lr=lr, weight_decay=weight_decay)
             self._tell_followers(())
             self.announce()
 
@@ -265,10 +265,10 @@ class Editor:
     @property
     def selection(self) -> Selection:
         """What is picked. Layers that have since left the model are dropped."""
-        return self.selection_in(self.subject.tree())
+        return self.selection_in(self.context.tree())
 
     def selection_in(self, tree: Tree) -> Selection:
-        resolver = self.subject.resolver(tree)
+        resolver = self.context.resolver(tree)
         picked = resolver.lenient(self._selected_roots)
         with suppress(WorkbenchError):
             if self._selected != self._selected_roots and (described := resolver.select(self._selected)) == picked:
@@ -283,14 +283,14 @@ class Editor:
         if target is None or (isinstance(target, Selection | list | tuple | set) and not len(target)):
             self._selected, self._selected_roots = [], []
         else:
-            selection = self.subject.resolver(tree).select(target)
+            selection = self.context.resolver(tree).select(target)
             self._selected, self._selected_roots = selection._spec, selection.roots
         self._notify("selection")
 
     def close(self) -> None:
         with self.lock:
             self._notify("closed")
-            self._subject = self.optimizer = self.ema = self.last_report = None
+            self._context = self.optimizer = self.ema = self.last_report = None
             self.history = History()
             self.listeners.clear()
             self.header_items.clear()

@@ -5,16 +5,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from workbench.analysis.measure.gradients import unreached_parameters
+from workbench.base.errors import describe_error, quoted
 from workbench.editing.editor import Editor
-from workbench.errors import describe_error, quoted
-from workbench.measure.gradients import unreached_parameters
-from workbench.measure.statistics import shared_cache
-from workbench.surgery import held_norms, kinds, masks
-from workbench.surgery.channels import configs
+from workbench.integrations import configs
+from workbench.model.state import held_norms, masks
+from workbench.model.structure import kinds
+from workbench.model.structure.tree import Tree
 from workbench.surgery.rates.groups import build_groups
-from workbench.surgery.tree import Tree
 from workbench.tensors.bitmask import marked_values
 from workbench.tensors.chunks import has_values, shape_of
+from workbench.tensors.statistics import shared_cache
 from workbench.training.schedulers import schedulers_of
 
 
@@ -47,10 +48,10 @@ class Findings(list[Finding]):
 
 
 def check(editor: Editor) -> Findings:
-    tree = editor.subject.tree()
+    tree = editor.context.tree()
     findings = Findings([*_values(tree), *_masks(tree), *_drifting_norms(tree, editor), *_optimizer(tree, editor)])
     findings += _stale_config(tree, editor)
-    example = editor.subject.example
+    example = editor.context.example
     if tree.parameters and not any(parameter.requires_grad for parameter in tree.parameters.values()):
         findings.append(Finding("nothing_trainable", (), "Every parameter is frozen, so training would do nothing."))
     elif example is None:
@@ -135,7 +136,7 @@ def _optimizer(tree: Tree, editor: Editor) -> Iterator[Finding]:
         message = f"Trainable, but not in the optimizer: {quoted(missing)}. Build it from wb.param_groups()."
         yield Finding("not_in_optimizer", tuple(missing), message)
 
-    planned = {group.name: group.lr for group in build_groups(tree, editor.subject.rates) if group.lr}
+    planned = {group.name: group.lr for group in build_groups(tree, editor.context.rates) if group.lr}
     actual = {g["name"]: float(g["lr"]) for g in optimizer.param_groups if g.get("name") in planned and g["params"]}
     if len({planned[name] for name in actual}) < 2:
         return

@@ -8,13 +8,13 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from workbench.distributed.wrapping import is_sharded_model
+from workbench.base.errors import WorkbenchError, describe_error, quoted
+from workbench.base.interrupts import uninterrupted
 from workbench.editing.recipe import Step
-from workbench.errors import WorkbenchError, describe_error, quoted
-from workbench.surgery.journal.changes import Change, SetAttribute, SetChild, SetChildren, TensorChange
-from workbench.surgery.journal.interrupts import uninterrupted
-from workbench.surgery.sharing import shared_tensors
-from workbench.surgery.tree import Tree
+from workbench.model.journal.changes import Change, SetAttribute, SetChild, SetChildren, TensorChange
+from workbench.model.journal.sharing import shared_tensors
+from workbench.model.journal.wrapping import is_sharded_model
+from workbench.model.structure.tree import Tree
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import has_values
 

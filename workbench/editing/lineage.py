@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.editing.recipe import Step
+from workbench.model.structure.tree import unwrap
 from workbench.surgery.edit import EDITS, Edit
-from workbench.surgery.tree import unwrap
 
 _STEPS = WeakIdKeyDictionary()
 

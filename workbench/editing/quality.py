@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from workbench.analysis.measure.drift import DriftBaseline
+from workbench.analysis.measure.metric import DRIFT, Metric, fingerprint, metric_of, value_text
+from workbench.base.errors import WorkbenchError
+from workbench.base.interrupts import uninterrupted
 from workbench.editing.editor import Editor
 from workbench.editing.history import Entry, TrainedSince
-from workbench.errors import WorkbenchError
-from workbench.measure.drift import Reference
-from workbench.measure.metric import DRIFT, Metric, fingerprint, metric_of, value_text
-from workbench.surgery.journal.interrupts import uninterrupted
 
 _REMEMBERED = 256  # values by fingerprint, which make undo and redo free
 
@@ -27,7 +27,7 @@ class Monitor:
     def __init__(self) -> None:
         self.gauge: Metric | None = None
         self.problem = ""
-        self._reference: Reference | None = None
+        self._reference: DriftBaseline | None = None
         self._start = math.nan
         self._readings: weakref.WeakKeyDictionary[Entry, float] = weakref.WeakKeyDictionary()
         self._earlier: weakref.WeakSet[Entry] = weakref.WeakSet()  # steps from before the start
@@ -38,27 +38,27 @@ class Monitor:
     def start(self, editor: Editor, metric: Metric | None) -> None:
         """Follow this metric, or the drift. If it fails on the model as it is, all stays as it was."""
         gauge = metric or Metric(self.reference(editor).drift, DRIFT, higher_is_better=False)
-        start = value = gauge(editor.subject.model)
+        start = value = gauge(editor.context.model)
         if metric is not None and math.isnan(value):
             raise WorkbenchError(f"The metric {metric.name!r} gives NaN on the model as it is.")
         if editor.history.done and metric is not None:
             with suppress(WorkbenchError), rewound(editor, 0):
-                start = gauge(editor.subject.model)
+                start = gauge(editor.context.model)
         self.gauge, self._start, self.problem = gauge, start if metric else 0.0, ""
         self._readings.clear()
         self._earlier = weakref.WeakSet([*editor.history.done, *editor.history.undone])
-        self._known = {fingerprint(editor.subject): (value, "")}
+        self._known = {fingerprint(editor.context): (value, "")}
         if not self._listening:
             self._listening = True
             editor.listeners.insert(0, lambda what: self._changed(editor) if what == "model" else None)
             editor.header_items["quality"] = lambda: self.headline(editor)
 
-    def reference(self, editor: Editor) -> Reference:
+    def reference(self, editor: Editor) -> DriftBaseline:
         """The outputs of the model before its edits, or as it is now if training has made that unknowable."""
         if self._reference is None:
             with suppress(TrainedSince), rewound(editor, 0):
-                self._reference = Reference(editor.subject)
-        self._reference = self._reference or Reference(editor.subject)
+                self._reference = DriftBaseline(editor.context)
+        self._reference = self._reference or DriftBaseline(editor.context)
         return self._reference
 
     def forget_reference(self) -> None:
@@ -82,11 +82,11 @@ class Monitor:
 
     def _measure(self, editor: Editor) -> tuple[float, str]:
         assert self.gauge is not None
-        if (key := fingerprint(editor.subject)) not in self._known:
+        if (key := fingerprint(editor.context)) not in self._known:
             if len(self._known) >= _REMEMBERED:
                 del self._known[next(iter(self._known))]
             try:
-                self._known[key] = (self.gauge(editor.subject.model), "")
+                self._known[key] = (self.gauge(editor.context.model), "")
             except WorkbenchError as error:
                 self._known[key] = (math.nan, str(error))
         return self._known[key]
@@ -97,7 +97,7 @@ class Monitor:
         if self.problem:
             return f"{name} fails"
         text = f"{name} {value_text(name, value)}"
-        if metric_of(editor.subject) is None or math.isnan(change := value - self._start):
+        if metric_of(editor.context) is None or math.isnan(change := value - self._start):
             return text
         return f"{text} ({value_text(name, float(f'{change:.2g}'), signed=True)})" if change else text
 
@@ -120,7 +120,7 @@ class Monitor:
 
 
 def monitor_of(editor: Editor) -> Monitor:
-    return editor.subject.attachment(Monitor)
+    return editor.context.attachment(Monitor)
 
 
 @contextmanager
@@ -129,7 +129,7 @@ def rewound(editor: Editor, steps: int) -> Iterator[None]:
     entries, undone = editor.history.done[steps:], []
     if editor.in_transaction:
         raise TrainedSince("The history cannot be rewound inside a transaction.")
-    gradients = [(parameter, parameter.grad) for parameter in editor.subject.model.parameters()]
+    gradients = [(parameter, parameter.grad) for parameter in editor.context.model.parameters()]
     with editor.lock:
         try:
             for entry in reversed(entries):

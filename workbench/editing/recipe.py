@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from workbench.base.errors import WorkbenchError, describe_error, did_you_mean, quoted
+from workbench.base.files import PathLike, as_path, atomic_write
 from workbench.editing import recipe_text
-from workbench.errors import WorkbenchError, describe_error, did_you_mean, quoted
-from workbench.files import PathLike, as_path, atomic_write
 from workbench.surgery.edit import EDITS, Data
 
 FORMAT = "workbench-recipe"
@@ -141,11 +141,11 @@ def _step(number: int, data: Any) -> Step:
     return Step(data["edit"], dict(parts[0]), dict(parts[1]))
 
 
-def _only_keys(data: Mapping[str, Any], known: Sequence[str], subject: str) -> None:
+def _only_keys(data: Mapping[str, Any], known: Sequence[str], context: str) -> None:
     for key in data:
         if key not in known:
             hint = did_you_mean(str(key), known) or f" It may have {quoted(known)}."
-            raise WorkbenchError(f"{subject} has the unknown key {key!r}.{hint}")
+            raise WorkbenchError(f"{context} has the unknown key {key!r}.{hint}")
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from workbench.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError
 
 MAX_BYTES = 64 << 20
 MAX_NESTING = 64

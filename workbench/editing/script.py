@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from workbench.editing.recipe import Step
-from workbench.measure.example import Example
+from workbench.model.running.example import Example
 from workbench.surgery.edit import EDITS
 from workbench.surgery.python_code import Code, call, identifier, literal
 

@@ -6,20 +6,21 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from workbench import arguments
+from workbench.analysis.calibration.block_change import block_changes
+from workbench.analysis.measure import calibration_data
+from workbench.analysis.measure import metric as metrics
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError
+from workbench.base.formatting import counted
 from workbench.editing.quality import Monitor, monitor_of
-from workbench.errors import WorkbenchError
 from workbench.facade.base import Facade
-from workbench.measure import metric as metrics
-from workbench.measure.block_change import block_changes
-from workbench.measure.calibration import data
-from workbench.measure.sensitivity.scan import AMOUNTS, last_scan, scan
+from workbench.model.structure.targets import Target
 from workbench.surgery.edit import callable_name
 from workbench.surgery.repair.norms import ReestimateNorms
-from workbench.surgery.report import Report, counted
+from workbench.surgery.report import Report
+from workbench.surgery.sensitivity.scan import AMOUNTS, last_scan, scan
 from workbench.surgery.shrinking.edit import POINTS, Shrink
 from workbench.surgery.shrinking.report import ShrinkReport, last_curve
-from workbench.surgery.targets import Target
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,10 +35,10 @@ class CalibrationMethods(Facade):
         *,
         unpack: Callable[[Any], Any] | None = None,
         mask: Callable[[Any], Tensor] | None = None,
-        loss: data.Loss | None = None,
-        max_samples: int = data.MAX_SAMPLES,
-        statistics_budget: int = data.STATISTICS_BUDGET,
-        activation_budget: int = data.ACTIVATION_BUDGET,
+        loss: calibration_data.Loss | None = None,
+        max_samples: int = calibration_data.MAX_SAMPLES,
+        statistics_budget: int = calibration_data.STATISTICS_BUDGET,
+        activation_budget: int = calibration_data.ACTIVATION_BUDGET,
         across_ranks: bool = True,
         augment: bool = True,
     ) -> Report:
@@ -50,7 +51,7 @@ class CalibrationMethods(Facade):
         """
         if loss is not None and not callable(loss):
             raise WorkbenchError(f"loss must be a function of the model and a batch, but it is {loss!r}.")
-        editor, subject, notes = self._editor, self._editor.subject, list[str]()
+        editor, context, notes = self._editor, self._editor.context, list[str]()
         settings = (
             arguments.whole_number("statistics_budget", statistics_budget),
             arguments.whole_number("activation_budget", activation_budget),
@@ -58,13 +59,15 @@ class CalibrationMethods(Facade):
             arguments.flag("augment", augment),
         )
         with editor.lock:
-            kept = data.read_batches(subject, batches, notes, unpack=unpack, mask=mask, max_samples=max_samples)
-            if subject.example is None:
-                subject.set_example(kept[0].example.inputs, None)
+            kept = calibration_data.read_batches(
+                context, batches, notes, unpack=unpack, mask=mask, max_samples=max_samples
+            )
+            if context.example is None:
+                context.set_example(kept[0].example.inputs, None)
                 notes.append("The first batch now also serves as the example inputs.")
-            data.set_calibration(subject, data.Calibration(kept, loss, *settings))
+            calibration_data.set_calibration(context, calibration_data.Calibration(kept, loss, *settings))
             monitor_of(editor).forget_reference()
-            if metrics.metric_of(subject) is None:
+            if metrics.metric_of(context) is None:
                 with suppress(WorkbenchError):  # a model whose outputs cannot be compared can still be pruned
                     monitor_of(editor).start(editor, None)
             editor.announce()
@@ -91,7 +94,7 @@ class CalibrationMethods(Facade):
             chosen = metrics.Metric(metric, own if name is None else str(name), direction)
         with editor.lock:
             monitor_of(editor).start(editor, chosen)
-            metrics.set_metric(editor.subject, chosen)
+            metrics.set_metric(editor.context, chosen)
             editor.announce()
             return Report(f"Following {monitor_of(editor).headline(editor)}.")
 
@@ -101,9 +104,9 @@ class CalibrationMethods(Facade):
         For class or token scores it is the share of probability that has moved, and otherwise the relative error.
         """
         editor = self._editor
-        if data.calibration_of(editor.subject) is None and monitor_of(editor).gauge is None:
+        if calibration_data.calibration_of(editor.context) is None and monitor_of(editor).gauge is None:
             monitor_of(editor).forget_reference()  # the example inputs may have changed
-        return monitor_of(editor).reference(editor).drift(editor.subject.model)
+        return monitor_of(editor).reference(editor).drift(editor.context.model)
 
     def _monitor(self) -> tuple[Monitor, str]:
         monitor = monitor_of(self._editor)
@@ -137,9 +140,9 @@ class CalibrationMethods(Facade):
         """
         from workbench.views.quality import block_table
 
-        subject = self._editor.subject
+        context = self._editor.context
         with self._editor.lock:
-            return block_table(block_changes(subject, subject.select(target)))
+            return block_table(block_changes(context, context.select(target)))
 
     def sensitivity(
         self,
@@ -159,7 +162,7 @@ class CalibrationMethods(Facade):
         from workbench.views.quality import sensitivity_table
 
         with self._editor.lock:
-            found = scan(self._editor.subject, target, amounts, by=by, method=method, repair=repair)
+            found = scan(self._editor.context, target, amounts, by=by, method=method, repair=repair)
             self._editor.announce()
         return sensitivity_table(found)
 
@@ -167,7 +170,7 @@ class CalibrationMethods(Facade):
         """The latest `sensitivity()` as a heat map."""
         from workbench.views.quality import plot_sensitivity
 
-        if (found := last_scan(self._editor.subject)) is None:
+        if (found := last_scan(self._editor.context)) is None:
             raise WorkbenchError("There is no scan to plot. Run wb.sensitivity() first.")
         return plot_sensitivity(found, ax)
 
@@ -202,6 +205,6 @@ class CalibrationMethods(Facade):
         """The curve of the latest `shrink()`, even of a dry run or of one that `max_drop` refused."""
         from workbench.views.quality import plot_tradeoff
 
-        if (curve := last_curve(self._editor.subject)) is None or not curve.points:
+        if (curve := last_curve(self._editor.context)) is None or not curve.points:
             raise WorkbenchError("There is no curve to plot. Run wb.shrink(keep_flops=0.5, dry_run=True) first.")
         return plot_tradeoff(curve, ax)

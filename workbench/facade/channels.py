@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from workbench.analysis.channels.listing import ChannelGroup, ChannelGroups, as_target, list_groups
 from workbench.facade.base import Facade
-from workbench.surgery.channels.listing import ChannelGroup, ChannelGroups, as_target, list_groups
-from workbench.surgery.channels.report import SlimReport
-from workbench.surgery.channels.resizing import ResizeTo
-from workbench.surgery.channels.slimming import Slim
-from workbench.surgery.removing.edit import Remove
+from workbench.model.structure.targets import Target
+from workbench.surgery.depth.removing import Remove
 from workbench.surgery.report import Report
-from workbench.surgery.targets import Target
+from workbench.surgery.slimming.edit import Slim
+from workbench.surgery.slimming.report import SlimReport
+from workbench.surgery.slimming.resizing import ResizeTo
 
 
 class ChannelMethods(Facade):
@@ -20,7 +20,7 @@ class ChannelMethods(Facade):
         A cut of each group is tried on stand-in tensors, which finds the sizes that the model's code has fixed.
         `check=False` skips that.
         """
-        return list_groups(self._editor.subject, check=check)
+        return list_groups(self._editor.context, check=check)
 
     def slim(
         self,

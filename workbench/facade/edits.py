@@ -3,17 +3,17 @@
 from typing import Any
 
 from workbench.facade.base import Facade
+from workbench.model.structure.rate_plan import Matcher
+from workbench.model.structure.targets import Target
 from workbench.surgery.finalizing import Finalize
 from workbench.surgery.freezing import Freeze, Unfreeze
 from workbench.surgery.pruning.edit import Prune
 from workbench.surgery.pruning.mask_edits import AdoptMasks, ReleaseMasks
 from workbench.surgery.rates.edits import PickGroup, SetRates, Ungroup
 from workbench.surgery.rates.groups import optimizer_groups
-from workbench.surgery.rates.plan import Matcher
 from workbench.surgery.replacing.edit import Maker, Replace
 from workbench.surgery.replacing.head import ReplaceHead
 from workbench.surgery.report import Report
-from workbench.surgery.targets import Target
 
 
 class EditMethods(Facade):
@@ -118,8 +118,8 @@ class EditMethods(Facade):
 
     def param_groups(self) -> list[dict[str, Any]]:
         """Dicts with `params`, `name`, `lr` and `weight_decay`, which hold each trainable parameter exactly once."""
-        subject = self._editor.subject
-        return optimizer_groups(subject.tree(), subject.rates)
+        context = self._editor.context
+        return optimizer_groups(context.tree(), context.rates)
 
     def finalize(self, *, dry_run: bool = False) -> Report:
         """Strip masks, holds and checkpointing, and merge LoRA, so that the model no longer needs this package."""

@@ -1,8 +1,8 @@
 """The `Workbench` method that exports."""
 
-from workbench.exporting.export import ExportReport, export_subject
+from workbench.base.files import PathLike
 from workbench.facade.base import Facade
-from workbench.files import PathLike
+from workbench.saving.export.export import ExportReport, export_context
 
 
 class ExportMethods(Facade):
@@ -12,4 +12,4 @@ class ExportMethods(Facade):
         The file is run on the example inputs, and kept only if its output is within the relative `tolerance` of the
         model's. It takes inputs of the example's shapes, or with `dynamic_batch=True` any size of their first axis.
         """
-        return export_subject(self._editor.subject, path, dynamic_batch, tolerance)
+        return export_context(self._editor.context, path, dynamic_batch, tolerance)

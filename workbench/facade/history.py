@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from workbench import arguments
+from workbench.base import arguments
+from workbench.base.files import PathLike
 from workbench.editing.baseline import Baseline
 from workbench.editing.recipe import Recipe, as_recipe
-from workbench.editing.saved_model import save_model
 from workbench.facade.base import Facade
-from workbench.files import PathLike
-from workbench.streaming.applying import save_paired
-from workbench.streaming.pairing import is_paired
+from workbench.saving.saved_model import save_model
+from workbench.saving.streaming.applying import save_paired
+from workbench.saving.streaming.pairing import is_paired
 from workbench.surgery.edit import Callables
 from workbench.surgery.report import Report
 
@@ -62,10 +62,10 @@ class HistoryMethods(Facade):
         With `changed_only=True`, tensors that are as they were when the workbench was made are left out.
         A model that was opened with `weights=` is written as a stream, to a new folder of shards.
         """
-        subject = self._editor.subject
-        tree, partial = subject.tree(), arguments.flag("changed_only", changed_only)
-        if is_paired(subject) and not partial:
-            return save_paired(subject, self.recipe, folder)
+        context = self._editor.context
+        tree, partial = context.tree(), arguments.flag("changed_only", changed_only)
+        if is_paired(context) and not partial:
+            return save_paired(context, self.recipe, folder)
         if partial:
-            return save_model(tree, self.recipe, folder, unchanged=subject.attachment(Baseline).unchanged_rows(tree))
+            return save_model(tree, self.recipe, folder, unchanged=context.attachment(Baseline).unchanged_rows(tree))
         save_model(tree, self.recipe, folder, earlier=self._editor.earlier)

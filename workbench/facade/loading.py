@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench.checkpoints.checkpoint import Source
-from workbench.checkpoints.load import Load
-from workbench.checkpoints.load_report import LoadReport
+from workbench.checkpoints.reader import Source
 from workbench.checkpoints.rules import Patterns, Rules
 from workbench.facade.base import Facade
+from workbench.model.structure.targets import Target
 from workbench.surgery.input_channels import SetInputChannels
+from workbench.surgery.loading.edit import Load
+from workbench.surgery.loading.report import LoadReport
 from workbench.surgery.report import Report
-from workbench.surgery.targets import Target
 
 
 class LoadingMethods(Facade):

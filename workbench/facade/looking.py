@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.editing.findings import Findings, check
-from workbench.errors import WorkbenchError, quoted
 from workbench.facade.base import Facade
-from workbench.surgery.targets import Target
+from workbench.model.structure.targets import Target
 from workbench.tensors.chunks import require_values
 from workbench.tensors.deferred import deferred_of
 from workbench.views.outline import Outline
@@ -25,13 +25,13 @@ class LookingMethods(Facade):
         """
         from workbench.views.tables import layer_table
 
-        return layer_table(Outline(self._editor), self._editor.subject.select(target))
+        return layer_table(Outline(self._editor), self._editor.context.select(target))
 
     def sparsity(self, target: Target | None = None) -> "DataFrame":
         """One row for each prunable or masked tensor, by name: how many weights are zero, and how many masked."""
         from workbench.views.tables import sparsity_table
 
-        return sparsity_table(Outline(self._editor), self._editor.subject.select(target))
+        return sparsity_table(Outline(self._editor), self._editor.context.select(target))
 
     def group_table(self) -> "DataFrame":
         """One row for each of `param_groups()`, by name."""
@@ -49,7 +49,7 @@ class LookingMethods(Facade):
         """A histogram of the target's weight matrices, or of its other parameters if it has none."""
         from workbench.views.plots import plot_weights
 
-        selection = self._editor.subject.select(target)
+        selection = self._editor.context.select(target)
         weights = WeightSet.to_look_at(selection, Outline(self._editor))
         if not weights.slots:
             raise WorkbenchError(f"There are no weights to plot in {quoted(selection.roots)}.")

@@ -5,23 +5,23 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
+from workbench.analysis.measure.activations import measure_activations
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.editing.assembled import AssembledEditor
-from workbench.errors import WorkbenchError, quoted
 from workbench.facade.base import Facade
-from workbench.measure.activations import measure_activations
-from workbench.surgery.rebuilding.assembling import Assemble
-from workbench.surgery.rebuilding.checkpointing import CheckpointActivations, KeepActivations
-from workbench.surgery.rebuilding.duplicating import Duplicate
-from workbench.surgery.rebuilding.embeddings import ResizeEmbedding
-from workbench.surgery.rebuilding.features import FeatureModel, build_features
-from workbench.surgery.rebuilding.folding import FoldNorms
-from workbench.surgery.rebuilding.inserting import Insert
-from workbench.surgery.rebuilding.lora import AddLora, MergeLora
-from workbench.surgery.rebuilding.low_rank import Factorize, factorizable
-from workbench.surgery.rebuilding.parts import outermost_layers
-from workbench.surgery.rebuilding.rows import FreezeRows, Rows, UnfreezeRows
+from workbench.model.structure.targets import Target
+from workbench.surgery.assembling.edit import Assemble
+from workbench.surgery.assembling.features import FeatureModel, build_features
+from workbench.surgery.checkpointing import CheckpointActivations, KeepActivations
+from workbench.surgery.depth.duplicating import Duplicate
+from workbench.surgery.embeddings import ResizeEmbedding
+from workbench.surgery.folding import FoldNorms
+from workbench.surgery.freezing_rows import FreezeRows, Rows, UnfreezeRows
+from workbench.surgery.inserting import Insert
+from workbench.surgery.lora import AddLora, MergeLora
+from workbench.surgery.low_rank import Factorize, factorizable
+from workbench.surgery.parts import outermost_layers
 from workbench.surgery.report import Report
-from workbench.surgery.targets import Target
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,15 +49,15 @@ class RebuildingMethods(Facade):
         """
         parent = self._editor
         with parent.lock:
-            edit = Assemble(parts, adapters, frozen, share, seed).resolve(parent.subject)
-            assembly = edit.build(parent.subject, inputs)
+            edit = Assemble(parts, adapters, frozen, share, seed).resolve(parent.context)
+            assembly = edit.build(parent.context, inputs)
             new = type(self)(assembly.model)  # type: ignore[call-arg]
-            subject, example = new._editor.subject, parent.subject.example
+            context, example = new._editor.context, parent.context.example
             if assembly.result["parts"] or inputs is not None:
-                subject.set_example(assembly.inputs, None)
+                context.set_example(assembly.inputs, None)
             else:  # a config with no `sequential` gives the whole model
-                subject.example = example
-            new._editor = AssembledEditor(subject, parent, edit, assembly)
+                context.example = example
+            new._editor = AssembledEditor(context, parent, edit, assembly)
             if share:
                 parent.announce()
             return new
@@ -73,7 +73,7 @@ class RebuildingMethods(Facade):
         the tensors are the original's own.
         """
         with self._editor.lock:
-            return build_features(self._editor.subject, target, as_dict=as_dict, share=share)
+            return build_features(self._editor.context, target, as_dict=as_dict, share=share)
 
     def insert(
         self,
@@ -129,7 +129,7 @@ class RebuildingMethods(Facade):
         """
         if also_train is None:
             steps = [step for step in self._editor.recipe() if step.edit == "replace_head"]
-            new_heads = self._editor.subject.resolver().lenient(path for s in steps for path in s.result["layers"])
+            new_heads = self._editor.context.resolver().lenient(path for s in steps for path in s.result["layers"])
             also_train = [path for path in new_heads.roots if path != target] or None
         return self._editor.apply(AddLora(target, rank, alpha, dropout, also_train, freeze, seed), dry_run=dry_run)
 
@@ -191,22 +191,22 @@ class RebuildingMethods(Facade):
         """One row for each layer of the target, on its output for the example inputs: zeros, dead channels and more."""
         from workbench.views.rebuilding import activation_table
 
-        subject = self._editor.subject
-        return activation_table(measure_activations(subject, list(subject.select(target).modules)))
+        context = self._editor.context
+        return activation_table(measure_activations(context, list(context.select(target).modules)))
 
     def plot_activations(self, target: Target, *, ax: "Axes | None" = None) -> "Figure":
         """A histogram of one layer's output on the example inputs, with its share of zeros and its dead channels."""
         from workbench.views.rebuilding import plot_activations
 
-        subject = self._editor.subject
-        path = _one([layer.path for layer in outermost_layers(subject.select(target), "plot_activations")])
-        return plot_activations(path, measure_activations(subject, [path])[path], ax)
+        context = self._editor.context
+        path = _one([layer.path for layer in outermost_layers(context.select(target), "plot_activations")])
+        return plot_activations(path, measure_activations(context, [path])[path], ax)
 
     def plot_spectrum(self, target: Target, *, ax: "Axes | None" = None) -> "Figure":
         """The singular values of one layer's weight, and the energy that each rank keeps, to choose for `factorize`."""
         from workbench.views.rebuilding import plot_spectrum
 
-        layers = {layer.path: layer for layer in factorizable(self._editor.subject.select(target))}
+        layers = {layer.path: layer for layer in factorizable(self._editor.context.select(target))}
         return plot_spectrum(layers[_one(list(layers))], ax)
 
 

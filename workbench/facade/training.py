@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from workbench import arguments
-from workbench.errors import WorkbenchError
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError
 from workbench.facade.base import Facade
 from workbench.training.watching import Watcher, Watching
 
@@ -27,11 +27,11 @@ class TrainingMethods(Facade):
             if self._editor.optimizer is None:
                 raise WorkbenchError("watch needs an optimizer. Pass one, or attach one first.")
             optimizer = self._editor.optimizer.optimizer
-        watching = self._editor.subject.attachment(Watching)
+        watching = self._editor.context.attachment(Watching)
         if watching.on_editor_event not in self._editor.listeners:
             self._editor.listeners.append(watching.on_editor_event)
         self._editor.header_items["watch"] = watching.headline
-        watcher = watching.start(self._editor.subject.model, optimizer, p, every, self._editor)
+        watcher = watching.start(self._editor.context.model, optimizer, p, every, self._editor)
         self._editor.open_tab("Train")  # a click on it would wait until the training cell ends
         return watcher
 
@@ -40,7 +40,7 @@ class TrainingMethods(Facade):
         from workbench.views.training_plots import plot_watch
 
         arguments.choice("quantity", quantity, ("gradient_norm", "layer_norms", "rates", "sparsity"))
-        watcher = self._editor.subject.attachment(Watching).watcher
+        watcher = self._editor.context.attachment(Watching).watcher
         if watcher is None or not watcher.samples:
             raise WorkbenchError("No step has been watched yet. Call wb.watch(optimizer), then train.")
         return plot_watch(watcher.samples, quantity, ax)

@@ -1,32 +1,34 @@
 """The core: each edit as a plain function of a model, for scripts that need neither history nor widgets."""
 
-from workbench.measure.sparsity import density, kth_magnitude, sample, sparsity
-from workbench.surgery.channels import SlimMultiheadAttention, channel_groups, slim
+from workbench.analysis.channels.listing import channel_groups
+from workbench.model.state.attention import SlimMultiheadAttention
+from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
+from workbench.surgery.checkpointing import checkpoint_activations, keep_activations
+from workbench.surgery.depth.duplicating import duplicate
+from workbench.surgery.depth.removing import remove
+from workbench.surgery.embeddings import resize_embedding
 from workbench.surgery.finalizing import finalize
+from workbench.surgery.folding import fold_norms
 from workbench.surgery.freezing import freeze, unfreeze
+from workbench.surgery.freezing_rows import freeze_rows, unfreeze_rows
 from workbench.surgery.input_channels import set_input_channels
+from workbench.surgery.inserting import insert
 from workbench.surgery.layers import flatten, get_layer, parameters_without_head, select, set_layer, walk
+from workbench.surgery.lora import add_lora, merge_lora
+from workbench.surgery.low_rank import factorize
 from workbench.surgery.pruning.edit import prune
 from workbench.surgery.pruning.mask_edits import adopt_masks, compare_masks, get_masks, release_masks
 from workbench.surgery.pruning.methods import PruningLayer, register_pruning_method
 from workbench.surgery.rates.depths import layer_depths
 from workbench.surgery.rates.edits import param_groups
 from workbench.surgery.rates.matchers import JOIN_PREVIOUS, group_modules, group_parameters
-from workbench.surgery.rebuilding.checkpointing import checkpoint_activations, keep_activations
-from workbench.surgery.rebuilding.duplicating import duplicate
-from workbench.surgery.rebuilding.embeddings import resize_embedding
-from workbench.surgery.rebuilding.folding import fold_norms
-from workbench.surgery.rebuilding.inserting import insert
-from workbench.surgery.rebuilding.lora import add_lora, merge_lora
-from workbench.surgery.rebuilding.low_rank import factorize
-from workbench.surgery.rebuilding.rows import freeze_rows, unfreeze_rows
-from workbench.surgery.removing import remove
 from workbench.surgery.repair.norms import reestimate_norms
 from workbench.surgery.replacing.edit import replace
-from workbench.surgery.replacing.frozen_batch_norm import FrozenBatchNorm
 from workbench.surgery.replacing.head import replace_head
 from workbench.surgery.replacing.registry import register_replacement
 from workbench.surgery.shrinking.edit import shrink
+from workbench.surgery.slimming.edit import slim
+from workbench.tensors.sparsity import density, kth_magnitude, sample, sparsity
 
 __all__ = [
     "JOIN_PREVIOUS",

@@ -10,17 +10,16 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from torch import Tensor, nn
 
-from workbench.distributed import wrapping
-from workbench.errors import WorkbenchError, did_you_mean, quoted
-from workbench.measure.example import observing, unfused_attention
-from workbench.measure.trace import RunError
+from workbench.base.errors import WorkbenchError, did_you_mean, quoted
+from workbench.model.journal import Journal, wrapping
+from workbench.model.journal.handover import hand_over_holds
+from workbench.model.journal.sharing import check_sizes_are_own
+from workbench.model.running.context import ModelContext
+from workbench.model.running.example import observing, unfused_attention
+from workbench.model.running.trace import RunError
+from workbench.model.structure.tree import unwrap
 from workbench.surgery import python_code
-from workbench.surgery.journal import Journal
-from workbench.surgery.journal.handover import hand_over_holds
 from workbench.surgery.report import Report
-from workbench.surgery.sharing import check_sizes_are_own
-from workbench.surgery.subject import Subject
-from workbench.surgery.tree import unwrap
 
 Callables = Mapping[str, Callable[..., Any]]
 Data = dict[str, Any]
@@ -45,18 +44,18 @@ class Edit:
         if "kind" in vars(cls):
             EDITS[cls.kind] = cls
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, context: ModelContext) -> Self:
         """The same request, checked, with every default filled in and its target as plain data."""
         if not hasattr(self, "target"):
             return self
-        return dataclasses.replace(self, target=subject.spec(self.target))  # type: ignore[call-arg]
+        return dataclasses.replace(self, target=context.spec(self.target))  # type: ignore[call-arg]
 
-    def apply(self, subject: Subject, journal: Journal) -> Report:
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
         """Make the change, only through the journal. Called on what `resolve` returned."""
         raise NotImplementedError
 
     @classmethod
-    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+    def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         """Repeat the change of structure from its recorded result, with no inputs, for `restore`.
 
         Values, masks and frozen flags are loaded afterwards, so an edit of only those has nothing to do here.
@@ -159,40 +158,40 @@ def from_data(value: Any, callables: Callables) -> Any:
 
 
 def perform(
-    edit: Edit, subject: Subject, journal: Journal, *, dry_run: bool = False, check: bool = True
+    edit: Edit, context: ModelContext, journal: Journal, *, dry_run: bool = False, check: bool = True
 ) -> tuple[Edit, Report]:
     """Apply an edit wholly or not at all. Returns the resolved edit and its report."""
     if edit.changes_structure and not edit.works_on_shards:
-        wrapping.before_restructuring(subject.model, edit.kind)
-    resolved, start = edit.resolve(subject), len(journal.changes)
+        wrapping.before_restructuring(context.model, edit.kind)
+    resolved, start = edit.resolve(context), len(journal.changes)
     if getattr(edit, "seed", 0) is None and (drawn := getattr(resolved, "seed", None)) is not None:
-        resolved = dataclasses.replace(resolved, seed=wrapping.shared_seed(subject.model, drawn))  # type: ignore[call-arg]
+        resolved = dataclasses.replace(resolved, seed=wrapping.shared_seed(context.model, drawn))  # type: ignore[call-arg]
     request = resolved.request()
     journal.dry_run = dry_run
     with journal.atomic(), journal.trial() if dry_run else nullcontext():
-        before = subject.tree() if resolved.changes_structure else None
-        report = resolved.apply(subject, journal)
+        before = context.tree() if resolved.changes_structure else None
+        report = resolved.apply(context, journal)
         if before is not None:
-            hand_over_holds(before, subject.tree(), journal)
-        wrapping.check_synchronised(subject.model, journal.changes[start:])
-        check_sizes_are_own(subject.model, journal.changes[start:])
+            hand_over_holds(before, context.tree(), journal)
+        wrapping.check_synchronised(context.model, journal.changes[start:])
+        check_sizes_are_own(context.model, journal.changes[start:])
         if check and resolved.changes_structure:
-            check_it_runs(subject)
+            check_it_runs(context)
         report.result = as_data(report.result)
         report.dry_run, report.code = dry_run, resolved.code(request, report.result)
-    wrapping.follow(subject.model, journal.changes[start:])
+    wrapping.follow(context.model, journal.changes[start:])
     return resolved, report
 
 
-def check_it_runs(subject: Subject) -> None:
-    subject.forget_trace()
-    if subject.example is None:
+def check_it_runs(context: ModelContext) -> None:
+    context.forget_trace()
+    if context.example is None:
         return
-    with suppress(Exception), observing(subject.model), unfused_attention():
-        subject.example.call(unwrap(subject.model))
+    with suppress(Exception), observing(context.model), unfused_attention():
+        context.example.call(unwrap(context.model))
         return
     try:
-        subject.trace()  # several times slower than a plain run, but it says in which layer
+        context.trace()  # several times slower than a plain run, but it says in which layer
     except RunError as error:
         raise WorkbenchError(
             f"This change does not fit: after it, the model fails on the example inputs {error.where}. "
@@ -203,4 +202,4 @@ def check_it_runs(subject: Subject) -> None:
 def perform_once(edit: Edit, model: nn.Module, inputs: Any = None, *, dry_run: bool = False) -> Report:
     """Apply an edit with no history, for the plain functions of `workbench.surgery`."""
     journal = Journal(model, reversible=edit.changes_structure)
-    return perform(edit, Subject(model, inputs), journal, dry_run=dry_run)[1]
+    return perform(edit, ModelContext(model, inputs), journal, dry_run=dry_run)[1]

@@ -4,18 +4,19 @@ import dataclasses
 
 from torch import nn
 
-from workbench.errors import quoted
-from workbench.surgery import held_norms
+from workbench.base.errors import quoted
+from workbench.base.formatting import counted
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.state import held_norms
+from workbench.model.state.casts import half_dtype
+from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
+from workbench.model.state.masks import masks_by_name
+from workbench.model.structure.tree import Tree
+from workbench.surgery import stripping
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
-from workbench.surgery.journal import Journal
-from workbench.surgery.masks import masks_by_name
-from workbench.surgery.rebuilding import stripping
 from workbench.surgery.replacing.fitting import put_in_place
-from workbench.surgery.replacing.frozen_batch_norm import FrozenBatchNorm
-from workbench.surgery.report import Report, counted
-from workbench.surgery.subject import Subject
-from workbench.surgery.tree import Tree
-from workbench.training.half_model import half_dtype
+from workbench.surgery.report import Report
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,9 +25,9 @@ class Finalize(Edit):
     changes_structure = True
     works_on_shards = True
 
-    def apply(self, subject: Subject, journal: Journal) -> Report:
-        stripped, notes = stripping.strip(subject.tree(), journal)
-        tree = subject.tree()
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
+        stripped, notes = stripping.strip(context.tree(), journal)
+        tree = context.tree()
         masks = masks_by_name(tree)
         journal.zero([tree.parameters[name] for name in masks], list(masks.values()))
         for parameter in tree.parameters.values():
@@ -35,7 +36,7 @@ class Finalize(Edit):
         for path in norms:
             journal.hold_statistics(tree.layers[path].module, False)
         norms += [path for path in _thaw_batch_norms(tree, journal) if path not in norms]
-        ours = stripping.remaining(subject.tree())
+        ours = stripping.remaining(context.tree())
         outcome = f"still needs this package for the layers {quoted(ours)}" if ours else "no longer needs this package"
         if half := half_dtype(tree):
             outcome = "still needs this package until MixedPrecision ends with to_float32()"
@@ -50,9 +51,9 @@ class Finalize(Edit):
         return Report(f"Removed {removed}. The model {outcome}.", [*stripped, *masks, *norms], notes)
 
     @classmethod
-    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
-        stripping.strip(subject.tree(), journal)
-        _thaw_batch_norms(subject.tree(), journal)
+    def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
+        stripping.strip(context.tree(), journal)
+        _thaw_batch_norms(context.tree(), journal)
 
 
 def finalize(model: nn.Module, *, dry_run: bool = False) -> Report:

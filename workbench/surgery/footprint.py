@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from workbench.surgery import kinds
-from workbench.surgery.tree import Layer, Slot, Tree, is_saved
+from workbench.model.structure import kinds
+from workbench.model.structure.tree import Layer, Slot, Tree, is_saved
 
 _SIZE = re.compile(r"dim|size|head|width|embd|inner|channel|layer|^(d|n|num)_")
 

@@ -5,15 +5,17 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from workbench import arguments
-from workbench.errors import quoted
-from workbench.surgery import held_norms, held_rows, kinds
+from workbench.base import arguments
+from workbench.base.errors import quoted
+from workbench.base.formatting import counted
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.state import held_norms, held_rows
+from workbench.model.structure import kinds
+from workbench.model.structure.selection import Selection
+from workbench.model.structure.targets import Target
 from workbench.surgery.edit import Edit, perform_once
-from workbench.surgery.journal import Journal
-from workbench.surgery.report import Report, counted
-from workbench.surgery.selection import Selection
-from workbench.surgery.subject import Subject
-from workbench.surgery.targets import Target
+from workbench.surgery.report import Report
 from workbench.tensors.chunks import element_count
 
 
@@ -23,12 +25,12 @@ class Freeze(Edit):
     target: Target | None = None
     statistics: bool = True
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, context: ModelContext) -> Self:
         arguments.flag("statistics", self.statistics)
-        return super().resolve(subject)
+        return super().resolve(context)
 
-    def apply(self, subject: Subject, journal: Journal) -> Report:
-        return _set_frozen(subject.select(self.target), journal, frozen=True, hold=self.statistics)
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
+        return _set_frozen(context.select(self.target), journal, frozen=True, hold=self.statistics)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,8 +38,8 @@ class Unfreeze(Edit):
     kind = "unfreeze"
     target: Target | None = None
 
-    def apply(self, subject: Subject, journal: Journal) -> Report:
-        return _set_frozen(subject.select(self.target), journal, frozen=False, hold=False)
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
+        return _set_frozen(context.select(self.target), journal, frozen=False, hold=False)
 
 
 def freeze(model: nn.Module, target: Target | None = None, *, statistics: bool = True, dry_run: bool = False) -> Report:

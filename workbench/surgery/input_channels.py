@@ -9,18 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from workbench import arguments
-from workbench.errors import WorkbenchError, quoted
-from workbench.measure.calibration.data import calibration_of
-from workbench.measure.example import keeping_random_state
-from workbench.measure.trace import Trace
+from workbench.analysis.measure.calibration_data import calibration_of
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.formatting import counted
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.running.example import keeping_random_state
+from workbench.model.running.trace import Trace
+from workbench.model.state.lora_layer import lora_of
+from workbench.model.structure.targets import Target
+from workbench.model.structure.tree import Layer, Tree
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
-from workbench.surgery.journal import Journal
-from workbench.surgery.rebuilding.lora_layer import lora_of
-from workbench.surgery.report import Report, counted
-from workbench.surgery.subject import Subject
-from workbench.surgery.targets import Target
-from workbench.surgery.tree import Layer, Tree
+from workbench.surgery.report import Report
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.chunks import require_values
 
@@ -118,14 +119,14 @@ class SetInputChannels(Edit):
     channels: int
     target: Target | None = None
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, context: ModelContext) -> Self:
         checked = dataclasses.replace(self, channels=arguments.whole_number("channels", self.channels, low=1))
-        return checked if self.target is None else Edit.resolve(checked, subject)
+        return checked if self.target is None else Edit.resolve(checked, context)
 
-    def apply(self, subject: Subject, journal: Journal) -> Report:
-        tree = subject.tree()
-        traced = subject.trace_if_it_runs(tree)
-        stems = find_stems(tree, traced) if self.target is None else self._named_stems(subject, tree)
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
+        tree = context.tree()
+        traced = context.trace_if_it_runs(tree)
+        stems = find_stems(tree, traced) if self.target is None else self._named_stems(context, tree)
         if not stems:
             raise WorkbenchError("Found no convolution to adapt. Name the one that takes the input with target=.")
         packings = {stem.path: packing_of(tree, stem, traced) or Packing() for stem in stems}
@@ -135,11 +136,11 @@ class SetInputChannels(Edit):
         for stem in stems:
             _adapt(stem, self.channels, packings[stem.path], journal)
         notes = []
-        if subject.example is not None:
-            inputs = _adapted_inputs(subject.example.inputs, present, self.channels)
-            journal.set_attribute(subject, "example", dataclasses.replace(subject.example, inputs=inputs))
+        if context.example is not None:
+            inputs = _adapted_inputs(context.example.inputs, present, self.channels)
+            journal.set_attribute(context, "example", dataclasses.replace(context.example, inputs=inputs))
             notes.append(f"The example inputs now have {counted(self.channels, 'channel')} too.")
-        if calibration_of(subject) is not None:
+        if calibration_of(context) is not None:
             notes.append("The calibration batches are as they were. Calibrate again before an edit that uses them.")
         method = "summed" if self.channels == 1 else f"{'repeated' if self.channels > present else 'cut'} and rescaled"
         return Report(
@@ -150,11 +151,11 @@ class SetInputChannels(Edit):
             result={"layers": {path: list(packing) for path, packing in packings.items()}},
         )
 
-    def _named_stems(self, subject: Subject, tree: Tree) -> list[Layer]:
+    def _named_stems(self, context: ModelContext, tree: Tree) -> list[Layer]:
         """The first convolution of each branch in the target."""
         stems: dict[str, Layer] = {}
         for part in self.target if isinstance(self.target, list) else [self.target]:
-            convs = [layer for layer in subject.select(part)._layers() if isinstance(layer.module, _Conv)]
+            convs = [layer for layer in context.select(part)._layers() if isinstance(layer.module, _Conv)]
             for layer in convs:
                 if layer.module.in_channels == convs[0].module.in_channels:
                     stems[layer.path] = tree.layers[layer.path]
@@ -167,10 +168,10 @@ class SetInputChannels(Edit):
         return any(Packing(*packing) != Packing() for packing in result.get("layers", {}).values())
 
     @classmethod
-    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+    def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         channels = arguments.whole_number("channels", request["channels"], low=1)
         for path, packing in result.get("layers", {}).items():
-            _adapt(subject.tree().layer(path), channels, Packing(*packing), journal)
+            _adapt(context.tree().layer(path), channels, Packing(*packing), journal)
 
 
 def set_input_channels(

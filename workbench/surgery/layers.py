@@ -4,18 +4,18 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from workbench import arguments
-from workbench.errors import WorkbenchError
-from workbench.surgery.heads import find_heads
-from workbench.surgery.selection import Selection
-from workbench.surgery.subject import Subject
-from workbench.surgery.targets import Target
-from workbench.surgery.tree import Layer, Tree
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError
+from workbench.model.running.context import ModelContext
+from workbench.model.structure.heads import find_heads
+from workbench.model.structure.selection import Selection
+from workbench.model.structure.targets import Target
+from workbench.model.structure.tree import Layer, Tree
 
 
 def select(model: nn.Module, *targets: Target, exclude: Target | None = None) -> Selection:
     """What all the targets have in common, less `exclude`. With no target, the whole model."""
-    return Subject(model).select(*targets, exclude=exclude)
+    return ModelContext(model).select(*targets, exclude=exclude)
 
 
 def get_layer(model: nn.Module, path: str) -> nn.Module:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from workbench.surgery.selection import Spec
+from workbench.model.structure.selection import Spec
 
 
 class Code(str):

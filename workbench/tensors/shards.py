@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError
 
 
 def is_sharded(tensor: object) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError
 from workbench.tensors.bitmask import BitMask, byte_range, pack
 from workbench.tensors.chunks import Array, Slab, as_array, as_integers, count_true, map_slabs, require_values
 

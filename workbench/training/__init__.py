@@ -1,9 +1,10 @@
 """What a training loop needs after surgery. These serve your own loop; none of them runs it."""
 
-from workbench.distributed.ranks import average_over_ranks, rank_zero_first, wrap_ddp
+from workbench.tensors.batches import batch_size, call_model, to_device, to_precision
+from workbench.tensors.ranks import average_over_ranks, rank_zero_first
 from workbench.training.arrays import export_batch, export_run
-from workbench.training.batches import batch_size, call_model, to_device, to_precision
 from workbench.training.controls import OptimizerControls
+from workbench.training.ddp import wrap_ddp
 from workbench.training.environment import default_device, model_device, seed_everything
 from workbench.training.gradient_norms import gradient_norm, layer_gradient_norms
 from workbench.training.gradual import GradualPruning, GradualUnfreezing

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from workbench import arguments
-from workbench.errors import WorkbenchError, quoted
-from workbench.files import PathLike, as_path, atomic_write
-from workbench.measure.example import observing
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.files import PathLike, as_path, atomic_write
+from workbench.model.running.example import observing
+from workbench.tensors.batches import batch_size, call_model, named_tensors, to_device
 from workbench.tensors.chunks import require_values
-from workbench.training.batches import batch_size, call_model, named_tensors, to_device
 from workbench.training.environment import model_device
 
 Arrays = dict[str, np.ndarray[Any, Any]]

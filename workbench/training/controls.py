@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from workbench import arguments
-from workbench.errors import WorkbenchError, describe_error, did_you_mean, quoted
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, describe_error, did_you_mean, quoted
 from workbench.training import schedulers, weight_decay
 from workbench.training.optimizers import checked_optimizer
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.distributed.wrapping import is_sharded_model
-from workbench.errors import WorkbenchError, quoted
-from workbench.surgery import masks
-from workbench.surgery.journal.changes import Change, Resize, SetAttribute, SetBuffer, SetClass, TensorChange, Zero
-from workbench.surgery.rebuilding.growing import Grow, overlaid
-from workbench.surgery.rebuilding.hooks import SetHook
-from workbench.surgery.subject import Subject
-from workbench.surgery.tree import Tree
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.model.journal.changes import Change, Resize, SetAttribute, SetBuffer, SetClass, TensorChange, Zero
+from workbench.model.journal.growing import Grow, overlaid
+from workbench.model.journal.hooks import SetHook
+from workbench.model.journal.wrapping import is_sharded_model
+from workbench.model.running.context import ModelContext
+from workbench.model.state import masks
+from workbench.model.structure.tree import Tree
 from workbench.tensors.bitmask import zero_marked
 from workbench.tensors.chunks import has_values, shape_of
 from workbench.tensors.shards import local, reshard
@@ -26,11 +26,11 @@ _BOUND = ("forward", "save_pretrained")  # overrides that refer to the model its
 class EmaFollower:
     """The copy gets the model's new layers, cuts, loaded values and zeros. All else in it stays averaged."""
 
-    def __init__(self, ema: Any, subject: Subject) -> None:
-        tree = subject.tree()
+    def __init__(self, ema: Any, context: ModelContext) -> None:
+        tree = context.tree()
         self._root = _find_copy(ema, tree)
         reshard(self._root)
-        if is_sharded_model(self._root) != is_sharded_model(subject.model):
+        if is_sharded_model(self._root) != is_sharded_model(context.model):
             raise WorkbenchError("Of the model and ema, only one is sharded. Call fully_shard() on both alike.")
         twins = Tree(self._root)
         # Twins of layers that have left the model are kept while history keeps those layers, so undo finds them.
@@ -38,8 +38,8 @@ class EmaFollower:
         for path, layer in tree.layers.items():
             self._twins[layer.module] = twins.layers[path].module
 
-    def follow(self, subject: Subject, changes: Sequence[Change]) -> None:
-        tree = subject.tree()
+    def follow(self, context: ModelContext, changes: Sequence[Change]) -> None:
+        tree = context.tree()
         reshard(self._root)
         copied = self._mirror_layers(tree)
         for change in changes:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from workbench import arguments
-from workbench.errors import WorkbenchError
-from workbench.measure.example import device_of
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError
+from workbench.model.structure.tree import device_of
 
 
 def default_device() -> torch.device:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from workbench.errors import WorkbenchError
-from workbench.surgery.tree import Tree
+from workbench.base.errors import WorkbenchError
+from workbench.model.structure.tree import Tree
 from workbench.tensors.shards import whole
 
 

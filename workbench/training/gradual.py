@@ -4,14 +4,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from workbench import arguments
-from workbench.errors import WorkbenchError
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError
+from workbench.model.running.context import ModelContext
+from workbench.model.structure.selection import Selection, Spec
+from workbench.model.structure.targets import Target
+from workbench.model.structure.tree import Layer
 from workbench.surgery.rates.depths import find_depths
 from workbench.surgery.report import Report
-from workbench.surgery.selection import Selection, Spec
-from workbench.surgery.subject import Subject
-from workbench.surgery.targets import Target
-from workbench.surgery.tree import Layer
 from workbench.tensors.chunks import element_count
 
 
@@ -27,9 +27,9 @@ class EditSchedule:
         self.position = 0
 
     @property
-    def _subject(self) -> Subject:
-        subject: Subject = self._wb._editor.subject
-        return subject
+    def _context(self) -> ModelContext:
+        context: ModelContext = self._wb._editor.context
+        return context
 
     def step(self) -> Report | None:
         """Move on by one. Returns the report of the edit, if one was due."""
@@ -78,7 +78,7 @@ class GradualUnfreezing(EditSchedule):
         self._statistics = arguments.flag("statistics", statistics)
         every = arguments.whole_number("every", every, low=1)
         if stages is None:
-            stages = _depths_from_the_top(self._subject)
+            stages = _depths_from_the_top(self._context)
         elif not isinstance(stages, list | tuple | Mapping):
             raise WorkbenchError(f"stages must be a list of targets or a dict from step to target, not {stages!r}.")
         timed = stages if isinstance(stages, Mapping) else {every * n: each for n, each in enumerate(stages, 1)}
@@ -90,7 +90,7 @@ class GradualUnfreezing(EditSchedule):
 
     def _split(self, position: int) -> tuple[Selection, Selection]:
         """What is due by this position, and what is still to wait."""
-        resolver = self._subject.resolver()
+        resolver = self._context.resolver()
         due = waiting = resolver.lenient([])
         for step, spec in self.stages.items():
             if step <= position:
@@ -118,7 +118,7 @@ class GradualUnfreezing(EditSchedule):
 
     def preview(self) -> dict[str, dict[str, list[float]]]:
         """The share of the parameters that train at each step. Nothing is changed."""
-        parameters = self._subject.tree().parameters.values()
+        parameters = self._context.tree().parameters.values()
         total, shares = max(sum(map(element_count, parameters)), 1), [0.0]
         for position in range(max(self.stages) + 2):
             if position == 0 or position in self.stages:
@@ -130,9 +130,9 @@ class GradualUnfreezing(EditSchedule):
         return {"trainable share": {"trainable": shares[1:]}}
 
 
-def _depths_from_the_top(subject: Subject) -> list[Target]:
-    tree = subject.tree()
-    below_top = {name: each.top - each.depth for name, each in find_depths(tree, subject.rates.matcher).items()}
+def _depths_from_the_top(context: ModelContext) -> list[Target]:
+    tree = context.tree()
+    below_top = {name: each.top - each.depth for name, each in find_depths(tree, context.rates.matcher).items()}
     stages: dict[int, list[str]] = {}
 
     def place(layer: Layer) -> None:
@@ -178,7 +178,7 @@ class GradualPruning(EditSchedule):
             raise WorkbenchError(f"initial is {initial}, above amount, {amount}. Pruned weights do not grow back.")
         if "dry_run" in options:
             raise WorkbenchError("A schedule takes no dry_run. To see it beforehand, use wb.plot_schedule(schedule).")
-        self._target, self._options = self._subject.spec(target), options
+        self._target, self._options = self._context.spec(target), options
         try:  # so that a wrong option fails now, and not an hour into training
             wb.prune(self._target, amount=self.amount, dry_run=True, **options)
         except TypeError as error:

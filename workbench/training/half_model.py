@@ -6,36 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.distributed import wrapping
-from workbench.errors import WorkbenchError
-from workbench.surgery import kinds
-from workbench.surgery.tree import Tree
+from workbench.base.errors import WorkbenchError
+from workbench.model.journal import wrapping
+from workbench.model.state.casts import CastInputs, CastOutput, half_dtype
+from workbench.model.structure import kinds
+from workbench.model.structure.tree import Tree
 from workbench.tensors.chunks import require_values
-from workbench.training.batches import to_precision
-
-
-class CastInputs:
-    """A forward pre-hook. Pickled models name this class and the next, so they must stay as they are."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return to_precision((args, kwargs), self.dtype)
-
-
-class CastOutput:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return to_precision(output, self.dtype)
-
-
-def half_dtype(tree: Tree) -> torch.dtype | None:
-    """The dtype that `HalfModel` has given the model, if it has."""
-    hooks = tree.root.module._forward_pre_hooks.values()
-    return next((hook.dtype for hook in hooks if isinstance(hook, CastInputs)), None)
 
 
 class HalfModel:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError
 
 PerChannel = float | Sequence[float] | Tensor
 

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, TypeVar
 
-from workbench import arguments
-from workbench.errors import WorkbenchError
-from workbench.training.batches import map_tensors
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError
+from workbench.tensors.batches import map_tensors
 
 T = TypeVar("T")
 

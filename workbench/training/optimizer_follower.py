@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.errors import WorkbenchError
-from workbench.surgery.journal.changes import Change, Resize
+from workbench.base.errors import WorkbenchError
+from workbench.model.journal.changes import Change, Resize
+from workbench.model.running.context import ModelContext
+from workbench.model.structure.tree import Tree
 from workbench.surgery.rates.groups import build_groups
-from workbench.surgery.subject import Subject
-from workbench.surgery.tree import Tree
 from workbench.training import saved_groups, schedulers
 from workbench.training.optimizers import require_model_parameters, unwrapped
 
@@ -31,7 +31,7 @@ class OptimizerFollower:
     workbench, an optimizer that was not built from `param_groups()` keeps its own grouping.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any, subject: Subject) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any, context: ModelContext) -> None:
         optimizer = unwrapped(optimizer)
         scheduler = getattr(scheduler, "scheduler", scheduler)  # from inside Accelerate's wrapper
         if not isinstance(getattr(optimizer, "param_groups", None), list):
@@ -39,7 +39,7 @@ class OptimizerFollower:
         if scheduler is not None and unwrapped(getattr(scheduler, "optimizer", None)) is not optimizer:
             raise WorkbenchError("The scheduler belongs to another optimizer. Build it on the one that you attach.")
         self.optimizer, self.scheduler = optimizer, scheduler
-        tree, groups = subject.tree(), optimizer.param_groups
+        tree, groups = context.tree(), optimizer.param_groups
         require_model_parameters(optimizer, tree)
         if any(group.get("lr") is None for group in groups):
             raise WorkbenchError(
@@ -47,7 +47,7 @@ class OptimizerFollower:
             )
 
         index_of = {id(parameter): index for index, group in enumerate(groups) for parameter in group["params"]}
-        planned = {group.name: group for group in build_groups(tree, subject.rates)}
+        planned = {group.name: group for group in build_groups(tree, context.rates)}
         self._ours = any(group.get("name") in planned for group in groups)
         self._own = [
             (group.get("name"), schedulers.base_rate(group), group.get("weight_decay", 0.0)) for group in groups
@@ -70,7 +70,7 @@ class OptimizerFollower:
             if id(parameter) in index_of or parameter.requires_grad:
                 self._home[parameter] = self._home_by_name[name] = index_of.get(id(parameter))
         self._resting: Any = WeakIdKeyDictionary()  # the state of parameters that are frozen or out of the model
-        self._subject = weakref.ref(subject)
+        self._context = weakref.ref(context)
         if isinstance(optimizer, torch.optim.Optimizer):
             self._hook_into_saving(optimizer)
 
@@ -84,18 +84,18 @@ class OptimizerFollower:
             weakref.finalize(self, handle.remove)
 
     def _describe_groups(self, state: dict[str, Any]) -> None:
-        if (subject := self._subject()) is not None:
-            names = saved_groups.names_by_group(self.optimizer, subject.tree())
+        if (context := self._context()) is not None:
+            names = saved_groups.names_by_group(self.optimizer, context.tree())
             asked = [[float(lr), float(decay)] for lr, decay in self._set]
             state[saved_groups.KEY] = {"version": saved_groups.VERSION, "names": names, "asked": asked}
 
     def _fit_groups(self, state: dict[str, Any]) -> None:
-        subject, saved = self._subject(), state.get(saved_groups.KEY)
-        if subject is None or not isinstance(saved, dict) or saved.get("version") != saved_groups.VERSION:
+        context, saved = self._context(), state.get(saved_groups.KEY)
+        if context is None or not isinstance(saved, dict) or saved.get("version") != saved_groups.VERSION:
             return
         if [len(names) for names in saved["names"]] != [len(group["params"]) for group in state["param_groups"]]:
             return  # the state was edited after it was saved
-        if saved_groups.regroup(self.optimizer, self.scheduler, subject.tree(), saved["names"]):
+        if saved_groups.regroup(self.optimizer, self.scheduler, context.tree(), saved["names"]):
             self._set = [(lr, decay) for lr, decay in saved["asked"]]
             self._resting.clear()
 
@@ -103,20 +103,20 @@ class OptimizerFollower:
         """The highest rate and weight decay that the optimizer came with."""
         return max(lr for _, lr, _ in self._own), max(float(decay) for _, _, decay in self._own)
 
-    def follows_plan(self, subject: Subject) -> bool:
-        return (self._ours or subject.rates.chosen) and not isinstance(self.optimizer, torch.optim.LBFGS)
+    def follows_plan(self, context: ModelContext) -> bool:
+        return (self._ours or context.rates.chosen) and not isinstance(self.optimizer, torch.optim.LBFGS)
 
-    def follow(self, subject: Subject, changes: Sequence[Change]) -> None:
+    def follow(self, context: ModelContext, changes: Sequence[Change]) -> None:
         for change in changes:
             if isinstance(change, Resize):
                 self._resize_state(change)
-        tree, groups = subject.tree(), self.optimizer.param_groups
+        tree, groups = context.tree(), self.optimizer.param_groups
         self._set += [  # groups that the user has added by hand
             (schedulers.base_rate(group), group.get("weight_decay", 0.0)) for group in groups[len(self._set) :]
         ]
         own = self._own_grouping(tree)
-        if self.follows_plan(subject):
-            planned = build_groups(tree, subject.rates)
+        if self.follows_plan(context):
+            planned = build_groups(tree, context.rates)
             wanted = self._assign([_Wanted(g.name, g.lr, g.weight_decay, [*g.parameters.values()]) for g in planned])
         else:
             wanted = dict(enumerate(own))

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from workbench.errors import WorkbenchError
-from workbench.surgery.tree import Tree
+from workbench.base.errors import WorkbenchError
+from workbench.model.structure.tree import Tree
 
 
 def unwrapped(optimizer: Any) -> Any:

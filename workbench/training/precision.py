@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from workbench import arguments
-from workbench.errors import WorkbenchError, quoted
-from workbench.surgery.journal.interrupts import uninterrupted
-from workbench.surgery.tree import Tree
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.interrupts import uninterrupted
+from workbench.model.structure.tree import Tree
 from workbench.training.environment import model_device
 from workbench.training.half_model import HalfModel
 from workbench.training.optimizers import checked_optimizer, require_model_parameters

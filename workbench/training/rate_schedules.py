@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from workbench import arguments
-from workbench.errors import WorkbenchError
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError
 from workbench.training.controls import group_names, read_setting, write_setting
 from workbench.training.optimizers import checked_optimizer
 

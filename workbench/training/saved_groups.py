@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.surgery.tree import Tree
+from workbench.model.structure.tree import Tree
 from workbench.training import schedulers
 
 KEY = "workbench_groups"  # in the optimizer's state dict, where PyTorch ignores it

@@ -9,14 +9,14 @@ from typing import Any, Protocol, Self
 from torch import nn
 from torch.optim import Optimizer
 
-from workbench import arguments
-from workbench.distributed.wrapping import is_sharded_model
-from workbench.measure.sparsity import count_zeros
-from workbench.surgery import kinds
-from workbench.surgery.report import counted
-from workbench.surgery.step_hooks import uncompiled
-from workbench.surgery.tree import Tree, distinct
+from workbench.base import arguments
+from workbench.base.formatting import counted
+from workbench.model.journal.wrapping import is_sharded_model
+from workbench.model.state.step_hooks import uncompiled
+from workbench.model.structure import kinds
+from workbench.model.structure.tree import Tree, distinct
 from workbench.tensors.chunks import has_values
+from workbench.tensors.sparsity import count_zeros
 from workbench.training.controls import group_names
 from workbench.training.gradient_norms import checked_order, combined, layer_gradient_norms
 from workbench.training.optimizers import checked_optimizer, require_model_parameters
@@ -131,7 +131,7 @@ class Screen(Protocol):
 
 
 class Watching:
-    """A workbench's latest watcher, and the views to tell of each sample. Kept as an attachment of the subject."""
+    """A workbench's latest watcher, and the views to tell of each sample. Kept as an attachment of the context."""
 
     def __init__(self) -> None:
         self.watcher: Watcher | None = None

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from workbench.errors import WorkbenchError
-from workbench.surgery import kinds
+from workbench.base.errors import WorkbenchError
+from workbench.model.structure import kinds
 from workbench.training.optimizers import unwrapped
 
 _decays: "weakref.WeakKeyDictionary[Optimizer, _Decay]" = weakref.WeakKeyDictionary()

@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable
 
-from workbench.errors import WorkbenchError
-from workbench.surgery.channels.analysis import Analysis
-from workbench.surgery.channels.grouping import Group
-from workbench.surgery.channels.listing import analyse, layers_of, lock_what_fails
-from workbench.surgery.channels.planning import groups_for
-from workbench.surgery.selection import Selection
-from workbench.surgery.subject import structure_signature
+from workbench.analysis.channels.analysis import Analysis
+from workbench.analysis.channels.grouping import CoupledGroup
+from workbench.analysis.channels.listing import analyse, layers_of, lock_what_fails
+from workbench.analysis.channels.planning import groups_for
+from workbench.base.errors import WorkbenchError
+from workbench.model.running.context import structure_signature
+from workbench.model.structure.selection import Selection
 from workbench.views.outline import Outline
 
 # A model within all three is traced as soon as a view needs it. A larger one waits until the user asks.
@@ -32,9 +32,9 @@ class ChannelMap:
 
     @staticmethod
     def of(outline: Outline) -> "ChannelMap":
-        found = outline.subject.attachment(ChannelMap)
+        found = outline.context.attachment(ChannelMap)
         tensors = tuple(outline.tree.aliases)  # by identity: loading may put others of the same shape in their place
-        if found._key != (key := (structure_signature(outline.tree), tensors, outline.subject.example)):
+        if found._key != (key := (structure_signature(outline.tree), tensors, outline.context.example)):
             found._key, found._analysis, found._checked = key, None, False
         return found
 
@@ -44,7 +44,7 @@ class ChannelMap:
 
     def analysis(self, outline: Outline, *, check: bool) -> Analysis:
         if self._analysis is None:
-            self._analysis = analyse(outline.subject, outline.tree, check=False)
+            self._analysis = analyse(outline.context, outline.tree, check=False)
         if check and not self._checked:
             lock_what_fails(self._analysis)
             self._checked = True
@@ -79,6 +79,6 @@ def coupled_layers(outline: Outline, selection: Selection, *, may_trace: bool) -
     ]
 
 
-def _touching(analysis: Analysis, outline: Outline, selection: Selection) -> list[Group]:
+def _touching(analysis: Analysis, outline: Outline, selection: Selection) -> list[CoupledGroup]:
     names = {outline.tree.first_name(slot.tensor) for slot in selection._slots()}
     return [group for group in analysis.groups if any(axis.tensor in names for axis in group.members)]

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from workbench.checkpoints.checkpoint import Checkpoint
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.formatting import counted, short_number
 from workbench.checkpoints.ordering import in_depth_order
+from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor, dtype_name
 from workbench.checkpoints.summary import Summary, summarise_values
-from workbench.errors import WorkbenchError, quoted
-from workbench.surgery.report import counted, short_number
 from workbench.views.listing import Listing, bytes_text, chosen_rows
 from workbench.views.name_tree import NameTree
 from workbench.views.outline import percent, shape_text, sharing_text
@@ -27,7 +27,7 @@ _VALUE_FIELDS = ("zeros", "sparsity", "nans", "infinities", "min", "max", "mean"
 class CheckpointOutline:
     """An item is the index of a tensor. Totals count a tied tensor once, and no values are read until `read`."""
 
-    def __init__(self, checkpoint: Checkpoint, *, histograms: bool = False) -> None:
+    def __init__(self, checkpoint: CheckpointReader, *, histograms: bool = False) -> None:
         self.checkpoint = checkpoint
         self.names = in_depth_order(checkpoint)
         self.tensors = [checkpoint._stored[name] for name in self.names]
@@ -143,7 +143,7 @@ def _is_matrix(name: str, tensor: StoredTensor) -> bool:
     return not is_mask and len(tensor.shape) > 1 and tensor.dtype not in (torch.int64, torch.bool)
 
 
-def tensor_table(checkpoint: Checkpoint, *, values: bool) -> "DataFrame":
+def tensor_table(checkpoint: CheckpointReader, *, values: bool) -> "DataFrame":
     import pandas as pd
 
     outline, items = CheckpointOutline(checkpoint), range(len(checkpoint))

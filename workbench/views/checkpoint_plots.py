@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from workbench.checkpoints.checkpoint import Checkpoint
-from workbench.checkpoints.compare import Diff
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.checkpoints.compare import Comparison
+from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.rules import Patterns, as_patterns, matching
 from workbench.checkpoints.summary import histogram_of
-from workbench.errors import WorkbenchError, quoted
 from workbench.views import plots
 from workbench.views.checkpoint_outline import CheckpointOutline
 from workbench.views.diff_outline import LOOKS, DiffOutline, change_text
@@ -24,7 +24,7 @@ _NAMED = 3
 _MARKERS = {"added": "P", "removed": "X", "reshaped": "D"}
 
 
-def plot_weights(checkpoint: Checkpoint, target: Patterns | None, ax: Axes | None) -> Figure:
+def plot_weights(checkpoint: CheckpointReader, target: Patterns | None, ax: Axes | None) -> Figure:
     outline, patterns = CheckpointOutline(checkpoint, histograms=True), as_patterns(target)
     wanted = {name for pattern in patterns or ["*"] for name in matching(pattern, checkpoint, checkpoint.name)}
     items = outline.to_look_at([item for item, name in enumerate(outline.names) if name in wanted])
@@ -35,7 +35,7 @@ def plot_weights(checkpoint: Checkpoint, target: Patterns | None, ax: Axes | Non
     return plots.plot_weights(histogram_of(outline.summaries(items) or ()), printable(title), ax)
 
 
-def plot_diff(difference: Diff, ax: Axes | None) -> Figure:
+def plot_diff(difference: Comparison, ax: Axes | None) -> Figure:
     figure, ax = plots.figure_for(ax, height=3.8)
     layers = DiffOutline(difference).layers()
     names, changes = list(layers), [tally.change for tally in layers.values()]

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from workbench.checkpoints.change import Change
-from workbench.checkpoints.compare import Diff, TensorDiff
-from workbench.checkpoints.load_report import rules_text
+from workbench.checkpoints.compare import Comparison, TensorDiff
+from workbench.checkpoints.delta import Delta
 from workbench.checkpoints.stored import dtype_name
+from workbench.surgery.loading.report import rules_text
 from workbench.views.listing import Listing, chosen_rows
 from workbench.views.name_tree import NameTree
 from workbench.views.outline import shape_text
@@ -35,7 +35,7 @@ class Tally(NamedTuple):
     """Some tensors taken together. `change` covers the learned ones whose shapes agree."""
 
     kinds: Counter[str]
-    change: Change
+    change: Delta
 
     @property
     def kind(self) -> str:
@@ -64,7 +64,7 @@ class Tally(NamedTuple):
 
 
 class DiffOutline:
-    def __init__(self, difference: Diff) -> None:
+    def __init__(self, difference: Comparison) -> None:
         self.difference = difference
         self.entries = difference._entries
         self.tree = NameTree(entry.name for entry in self.entries)
@@ -76,7 +76,7 @@ class DiffOutline:
         counted = [entry for entry in entries if entry.is_learned or len(entries) == 1]
         # A tied tensor's names share one Change.
         changes = {id(entry.change): entry.change for entry in counted if entry.change is not None}
-        return Tally(Counter(self._kinds[item] for item in items), sum(changes.values(), Change()))
+        return Tally(Counter(self._kinds[item] for item in items), sum(changes.values(), Delta()))
 
     def layers(self, items: Iterable[int] | None = None) -> dict[str, Tally]:
         """The layers that have learned tensors, in order of depth."""
@@ -129,7 +129,7 @@ def share_text(share: float) -> str:
     return f"{share:.0%}" if share >= 0.0995 else f"{100 * share:.2g}%".replace("e-0", "e-")
 
 
-def change_text(change: Change) -> str:
+def change_text(change: Delta) -> str:
     if math.isfinite(change.relative):
         return share_text(change.relative) if change.relative < 100 else f"{change.relative:.2g}×"
     return "NaN/Inf" if change.newly_nonfinite else "from 0"

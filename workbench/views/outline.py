@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from workbench.base.errors import WorkbenchError
+from workbench.base.formatting import short_number
 from workbench.editing.editor import Editor
-from workbench.errors import WorkbenchError
-from workbench.measure.statistics import Statistics, deferred_statistics, shared_cache
-from workbench.measure.trace import Trace
-from workbench.surgery import held_norms
-from workbench.surgery.held_rows import own_rows
-from workbench.surgery.rates.groups import Group, build_groups
-from workbench.surgery.report import short_number
-from workbench.surgery.tree import Layer, Slot, Tree
+from workbench.model.running.trace import Trace
+from workbench.model.state import held_norms
+from workbench.model.state.held_rows import own_rows
+from workbench.model.structure.tree import Layer, Slot, Tree
+from workbench.surgery.rates.groups import ParamGroup, build_groups
 from workbench.tensors.chunks import element_count
 from workbench.tensors.deferred import deferred_of
+from workbench.tensors.statistics import Statistics, deferred_statistics, shared_cache
 from workbench.views.listing import MOST_ROWS, Listing, first_rows
 
 SAMPLED_ABOVE = 256 * 10**6  # bytes
@@ -28,12 +28,12 @@ class Outline:
     """Rows are in tree order: a layer, its own tensors, then its children. Totals count a shared tensor once."""
 
     def __init__(self, editor: Editor, tree: Tree | None = None) -> None:
-        self.subject = editor.subject
-        self.tree = tree or self.subject.tree()
+        self.context = editor.context
+        self.tree = tree or self.context.tree()
         self.problem = ""
         self.trace: Trace | None = None
         try:
-            self.trace = self.subject.trace(self.tree)
+            self.trace = self.context.trace(self.tree)
         except WorkbenchError as error:
             self.problem = str(error)
         self._statistics: dict[int, Statistics] = {}
@@ -107,9 +107,9 @@ class Outline:
         return sum(values.nbytes for values in in_files) > SAMPLED_ABOVE
 
     @functools.cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[ParamGroup]:
         try:
-            return build_groups(self.tree, self.subject.rates)
+            return build_groups(self.tree, self.context.rates)
         except WorkbenchError as error:  # a matcher that fails on layers added since
             self.problem = str(error)
             return []
@@ -118,7 +118,7 @@ class Outline:
     def rate_ranges(self) -> list[tuple[float, float] | None]:
         """For each row, the lowest and highest rate under it, or None if nothing there trains or no rate is set."""
         ranges: list[tuple[float, float] | None] = [None] * len(self.names)
-        for group in self.groups if self.subject.rates.chosen else ():
+        for group in self.groups if self.context.rates.chosen else ():
             slots = (slot for tensor in group.parameters.values() for slot in self.tree.aliases[id(tensor)])
             for row in self._with_ancestors(self.row_of[slot.name] for slot in slots):
                 low, high = ranges[row] or (group.lr, group.lr)

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from workbench.errors import WorkbenchError
-from workbench.measure.statistics import Statistics
-from workbench.surgery.rates.groups import Group
+from workbench.base.errors import WorkbenchError
+from workbench.surgery.rates.groups import ParamGroup
+from workbench.tensors.statistics import Statistics
 from workbench.views.outline import percent
 
 # Okabe and Ito's palette, which people with any common colour blindness can tell apart.
@@ -73,9 +73,9 @@ def plot_weights(statistics: Statistics, title: str, ax: Axes | None) -> Figure:
     return figure
 
 
-def plot_rates(groups: Sequence[Group], ax: Axes | None) -> Figure:
+def plot_rates(groups: Sequence[ParamGroup], ax: Axes | None) -> Figure:
     figure, ax = figure_for(ax)
-    towers: dict[str, list[Group]] = {}
+    towers: dict[str, list[ParamGroup]] = {}
     for group in groups:
         if group.depth is not None:
             towers.setdefault(group.tower, []).append(group)

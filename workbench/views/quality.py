@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from workbench.analysis.calibration.block_change import BlockChange
+from workbench.analysis.measure.metric import DRIFT, value_text
 from workbench.editing.quality import Reading
-from workbench.measure.block_change import BlockChange
-from workbench.measure.metric import DRIFT, value_text
-from workbench.measure.sensitivity.scan import Scan
+from workbench.surgery.sensitivity.scan import Scan
 from workbench.surgery.shrinking.report import BUDGETS, Curve
 from workbench.views.plots import COLOURS, figure_for, plain
 from workbench.views.quality_scale import strengths

@@ -2,8 +2,8 @@
 
 import math
 
-from workbench.measure.metric import DRIFT
-from workbench.measure.sensitivity.scan import Scan
+from workbench.analysis.measure.metric import DRIFT
+from workbench.surgery.sensitivity.scan import Scan
 
 _SLIGHT_DRIFT = 0.01  # the darkest shade stands for no less, so that rounding errors stay pale
 

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from workbench.measure.activations import Activations
-from workbench.surgery.rebuilding import low_rank
-from workbench.surgery.tree import Layer
+from workbench.analysis.measure.activations import Activations
+from workbench.model.structure.tree import Layer
+from workbench.surgery import low_rank
 from workbench.views.outline import percent
 from workbench.views.plots import COLOURS, figure_for, plain
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.surgery.channels import choosing
-from workbench.surgery.channels.analysis import Analysis, Removal
-from workbench.surgery.channels.grouping import Group
-from workbench.surgery.channels.scores import Scores
+from workbench.analysis.channels import choosing
+from workbench.analysis.channels.analysis import Analysis, Removal
+from workbench.analysis.channels.grouping import CoupledGroup
+from workbench.analysis.channels.scores import Scores
 
 STEP = 0.05
 AMOUNTS = [round(position * STEP, 2) for position in range(20)]
@@ -23,7 +23,9 @@ class Position:
     multiply_adds: int
 
 
-def preview(analysis: Analysis, scores: Mapping[Group, Scores], *, together: bool, multiple_of: int) -> list[Position]:
+def preview(
+    analysis: Analysis, scores: Mapping[CoupledGroup, Scores], *, together: bool, multiple_of: int
+) -> list[Position]:
     """One entry for each of `AMOUNTS`."""
     positions = []
     for amount in AMOUNTS:

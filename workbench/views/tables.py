@@ -4,14 +4,14 @@ import math
 
 import pandas as pd
 
-from workbench.measure.sparsity import count_zeros
-from workbench.surgery.masks import mask_of
+from workbench.model.state.masks import mask_of
+from workbench.model.structure.selection import Selection
+from workbench.model.structure.tree import Layer
 from workbench.surgery.pruning.weights import prunable_slots
-from workbench.surgery.selection import Selection
-from workbench.surgery.tree import Layer
 from workbench.tensors.chunks import element_count, shape_of
 from workbench.tensors.deferred import require_readable
 from workbench.tensors.shards import is_sharded
+from workbench.tensors.sparsity import count_zeros
 from workbench.views.outline import Outline
 
 

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Sequence
 
-from workbench.measure.statistics import Statistics
+from workbench.model.structure.selection import Selection
+from workbench.model.structure.tree import Slot
 from workbench.surgery.pruning.weights import prunable_slots
-from workbench.surgery.selection import Selection
-from workbench.surgery.tree import Slot
+from workbench.tensors.statistics import Statistics
 from workbench.views.outline import Outline
 
 _MOST_SINGLE, _POOLS = 300, 100  # the browser redraws each bar as the slider moves

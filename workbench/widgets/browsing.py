@@ -5,8 +5,8 @@ from typing import Any
 
 import traitlets
 
+from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.checkpoints.rules import matching
-from workbench.errors import WorkbenchError, did_you_mean, quoted
 from workbench.views.listing import printable
 from workbench.views.name_tree import NameTree
 from workbench.widgets import blocks
@@ -62,8 +62,8 @@ class PickedPanel(Panel):
 
     def heading(self, about: str = "") -> Block:
         known = [path for path in self.tree.selected if path and path in self.tree.names.row_of]
-        subject = quoted(known, 2).replace("'", "") or "Everything"
-        return blocks.text(f"{subject}: {about}", "heading")
+        context = quoted(known, 2).replace("'", "") or "Everything"
+        return blocks.text(f"{context}: {about}", "heading")
 
 
 class Browser(Frame):

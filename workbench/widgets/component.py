@@ -1,18 +1,16 @@
 """What the tree and the panels share: their life cycle, and the path from a message to a handler."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import anywidget
 import traitlets
 
-from workbench.errors import WorkbenchError, describe_error
+from workbench.base.errors import WorkbenchError, describe_error
+from workbench.facade.methods import WorkbenchMethods
 from workbench.views.collection import without_collection
 from workbench.widgets.kernel import kernel
 from workbench.widgets.live import Live
-
-if TYPE_CHECKING:
-    from workbench.bench import Workbench
 
 
 class Component(anywidget.AnyWidget):
@@ -21,7 +19,7 @@ class Component(anywidget.AnyWidget):
     drawing_order: ClassVar[int] = 1
     _status = traitlets.Dict().tag(sync=True)  # `busy`, and `closed` with the reason
 
-    def __init__(self, wb: "Workbench | None" = None, **traits: Any) -> None:
+    def __init__(self, wb: WorkbenchMethods | None = None, **traits: Any) -> None:
         self.comm = None  # so that a refusal below leaves something that can be closed
         self._wb = wb
         self._live = None if wb is None else Live.of(editor_of(wb))
@@ -33,7 +31,7 @@ class Component(anywidget.AnyWidget):
         self.on_msg(self._received)
 
     @property
-    def wb(self) -> "Workbench":
+    def wb(self) -> WorkbenchMethods:
         if self._wb is None:
             raise WorkbenchError(f"This {type(self).__name__} has no open workbench.")
         return self._wb

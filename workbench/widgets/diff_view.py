@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from workbench.checkpoints.compare import Diff
-from workbench.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError
+from workbench.checkpoints.compare import Comparison
 from workbench.views.diff_outline import LOOKS, DiffOutline, Tally, change_text, detail_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
@@ -86,16 +86,16 @@ class DiffView(Browser):
     `selected` holds the paths that are picked in the tree.
     """
 
-    def __init__(self, difference: Diff) -> None:
+    def __init__(self, difference: Comparison) -> None:
         self.comm = None  # so that a refusal leaves something that can be closed
-        if not isinstance(difference, Diff):
+        if not isinstance(difference, Comparison):
             raise WorkbenchError(f"DiffView takes what workbench.diff returns, but got a {type(difference).__name__}.")
         self.outline, header = DiffOutline(difference), Headline()
         header.show(self.outline.headline(), self.outline.notes())
         super().__init__(header, _ChangePanel(self.outline))
 
 
-def diff_bundle(difference: Diff) -> dict[str, Any]:
+def diff_bundle(difference: Comparison) -> dict[str, Any]:
     view = DiffView(difference)
     listing = view.outline.listing()
     return output_bundle(difference, view, listing.text(), listing.html())

@@ -5,10 +5,10 @@ from typing import Any
 
 import traitlets
 
-from workbench.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
+from workbench.base.formatting import counted, short_number
 from workbench.checkpoints.extras import Line
+from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint
 from workbench.checkpoints.summary import Summary, histogram_of
-from workbench.surgery.report import counted, short_number
 from workbench.views.checkpoint_outline import READ_UNASKED, CheckpointOutline, not_finite_text
 from workbench.views.listing import bytes_text
 from workbench.views.outline import percent
@@ -141,7 +141,7 @@ def _extra(line: Line) -> Block:
     return blocks.details(text, *map(_extra, line.inside)) if line.inside else blocks.text(text)
 
 
-def _about_file(checkpoint: Checkpoint) -> Iterator[Block]:
+def _about_file(checkpoint: CheckpointReader) -> Iterator[Block]:
     yield blocks.text(f"Format: {checkpoint.format}")
     if checkpoint.files:
         yield blocks.table(["Path"], [[str(path)] for path in checkpoint.files[:MOST_ROWS]], label="Files")
@@ -159,14 +159,14 @@ class CheckpointExplorer(Browser):
 
     def __init__(self, source: Source) -> None:
         self.comm = None  # so that a refusal leaves something that can be closed
-        self.outline = CheckpointOutline(open_checkpoint(source), histograms=True)
+        self.outline = CheckpointOutline(read_checkpoint(source), histograms=True)
         if self.outline.checkpoint.nbytes <= _READ_FOR_STATIC_FORMS and len(self.outline.names) <= _MANY_TENSORS:
             self.outline.read(range(len(self.outline.names)))
         header = Headline()
         super().__init__(header, _ValuesPanel(_TensorTree(self.outline), header))
 
 
-def checkpoint_bundle(checkpoint: Checkpoint) -> dict[str, Any]:
+def checkpoint_bundle(checkpoint: CheckpointReader) -> dict[str, Any]:
     explorer = CheckpointExplorer(checkpoint)
     listing = explorer.outline.listing()
     return output_bundle(checkpoint, explorer, listing.text(), listing.html())

@@ -1,15 +1,12 @@
 """The first and last lines of the screen."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from workbench.editing.script import entry_code
+from workbench.facade.methods import WorkbenchMethods
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
 from workbench.widgets.panel import Panel, action
-
-if TYPE_CHECKING:
-    from workbench.bench import Workbench
 
 
 class Header(Panel):
@@ -17,7 +14,7 @@ class Header(Panel):
 
     follows_selection = False
 
-    def __init__(self, wb: "Workbench") -> None:
+    def __init__(self, wb: WorkbenchMethods) -> None:
         super().__init__(wb)
         self.add_class("wb-header")
         self._send_drawing()  # for the first paint, before any statistics
@@ -56,7 +53,7 @@ class CodeLine(Panel):
 
     follows_selection = False
 
-    def __init__(self, wb: "Workbench") -> None:
+    def __init__(self, wb: WorkbenchMethods) -> None:
         super().__init__(wb)
         self.add_class("wb-footer")
         self._send_drawing()

@@ -3,18 +3,16 @@
 import functools
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from workbench.errors import WorkbenchError
-from workbench.surgery.report import short_number
-from workbench.surgery.targets import Resolver
-from workbench.surgery.tree import Layer
+from workbench.base.errors import WorkbenchError
+from workbench.base.formatting import short_number
+from workbench.facade.methods import WorkbenchMethods
+from workbench.model.structure.targets import Resolver
+from workbench.model.structure.tree import Layer
 from workbench.tensors.chunks import element_count, shape_of
 from workbench.views.outline import Outline, percent, rate_text, shape_text, sharing_text
 from workbench.widgets.tree_view import Column, Mark, Rows, TreeView
-
-if TYPE_CHECKING:
-    from workbench.bench import Workbench
 
 _FROZEN = Mark("❄", "frozen")
 _PARTLY_FROZEN = Mark("◐", "partly frozen")
@@ -27,7 +25,7 @@ class LayerTree(TreeView):
     search box, and `fold_repeats` shows a run of like blocks as one row.
     """
 
-    def __init__(self, wb: "Workbench", **traits: Any) -> None:
+    def __init__(self, wb: WorkbenchMethods, **traits: Any) -> None:
         self._shown_outline: Outline | None = None
         self._following = False
         self._lit_for: tuple[Outline | None, list[str]] = None, []
@@ -89,7 +87,7 @@ class LayerTree(TreeView):
         return [("" if share is None else percent(share), share)]
 
     def matching(self, query: str) -> Sequence[str]:
-        return self.live.editor.subject.resolver(self.live.outline.tree).select(query).roots
+        return self.live.editor.context.resolver(self.live.outline.tree).select(query).roots
 
 
 def model_rows(outline: Outline) -> Rows:
@@ -116,7 +114,7 @@ def model_rows(outline: Outline) -> Rows:
     if outline.trace:
         costs = outline.trace.multiply_adds
         columns.insert(3, Column("MACs", 54, [size_text(costs[n]) if costs[n] else "" for n in outline.names], spare=3))
-    if outline.subject.rates.chosen:
+    if outline.context.rates.chosen:
         columns.append(Column("LR", 62, list(map(functools.cache(_range_text), outline.rate_ranges))))
     return Rows(outline.names, outline.parents, columns, _marks(outline), is_tensor)
 

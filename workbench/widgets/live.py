@@ -3,22 +3,32 @@
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import ClassVar, Protocol
 
 from workbench.editing.editor import Editor
-from workbench.surgery.selection import Selection
-from workbench.surgery.subject import structure_signature
-from workbench.surgery.tree import Tree
+from workbench.model.running.context import structure_signature
+from workbench.model.structure.selection import Selection
+from workbench.model.structure.tree import Tree
 from workbench.tensors.checksum import checksums
 from workbench.views.channel_map import coupled_layers
 from workbench.views.collection import without_collection
 from workbench.views.outline import Outline
 from workbench.widgets.kernel import kernel
 
-if TYPE_CHECKING:
-    from workbench.widgets.component import Component
-
 _WORK_PER_DRAWING = 20  # while a cell runs, it gets this many times the time that drawing takes
+
+
+class Observer(Protocol):
+    """What `Live` asks of a widget."""
+
+    drawing_order: ClassVar[int]
+    watched: bool
+
+    def on_change(self, *, selection_only: bool = False) -> None: ...
+    def on_highlight(self, names: Sequence[str]) -> None: ...
+    def on_tab_asked(self, title: str) -> None: ...
+    def show_busy(self, busy: bool) -> None: ...
+    def retire(self, reason: str) -> None: ...
 
 
 class Live:
@@ -26,7 +36,7 @@ class Live:
 
     def __init__(self, editor: Editor) -> None:
         self.editor = editor
-        self.components: list[Component] = []
+        self.components: list[Observer] = []
         self.highlighted: list[str] = []
         self._outline: tuple[int, Outline] | None = None
         self._selection: Selection | None = None
@@ -38,7 +48,7 @@ class Live:
 
     @staticmethod
     def of(editor: Editor) -> "Live":
-        editor.subject  # noqa: B018  (refuses a closed workbench)
+        editor.context  # noqa: B018  (refuses a closed workbench)
         return next((each for each in editor.listeners if isinstance(each, Live)), None) or Live(editor)
 
     @property
@@ -52,10 +62,10 @@ class Live:
         """What is picked, or the whole model if nothing is."""
         tree = self.outline.tree
         if self._selection is None:
-            self._selection = self.editor.selection_in(tree) or self.editor.subject.resolver(tree).select()
+            self._selection = self.editor.selection_in(tree) or self.editor.context.resolver(tree).select()
         return self._selection
 
-    def add(self, component: "Component") -> None:
+    def add(self, component: Observer) -> None:
         if not self._held:
             self._forget_if_unwatched()
         self.components.append(component)
@@ -89,7 +99,7 @@ class Live:
         if not self._is_watched:
             self._outline = None  # nobody was looking, so changes by hand went unnoticed
 
-    def remove(self, component: "Component") -> None:
+    def remove(self, component: Observer) -> None:
         if component in self.components:
             self.components.remove(component)
         if not self.components:
@@ -146,7 +156,7 @@ class Live:
         if not self._is_watched or self.editor.in_transaction:
             return
         start = time.perf_counter()
-        if self._seen != (self.editor.revision, fingerprint := self._fingerprint(self.editor.subject.tree())):
+        if self._seen != (self.editor.revision, fingerprint := self._fingerprint(self.editor.context.tree())):
             self.editor.revision += 1
             self._stale = True
         if self._stale:

@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
-from workbench.measure.calibration.data import calibration_of
-from workbench.measure.metric import DRIFT, fingerprint
+from workbench.analysis.measure.calibration_data import calibration_of
+from workbench.analysis.measure.metric import DRIFT, fingerprint
 from workbench.surgery.pruning.methods import METHODS, FromWeights
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -15,7 +15,7 @@ class MeasuringPanel(Panel):
 
     @property
     def is_calibrated(self) -> bool:
-        return calibration_of(self.live.editor.subject) is not None
+        return calibration_of(self.live.editor.context) is not None
 
     def lacks_data(self, method: str) -> bool:
         """Whether this pruning method has to wait for calibration data."""
@@ -25,7 +25,7 @@ class MeasuringPanel(Panel):
         """Whether the model is as it was when it had this fingerprint."""
         editor = self.live.editor
         if self._fingerprint[0] != editor.revision:
-            self._fingerprint = (editor.revision, fingerprint(editor.subject))
+            self._fingerprint = (editor.revision, fingerprint(editor.context))
         return self._fingerprint[1] == measured
 
     def calibration_hint(self, needs: str) -> Block | None:

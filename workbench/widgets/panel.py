@@ -3,22 +3,20 @@
 import json
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import traitlets
 
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.progress import reporting_to
 from workbench.editing.history import TrainedSince
-from workbench.errors import WorkbenchError, quoted
-from workbench.measure.progress import reporting_to
+from workbench.facade.methods import WorkbenchMethods
+from workbench.model.structure.selection import Selection
 from workbench.surgery.report import Report
-from workbench.surgery.selection import Selection
 from workbench.views.outline import Outline
 from workbench.widgets import assets, blocks
 from workbench.widgets.blocks import Block
 from workbench.widgets.component import Component
-
-if TYPE_CHECKING:
-    from workbench.bench import Workbench
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -49,7 +47,7 @@ class Panel(Component):
         if vars(cls).get("title"):
             PANELS[cls.title] = cls
 
-    def __init__(self, wb: "Workbench | None" = None, **traits: Any) -> None:
+    def __init__(self, wb: WorkbenchMethods | None = None, **traits: Any) -> None:
         self._in_drawing = False
         self._message_is_of: object = None
         self._progress_sent = 0.0
@@ -78,8 +76,8 @@ class Panel(Component):
     def heading(self, about: str = "") -> Block:
         """A first line that says what the panel is working on."""
         roots = self.selection.roots
-        subject = "The whole model" if roots == [""] else quoted(roots, 2).replace("'", "")
-        return blocks.text(f"{subject}: {about}" if about else subject, "heading")
+        context = "The whole model" if roots == [""] else quoted(roots, 2).replace("'", "")
+        return blocks.text(f"{context}: {about}" if about else context, "heading")
 
     def redraw(self) -> None:
         if self._in_drawing or not self.watched:

@@ -3,12 +3,13 @@
 import importlib
 import pkgutil
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipywidgets
 import traitlets
 
-from workbench.errors import WorkbenchError, quoted
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.facade.methods import WorkbenchMethods
 from workbench.views.collection import without_collection
 from workbench.widgets import blocks, panels
 from workbench.widgets.blocks import Block
@@ -18,9 +19,6 @@ from workbench.widgets.kernel import kernel
 from workbench.widgets.layer_tree import LayerTree
 from workbench.widgets.live import Live
 from workbench.widgets.panel import PANELS, Panel
-
-if TYPE_CHECKING:
-    from workbench.bench import Workbench
 
 
 class Frame(ipywidgets.Box):  # type: ignore[misc]
@@ -41,7 +39,7 @@ class _Tabs(Panel):
     previewed = ("tab",)
     tab = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, wb: "Workbench", titles: list[str]) -> None:
+    def __init__(self, wb: WorkbenchMethods, titles: list[str]) -> None:
         self.titles = titles
         super().__init__(wb, tab=editor_of(wb).tab or titles[0])
         self.add_class("wb-tab-strip")
@@ -59,7 +57,7 @@ class Screen(Frame):
 
     tab = traitlets.Unicode()
 
-    def __init__(self, wb: "Workbench") -> None:
+    def __init__(self, wb: WorkbenchMethods) -> None:
         self._panels: dict[str, Panel] = {}
         titles = _titles()
         with Live.of(editor_of(wb)).one_outline(), without_collection():

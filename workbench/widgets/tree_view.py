@@ -2,15 +2,13 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import traitlets
 
+from workbench.facade.methods import WorkbenchMethods
 from workbench.widgets import assets
 from workbench.widgets.component import Component
-
-if TYPE_CHECKING:
-    from workbench.bench import Workbench
 
 
 class Column(NamedTuple):
@@ -65,7 +63,7 @@ class TreeView(Component):
     _version = traitlets.Int(0).tag(sync=True)  # when it moves, the browser asks for late cells again
     _error = traitlets.Unicode("").tag(sync=True)
 
-    def __init__(self, wb: "Workbench | None" = None, **traits: Any) -> None:
+    def __init__(self, wb: WorkbenchMethods | None = None, **traits: Any) -> None:
         self._in_view: list[int] = []
         self._structure = 0
         super().__init__(wb, **traits)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.datafile import Blob, DataFile, reading
 from workbench.checkpoints.formats.archive import list_members
 from workbench.checkpoints.formats.numpy_files import read_array, read_npz
 from workbench.checkpoints.formats.safetensors_file import read_safetensors
 from workbench.checkpoints.formats.torch_save import archive_root, read_archive, read_pickles
 from workbench.checkpoints.formats.torch_tar import read_tar, tar_parts
-from workbench.errors import WorkbenchError, quoted
 
 _UNPACK = "Unpack it, and open the checkpoint inside."
 _OTHER_FILES = (

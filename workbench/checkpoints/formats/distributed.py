@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from workbench.base.errors import WorkbenchError
 from workbench.checkpoints import limits
 from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.formats.detect import Contents, read_file
@@ -14,7 +15,6 @@ from workbench.checkpoints.formats.shards import shard_files
 from workbench.checkpoints.limits import Damaged, OverLimit
 from workbench.checkpoints.placeholder import Placeholder, preview
 from workbench.checkpoints.stored import Shape, StoredTensor, checked_shape
-from workbench.errors import WorkbenchError
 
 _Piece = tuple[Shape, Shape, DataFile]  # corner, size, and the stretch of a shard that holds it
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.formats.detect import Contents, read_file, sniff
 from workbench.checkpoints.formats.distributed import is_metadata, read_distributed
 from workbench.checkpoints.formats.shards import read_sharded
-from workbench.errors import WorkbenchError, did_you_mean, quoted
 
 _USUAL_NAMES = (
     ".metadata",

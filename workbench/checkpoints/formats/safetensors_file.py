@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from workbench.base.errors import WorkbenchError
 from workbench.checkpoints import limits
 from workbench.checkpoints.datafile import Blob, DataFile
 from workbench.checkpoints.limits import Damaged, OverLimit
 from workbench.checkpoints.placeholder import preview
 from workbench.checkpoints.stored import FileTensor, StoredTensor, checked_shape, dtype_name, raw_bytes
-from workbench.errors import WorkbenchError
 
 DTYPES = {
     "F64": torch.float64,

@@ -4,12 +4,12 @@ import json
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints import limits
 from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.formats.detect import Contents, read_file
 from workbench.checkpoints.limits import OverLimit
 from workbench.checkpoints.placeholder import preview
-from workbench.errors import WorkbenchError, quoted
 
 
 def shard_name(name: object, index: Path) -> PurePosixPath:

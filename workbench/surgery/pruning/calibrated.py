@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.errors import WorkbenchError, quoted
-from workbench.measure.calibration.data import Calibration
-from workbench.measure.calibration.influence import Influence, measure_influence
-from workbench.measure.calibration.scouting import find_sites
-from workbench.measure.calibration.sites import Route, Site
-from workbench.measure.calibration.snapshot import Snapshot
-from workbench.measure.calibration.sweep import Sweep, Teacher
-from workbench.surgery.fitting.regression import finite
-from workbench.surgery.fitting.sparse import Goal
-from workbench.surgery.journal import Journal
+from workbench.analysis.calibration.influence import Influence, measure_influence
+from workbench.analysis.calibration.sweep import Sweep, Teacher
+from workbench.analysis.calibration.use_tracing import find_sites
+from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
+from workbench.analysis.measure.calibration_data import Calibration
+from workbench.analysis.solvers.patterns import Pattern
+from workbench.analysis.solvers.regression import finite
+from workbench.analysis.solvers.sparse import Goal
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.model.journal import Journal
+from workbench.model.running.snapshot import Snapshot
+from workbench.model.structure.tree import Slot
 from workbench.surgery.pruning.methods import FromInputs, Task
-from workbench.surgery.pruning.patterns import Pattern
-from workbench.surgery.tree import Slot
 from workbench.tensors.bitmask import BitMask
 
 _QUANTILES = 1024
@@ -75,13 +75,13 @@ def prune_in_order(
     return masks
 
 
-def _fits(site: Site, pattern: Pattern | None) -> bool:
+def _fits(site: WeightUse, pattern: Pattern | None) -> bool:
     return pattern is None or not (site.layout.channels % pattern.inputs)
 
 
 def _spread(
-    snapshot: Snapshot, route: Route, amount: float, calibration: Calibration, influence: Influence
-) -> dict[Site, int]:
+    snapshot: Snapshot, route: ExecutionOrder, amount: float, calibration: Calibration, influence: Influence
+) -> dict[WeightUse, int]:
     """How many zeros each layer gets when all weights are ranked by the estimated harm of zeroing each alone."""
     sweep, samples = Sweep(snapshot, route, calibration, [], influence=influence), []
     with sweep.sites("Ranking layers") as sites:

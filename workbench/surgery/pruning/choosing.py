@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
+from workbench.analysis.solvers.patterns import Pattern
+from workbench.base.errors import WorkbenchError
 from workbench.surgery.pruning.methods import Weight
-from workbench.surgery.pruning.patterns import Pattern
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.shards import local
 from workbench.tensors.threshold import Magnitudes

@@ -7,26 +7,27 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from workbench import arguments
-from workbench.errors import WorkbenchError, quoted
-from workbench.measure.calibration.data import Loss, calibrated_subject, require_calibration
-from workbench.surgery import kinds
+from workbench.analysis.measure.calibration_data import Loss, calibrated_context, require_calibration
+from workbench.analysis.solvers.patterns import Pattern
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.formatting import counted
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.structure import kinds
+from workbench.model.structure.targets import Target
+from workbench.model.structure.tree import Slot
 from workbench.surgery.edit import Edit, perform
 from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
-from workbench.surgery.journal import Journal
 from workbench.surgery.pruning.calibrated import prune_in_order
 from workbench.surgery.pruning.choosing import choose, zeros_after
 from workbench.surgery.pruning.deferred import plan_pruning
 from workbench.surgery.pruning.gradient_scores import gradient_scores
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights, Weight
-from workbench.surgery.pruning.patterns import Pattern
 from workbench.surgery.pruning.sharded import choose_sharded
 from workbench.surgery.pruning.weights import weights_to_prune
-from workbench.surgery.report import Report, counted
-from workbench.surgery.subject import Subject
-from workbench.surgery.targets import Target
-from workbench.surgery.tree import Slot
+from workbench.surgery.report import Report
 from workbench.tensors.bitmask import BitMask, marked_values
 from workbench.tensors.shards import is_sharded, local
 
@@ -41,8 +42,8 @@ class Prune(Edit):
     pattern: str | tuple[int, int] | None = None
     seed: int | None = None
 
-    def resolve(self, subject: Subject) -> Self:
-        return dataclasses.replace(self.checked(), target=subject.spec(self.target))
+    def resolve(self, context: ModelContext) -> Self:
+        return dataclasses.replace(self.checked(), target=context.spec(self.target))
 
     def checked(self) -> Self:
         """With every option but the target resolved, which needs no model."""
@@ -66,10 +67,10 @@ class Prune(Edit):
             seed=arguments.seed_or_new(self.seed) if self.method == "random" else None,
         )
 
-    def apply(self, subject: Subject, journal: Journal) -> Report:
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
         assert self.amount is not None
         notes: list[str] = []
-        selection, pattern = subject.select(self.target), Pattern.parse(self.pattern)
+        selection, pattern = context.select(self.target), Pattern.parse(self.pattern)
         targeted = weights_to_prune(selection, notes)
         slots = _fitting([slot for slot in targeted if slot.tensor.numel()], pattern, notes)
         expects = footprint(selection._tree, slots)
@@ -84,7 +85,7 @@ class Prune(Edit):
                 weights, self.method, self.amount, pattern, together, self.seed or 0
             )
         else:
-            masks, zeros, threshold = self._choose(subject, slots, weights, together, journal, notes)
+            masks, zeros, threshold = self._choose(context, slots, weights, together, journal, notes)
 
         changed = {}
         for slot, weight, mask in zip(slots, weights, masks, strict=True):
@@ -107,7 +108,7 @@ class Prune(Edit):
 
     def _choose(
         self,
-        subject: Subject,
+        context: ModelContext,
         slots: list[Slot],
         weights: list[Weight],
         together: bool,
@@ -118,10 +119,10 @@ class Prune(Edit):
         pattern = Pattern.parse(self.pattern)
         method, fitted = METHODS[self.method], {}
         if isinstance(method, FromInputs):
-            calibration = require_calibration(subject, f"Pruning with method={self.method!r}")
+            calibration = require_calibration(context, f"Pruning with method={self.method!r}")
             fitted = prune_in_order(slots, method, self.amount, pattern, together, calibration, journal, notes)
         rest = [weight for weight in weights if weight.name not in fitted]
-        scores, threshold = self._scores(subject, slots, rest, together, notes), None
+        scores, threshold = self._scores(context, slots, rest, together, notes), None
         chosen: dict[str, tuple[BitMask, int]] = {name: (mask, mask.count()) for name, mask in fitted.items()}
         for group in [rest] if together and rest else [[weight] for weight in rest]:
             found, threshold = choose(group, [next(scores) for _ in group], self.amount, pattern)
@@ -130,12 +131,12 @@ class Prune(Edit):
         return [chosen[slot.name][0] for slot in slots], [chosen[slot.name][1] for slot in slots], threshold
 
     def _scores(
-        self, subject: Subject, slots: list[Slot], weights: list[Weight], together: bool, notes: list[str]
+        self, context: ModelContext, slots: list[Slot], weights: list[Weight], together: bool, notes: list[str]
     ) -> Iterator[Tensor]:
         method = METHODS[self.method]
         if isinstance(method, FromGradients):
-            calibration = require_calibration(subject, f"Pruning with method={self.method!r}")
-            return gradient_scores(subject.model, slots, weights, method, calibration, notes, at_once=together)
+            calibration = require_calibration(context, f"Pruning with method={self.method!r}")
+            return gradient_scores(context.model, slots, weights, method, calibration, notes, at_once=together)
         if isinstance(method, FromWeights):
             return (method.score(weight, self.seed or 0) for weight in weights)
         return (weight.values for weight in weights)  # those that calibration did not reach
@@ -180,8 +181,8 @@ def prune(
 
     A calibrated method needs `batches`, and "taylor" and "fisher" also `loss`, as `Workbench.calibrate` takes them.
     """
-    subject, journal = calibrated_subject(model, None, batches, loss), Journal(model, reversible=False)
-    return perform(Prune(target, amount, method, scope, pattern, seed), subject, journal, dry_run=dry_run)[1]
+    context, journal = calibrated_context(model, None, batches, loss), Journal(model, reversible=False)
+    return perform(Prune(target, amount, method, scope, pattern, seed), context, journal, dry_run=dry_run)[1]
 
 
 def _fitting(slots: list[Slot], pattern: Pattern | None, notes: list[str]) -> list[Slot]:

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from workbench.errors import WorkbenchError, describe_error, quoted
-from workbench.measure.calibration.data import Batch, Calibration
-from workbench.measure.calibration.moments import arithmetic_dtype
-from workbench.measure.calibration.snapshot import Snapshot, quietly
-from workbench.measure.example import device_of
-from workbench.measure.progress import progress
+from workbench.analysis.calibration.moments import arithmetic_dtype
+from workbench.analysis.measure.calibration_data import Batch, Calibration
+from workbench.base.errors import WorkbenchError, describe_error, quoted
+from workbench.base.progress import progress
+from workbench.model.running.snapshot import Snapshot, quietly
+from workbench.model.structure.tree import Slot, device_of
 from workbench.surgery.pruning.methods import FromGradients, Weight
-from workbench.surgery.tree import Slot
 
 _COPIES = 3  # of each weight: its gradient, the product and the sum
 

@@ -7,15 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workbench.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError
+from workbench.base.formatting import counted
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.state.masks import mask_of
+from workbench.model.structure.targets import Target
 from workbench.surgery.edit import Edit, perform_once
-from workbench.surgery.journal import Journal
-from workbench.surgery.masks import mask_of
 from workbench.surgery.pruning.deferred import Remasked
 from workbench.surgery.pruning.weights import weights_to_prune
-from workbench.surgery.report import Report, counted
-from workbench.surgery.subject import Subject
-from workbench.surgery.targets import Target
+from workbench.surgery.report import Report
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.chunks import require_values
 from workbench.tensors.deferred import deferred_of
@@ -27,10 +28,10 @@ class AdoptMasks(Edit):
     kind = "adopt_masks"
     target: Target | None = None
 
-    def apply(self, subject: Subject, journal: Journal) -> Report:
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
         notes: list[str] = []
         held = {}
-        for slot in weights_to_prune(subject.select(self.target), notes):
+        for slot in weights_to_prune(context.select(self.target), notes):
             require_values(slot.name, shard := local(slot.tensor).detach())
             mask, old = BitMask.joined(BitMask.from_dense(shard == 0), slot.tensor), journal.mask(slot.tensor)
             if mask != old and (mask.count() or old):
@@ -47,9 +48,9 @@ class ReleaseMasks(Edit):
     kind = "release_masks"
     target: Target | None = None
 
-    def apply(self, subject: Subject, journal: Journal) -> Report:
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
         masked = []
-        for name, parameter in subject.select(self.target).parameters.items():
+        for name, parameter in context.select(self.target).parameters.items():
             if (planned := deferred_of(parameter)) and planned.has_mask:
                 journal.defer(parameter, Remasked(planned, self.kind))
                 masked.append(name)
@@ -74,7 +75,7 @@ def release_masks(model: nn.Module, target: Target | None = None, *, dry_run: bo
 
 def get_masks(model: nn.Module, target: Target | None = None) -> dict[str, Tensor]:
     """A boolean tensor for each masked parameter, True where the weight is kept, as in `torch.nn.utils.prune`."""
-    selection = Subject(model).select(target)
+    selection = ModelContext(model).select(target)
     masks = {name: (mask_of(selection._tree, p), p.device) for name, p in selection.parameters.items()}
     return {name: ~mask.dense(device) for name, (mask, device) in masks.items() if mask}
 

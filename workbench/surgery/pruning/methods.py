@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench import arguments
-from workbench.errors import WorkbenchError, describe_error
-from workbench.measure.calibration.moments import Moments, arithmetic_dtype
-from workbench.measure.calibration.products import Layout
-from workbench.measure.calibration.sites import Site
-from workbench.surgery.fitting.regression import Regression
-from workbench.surgery.fitting.sparse import Goal, admm, sparsegpt
+from workbench.analysis.calibration.moments import Moments, arithmetic_dtype
+from workbench.analysis.calibration.products import MatmulLayout
+from workbench.analysis.calibration.weight_uses import WeightUse
+from workbench.analysis.solvers.regression import Regression
+from workbench.analysis.solvers.sparse import Goal, admm, sparsegpt
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, describe_error
 from workbench.tensors.bitmask import BitMask
 
 
@@ -27,7 +27,7 @@ class Weight(NamedTuple):
 class Task(NamedTuple):
     """One layer to prune. Axes: groups, outputs, inputs."""
 
-    site: Site
+    site: WeightUse
     moments: Moments
     goal: Goal
     influence_go: Tensor | None
@@ -165,7 +165,7 @@ def register_pruning_method(
 
     def from_weights(weight: Weight, seed: int) -> Tensor:
         values = torch.atleast_2d(weight.values).to(arithmetic_dtype(weight.values), copy=True)
-        layout = Layout(tuple(values.shape), weight.input_axis)
+        layout = MatmulLayout(tuple(values.shape), weight.input_axis)
         scores = layout.weight(checked(PruningLayer(weight.name, layout.matrices(values)[0]))[None])
         return scores.reshape(weight.values.shape).masked_fill(weight.values == 0, 0)
 

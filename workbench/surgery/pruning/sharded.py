@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
+from workbench.analysis.solvers.patterns import Pattern
+from workbench.base.errors import WorkbenchError
 from workbench.surgery.pruning.choosing import choose, zeros_after
 from workbench.surgery.pruning.methods import METHODS, FromWeights, Weight
-from workbench.surgery.pruning.patterns import Pattern
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.cutoff import find_cutoff, keys_of, marks
 from workbench.tensors.shards import is_sharded, local, local_part, sum_over_shards

@@ -2,12 +2,12 @@
 
 from torch.nn.utils import parametrize
 
-from workbench.errors import WorkbenchError, quoted
-from workbench.surgery import kinds
-from workbench.surgery.rates.blocks import STEM_NAME
-from workbench.surgery.selection import Selection
-from workbench.surgery.targets import literal_names
-from workbench.surgery.tree import Slot
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.model.structure import kinds
+from workbench.model.structure.blocks import STEM_NAME
+from workbench.model.structure.selection import Selection
+from workbench.model.structure.targets import literal_names
+from workbench.model.structure.tree import Slot
 from workbench.tensors.chunks import element_count, shape_of
 from workbench.tensors.deferred import require_readable
 

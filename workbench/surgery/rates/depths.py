@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 from torch import nn
 
-from workbench.surgery import kinds
-from workbench.surgery.heads import find_heads
-from workbench.surgery.rates.blocks import STEM_NAME, Structure, without_digits
+from workbench.model.structure import kinds
+from workbench.model.structure.blocks import STEM_NAME, Structure, without_digits
+from workbench.model.structure.heads import find_heads
+from workbench.model.structure.rate_plan import Matcher
+from workbench.model.structure.tree import Layer, Tree, is_within
 from workbench.surgery.rates.matchers import depths_by_matcher
-from workbench.surgery.rates.plan import Matcher
-from workbench.surgery.tree import Layer, Tree, is_within
 
 
 class Depth(NamedTuple):

@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
-from workbench.surgery import kinds
+from workbench.base.errors import WorkbenchError
+from workbench.model.structure import kinds
+from workbench.model.structure.rate_plan import PickedGroup, RatePlan
+from workbench.model.structure.targets import Resolver
+from workbench.model.structure.tree import Slot, Tree, join
 from workbench.surgery.rates.depths import Depth, find_depths
-from workbench.surgery.rates.plan import PickedGroup, RatePlan
-from workbench.surgery.targets import Resolver
-from workbench.surgery.tree import Slot, Tree, join
 from workbench.tensors.chunks import shape_of
 
 
 @dataclasses.dataclass
-class Group:
+class ParamGroup:
     name: str
     lr: float
     weight_decay: float
@@ -36,7 +36,7 @@ class Group:
         }
 
 
-def build_groups(tree: Tree, plan: RatePlan) -> list[Group]:
+def build_groups(tree: Tree, plan: RatePlan) -> list[ParamGroup]:
     """Each trainable parameter in exactly one group. Depths ignore what is frozen, so names and rates are stable."""
     depths = find_depths(tree, plan.matcher) if plan.layer_decay != 1 else {}
     picked: dict[int, PickedGroup] = {}
@@ -46,7 +46,7 @@ def build_groups(tree: Tree, plan: RatePlan) -> list[Group]:
     exempt = {name: _is_exempt(tree.tensors[name], plan, listed) for name in tree.parameters}
     has_decay = {picked[id(p)].name for name, p in tree.parameters.items() if id(p) in picked and not exempt[name]}
 
-    groups: dict[str, Group] = {}
+    groups: dict[str, ParamGroup] = {}
     for name, parameter in tree.parameters.items():
         if parameter.requires_grad:
             if pick := picked.get(id(parameter)):
@@ -62,7 +62,7 @@ def build_groups(tree: Tree, plan: RatePlan) -> list[Group]:
     towers = list(dict.fromkeys(depth.tower for depth in depths.values() if depth.tower != "head"))
     sections = [*(towers or [""]), "head", *(each.name + " (picked)" for each in plan.picked)]
 
-    def order(group: Group) -> tuple[int, int, bool]:
+    def order(group: ParamGroup) -> tuple[int, int, bool]:
         pick = picked.get(id(next(iter(group.parameters.values()))))
         section = sections.index(pick.name + " (picked)" if pick else group.tower)
         return section, group.depth or 0, group.name.endswith("no_decay")
@@ -76,26 +76,26 @@ def optimizer_groups(tree: Tree, plan: RatePlan) -> list[dict[str, Any]]:
     return [group.for_optimizer() for group in groups]
 
 
-def _by_depth(depth: Depth | None, plan: RatePlan, exempt: bool) -> Group:
+def _by_depth(depth: Depth | None, plan: RatePlan, exempt: bool) -> ParamGroup:
     suffix, weight_decay = ("no_decay", 0.0) if exempt else ("decay", plan.weight_decay)
     if depth is None:
-        return Group(suffix, plan.lr, weight_decay, "", None, False)
+        return ParamGroup(suffix, plan.lr, weight_decay, "", None, False)
     name, below_top = join(depth.tower, f"layer_{depth.depth}_{suffix}"), depth.top - depth.depth
     lr = depth_rate(plan, plan.layer_decay, below_top)
-    return Group(name, lr, weight_decay, depth.tower, depth.depth, False, below_top)
+    return ParamGroup(name, lr, weight_decay, depth.tower, depth.depth, False, below_top)
 
 
 def depth_rate(plan: RatePlan, layer_decay: float, below_top: int) -> float:
     return plan.lr * max(plan.min_scale, layer_decay**below_top)
 
 
-def _by_hand(pick: PickedGroup, plan: RatePlan, exempt: bool, *, split: bool) -> Group:
+def _by_hand(pick: PickedGroup, plan: RatePlan, exempt: bool, *, split: bool) -> ParamGroup:
     lr = plan.lr if pick.lr is None else pick.lr
     if pick.weight_decay is not None:
-        return Group(pick.name, lr, pick.weight_decay, "", None, True)
+        return ParamGroup(pick.name, lr, pick.weight_decay, "", None, True)
     if exempt and plan.weight_decay:
-        return Group(f"{pick.name}_no_decay" if split else pick.name, lr, 0.0, "", None, True)
-    return Group(pick.name, lr, plan.weight_decay, "", None, True)
+        return ParamGroup(f"{pick.name}_no_decay" if split else pick.name, lr, 0.0, "", None, True)
+    return ParamGroup(pick.name, lr, plan.weight_decay, "", None, True)
 
 
 def _listed_as_exempt(tree: Tree) -> list[str]:

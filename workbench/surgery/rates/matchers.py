@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from workbench.errors import WorkbenchError, describe_error
+from workbench.base.errors import WorkbenchError, describe_error
+from workbench.model.structure.rate_plan import Matcher
+from workbench.model.structure.tree import Tree
 from workbench.surgery.layers import walk
-from workbench.surgery.rates.plan import Matcher
-from workbench.surgery.tree import Tree
 
 JOIN_PREVIOUS = (99999,)  # timm's marker, which its models' matchers contain
 Rank = tuple[float, ...]

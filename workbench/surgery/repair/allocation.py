@@ -5,16 +5,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from workbench.surgery.channels.grouping import Group
-from workbench.surgery.channels.scores import Scores
+from workbench.analysis.channels.grouping import CoupledGroup
+from workbench.analysis.channels.scores import Scores
 
 
-def counts_by_damage(costs: Mapping[Group, Scores], amount: float) -> dict[Group, float]:
+def counts_by_damage(costs: Mapping[CoupledGroup, Scores], amount: float) -> dict[CoupledGroup, float]:
     """How many units each group loses when those of one kind are ranked together. Heads and channels stay apart."""
-    by_kind: dict[str, list[Group]] = defaultdict(list)
+    by_kind: dict[str, list[CoupledGroup]] = defaultdict(list)
     for group in costs:
         by_kind[group.kind].append(group)
-    counts: dict[Group, float] = {}
+    counts: dict[CoupledGroup, float] = {}
     for groups in by_kind.values():
         candidates = [np.sort(costs[group])[:-1] for group in groups]
         owners = np.repeat(np.arange(len(groups)), [len(each) for each in candidates])

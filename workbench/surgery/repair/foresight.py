@@ -9,16 +9,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from workbench.measure.calibration.data import Calibration
-from workbench.measure.calibration.sites import Route, Site, agreed
-from workbench.measure.calibration.sweep import Visit, bytes_while_waiting
+from workbench.analysis.calibration.sweep import Visit, bytes_while_waiting
+from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse, agreed
+from workbench.analysis.measure.calibration_data import Calibration
 
 _DECAY = 0.75  # of an error's say, for each layer that lies between
 _SHARE = 0.7  # what is added early also disturbs the layers between, so not all of it is
 _STORED = torch.bfloat16
 
 
-def streaming_sites(route: Route, calibration: Calibration, notes: list[str]) -> list[Site]:
+def streaming_sites(route: ExecutionOrder, calibration: Calibration, notes: list[str]) -> list[WeightUse]:
     """The sites that share a stream, or none if their errors would not fit the budget."""
     # Errors are passed on as they are. Converting them for a joint fits new data no better, in twice the time.
     adding = [site for site in route.sites if site.residual is not None and site.joint.is_direct]
@@ -39,11 +39,11 @@ def streaming_sites(route: Route, calibration: Calibration, notes: list[str]) ->
 
 
 class Foresight:
-    def __init__(self, sites: Sequence[Site]) -> None:
+    def __init__(self, sites: Sequence[WeightUse]) -> None:
         self.sites = sites
-        self._errors: dict[Site, dict[int, Tensor]] = {site: {} for site in sites}  # by the number of the batch
+        self._errors: dict[WeightUse, dict[int, Tensor]] = {site: {} for site in sites}  # by the number of the batch
 
-    def record(self, site: Site, visit: Visit, error: Tensor) -> None:
+    def record(self, site: WeightUse, visit: Visit, error: Tensor) -> None:
         self._errors[site][visit.run.batch.number] = error.to(_STORED)
 
     def look_ahead(self) -> None:
@@ -58,7 +58,7 @@ class Foresight:
                     error = mean.lerp(error, 1 / (1 + _DECAY * total))
                 following[site.stream, number] = error, 1 + _DECAY * total
 
-    def adjusted(self, site: Site, visit: Visit) -> Visit:
+    def adjusted(self, site: WeightUse, visit: Visit) -> Visit:
         ahead = self._errors.get(site, {}).pop(visit.run.batch.number, None)
         if ahead is not None and visit.target is not None and ahead.shape == visit.target.shape:
             visit.target = visit.target.add(ahead.to(visit.target), alpha=_SHARE)

@@ -10,20 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from workbench.errors import WorkbenchError, quoted
-from workbench.measure.calibration.data import Batch, Calibration, calibrated_subject, require_calibration
-from workbench.measure.calibration.lockstep import Enough, Run
-from workbench.measure.calibration.moments import not_finite
-from workbench.measure.calibration.snapshot import Snapshot, quietly
-from workbench.measure.calibration.sweep import batches_within_budget
-from workbench.measure.example import output_tensors
-from workbench.measure.progress import progress
-from workbench.surgery import held_norms
+from workbench.analysis.calibration.lockstep import Run, StopForward
+from workbench.analysis.calibration.moments import not_finite
+from workbench.analysis.calibration.sweep import batches_within_budget
+from workbench.analysis.measure.calibration_data import Batch, Calibration, calibrated_context, require_calibration
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.formatting import counted
+from workbench.base.progress import progress
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.running.example import output_tensors
+from workbench.model.running.snapshot import Snapshot, quietly
+from workbench.model.state import held_norms
+from workbench.model.structure.targets import Target
 from workbench.surgery.edit import Data, Edit, perform
-from workbench.surgery.journal import Journal
-from workbench.surgery.report import Report, counted
-from workbench.surgery.subject import Subject
-from workbench.surgery.targets import Target
+from workbench.surgery.report import Report
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,15 +36,15 @@ class ReestimateNorms(Edit):
     def needs_calibration(cls, request: Data) -> bool:
         return True
 
-    def apply(self, subject: Subject, journal: Journal) -> Report:
-        selection, notes = subject.select(self.target), []
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
+        selection, notes = context.select(self.target), []
         found = {module: path for path, module in reversed(selection.modules.items()) if keeps_statistics(module)}
         if not found:
             raise WorkbenchError(f"There is no BatchNorm with running statistics in {quoted(selection.roots)}.")
         norms = {module: path for module, path in found.items() if not held_norms.is_held(module)}
         if held := [path for module, path in reversed(found.items()) if module not in norms]:
             notes.append(f"Left {quoted(held)} alone: the statistics are frozen. Unfreeze them first.")
-        calibration = require_calibration(subject, "Re-estimating BatchNorm statistics")
+        calibration = require_calibration(context, "Re-estimating BatchNorm statistics")
         changed = _reestimate(norms, calibration, journal, notes) if norms else []
         if missed := [path for path in reversed(norms.values()) if path not in changed]:
             notes.append(f"Left {quoted(missed)} alone: the calibration data gives fewer than two values there.")
@@ -122,7 +123,7 @@ class _Sums(TorchFunctionMode):
                 mean = mean.to(self._sums)
                 self._sums += len(rows) * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
             if self._stop:
-                raise Enough
+                raise StopForward
         return func(*args, **(kwargs or {}))
 
     def result(self, *, distributed: bool) -> tuple[Tensor, Tensor] | None:
@@ -138,5 +139,5 @@ def reestimate_norms(
     model: nn.Module, batches: Iterable[Any], target: Target | None = None, *, dry_run: bool = False
 ) -> Report:
     """Give the target's BatchNorm layers the mean and variance of what reaches them on `batches`."""
-    subject = calibrated_subject(model, None, batches)
-    return perform(ReestimateNorms(target), subject, Journal(model), dry_run=dry_run)[1]
+    context = calibrated_context(model, None, batches)
+    return perform(ReestimateNorms(target), context, Journal(model), dry_run=dry_run)[1]

@@ -6,18 +6,18 @@ from functools import partial
 
 from torch import Tensor
 
-from workbench.measure.calibration.data import Calibration
-from workbench.measure.calibration.influence import Influence
-from workbench.measure.calibration.scouting import find_sites
-from workbench.measure.calibration.sites import Site
-from workbench.measure.calibration.snapshot import Snapshot
-from workbench.measure.calibration.sweep import Sweep, Teacher, Visit
-from workbench.surgery.fitting.regression import REFIT_CAUTION, Regression, finite
-from workbench.surgery.journal import Journal
+from workbench.analysis.calibration.influence import Influence
+from workbench.analysis.calibration.sweep import Sweep, Teacher, Visit
+from workbench.analysis.calibration.use_tracing import find_sites
+from workbench.analysis.calibration.weight_uses import WeightUse
+from workbench.analysis.measure.calibration_data import Calibration
+from workbench.analysis.solvers.regression import REFIT_CAUTION, Regression, finite
+from workbench.base.formatting import counted
+from workbench.model.journal import Journal
+from workbench.model.running.snapshot import Snapshot
+from workbench.model.structure.tree import Tree
 from workbench.surgery.repair.foresight import Foresight, streaming_sites
 from workbench.surgery.repair.values import ValueFit, attentions_to_fit
-from workbench.surgery.report import counted
-from workbench.surgery.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Refit:
 
     def _pass(self, label: str, *, records: bool) -> Refitted:
         sweep, written, attentions = self._sweep_of(Snapshot(self._journal.model)), list[Tensor](), 0
-        at_values: dict[Site, list[Visit]] = {each.values: [] for each in self._attentions.values()}
+        at_values: dict[WeightUse, list[Visit]] = {each.values: [] for each in self._attentions.values()}
         with sweep.sites(label) as sites:
             for site in sites:
                 attention, is_recorded = self._attentions.get(site), records and site in self._foresight.sites
@@ -85,7 +85,7 @@ class Refit:
         names = dict.fromkeys(map(self._tree.first_name, written))
         return Refitted(list(names), attentions, bool(self._foresight.sites))
 
-    def _fit(self, sweep: Sweep, site: Site, visits: Iterable[Visit]) -> list[Tensor]:
+    def _fit(self, sweep: Sweep, site: WeightUse, visits: Iterable[Visit]) -> list[Tensor]:
         regression = Regression(site, sweep.moments(site, visits=visits), REFIT_CAUTION)
         mask = self._journal.mask(site.weight)
         zeros_goi = None if mask is None else site.layout.matrices(mask.dense(site.weight.device))

@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from workbench.measure.calibration.augmentation import augmented
-from workbench.measure.calibration.data import Calibration
-from workbench.measure.calibration.influence import Influence, measure_influence
-from workbench.measure.calibration.moments import Moments
-from workbench.measure.calibration.scouting import find_sites
-from workbench.measure.calibration.sites import Route, Site
-from workbench.measure.calibration.snapshot import Snapshot
-from workbench.measure.calibration.sweep import Sweep, Teacher
-from workbench.surgery.channels.analysis import Analysis, Kept
-from workbench.surgery.channels.grouping import Group
-from workbench.surgery.channels.scores import Scores
-from workbench.surgery.channels.tracing.ledger import Axis
-from workbench.surgery.fitting.regression import Regression
-from workbench.surgery.fitting.units import Surgeon
-from workbench.surgery.journal import Journal
+from workbench.analysis.calibration.augmentation import augmented
+from workbench.analysis.calibration.influence import Influence, measure_influence
+from workbench.analysis.calibration.moments import Moments
+from workbench.analysis.calibration.sweep import Sweep, Teacher
+from workbench.analysis.calibration.use_tracing import find_sites
+from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
+from workbench.analysis.channels.analysis import Analysis, Kept
+from workbench.analysis.channels.grouping import CoupledGroup
+from workbench.analysis.channels.scores import Scores
+from workbench.analysis.channels.tracing.ledger import Axis
+from workbench.analysis.measure.calibration_data import Calibration
+from workbench.analysis.solvers.regression import Regression
+from workbench.analysis.solvers.units import Surgeon
+from workbench.model.journal import Journal
+from workbench.model.running.snapshot import Snapshot
 from workbench.surgery.repair.refitting import Refit, Refitted
 
 _MOST_EMPHASIS = 4
@@ -42,7 +42,7 @@ class Repairer:
     def __init__(
         self,
         analysis: Analysis,
-        groups: Iterable[Group],
+        groups: Iterable[CoupledGroup],
         calibration: Calibration,
         notes: list[str],
         blocks: Collection[nn.Module] = (),
@@ -65,7 +65,7 @@ class Repairer:
         sites, blocks = self.route.sites, self._blocks
         return measure_influence(self.snapshot, sites, self.calibration, self._notes, blocks, self.readers)
 
-    def _find_readers(self) -> dict[Site, list[tuple[Group, Axis]]]:
+    def _find_readers(self) -> dict[WeightUse, list[tuple[CoupledGroup, Axis]]]:
         sites = {site.name: site for site in self.route.sites}
         found = defaultdict(list)
         for group in self.groups:
@@ -75,11 +75,11 @@ class Repairer:
                     found[site].append((group, axis))
         return dict(found)
 
-    def sweep(self, sites: Collection[Site]) -> Sweep:
-        route = Route([site for site in self.route.sites if site in sites], self.route.order)
+    def sweep(self, sites: Collection[WeightUse]) -> Sweep:
+        route = ExecutionOrder([site for site in self.route.sites if site in sites], self.route.order)
         return Sweep(self.snapshot, route, self.calibration, self._notes, influence=self.influence)
 
-    def unit_costs(self) -> dict[Group, Scores]:
+    def unit_costs(self) -> dict[CoupledGroup, Scores]:
         """The damage to the output of removing each unit, in one currency for all groups.
 
         A group is left out if some of its units are read by no layer that the calibration data reaches.
@@ -94,7 +94,7 @@ class Repairer:
                     covered[group][positions] = True
         return {group: own for group, own in costs.items() if covered[group].all()}
 
-    def _costs_at(self, site: Site, moments: Moments) -> list[tuple[Group, np.ndarray, Scores]]:
+    def _costs_at(self, site: WeightUse, moments: Moments) -> list[tuple[CoupledGroup, np.ndarray, Scores]]:
         regression = Regression(site, moments)
         weights_goi = self.influence.weigher(site)(regression.present_goi)
         surgeon, found = Surgeon(weights_goi, regression.hessian_gii), []
@@ -110,7 +110,7 @@ class Repairer:
                 found.append((group, np.flatnonzero(spans == span), costs))
         return found
 
-    def _damage_of_columns(self, site: Site, moments: Moments, weights_goi: Tensor) -> Tensor:
+    def _damage_of_columns(self, site: WeightUse, moments: Moments, weights_goi: Tensor) -> Tensor:
         """Of holding each input at its mean: as the backward pass measured it, and as the regression assumes it."""
         layout = site.layout
         if (sums := self.influence.inputs.get(id(site.weight))) is None:
@@ -121,7 +121,7 @@ class Repairer:
         measured_c = (twice - 2 * once * mean_gc + plain * mean_gc.square()).clamp_min(0).sum(0)
         return torch.stack([measured_c.repeat(layout.inputs // layout.channels), assumed_i]).cpu()
 
-    def column_owners(self, site: Site, group: Group, axis: Axis) -> np.ndarray:
+    def column_owners(self, site: WeightUse, group: CoupledGroup, axis: Axis) -> np.ndarray:
         """For each column of the site's matrices, the position in the group of the unit that it reads, or -1."""
         positions = np.full(self.analysis.units.count, -1)
         positions[group.units] = np.arange(group.size)

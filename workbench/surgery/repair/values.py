@@ -6,21 +6,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.measure.calibration.attentions import Attention, find_attentions
-from workbench.measure.calibration.data import Calibration
-from workbench.measure.calibration.mixing import Mixing, as_rows, by_sample, order_of
-from workbench.measure.calibration.moments import Moments, arithmetic_dtype, bytes_needed
-from workbench.measure.calibration.products import Layout
-from workbench.measure.calibration.sites import Site, agreed
-from workbench.measure.calibration.sweep import Sweep, Visit
-from workbench.surgery.fitting.heads import fitted_head
-from workbench.surgery.fitting.regression import finite
-from workbench.surgery.journal import Journal
+from workbench.analysis.calibration.attentions import Attention, find_attentions
+from workbench.analysis.calibration.mixing import Mixing, as_rows, by_sample, order_of
+from workbench.analysis.calibration.moments import Moments, arithmetic_dtype, bytes_needed
+from workbench.analysis.calibration.products import MatmulLayout
+from workbench.analysis.calibration.sweep import Sweep, Visit
+from workbench.analysis.calibration.weight_uses import WeightUse, agreed
+from workbench.analysis.measure.calibration_data import Calibration
+from workbench.analysis.solvers.heads import fitted_head
+from workbench.analysis.solvers.regression import finite
+from workbench.model.journal import Journal
 
 _MISMATCH = 0.05  # more than rounding in half precision, and less than another order of the rows
 
 
-def attentions_to_fit(sites: Sequence[Site], calibration: Calibration, journal: Journal) -> list[Attention]:
+def attentions_to_fit(sites: Sequence[WeightUse], calibration: Calibration, journal: Journal) -> list[Attention]:
     """A head may average a whole sample, so it takes a sample for each input, however many tokens those have."""
     samples = calibration.averaged(sum(batch.samples for batch in calibration.batches)) * calibration.ranks
     free = [site for site in sites if site.weight.ndim == 2 and journal.mask(site.weight) is None]
@@ -36,8 +36,8 @@ def attentions_to_fit(sites: Sequence[Site], calibration: Calibration, journal: 
     return [found[reader] for reader in agreed(list(found), calibration)]
 
 
-def _layout_of_head(attention: Attention) -> Layout:
-    return Layout((attention.reader.layout.outputs, attention.values.layout.inputs), 1)
+def _layout_of_head(attention: Attention) -> MatmulLayout:
+    return MatmulLayout((attention.reader.layout.outputs, attention.values.layout.inputs), 1)
 
 
 @dataclass

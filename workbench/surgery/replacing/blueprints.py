@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.errors import WorkbenchError, describe_error, did_you_mean
+from workbench.base.errors import WorkbenchError, describe_error, did_you_mean
 from workbench.surgery.python_code import Code, call, literal
 
 Blueprint = dict[str, Any]

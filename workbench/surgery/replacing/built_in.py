@@ -6,10 +6,11 @@ from typing import Literal
 import torch
 from torch import nn
 
-from workbench import arguments
-from workbench.errors import WorkbenchError, quoted
-from workbench.surgery import held_rows, kinds, masks
-from workbench.surgery.replacing.frozen_batch_norm import FrozenBatchNorm
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.model.state import held_rows, masks
+from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
+from workbench.model.structure import kinds
 from workbench.surgery.replacing.registry import register_replacement
 
 _BatchNorm = nn.modules.batchnorm._BatchNorm

@@ -10,21 +10,23 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from workbench import arguments
-from workbench.errors import WorkbenchError, describe_error, quoted
-from workbench.surgery import held_norms, kinds
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, describe_error, quoted
+from workbench.base.formatting import counted
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.state import held_norms
+from workbench.model.structure import kinds
+from workbench.model.structure.heads import find_heads
+from workbench.model.structure.selection import Selection
+from workbench.model.structure.targets import Target
+from workbench.model.structure.tree import Layer, Tree, is_within
 from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
-from workbench.surgery.heads import find_heads
-from workbench.surgery.journal import Journal
 from workbench.surgery.python_code import Code, call, literal, target_code
 from workbench.surgery.replacing import blueprints, built_in, notes  # noqa: F401  (built_in registers itself)
 from workbench.surgery.replacing.fitting import put_in_place, seeded, untie_in_config
 from workbench.surgery.replacing.registry import find_replacement
-from workbench.surgery.report import Report, counted
-from workbench.surgery.selection import Selection
-from workbench.surgery.subject import Subject
-from workbench.surgery.targets import Target
-from workbench.surgery.tree import Layer, Tree, is_within
+from workbench.surgery.report import Report
 
 Maker = nn.Module | str | Callable[..., nn.Module] | Mapping[str, Any]
 
@@ -41,7 +43,7 @@ class Replace(Edit):
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     seed: int | None = None
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, context: ModelContext) -> Self:
         if not isinstance(self.options, Mapping):
             raise WorkbenchError(f"options must be a mapping, but it is {self.options!r}.")
         options = self.options
@@ -55,11 +57,11 @@ class Replace(Edit):
         elif options and isinstance(self.replacement, nn.Module | Mapping):
             raise WorkbenchError(f"The option {quoted(options)} is for a factory or a registered replacement.")
         seed = arguments.seed_or_new(self.seed)
-        return dataclasses.replace(self, target=subject.spec(self.target), options=options, seed=seed)
+        return dataclasses.replace(self, target=context.spec(self.target), options=options, seed=seed)
 
-    def apply(self, subject: Subject, journal: Journal) -> Report:
-        selection = subject.select(self.target)
-        tree, before = selection._tree, subject.trace_if_it_runs(selection._tree)
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
+        selection = context.select(self.target)
+        tree, before = selection._tree, context.trace_if_it_runs(selection._tree)
         places = self._places(selection)
         made = self._make_all(places, tree)
         if not made:
@@ -80,7 +82,7 @@ class Replace(Edit):
         for path, new in made.items():
             put_in_place(tree.layers[path], new, tree, journal)
             _carry_freeze(tree.layers[path].module, new, journal, parameters=path in stay_frozen)
-        if _has_tied_head(tree) and not _has_tied_head(subject.tree()):
+        if _has_tied_head(tree) and not _has_tied_head(context.tree()):
             untie_in_config(tree, journal)
         if stay_frozen:
             report.notes.append(f"Frozen, like the layers before them: {quoted(stay_frozen)}.")
@@ -88,7 +90,7 @@ class Replace(Edit):
             report.notes += notes.unchecked_widths(tree, made)
         else:
             report.notes += notes.unreached_calls(tree, made, before)
-            after = subject.trace_if_it_runs(subject.tree())
+            after = context.trace_if_it_runs(context.tree())
             if after and after.outputs != before.outputs:
                 report.notes.append(f"The model's output shapes went from {before.outputs[:3]} to {after.outputs[:3]}.")
         return report
@@ -166,14 +168,14 @@ class Replace(Edit):
         return dataclasses.replace(edit, replacement=_with_own_modules(edit.replacement))
 
     @classmethod
-    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
+    def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         layers = result["layers"]
         if not layers:
             return
         if all(layers.values()):
             request = {**request, "replacement": layers, "options": {}}
         edit = cls.from_step({**request, "target": list(layers)}, result, callables)
-        edit.resolve(subject).apply(subject, journal)
+        edit.resolve(context).apply(context, journal)
 
     @classmethod
     def code(cls, request: Data, result: Data) -> str:

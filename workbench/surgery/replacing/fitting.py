@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from workbench import arguments
-from workbench.errors import WorkbenchError
-from workbench.surgery import held_norms
-from workbench.surgery.journal import Journal
-from workbench.surgery.tree import Layer, Tree
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError
+from workbench.model.journal import Journal
+from workbench.model.state import held_norms
+from workbench.model.structure.tree import Layer, Tree
 
 
 @contextmanager

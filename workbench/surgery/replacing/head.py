@@ -5,18 +5,18 @@ from typing import Any, Self
 
 from torch import nn
 
-from workbench import arguments
-from workbench.errors import WorkbenchError
-from workbench.surgery import kinds
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.structure import kinds
+from workbench.model.structure.heads import find_heads, output_width
+from workbench.model.structure.targets import Target
+from workbench.model.structure.tree import Layer, Tree, is_within
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
-from workbench.surgery.heads import find_heads, output_width
-from workbench.surgery.journal import Journal
 from workbench.surgery.replacing import blueprints, notes
 from workbench.surgery.replacing.fitting import put_in_place, seeded, untie_in_config
 from workbench.surgery.report import Report
-from workbench.surgery.subject import Subject
-from workbench.surgery.targets import Target
-from workbench.surgery.tree import Layer, Tree, is_within
 from workbench.tensors.deferred import Given, deferred_of
 
 _COUNTS = ("num_classes", "num_labels", "n_classes")
@@ -31,23 +31,23 @@ class ReplaceHead(Edit):
     target: Target | None = None
     seed: int | None = None
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, context: ModelContext) -> Self:
         num_classes = arguments.whole_number("num_classes", self.num_classes, low=1)
         try:
-            target = subject.spec("kind:head" if self.target is None else self.target)
+            target = context.spec("kind:head" if self.target is None else self.target)
         except WorkbenchError as error:
             hint = " Name the classifier, as in replace_head(10, target='fc')." if self.target is None else ""
             raise WorkbenchError(f"{error}{hint}") from error
         target = None if target == "kind:head" else target
         return dataclasses.replace(self, num_classes=num_classes, target=target, seed=arguments.seed_or_new(self.seed))
 
-    def apply(self, subject: Subject, journal: Journal) -> Report:
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
         assert self.seed is not None
-        tree = subject.tree()
+        tree = context.tree()
         if self.target is None:
             heads = find_heads(tree)
         else:
-            heads = [tree.layer(name) for name in subject.resolver(tree).select(self.target).roots]
+            heads = [tree.layer(name) for name in context.resolver(tree).select(self.target).roots]
         layers = {head.path: _blueprint(head, self.num_classes) for head in heads}
         made = _install(layers, self.num_classes, self.seed, tree, journal)
         described = ", ".join(f"'{path}' is now {_short(new)}" for path, new in made.items())
@@ -58,8 +58,8 @@ class ReplaceHead(Edit):
         return report
 
     @classmethod
-    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
-        _install(result["layers"], request["num_classes"], 0, subject.tree(), journal)
+    def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
+        _install(result["layers"], request["num_classes"], 0, context.tree(), journal)
 
 
 def replace_head(

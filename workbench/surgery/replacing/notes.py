@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from workbench.errors import quoted
-from workbench.measure.trace import Trace
-from workbench.surgery import kinds
-from workbench.surgery.held_rows import own_rows
-from workbench.surgery.masks import own_masks
-from workbench.surgery.report import counted
-from workbench.surgery.tree import Tree, is_within
+from workbench.base.errors import quoted
+from workbench.base.formatting import counted
+from workbench.model.running.trace import Trace
+from workbench.model.state.held_rows import own_rows
+from workbench.model.state.masks import own_masks
+from workbench.model.structure import kinds
+from workbench.model.structure.tree import Tree, is_within
 
 
 def side_effects(tree: Tree, made: Mapping[str, nn.Module]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from workbench.errors import WorkbenchError, did_you_mean, quoted
+from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
 Applies = type | tuple[type, ...] | Callable[[nn.Module], bool] | None

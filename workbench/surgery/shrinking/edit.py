@@ -8,20 +8,20 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
-from workbench import arguments
-from workbench.errors import WorkbenchError, quoted
-from workbench.measure.calibration.data import calibrated_subject
-from workbench.measure.metric import Metric, fingerprint, set_metric, value_text
-from workbench.surgery.channels.cut import damaged, repeat_cut
-from workbench.surgery.channels.listing import as_target
+from workbench.analysis.channels.listing import as_target
+from workbench.analysis.measure.calibration_data import calibrated_context
+from workbench.analysis.measure.metric import Metric, fingerprint, set_metric, value_text
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.formatting import counted
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.structure.targets import Target
+from workbench.surgery.cut import damaged, repeat_cut
+from workbench.surgery.depth.removing import Remove
 from workbench.surgery.edit import Callables, Data, Edit, perform
-from workbench.surgery.journal import Journal
-from workbench.surgery.removing.edit import Remove
-from workbench.surgery.report import counted
 from workbench.surgery.shrinking.report import BUDGETS, Curve, KeptCurve, Point, ShrinkReport
-from workbench.surgery.shrinking.workshop import Built, Design, Workshop
-from workbench.surgery.subject import Subject
-from workbench.surgery.targets import Target
+from workbench.surgery.shrinking.search import Built, Design, ShrinkSearch
 
 POINTS = 2
 _NOUNS = {f"keep_{name}": noun for name, noun in BUDGETS.items()}
@@ -45,7 +45,7 @@ class Shrink(Edit):
     inexact: bool = False
     points: int = POINTS
 
-    def resolve(self, subject: Subject) -> Self:
+    def resolve(self, context: ModelContext) -> Self:
         if isinstance(self.target, float):
             raise WorkbenchError(f"Say what to keep {self.target:g} of, as in keep_flops={self.target:g}.")
         budgets = {name: arguments.share(name, value) for name in _NOUNS if (value := getattr(self, name)) is not None}
@@ -56,7 +56,7 @@ class Shrink(Edit):
             )
         return dataclasses.replace(
             self,
-            target=subject.spec(as_target(self.target)),
+            target=context.spec(as_target(self.target)),
             **budgets,
             max_drop=None if self.max_drop is None else arguments.number("max_drop", self.max_drop),
             multiple_of=None
@@ -71,14 +71,14 @@ class Shrink(Edit):
     def needs_calibration(cls, request: Data) -> bool:
         return True
 
-    def apply(self, subject: Subject, journal: Journal) -> ShrinkReport:
+    def apply(self, context: ModelContext, journal: Journal) -> ShrinkReport:
         by_parameters = self.keep_params is not None
         options = {"multiple_of": self.multiple_of, "blocks": self.blocks, "inexact": self.inexact}
-        shop = Workshop(subject, journal, self.target, by_parameters=by_parameters, **options)  # type: ignore[arg-type]
-        curve = Curve(shop.gauge.name, "params" if by_parameters else "flops", fingerprint(subject))
+        shop = ShrinkSearch(context, journal, self.target, by_parameters=by_parameters, **options)  # type: ignore[arg-type]
+        curve = Curve(shop.gauge.name, "params" if by_parameters else "flops", fingerprint(context))
         search = _Search(shop, journal, curve, self.max_drop)
         design = self._design(shop, search)
-        subject.attachment(KeptCurve).curve = curve
+        context.attachment(KeptCurve).curve = curve
         for share in _other_shares(design.asked, self.points) if self._budget else ():
             search.explore(shop.design(share))
         with journal.atomic():
@@ -101,7 +101,7 @@ class Shrink(Edit):
     def _goal(self) -> str:
         return f"{self._budget[1]:.0%} of the {_NOUNS[self._budget[0]]}" if self._budget else "that size"
 
-    def _design(self, shop: Workshop, search: "_Search") -> Design:
+    def _design(self, shop: ShrinkSearch, search: "_Search") -> Design:
         if self._budget is None:
             if (best := search.furthest(shop.design(0).share, halvings=_DROP_HALVINGS + 1)) is None:
                 raise WorkbenchError(f"Nothing was changed. {search.advice(None)}")
@@ -124,7 +124,7 @@ class Shrink(Edit):
                 high = middle
         return design
 
-    def _report(self, shop: Workshop, built: Built, curve: Curve) -> ShrinkReport:
+    def _report(self, shop: ShrinkSearch, built: Built, curve: Curve) -> ShrinkReport:
         point, slimmed, removed, refitted = built
         blocks = removed.changed if removed else []
         cuts = [f"narrowed {counted(len(slimmed.sizes), 'group')}"] * bool(slimmed.sizes)
@@ -153,18 +153,18 @@ class Shrink(Edit):
         )
 
     @classmethod
-    def replay(cls, request: Data, result: Data, subject: Subject, journal: Journal, callables: Callables) -> None:
-        repeat_cut(result.get("slim"), subject.tree(), journal)
+    def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
+        repeat_cut(result.get("slim"), context.tree(), journal)
         if (removed := result.get("remove")) is not None:
             if not isinstance(removed, Mapping):
                 damaged("'remove' must be a mapping")
-            Remove.replay({}, dict(removed), subject, journal, callables)
+            Remove.replay({}, dict(removed), context, journal, callables)
 
 
 class _Search:
     """Builds models on trial, and keeps the curve of them."""
 
-    def __init__(self, shop: Workshop, journal: Journal, curve: Curve, max_drop: float | None) -> None:
+    def __init__(self, shop: ShrinkSearch, journal: Journal, curve: Curve, max_drop: float | None) -> None:
         self._shop, self._journal, self._curve, self._max_drop = shop, journal, curve, max_drop
         self._sign = 1 if max_drop is None or shop.higher_is_better() else -1
         self._tried: dict[float, tuple[Design, Point]] = {}
@@ -231,9 +231,9 @@ def shrink(
     **options: Any,
 ) -> ShrinkReport:
     """Shrink a model in place, calibrated on `batches`. The options are those of `Workbench.shrink`."""
-    subject = calibrated_subject(model, inputs, batches)
-    set_metric(subject, None if metric is None else Metric(metric, "metric"))
+    context = calibrated_context(model, inputs, batches)
+    set_metric(context, None if metric is None else Metric(metric, "metric"))
     edit = dataclasses.replace(Shrink.from_step(options, {}, {}), target=target)
-    report = perform(edit, subject, Journal(model), dry_run=dry_run)[1]
+    report = perform(edit, context, Journal(model), dry_run=dry_run)[1]
     assert isinstance(report, ShrinkReport)
     return report

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from workbench.surgery.channels import choosing
-from workbench.surgery.channels.analysis import Analysis, Removal
-from workbench.surgery.channels.grouping import Group
-from workbench.surgery.channels.scores import Scores
-from workbench.surgery.channels.tracing.fields import Indices
-from workbench.surgery.tree import Layer, is_within
+from workbench.analysis.channels import choosing
+from workbench.analysis.channels.analysis import Analysis, Removal
+from workbench.analysis.channels.grouping import CoupledGroup
+from workbench.analysis.channels.scores import Scores
+from workbench.analysis.channels.tracing.fields import Indices
+from workbench.model.structure.tree import Layer, is_within
 
 _WIDTHS = 96  # tried for each group, or a few where a solver has to balance each cut
 _SOLVED_WIDTHS = 8
@@ -43,7 +43,7 @@ class Planner:
     def __init__(
         self,
         analysis: Analysis,
-        costs: Mapping[Group, Scores],
+        costs: Mapping[CoupledGroup, Scores],
         blocks: Mapping[Layer, float],
         *,
         by_parameters: bool,
@@ -62,7 +62,7 @@ class Planner:
         }
         self._block_saving = {block: self._total * (1 - self._share({}, [block])) for block in self.blocks}
 
-    def _legal_cuts(self, group: Group, costs: Scores, multiple_of: int | None) -> list[Indices]:
+    def _legal_cuts(self, group: CoupledGroup, costs: Scores, multiple_of: int | None) -> list[Indices]:
         multiple = multiple_of or fast_multiple(self._analysis.specimen.tensors[group.members[0].tensor])
         while multiple_of is None and multiple > 1 and group.size < _STEPS * multiple:
             multiple //= 2
@@ -101,7 +101,7 @@ class Planner:
         removal = {group: cut for group, cut in removal.items() if len(cut)}
         return Choice(removal, blocks, self._share(removal, blocks))
 
-    def _blocks_at(self, price: float, gains: Mapping[Group, float]) -> tuple[Layer, ...]:
+    def _blocks_at(self, price: float, gains: Mapping[CoupledGroup, float]) -> tuple[Layer, ...]:
         extra = {
             block: price * self._block_saving[block] - damage - sum(gains.get(g, 0) for g in self._inside[block])
             for block, damage in self.blocks.items()

@@ -5,9 +5,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from workbench.measure.metric import value_text
+from workbench.analysis.measure.metric import value_text
+from workbench.model.running.context import ModelContext
 from workbench.surgery.report import Report
-from workbench.surgery.subject import Subject
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,8 +55,8 @@ class KeptCurve:
     curve: Curve | None = None
 
 
-def last_curve(subject: Subject) -> Curve | None:
-    return subject.attachment(KeptCurve).curve
+def last_curve(context: ModelContext) -> Curve | None:
+    return context.attachment(KeptCurve).curve
 
 
 @dataclass(repr=False)

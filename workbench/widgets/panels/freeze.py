@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import traitlets
 
-from workbench.surgery.report import Report, counted, short_number
-from workbench.surgery.tree import Layer
+from workbench.base.formatting import counted, short_number
+from workbench.model.structure.tree import Layer
+from workbench.surgery.report import Report
 from workbench.tensors.chunks import element_count
 from workbench.views.outline import Outline
 from workbench.widgets import blocks

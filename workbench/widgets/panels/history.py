@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import traitlets
 
-from workbench.errors import WorkbenchError
-from workbench.files import as_path
-from workbench.surgery.report import Report, counted
+from workbench.base.errors import WorkbenchError
+from workbench.base.files import as_path
+from workbench.base.formatting import counted
+from workbench.surgery.report import Report
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import Panel, action

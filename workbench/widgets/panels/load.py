@@ -4,23 +4,21 @@ import json
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import traitlets
 
-from workbench.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from workbench.checkpoints.load import NothingFits
-from workbench.checkpoints.load_report import LoadReport, percent, rules_text
-from workbench.checkpoints.plan import FILLED, Step
+from workbench.base.errors import WorkbenchError
+from workbench.checkpoints.reader import CheckpointReader, read_checkpoint
 from workbench.checkpoints.rules import covering, rename_one
-from workbench.errors import WorkbenchError
-from workbench.surgery.tree import is_within
+from workbench.facade.methods import WorkbenchMethods
+from workbench.model.structure.tree import is_within
+from workbench.surgery.loading.edit import NothingFits
+from workbench.surgery.loading.plan import FILLED, Transfer
+from workbench.surgery.loading.report import LoadReport, percent, rules_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import Panel, action
-
-if TYPE_CHECKING:
-    from workbench.bench import Workbench
 
 _MATCHES = {"auto": "by name, finding renamings", "exact": "by name and my rules only", "order": "by order"}
 _STATUSES = ("skipped", "missing", "unused", "adapted", "dropped", "loaded")  # what needs a look comes first
@@ -50,10 +48,10 @@ class LoadPanel(Panel):
     rule_to = traitlets.Unicode("").tag(sync=True)
     pattern = traitlets.Unicode("").tag(sync=True)
 
-    def __init__(self, wb: "Workbench", **traits: Any) -> None:
-        self._downloaded: Checkpoint | None = None
+    def __init__(self, wb: WorkbenchMethods, **traits: Any) -> None:
+        self._downloaded: CheckpointReader | None = None
         self._downloaded_from = ""
-        self._planned: tuple[Hashable, Checkpoint, LoadReport] | None = None
+        self._planned: tuple[Hashable, CheckpointReader, LoadReport] | None = None
         super().__init__(wb, **traits)
 
     def draw(self) -> Iterator[Block | None]:
@@ -120,7 +118,7 @@ class LoadPanel(Panel):
 
     def _table(self, report: LoadReport) -> Block:
         """A row for each layer whose tensors fare alike."""
-        groups: dict[tuple[int, str], list[Step]] = {}
+        groups: dict[tuple[int, str], list[Transfer]] = {}
         for step in report._steps:
             groups.setdefault((_STATUSES.index(step.status), _layer(step.name)), []).append(step)
         rows = []
@@ -146,11 +144,11 @@ class LoadPanel(Panel):
         options = {name: getattr(self, name) for name in ("ema", "match", "adapt", "rename", "drop", "label_offset")}
         return options | grids | {"key": self.key.strip() or None}
 
-    def _plan(self) -> tuple[Checkpoint, LoadReport]:
+    def _plan(self) -> tuple[CheckpointReader, LoadReport]:
         options = self._options()
         state = self._address, json.dumps(options), self.live.editor.revision
         if self._planned is None or self._planned[0] != state:
-            checkpoint = self._downloaded if self._is_remote else open_checkpoint(self._address, key=options["key"])
+            checkpoint = self._downloaded if self._is_remote else read_checkpoint(self._address, key=options["key"])
             if checkpoint is None or (self._is_remote and self._downloaded_from != self._address):
                 raise WorkbenchError("Click Plan first, to download it.")
             try:
@@ -166,7 +164,7 @@ class LoadPanel(Panel):
         if not self._address:
             raise WorkbenchError("Type the path or the address of a checkpoint first.")
         if self._is_remote:
-            self._downloaded, self._downloaded_from = open_checkpoint(self._address), self._address
+            self._downloaded, self._downloaded_from = read_checkpoint(self._address), self._address
 
     @action
     def load(self) -> LoadReport:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Hashable, Iterator
 
+from workbench.analysis.calibration.block_change import BlockChange, block_changes
+from workbench.analysis.measure.metric import DRIFT, fingerprint, value_text
 from workbench.editing.quality import Reading, monitor_of
-from workbench.measure.block_change import BlockChange, block_changes
-from workbench.measure.metric import DRIFT, fingerprint, value_text
 from workbench.surgery.repair.norms import keeps_statistics
 from workbench.surgery.report import Report
 from workbench.widgets import blocks
@@ -72,9 +72,9 @@ class MetricPanel(MeasuringPanel):
 
     @action
     def score_blocks(self) -> None:
-        subject = self.live.editor.subject
-        changes = block_changes(subject, self.selection)
-        self._scores = fingerprint(subject), sorted(changes, key=lambda each: math.inf if each.locked else each.score)
+        context = self.live.editor.context
+        changes = block_changes(context, self.selection)
+        self._scores = fingerprint(context), sorted(changes, key=lambda each: math.inf if each.locked else each.score)
 
     @action
     def remove(self, block: str) -> Report:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import traitlets
 
-from workbench.surgery.rates.groups import Group, build_groups, depth_rate
-from workbench.surgery.rates.plan import RatePlan
-from workbench.surgery.report import Report, counted, short_number
+from workbench.base.formatting import counted, short_number
+from workbench.model.structure.rate_plan import RatePlan
+from workbench.surgery.rates.groups import ParamGroup, build_groups, depth_rate
+from workbench.surgery.report import Report
 from workbench.tensors.chunks import element_count
 from workbench.views.outline import rate_text
 from workbench.widgets import blocks
@@ -42,7 +43,7 @@ class RatesPanel(Panel):
     _plan = RatePlan()  # the one that the form last took its values from
 
     def draw(self) -> Iterator[Block]:
-        plan = self.outline.subject.rates
+        plan = self.outline.context.rates
         for name in _SETTINGS:
             if getattr(plan, name) != getattr(self._plan, name):
                 setattr(self, name, getattr(plan, name))
@@ -85,7 +86,7 @@ class RatesPanel(Panel):
         future = build_groups(self.outline.tree, dataclasses.replace(wanted, layer_decay=0.5))
         fixed = {override.name for override in plan.overrides if override.lr is not None}
 
-        def rate(group: Group, decay: float) -> float:
+        def rate(group: ParamGroup, decay: float) -> float:
             return (
                 group.lr if group.depth is None or group.name in fixed else depth_rate(wanted, decay, group.below_top)
             )
@@ -96,12 +97,12 @@ class RatesPanel(Panel):
         ]
         yield blocks.stack(
             _chart(future, lambda members: follow(lambda decay: [rate(group, decay) for group in members])),
-            blocks.table(["Group", "Params", "Rate", "Weight decay"], rows, label="Preview, until you apply it"),
+            blocks.table(["ParamGroup", "Params", "Rate", "Weight decay"], rows, label="Preview, until you apply it"),
             hidden=blocks.following("layer_decay", decays, as_applied),
         )
 
-    def _table(self, groups: Sequence[Group]) -> Block:
-        follower, plan = self.live.editor.optimizer, self.outline.subject.rates
+    def _table(self, groups: Sequence[ParamGroup]) -> Block:
+        follower, plan = self.live.editor.optimizer, self.outline.context.rates
         now = {g.get("name"): float(g["lr"]) for g in follower.optimizer.param_groups} if follower else {}
         by_hand = {each.name for each in (*plan.picked, *plan.overrides)}
         rows = [
@@ -118,7 +119,9 @@ class RatesPanel(Panel):
             for group in groups[:MOST_ROWS]
         ]
         label = counted(len(groups), "param group") + (f", the first {MOST_ROWS}" if len(groups) > MOST_ROWS else "")
-        return blocks.table(["Group", "Params", "Rate", *["Now"] * bool(now), "Weight decay", ""], rows, label=label)
+        return blocks.table(
+            ["ParamGroup", "Params", "Rate", *["Now"] * bool(now), "Weight decay", ""], rows, label=label
+        )
 
     @action
     def apply(self) -> Report:
@@ -137,13 +140,13 @@ class RatesPanel(Panel):
         return self.wb.group(self.selection, name=self.group_name.strip() or None, lr=self.group_lr)
 
 
-def _size(group: Group) -> str:
+def _size(group: ParamGroup) -> str:
     return short_number(sum(map(element_count, group.parameters.values())))
 
 
-def _chart(groups: Sequence[Group], rates: Callable[[list[Group]], Any]) -> Block | None:
+def _chart(groups: Sequence[ParamGroup], rates: Callable[[list[ParamGroup]], Any]) -> Block | None:
     """A line for each tower, and a level for each group that was picked by hand."""
-    towers: dict[str, dict[int, Group]] = {}
+    towers: dict[str, dict[int, ParamGroup]] = {}
     for group in groups:
         if group.depth is not None:
             towers.setdefault(group.tower, {}).setdefault(group.depth, group)

@@ -5,10 +5,11 @@ from typing import Any
 
 import traitlets
 
-from workbench.errors import quoted
-from workbench.surgery.heads import find_heads
+from workbench.base.errors import quoted
+from workbench.base.formatting import counted
+from workbench.model.structure.heads import find_heads
 from workbench.surgery.replacing.registry import REPLACEMENTS, Option
-from workbench.surgery.report import Report, counted
+from workbench.surgery.report import Report
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
 from workbench.widgets.panel import Panel, action

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import traitlets
 
-from workbench.errors import WorkbenchError
-from workbench.measure.metric import DRIFT, value_text
-from workbench.measure.sensitivity.scan import Scan, last_scan
+from workbench.analysis.measure.metric import DRIFT, value_text
+from workbench.base.errors import WorkbenchError
+from workbench.base.formatting import counted
 from workbench.surgery.pruning.methods import METHODS
-from workbench.surgery.report import Report, counted
+from workbench.surgery.report import Report
+from workbench.surgery.sensitivity.scan import Scan, last_scan
 from workbench.views.quality_scale import strengths
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -28,7 +29,7 @@ class SensitivityPanel(MeasuringPanel):
     _shown_scan: Scan | None = None
 
     def draw(self) -> Iterator[Block | None]:
-        scan = last_scan(self.live.editor.subject)
+        scan = last_scan(self.live.editor.context)
         if scan is not None and scan is not self._shown_scan:
             if self._shown_scan is not None:
                 self.amounts = {}
@@ -92,7 +93,7 @@ class SensitivityPanel(MeasuringPanel):
         )
 
     def _scan(self) -> Scan:
-        if (scan := last_scan(self.live.editor.subject)) is None or not self.is_current(scan.model):
+        if (scan := last_scan(self.live.editor.context)) is None or not self.is_current(scan.model):
             raise WorkbenchError("There is no scan of the model as it is now. Click Scan first.")
         return scan
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import traitlets
 
-from workbench.measure.metric import DRIFT, metric_of, value_text
+from workbench.analysis.measure.metric import DRIFT, metric_of, value_text
 from workbench.surgery.report import Report
 from workbench.surgery.shrinking.report import BUDGETS, Curve, last_curve
 from workbench.widgets import blocks
@@ -35,7 +35,7 @@ class ShrinkPanel(MeasuringPanel):
             blocks.number("max_drop", "Largest drop", optional=True, placeholder="any"),
         )
         notes = ["The share is of the whole model, though only the pick is cut."] * (self.selection.roots != [""])
-        notes += ["A drop of 0.05 is a drift of 5%."] * (metric_of(self.live.editor.subject) is None)
+        notes += ["A drop of 0.05 is a drift of 5%."] * (metric_of(self.live.editor.context) is None)
         yield blocks.text(" ".join(notes), "muted") if notes else None
         hint = f"Build and time {_POINTS + 1} sizes, and leave the model as it is"
         yield blocks.row(
@@ -67,7 +67,7 @@ class ShrinkPanel(MeasuringPanel):
 
     def _curve_to_show(self) -> Curve | None:
         """The latest, unless it only repeats a point of the one on screen, as Apply does."""
-        latest, shown = last_curve(self.live.editor.subject), self._curve
+        latest, shown = last_curve(self.live.editor.context), self._curve
         if latest is not None and latest.points:
             same = shown and (shown.model, shown.metric, shown.budget) == (latest.model, latest.metric, latest.budget)
             if not (shown and same and set(latest.asked.values()) < set(shown.asked.values())):

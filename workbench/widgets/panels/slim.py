@@ -5,18 +5,19 @@ from typing import Any
 
 import traitlets
 
-from workbench.errors import WorkbenchError
-from workbench.measure.calibration.data import calibration_of
-from workbench.measure.calibration.snapshot import Snapshot
-from workbench.measure.latency import Timing, time_beside
-from workbench.surgery.channels.analysis import Analysis
-from workbench.surgery.channels.grouping import KINDS, Group
-from workbench.surgery.channels.planning import groups_for
-from workbench.surgery.channels.scores import Scores, magnitudes
-from workbench.surgery.channels.slimming import Slim
+from workbench.analysis.channels.analysis import Analysis
+from workbench.analysis.channels.grouping import KINDS, CoupledGroup
+from workbench.analysis.channels.planning import groups_for
+from workbench.analysis.channels.scores import Scores, magnitudes
+from workbench.analysis.measure.calibration_data import calibration_of
+from workbench.analysis.measure.latency import Timing, time_beside
+from workbench.base.errors import WorkbenchError
+from workbench.base.formatting import counted, saving, short_number
+from workbench.model.journal import Journal
+from workbench.model.running.snapshot import Snapshot
 from workbench.surgery.edit import perform
-from workbench.surgery.journal import Journal
-from workbench.surgery.report import Report, counted, saving, short_number
+from workbench.surgery.report import Report
+from workbench.surgery.slimming.edit import Slim
 from workbench.views.channel_map import ChannelMap, is_quick
 from workbench.views.slim_preview import AMOUNTS, STEP, Position, preview, ranked_bars
 from workbench.widgets import blocks
@@ -46,7 +47,7 @@ class SlimPanel(Panel):
 
     def draw(self) -> Iterator[Block | None]:
         channel_map = ChannelMap.of(self.outline)
-        if self.outline.subject.example is None:
+        if self.outline.context.example is None:
             yield self.heading()
             yield blocks.text("Following channels needs example inputs. Give some with wb.set_inputs().", "muted")
             yield blocks.row(self._remove_button())
@@ -81,7 +82,7 @@ class SlimPanel(Panel):
             yield _widths(allowed[:MOST_ROWS], positions)
         if left := [group for group in wanted if group not in set(allowed)]:
             rows = [[g.name, blocks.text(g.lock or f"inexact: {g.inexact}", "muted")] for g in left[:MOST_ROWS]]
-            table = blocks.table(["Group", "Why"], rows, label="Groups left alone", left=2)
+            table = blocks.table(["CoupledGroup", "Why"], rows, label="Groups left alone", left=2)
             yield blocks.details(f"{counted(len(left), 'group')} left alone", table)
 
     def _figures(self, analysis: Analysis, positions: list[Position]) -> Block:
@@ -99,7 +100,7 @@ class SlimPanel(Panel):
             }
         )
 
-    def _scores(self, scores: dict[Group, Scores], positions: list[Position]) -> Block:
+    def _scores(self, scores: dict[CoupledGroup, Scores], positions: list[Position]) -> Block:
         group = next((each for each in scores if each.name == self.group), next(iter(scores)))
         what = f"{group.name}: its {group.size:,} {group.kind} by magnitude."
         if not scores[group].any():
@@ -111,7 +112,7 @@ class SlimPanel(Panel):
         label = f"{what} Orange would be removed."
         return blocks.histogram(ranked_bars(scores[group]), 0, group.size, marked=marked, label=label)
 
-    def _form(self, picked: list[Group], allowed: list[Group]) -> Block:
+    def _form(self, picked: list[CoupledGroup], allowed: list[CoupledGroup]) -> Block:
         kinds = [kind for kind in KINDS if kind == self.only or any(g.kind == kind and not g.lock for g in picked)]
         names = [group.name for group in allowed[:MOST_ROWS]]
         shown = {self.group if self.group not in names else names[0]: names[0]} if names else {}
@@ -121,7 +122,7 @@ class SlimPanel(Panel):
             blocks.choice("multiple_of", "Multiple of", sorted({1, 8, 16, 32, 64, self.multiple_of})),
             blocks.choice("group", "Scores of", shown | {name: name for name in names[1:]}) if names[1:] else None,
             blocks.checkbox("inexact", "Inexact cuts too") if any(g.inexact and not g.lock for g in picked) else None,
-            blocks.checkbox("repair", "Repair on calibration data") if calibration_of(self.outline.subject) else None,
+            blocks.checkbox("repair", "Repair on calibration data") if calibration_of(self.outline.context) else None,
         )
 
     def _remove_button(self) -> Block:
@@ -129,7 +130,7 @@ class SlimPanel(Panel):
         return blocks.button("Remove blocks", "remove", disabled=self.selection.roots == [""], hint=hint)
 
     def _repairs(self) -> bool:
-        return self.repair and calibration_of(self.outline.subject) is not None
+        return self.repair and calibration_of(self.outline.context) is not None
 
     def _options(self) -> dict[str, Any]:
         options = {"scope": self.scope, "only": self.only or None, "multiple_of": self.multiple_of}
@@ -156,26 +157,26 @@ class SlimPanel(Panel):
 
     @action
     def measure(self) -> str:
-        subject, options = self.outline.subject, self._options()
-        if any(parameter.is_meta for parameter in subject.model.parameters()):
+        context, options = self.outline.context, self._options()
+        if any(parameter.is_meta for parameter in context.model.parameters()):
             raise WorkbenchError("A model on the meta device computes nothing, so it cannot be timed.")
         if self.scope == "group":  # repair would leave the same widths, and takes far longer
             options["repair"] = False
-        before, journal = Snapshot(subject.model, faithful=True), Journal(subject.model)
+        before, journal = Snapshot(context.model, faithful=True), Journal(context.model)
         with self.live.editor.lock, journal.trial():
-            perform(Slim(self.target, self.amount, **options), subject, journal, check=False)
-            timing = time_beside(before, Snapshot(subject.model, faithful=True), subject.require_example("Timing"))
+            perform(Slim(self.target, self.amount, **options), context, journal, check=False)
+            timing = time_beside(before, Snapshot(context.model, faithful=True), context.require_example("Timing"))
         self._known_timings()[min(AMOUNTS, key=lambda amount: abs(amount - self.amount))] = timing
         return f"{_verdict(timing)} The model is as it was."
 
     def _timed(self, edit: Callable[[], Report]) -> Report:
-        subject = self.outline.subject
-        if not is_quick(self.outline) or any(parameter.is_meta for parameter in subject.model.parameters()):
+        context = self.outline.context
+        if not is_quick(self.outline) or any(parameter.is_meta for parameter in context.model.parameters()):
             return edit()
-        before = Snapshot(subject.model, faithful=True)
+        before = Snapshot(context.model, faithful=True)
         report = edit()
         if report.changed:
-            timing = time_beside(before, Snapshot(subject.model, faithful=True), subject.require_example("Timing"))
+            timing = time_beside(before, Snapshot(context.model, faithful=True), context.require_example("Timing"))
             report.notes.insert(0, _verdict(timing))
         return report
 
@@ -184,7 +185,7 @@ def _each(items: list[Any], value: Callable[[Any], Any]) -> Following:
     return blocks.following("amount", AMOUNTS, map(value, items))
 
 
-def _widths(groups: list[Group], positions: list[Position]) -> Block:
+def _widths(groups: list[CoupledGroup], positions: list[Position]) -> Block:
     left = [[group.size - len(position.removal[group]) for group in groups] for position in positions]
     return blocks.bars(
         [group.name for group in groups],
@@ -195,7 +196,7 @@ def _widths(groups: list[Group], positions: list[Position]) -> Block:
     )
 
 
-def _why_none(groups: list[Group]) -> str:
+def _why_none(groups: list[CoupledGroup]) -> str:
     if not groups:
         return "This makes no channels of that kind. Pick a layer with weights, or a block."
     if waiting := [group for group in groups if not group.lock]:

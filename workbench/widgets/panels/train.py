@@ -3,21 +3,19 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim import Optimizer
 
+from workbench.facade.methods import WorkbenchMethods
+from workbench.model.structure.tree import is_within
 from workbench.surgery import python_code
-from workbench.surgery.tree import is_within
 from workbench.training.controls import OptimizerControls, group_names
 from workbench.training.watching import Sample, Watcher, Watching
 from workbench.views.outline import percent, rate_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import Panel, action
-
-if TYPE_CHECKING:
-    from workbench.bench import Workbench
 
 _POINTS, _CURVES = 200, 6
 _PAUSE = 0.25  # seconds between drawings of a run
@@ -30,11 +28,11 @@ class TrainPanel(Panel):
     title = "Train"
     position = 65
 
-    def __init__(self, wb: "Workbench", **traits: Any) -> None:
+    def __init__(self, wb: WorkbenchMethods, **traits: Any) -> None:
         self._watching: Watching | None = None
         super().__init__(wb, **traits)
         self._next_drawing = 0.0
-        self._watching = self.live.editor.subject.attachment(Watching)
+        self._watching = self.live.editor.context.attachment(Watching)
         self._watching.listeners.append(self._on_sample)
 
     @property
@@ -77,7 +75,7 @@ class TrainPanel(Panel):
             yield blocks.text("After wb.attach(optimizer), its settings can be edited here.", "muted")
         elif isinstance(follower.optimizer, Optimizer):
             yield from self._settings(
-                OptimizerControls(follower.optimizer), follower.follows_plan(self.live.editor.subject)
+                OptimizerControls(follower.optimizer), follower.follows_plan(self.live.editor.context)
             )
 
     def _run(self, watcher: Watcher) -> Iterator[Block]:

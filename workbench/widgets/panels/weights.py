@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import traitlets
 
-from workbench.measure.statistics import Statistics
-from workbench.measure.zero_map import zero_map
-from workbench.surgery.masks import mask_of
-from workbench.surgery.report import counted, short_number
+from workbench.base.formatting import counted, short_number
+from workbench.model.state.masks import mask_of
 from workbench.tensors.deferred import values_of
+from workbench.tensors.statistics import Statistics
+from workbench.tensors.zero_map import zero_map
 from workbench.views.outline import percent, shape_text
 from workbench.views.weight_set import WeightSet
 from workbench.widgets import blocks

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.errors import WorkbenchError, quoted
-from workbench.surgery import kinds
-from workbench.surgery.journal import Journal
+from workbench.analysis.solvers.patterns import Pattern
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.formatting import counted
+from workbench.model.journal import Journal
+from workbench.model.structure import kinds
+from workbench.model.structure.tree import Slot
 from workbench.surgery.pruning.deferred.thresholds import Ranked, Ranking, Smallest
 from workbench.surgery.pruning.deferred.tiles import Blocks, SomeOfEach
-from workbench.surgery.pruning.patterns import Pattern
-from workbench.surgery.report import counted
-from workbench.surgery.tree import Slot
 from workbench.tensors.bitmask import BitMask, zero_marked
 from workbench.tensors.deferred import DEFERRED, Deferred, Derived, Values
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.errors import WorkbenchError
+from workbench.analysis.solvers.patterns import Pattern
+from workbench.base.errors import WorkbenchError
 from workbench.surgery.pruning.deferred.thresholds import Pruned
-from workbench.surgery.pruning.patterns import Pattern
 from workbench.tensors.bitmask import BitMask, pack, zero_marked
 from workbench.tensors.chunks import Array, Slab, as_integers
 from workbench.tensors.deferred import LARGEST_UNIT, Deferred, Values, in_multiples

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import traitlets
 
-from workbench.measure.activations import measure_activations
-from workbench.measure.feature_maps import FeatureMaps
-from workbench.surgery import kinds, python_code
-from workbench.surgery.rebuilding.stages import stage_paths, tapped_layer
-from workbench.surgery.report import counted
+from workbench.analysis.measure.activations import measure_activations
+from workbench.analysis.measure.feature_maps import FeatureMaps
+from workbench.base.formatting import counted
+from workbench.model.structure import kinds
+from workbench.surgery import python_code
+from workbench.surgery.assembling.stages import stage_paths, tapped_layer
 from workbench.views.outline import percent, shape_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
@@ -24,13 +25,13 @@ class OutputTools(Tools):
     _picked_before: tuple[str, ...] = ()
 
     def _draw_activations(self) -> Iterator[Block]:
-        subject, modules, roots = self.outline.subject, self.selection.modules, tuple(self.selection.roots)
+        context, modules, roots = self.outline.context, self.selection.modules, tuple(self.selection.roots)
         yield self.heading("output on the example inputs")
-        subject.require_example("Showing activations")
+        context.require_example("Showing activations")
         # What is picked, and the activation functions within it, which is where channels die.
         within = [path for path, module in modules.items() if path in roots or kinds.is_activation(module)]
         paths = within[:MOST_ROWS] or [self.outline.tree.tensors[roots[0]].path]
-        found = self._remembered("activations", tuple(paths), lambda: measure_activations(subject, paths))
+        found = self._remembered("activations", tuple(paths), lambda: measure_activations(context, paths))
         if self.output_of not in found or self._picked_before not in ((), roots):
             self.output_of = next(iter(found))
         self._picked_before, shown = roots, found[self.output_of]
@@ -54,10 +55,10 @@ class OutputTools(Tools):
             yield blocks.bars(names, [each.zeros for each in found.values()], texts=texts, label="Zeros")
 
     def _draw_features(self) -> Iterator[Block]:
-        subject, tree, trace = self.outline.subject, self.outline.tree, self.outline.trace
+        context, tree, trace = self.outline.context, self.outline.tree, self.outline.trace
         is_whole = self.selection.roots == [""]
         yield self.heading("its stages" if is_whole else "tap these outputs")
-        paths = stage_paths(subject) if is_whole else self._picked_layers("tap its output")
+        paths = stage_paths(context) if is_whole else self._picked_layers("tap its output")
         if trace is not None:
             maps, rows = FeatureMaps(tree, trace), []
             for path in paths[:MOST_ROWS]:

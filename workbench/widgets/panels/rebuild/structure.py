@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 import traitlets
 from torch import nn
 
-from workbench.errors import WorkbenchError, quoted
-from workbench.measure.feature_maps import FeatureMaps
-from workbench.measure.trace import Trace
+from workbench.analysis.measure.feature_maps import FeatureMaps
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.formatting import counted
+from workbench.model.running.context import ModelContext
+from workbench.model.running.trace import Trace
+from workbench.model.state.recomputing import recomputed
+from workbench.model.structure.tree import Tree
 from workbench.surgery import python_code
-from workbench.surgery.rebuilding.assembling import Assemble
-from workbench.surgery.rebuilding.assembly_plan import plan
-from workbench.surgery.rebuilding.parts import free_name
-from workbench.surgery.rebuilding.recomputing import recomputed
-from workbench.surgery.report import Report, counted
-from workbench.surgery.subject import Subject
-from workbench.surgery.tree import Tree
+from workbench.surgery.assembling.assembly_plan import plan
+from workbench.surgery.assembling.edit import Assemble
+from workbench.surgery.parts import free_name
+from workbench.surgery.report import Report
 from workbench.views.outline import shape_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -135,12 +136,12 @@ class StructureTools(Tools):
 
     def _try(self, entries: list[str], adapters: dict[str, Any]) -> _Trial:
         """It copies no weights."""
-        subject = self.outline.subject
+        context = self.outline.context
         if not entries:
             return _Trial()
         try:
-            assembly = Assemble(entries, adapters, share=True).resolve(subject).build(subject)
-            trial = Subject(assembly.model, assembly.inputs)
+            assembly = Assemble(entries, adapters, share=True).resolve(context).build(context)
+            trial = ModelContext(assembly.model, assembly.inputs)
             trace = trial.trace()
         except WorkbenchError as error:  # the parts before the fault still show their shapes
             before = self._try(entries[:-1], adapters) if len(entries) < 30 else _Trial()

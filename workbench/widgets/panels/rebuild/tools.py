@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import traitlets
 from torch import nn
 
-from workbench.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError
+from workbench.surgery.adapters import ADAPTERS
 from workbench.surgery.python_code import literal
-from workbench.surgery.rebuilding.adapters import ADAPTERS
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
 from workbench.widgets.panel import Panel

@@ -9,14 +9,15 @@ import numpy as np
 import traitlets
 from torch import Tensor
 
-from workbench.errors import WorkbenchError, quoted
-from workbench.surgery.held_rows import frozen_rows
-from workbench.surgery.rebuilding import embeddings, folding, lora, low_rank
-from workbench.surgery.rebuilding.lora_layer import lora_of
-from workbench.surgery.rebuilding.rows import as_ranges, rows_at_rest, tensors_with_rows
-from workbench.surgery.report import Report, counted, short_number
-from workbench.surgery.selection import Selection
-from workbench.surgery.tree import Layer
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.formatting import counted, short_number
+from workbench.model.state.held_rows import frozen_rows
+from workbench.model.state.lora_layer import lora_of
+from workbench.model.structure.selection import Selection
+from workbench.model.structure.tree import Layer
+from workbench.surgery import embeddings, folding, lora, low_rank
+from workbench.surgery.freezing_rows import as_ranges, rows_at_rest, tensors_with_rows
+from workbench.surgery.report import Report
 from workbench.views.outline import percent
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -145,10 +146,10 @@ class WeightTools(Tools):
 
     def _embedding(self) -> tuple[Layer, Selection | None]:
         """The one that is picked, or else the model's own, and the target that names it."""
-        subject, tree = self.outline.subject, self.outline.tree
+        context, tree = self.outline.context, self.outline.tree
         with suppress(WorkbenchError):
-            return embeddings.find_embedding(subject, self.target, tree), self.target
-        return embeddings.find_embedding(subject, None, tree), None
+            return embeddings.find_embedding(context, self.target, tree), self.target
+        return embeddings.find_embedding(context, None, tree), None
 
     def _draw_embedding(self) -> Iterator[Block]:
         embedding, _ = self._embedding()

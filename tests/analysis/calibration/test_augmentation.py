@@ -1,0 +1,194 @@
+"""Made-up text for a repair that has too little."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM, MistralConfig, MistralForCausalLM
+
+from tests.calibrated_models import assert_state, calibrated, error, mlp, state
+from tests.models import gpt2
+from workbench.analysis.calibration.continuation import continued
+
+START, SEPARATOR = 1, 2
+
+
+class Tagger(nn.Module):
+    """Each position also sees the two before it, so new joins give new activations."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.up, self.down = nn.Embedding(30, 8, padding_idx=0), nn.Linear(24, 96), nn.Linear(96, 8)
+
+    def forward(self, ids):
+        x = self.table(ids)
+        return self.down(self.up(torch.cat([x, x.roll(1, 1), x.roll(2, 1)], 2)).relu())
+
+
+def sentences(count, length=12):
+    """Each has a start, a separator in the middle and at the end, and padding."""
+    ids = torch.randint(3, 30, (count, length))
+    for row, end in zip(ids, torch.randint(length - 3, length, (count,)), strict=True):
+        row[0], row[end // 2], row[end], row[end + 1 :] = START, SEPARATOR, SEPARATOR, 0
+    return ids
+
+
+def made_up_by(edit, wb, given):
+    """The report, and the rows of the given length that reach the model and are not among the given."""
+    seen = []
+    with wb.model.register_forward_pre_hook(lambda _, args: seen.extend(args)):
+        report = edit()
+    rows = {tuple(row) for ids in seen if ids.shape[1] == given.shape[1] for row in ids.tolist()}
+    return report, rows - set(map(tuple, given.tolist()))
+
+
+def is_augmented(report):
+    return any("made up" in note for note in report.notes)
+
+
+def test_spliced_text_keeps_the_marks_and_the_padding_of_real_text():
+    ids = sentences(24)
+    wb = calibrated(Tagger(), ids.split(8))
+    report, rows = made_up_by(lambda: wb.slim(amount=0.5), wb, ids)
+    assert is_augmented(report)
+    assert 24 < len(rows) <= 48
+    skeletons = {tuple(row) for row in ids.clamp_max(3).tolist()}
+    assert all(tuple(min(token, 3) for token in row) in skeletons for row in rows)
+
+
+def test_spliced_text_lowers_the_error_on_new_text():
+    model, batches, new = Tagger(), sentences(24).split(8), [sentences(500)]
+    errors = {}
+    for augment in (True, False):
+        wb = calibrated(model, batches, augment=augment)
+        assert is_augmented(wb.slim(amount=0.5)) == augment
+        errors[augment] = error(wb.model, model, new)
+    assert errors[True] < errors[False]
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (mlp, {}),
+        (lambda: (Tagger(), sentences(200).split(50)), {}),
+        (lambda: (Tagger(), torch.randint(3, 30, (24, 4)).split(8)), {}),
+        (lambda: (Tagger(), [sentences(8)]), {"activation_budget": 1000}),
+    ],
+    ids=["no text", "enough text", "records", "no room"],
+)
+def test_nothing_is_made_up_where_it_has_no_place(make, options):
+    model, batches = make()
+    repaired, plain = (calibrated(model, batches, augment=augment, **options) for augment in (True, False))
+    assert not is_augmented(repaired.slim(amount=0.5))
+    plain.slim(amount=0.5)
+    assert_state(repaired.model, state(plain.model))
+
+
+class Strict(Tagger):
+    """The last token of each row is a checksum of the others."""
+
+    def __init__(self, raises):
+        super().__init__()
+        self.raises = raises
+
+    def forward(self, ids):
+        if torch.equal(ids[:, :-1].sum(1) % 29 + 1, ids[:, -1]):
+            return super().forward(ids)
+        if self.raises:
+            raise ValueError("wrong checksum")
+        return super().forward(ids) * torch.nan
+
+
+@pytest.mark.parametrize("raises", [True, False])
+def test_a_model_that_cannot_take_spliced_text_is_repaired_from_the_given_text(raises):
+    model, ids = Strict(raises), torch.randint(3, 30, (24, 12))
+    ids[:, -1] = ids[:, :-1].sum(1) % 29 + 1
+    repaired, plain = (calibrated(model, ids.split(8), augment=augment) for augment in (True, False))
+    assert not is_augmented(repaired.slim(amount=0.5))
+    plain.slim(amount=0.5)
+    assert_state(repaired.model, state(plain.model))
+
+
+def test_a_language_model_writes_its_own_text_repeatably_and_the_edit_is_undone():
+    model, ids = gpt2(), torch.randint(50, (8, 16))
+    first, second = calibrated(model, ids.split(4)), calibrated(model, ids.split(4))
+    random_state = torch.get_rng_state()
+    report, rows = made_up_by(lambda: first.slim(amount=0.5, only="MLP units"), first, ids)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert any("the model wrote on" in note for note in report.notes)
+    assert len(rows) == 8
+    torch.manual_seed(99)
+    second.slim(amount=0.5, only="MLP units")
+    assert_state(second.model, state(first.model))
+    first.undo()
+    assert_state(first.model, state(model))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_language_model_is_repaired_from_padded_rows_even_an_empty_one(side):
+    ids, mask = torch.randint(50, (8, 16)), (torch.arange(16) < torch.tensor([16, 16, 15, 12, 12, 9, 1, 0])[:, None])
+    mask = mask.flip(1) if side == "left" else mask
+    wb = calibrated(gpt2(), [{"input_ids": ids, "attention_mask": mask.long()}])
+    assert is_augmented(wb.slim(amount=0.5, only="MLP units"))
+    assert all(parameter.isfinite().all() for parameter in wb.model.parameters())
+
+
+def llama():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)).eval()
+
+
+def mistral_with_a_window():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return MistralForCausalLM(MistralConfig(vocab_size=50, num_hidden_layers=2, sliding_window=4, **sizes)).eval()
+
+
+def sure(model):
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    model.lm_head.register_forward_hook(lambda _, args, scores: scores * 1e5)
+    return model
+
+
+def greedy(model, ids, length):
+    while len(ids) < length:
+        ids = torch.cat([ids, model(ids[None]).logits[0, -1:].argmax(1)])
+    return ids
+
+
+@pytest.mark.parametrize("start", [[], [START]])
+def test_a_long_row_is_written_as_separate_passages_each_after_the_start_mark(start):
+    model, ids, start = sure(llama()), torch.randint(3, 50, (2, 120)), torch.tensor(start, dtype=torch.long)
+    ids[:, 0] = start if len(start) else torch.tensor([3, 4])
+    wb = calibrated(model, [ids])
+    _, rows = made_up_by(lambda: wb.slim(amount=0.5, only="MLP units"), wb, ids)
+    for row in ids:
+        first = greedy(model, row[:15], 60)
+        second = greedy(model, torch.cat([start, row[60:75]]), len(start) + 60)[len(start) :]
+        assert (*first.tolist(), *second.tolist()) in rows
+
+
+@pytest.mark.parametrize("make", [gpt2, llama, mistral_with_a_window])
+def test_a_sure_model_writes_what_its_own_greedy_search_does(make):
+    model = sure(make())
+    prompts, lengths = [torch.randint(1, 50, (size,)) for size in (1, 5, 3)], [9, 16, 4]
+    written = continued(model, prompts, lengths, np.random.default_rng(0))
+    for prompt, length, row in zip(prompts, lengths, written, strict=True):
+        assert torch.equal(row, greedy(model, prompt, length))
+
+
+def test_tokens_are_drawn_from_the_distribution_of_the_model():
+    model, prompt = gpt2(), torch.tensor([7, 3])
+    model.transformer.ln_f.weight.data *= 20
+    rows = continued(model, [prompt] * 4000, [3] * 4000, np.random.default_rng(0))
+    shares = torch.bincount(torch.stack(rows)[:, 2], minlength=50) / 4000
+    torch.testing.assert_close(shares, model(prompt[None]).logits[0, -1].softmax(0), atol=0.03, rtol=0)
+
+
+def test_a_language_model_with_no_cache_gets_spliced_text():
+    model = gpt2()
+    model.register_forward_hook(lambda _, args, output: type(output)(logits=output.logits))
+    wb = calibrated(copy.deepcopy(model), torch.randint(50, (8, 16)).split(4))
+    assert any("by splicing" in note for note in wb.slim(amount=0.5, only="MLP units").notes)

@@ -1,0 +1,70 @@
+import functools
+import http.server
+import threading
+
+import pytest
+import torch
+
+import workbench
+from workbench.analysis.measure import latency
+from workbench.surgery.pruning.methods import METHODS
+
+
+class Handler(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        super().do_GET()
+
+    def copyfile(self, source, output):
+        content = source.read()
+        output.write(content[: len(content) // 2] if self.server.cuts_off else content)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A web server on this machine for the files in `site.folder`, at `site.url`. Downloads go to `site.cache`."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
+    folder = tmp_path / "site"
+    folder.mkdir()
+    server = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder))
+    server.folder, server.cache, server.requests, server.cuts_off = folder, tmp_path / "cache", [], False
+    server.url = f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _brief_timing(monkeypatch):
+    monkeypatch.setattr(latency, "_SECONDS", 0)
+
+
+@pytest.fixture
+def statistics():
+    """Registers the method "spy", which notes the layers that it is given, by name."""
+    seen = {}
+
+    def spy(layer):
+        seen.setdefault(layer.name, []).append((layer.weight, layer.gram, layer.input_norms))
+        return layer.weight.abs()
+
+    workbench.register_pruning_method("spy", spy, calibrated=True)
+    return seen
+
+
+@pytest.fixture(autouse=True)
+def _own_methods_are_forgotten():
+    before = set(METHODS)
+    yield
+    for name in set(METHODS) - before:
+        del METHODS[name]

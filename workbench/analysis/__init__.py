@@ -1,0 +1,1 @@
+"""Code that reads a model and never edits it."""

@@ -1,0 +1,1 @@
+"""Statistics of each layer's inputs and outputs on calibration data."""

@@ -1,0 +1,175 @@
+"""More text like the calibration text, for when there is too little of it to refit the widest layer.
+
+A refit needs no labels, since the model before the cut gives the answers. It only needs inputs that are varied enough.
+"""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from workbench.analysis.calibration.continuation import can_continue, continued
+from workbench.analysis.calibration.sweep import bytes_while_waiting
+from workbench.analysis.calibration.weight_uses import ExecutionOrder
+from workbench.analysis.measure.calibration_data import Batch, Calibration, Origin
+from workbench.base.formatting import counted
+from workbench.base.progress import progress
+from workbench.model.running.example import Example, output_tensors
+from workbench.model.running.snapshot import Snapshot, quietly
+from workbench.model.structure.tree import unwrap
+
+_ENOUGH = 16  # tokens for each input of the widest layer
+_MOST_SPLICED, _MOST_WRITTEN = 2, 1  # times the calibration data. Writing takes a step for each token.
+_SHORTEST = 8  # on average; shorter rows of whole numbers are more likely records than text
+_PASSAGE = 64  # tokens on one context. Many short passages teach more than a few long ones, and are quicker to write.
+_RARE = 1e-3  # a token that makes up less of the text than this is no part of its style
+_RENAMED = 0.5  # of the rare tokens of a prompt
+
+
+class _Text(NamedTuple):
+    batch: Batch
+    ids: Tensor  # (samples, length)
+    real: Tensor
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model gets the tokens and their masks alone, and so can write the like."""
+        example = self.batch.example
+        return example.forward is None and all(each.shape == self.ids.shape for each in output_tensors(example.inputs))
+
+    def rows(self) -> list[Tensor]:
+        return [ids[real] for ids, real in zip(self.ids, self.real, strict=True)]
+
+
+def augmented(model: nn.Module, route: ExecutionOrder, calibration: Calibration, notes: list[str]) -> Calibration:
+    """The calibration with made-up batches after its own, if those are text and too few. The result is repeatable."""
+    texts = [text for batch in calibration.batches if (text := _text_of(batch))] if calibration.augment else []
+    rows = [row for text in texts for row in text.rows()]
+    if len(texts) < len(calibration.batches) or not route.sites or sum(map(len, rows)) < _SHORTEST * len(rows):
+        return calibration
+    generator = np.random.default_rng(0)
+    writes = all(text.is_plain for text in texts) and can_continue(model)
+    patterns = _patterns(texts, route, calibration, _MOST_WRITTEN if writes else _MOST_SPLICED)
+    if not (shapes := [row for text in patterns for row in text.rows()]):
+        return calibration
+    made = _written(model, shapes, rows, generator) if writes else None
+    how = "which the model wrote on from their openings" if made else "by splicing them"
+    supply = iter(made or _spliced(shapes, rows, generator))
+    extra = [
+        _refilled(text, [next(supply) for _ in text.ids], number, "written" if made else "spliced")
+        for number, text in enumerate(patterns, len(calibration.batches))
+    ]
+    if not made and not _accepts(model, extra):
+        return calibration
+    notes.append(
+        f"The calibration samples are few for layers this wide, so {counted(len(shapes), 'more was', 'more were')} "
+        f"made up, {how}. To save that time, calibrate with augment=False."
+    )
+    return dataclasses.replace(calibration, batches=(*calibration.batches, *extra))
+
+
+def _accepts(model: nn.Module, batches: Sequence[Batch]) -> bool:
+    """A model may check its tokens against each other or its other inputs, as for the places of images."""
+    snapshot = Snapshot(model)
+    with quietly(snapshot.root), progress("Trying spliced text", len(batches)) as step:
+        for batch in batches:
+            try:
+                with snapshot.instance().installed():
+                    outputs = output_tensors(batch.example.call(snapshot.root))
+            except Exception:
+                return False
+            if any(each.isnan().any() for each in outputs):
+                return False
+            step()
+    return True
+
+
+def _text_of(batch: Batch) -> _Text | None:
+    """None unless the batch is token ids with the samples first, and nothing that has to match them."""
+    inputs = batch.example.inputs
+    if isinstance(inputs, Mapping):
+        ids = inputs.get("input_ids")
+    else:
+        ids = inputs[0] if isinstance(inputs, tuple) and inputs else inputs
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64):
+        return None
+    if batch.padding.sequence_first or any(
+        each.is_floating_point() for each in output_tensors(inputs) if each.ndim > 2
+    ):
+        return None
+    real = next(iter(batch.padding.masks), torch.ones(ids.shape, dtype=torch.bool))
+    return _Text(batch, ids.cpu(), real) if real.shape == ids.shape else None
+
+
+def _patterns(texts: Sequence[_Text], route: ExecutionOrder, calibration: Calibration, most: int) -> list[_Text]:
+    """The batches whose shapes and masks the new ones take: as many as are needed and fit the budget."""
+    tokens = [int(text.real.sum()) for text in texts]
+    missing = _ENOUGH * max(site.layout.inputs for site in route.sites) - sum(tokens) * calibration.ranks
+    sizes = [bytes_while_waiting(text.batch, route.bytes_per_element(with_teacher=True)) for text in texts]
+    room = calibration.activation_budget - sum(sizes)
+    order = np.random.default_rng(0).permutation(len(texts)).tolist()  # they may be sorted by length
+    found = []
+    for position in order * most:
+        room -= sizes[position]
+        if missing <= 0 or room < 0:
+            break
+        missing -= tokens[position] * calibration.ranks
+        found.append(texts[position])
+    return found
+
+
+def _spliced(shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.random.Generator) -> list[Tensor]:
+    """Each row with the opening of another. Marks such as [SEP] stay where they are, since models count them."""
+    endings = Counter(int(row[-1]) for row in rows if len(row))
+    marks = torch.tensor([token for token, count in endings.items() if 2 * count > len(rows)], dtype=torch.long)
+
+    def free_length(row: Tensor) -> int:
+        at_mark = torch.isin(row[1:], marks).nonzero()
+        return int(at_mark[0]) + 1 if len(at_mark) else len(row)
+
+    lengths, found = np.array([free_length(row) for row in rows]), []
+    for row in shapes:
+        cut = int(generator.integers(min(1, len(row)), max(free_length(row), min(2, len(row) + 1))))
+        found.append(torch.cat([rows[generator.choice(np.flatnonzero(lengths >= cut))][:cut], row[cut:]]))
+    return found
+
+
+def _written(
+    model: nn.Module, shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.random.Generator
+) -> list[Tensor] | None:
+    """Each passage starts like the row's own but with other rare words, to keep the style and change the context."""
+    counts = torch.bincount(torch.cat(list(rows)))
+    root: Any = unwrap(model)
+    vocabulary = root.get_input_embeddings().weight.shape[0]
+    # Some models write nonsense unless the text starts with their mark for that.
+    marked = int(len({int(row[0]) for row in rows if len(row)}) == 1)
+    prompts, lengths, leads = [], [], []
+    for row in shapes:
+        for number, passage in enumerate(row.tensor_split(math.ceil(len(row) / _PASSAGE) or 1)):
+            prompt, lead = passage[: math.ceil(len(passage) / 4)], row[: marked if number else 0]
+            is_rare = counts[prompt] < _RARE * counts.sum()
+            renamed = is_rare & torch.from_numpy(generator.random(len(prompt)) < _RENAMED)
+            others = torch.from_numpy(generator.integers(vocabulary, size=len(prompt)))
+            prompts.append(torch.cat([lead, others.where(renamed, prompt)]))
+            lengths.append(len(lead) + len(passage))
+            leads.append(len(lead))
+    if (passages := continued(model, prompts, lengths, generator)) is None:
+        return None
+    joined = torch.cat([passage[lead:] for passage, lead in zip(passages, leads, strict=True)])
+    return list(joined.split([len(row) for row in shapes]))
+
+
+def _refilled(text: _Text, rows: list[Tensor], number: int, origin: Origin) -> Batch:
+    ids = text.ids.masked_scatter(text.real, torch.cat(rows).to(text.ids))
+    example = text.batch.example
+    inputs: Any = example.inputs
+    if isinstance(inputs, Mapping):
+        inputs = {**inputs, "input_ids": ids}
+    else:
+        inputs = (ids, *inputs[1:]) if isinstance(inputs, tuple) else ids
+    return Batch(number, Example(inputs, example.forward), text.batch.padding, None, origin)

@@ -1,0 +1,114 @@
+"""Runs of a model that stop before chosen layers, so that all batches can move through it together.
+
+Each run is a coroutine. While they all wait before a layer, that layer can be measured and changed, and they then go
+on through the changed layer. So one pass serves any architecture, with no need to know its blocks.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
+
+import torch
+from greenlet import GreenletExit, greenlet
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from workbench.analysis.measure.calibration_data import Batch
+from workbench.model.running.example import output_tensors
+from workbench.model.running.snapshot import Snapshot
+
+
+class StopForward(BaseException):
+    """Raise it to end a rehearsal. The model's own `except Exception` does not catch it."""
+
+
+class Run:
+    """One batch on its way through a snapshot. Use it inside `quietly`, and close it."""
+
+    def __init__(
+        self, snapshot: Snapshot, batch: Batch, stops: Collection[nn.Module], watched: Collection[nn.Module] = ()
+    ) -> None:
+        self.batch = batch
+        self.inputs: dict[nn.Module, Tensor] = {}  # of the watched modules that it has reached
+        self._stops, self._watched = stops, watched
+        self._instance = snapshot.instance(dict.fromkeys([*stops, *watched], self._arrive))
+        self._at: nn.Module | None = None  # None is the start
+        self._call: tuple[Callable[..., Any], Any, Any] | None = (batch.example.call, (snapshot.root,), {})
+        self._result: list[Any] = []
+        self._rehearsing = False
+        self._modes = _Modes()
+        self._coroutine = greenlet(lambda: batch.example.call(snapshot.root))
+
+    def reach(self, module: nn.Module | None, order: Mapping[nn.Module | None, int]) -> bool:
+        """Go on to a stop. False if this batch takes another way."""
+        while self._call is not None and order[self._at] < order[module]:
+            with self._turn():
+                self._call = None
+                self._coroutine.switch()
+        return self._call is not None and self._at is module
+
+    def rehearse(self, mode: AbstractContextManager[Any], *, for_real: bool = False, copy: bool = True) -> None:
+        """Make the call that the run is waiting at, under `mode`. `for_real` lets the run go on with its result."""
+        assert self._call is not None
+        forward, args, kwargs = self._call
+        if copy:  # it may work in place
+            args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (args, kwargs))
+        self._rehearsing = True
+        try:
+            with self._turn(), suppress(StopForward), mode:
+                result = forward(*args, **kwargs)
+                self._result = [result] if for_real else []
+        finally:
+            self._rehearsing = False
+
+    def waits_with(self, tensor: Tensor) -> bool:
+        """Whether this shares the memory of the waiting call's input, so that a change to it is passed on."""
+        return self._call is not None and any(
+            each.data_ptr() == tensor.data_ptr() for each in output_tensors(self._call[1:])[:1]
+        )
+
+    def close(self) -> None:
+        if self._coroutine:
+            with self._turn():
+                self._coroutine.throw(GreenletExit)
+        self._call = None
+        self._result.clear()
+        self.inputs.clear()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        outside = _Modes()
+        try:
+            self._modes.restore()
+            with self._instance.installed(), self.batch.blamed():
+                yield
+        finally:
+            outside.restore()
+
+    def _arrive(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self._rehearsing:
+            if module in self._watched:
+                self.inputs[module] = output_tensors((args, kwargs))[0]
+            if module in self._stops:
+                self._at, self._call, self._modes = module, (forward, args, kwargs), _Modes()
+                assert self._coroutine.parent is not None
+                self._coroutine.parent.switch()
+                if self._result:
+                    return self._result.pop()
+        return forward(*args, **kwargs)
+
+
+class _Modes:
+    """What a model may have switched on around the layer at which it stops. Coroutines share a thread's settings."""
+
+    def __init__(self) -> None:
+        accelerator = torch.accelerator.current_accelerator()
+        devices = ["cpu", *([accelerator.type] if accelerator else [])]
+        self._gradients = torch.is_grad_enabled()
+        self._autocast = [(each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in devices]
+
+    def restore(self) -> None:
+        torch.set_grad_enabled(self._gradients)
+        for device, enabled, dtype in self._autocast:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)

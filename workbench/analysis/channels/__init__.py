@@ -1,0 +1,1 @@
+"""Finding which channels are coupled, and checking a cut before it is made."""

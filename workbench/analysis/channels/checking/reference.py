@@ -1,0 +1,177 @@
+"""What a cut must equal: the model at full size, with the removed units silenced."""
+
+from collections import Counter, defaultdict
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from workbench.analysis.channels.analysis import Analysis, Removal
+from workbench.analysis.channels.tracing.fields import Field, Flags, Indices, survivors
+from workbench.analysis.channels.tracing.rules.reductions import LAYER_NORMS, MIXING, STATISTICS
+from workbench.analysis.channels.tracing.trace import Pass
+from workbench.model.running.sandbox import sandbox, tensors_in, wrap_forward
+from workbench.model.structure.layer_sizes import is_watched
+from workbench.tensors.dispatch import Intercept, Operator, family
+
+
+@dataclass
+class Expected:
+    """One call of a module, with the tensors that it must take and give after the cut. None is not compared."""
+
+    inputs: list[Tensor | None]
+    position: int  # of the matching call in the trace
+    outputs: list[Tensor | None] = field(default_factory=list)
+    result: Any = None  # what it returned, with those outputs in place
+    inside: list[nn.Module] = field(default_factory=list)  # the calls that it made
+
+
+@dataclass
+class MaskedReference:
+    calls: dict[nn.Module, list[Expected]] = field(default_factory=dict)
+    outputs: list[Tensor] = field(default_factory=list)
+
+
+def select(tensor: Tensor, kept: dict[int, Indices]) -> Tensor:
+    for axis, indices in kept.items():
+        tensor = tensor.index_select(axis, torch.from_numpy(indices).to(tensor.device))
+    return tensor
+
+
+def livened(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Noisy stand-ins for parameters that are still constant. Behind a zero weight, any wrong cut would pass."""
+    generator = torch.Generator().manual_seed(0)
+    found = {}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor.numel() and not tensor.is_meta:
+            values = tensor.detach()
+            first = values[(0,) * values.ndim].item()
+            if first == values[(-1,) * values.ndim].item() and bool((values == first).all()):
+                fan_in = values[0].numel() if values.ndim > 1 else 1
+                scale = 0.2 * abs(first) if abs(first) > 1e-3 else 0.2 / fan_in**0.5
+                noise = torch.rand(values.shape, generator=generator, device="cpu").sub_(0.5).mul_(scale).add_(first)
+                found[name] = noise.to(values)
+    return found
+
+
+def silenced(analysis: Analysis, removal: Removal, values: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`values`, with zeros in the weights that read the removed units.
+
+    What makes those units is left alone, so if they reach the output by any other way, it shows.
+    """
+    gone = analysis.gone(removal)
+    tensors = dict(values)
+    copied = set()
+    for axis in dict.fromkeys(axis for group in removal for axis in group.readers):
+        tensor = tensors.get(axis.tensor, analysis.specimen.tensors[axis.tensor]).detach()
+        if tensor.is_floating_point() and (lost := gone[axis.start : axis.stop]).any():
+            shape = [-1 if dim == axis.dim else 1 for dim in range(tensor.ndim)]
+            stays = torch.from_numpy(~lost).to(tensor).view(shape)
+            tensors[axis.tensor] = tensor.mul_(stays) if axis.tensor in copied else tensor * stays
+            copied.add(axis.tensor)
+    return tensors
+
+
+class Recorder:
+    """Runs the silenced model, and keeps what each module took and gave, less the removed units."""
+
+    def __init__(self, analysis: Analysis, record: Pass, gone: Flags) -> None:
+        self.specimen, self.record, self.gone = analysis.specimen, record, gone
+        self.reference = MaskedReference(defaultdict(list))
+        self.traced: dict[nn.Module, list[int]] = defaultdict(list)
+        for position, call in enumerate(record.calls):
+            self.traced[call.module].append(position)
+        self.scopes = [self.specimen.model]
+        self.begun: list[nn.Module] = []
+        self.mixings: Counter[nn.Module] = Counter()
+        self.last: dict[int, tuple[Tensor, int, Tensor | None]] = {}
+
+    def run(self, stand_ins: dict[str, Tensor], *, inexact: bool) -> MaskedReference:
+        with sandbox(self.specimen, stand_ins, training=self.record.training):
+            for module in filter(is_watched, self.specimen.paths):
+                wrap_forward(module, self._call)
+            with Intercept(self._operator) if inexact else nullcontext():
+                self.reference.outputs = tensors_in(self.specimen.run(), objects=True)
+        return self.reference
+
+    def _call(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        calls, traced = self.reference.calls[module], self.traced.get(module)
+        if not traced:  # with other values, a router may pick an expert that the trace never saw
+            return forward(*args, **kwargs)
+        position = traced[min(len(calls), len(traced) - 1)]
+        call = self.record.calls[position]
+        expected = Expected(self._cut(tensors_in((args, kwargs)), call.inputs), position)
+        calls.append(expected)
+        self.begun.append(module)
+        start = len(self.begun)
+        self.scopes.append(module)
+        result = forward(*args, **kwargs)
+        self.scopes.pop()
+        outputs = tensors_in(result)
+        expected.outputs, expected.inside = self._cut(outputs, call.outputs), self.begun[start:]
+        expected.result = _with_tensors(result, dict(zip(map(id, outputs), expected.outputs, strict=True)))
+        return result
+
+    def _cut(self, tensors: list[Tensor], fields: list[list[Field]]) -> list[Tensor | None]:
+        if len(tensors) != len(fields):
+            return [None] * len(tensors)
+        return [self._cut_one(tensor, own) for tensor, own in zip(tensors, fields, strict=True)]
+
+    def _cut_one(self, tensor: Tensor, fields: list[Field]) -> Tensor | None:
+        if not fields or tensor.is_inference():
+            return None  # no cut reaches it
+        seen = self.last.get(id(tensor))
+        if seen is None or seen[1] != tensor._version:
+            kept = _kept(tensor, fields, self.gone)
+            cut = None if kept is None else select(tensor, kept) if kept else tensor.clone()
+            if len(self.last) > 8:  # one module's output is usually the next one's input
+                self.last.pop(next(iter(self.last)))
+            seen = self.last[id(tensor)] = (tensor, tensor._version, cut)
+        return seen[2]
+
+    def _operator(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Take each norm's statistics over the units that stay, as the cut model will."""
+        name, scope = family(operator), self.scopes[-1]
+        if name not in MIXING or not (traced := self.record.mixed.get(scope)):
+            return operator(*args, **kwargs)
+        self.mixings[scope] += 1
+        source, *rest = args
+        kept = _kept(source, traced[(self.mixings[scope] - 1) % len(traced)], self.gone)
+        if not kept:
+            return operator(*args, **kwargs)
+        narrow = select(source, kept)
+        if name in LAYER_NORMS.split():
+            offset = source.ndim - len(rest[0])
+            own = {axis - offset: indices for axis, indices in kept.items()}
+            rest = [narrow.shape[offset:], *[select(each, own) if torch.is_tensor(each) else each for each in rest[1:]]]
+        elif name == "native_group_norm":
+            affine = [None if each is None else select(each, {0: kept[1]}) for each in rest[:2]]
+            rest = [*affine, rest[2], narrow.shape[1], *rest[4:]]
+        result = operator(narrow, *rest, **kwargs)
+        if name in STATISTICS.split():
+            return result
+        wide = result if isinstance(result, Tensor) else result[0]
+        for axis, indices in kept.items():
+            zeros = wide.new_zeros([*wide.shape[:axis], source.shape[axis], *wide.shape[axis + 1 :]])
+            wide = zeros.index_copy_(axis, torch.from_numpy(indices).to(wide.device), wide)
+        return wide if isinstance(result, Tensor) else (wide, *result[1:])
+
+
+def _kept(tensor: Tensor, fields: list[Field], gone: Flags) -> dict[int, Indices] | None:
+    """None if the fields do not fit, because the tensor's shape depends on its values."""
+    stays = survivors(fields, gone)
+    if any(axis >= tensor.ndim or len(flags) != tensor.shape[axis] for axis, flags in stays.items()):
+        return None
+    return {axis: np.flatnonzero(flags) for axis, flags in stays.items()}
+
+
+def _with_tensors(value: Any, replacements: dict[int, Tensor | None]) -> Any:
+    if isinstance(value, Tensor):
+        replacement = replacements.get(id(value))
+        return value if replacement is None else replacement
+    if type(value) in (tuple, list):
+        return type(value)(_with_tensors(item, replacements) for item in value)
+    return value

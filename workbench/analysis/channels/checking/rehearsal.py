@@ -1,0 +1,253 @@
+"""One run of the cut model, in which each module is compared with the reference as it finishes.
+
+A module that fails is run again, alone, with other values for the sizes that it remembers. So the search costs one
+pass over the model however deep it is, and a failure is known to lie in one module's own code.
+"""
+
+import itertools
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.analysis.channels.checking.guard import guarded_attention
+from workbench.analysis.channels.checking.reference import Expected, MaskedReference
+from workbench.analysis.channels.tracing.trace import Pass
+from workbench.base.errors import describe_error
+from workbench.model.running.sandbox import RunnableModel, sandbox, tensors_in, wrap_forward
+from workbench.model.state.attention import SlimMultiheadAttention
+from workbench.model.structure import size_attributes
+from workbench.model.structure.layer_sizes import has_stock_forward, is_watched
+from workbench.model.structure.size_attributes import SizeChanges, Sizes
+from workbench.tensors.comparing import relative_error
+
+_HOPELESS = 2  # after this many instances of a class fail every attempt, the others are not searched
+
+
+@dataclass
+class Failure:
+    module: nn.Module
+    position: int  # how far the run had come, counted as the trace counts
+    cause: str
+    record: Pass
+
+
+@dataclass
+class Draft:
+    """A cut that is being tried. Rehearsing it fills in `sizes`."""
+
+    tensors: dict[str, Tensor]
+    layer_sizes: dict[nn.Module, Sizes]  # follow from the shapes
+    sizes: dict[nn.Module, Sizes]  # guessed or searched for
+    changes: dict[nn.Module, SizeChanges]
+    drop_ins: list[nn.Module]
+    settled: set[nn.Module] = field(default_factory=set)
+    error: float = 0.0  # the largest that was accepted
+
+
+@dataclass
+class Lessons:
+    """What searching has taught about each class."""
+
+    solutions: dict[type, dict[str, int]] = field(default_factory=dict)  # which option each attribute took
+    defeats: Counter[type] = field(default_factory=Counter)
+
+
+class _MismatchError(Exception):
+    pass
+
+
+class _GiveUp(BaseException):
+    """Ends the run. It is no Exception, so that neither the model's code nor a caller's search swallows it."""
+
+
+class Rehearsal:
+    def __init__(
+        self,
+        specimen: RunnableModel,
+        record: Pass,
+        reference: MaskedReference,
+        draft: Draft,
+        lessons: Lessons,
+        limit: float | None,
+    ) -> None:
+        """`limit` is the relative error to allow, or None to compare only shapes."""
+        self.specimen, self.record, self.reference = specimen, record, reference
+        self.draft, self.lessons, self.limit = draft, lessons, limit
+        self.failures: list[Failure] = []
+        self.outputs: list[Tensor] = []
+        self.begun: list[nn.Module] = []
+        self.counts: Counter[nn.Module] = Counter()
+        self.position = 0
+        self.originals: dict[nn.Module, dict[str, Any]] = {}
+        self.verified: tuple[Tensor, int, Tensor] | None = None
+
+    def run(self) -> list[Failure]:
+        draft = self.draft
+        with sandbox(self.specimen, draft.tensors, training=self.record.training), guarded_attention():
+            for module, sizes in draft.layer_sizes.items():
+                vars(module).update(sizes)
+            for module in draft.drop_ins:
+                vars(module)["forward"] = types.MethodType(SlimMultiheadAttention.forward, module)
+            for module, sizes in draft.sizes.items():
+                self._set(module, sizes)
+            for module in filter(is_watched, self.specimen.paths):
+                wrap_forward(module, self._call)
+            try:
+                self.outputs = tensors_in(self.specimen.run(), objects=True)
+                # Where shapes depend on values, as a detector's do, only the reference says what they must be.
+                shapes = [tuple(output.shape) for output in self.reference.outputs] or self.record.output_shapes
+                if [tuple(output.shape) for output in self.outputs] != shapes:
+                    raise _MismatchError("the model's output changes its shape")
+                self._compare(self.outputs, list(self.reference.outputs) or None, "the model's output")
+            except _GiveUp:
+                pass
+            except (MemoryError, torch.OutOfMemoryError):  # no fault of the cut's
+                raise
+            except Exception as error:
+                if not self.failures:
+                    self.failures.append(Failure(self.specimen.model, self.position, _cause(error), self.record))
+        return self.failures
+
+    def _set(self, module: nn.Module, sizes: Sizes) -> None:
+        originals = self.originals.setdefault(module, {})
+        vars(module).update(originals)
+        attributes = size_attributes.as_attributes(module, sizes)
+        originals.update({name: vars(module)[name] for name in attributes})
+        vars(module).update(attributes)
+
+    def _compare(self, tensors: list[Tensor], wanted: list[Tensor | None] | None, what: str) -> None:
+        if wanted is not None and len(tensors) != len(wanted):
+            raise _MismatchError(f"{what} holds another number of tensors")
+        for tensor, expected in zip(tensors, wanted or [], strict=False):
+            last = self.verified
+            if expected is None or (last and last[0] is tensor and last[1] == tensor._version and last[2] is expected):
+                continue
+            if tensor.shape != expected.shape:
+                raise _MismatchError(f"{what} has the shape {tuple(tensor.shape)}, not {tuple(expected.shape)}")
+            if self.limit is not None:
+                if (error := relative_error(tensor, expected)) > self.limit:
+                    raise _MismatchError(f"{what} differs from the zeroed model's by {error:.2g} of its size")
+                self.draft.error = max(self.draft.error, error)
+            self.verified = (tensor, tensor._version, expected)
+
+    def _call(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        calls, count = self.reference.calls.get(module, []), self.counts[module]
+        expected = calls[count] if count < len(calls) else None
+        inputs = tensors_in((args, kwargs))
+        if expected:  # a wrong input is the caller's doing, so this error goes to the caller
+            self._compare(inputs, expected.inputs, f"the input of {self.specimen.paths[module]!r}")
+            self.position = expected.position + 1
+        self._begin([module])
+        changes = self.draft.changes.get(module)
+        if changes is None and has_stock_forward(module) and not module._modules:
+            return self._checked(module, forward(*args, **kwargs), expected)
+
+        searching = changes is not None and module not in self.draft.settled
+        rewind = self._checkpoint((args, kwargs) if searching else (), inputs, expected)
+        start, furthest, first_error = self.draft.sizes.get(module, {}), 0, None
+        error_so_far = self.draft.error
+        for sizes in self._attempts(module, start, changes) if changes and searching else [start]:
+            if first_error:
+                rewind()
+                self.draft.error = error_so_far
+            if sizes is not start or first_error:
+                self._set(module, sizes)
+            try:
+                result = self._checked(module, forward(*args, **kwargs), expected)
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                if self.position > furthest or not first_error:
+                    furthest, first_error = self.position, _cause(error)
+                continue
+            self.draft.settled.add(module)
+            if sizes != start and changes:
+                self._learn(module, sizes, changes)
+            return result
+
+        self.failures.append(Failure(module, furthest, str(first_error), self.record))
+        self.lessons.defeats[type(module)] += searching
+        if expected is None or type(expected.result) not in (Tensor, tuple, list):
+            raise _GiveUp
+        # Carry on from the right answer, to find the other failures in the same run.
+        rewind()
+        self._begin(expected.inside)
+        return expected.result.clone() if isinstance(expected.result, Tensor) else expected.result
+
+    def _checked(self, module: nn.Module, result: Any, expected: Expected | None) -> Any:
+        if expected:
+            self._compare(tensors_in(result), expected.outputs, "its output")
+            plain = isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and has_stock_forward(module)
+            if self.limit and plain and (right := expected.outputs[0]) is not None:
+                # Go on from the reference's values, so that rounding never adds up and the limit can be tight.
+                result.copy_(right)
+                self.verified = (result, result._version, right)
+        return result
+
+    def _begin(self, modules: list[nn.Module]) -> None:
+        self.begun += modules
+        for module in modules:
+            self.counts[module] += 1
+
+    def _checkpoint(self, arguments: Any, inputs: list[Tensor], expected: Expected | None) -> Callable[[], None]:
+        """A function that undoes an attempt: the calls it made, and what it did to its arguments, such as a cache."""
+        begun, position, versions = len(self.begun), self.position, [tensor._version for tensor in inputs]
+        containers = [(container, container.copy()) for container in _containers(arguments, 6)]
+
+        def rewind() -> None:
+            self.counts.subtract(self.begun[begun:])
+            del self.begun[begun:]
+            self.position = position
+            for container, contents in containers:
+                container.clear()
+                container.update(contents) if isinstance(container, dict) else container.extend(contents)
+            for tensor, version, right in zip(inputs, versions, expected.inputs if expected else [], strict=False):
+                if tensor._version != version and right is not None:
+                    tensor.copy_(right)
+
+        return rewind
+
+    def _attempts(self, module: nn.Module, start: Sizes, changes: SizeChanges) -> Iterator[Sizes]:
+        lesson = self.lessons.solutions.get(type(module))
+        if lesson is None:
+            yield start
+        choices = self._options(module, changes)
+        if lesson is not None:
+            picked = {name: values[lesson.get(name, 0) % len(values)] for name, values in choices.items()}
+            yield {name: v for name, v in (start | picked).items() if name not in choices or v != choices[name][0]}
+            yield start
+        hopeless = self.lessons.defeats[type(module)] >= _HOPELESS and lesson is None
+        yield from itertools.islice(size_attributes.attempts(start, choices), 3 if hopeless else None)
+
+    def _options(self, module: nn.Module, changes: SizeChanges) -> dict[str, list[Any]]:
+        self._set(module, {})
+        fixed = self.draft.layer_sizes.get(module, {})
+        return {name: values for name, values in size_attributes.options(module, changes).items() if name not in fixed}
+
+    def _learn(self, module: nn.Module, sizes: Sizes, changes: SizeChanges) -> None:
+        choices = self._options(module, changes)
+        self._set(module, sizes)
+        self.draft.sizes[module] = sizes
+        self.lessons.solutions[type(module)] = {
+            name: values.index(sizes[name]) for name, values in choices.items() if sizes.get(name) in values
+        }
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, _MismatchError) else describe_error(error)
+
+
+def _containers(value: Any, depth: int) -> Iterator[Any]:
+    """The lists and dicts within a value, the attributes of plain objects among them."""
+    if size_attributes.is_settings(value) and not isinstance(value, dict):
+        value = vars(value)
+    if depth and isinstance(value, dict | list | tuple):
+        if type(value) in (dict, list):
+            yield value
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _containers(member, depth - 1)

@@ -1,0 +1,254 @@
+"""Runs a model and applies a rule to every operator."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.analysis.channels.tracing.fields import Field, varying
+from workbench.analysis.channels.tracing.op_call import Flow, OpCall, Rule, lock_everything
+from workbench.analysis.channels.tracing.rules import rule_for
+from workbench.analysis.channels.tracing.rules.reductions import MIXING
+from workbench.analysis.channels.tracing.trace import ChannelTrace, Event, ModuleCall, Pass, Suspicion
+from workbench.analysis.channels.tracing.unseen import lock_scripted, lock_unseen
+from workbench.base.errors import WorkbenchError, describe_error
+from workbench.model.running.sandbox import RunnableModel, sandbox, tensors_in, wrap_forward
+from workbench.model.state.attention import SlimMultiheadAttention
+from workbench.model.structure.layer_sizes import is_watched
+from workbench.model.structure.reading_code import asks_for_its_mode
+from workbench.tensors.dispatch import Intercept, Operator, family, written_positions
+
+IN_THE_OUTPUT = "it is part of the model's output"
+_TAKES_SIZES = frozenset({"view", "_unsafe_view", "expand", "repeat", "zeros", "ones", "empty", "new_zeros", "full"})
+
+
+def trace(specimen: RunnableModel) -> ChannelTrace:
+    """Trace eval mode, and training mode too, since it may take other branches. The model is left as it was."""
+    result = ChannelTrace()
+    fields = {name: result.ledger.label(tensor.shape, name) for name, tensor in specimen.tensors.items()}
+    try:
+        result.passes.append(_Tracer(specimen, result, fields, training=False).run())
+    except WorkbenchError:
+        raise
+    except Exception as error:
+        raise WorkbenchError(
+            f"The model does not run on the example inputs ({describe_error(error)}), so its channels cannot be "
+            "followed. Give inputs on which it runs with wb.set_inputs()."
+        ) from error
+    if not result.passes[0].output_shapes:
+        raise WorkbenchError(
+            "The model returned no tensor, so a cut could not be checked. "
+            "Pass forward= a function that calls the model and returns its output tensors."
+        )
+    try:
+        idle = any(isinstance(own, nn.Parameter) and name not in result.used for name, own in specimen.tensors.items())
+        if idle or any(map(asks_for_its_mode, specimen.paths)):
+            training = _Tracer(specimen, result, fields, training=True).run()
+            if training.operators != result.passes[0].operators:
+                result.passes.append(training)
+    except Exception as error:  # many models need labels to train; what did not run is protected below
+        result.training_error = describe_error(error)
+    lock_scripted(specimen, result)
+    lock_unseen(specimen, result)
+    return result
+
+
+@functools.cache
+def _describe(operator: Operator) -> tuple[str, Rule, list[int]]:
+    return family(operator), rule_for(operator), written_positions(operator)
+
+
+class _Tracer:
+    def __init__(
+        self, specimen: RunnableModel, trace: ChannelTrace, fields: dict[str, list[Field]], *, training: bool
+    ) -> None:
+        self.specimen, self.trace, self.ledger, self.labelled = specimen, trace, trace.ledger, fields
+        self.record = Pass(training)
+        self.scopes = [specimen.model]
+        self.sealed: set[nn.Module] = set()  # scopes that are in the middle of a call of a Sequential
+        self.flows: dict[int, tuple[Callable[[], Tensor | None], Flow]] = {}
+        self.names: dict[int, str] = {}
+        self.storages: dict[int, str] = {}
+        self.backups: dict[str, Tensor] = {}
+
+    def run(self) -> Pass:
+        specimen = self.specimen
+        own = specimen.tensors.items()
+        copies = {name: tensor.detach().clone() for name, tensor in own if not isinstance(tensor, nn.Parameter)}
+        for name, tensor in {**specimen.tensors, **copies}.items():
+            # No weak reference here: one would stop the tensor from being resized in place.
+            self.flows[id(tensor)] = (lambda held=tensor: held, Flow(self.labelled[name], tuple(tensor.shape), True))  # type: ignore[misc]
+            self.names[id(tensor)] = name
+            if name not in copies and (address := _address(tensor)):
+                self.storages[address] = name
+        self.ledger.place = ""
+        try:
+            with sandbox(specimen, copies, training=self.record.training):
+                for module in specimen.paths:
+                    if type(module) is nn.MultiheadAttention:
+                        vars(module)["forward"] = types.MethodType(SlimMultiheadAttention.forward, module)
+                    wrap_forward(module, self._watched if is_watched(module) else self._named)
+                with Intercept(self._operator):
+                    outputs = tensors_in(specimen.run(), objects=True)
+        finally:
+            for name, backup in self.backups.items():
+                specimen.tensors[name].data.copy_(backup)
+        # These go first: whatever else holds a channel, this is the reason that no other input would change.
+        self.ledger.locks[:0] = [(field, IN_THE_OUTPUT) for output in outputs for field in self._fields(output)]
+        for flow in filter(None, map(self._flow, outputs)):
+            self.ledger.locks += [(field, "the model's output holds positions in it") for field in flow.positions_in]
+            self._note_use(flow)
+        if any(not output.is_meta for output in outputs):
+            _refuse_offloaded(specimen)
+        self.record.output_shapes = [tuple(output.shape) for output in outputs]
+        return self.record
+
+    def _flow(self, tensor: Tensor) -> Flow | None:
+        entry = self.flows.get(id(tensor))
+        return entry[1] if entry and entry[0]() is tensor else None
+
+    def _note_use(self, flow: Flow) -> None:
+        """A statistic that is thrown away harms nothing. `nn.MultiheadAttention` takes one over its heads."""
+        self.ledger.inexact += flow.inexact
+        flow.inexact.clear()
+
+    def _fields(self, tensor: Tensor) -> list[Field]:
+        flow = self._flow(tensor)
+        return flow.fields if flow else []
+
+    def _note(self, scope: nn.Module, suspicion: Suspicion, fields: list[Field], shape: tuple[int, ...]) -> None:
+        event = Event(len(self.record.calls), suspicion, fields, shape, scope in self.sealed)
+        self.record.events.setdefault(scope, []).append(event)
+
+    def _note_border(self, tensors: list[Tensor]) -> list[list[Field]]:
+        """What enters or leaves a module is seen by its code and by its caller's."""
+        found = [self._fields(tensor) for tensor in tensors]
+        for tensor, fields in zip(tensors, found, strict=True):
+            for scope in self.scopes[-2:]:
+                self._note(scope, Suspicion.NONE, fields, tuple(tensor.shape))
+        return found
+
+    def _named(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, self.ledger.place = self.ledger.place, self.specimen.paths[module]
+        try:
+            if isinstance(module, nn.RNNBase):  # the fused kernels hide the gates
+                with torch.backends.mkldnn.flags(False, allow_tf32=None), torch.backends.cudnn.flags(enabled=False):
+                    return forward(*args, **kwargs)
+            if getattr(forward, "__func__", None) is nn.Sequential.forward and self.scopes[-1] not in self.sealed:
+                return self._sequence(forward, args, kwargs)
+            return forward(*args, **kwargs)
+        finally:
+            self.ledger.place = outer
+
+    def _sequence(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scope, taken = self.scopes[-1], tensors_in((args, kwargs))
+        self.sealed.add(scope)
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self.sealed.discard(scope)
+        for tensor in taken + tensors_in(output):
+            self._note(scope, Suspicion.NONE, self._fields(tensor), tuple(tensor.shape))
+        return output
+
+    def _watched(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.scopes.append(module)
+        try:
+            call = ModuleCall(module, self._note_border(tensors_in((args, kwargs))))
+            self.record.calls.append(call)
+            output = self._named(module, forward, args, kwargs)
+            call.outputs = self._note_border(tensors_in(output))
+            return output
+        finally:
+            self.scopes.pop()
+
+    def _operator(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, rule, written = _describe(operator)
+        for position in written:
+            self._protect(args[position] if position < len(args) else kwargs.get("out"))
+        result = operator(*args, **kwargs)
+        inputs = (
+            _flat(args) + _flat([value for key, value in kwargs.items() if key != "out"]) if kwargs else _flat(args)
+        )
+        flows = {}
+        for tensor in inputs:
+            if flow := self._flow(tensor):
+                flows[id(tensor)] = flow
+                self.ledger.lock(flow.positions_in, "positions in it are used")
+                self._note_use(flow)
+                if owner := self.names.get(id(tensor)):
+                    self.trace.used.setdefault(owner, len(self.trace.used))
+        step = OpCall(operator, name, args, kwargs, inputs, _flat([result]), flows, self.ledger)
+        try:
+            rule(step)
+        except (IndexError, ValueError, TypeError, AttributeError):  # an overload that the rule does not expect
+            step.given.clear()
+            lock_everything(step)
+        self._keep(step)
+        return result
+
+    def _keep(self, step: OpCall) -> None:
+        record = self.record
+        record.operators.append(step.name)
+        record.costs += step.costs
+        if step.name in MIXING:
+            record.mixed.setdefault(self.scopes[-1], []).append(step.mixed)
+        weight = all(step.is_weight(tensor) for tensor in step.inputs if tensor.ndim) and (
+            any(tensor.ndim for tensor in step.inputs) and not step.name.startswith("new_")
+        )
+        for position, output in enumerate(step.outputs):
+            fields, shape = step.given.get(position, []), tuple(output.shape)
+            if id(output) not in self.names:
+                self.flows[id(output)] = (
+                    weakref.ref(output),
+                    Flow(fields, shape, weight, step.positions_in * position, step.inexact),
+                )
+            if fields:
+                self.trace.dtypes.add(output.dtype)
+                suspicion = Suspicion.NONE
+                if step.name in _TAKES_SIZES:
+                    regrouped = any(len(varying(field)) > 1 or _repeats(field) for field in fields)
+                    suspicion = Suspicion.SPLIT if regrouped else Suspicion.RESHAPE
+                self._note(self.scopes[-1], suspicion, fields, shape)
+        for labels in step.sizes:
+            self._note(self.scopes[-1], Suspicion.SPLIT, [labels], labels.shape)
+
+    def _protect(self, written: Any) -> None:
+        """Some models rescale their own weights as they run. Looking at them must not."""
+        name = self.storages.get(_address(written)) if isinstance(written, Tensor) else None
+        if name is not None and name not in self.backups:
+            self.backups[name] = self.specimen.tensors[name].detach().clone()
+            self.trace.overwritten.add(name)
+
+
+def _refuse_offloaded(specimen: RunnableModel) -> None:
+    for name, tensor in specimen.tensors.items():
+        if tensor.is_meta and isinstance(tensor, nn.Parameter):
+            raise WorkbenchError(
+                f"{name!r} is on the meta device while the model runs with real values, as offloading leaves it, so it "
+                "cannot be cut. Load the whole model, or plan on one that is wholly on the meta device."
+            )
+
+
+def _repeats(field: Field) -> bool:
+    """Whether neighbours share a label, as the channels of one head do."""
+    return bool(field.flat[0] == field.flat[1])
+
+
+def _address(tensor: Tensor) -> int:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta
+    return tensor.untyped_storage().data_ptr() if plain else 0
+
+
+def _flat(values: Any) -> list[Tensor]:
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple):
+            tensors += [member for member in value if isinstance(member, Tensor)]
+    return tensors

@@ -1,0 +1,235 @@
+"""The calibration data of a model, read once and checked."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from workbench.analysis.measure.padding import Padding, find_padding
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, describe_error
+from workbench.base.formatting import counted
+from workbench.model.running.context import ModelContext
+from workbench.model.running.example import Example, keeping_random_state, observing, output_tensors
+from workbench.model.structure.tree import Tree
+
+MAX_SAMPLES = 2048
+STATISTICS_BUDGET = 2 << 30
+ACTIVATION_BUDGET = 8 << 30
+Loss = Callable[[Any, Any], Tensor]
+Origin = Literal["given", "spliced", "written"]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    number: int
+    example: Example
+    padding: Padding
+    whole: Any  # as it was given, labels and all, for the loss
+    origin: Origin = "given"
+
+    @property
+    def samples(self) -> int:
+        return next((len(tensor) for tensor in output_tensors(self.example.inputs) if tensor.ndim), 1)
+
+    @property
+    def elements(self) -> int:
+        return max(1, sum(tensor.numel() for tensor in output_tensors(self.example.inputs)))
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """An error of the model in this block is reported as a fault of this batch."""
+        try:
+            yield
+        except WorkbenchError:
+            raise
+        except Exception as error:
+            if self.origin != "given":
+                raise WorkbenchError(
+                    f"The model rejects a batch that was made up from the calibration data ({describe_error(error)}). "
+                    "Calibrate with augment=False."
+                ) from error
+            raise WorkbenchError(
+                f"The model rejects calibration batch {self.number} ({describe_error(error)}). Each batch must have "
+                "the form of the example inputs, or pass unpack=fn to take it apart."
+            ) from error
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    batches: tuple[Batch, ...]
+    loss: Loss | None = None
+    statistics_budget: int = STATISTICS_BUDGET
+    activation_budget: int = ACTIVATION_BUDGET
+    across_ranks: bool = True
+    augment: bool = True
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.across_ranks and torch.distributed.is_available() and torch.distributed.is_initialized()
+
+    @property
+    def ranks(self) -> int:
+        return torch.distributed.get_world_size() if self.is_distributed else 1
+
+    def averaged(self, value: float) -> float:
+        """A figure on which all ranks have to agree, since they decide by it."""
+        if not self.is_distributed:
+            return value
+        values: list[Any] = [None] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(values, value)
+        return float(sum(values)) / len(values)
+
+
+class _Kept:
+    calibration: Calibration | None = None
+
+
+def calibration_of(context: ModelContext) -> Calibration | None:
+    return context.attachment(_Kept).calibration
+
+
+def set_calibration(context: ModelContext, calibration: Calibration | None) -> None:
+    context.attachment(_Kept).calibration = calibration
+
+
+def require_calibration(context: ModelContext, purpose: str) -> Calibration:
+    if (calibration := calibration_of(context)) is None:
+        raise WorkbenchError(
+            f"{purpose} needs a few batches of data. Call wb.calibrate(batches) first, or pass batches= to a function "
+            "of workbench.surgery."
+        )
+    _refuse_shards(context.model)
+    return calibration
+
+
+def _refuse_shards(model: nn.Module) -> None:
+    if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
+        raise WorkbenchError(
+            "Calibration needs whole weights, and this model is sharded. Calibrate and edit it before fully_shard: "
+            "each rank can still bring its own batches."
+        )
+
+
+def read_batches(
+    context: ModelContext,
+    batches: Iterable[Any],
+    notes: list[str],
+    *,
+    unpack: Callable[[Any], Any] | None = None,
+    mask: Callable[[Any], Tensor] | None = None,
+    max_samples: int = MAX_SAMPLES,
+) -> tuple[Batch, ...]:
+    """Copies of the batches, up to `max_samples`. The model is run on one batch of each form."""
+    max_samples = arguments.whole_number("max_samples", max_samples, low=1)
+    for name, function in (("unpack", unpack), ("mask", mask)):
+        if function is not None and not callable(function):
+            raise WorkbenchError(f"{name} must be a function of a batch, but it is {function!r}.")
+    _refuse_shards(context.model)
+    tree, kept, samples = context.tree(), [], 0
+    forms: set[str] = set()
+    for number, given in enumerate(_each(batches, context)):
+        if samples >= max_samples:
+            notes.append(f"Stopped after {counted(samples, 'sample')}. Raise max_samples to use more.")
+            break
+        whole = _copied(given)
+        inputs = (
+            _copied(_called("unpack", unpack, given, number)) if unpack else _inputs_of(whole, context.example, tree)
+        )
+        real = _called("mask", mask, given, number) if mask else None
+        if mask and not (isinstance(real, Tensor) and real.ndim == 2):
+            raise WorkbenchError("mask must return a tensor of shape (batch, length) that is zero at padding.")
+        example = Example(inputs, context.example.forward if context.example else None)
+        batch = Batch(number, example, find_padding(tree, inputs, real), whole)
+        _check(batch, tree, forms)
+        kept.append(batch)
+        samples += batch.samples
+    if not kept:
+        raise WorkbenchError("There are no calibration batches. Give a list or a DataLoader with at least one.")
+    if all(batch.padding.masks and not batch.padding.masks[0].any() for batch in kept):
+        raise WorkbenchError("The calibration batches are all padding. A mask must be zero only at padding.")
+    return tuple(kept)
+
+
+def _each(batches: Iterable[Any], context: ModelContext) -> Iterator[Any]:
+    if isinstance(batches, Tensor | Mapping | str | bytes) or not (
+        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    ):
+        how = "tensor.split(32)" if isinstance(batches, Tensor) else "[batch]"
+        raise WorkbenchError(
+            f"batches must be a list or a DataLoader, but it is a {type(batches).__name__}. For example, pass {how}."
+        )
+    try:
+        with keeping_random_state(context.model):  # a DataLoader draws a seed
+            yield from batches
+    except Exception as error:
+        raise WorkbenchError(f"Reading the calibration batches failed ({describe_error(error)}).") from error
+
+
+def _called(name: str, function: Callable[[Any], Any], batch: Any, number: int) -> Any:
+    try:
+        return function(batch)
+    except Exception as error:
+        raise WorkbenchError(f"{name} fails on calibration batch {number} ({describe_error(error)}).") from error
+
+
+def _copied(value: Any) -> Any:
+    """A loader may write the next batch into the same memory."""
+    plain = dict(value) if isinstance(value, Mapping) else value
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), plain)
+
+
+def _inputs_of(batch: Any, example: Example | None, tree: Tree) -> Any:
+    """A DataLoader turns tuples into lists, and puts labels after the inputs."""
+    like = example.inputs if example else None
+    if isinstance(batch, list | tuple) and not isinstance(like, list):
+        if isinstance(like, Tensor) and batch:
+            return batch[0]
+        return tuple(batch[: len(like) if isinstance(like, tuple) else _most_arguments(tree.root.module)])
+    if isinstance(batch, dict) and isinstance(like, Mapping) and "labels" not in like:
+        return {name: value for name, value in batch.items() if name not in ("label", "labels")}
+    return batch
+
+
+def _most_arguments(model: nn.Module) -> int | None:
+    """How many arguments `forward` takes, if its signature tells."""
+    try:
+        parameters = inspect.signature(model.forward).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        return None
+    return sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+
+
+def _check(batch: Batch, tree: Tree, forms: set[str]) -> None:
+    tensors = output_tensors(batch.example.inputs)
+    if tensors and not any(tensor.numel() for tensor in tensors):
+        raise WorkbenchError(f"Calibration batch {batch.number} is empty. Leave it out.")
+    if any(tensor.is_meta for tensor in (*tensors, *tree.parameters.values())):
+        raise WorkbenchError("Calibration runs the model on real values, and tensors on the meta device have none.")
+    if any(tensor.is_floating_point() and bool(tensor.isnan().any()) for tensor in tensors):
+        raise WorkbenchError(f"Calibration batch {batch.number} holds NaN. Leave it out, or fill the gaps.")
+    # Token ids vary in length from batch to batch, and running each length would be a pass over all the data.
+    form = pytree.tree_map_only(
+        Tensor, lambda t: (t.dtype, tuple(t.shape[1:]) if t.is_floating_point() else t.ndim), batch.example.inputs
+    )
+    if (key := repr(form) if tensors else type(form).__name__) not in forms:
+        forms.add(key)
+        with observing(tree.model), batch.blamed():
+            batch.example.call(tree.root.module)
+
+
+def calibrated_context(
+    model: nn.Module, inputs: Any, batches: Iterable[Any] | None, loss: Loss | None = None
+) -> ModelContext:
+    """For the plain functions of `workbench.surgery`, which take their data with each call."""
+    context = ModelContext(model, inputs)
+    if batches is not None:
+        set_calibration(context, Calibration(read_batches(context, batches, []), loss))
+    return context

@@ -1,0 +1,77 @@
+"""How far a model's outputs have moved from what they once were."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from workbench.analysis.measure.calibration_data import Batch, calibration_of
+from workbench.analysis.measure.outputs import Predictions, predictions
+from workbench.analysis.measure.padding import find_padding
+from workbench.model.running.context import ModelContext
+from workbench.model.running.example import observing
+from workbench.model.structure.tree import unwrap
+
+# Drift is measured after every edit, so it takes only as many batches as give this much.
+_SAMPLES, _ROWS, _VALUES = 256, 1 << 13, 1 << 25
+
+
+class DriftBaseline:
+    """A model's outputs on the first calibration batches, or else on the example inputs."""
+
+    def __init__(self, context: ModelContext) -> None:
+        self._batches: list[Batch] = []
+        self._outputs: list[list[tuple[torch.Size, int, Predictions]]] = []  # full shape, step between rows, rows
+        samples = rows = values = 0
+        for batch in _batches_of(context):
+            if samples >= _SAMPLES or rows >= _ROWS or values >= _VALUES:
+                break
+            [made] = _run(context.model, [batch])
+            self._batches.append(batch)
+            self._outputs.append([])
+            for each in made:
+                step = math.ceil(each.rows.numel() / _VALUES) or 1
+                kept = Predictions(each.rows[::step].to("cpu", copy=True), each.are_scores)
+                self._outputs[-1].append((each.rows.shape, step, kept))
+                rows, values = rows + len(each.rows), values + each.rows.numel()
+            samples += batch.samples
+
+    def drift(self, model: nn.Module) -> float:
+        """For class or token scores, the share of probability that has moved. Otherwise the relative error.
+
+        NaN if the outputs no longer have the same shape.
+        """
+        moved = count = error = size = 0.0
+        for made, kept in zip(_run(model, self._batches), self._outputs, strict=True):
+            if [each.rows.shape for each in made] != [shape for shape, _, _ in kept]:
+                return math.nan
+            for now, (_, step, then) in zip(made, kept, strict=True):
+                new = _widened(now.rows[::step])
+                old = then.rows.to(new)
+                if then.are_scores:
+                    moved += float(new.softmax(1).sub_(old.softmax(1)).abs_().sum()) / 2
+                    count += len(old)
+                else:
+                    error += float((new - old).square().sum())
+                    size += float(old.square().sum())
+        return moved / count if count else math.sqrt(error / size) if size else math.inf if error else 0.0
+
+
+def _widened(rows: Tensor) -> Tensor:
+    return rows.to(torch.promote_types(rows.dtype, torch.float32))
+
+
+def _batches_of(context: ModelContext) -> Sequence[Batch]:
+    if (calibration := calibration_of(context)) is not None:
+        return calibration.batches
+    example = context.require_example("Measuring drift without calibration data")
+    return [Batch(0, example, find_padding(context.tree(), example.inputs), example.inputs)]
+
+
+def _run(model: nn.Module, batches: Sequence[Batch]) -> Iterator[list[Predictions]]:
+    root = unwrap(model)
+    for batch in batches:
+        with observing(model), batch.blamed():
+            made = predictions(root, batch.example.call(root), batch.padding)
+        yield made

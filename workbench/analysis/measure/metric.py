@@ -1,0 +1,67 @@
+"""The user's own measure of a model, and the gauge that stands in when there is none."""
+
+import numbers
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from workbench.analysis.measure.drift import DriftBaseline
+from workbench.base.errors import WorkbenchError, describe_error
+from workbench.model.running.context import ModelContext, structure_signature
+from workbench.model.running.example import observing
+from workbench.tensors.checksum import checksums
+
+DRIFT = "drift"
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    function: Callable[[Any], Any]
+    name: str
+    higher_is_better: bool | None = None  # None if the user did not say
+
+    def __call__(self, model: nn.Module) -> float:
+        """The function runs in eval mode with no gradients, and whatever it does to modes and buffers is put back."""
+        try:
+            with observing(model):
+                value = self.function(model)
+        except Exception as error:
+            raise WorkbenchError(f"The metric {self.name!r} fails ({describe_error(error)}).") from error
+        if isinstance(value, Tensor | np.ndarray | np.generic) and np.prod(value.shape) == 1:
+            value = value.item()
+        if not isinstance(value, numbers.Real):
+            raise WorkbenchError(f"The metric {self.name!r} must return one number, not a {type(value).__name__}.")
+        return float(value)
+
+
+class _Kept:
+    metric: Metric | None = None
+
+
+def metric_of(context: ModelContext) -> Metric | None:
+    return context.attachment(_Kept).metric
+
+
+def set_metric(context: ModelContext, metric: Metric | None) -> None:
+    context.attachment(_Kept).metric = metric
+
+
+def gauge_of(context: ModelContext) -> Metric:
+    """The user's metric, or else the drift from the model as it is now."""
+    return metric_of(context) or Metric(DriftBaseline(context).drift, DRIFT, higher_is_better=False)
+
+
+def fingerprint(context: ModelContext) -> Hashable:
+    """It changes whenever a layer or a value of the model does."""
+    tree = context.tree()
+    return hash((structure_signature(tree), *checksums([slots[0].tensor for slots in tree.aliases.values()])))
+
+
+def value_text(name: str, value: float, *, signed: bool = False) -> str:
+    if value != value:
+        return "–"
+    text = f"{abs(value):.1%}" if name == DRIFT else f"{abs(value):,.0f}" if abs(value) >= 1e3 else f"{abs(value):.4g}"
+    return ("−" if value < 0 else "+" if signed else "") + text

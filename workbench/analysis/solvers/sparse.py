@@ -1,0 +1,130 @@
+"""Choosing a layer's zeros and adjusting its other weights to them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workbench.analysis.solvers.patterns import Pattern
+from workbench.analysis.solvers.regression import DAMPING, Regression, inverse
+from workbench.tensors.threshold import Magnitudes
+
+_COLUMNS = 128  # SparseGPT chooses zeros for this many columns at a time
+_PENALTIES = ((0.15, 14), (0.4, 10))  # each with its number of steps
+_GROWING = 8  # steps until all the zeros are there
+
+
+@dataclass(frozen=True)
+class Goal:
+    """How many zeros a layer should have, and in what pattern. The present zeros are among them."""
+
+    count: int
+    pattern: Pattern | None
+    zeros_goi: Tensor
+
+    def is_met(self) -> bool:
+        if self.pattern is None or self.pattern.kept is None:
+            return int(self.zeros_goi.sum()) >= self.count
+        return bool(((~self.zeros_goi).unflatten(2, (-1, self.pattern.inputs)).sum(3) <= self.pattern.kept).all())
+
+    def lowest(self, scores_goi: Tensor, progress: float = 1.0) -> Tensor:
+        """Marks the weights of least score. With `progress` below 1, only that share of the new zeros."""
+        present = int(self.zeros_goi.sum())
+        scores_goi = scores_goi.clamp_min(torch.finfo(scores_goi.dtype).tiny).masked_fill_(self.zeros_goi, 0)
+        count = present + round(progress * max(self.count - present, 0))
+        if self.pattern is None:
+            return _smallest(scores_goi, count)
+        matrix, zeros = scores_goi.flatten(0, 1), self.zeros_goi.flatten(0, 1)
+        if self.pattern.kept is None:
+            marked = self.pattern.lowest_blocks([matrix], [zeros], [1], count)[0]
+        else:
+            marked = self.pattern.lowest_of_each(matrix, 1)
+            if progress < 1:
+                marked = _smallest(matrix.masked_fill(~marked, torch.inf), count)
+        return (marked | zeros).view_as(scores_goi)
+
+    def lowest_in_rows(self, scores_goi: Tensor) -> Tensor:
+        """The same share of each row. Where the count does not divide, the lower score goes."""
+        if self.pattern is not None:
+            return self.lowest(scores_goi)
+        order = scores_goi.masked_fill(self.zeros_goi, -1).argsort(dim=2, stable=True)
+        places = torch.arange(1, order.shape[2] + 1, dtype=scores_goi.dtype, device=order.device)
+        ranks = torch.empty_like(scores_goi).scatter_(2, order, places.expand_as(order))
+        return self.lowest(ranks + 0.5 * scores_goi / scores_goi.max().clamp_min(torch.finfo(scores_goi.dtype).tiny))
+
+
+def _smallest(scores: Tensor, count: int) -> Tensor:
+    return Magnitudes({"scores": scores.contiguous()}).smallest(count)[0][0].dense(scores.device)
+
+
+def sparsegpt(weights_goi: Tensor, gram_gii: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+    """Frantar and Alistarh, 2023. Columns are settled in order, and the later ones take up each one's error."""
+    size = float(gram_gii.diagonal(dim1=1, dim2=2).mean()) or 1.0
+    # Row j of this factor is row j of the inverse Hessian of the columns from j on, over the root of its diagonal.
+    factor = _upper_factor(gram_gii / size)
+    pivots_gi = factor.diagonal(dim1=1, dim2=2)
+    weights_gio, zeros_gio = weights_goi.mT.clone(memory_format=torch.contiguous_format), goal.zeros_goi.mT.clone()
+    pattern, columns = goal.pattern, weights_goi.shape[2]
+    tile = pattern.inputs if pattern and pattern.kept else 0
+    width = max(tile, _COLUMNS - _COLUMNS % (tile or 1))
+
+    def scores(start: int, stop: int) -> Tensor:
+        return (weights_gio[:, start:stop] / pivots_gi[:, start:stop, None]).abs().mT
+
+    def choose(start: int, stop: int) -> None:
+        old = goal.zeros_goi[:, :, start:stop]
+        share = int((~old).sum()) / max(1, int((~goal.zeros_goi[:, :, start:]).sum())) if not tile else 0
+        count = int(old.sum()) + round(share * max(0, goal.count - int(zeros_gio.sum()))) if not tile else 0
+        zeros_gio[:, start:stop] = Goal(count, pattern, old).lowest(scores(start, stop)).mT
+
+    if pattern and not tile:
+        zeros_gio = goal.lowest(scores(0, columns)).mT.clone()
+    for start in range(0, columns, width):
+        stop = min(start + width, columns)
+        if pattern is None:
+            choose(start, stop)
+        errors = torch.empty_like(weights_gio[:, start:stop])
+        for column in range(start, stop):
+            if tile and not column % tile:
+                choose(column, column + tile)
+            error = errors[:, column - start] = (
+                weights_gio[:, column] * zeros_gio[:, column] / pivots_gi[:, column, None]
+            )
+            weights_gio[:, column:stop].addcmul_(factor[:, column, column:stop, None], error[:, None], value=-1)
+        weights_gio[:, stop:] -= factor[:, start:stop, stop:].mT @ errors
+    return weights_gio.masked_fill_(zeros_gio, 0).mT, zeros_gio.mT
+
+
+def _upper_factor(gram_gii: Tensor) -> Tensor:
+    """U with UᵀU = H⁻¹. It is the inverse of the Cholesky factor of H taken from the last column to the first."""
+    flipped, identity = gram_gii.flip(1, 2), torch.eye(gram_gii.shape[1], dtype=gram_gii.dtype, device=gram_gii.device)
+    for damping in (DAMPING, 10 * DAMPING, 100 * DAMPING):
+        factor, failures = torch.linalg.cholesky_ex(flipped + damping * identity)
+        if not failures.any():
+            break
+    upper: Tensor = torch.linalg.solve_triangular(factor.flip(1, 2), identity, upper=True)
+    return upper
+
+
+def admm(regression: Regression, goal: Goal, row_weights_go: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Scaled weights and their zeros, by alternating between the best dense fit and the nearest sparse matrix.
+
+    The zeros grow gradually and may still move while the penalty that ties the two together is low.
+    """
+    emphasis = 1 if row_weights_go is None else row_weights_go.sqrt()[:, :, None].to(regression.present_goi)
+    if regression.hessian_gii is None:
+        zeros = goal.lowest(regression.present_goi.abs() * emphasis)
+        return regression.solve(zeros), zeros
+    sparse = regression.present_goi
+    dual, step, zeros = torch.zeros_like(sparse), 0, goal.zeros_goi
+    for penalty, steps in _PENALTIES:
+        solver = inverse(regression.hessian_gii, penalty)
+        for _ in range(steps):
+            step += 1
+            dense = (regression.cross() - dual).add_(sparse, alpha=penalty) @ solver
+            dense.add_(dual, alpha=1 / penalty)
+            zeros = goal.lowest(dense.abs().mul_(emphasis), 1 - (1 - min(1, step / _GROWING)) ** 3)
+            sparse = dense.masked_fill(zeros, 0)
+            dual = dense.sub_(sparse).mul_(penalty)
+        del solver
+    return regression.solve(zeros, sparse, steps=5), zeros

@@ -1,0 +1,137 @@
+"""A checkpoint as a lazy mapping from name to tensor."""
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from workbench.base.errors import WorkbenchError, did_you_mean
+from workbench.base.files import PathLike
+from workbench.checkpoints.datafile import reading
+from workbench.checkpoints.downloads import fetch
+from workbench.checkpoints.extras import Extras
+from workbench.checkpoints.formats.detect import Contents
+from workbench.checkpoints.formats.paths import read_path
+from workbench.checkpoints.layout import find_weights
+from workbench.checkpoints.stored import Shape, StoredTensor
+
+Source = PathLike | Mapping[str, Any] | nn.Module
+
+
+class UnknownTensor(WorkbenchError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class CheckpointReader(Mapping[str, Tensor]):
+    """A checkpoint's weights, each read on demand. `workbench.Checkpoint` adds the tables, plots and explorer."""
+
+    def __init__(self, contents: Contents, name: str, *, ema: bool = False, key: str | None = None) -> None:
+        if key is not None and not isinstance(key, str):
+            raise WorkbenchError(f"key={key!r} is not text. Name the entry that holds the weights, as in key='model'.")
+        with reading(name):
+            layout = find_weights(contents.root, name, ema=ema, key=key)
+        self.name = name
+        self.format = contents.format
+        self.files = contents.files
+        self.metadata = contents.metadata
+        self.key = layout.key
+        self.other_keys = layout.other_keys
+        self.is_ema = layout.is_ema
+        self.extras = Extras(layout.extras, name)
+        self._stored = layout.tensors
+        self._objects = Extras(layout.objects, name)
+        self._contents = contents
+        self._opened_with: dict[str, Any] = {"ema": ema, "key": key}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._entry(name).read()
+
+    def _entry(self, name: str) -> StoredTensor:
+        if name not in self._stored:
+            hint = f" It is in .extras[{name!r}]." if name in self.extras else did_you_mean(str(name), self._stored)
+            raise UnknownTensor(f"'{self.name}' has no tensor {name!r}.{hint}")
+        return self._stored[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._stored else default
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other  # a Mapping would read and compare every tensor; `diff` does that properly
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """The shape of each tensor. No data is read."""
+        return {name: tensor.shape for name, tensor in self._stored.items()}
+
+    @property
+    def shared(self) -> list[list[str]]:
+        """Groups of names whose tensors share a storage."""
+        groups: dict[Hashable, list[str]] = defaultdict(list)
+        for name, tensor in self._stored.items():
+            groups[tensor.storage].append(name)
+        return [names for names in groups.values() if len(names) > 1]
+
+    @property
+    def numel(self) -> int:
+        """The number of values. A tied tensor counts once, here and in `nbytes`."""
+        return sum({tensor.view: tensor.numel for tensor in self._stored.values()}.values())
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights in bytes."""
+        return sum({tensor.view: tensor.nbytes for tensor in self._stored.values()}.values())
+
+
+def read_checkpoint(
+    source: Source,
+    *,
+    ema: bool = False,
+    key: str | None = None,
+    sha256: str | None = None,
+    cache_dir: PathLike | None = None,
+) -> CheckpointReader:
+    """What `workbench.open_checkpoint` does, for code that displays nothing."""
+    if sha256 is not None and not isinstance(source, str | os.PathLike):
+        if isinstance(source, CheckpointReader) and len(source.files) == 1:
+            fetch(source.files[0], sha256=sha256)
+        else:
+            warnings.warn("sha256= was not checked, since the source is not one file.", stacklevel=2)
+    if isinstance(source, CheckpointReader):
+        unchanged = key is None and (source.is_ema or not ema)
+        return source if unchanged else CheckpointReader(source._contents, source.name, ema=ema, key=key)
+    model = source if isinstance(source, nn.Module) else getattr(source, "model", None)  # a Workbench has one
+    if isinstance(source, Mapping):
+        return CheckpointReader(Contents("state dict", source, []), "the state dict", ema=ema, key=key)
+    if isinstance(model, nn.Module):
+        return CheckpointReader(Contents("model", model, []), type(model).__name__)
+    if not isinstance(source, str | os.PathLike):
+        raise WorkbenchError(
+            f"Cannot open a checkpoint from {type(source).__name__}. Pass a path, a URL, a state dict or a model."
+        )
+    contents = read_path(fetch(source, sha256=sha256, cache_dir=cache_dir))
+    name = str(source)
+    return CheckpointReader(contents, name.partition("?")[0] if "://" in name else name, ema=ema, key=key)
+
+
+def weights_of(checkpoint: CheckpointReader) -> dict[str, StoredTensor]:
+    """The stored tensors, for work that makes no sense without any."""
+    if not checkpoint:
+        holds = f" It holds only {', '.join(list(checkpoint.extras.previews())[:6])}." if checkpoint.extras else ""
+        raise WorkbenchError(f"'{checkpoint.name}' has no weights.{holds} Use another file, or key= to name an entry.")
+    return dict(checkpoint._stored)

@@ -1,0 +1,1 @@
+"""Writing safetensors files one tensor at a time."""

@@ -1,1 +1,0 @@
-"""Edits, saving and resuming for a model that DistributedDataParallel or FSDP2 has wrapped."""

@@ -1,0 +1,124 @@
+"""`Checkpoint` and `Diff`: the plain readers of `checkpoints/`, with the tables, plots and widgets that show them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from workbench.base.files import PathLike
+from workbench.checkpoints.compare import Comparison, compare
+from workbench.checkpoints.convert import DType, convert
+from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint
+from workbench.checkpoints.rules import Patterns, Rules
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+
+class Checkpoint(CheckpointReader):
+    """A checkpoint's weights. Each lookup reads that tensor from the file, and keeps no copy.
+
+    As the last line of a cell it shows an explorer. `key` says where in the file the weights were, `other_keys` where
+    there are more, and `extras` holds everything else.
+    """
+
+    def __init__(self, reader: CheckpointReader) -> None:
+        vars(self).update(vars(reader))
+
+    def table(self, *, values: bool = True) -> "DataFrame":
+        """One row for each tensor, by name. Values are read a chunk at a time, or with `values=False` not at all."""
+        from workbench.views.checkpoint_outline import tensor_table
+
+        return tensor_table(self, values=values)
+
+    def plot_weights(self, target: Patterns | None = None, *, ax: "Axes | None" = None) -> "Figure":
+        """A histogram of the weight matrices under a path, a glob or "re:…", or of its other tensors if it has none."""
+        from workbench.views.checkpoint_plots import plot_weights
+
+        return plot_weights(self, target, ax)
+
+    def __repr__(self) -> str:
+        from workbench.views.checkpoint_outline import CheckpointOutline
+
+        return CheckpointOutline(self).listing().text()
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        from workbench.widgets.explorer import checkpoint_bundle
+
+        return checkpoint_bundle(self)
+
+
+class Diff(Comparison):
+    """How `b` differs from `a`. As the last line of a cell it shows a tree coloured by change.
+
+    `added`, `removed`, `reshaped`, `changed` and `unchanged` are lists of names: those of `b`, except for removed
+    tensors. `renamed` maps old names to new ones, and `rules` says the same in short.
+    """
+
+    def __init__(self, comparison: Comparison) -> None:
+        vars(self).update(vars(comparison))
+
+    def table(self) -> "DataFrame":
+        """One row for each tensor, by name and in order of depth. Measures are NaN where the shapes do not agree."""
+        import pandas as pd
+
+        table = pd.DataFrame([entry.record() for entry in self._entries]).set_index("name")
+        return table.astype(dict.fromkeys(table.loc[:, "relative_change":], float))
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
+        """Each layer's relative change, in order of depth. Running statistics are left out."""
+        from workbench.views.checkpoint_plots import plot_diff
+
+        return plot_diff(self, ax)
+
+    def __repr__(self) -> str:
+        from workbench.views.diff_outline import DiffOutline
+
+        return DiffOutline(self).listing().text()
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        from workbench.widgets.diff_view import diff_bundle
+
+        return diff_bundle(self)
+
+
+def open_checkpoint(
+    source: Source,
+    *,
+    ema: bool = False,
+    key: str | None = None,
+    sha256: str | None = None,
+    cache_dir: PathLike | None = None,
+) -> Checkpoint:
+    """Open a file, a folder, a URL or `hf://org/name[/file][@revision]`, reading no tensor data and running no code.
+
+    A state dict or a model is accepted too. `ema=True` prefers the averaged weights, and `key="teacher"` names the
+    entry that holds the weights when it is not a usual one. `sha256` is the file's hash, or the start of it.
+    """
+    reader = read_checkpoint(source, ema=ema, key=key, sha256=sha256, cache_dir=cache_dir)
+    return reader if isinstance(reader, Checkpoint) else Checkpoint(reader)
+
+
+def diff(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = None) -> Diff:
+    """Compare any two of file, state dict and model, a chunk at a time. `rename` gives rules for the names of `a`."""
+    return Diff(compare(a, b, ema=ema, rename=rename))
+
+
+def convert_checkpoint(
+    source: Source,
+    destination: PathLike,
+    *,
+    rename: Rules | None = None,
+    drop: Patterns | None = None,
+    dtype: DType | Mapping[str, DType] | None = None,
+    ema: bool = False,
+    key: str | None = None,
+) -> Checkpoint:
+    """Write the weights of `source` to a safetensors file, atomically and a chunk at a time, and open that file.
+
+    `dtype` casts the floating-point tensors; a dict of them by pattern, where the last match wins, can also cast whole
+    numbers to other whole numbers. Patterns and rules see the names of `source`. Tied tensors are written once for each
+    name, so that any loader finds them.
+    """
+    convert(source, destination, rename=rename, drop=drop, dtype=dtype, ema=ema, key=key)
+    return open_checkpoint(destination)

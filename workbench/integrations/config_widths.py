@@ -1,0 +1,158 @@
+"""Finds the widths and head counts that make a transformers config describe a model that has been cut.
+
+It compares the model with the one that its config builds now, so it does not matter how many cuts lie between them.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from workbench.integrations import configs
+from workbench.integrations.configs import ConfigUpdate
+from workbench.model.running.sandbox import RunnableModel
+from workbench.model.structure.size_attributes import Sizes, counts_heads, is_size, looks_like_width, own_sizes
+from workbench.model.structure.tree import Layer, Tree, join
+
+_HEAD_SIZE = re.compile(r"(?<!all_)head_?([qkv]+_)?(dim|size)|dim_head|d_kv")
+_FILLED_IN_LATER = re.compile(r"inner|intermediate|ffn|head_dim|key_value_heads")
+_OTHER_WIDTHS = re.compile(r"^d_|ffn?($|_)|rank$")
+_RATIOS = re.compile(r"(mlp|ffn?|expand|expansion)_?(ratio|factor|mult\w*)$|^expand$")
+
+
+class Pair(NamedTuple):
+    """One axis of a tensor, or one remembered size."""
+
+    name: str
+    axis: int | None
+    built: int
+    ours: int
+    in_attention: bool
+
+
+def describe_widths(specimen: RunnableModel, layer: Layer, sizes: Mapping[str, Sizes]) -> ConfigUpdate:
+    """Find the config of a layer that has just been cut. Use it inside `observing`."""
+    ours = Tree(layer.module)
+    own = {path: sizes.get(join(layer.path, path).rstrip("."), {}) for path in ours.layers}
+    try:
+        twin = configs.rebuild(layer.module, {})
+    except Exception as error:
+        return ConfigUpdate(obstacle=configs.rejection(error))
+    if other := sorted(ours.tensors.keys() ^ Tree(twin).tensors.keys()):
+        return ConfigUpdate(obstacle=f"it and the model do not both have {other[0]!r}")
+    pairs = list(_pairs(ours, twin, own))
+    if uneven := _uneven(pairs):
+        return ConfigUpdate(obstacle=uneven)
+
+    def mismatch(candidate: nn.Module) -> tuple[float, str]:
+        wrong = [pair for pair in _pairs(ours, candidate, own) if pair.built != pair.ours]
+        if not wrong:
+            return 0, ""
+        # Ratios tell the search that a field has come nearer, where a count of mismatches would not.
+        distance = sum(0.1 + abs(math.log(max(pair.built, 1) / max(pair.ours, 1))) for pair in wrong)
+        return distance, f"none of its fields makes {wrong[0].name!r} {wrong[0].ours} wide while the rest still fits"
+
+    choices, start = _candidates(layer.module, pairs)
+    values, obstacle = configs.search(layer, choices, start, mismatch)
+    if obstacle := obstacle or configs.disagreement(specimen, layer, values):
+        return ConfigUpdate(obstacle=obstacle)
+    return configs.adopt(layer, configs.rebuild(layer.module, values), values)
+
+
+def _pairs(ours: Tree, twin: nn.Module, sizes: Mapping[str, Sizes]) -> Iterator[Pair]:
+    built = Tree(twin)
+    attention = {path for path, layer in ours.layers.items() if any("head" in name for name in own_sizes(layer.module))}
+    for name, slot in built.tensors.items():
+        if name in ours.tensors:
+            inside = slot.path.rpartition(".")[0] in attention
+            for axis, both in enumerate(zip(slot.tensor.shape, ours.tensors[name].tensor.shape, strict=False)):
+                yield Pair(name, axis, *both, inside)
+    for path in filter(ours.layers.__contains__, built.layers):
+        theirs = built.layers[path].module
+        head_sizes = {
+            name: size for name, size in own_sizes(ours.layers[path].module).items() if _HEAD_SIZE.search(name)
+        }
+        for name, size in (head_sizes | sizes[path]).items():
+            holder, _, inner = name.rpartition(".")
+            other = getattr(getattr(theirs, holder, None) if holder else theirs, inner, None)
+            # The sizes of PyTorch's own layers only repeat the shapes of their tensors.
+            if type(other) is int and type(size) is int and not theirs._parameters:
+                yield Pair(join(path, name), None, other, size, path in attention)
+
+
+def _uneven(pairs: list[Pair]) -> str:
+    """A field holds one width for all the blocks of a list, so blocks that differ end the search before it starts."""
+    seen: dict[tuple[str, int | None, int], Pair] = {}
+    for pair in pairs:
+        pattern = re.sub(r"\.\d+\.", ".*.", pair.name, count=1)
+        first = seen.setdefault((pattern, pair.axis, pair.built), pair)
+        if first.ours != pair.ours:
+            return (
+                f"it has one width for every block, but {first.name!r} is {first.ours} wide "
+                f"and {pair.name!r} is {pair.ours}"
+            )
+    return ""
+
+
+def _candidates(model: nn.Module, pairs: list[Pair]) -> tuple[dict[str, list[Any]], dict[str, int]]:
+    """For each field that may hold a size: its value and then what it could become, and the likeliest of those."""
+    fates: dict[int, Counter[int]] = defaultdict(Counter)
+    for pair in pairs:
+        fates[pair.built][pair.ours] += 1
+    changed = Counter((pair.built, pair.ours) for pair in pairs if pair.built != pair.ours)
+    of_heads = Counter((pair.built, pair.ours) for pair in pairs if pair.built != pair.ours and pair.in_attention)
+    head_sizes = list({pair.ours: None for pair in pairs if pair.axis is None and _HEAD_SIZE.search(pair.name)})
+
+    def likeliest(size: int) -> int:
+        return fates[size].most_common(1)[0][0] if size in fates else size
+
+    def scaled(size: int, changes: Counter[tuple[int, int]]) -> list[int]:
+        ranked = sorted(changes, key=lambda change: (change[0] != size, -changes[change]))
+        return [size * new // old for old, new in ranked if size > 1 and old % size == 0 and size * new % old == 0]
+
+    choices, start = {}, {}
+    for name, value in (*configs.config_fields(model.config), *_optional_fields(model)):
+        last = name.rpartition(".")[2]
+        others: list[Any] = []
+        likely = False
+        if value is None and _HEAD_SIZE.search(last):
+            others, likely = head_sizes, bool(of_heads)
+        elif value is None and _FILLED_IN_LATER.search(last):
+            others, likely = [new for _, new in sorted(changed, reverse=True)], False
+        elif type(value) is int and counts_heads(last):
+            others, likely = scaled(value, of_heads or changed), bool(of_heads)
+        elif isinstance(value, int | float) and _RATIOS.search(last):
+            others = [ratio for (old, new), _ in changed.most_common() if (ratio := _scaled_ratio(value, old, new))]
+        elif is_size(value) and (looks_like_width(last) or _OTHER_WIDTHS.search(last) or _HEAD_SIZE.search(last)):
+            if isinstance(value, int):
+                others = [new for new, _ in fates.get(value, Counter()).most_common()]
+                likely = likeliest(value) != value and not _HEAD_SIZE.search(last)
+            elif isinstance(value, list | tuple):
+                others, likely = [type(value)(map(likeliest, value))], True
+        if others := [other for position, other in enumerate(others) if other not in (value, *others[:position])]:
+            choices[name], start[name] = [value, *others[:3]], int(likely)
+    return choices, start
+
+
+def _scaled_ratio(ratio: float, old: int, new: int) -> float | None:
+    """A config checks the types of its fields, so a whole number has to stay one."""
+    if isinstance(ratio, float):
+        return ratio * new / old
+    return None if ratio * new % old else ratio * new // old
+
+
+def _optional_fields(model: nn.Module) -> Iterator[tuple[str, None]]:
+    """Fields that a config lacks but that the code would use, as in `getattr(config, "head_dim", default)`."""
+    owners = {type(model.config): ""} | {
+        type(value): f"{name}." for name, value in vars(model.config).items() if hasattr(value, "from_dict")
+    }
+    found: dict[str, None] = {}
+    for module in model.modules():
+        config, code = vars(module).get("config"), getattr(type(module).__init__, "__code__", None)
+        for name in own_sizes(module) if type(config) in owners else ():
+            if name in getattr(code, "co_consts", ()) and not hasattr(config, name):
+                found[owners[type(config)] + name] = None
+    yield from found.items()

@@ -1,1 +1,0 @@
-"""Looking at models and tensors. Nothing here changes them."""

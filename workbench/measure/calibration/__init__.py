@@ -1,1 +1,0 @@
-"""Running a model on calibration data, layer by layer, and summing what its weights meet."""

@@ -1,1 +1,0 @@
-"""What pruning or slimming each layer alone does to the metric."""

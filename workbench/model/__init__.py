@@ -1,0 +1,1 @@
+"""What a model is, and how it may be touched."""

@@ -1,0 +1,207 @@
+"""The only way in which an edit touches a model."""
+
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from workbench.base.errors import WorkbenchError
+from workbench.base.interrupts import uninterrupted
+from workbench.model.journal import changes
+from workbench.model.journal.changes import ABSENT, Change
+from workbench.model.state import held_norms, held_rows, masks
+from workbench.model.structure.tree import Slot, Tree
+from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
+from workbench.tensors.deferred import Deferred, Kept, deferred_of
+
+_OUTDATE_TREE = (changes.SetChild, changes.SetChildren, changes.SetParameter, changes.SetBuffer, changes.SetItem)
+
+
+class Journal:
+    """Makes changes to one model and remembers how to take them back.
+
+    `dry_run` tells an edit that all will be rolled back, so it may skip slow writes that its report does not need.
+    With `reversible=False` the zeroing of weights saves no values; it must then be the last thing that an edit does.
+    """
+
+    def __init__(self, model: nn.Module, *, reversible: bool = True) -> None:
+        self.model = model
+        self.changes: list[Change] = []
+        self.dry_run = False
+        self._reversible = reversible
+        self._tree: Tree | None = None
+
+    # Scopes
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
+        """Roll back what was done in this block if it raises or is interrupted."""
+        start, self._tree = len(self.changes), None
+        with editing_mode(self.model):
+            try:
+                yield
+            except BaseException:
+                self.roll_back(start)
+                raise
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Roll back what was done in this block, always."""
+        start, reversible, self._reversible = len(self.changes), self._reversible, True
+        try:
+            yield
+        finally:
+            self.roll_back(start)
+            self._reversible = reversible
+
+    def roll_back(self, start: int = 0) -> None:
+        with uninterrupted():
+            while len(self.changes) > start:
+                self._swap(self.changes.pop())
+
+    def record(self, change: Change) -> None:
+        """Apply a change. An edit with a new kind of state can bring its own subclass of `Change`."""
+        with uninterrupted():
+            self._swap(change)
+            self.changes.append(change)
+
+    def _swap(self, change: Change) -> None:
+        change.swap()
+        if isinstance(change, _OUTDATE_TREE) or (
+            isinstance(change, changes.SetAttribute) and isinstance(change.other, nn.Module | Tensor)
+        ):
+            self._tree = None
+
+    # Structure and settings
+
+    def set_attribute(self, owner: object, name: str, value: Any) -> None:
+        """Set an attribute of a module, a config or anything else. Give a new list or dict; do not edit the old."""
+        if isinstance(owner, nn.Module) and isinstance(value, nn.Parameter):
+            self.record(changes.SetParameter(owner, name, value, self.model))
+        else:
+            self.record(changes.SetAttribute(owner, name, value))
+
+    def delete_attribute(self, owner: object, name: str) -> None:
+        self.record(changes.SetAttribute(owner, name, ABSENT))
+
+    def set_item(self, mapping: MutableMapping[Any, Any], key: Hashable, value: Any) -> None:
+        self.record(changes.SetItem(mapping, key, value))
+
+    def set_child(self, parent: nn.Module, key: str, child: nn.Module) -> None:
+        """Put `child` in the place of an existing child."""
+        _refuse_scripted(parent)
+        self.record(changes.SetChild(parent, key, child, self.model))
+
+    def set_children(self, parent: nn.Module, children: Mapping[str, nn.Module | None]) -> None:
+        """Give `parent` exactly these children, in this order."""
+        _refuse_scripted(parent)
+        self.record(changes.SetChildren(parent, children, self.model))
+
+    def set_trainable(self, parameter: Tensor, trainable: bool) -> None:
+        if parameter.requires_grad != trainable:
+            self.record(changes.SetTrainable(parameter, trainable))
+
+    def hold_rows(self, parameter: Tensor, rows: Tensor | None) -> None:
+        """Keep the flagged rows of a trainable parameter as they are, through each optimizer step."""
+        for slot in self._slots(parameter):
+            own = held_rows.own_rows(slot.module)
+            if own.pop(slot.key, None) is not rows:
+                self.record(changes.SetRows(slot.module, own if rows is None else {**own, slot.key: rows}))
+
+    def hold_statistics(self, norm: nn.Module, held: bool) -> None:
+        if held_norms.is_held(norm) != held:
+            self.record(changes.HoldStatistics(norm, held))
+
+    # Values
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        """Overwrite a tensor with values of the same shape. They take its dtype and device."""
+        if values.shape != tensor.shape:
+            raise ValueError(f"Cannot write {tuple(values.shape)} into {tuple(tensor.shape)}.")
+        self.defer(tensor, None)
+        self.record(changes.Write(self._place(tensor), values.detach()))
+
+    def assign(self, tensor: Tensor, values: Tensor) -> None:
+        """Make a tensor become `values`, of any shape, dtype and device. A new shape loses the tensor's mask."""
+        if values.shape != tensor.shape:
+            self.set_mask(tensor, None)
+        if values.shape[:1] != tensor.shape[:1]:
+            self.hold_rows(tensor, None)
+        self.defer(tensor, None)
+        self.record(changes.Resize(self._place(tensor), values.detach(), None))
+
+    def replace_buffer(self, buffer: Tensor, values: Tensor) -> None:
+        """Put another tensor under every name of a buffer."""
+        self.record(changes.SetBuffer([(slot.module, slot.key) for slot in self._slots(buffer)], values.detach()))
+
+    def keep(self, tensor: Tensor, kept: Mapping[int, Sequence[int] | Tensor]) -> None:
+        """Keep only these indices along these axes. The mask, optimizer moments and an EMA copy are cut alike."""
+        indices = {axis: torch.as_tensor(chosen, dtype=torch.long, device="cpu") for axis, chosen in kept.items()}
+        mask, deferred = self.mask(tensor), deferred_of(tensor)
+        self.defer(tensor, deferred and Kept(deferred, indices))
+        self.record(changes.Resize(self._place(tensor), changes.keep_indices(tensor, indices), indices))
+        if mask is not None:
+            self.set_mask(tensor, BitMask.from_dense(changes.keep_indices(mask.dense(), indices)))
+        if 0 in indices and (rows := held_rows.frozen_rows(self._current_tree(), tensor)) is not None:
+            self.hold_rows(tensor, rows[indices[0]])
+
+    def defer(self, tensor: Tensor, values: Deferred | None) -> None:
+        """Say what a tensor on the meta device will hold, or that this is no longer known."""
+        if values is not deferred_of(tensor):
+            self.record(changes.SetDeferred(tensor, values))
+
+    def mask(self, tensor: Tensor) -> BitMask | None:
+        return masks.mask_of(self._current_tree(), tensor) if self._slots(tensor) else None
+
+    def set_mask(self, tensor: Tensor, mask: BitMask | None) -> None:
+        """Hold the marked positions at zero after each optimizer step. This does not zero them now."""
+        for slot in self._slots(tensor):  # on every owner of a tied tensor, so that the mask outlives any one of them
+            own = masks.own_masks(slot.module)
+            if own.pop(slot.key, None) is not mask:
+                self.record(changes.SetMasks(slot.module, own if mask is None else {**own, slot.key: mask}))
+
+    def zero(self, tensors: Sequence[Tensor], where: Sequence[BitMask]) -> None:
+        """Write zeros at the marked positions."""
+        saved = marked_values(tensors, where) if self._reversible else []
+        made = [
+            changes.Zero(self._place(tensor), positions, values)
+            for tensor, (positions, values) in zip(tensors, saved, strict=False)
+            if len(values)
+        ]
+        with uninterrupted():
+            self.changes += made
+            zero_marked(tensors, where)
+
+    def _current_tree(self) -> Tree:
+        if self._tree is None:
+            self._tree = Tree(self.model)
+        return self._tree
+
+    def _slots(self, tensor: Tensor) -> list[Slot]:
+        slots = self._current_tree().aliases.get(id(tensor), [])
+        for slot in slots:
+            _refuse_scripted(slot.module)
+        return slots
+
+    def _place(self, tensor: Tensor) -> tuple[Mapping[str, Any], str]:
+        for slot in self._slots(tensor):
+            return slot.module._parameters if slot.is_parameter else slot.module._buffers, slot.key
+        return {"tensor": tensor}, "tensor"  # not in the model's tree, such as a plain tensor attribute
+
+
+def _refuse_scripted(module: nn.Module) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise WorkbenchError(
+            f"This {module.original_name} is compiled TorchScript, which cannot be edited. "
+            "Edit the Python model, and script it afterwards. wb.load() reads the weights of a scripted file."
+        )
+
+
+def editing_mode(model: nn.Module) -> AbstractContextManager[object]:
+    """Tensors made in inference mode can never train, and a model that was made in it can only be changed in it."""
+    wanted = any(not is_lazy(parameter) and parameter.is_inference() for parameter in islice(model.parameters(), 1))
+    return nullcontext() if wanted == torch.is_inference_mode_enabled() else torch.inference_mode(wanted)

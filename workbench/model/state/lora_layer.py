@@ -1,0 +1,87 @@
+"""A low-rank update to a layer's weight.
+
+It is a child of the layer, named `lora`, and works through hooks. The layer so keeps its class, its keys, its mask and
+its ties. Pickled models name the class and the three hooks here, so they must stay as they are.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from workbench.model.structure import kinds
+
+CHILD = "lora"
+
+
+class LoRA(nn.Module):
+    """The factors `A` and `B`, in the shapes that peft gives them. The weight gains `alpha / rank * B @ A`.
+
+    With `lent`, the layer is lent the whole updated weight during each call. That serves a layer whose weight is read
+    by its parent, or used in a way of its own.
+    """
+
+    def __init__(self, layer: nn.Module, key: str, rank: int, alpha: float, dropout: float, lent: bool) -> None:
+        super().__init__()
+        self.key, self.dropout, self.lent = key, dropout, lent
+        self.scale = alpha / rank  # it stays, should `slim` cut the rank
+        self.is_embedding = kinds.is_embedding(layer)
+        self.transposed = self.is_embedding or kinds.is_transposed_linear(layer)
+        outputs, *inputs = layer.get_parameter(key).shape[:: -1 if self.transposed else 1]
+        self.A = nn.Parameter(torch.empty(rank, *inputs))
+        self.B = nn.Parameter(torch.empty(outputs, rank, *[1] * (len(inputs) - 1)))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """One factor is zero, so the layer starts as it was."""
+        if self.is_embedding:
+            nn.init.zeros_(self.A)
+            nn.init.normal_(self.B)
+        else:
+            nn.init.kaiming_uniform_(self.A, a=math.sqrt(5))
+            nn.init.zeros_(self.B)
+
+    def updated(self, weight: Tensor) -> Tensor:
+        """The weight with the update in it, summed in float32 or better."""
+        exact = torch.promote_types(weight.dtype, torch.float32)
+        update = self.B.flatten(1).to(exact) @ self.A.flatten(1).to(exact) * self.scale
+        return (weight.to(exact) + (update.T if self.transposed else update).reshape(weight.shape)).to(weight.dtype)
+
+    def forward(self, inputs: Tensor, layer: Any) -> Tensor:
+        if self.is_embedding:
+            return functional.embedding(inputs, self.A.T, layer.padding_idx) @ self.B.T * self.scale
+        inputs = functional.dropout(inputs.to(self.A.dtype), self.dropout, self.training)
+        if self.A.ndim == 2:
+            return functional.linear(functional.linear(inputs, self.A), self.B) * self.scale
+        pointwise = (functional.conv1d, functional.conv2d, functional.conv3d)[self.A.ndim - 3]
+        return pointwise(layer._conv_forward(inputs, self.A, None), self.B) * self.scale
+
+    def extra_repr(self) -> str:
+        return f"rank={len(self.A)}, scale={self.scale:g}, dropout={self.dropout:g}"
+
+
+def lora_of(module: nn.Module) -> LoRA | None:
+    child = module._modules.get(CHILD)
+    return child if isinstance(child, LoRA) else None
+
+
+def add_update(layer: nn.Module, args: Any, kwargs: Any, output: Tensor | None) -> Tensor | None:
+    if output is None or (lora := lora_of(layer)) is None:
+        return output
+    update: Tensor = lora(args[0] if args else next(iter(kwargs.values())), layer)
+    return output + update.to(output.dtype)
+
+
+def lend_weights(caller: nn.Module, args: Any) -> None:
+    """An instance attribute is found before a parameter of the same name."""
+    for layer in caller.modules():
+        if (lora := lora_of(layer)) is not None and lora.lent:
+            layer.__dict__[lora.key] = lora.updated(layer._parameters[lora.key])  # type: ignore[arg-type]
+
+
+def take_weights_back(caller: nn.Module, *_: Any) -> None:
+    for layer in caller.modules():
+        if (lora := lora_of(layer)) is not None and lora.lent:
+            layer.__dict__.pop(lora.key, None)

@@ -1,0 +1,107 @@
+"""Finding a model's classifier."""
+
+import re
+from collections.abc import Sequence
+
+from torch import nn
+
+from workbench.model.structure import kinds
+from workbench.model.structure.tree import Layer, Tree, is_within, unwrap
+
+_HEAD_WORD = re.compile(
+    r"(^|_)(heads?|fc|classif\w*|score|logits|outputs?|out|cls|linear|aux\w*|dist\w*)\d*($|_)", re.I
+)
+_EXTRA_HEAD_WORD = re.compile(r"aux|dist", re.I)
+_TWIN_WORD = re.compile(r"aux|dist|classifier$", re.I)
+_INSIDE_BACKBONE = re.compile(r"pooler\.|[._](attn|attention|mlp|ffn|se)\.|(^|\.)pre_|_projection$", re.I)
+
+
+def output_width(module: nn.Module) -> int:
+    return int(next(getattr(module, size) for size in ("out_features", "out_channels", "nf") if hasattr(module, size)))
+
+
+def find_heads(tree: Tree, run_order: Sequence[str] = ()) -> list[Layer]:
+    """The classifier, then its distillation and auxiliary twins. Empty when the model has none.
+
+    `run_order` lists paths as they were called, for models that define their layers in another order.
+    """
+    if declared := _declared(tree):
+        return declared
+    candidates = [layer for layer in tree.layers.values() if _could_classify(layer.module) and layer.parent]
+    main = _last_layer(tree, candidates, run_order)
+    return [main, *_twins(main, candidates)] if main else []
+
+
+def _could_classify(module: nn.Module) -> bool:
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return module.groups == 1 and all(size == 1 for size in module.kernel_size)
+    return kinds.is_linear(module)
+
+
+def _declared(tree: Tree) -> list[Layer]:
+    """What the model says of itself, through the methods that timm and transformers define."""
+    for method in ("get_classifier", "get_output_embeddings"):
+        try:
+            found = getattr(tree.root.module, method)()
+        except (AttributeError, NotImplementedError, IndexError, TypeError):  # absent, or written for another head
+            continue
+        heads = []
+        for module in found if isinstance(found, tuple | list) else [found]:
+            if isinstance(module, nn.Module) and id(unwrap(module)) in tree.places:
+                layer = tree.layers[tree.places[id(unwrap(module))][0]]
+                inside = [each for each in layer.walk() if _could_classify(each.module)]
+                heads += inside[-1:] or ([layer] if isinstance(layer.module, nn.Identity) else [])
+        if heads:
+            return heads
+    return []
+
+
+def _last_layer(tree: Tree, candidates: list[Layer], run_order: Sequence[str]) -> Layer | None:
+    weighted = [
+        layer
+        for layer in tree.layers.values()
+        if (kinds.is_quantizable(layer.module) or any(map(kinds.is_weight_matrix, layer.tensors)))
+        and not _EXTRA_HEAD_WORD.search(layer.path.removeprefix("distil"))
+    ] or candidates
+    last: Layer | None
+    position = {path: index for index, path in enumerate(run_order)}
+    if ran := [layer for layer in weighted if layer.path in position]:
+        last = max(ran, key=lambda layer: position[layer.path])
+        return last if last in candidates and not _in_backbone(last) else None
+    if weighted and weighted[-1] in candidates and not _in_backbone(weighted[-1]):
+        last = weighted[-1]
+        if _HEAD_WORD.search(last.path.split(".")[0]):
+            return last
+    else:
+        last = None
+    named = [layer for layer in candidates if re.search("head|classif", layer.path.split(".")[0], re.I)]
+    return named[-1] if named and not _in_backbone(named[-1]) else last
+
+
+def _in_backbone(layer: Layer) -> bool:
+    """Whether it belongs to a pooler, an attention layer or a repeated block, and so is no classifier."""
+    if re.search("head|classif", layer.path.split(".")[0], re.I):
+        return False
+    if _INSIDE_BACKBONE.search(layer.path):
+        return True
+    block = layer.parent
+    while block is not None and block.parent is not None:
+        repeated = block.key.isdigit() and sum(type(s.module) is type(block.module) for s in block.parent.children) > 1
+        if repeated and not isinstance(block.module, nn.Sequential):
+            return True
+        block = block.parent
+    return False
+
+
+def _twins(main: Layer, candidates: list[Layer]) -> list[Layer]:
+    """The last layer of each other branch that is named like a head and gives as many classes."""
+    last_in_branch: dict[str, Layer] = {}
+    for layer in candidates:
+        parts = layer.path.split(".")
+        for depth, part in enumerate(parts):
+            branch = ".".join(parts[: depth + 1])
+            named = _TWIN_WORD.search(part) and not part.startswith(("pre_", "distilbert"))
+            if named and not is_within(main.path, branch):
+                last_in_branch[branch] = layer
+                break
+    return [layer for layer in last_in_branch.values() if output_width(layer.module) == output_width(main.module)]

@@ -1,0 +1,1 @@
+"""Models that leave the workbench: saved, restored, streamed and exported."""

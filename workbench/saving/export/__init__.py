@@ -1,0 +1,1 @@
+"""Writing a model as a `torch.export` program or as ONNX, and checking the file by running it."""

@@ -1,0 +1,1 @@
+"""Models that do not fit: weights that stay in their files, and recipes applied one tensor at a time."""

@@ -1,0 +1,1 @@
+"""New models from the parts of another: students and feature extractors."""

@@ -1,0 +1,1 @@
+"""Removing and duplicating whole blocks."""

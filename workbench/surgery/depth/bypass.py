@@ -1,0 +1,85 @@
+"""What a model without some blocks must equal: the whole model, with those blocks handing on their input."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.base.errors import describe_error
+from workbench.model.running.context import ModelContext
+from workbench.model.running.example import observing
+from workbench.model.running.sandbox import RunnableModel, sandbox, tensors_in, wrap_forward
+from workbench.model.structure.tree import Layer
+from workbench.tensors.comparing import relative_error, tolerance
+
+
+class Bypass:
+    def __init__(self, context: ModelContext, blocks: list[Layer]) -> None:
+        self.context = context
+        self.reshaping: list[str] = []  # blocks whose output does not look like their input, and so has no stand-in
+        self.ran: set[str] = set()
+        specimen = RunnableModel.of(context, context.tree(), "")
+        self.outputs = self._run(specimen, blocks, silent=False)
+        # A loop may add each block to a running sum. Without the block, the sum then gains nothing.
+        listed = not self.reshaping and all(
+            block.parent and type(block.parent.module) is nn.ModuleList for block in blocks
+        )
+        self.references = [self.outputs, *([self._run(specimen, blocks, silent=True)] if listed else [])]
+        self.limit = tolerance({output.dtype for output in self.outputs}, specimen.tensors.values())
+
+    def _run(self, specimen: RunnableModel, blocks: list[Layer], *, silent: bool) -> list[Tensor]:
+        with observing(self.context.model), sandbox(specimen, {}):
+            for block in blocks:
+                self._install(block, silent)
+            return tensors_in(specimen.run(), objects=True)
+
+    def _install(self, block: Layer, silent: bool) -> None:
+        assert block.parent is not None
+        parent, original = block.parent.module, block.parent.module._modules[block.name]
+        assert original is not None
+        # A twin for this place alone, since the same module may also run at other places.
+        twin = object.__new__(type(original))
+        vars(twin).update(vars(original))
+        vars(parent)["_modules"] = {**parent._modules, block.name: twin}
+
+        def hand_on(module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            self.ran.add(block.path)
+            given = [
+                torch.zeros_like(tensor) if silent else tensor.clone() for tensor in tensors_in((args, kwargs))[:1]
+            ]
+            # It still runs, so that if later blocks rely on anything else that it gives, the check shows it.
+            result = forward(*args, **kwargs)
+            main = result[0] if type(result) in (tuple, list) and result else result
+            if not given or not isinstance(main, Tensor) or main.shape != given[0].shape:
+                self.reshaping.append(block.path)
+                return result
+            return given[0] if main is result else type(result)([given[0], *result[1:]])
+
+        wrap_forward(twin, hand_on)
+
+    def objection(self) -> str:
+        """How the model, as it is now, falls short of the bypassed one. Empty if it does not."""
+        specimen = RunnableModel.of(self.context, self.context.tree(), "")
+        try:
+            with observing(self.context.model), sandbox(specimen, {}):
+                outputs = tensors_in(specimen.run(), objects=True)
+        except Exception as error:
+            return f"the model then fails ({describe_error(error)})"
+        objections = [self._difference(outputs, reference) for reference in self.references]
+        return objections[0] if all(objections) else ""
+
+    def _difference(self, outputs: list[Tensor], reference: list[Tensor]) -> str:
+        if reference and not outputs:
+            return "the model would return no tensor"
+        pairs = list(zip(outputs, reference, strict=False))
+        # Beside its main output, a model may return something for each block: a list of states, or a stack of them.
+        if len(outputs) != len(reference):
+            pairs = pairs[:1]
+        elif not self.reshaping:
+            pairs = pairs[:1] + [(actual, wanted) for actual, wanted in pairs[1:] if actual.shape == wanted.shape]
+        for actual, wanted in pairs:
+            if actual.shape != wanted.shape:
+                return f"the model's output would change its shape from {tuple(wanted.shape)} to {tuple(actual.shape)}"
+        if not self.reshaping and any(relative_error(actual, wanted) > self.limit for actual, wanted in pairs):
+            return "other layers rely on its position, or on something that it computes besides its main output"
+        return ""

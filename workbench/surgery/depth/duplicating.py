@@ -1,0 +1,142 @@
+"""The edit that repeats a block."""
+
+import dataclasses
+import re
+from typing import Any, Self
+
+from torch import nn
+
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.formatting import counted
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.structure.targets import Target
+from workbench.model.structure.tree import Layer, Tree, is_within, join
+from workbench.surgery import parts
+from workbench.surgery.cut import checked_sizes, set_config
+from workbench.surgery.depth.deepening import Deepening, follow_in_configs, follow_in_layers
+from workbench.surgery.depth.saving_copies import save_copies
+from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.inserting import insert_all
+from workbench.surgery.report import Report
+
+MAX_TIMES = 1000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Duplicate(Edit):
+    kind = "duplicate"
+    changes_structure = True
+    target: Target
+    times: int = 1
+    share: bool = False
+
+    def resolve(self, context: ModelContext) -> Self:
+        if (times := arguments.whole_number("times", self.times, low=1)) > MAX_TIMES:
+            raise WorkbenchError(f"times may be up to {MAX_TIMES:,}, but it is {times:,}.")
+        arguments.flag("share", self.share)
+        return dataclasses.replace(self, target=context.spec(self.target), times=times)
+
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
+        names = [block.path for block in parts.outermost_layers(context.select(self.target), "duplicate")]
+        trace = context.trace_if_it_runs(context.tree())
+        copies, deepenings = self._add_copies(names, context, journal)
+        values, notes = follow_in_configs(deepenings, context.tree(), journal, shared=self.share)
+        tree = context.tree()
+        paths = [tree.places[id(each)][0] for each in copies]
+        after = context.trace_if_it_runs(tree) if trace else None
+        if trace and after and set(names) <= set(trace.run_order):
+            inside = [[path for path in trace.run_order if is_within(path, name)] for name in names]
+            if len(after.run_order) < len(trace.run_order) + self.times * sum(map(len, inside)):
+                raise WorkbenchError(
+                    f"Cannot duplicate {quoted(names)}: the model's code runs a fixed number of blocks, so one would "
+                    "be left out. Use wb.insert() to put a layer after it."
+                )
+        if any(deepening.renamed for deepening in deepenings):
+            notes.insert(0, "The blocks after it have moved down, so their keys have changed.")
+        how = "share its parameters" if self.share else "start from its weights"
+        summary = f"Added {counted(len(paths), 'copy', 'copies')} of {quoted(names)}, to {how}: {quoted(paths)}."
+        return Report(summary, paths, notes, {"blocks": names, "config": values})
+
+    def _add_copies(
+        self, names: list[str], context: ModelContext, journal: Journal
+    ) -> tuple[list[nn.Module], list[Deepening]]:
+        tree = context.tree()
+        blocks = [tree.layer(name) for name in names]
+        for block in blocks:
+            if block.parent is None or not parts.is_callable_layer(block.module):
+                example = f", such as {block.children[-1].path!r}" if block.children else ""
+                raise WorkbenchError(f"{block.path or 'The model'!r} is no block. Name one inside it{example}.")
+        copies = {block: [self._copy(block, tree) for _ in range(self.times)] for block in blocks}
+        listed = [
+            block for block in blocks if block.parent and isinstance(block.parent.module, nn.Sequential | nn.ModuleList)
+        ]
+        for block in blocks:
+            for each in copies[block] if block not in listed else ():  # the model's code calls it by name
+                insert_all({block.path: each}, True, "copy", False, context, journal)
+        containers = sorted(
+            {block.parent for block in listed if block.parent}, key=lambda each: (-each.path.count("."), each.path)
+        )
+        deepenings = [_lengthen(container, copies, context, journal) for container in containers]
+        added = [each for block in blocks for each in copies[block]]
+        if self.share:
+            save_copies(added, context.tree(), journal)
+        return added, deepenings
+
+    def _copy(self, block: Layer, tree: Tree) -> nn.Module:
+        """What the block has in common with the rest of the model, such as a config or a tied weight, stays common."""
+        memo: dict[int, Any] = {}
+        for layer in block.walk():
+            if "config" in vars(layer.module):
+                memo[id(layer.module.config)] = layer.module.config
+            for slot in layer.tensors:
+                if not all(is_within(other.path, block.path) for other in tree.aliases[id(slot.tensor)]):
+                    memo[id(slot.tensor)] = slot.tensor
+        return parts.copied(block.module, memo, share=self.share)
+
+    @classmethod
+    def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
+        edit = cls.from_step({**request, "target": result["blocks"]}, result, callables).resolve(context)
+        edit._add_copies(result["blocks"], context, journal)
+        set_config(checked_sizes(result["config"], any_list=True), context.tree(), journal)
+
+
+def _lengthen(
+    container: Layer, copies: dict[Layer, list[nn.Module]], context: ModelContext, journal: Journal
+) -> Deepening:
+    members: list[tuple[int, nn.Module | None]] = []
+    for position, child in enumerate(container.children):
+        members += [(position, each) for each in (container.module._modules[child.name], *copies.get(child, ()))]
+    sources = [position for position, _ in members]
+    old_keys = [child.name for child in container.children]
+    keys = _keys(old_keys, sources)
+    moves = {
+        join(container.path, key): join(container.path, keys[sources.index(position)])
+        for position, key in enumerate(old_keys)
+        if key != keys[sources.index(position)]
+    }
+    journal.set_children(container.module, {key: module for key, (_, module) in zip(keys, members, strict=True)})
+    context.note_moves(dict(moves), journal)
+    deepening = Deepening(container, sources, renamed=bool(moves))
+    follow_in_layers(deepening, journal)
+    return deepening
+
+
+def _keys(old: list[str], sources: list[int]) -> list[str]:
+    """Keys that count up, as "0", "1" or "layer_0", "layer_1" do, go on counting. Other keys are names, and stay."""
+    if (first := re.fullmatch(r"(.*?)(\d+)", old[0])) is not None:
+        counting = [f"{first[1]}{int(first[2]) + step}" for step in range(len(sources))]
+        if counting[: len(old)] == old:
+            return counting
+    keys: list[str] = []
+    for position in sources:
+        keys.append(parts.free_name(f"{old[position]}_copy", [*old, *keys]) if old[position] in keys else old[position])
+    return keys
+
+
+def duplicate(
+    model: nn.Module, target: Target, *, times: int = 1, share: bool = False, inputs: Any = None, dry_run: bool = False
+) -> Report:
+    """Repeat blocks, and with `inputs` check that the model still runs. See `Workbench.duplicate`."""
+    return perform_once(Duplicate(target, times, share), model, inputs, dry_run=dry_run)

@@ -1,0 +1,196 @@
+"""The edit that resizes an embedding, with the head that scores its tokens."""
+
+import dataclasses
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.model.journal import Journal
+from workbench.model.journal.growing import grow
+from workbench.model.running.context import ModelContext
+from workbench.model.state.held_rows import frozen_rows
+from workbench.model.state.lora_layer import LoRA, lora_of
+from workbench.model.structure import kinds
+from workbench.model.structure.heads import find_heads, output_width
+from workbench.model.structure.targets import Target
+from workbench.model.structure.tree import Layer, Tree, unwrap
+from workbench.surgery import parts
+from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.freezing_rows import rows_at_rest, set_frozen_rows
+from workbench.surgery.replacing.blueprints import MAX_ELEMENTS
+from workbench.surgery.report import Report
+
+_SIZE_NAMES = ("vocab_size", "num_tokens", "ntoken", "ntokens", "n_vocab", "num_embeddings")
+_SPREAD = 0.01  # of the old rows' own: enough to tell new tokens apart, too little to lift their scores
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ResizeEmbedding(Edit):
+    kind = "resize_embedding"
+    positional = ("num_tokens",)
+    changes_structure = True
+    num_tokens: int
+    target: Target | None = None
+    train_new: bool = False
+    seed: int | None = None
+
+    def resolve(self, context: ModelContext) -> Self:
+        return dataclasses.replace(
+            self,
+            num_tokens=arguments.whole_number("num_tokens", self.num_tokens, low=1),
+            target=None if self.target is None else context.spec(self.target),
+            train_new=arguments.flag("train_new", self.train_new),
+            seed=arguments.seed_or_new(self.seed),
+        )
+
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
+        tree = context.tree()
+        embedding = find_embedding(context, self.target, tree)
+        old, new = len(embedding.module.get_parameter("weight")), self.num_tokens
+        if old == new:
+            return Report(f"Nothing changed: '{embedding.path}' has {old:,} rows already.", result={"layers": []})
+        layers = _scoring_the_same_tokens(embedding, tree)
+        names = self._resize(layers, tree, journal)
+        report = Report(f"Resized {quoted(each.path for each in layers)} from {old:,} to {new:,} tokens.", names)
+        report.result = {"layers": [layer.path for layer in layers], "from": old}
+        if new > old and not self.train_new and not embedding.module.get_parameter("weight").requires_grad:
+            report.notes.append("The new rows are frozen like the old. To train them alone, use train_new=True.")
+        return report
+
+    def _resize(self, layers: list[Layer], tree: Tree, journal: Journal) -> list[str]:
+        old, new = len(layers[0].module.get_parameter("weight")), self.num_tokens
+        for layer in layers:
+            if (padding := getattr(layer.module, "padding_idx", None)) is not None and padding >= new:
+                raise WorkbenchError(f"'{layer.path}' pads with token {padding}, which {new:,} tokens would cut off.")
+        tensors = _token_axes(layers, old, tree)
+        for tensor, axis in tensors.items():
+            name, slot = tree.first_name(tensor), tree.aliases[id(tensor)][0]
+            if tensor.numel() // old * new > MAX_ELEMENTS:
+                raise WorkbenchError(f"With {new:,} tokens, '{name}' would have over {MAX_ELEMENTS:,} values.")
+            by_rows = axis == 0 and slot.is_parameter and (self.train_new or frozen_rows(tree, tensor) is not None)
+            at_rest = rows_at_rest(tree, tensor) if by_rows else None
+            if new < old:
+                journal.keep(tensor, {axis: range(new)})
+            else:
+                grow(tensor, axis, self._new_entries(tensor, axis, name, isinstance(slot.module, LoRA)), journal)
+            if at_rest is not None:
+                fresh = at_rest.new_full((max(new - old, 0),), not (self.train_new or tensor.requires_grad))
+                set_frozen_rows(tensor, torch.cat([at_rest[:new], fresh]), journal)
+        _update_sizes(layers, old, new, journal)
+        return [tree.first_name(tensor) for tensor in tensors]
+
+    def _new_entries(self, tensor: Tensor, axis: int, name: str, is_update: bool) -> Tensor:
+        """Near the mean of the old ones, so that a new token scores about as the average token does."""
+        shape = list(tensor.shape)
+        shape[axis] = self.num_tokens - shape[axis]
+        if is_update or tensor.is_meta or not tensor.is_floating_point():
+            return tensor.new_zeros(shape)
+        spread, mean = torch.std_mean(tensor.detach().float(), axis, correction=0, keepdim=True)
+        generator = torch.Generator().manual_seed(arguments.seed_for(self.seed or 0, name))
+        noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return mean + noise.to(mean.device) * spread * _SPREAD
+
+    @classmethod
+    def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
+        tree, edit = context.tree(), cls.from_step({**request, "target": None}, result, callables).resolve(context)
+        layers = [tree.layer(path) for path in result["layers"]]
+        if layers and len(layers[0].module.get_parameter("weight")) != edit.num_tokens:
+            edit._resize(layers, tree, journal)
+
+
+def find_embedding(context: ModelContext, target: Target | None, tree: Tree) -> Layer:
+    return _main_embedding(tree) if target is None else _named_embedding(context, target, tree)
+
+
+def _embeddings(layers: Any) -> list[Layer]:
+    found = [each for each in layers if kinds.is_embedding(each.module) and "weight" in each.module._parameters]
+    return list({id(each.module.weight): each for each in reversed(found)}.values())[::-1]
+
+
+def _main_embedding(tree: Tree) -> Layer:
+    if (stated := _stated(tree, "get_input_embeddings")) and _embeddings([stated]):
+        return stated
+    if not (found := _embeddings(tree.layers.values())):
+        raise WorkbenchError("The model has no embedding to resize.")
+    if len(found) > 1:
+        tied = [each for each in found if any(kinds.is_linear(s.module) for s in tree.aliases[id(each.module.weight)])]
+        if len(tied) != 1:
+            raise WorkbenchError(f"The model has the embeddings {quoted(e.path for e in found)}. Name one as target.")
+        return tied[0]
+    return found[0]
+
+
+def _named_embedding(context: ModelContext, target: Target, tree: Tree) -> Layer:
+    selection = context.resolver(tree).select(target)
+    found = _embeddings(tree.layers[slot.path] for slot in selection._slots())
+    if len(found) != 1:
+        held = quoted(each.path for each in found) or "none"
+        raise WorkbenchError(f"The target must hold one embedding, but {quoted(selection.roots)} holds {held}.")
+    return found[0]
+
+
+def _stated(tree: Tree, method: str) -> Layer | None:
+    try:
+        return tree.layers[tree.places[id(unwrap(getattr(tree.root.module, method)()))][0]]
+    except (AttributeError, NotImplementedError, KeyError):
+        return None
+
+
+def _scoring_the_same_tokens(embedding: Layer, tree: Tree) -> list[Layer]:
+    """The embedding, what is tied to it, and a head with one output for each of its tokens."""
+    weight = embedding.module.get_parameter("weight")
+    stated_input, stated_output = _stated(tree, "get_input_embeddings"), _stated(tree, "get_output_embeddings")
+    heads = [] if stated_input else find_heads(tree)
+    if stated_output:  # its last linear layer, should an edit have made several of it
+        heads = [each for each in stated_output.walk() if kinds.is_linear(each.module)][-1:]
+    heads = [head for head in heads if kinds.is_linear(head.module) and output_width(head.module) == len(weight)]
+    if stated_input is not None and getattr(stated_input.module, "weight", None) is not weight:
+        heads = []
+    return parts.each_once([embedding, *(tree.layers[slot.path] for slot in tree.aliases[id(weight)]), *heads])
+
+
+def _token_axes(layers: list[Layer], count: int, tree: Tree) -> dict[Tensor, int]:
+    """Each tensor with an entry for each token, and the axis that they run along."""
+    found: dict[Tensor, int] = {}
+    for layer in layers:
+        module, is_embedding = layer.module, kinds.is_embedding(layer.module)
+        for slot in layer.tensors:
+            axis = int(slot.key == "weight" and kinds.is_transposed_linear(module))
+            if slot.tensor.ndim and slot.tensor.shape[axis] == count:
+                found[slot.tensor] = axis
+        if (lora := lora_of(module)) is not None:
+            found[lora.A if is_embedding else lora.B] = int(is_embedding)
+        for above in () if is_embedding else layer.ancestors():  # a bias that is added after the head
+            for slot in above.tensors:
+                if "bias" in slot.key and slot.tensor.numel() == count and count in slot.tensor.shape:
+                    found[slot.tensor] = slot.tensor.shape.index(count)
+    return found
+
+
+def _update_sizes(layers: list[Layer], old: int, new: int, journal: Journal) -> None:
+    for layer in layers:
+        holders: list[tuple[Any, tuple[str, ...]]] = [(layer.module, ("num_embeddings", "out_features", "nf"))]
+        for above in layer.ancestors():
+            config = vars(above.module).get("config")
+            holders += [(each, _SIZE_NAMES) for each in (above.module, config, getattr(config, "text_config", None))]
+        for holder, names in holders:
+            for name in names:
+                if type(value := getattr(holder, "__dict__", {}).get(name)) is int and value == old:
+                    journal.set_attribute(holder, name, new)
+
+
+def resize_embedding(
+    model: nn.Module,
+    num_tokens: int,
+    *,
+    target: Target | None = None,
+    train_new: bool = False,
+    inputs: Any = None,
+    seed: int | None = None,
+    dry_run: bool = False,
+) -> Report:
+    """Give an embedding, and the head for its tokens, another number of rows. See `Workbench.resize_embedding`."""
+    return perform_once(ResizeEmbedding(num_tokens, target, train_new, seed), model, inputs, dry_run=dry_run)

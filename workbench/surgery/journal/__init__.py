@@ -1,5 +1,0 @@
-"""Reversible changes to a model: what makes every edit all-or-nothing, and undo exact."""
-
-from workbench.surgery.journal.journal import Journal
-
-__all__ = ["Journal"]

@@ -1,0 +1,1 @@
+"""Loading a checkpoint into a model that it may not quite fit."""

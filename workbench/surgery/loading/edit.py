@@ -1,0 +1,225 @@
+"""Loading a checkpoint into a model, as an edit."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, did_you_mean, quoted
+from workbench.base.files import PathLike
+from workbench.checkpoints.delta import measure_delta
+from workbench.checkpoints.downloads import fetch
+from workbench.checkpoints.formats.detect import Contents
+from workbench.checkpoints.ordering import depth_guess, keeps_order
+from workbench.checkpoints.pruned_pairs import fold_masks
+from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint, weights_of
+from workbench.checkpoints.rules import Patterns, Rules, as_patterns, as_rules, matching
+from workbench.checkpoints.stored import StoredTensor
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.structure.tree import Tree
+from workbench.surgery.edit import Data, Edit, perform_once
+from workbench.surgery.loading.adaptations import Adaptations
+from workbench.surgery.loading.own_loaders import load_computed_state, run_filter, run_loader
+from workbench.surgery.loading.places import places_of
+from workbench.surgery.loading.plan import FILLED, MATCHES, LoadPlan, Transfer, make_plan
+from workbench.surgery.loading.positions import Grid, as_grid
+from workbench.surgery.loading.report import LoadReport, describe, make_report, proposal_text
+from workbench.surgery.loading.writing import write_steps
+
+
+class NothingFits(WorkbenchError):
+    """Its `report` has the plan, and the proposals that might mend it."""
+
+    report: LoadReport
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Load(Edit):
+    kind = "load"
+    positional = ("source",)
+    source: Source
+    ema: bool = False
+    key: str | None = None
+    strict: bool = False
+    match: str = "auto"
+    rename: Rules | None = None
+    drop: Patterns | None = None
+    filter_fn: Callable[..., Mapping[str, Tensor]] | None = None
+    load_fn: Callable[[nn.Module, str], Any] | None = None
+    adapt: bool = True
+    first_conv: Patterns | None = None
+    classifier: Patterns | None = None
+    in_chans: int | None = None
+    label_offset: int = 0
+    grid: Grid | None = None
+    model_grid: Grid | None = None
+    input_size: tuple[int, int, int] | None = None
+    sha256: str | None = None
+    cache_dir: PathLike | None = None
+
+    @classmethod
+    def of(cls, source: Source, **options: Any) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in options:
+            if name not in known:
+                hint = did_you_mean(name, known) or f" Its options are {quoted(known[1:], 30)}."
+                raise WorkbenchError(f"A load has no option {name!r}.{hint}")
+        return cls(source, **options)
+
+    def resolve(self, context: ModelContext) -> Self:
+        for name in ("ema", "strict", "adapt"):
+            arguments.flag(name, getattr(self, name))
+        arguments.choice("match", self.match, MATCHES)
+        for name in ("filter_fn", "load_fn"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise WorkbenchError(f"{name} must be a function, but it is {getattr(self, name)!r}.")
+        changes: dict[str, Any] = {
+            "rename": as_rules(self.rename) or None,
+            "label_offset": arguments.whole_number("label_offset", self.label_offset),
+            "in_chans": None if self.in_chans is None else arguments.whole_number("in_chans", self.in_chans, low=1),
+            **{name: as_patterns(getattr(self, name)) or None for name in ("drop", "first_conv", "classifier")},
+        }
+        for name in ("grid", "model_grid"):
+            changes[name] = as_grid(getattr(self, name))
+            if changes[name] is None and getattr(self, name) is not None:
+                raise WorkbenchError(f"{name} must be (height, width), but it is {getattr(self, name)!r}.")
+        if self.input_size is not None:
+            if not isinstance(self.input_size, list | tuple) or len(self.input_size) != 3:
+                raise WorkbenchError(f"input_size must be (channels, height, width), but it is {self.input_size!r}.")
+            changes["input_size"] = tuple(arguments.whole_number("input_size", size, low=1) for size in self.input_size)
+        if self.match == "order" and self.rename:
+            raise WorkbenchError("match='order' ignores names, so rename= would do nothing. Use one of the two.")
+        if isinstance(self.source, CheckpointReader) and self.source.files and not self.ema and self.key is None:
+            changes |= self.source._opened_with  # so that the recorded request opens the same weights
+        return dataclasses.replace(self, **changes)
+
+    def _named_source(self) -> tuple[str, bool]:
+        """The source's address and True; or, for weights in memory, the name of a variable and False."""
+        if isinstance(self.source, CheckpointReader) and self.source.files:
+            return self.source.name, True
+        if isinstance(self.source, str) or hasattr(self.source, "__fspath__"):
+            return str(self.source), True
+        return "state_dict" if isinstance(self.source, Mapping) else "source_model", False
+
+    def request(self) -> Data:
+        name, is_address = self._named_source()
+        request = Edit.request(dataclasses.replace(self, source=name))
+        return request if is_address else request | {"source": {"callable": name}}
+
+    def callables(self) -> dict[str, Callable[..., Any]]:
+        name, is_address = self._named_source()
+        found: dict[str, Any] = Edit.callables(dataclasses.replace(self, source=name))
+        if not is_address:
+            found[name] = self.source
+        return found
+
+    def apply(self, context: ModelContext, journal: Journal) -> LoadReport:
+        tree = context.tree()
+        traced = context.trace_if_it_runs(tree)
+        places = places_of(tree, traced, as_patterns(self.first_conv), as_patterns(self.classifier), self.in_chans)
+        checkpoint = self._open(tree)
+        everything = weights_of(checkpoint)
+        # A pickle's order is taken at its word when the user asks to match by it.
+        is_guessed = not keeps_order(checkpoint) and (self.match != "order" or "safetensors" in checkpoint.format)
+        everything = (
+            {name: everything[name] for name in sorted(everything, key=depth_guess)} if is_guessed else everything
+        )
+        # A model that torch.nn.utils.prune has pruned takes the pairs as they are.
+        takes_pairs = any(f"{name.removesuffix('_mask')}_orig" in places for name in places if name.endswith("_mask"))
+        kept = {name for name in everything if takes_pairs and name.removesuffix("_orig") not in places}
+        saved = fold_masks(everything, keep=kept)
+        known = dict.fromkeys([*saved, *checkpoint._objects])
+        gone = {name for pattern in as_patterns(self.drop) for name in matching(pattern, known, checkpoint.name)}
+        dropped = [name for name in saved if name in gone]
+        saved = {name: tensor for name, tensor in saved.items() if name not in gone}
+        computed = load_computed_state(tree, checkpoint, saved, gone.__contains__, journal)
+        adaptations = Adaptations(
+            self.adapt, self.match == "order", self.label_offset, self.grid, self.model_grid, self.input_size
+        )
+        plan = make_plan(saved, places, checkpoint.name, rename=self.rename, match=self.match, adaptations=adaptations)
+        _skip_conflicting_ties(plan, saved, tree)
+        share, own_steps = plan.share(places), list(plan.steps.values())
+        plan.steps |= computed
+        origin = repr(checkpoint.name) if checkpoint.files else checkpoint.name
+        report = make_report(plan, dropped, share, origin, journal.dry_run)
+        self._require_enough(plan, checkpoint.name, report)
+        report.notes += write_steps(own_steps, saved, tree, journal)
+        if is_guessed and self.match == "order":
+            report.notes.append("The file has lost the model's order, so that was guessed from names. Check .table().")
+        if self.ema and not checkpoint.is_ema:
+            report.notes.append("The checkpoint has no averaged weights, so these are the plain ones.")
+        return report
+
+    def _open(self, tree: Tree) -> CheckpointReader:
+        if self.load_fn is not None:
+            name, is_address = self._named_source()
+            if not is_address:
+                raise WorkbenchError("load_fn is called with the model and a file's path. Give a file as the source.")
+            return _through_loader(self.load_fn, tree, fetch(name, sha256=self.sha256, cache_dir=self.cache_dir))
+        checkpoint = read_checkpoint(
+            self.source, ema=self.ema, key=self.key, sha256=self.sha256, cache_dir=self.cache_dir
+        )
+        mapped_by_user = self.rename or self.filter_fn or self.match == "order"
+        if checkpoint.format == "npz" and hasattr(tree.root.module, "load_pretrained") and not mapped_by_user:
+            try:
+                return _through_loader(use_own_loader, tree, checkpoint.files[0])
+            except WorkbenchError:
+                if not any(name in tree.tensors for name in checkpoint):  # or else it is just a state dict
+                    raise
+        if self.filter_fn is None:
+            return checkpoint
+        filtered = run_filter(self.filter_fn, dict(checkpoint), tree.root.module)
+        result = CheckpointReader(Contents(checkpoint.format, filtered, checkpoint.files), checkpoint.name)
+        result.is_ema = checkpoint.is_ema
+        return result
+
+    def _require_enough(self, plan: LoadPlan, origin: str, report: LoadReport) -> None:
+        steps = [*plan.steps.values(), *(Transfer(name, "unused", name) for name in plan.unused)]
+        problems = " ".join(describe(steps, ("skipped", "missing", "unused")))
+        advice = f" This would match more: {proposal_text(plan.proposals)}." if plan.proposals else ""
+        if not any(step.status in FILLED for step in steps):
+            advice = advice or " Check that it is for this model, or use rename=, key= or match='order'."
+            error = NothingFits(f"Nothing in '{origin}' fits the model. {problems}{advice.replace(' more:', ':')}")
+            error.report = report
+            raise error
+        if self.strict and problems:
+            raise WorkbenchError(
+                f"'{origin}' does not fit the model exactly, so nothing was loaded. {problems}{advice} "
+                "To load what fits, use strict=False."
+            )
+
+
+def use_own_loader(model: Any, path: str) -> None:
+    model.load_pretrained(path)
+
+
+def _through_loader(function: Callable[[nn.Module, str], Any], tree: Tree, path: Path) -> CheckpointReader:
+    written = run_loader(function, tree, path)
+    if not written:
+        raise WorkbenchError(
+            f"The custom load function wrote no tensor from '{path}'. It must fill the model in place."
+        )
+    return CheckpointReader(Contents("custom", written, [path]), str(path))
+
+
+def _skip_conflicting_ties(plan: LoadPlan, saved: Mapping[str, StoredTensor], tree: Tree) -> None:
+    """Two saved tensors for one tied tensor of the model have to agree. This is all that planning reads."""
+    first: dict[int, tuple[str, StoredTensor]] = {}
+    for name, step in plan.steps.items():
+        if step.status in FILLED and step.source is not None:
+            tensor = saved[step.source]
+            winner, kept = first.setdefault(id(tree.tensors[name].tensor), (name, tensor))
+            if kept.view != tensor.view and (kept.shape != tensor.shape or measure_delta(kept, tensor).differing):
+                reason = f"it is tied to {winner!r} in the model, but has other values in the checkpoint"
+                plan.steps[name] = Transfer(name, "skipped", step.source, reason)
+
+
+def load(model: nn.Module, source: Source, *, dry_run: bool = False, **options: Any) -> LoadReport:
+    """`wb.load` as a plain function of a model: all or nothing, with no history."""
+    report = perform_once(Load.of(source, **options), model, dry_run=dry_run)
+    assert isinstance(report, LoadReport)
+    return report

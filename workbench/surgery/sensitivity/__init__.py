@@ -1,0 +1,1 @@
+"""What pruning or slimming each layer alone would cost."""

@@ -1,0 +1,163 @@
+"""The new values that pruning one layer, or slimming one group, would give some tensors."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.analysis.calibration.sweep import Sweep
+from workbench.analysis.calibration.use_tracing import find_sites
+from workbench.analysis.channels import choosing
+from workbench.analysis.channels.grouping import CoupledGroup
+from workbench.analysis.channels.listing import analyse, as_target
+from workbench.analysis.channels.planning import groups_for
+from workbench.analysis.channels.scores import magnitudes
+from workbench.analysis.channels.tracing.fields import Indices
+from workbench.analysis.measure.calibration_data import calibration_of, require_calibration
+from workbench.analysis.solvers.regression import REFIT_CAUTION, Regression
+from workbench.analysis.solvers.sparse import Goal
+from workbench.base.errors import WorkbenchError
+from workbench.model.running.context import ModelContext
+from workbench.model.running.snapshot import Snapshot
+from workbench.model.structure import kinds
+from workbench.model.structure.targets import Target
+from workbench.surgery.pruning.choosing import choose
+from workbench.surgery.pruning.gradient_scores import gradient_scores
+from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights, Task, Weight
+from workbench.surgery.pruning.weights import weights_to_prune
+from workbench.surgery.repair.repairer import Repairer
+
+Values = list[tuple[Tensor, Tensor]]
+
+
+class Trial(NamedTuple):
+    row: str
+    amount: float
+    values: Values | None  # None if no legal cut is near that amount
+
+
+@dataclass
+class Row:
+    target: str  # as `prune` or `slim` takes it
+    locked: str | None = None
+
+
+class Trials(Protocol):
+    rows: dict[str, Row]
+
+    def each(self, rows: Sequence[str], amounts: Sequence[float]) -> Generator[Trial]: ...
+
+
+class LayerTrials:
+    def __init__(self, context: ModelContext, target: Target | None, method: str) -> None:
+        self._context, self._name, self._method = context, method, METHODS[method]
+        self._slots = {slot.name.removesuffix(".weight"): slot for slot in weights_to_prune(context.select(target), [])}
+        self.rows = {name: Row(slot.name) for name, slot in self._slots.items()}
+        if not isinstance(self._method, FromWeights):
+            self._calibration = require_calibration(context, f"A scan with method={method!r}")
+
+    def each(self, rows: Sequence[str], amounts: Sequence[float]) -> Generator[Trial]:
+        method, slots = self._method, {name: self._slots[name] for name in rows}
+        if isinstance(method, FromInputs):
+            for trial in self._from_inputs(method, rows, amounts):
+                slots.pop(trial.row, None)
+                yield trial
+        weights = [Weight(s.name, s.tensor.detach(), None, kinds.input_axis(s.module)) for s in slots.values()]
+        ranked: Iterator[Tensor] = (
+            method.score(weight, 0) if isinstance(method, FromWeights) else weight.values for weight in weights
+        )
+        if isinstance(method, FromGradients):
+            every = list(slots.values())
+            ranked = gradient_scores(self._context.model, every, weights, method, self._calibration, [], at_once=False)
+        for (name, slot), weight, score in zip(slots.items(), weights, ranked, strict=False):
+            for amount in amounts:
+                [mask], _ = choose([weight], [score], amount, None)
+                yield Trial(name, amount, [(slot.tensor, weight.values.masked_fill(mask.dense(score.device), 0))])
+
+    def _from_inputs(self, method: FromInputs, rows: Sequence[str], amounts: Sequence[float]) -> Generator[Trial]:
+        snapshot = Snapshot(self._context.model)
+        route = find_sites(snapshot, {name: self._slots[name].tensor for name in rows}, self._calibration)
+        sweep = Sweep(snapshot, route, self._calibration, [])
+        with sweep.sites(None) as sites:
+            for site in sites:
+                moments, weight = sweep.moments(site, gram=method.needs_gram), site.weight.detach()
+                for amount in amounts:
+                    goal = Goal(round(amount * weight.numel()), None, site.layout.matrices(weight == 0))
+                    zeros_goi, values = method.solve(Task(site, copy.deepcopy(moments), goal, None))
+                    (_, new), *others = values or [(site.weight, weight)]
+                    new = new.masked_fill(site.layout.weight(zeros_goi), 0)
+                    yield Trial(site.name, amount, [(site.weight, new), *others])
+
+
+class GroupTrials:
+    """A unit is silenced where it is read, which for an exact group is the same as removing it."""
+
+    def __init__(self, context: ModelContext, target: Target | None, repair: bool) -> None:
+        tree = context.tree()
+        self._analysis = analyse(context, tree, check=True)
+        # A scan only compares groups, which is not worth the time of made-up batches.
+        self._calibration = replace(require_calibration(context, "repair=True"), augment=False) if repair else None
+        self._groups = {g.name: g for g in groups_for(self._analysis, tree, context.spec(as_target(target)))}
+        if not self._groups:
+            raise WorkbenchError("The target makes no channels of its own. To scan its weights, use by='layer'.")
+        self.rows = {
+            name: Row(name, group.lock or (group.inexact and f"{group.inexact}: it is inexact"))
+            for name, group in self._groups.items()
+        }
+
+    def each(self, rows: Sequence[str], amounts: Sequence[float]) -> Generator[Trial]:
+        groups = [self._groups[name] for name in rows]
+        scores = magnitudes(self._analysis, groups)
+        repairer = Repairer(self._analysis, groups, self._calibration, []) if self._calibration else None
+        scores |= repairer.unit_costs() if repairer else {}
+        cuts = {g: {amount: choosing.lowest(g, scores[g], g.size * amount) for amount in amounts} for g in groups}
+        waiting = dict.fromkeys(groups)
+        if repairer is not None:
+            for group, refitted in self._refitted(repairer, cuts):
+                del waiting[group]
+                yield from self._trials(group, cuts[group], refitted)
+        for group in waiting:
+            yield from self._trials(group, cuts[group], {})
+
+    def _refitted(
+        self, repairer: Repairer, cuts: dict[CoupledGroup, dict[float, Indices]]
+    ) -> Generator[tuple[CoupledGroup, dict[float, Values]]]:
+        """Each group as soon as the last layer that reads it has been passed."""
+        readers = [site for site in repairer.route.sites if site in repairer.readers and not site.is_foreign]
+        last = {group: site for site in readers for group, _ in repairer.readers[site]}
+        found: dict[CoupledGroup, dict[float, Values]] = defaultdict(lambda: defaultdict(list))
+        sweep = repairer.sweep(readers)
+        with sweep.sites(None) as sites:
+            for site in sites:
+                regression = Regression(site, sweep.moments(site), REFIT_CAUTION)
+                for group, axis in repairer.readers[site]:
+                    owners = repairer.column_owners(site, group, axis)
+                    for amount, gone in cuts[group].items():
+                        columns = torch.from_numpy(np.flatnonzero(~np.isin(owners, gone))).to(site.weight.device)
+                        found[group][amount] += regression.tensors(regression.solve_with(columns))
+                del regression
+                yield from ((group, found.pop(group)) for group, _ in repairer.readers[site] if last[group] is site)
+
+    def _trials(
+        self, group: CoupledGroup, cuts: dict[float, Indices], refitted: dict[float, Values]
+    ) -> Generator[Trial]:
+        for amount, positions in cuts.items():
+            values = {id(tensor): (tensor, new) for tensor, new in refitted.get(amount, [])}
+            gone = self._analysis.gone({group: positions})
+            for axis in group.readers:
+                tensor = self._analysis.specimen.tensors[axis.tensor]
+                indices = torch.from_numpy(np.flatnonzero(gone[axis.start : axis.stop])).to(tensor.device)
+                present = values.get(id(tensor), (tensor, tensor.detach()))[1]
+                values[id(tensor)] = (tensor, present.index_fill(axis.dim, indices, 0))
+            yield Trial(group.name, amount, list(values.values()) if len(positions) or not amount else None)
+
+
+def trials_for(context: ModelContext, target: Target | None, by: str, method: str, repair: bool | None) -> Trials:
+    if by == "layer":
+        return LayerTrials(context, target, method)
+    return GroupTrials(context, target, calibration_of(context) is not None if repair is None else repair)

@@ -1,0 +1,1 @@
+"""Removing channels, MLP units and heads from any model, with a check of every cut."""

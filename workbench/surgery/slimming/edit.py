@@ -1,0 +1,225 @@
+"""The edit that removes channels, MLP units and heads."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from torch import nn
+
+from workbench.analysis.channels import choosing
+from workbench.analysis.channels.analysis import Analysis, Removal
+from workbench.analysis.channels.grouping import KINDS, CoupledGroup
+from workbench.analysis.channels.listing import as_target
+from workbench.analysis.channels.planning import Chooser, by_group, groups_for, plan
+from workbench.analysis.channels.scores import Scores, given_scores, magnitudes
+from workbench.analysis.measure.calibration_data import calibrated_context, calibration_of, require_calibration
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.model.running.example import observing
+from workbench.model.running.sandbox import RunnableModel
+from workbench.model.structure.targets import Target
+from workbench.model.structure.tree import Tree
+from workbench.surgery.cut import repeat_cut
+from workbench.surgery.edit import Callables, Data, Edit, as_data, perform
+from workbench.surgery.repair.allocation import counts_by_damage
+from workbench.surgery.repair.repairer import Repairer
+from workbench.surgery.slimming.committing import make_cut
+from workbench.surgery.slimming.report import SlimReport, skipped_notes
+from workbench.tensors.deferred import deferred_of
+
+SCOPES = ("group", "global")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slim(Edit):
+    kind = "slim"
+    changes_structure = True
+    needs_inputs = True
+    target: Target | None = None
+    amount: float | Mapping[str, float] | None = None
+    scope: str = "group"
+    only: str | list[str] | None = None
+    scores: Any = None
+    indices: Any = None
+    multiple_of: int = 1
+    inexact: bool = False
+    repair: bool | None = None
+
+    def resolve(self, context: ModelContext) -> Self:
+        if (self.amount is None) == (self.indices is None):
+            raise WorkbenchError("Say what to remove, with either a share, as in amount=0.25, or indices=[...].")
+        scope = arguments.choice("scope", "group" if self.scope == "layer" else self.scope, SCOPES)
+        multiple_of = arguments.whole_number("multiple_of", self.multiple_of, low=1)
+        if self.indices is not None and (self.scores is not None or scope != "group" or multiple_of > 1):
+            raise WorkbenchError("indices says exactly what to remove, so scores, scope and multiple_of do not apply.")
+        if isinstance(self.scores, str) or callable(self.scores):
+            raise WorkbenchError(
+                "scores takes a number for each unit, as in scores={group: values}. Leave it out to rank by magnitude."
+            )
+        amount: Any = self.amount
+        if isinstance(amount, Mapping):
+            if scope == "global":
+                raise WorkbenchError("scope='global' ranks all groups together, so it takes a single amount.")
+            amount = {str(name): _share(value) for name, value in amount.items()}
+        elif amount is not None:
+            amount = _share(amount)
+        only = [self.only] if not isinstance(self.only, list | tuple | None) else self.only
+        repair = calibration_of(context) is not None if self.repair is None else arguments.flag("repair", self.repair)
+        return dataclasses.replace(
+            self,
+            repair=repair,
+            target=context.spec(as_target(self.target)),
+            amount=amount,
+            scope=scope,
+            only=None if only is None else [arguments.choice("only", kind, KINDS) for kind in only],
+            scores=as_data(self.scores),
+            indices=as_data(sorted(self.indices) if isinstance(self.indices, set) else self.indices),
+            multiple_of=multiple_of,
+            inexact=arguments.flag("inexact", self.inexact),
+        )
+
+    def apply(self, context: ModelContext, journal: Journal) -> SlimReport:
+        tree, notes = context.tree(), list[str]()
+        calibration = require_calibration(context, "repair=True") if self.repair else None
+        with observing(context.model):
+            analysis = Analysis(RunnableModel.of(context, tree, "Removing channels"))
+            targeted, given = self._request(analysis, tree)
+            waiting = [group for group in targeted if not group.lock and group.inexact and not self.inexact]
+            allowed = [group for group in targeted if not group.lock and (self.inexact or not group.inexact)]
+            insists = self.indices is not None or isinstance(self.amount, Mapping)
+            repairer = Repairer(analysis, allowed, calibration, notes) if calibration and allowed else None
+            outcome = plan(analysis, allowed, self._chooser(analysis, allowed, given, repairer, notes))
+        locked = {group: group.lock for group in targeted if group.lock} | outcome.failed
+        if len(outcome.failed) == len(allowed) or (insists and (locked or waiting)):
+            raise WorkbenchError(_refusal(locked, waiting))
+
+        teacher = repairer.teacher(outcome.proof.kept) if repairer and outcome.proof and not journal.dry_run else None
+        report = make_cut(analysis, outcome, context, journal)
+        if repairer and teacher:
+            cut = {name: weight for name, weight in repairer.weights.items() if name in report.kept}
+            refitted = repairer.refit(teacher, cut, journal)
+            report.result["refitted"] = refitted.names
+            report.changed = list(dict.fromkeys(report.changed + refitted.names))
+            report.summary += f" Then refitted {refitted} on the calibration data."
+        elif not self.repair and calibration_of(context):
+            report.result["refitted"] = []
+        is_blind = any(p.is_meta and not deferred_of(p) for n, p in tree.parameters.items() if n in report.kept)
+        if is_blind and self.indices is None and self.scores is None:
+            notes.append("With no weights to rank, units went by position. Use Workbench(..., weights=path) to rank.")
+        report.notes += dict.fromkeys(notes)
+        untouched = [group for group in allowed if group not in outcome.removal and group not in locked]
+        report.skipped = {
+            **{group.name: reason for group, reason in locked.items()},
+            **{group.name: f"{group.inexact}, so it needs inexact=True" for group in waiting},
+            **{group.name: "the nearest legal number to remove is none" for group in untouched},
+        }
+        surprising = {group: why for group, why in locked.items() if self.target != "" or "model's output" not in why}
+        rounded = untouched if self.scope == "group" and self.amount else []
+        report.notes += skipped_notes(waiting, surprising, rounded)
+        if not outcome.removal:
+            report.summary = "Nothing changed: at this amount, no group has a whole unit to lose."
+        return report
+
+    def _request(self, analysis: Analysis, tree: Tree) -> tuple[list[CoupledGroup], dict[str, dict[CoupledGroup, Any]]]:
+        """The groups to cut, and the options that were given for each."""
+        targeted = groups_for(analysis, tree, self.target)
+        if not (targeted := [group for group in targeted if self.only is None or group.kind in self.only]):
+            what = "no channels of its own" if self.only is None else f"no {quoted(self.only, last='or')}"
+            raise WorkbenchError(
+                f"{repr(self.target) if self.target else 'The model'} makes {what} on the example inputs. "
+                "wb.channel_groups() lists what can be cut."
+            )
+        options = {"indices": self.indices, "amount": self.amount, "scores": self.scores}
+        given = {
+            name: by_group(analysis, tree, targeted, value, name)
+            for name, value in options.items()
+            if value is not None and (name != "amount" or isinstance(value, Mapping))
+        }
+        if "scores" in given:
+            given["scores"] = {group: given_scores(group, values) for group, values in given["scores"].items()}
+            if unscored := [group.name for group in given.get("amount", ()) if group not in given["scores"]]:
+                raise WorkbenchError(f"amount names {quoted(unscored)}, but scores does not. Give scores for each.")
+        return list(next(iter(given.values()), targeted)), given
+
+    def _chooser(
+        self,
+        analysis: Analysis,
+        allowed: list[CoupledGroup],
+        given: dict[str, dict[CoupledGroup, Any]],
+        repairer: Repairer | None,
+        notes: list[str],
+    ) -> Chooser:
+        if "indices" in given:
+            chosen = {g: choosing.given_indices(g, value) for g, value in given["indices"].items() if not g.lock}
+            return lambda groups: {group: chosen[group] for group in groups}
+        costs = repairer.unit_costs() if repairer and "scores" not in given else {}
+        scores: dict[CoupledGroup, Scores] = given.get("scores") or magnitudes(analysis, allowed) | costs
+        if repairer and "scores" not in given and (unseen := [g.name for g in allowed if g not in costs]):
+            notes.append(f"Used magnitudes for {quoted(unseen)}: no plain layer reads them on the calibration data.")
+        share = self.amount if isinstance(self.amount, float | int) else 0.0
+
+        def choose(groups: list[CoupledGroup]) -> Removal:
+            wanted = {group: group.size * given.get("amount", {}).get(group, share) for group in groups}
+            if self.scope == "global" and costs:
+                wanted |= counts_by_damage({group: costs[group] for group in groups if group in costs}, share)
+            elif self.scope == "global":
+                wanted = choosing.shares_of_one_ranking({group: scores[group] for group in groups}, share)
+            return {group: choosing.lowest(group, scores[group], wanted[group], self.multiple_of) for group in groups}
+
+        return choose
+
+    @classmethod
+    def needs_calibration(cls, request: Data) -> bool:
+        return request.get("repair") is True
+
+    @classmethod
+    def code(cls, request: Data, result: Data) -> str:
+        went_without_saying = request.get("repair") is False and "refitted" not in result
+        return super().code({**request, "repair": None} if went_without_saying else request, result)
+
+    @classmethod
+    def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
+        repeat_cut(result, context.tree(), journal)
+
+
+def _share(value: object) -> float:
+    if (share := arguments.share("amount", value)) == 1:
+        raise WorkbenchError(
+            "amount=1 would remove every channel, and nothing could pass. Use less, or take out whole blocks with "
+            "wb.remove()."
+        )
+    return share
+
+
+def _refusal(locked: Mapping[CoupledGroup, str], waiting: list[CoupledGroup]) -> str:
+    reasons = [f"{group.name!r} is locked: {reason}." for group, reason in list(locked.items())[:3]]
+    if waiting:
+        reasons.insert(0, f"{waiting[0].name!r} needs inexact=True: {waiting[0].inexact}, so removing is not zeroing.")
+    return f"Nothing was cut. {' '.join(reasons)} wb.channel_groups() lists what can be."
+
+
+def slim(
+    model: nn.Module,
+    inputs: Any,
+    target: Target | None = None,
+    amount: float | Mapping[str, float] | None = None,
+    *,
+    scope: str = "group",
+    only: str | list[str] | None = None,
+    scores: Any = None,
+    indices: Any = None,
+    multiple_of: int = 1,
+    inexact: bool = False,
+    batches: Iterable[Any] | None = None,
+    dry_run: bool = False,
+) -> SlimReport:
+    """Remove channels, MLP units and heads in place, and check the result on `inputs`. See `Workbench.slim`.
+
+    With calibration `batches`, units are picked by their effect on the output, and what remains is refitted.
+    """
+    edit = Slim(target, amount, scope, only, scores, indices, multiple_of, inexact)
+    report = perform(edit, calibrated_context(model, inputs, batches), Journal(model), dry_run=dry_run)[1]
+    assert isinstance(report, SlimReport)
+    return report

@@ -1,0 +1,1 @@
+"""Saving and resuming a training run, in one process or several."""

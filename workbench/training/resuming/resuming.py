@@ -1,0 +1,243 @@
+"""Carrying on a training run from a checkpoint: ours, timm's, or one in the style of Swin's."""
+
+import copy
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.base.errors import WorkbenchError, describe_error, quoted
+from workbench.base.files import as_path
+from workbench.checkpoints.extras import has_placeholder
+from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint
+from workbench.model.journal import Journal
+from workbench.model.running.context import ModelContext
+from workbench.surgery.edit import perform
+from workbench.surgery.loading.edit import Load
+from workbench.surgery.loading.report import LoadReport
+from workbench.training.resuming import training_state as parts
+from workbench.training.resuming.latest import is_checkpoint_folder, latest_checkpoint, recorded_number
+from workbench.training.resuming.sharded_resuming import is_distributed_run, resume_run
+
+_KEYS = {
+    "optimizer": ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt", "optimizer_states"),
+    "scheduler": ("scheduler", "lr_scheduler", "scheduler_state_dict", "lr_scheduler_state_dict", "lr_schedulers"),
+    "scaler": (
+        "amp_scaler",
+        "scaler",
+        "scaler_state_dict",
+        "loss_scaler",
+        "grad_scaler",
+        "GradScaler",
+        "MixedPrecision",
+    ),
+}
+_MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
+
+
+@dataclass
+class Resumed:
+    """Where the run stands. `restored` names the parts that came from the file, and `report` is the model's load."""
+
+    next_epoch: int = 0
+    step: int | None = None
+    best_metric: float | None = None
+    path: Path | None = None
+    restored: list[str] = field(default_factory=list)
+    extras: Mapping[Any, Any] = field(default_factory=dict, repr=False)
+    report: LoadReport | None = field(default=None, repr=False)
+
+
+def resume(
+    source: Source,
+    model: nn.Module,
+    *,
+    ema: Any = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    scaler: Any = None,
+    others: Mapping[str, Any] | None = None,
+    finetune: bool = False,
+    missing_ok: bool = False,
+) -> Resumed:
+    """Restore everything that is passed, and the random state, or nothing. A run's folder means its latest checkpoint.
+
+    With `finetune=True` only the weights are taken, adapted as by `wb.load`, into the model and the EMA copy. With
+    `missing_ok=True`, a path with no checkpoint yet starts at epoch 0.
+    """
+    others, found = parts.by_name("others", others), _locate(source, missing_ok)
+    if found is None:
+        return Resumed()
+    checkpoint = read_checkpoint(found)
+    result = Resumed(path=found if isinstance(found, Path) else None, extras=checkpoint.extras)
+    owners = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
+    if is_distributed_run(checkpoint) and not finetune:
+        run, restored = resume_run(checkpoint, model, ema, owners, others)
+        return Resumed(run.get("epoch", -1) + 1, run.get("step"), None, result.path, restored, run["extras"])
+    ours = {} if finetune else _our_section(checkpoint)
+    with ExitStack() as undo:
+        result.report = _load_weights(checkpoint, model, ours.get("masks"), undo, exactly=not finetune)
+        result.restored.append("model")
+        if ema is not None:
+            result.restored += _load_ema(checkpoint, ema, model, ours, undo, afresh=finetune)
+        if not finetune:
+            result.next_epoch = _next_epoch(checkpoint)
+            result.step = recorded_number(checkpoint, "step", "global_step")
+            result.best_metric = _best_metric(checkpoint)
+            result.restored += _load_states(checkpoint, owners, others, model, ours, undo)
+        undo.pop_all()
+    return result
+
+
+def _locate(source: Source, missing_ok: bool) -> Source | None:
+    if not isinstance(source, str | os.PathLike) or "://" in str(source):
+        return source
+    path = as_path(source)
+    if not path.is_dir() or is_checkpoint_folder(path):
+        return None if missing_ok and not path.exists() else path
+    latest = latest_checkpoint(path)
+    if latest is None and not missing_ok:
+        raise WorkbenchError(f"'{path}' holds no readable checkpoint. To start afresh then, pass missing_ok=True.")
+    return latest
+
+
+def _our_section(checkpoint: CheckpointReader) -> dict[str, Any]:
+    section = checkpoint.extras.get("workbench")
+    if section is not None and not (isinstance(section, dict) and section.get("format") == parts.FORMAT_VERSION):
+        raise WorkbenchError(
+            f"'{checkpoint.name}' was saved by a newer version of this package. Upgrade it, or use finetune=True."
+        )
+    return section or {}
+
+
+def _next_epoch(checkpoint: CheckpointReader) -> int:
+    epoch = recorded_number(checkpoint, "epoch")
+    if epoch is None:
+        return 0
+    # Before version 2, timm saved the epoch to come, as PyTorch's ImageNet example does under the same keys.
+    is_timm = checkpoint.key == "state_dict" and "pytorch-lightning_version" not in checkpoint.extras
+    return int(epoch) + (not is_timm or (recorded_number(checkpoint, "version") or 1) > 1)
+
+
+def _best_metric(checkpoint: CheckpointReader) -> float | None:
+    best = recorded_number(checkpoint, "best_metric", "max_accuracy", "best_acc1", "best_acc", "best_score")
+    if best is None and "workbench" not in checkpoint.extras:
+        # timm's saver notes its best before it ranks the epoch being saved, and does not say which way is better.
+        saver = checkpoint.extras.get("saver")
+        best = saver.get("best_metric") if isinstance(saver, dict) else None
+        latest = recorded_number(checkpoint, "metric")
+        if best is not None and latest is not None:
+            measure = str(getattr(checkpoint.extras.get("args"), "eval_metric", ""))
+            return float(min(best, latest) if "loss" in measure else max(best, latest))
+        best = latest if best is None else best
+    return None if best is None else float(best)
+
+
+def _load_weights(source: Source, model: nn.Module, masks: Any, undo: ExitStack, *, exactly: bool) -> LoadReport:
+    context, journal = ModelContext(model), Journal(model)
+    undo.callback(journal.roll_back)
+    if masks is not None:
+        parts.set_masks(masks, model, journal)
+    try:
+        report = perform(Load(source, strict=exactly, adapt=not exactly), context, journal)[1]
+    except WorkbenchError as error:
+        raise WorkbenchError(str(error).replace("use strict=False", "use finetune=True")) from None
+    assert isinstance(report, LoadReport)
+    return report
+
+
+def _load_ema(
+    checkpoint: CheckpointReader, ema: Any, model: nn.Module, ours: dict[str, Any], undo: ExitStack, *, afresh: bool
+) -> list[str]:
+    averaged = parts.averaged_model(ema, model)
+    saved = read_checkpoint(checkpoint, ema=True)
+    if afresh or not saved.is_ema:
+        _load_weights(model, averaged, parts.packed_masks(model), undo, exactly=True)
+        return []
+    _load_weights(saved, averaged, ours.get("ema_masks"), undo, exactly=True)
+    for name, counter in parts.counters_of(ema, averaged).items():
+        value = ours.get("ema_counters", saved.extras).get(name)
+        if value is not None:
+            undo.callback(counter.copy_, counter.clone())
+            counter.copy_(value)
+    return ["ema"]
+
+
+def _load_states(
+    checkpoint: CheckpointReader,
+    owners: dict[str, Any],
+    others: Mapping[str, Any],
+    model: nn.Module,
+    ours: dict[str, Any],
+    undo: ExitStack,
+) -> list[str]:
+    ranks = ours.get("ranks", [])
+    own = ranks[parts.rank()] if parts.rank() < len(ranks) else None
+    wanted = [(name, owner, _saved_state(checkpoint, name)) for name, owner in owners.items() if owner is not None]
+    saved_others = (own or ranks[0])["others"] if ranks else {}
+    wanted += [(name, owner, saved_others.get(name)) for name, owner in others.items()]
+    restored = []
+    for name, owner, state in wanted:
+        present = parts.state_of(name, owner)
+        if state is None or (isinstance(state, dict) and not state):  # a disabled scaler saves nothing
+            continue
+        # An optimizer replaces its state on loading, so what it holds now needs no copy.
+        undo.callback(parts.set_state, owner, copy.deepcopy(present) if isinstance(owner, nn.Module) else present)
+        try:
+            parts.set_state(owner, _without_placeholders(state, present, name, checkpoint.name))
+            _check_moments(owner)
+        except Exception as error:
+            raise WorkbenchError(
+                f"The {name} in '{checkpoint.name}' does not fit the one given ({describe_error(error)}). Nothing was "
+                "restored. Build it as the saved run did, or leave it out."
+            ) from error
+        restored.append(name)
+    absent = [name for name, owner, _ in wanted if name not in restored and not _is_stateless(name, owner)]
+    if own is not None:
+        parts.set_random_state(own["random"], model)
+        restored.append("random state")
+    elif ranks:
+        absent.append(f"random state of rank {parts.rank()}, which all_ranks=True would save")
+    if absent:
+        warnings.warn(f"'{checkpoint.name}' has no {quoted(absent, last='or')}, so that starts afresh.", stacklevel=3)
+    return restored
+
+
+def _is_stateless(name: str, owner: Any) -> bool:
+    return isinstance(state := parts.state_of(name, owner), dict) and not state
+
+
+def _saved_state(checkpoint: CheckpointReader, name: str) -> Any:
+    states = (checkpoint.extras.get(key) for key in _KEYS[name])
+    state = next((state for state in states if isinstance(state, dict | list)), None)
+    state = state[0] if isinstance(state, list) and len(state) == 1 else state  # Lightning lists them
+    return copy.deepcopy(state) if not checkpoint.files else state
+
+
+def _without_placeholders(state: Any, present: Any, name: str, origin: str) -> Any:
+    """The saved state, with the live object wherever the file has a function or a class instance."""
+    if not has_placeholder(state):
+        return state
+    if isinstance(state, dict) and isinstance(present, dict):
+        return {key: _without_placeholders(item, present.get(key), name, origin) for key, item in state.items()}
+    if isinstance(state, list) and isinstance(present, list) and len(state) == len(present):
+        return [_without_placeholders(*pair, name, origin) for pair in zip(state, present, strict=True)]
+    if not callable(present):
+        warnings.warn(f"The {name} in '{origin}' holds {state!r:.80}, which is not rebuilt from a file.", stacklevel=2)
+    return present
+
+
+def _check_moments(owner: Any) -> None:
+    """PyTorch pairs saved moments with parameters by position, and notices a wrong shape only at the next step."""
+    if isinstance(owner, torch.optim.Optimizer):
+        for parameter, state in owner.state.items():
+            for key in _MOMENTS if isinstance(parameter, torch.Tensor) else ():
+                moment = state.get(key)
+                if isinstance(moment, torch.Tensor) and moment.numel() > 1 and moment.shape != parameter.shape:
+                    raise ValueError(f"{key} is {list(moment.shape)} for a parameter of {list(parameter.shape)}")

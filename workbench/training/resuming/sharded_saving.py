@@ -1,0 +1,168 @@
+"""Saving a run through torch.distributed.checkpoint: each rank writes its own shards, and any number can read them."""
+
+import io
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from warnings import catch_warnings, filterwarnings
+
+import torch
+from torch import Tensor, nn
+
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError, describe_error
+from workbench.base.files import PathLike, as_path
+from workbench.model.state.masks import masks_by_name
+from workbench.model.structure.tree import Tree
+from workbench.tensors.ranks import from_all_ranks
+from workbench.tensors.shards import reshard
+from workbench.training.resuming import training_state as parts
+from workbench.training.saved_groups import names_by_group
+
+VERSION = 1
+RUN = "workbench_run"  # all that is small, as the bytes of one torch.save
+
+
+def save_distributed(
+    folder: PathLike,
+    model: nn.Module,
+    *,
+    ema: Any = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    scheduler: Any = None,
+    scaler: Any = None,
+    epoch: int | None = None,
+    step: int | None = None,
+    others: Mapping[str, Any] | None = None,
+    extras: Mapping[str, Any] | None = None,
+) -> Path:
+    """As `save_checkpoint`, for a model that may be sharded. Every rank must call it, on a disk that all can reach.
+
+    `resume` reads the folder with any number of processes, and with any wrapper or none. The folder appears only when
+    it is whole, and replaces an earlier checkpoint of the same name.
+    """
+    import torch.distributed.checkpoint as dcp
+
+    final = as_path(folder)
+    tree = Tree(model)
+    reshard(model)
+    counts = {name: arguments.whole_number(name, n) for name, n in (("epoch", epoch), ("step", step)) if n is not None}
+    averaged = None if ema is None else parts.averaged_model(ema, model)
+    own = {name: parts.state_of(f"others[{name!r}]", owner) for name, owner in (others or {}).items()}
+    owners = {"scheduler": scheduler, "scaler": scaler}
+    run = {
+        "version": VERSION,
+        "states": {name: parts.state_of(name, owner) for name, owner in owners.items() if owner is not None},
+        "ranks": from_all_ranks({"random": parts.random_state(model), "others": own}),
+        "ema_counters": {} if averaged is None else parts.counters_of(ema, averaged),
+        "extra_states": {path: module.get_extra_state() for path, module in with_extra_state(tree).items()},
+        "extras": dict(extras or {}),
+        **counts,
+    }
+    tensors = model_tensors(model, "model") | ({} if averaged is None else model_tensors(averaged, "ema"))
+    for prefix, owner in (("masks", model), ("ema_masks", averaged)):
+        masks = masks_by_name(Tree(owner)) if owner is not None else {}
+        tensors |= {f"{prefix}.{name}": mask.bits for name, mask in masks.items()}
+    if optimizer is not None:
+        run["optimizer"] = _without_moments(parts.state_of("optimizer", optimizer), tensors)
+        run["optimizer_names"] = names_by_group(optimizer, tree)
+    content = _nested(tensors) | counts | {RUN: _as_bytes(run)}
+
+    staging = final.parent / f".{final.name}.partial"
+    _on_rank_zero(final, lambda: _prepare(final, staging))
+    with dcp_errors(f"Cannot save '{final}'", "Any earlier checkpoint is intact. Check the disk's space."):
+        # Of what every rank has, such as extras and running statistics, rank 0's counts. By default any rank's would.
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # type: ignore[attr-defined]
+        dcp.save(content, storage_writer=dcp.FileSystemWriter(staging), planner=planner)  # type: ignore[attr-defined]
+    _on_rank_zero(final, lambda: _put_in_place(staging, final))
+    return final
+
+
+def model_tensors(model: nn.Module, prefix: str) -> dict[str, Tensor]:
+    """By the names that they have with no wrapper. They share memory with the model."""
+    slots = Tree(model).tensors
+    return {
+        f"{prefix}.{name}": slot.tensor.detach()
+        for name, slot in slots.items()
+        if slot.is_parameter or slot.key not in slot.module._non_persistent_buffers_set
+    }
+
+
+def with_extra_state(tree: Tree) -> dict[str, nn.Module]:
+    """The modules whose state dict holds more than their tensors."""
+    modules = {path: layer.module for path, layer in tree.layers.items()}
+    return {path: each for path, each in modules.items() if type(each).get_extra_state is not nn.Module.get_extra_state}
+
+
+def _nested(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """By section, so that `open_checkpoint` finds the model's weights under "model"."""
+    sections: dict[str, Any] = {}
+    for name, tensor in tensors.items():
+        sections.setdefault(name.partition(".")[0], {})[name.partition(".")[2]] = tensor
+    return sections
+
+
+def _without_moments(state: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Moves the optimizer's large tensors into `tensors`."""
+    rest: dict[int, dict[str, Any]] = {}
+    for index, entries in state["state"].items():
+        large = {key: value for key, value in entries.items() if isinstance(value, Tensor) and value.ndim}
+        tensors |= {f"moments.{index}.{key}": value for key, value in large.items()}
+        rest[index] = {key: value for key, value in entries.items() if key not in large}
+    return state | {"state": rest}
+
+
+def _as_bytes(run: dict[str, Any]) -> Tensor:
+    stream = io.BytesIO()
+    try:
+        torch.save(run, stream)
+        torch.load(io.BytesIO(stream.getvalue()), "cpu", weights_only=True)
+    except Exception as error:
+        raise WorkbenchError(
+            "The run's state holds an object that could not be read back without running code, so nothing was saved. "
+            "Keep to tensors, numbers, text, lists and dicts in extras=, the states of others= and get_extra_state()."
+        ) from error
+    return torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
+
+
+def _prepare(final: Path, staging: Path) -> None:
+    if final.exists() and not (final / ".metadata").is_file() and (final.is_file() or any(final.iterdir())):
+        raise FileExistsError(0, "it exists, and is not a distributed checkpoint")
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+
+
+def _put_in_place(staging: Path, final: Path) -> None:
+    earlier = final.parent / f".{final.name}.earlier"
+    if final.exists():
+        shutil.rmtree(earlier, ignore_errors=True)
+        final.rename(earlier)
+    staging.rename(final)
+    shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _on_rank_zero(final: Path, work: Callable[[], None]) -> None:
+    """The other ranks wait, and raise too if it fails."""
+    failure = ""
+    try:
+        if parts.rank() == 0:
+            work()
+    except OSError as error:
+        failure = str(error.strerror or error)
+    if failure := from_all_ranks(failure)[0]:
+        raise WorkbenchError(f"Cannot save '{final}': {failure}. Choose another path.")
+
+
+@contextmanager
+def dcp_errors(what: str, advice: str) -> Iterator[None]:
+    from torch.distributed.checkpoint.api import CheckpointException
+
+    try:
+        with catch_warnings():
+            filterwarnings("ignore", "torch.distributed is")  # a single process is meant
+            yield
+    except CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise WorkbenchError(f"{what} ({describe_error(cause)}). {advice}") from error

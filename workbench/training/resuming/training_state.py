@@ -1,0 +1,152 @@
+"""The parts of a training run as plain data: weights under their usual names, masks, and random states."""
+
+import random
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.model.journal import Journal
+from workbench.model.state.masks import masks_by_name
+from workbench.model.structure.tree import Tree, unwrap
+from workbench.tensors.bitmask import BitMask
+from workbench.tensors.ranks import is_distributed
+
+FORMAT_VERSION = 1
+
+
+def rank() -> int:
+    return torch.distributed.get_rank() if is_distributed() else 0
+
+
+def world_size() -> int:
+    return torch.distributed.get_world_size() if is_distributed() else 1
+
+
+def by_name(option: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise WorkbenchError(f"{option} must be a dict by name, but it is a {type(given).__name__}.")
+    return dict(given or {})
+
+
+def averaged_model(ema: Any, model: nn.Module) -> nn.Module:
+    """The copy of the model inside an EMA object, such as torch's AveragedModel or timm's ModelEmaV3."""
+    for name in ("module", "ema", "ema_model"):
+        inner = getattr(ema, name, None)
+        if isinstance(inner, nn.Module) and not isinstance(getattr(unwrap(model), name, None), nn.Module):
+            return inner
+    if not isinstance(ema, nn.Module):
+        raise WorkbenchError(
+            f"ema must be a copy of the model, or hold one as .module, but it is a {type(ema).__name__}. "
+            "If it has a state_dict of its own, pass it in others={'ema': ...}."
+        )
+    return ema
+
+
+def counters_of(ema: Any, inner: nn.Module) -> dict[str, Tensor]:
+    """The EMA object's own buffers, such as how many updates it has averaged."""
+    return dict(ema.named_buffers(recurse=False)) if isinstance(ema, nn.Module) and ema is not inner else {}
+
+
+def unwrapped_state(model: nn.Module) -> dict[str, Any]:
+    """The state dict that the model would have with no parallel, compiled or checkpointing wrapper anywhere in it."""
+    state = OrderedDict((_unwrapped_name(model, name), value) for name, value in model.state_dict().items())
+    for name, value in state.items():
+        if type(value).__name__ in ("DTensor", "ShardedTensor"):
+            raise WorkbenchError(
+                f"'{name}' is sharded, so rank 0 does not hold all of it. Use workbench.save_distributed, "
+                "which goes through torch.distributed.checkpoint."
+            )
+    # Layers look up their version here to decide whether saved names need upgrading.
+    vars(state)["_metadata"] = {path: {"version": layer.module._version} for path, layer in Tree(model).layers.items()}
+    return state
+
+
+def _unwrapped_name(model: nn.Module, name: str) -> str:
+    kept = []
+    module: nn.Module | None = model
+    for part in name.split("."):
+        if module is not None and part not in module._modules:
+            module = unwrap(module)  # some wrappers already leave themselves out
+        child = None if module is None else module._modules.get(part)
+        if module is None or child is None or unwrap(child) is not unwrap(module):
+            kept.append(part)
+        module = child
+    return ".".join(kept)
+
+
+def packed_masks(model: nn.Module) -> dict[str, Tensor]:
+    masks = masks_by_name(Tree(model))
+    return {name: torch.from_numpy(np.packbits(mask.dense().numpy())) for name, mask in masks.items()}
+
+
+def set_masks(packed: dict[str, Tensor], model: nn.Module, journal: Journal) -> None:
+    """Give the model exactly these masks."""
+    for name, tensor in Tree(model).parameters.items():
+        mask = None
+        if name in packed and len(packed[name]) == (tensor.numel() + 7) // 8:  # the load reports any other shape
+            marked = np.unpackbits(packed[name].numpy(), count=tensor.numel()).astype(bool)
+            mask = BitMask.from_dense(torch.from_numpy(marked).view(tensor.shape))
+        journal.set_mask(tensor, mask)
+
+
+def _accelerators(model: nn.Module) -> list[torch.device]:
+    return list(dict.fromkeys(one.device for one in model.parameters() if one.device.type not in ("cpu", "meta")))
+
+
+def random_state(model: nn.Module) -> dict[str, Any]:
+    """Of Python, NumPy, PyTorch and the model's devices, in types that `torch.load(weights_only=True)` accepts."""
+    kind, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "devices": [(one.type, torch.get_device_module(one).get_rng_state(one)) for one in _accelerators(model)],
+    }
+
+
+def set_random_state(state: dict[str, Any], model: nn.Module) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    for device, (kind, saved) in zip(_accelerators(model), state["devices"], strict=False):
+        if kind == device.type:
+            torch.get_device_module(device).set_rng_state(saved, device)
+
+
+def state_of(name: str, owner: Any) -> Any:
+    if isinstance(owner, torch.Generator):
+        return owner.get_state()
+    if isinstance(owner, np.random.Generator):
+        return owner.bit_generator.state
+    if not hasattr(owner, "state_dict") or not hasattr(owner, "load_state_dict"):
+        raise WorkbenchError(
+            f"{name} must be a random generator or have state_dict() and load_state_dict(), but it is a "
+            f"{type(owner).__name__}. Put plain values in extras=."
+        )
+    return owner.state_dict()
+
+
+def set_state(owner: Any, state: Any) -> None:
+    if isinstance(owner, torch.Generator):
+        owner.set_state(state)
+    elif isinstance(owner, np.random.Generator):
+        owner.bit_generator.state = state
+    elif isinstance(owner, torch.optim.Optimizer):
+        _set_optimizer_state(owner, state)
+    else:
+        owner.load_state_dict(state)
+
+
+def _set_optimizer_state(optimizer: torch.optim.Optimizer, state: Any) -> None:
+    """PyTorch takes the groups of any other kind of optimizer, and fails only at the next step."""
+    before = [set(group) for group in optimizer.param_groups]
+    optimizer.load_state_dict(state)
+    for own, group in zip(before, optimizer.param_groups, strict=False):
+        lacking = own.intersection(getattr(optimizer, "defaults", ())) - group.keys()
+        if lacking and group.keys() - own:  # an older version of the same optimizer only lacks some settings
+            raise ValueError(f"it is of another kind, with no {quoted(sorted(lacking), last='or')}")
