@@ -1,14 +1,29 @@
-"""Atomic writes: a reader sees the old file or the whole new one."""
+"""Writing files: what may be replaced, and how it is replaced all at once.
 
+New files are written in a hidden staging folder, and are on the disk before any gets its name. One file, or a folder
+that is new, then takes one rename. In a folder that exists, the one rename is that of the staging folder to its commit
+name: from then on the save counts, and if its process dies, the next reader or writer moves the rest into place.
+"""
+
+import glob
+import itertools
 import os
 import secrets
-from collections.abc import Iterator
+import shutil
+import stat
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
+from workbench.base.interrupts import uninterrupted
 
 PathLike = str | os.PathLike[str]
+_STAGING, _COMMIT = ".workbench.partial", ".workbench.commit"
+_REMOVED = ".workbench-removed"  # ends the name of an empty file that stands for one to delete
 
 
 def as_path(value: object) -> Path:
@@ -17,24 +32,228 @@ def as_path(value: object) -> Path:
     return Path(value).expanduser()
 
 
+@dataclass(frozen=True)
+class OverwriteRule:
+    """A writer may replace what it wrote before, anything else only with `overwrite`, and never one of `sources`.
+
+    `kind` is what it writes, such as "a recipe". `is_ours` says whether an existing file is one of those; a file that
+    it cannot read is not. `sources` are the files that the result or its source depends on.
+    """
+
+    kind: str
+    is_ours: Callable[[Path], bool]
+    overwrite: bool = False
+    sources: Collection[Path] = ()
+
+    def __post_init__(self) -> None:
+        arguments.flag("overwrite", self.overwrite)
+
+    def check(self, path: Path) -> None:
+        """Raise unless the file at `path` may be written, replaced or deleted."""
+        with writing_errors(path):
+            _keep_out_of_hub_cache(path.parent)
+            if not path.exists():
+                return
+            if not path.is_file():
+                raise WorkbenchError(f"Cannot write '{path}': it is a folder or a device. Choose another path.")
+            if source := next((each for each in self.sources if each.exists() and path.samefile(each)), None):
+                which = "it" if source.absolute() == path.absolute() else f"it is the same file as '{source}', which"
+                raise WorkbenchError(
+                    f"Cannot replace '{path}': {which} is a source that the result depends on. Choose another path."
+                )
+            if not self.overwrite and path.stat().st_size and not self._recognises(path):
+                raise WorkbenchError(
+                    f"'{path}' already exists, and is not {self.kind} that workbench wrote. "
+                    "Choose another path, or pass overwrite=True to replace it."
+                )
+
+    def _recognises(self, path: Path) -> bool:
+        try:
+            return self.is_ours(path)
+        except (WorkbenchError, ValueError):
+            return False
+
+
+def _keep_out_of_hub_cache(folder: Path) -> None:
+    """It is known by its layout, since any folder can be a cache."""
+    for above, name in itertools.pairwise(folder.resolve().parts):
+        if name in ("snapshots", "blobs") and above.startswith(("models--", "datasets--")):
+            raise WorkbenchError(f"'{folder}' is in the Hugging Face cache, which must stay as it is. Write elsewhere.")
+
+
 @contextmanager
-def atomic_write(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path to write, and move it onto `path` if the block succeeds. Creates missing folders."""
+def atomic_write(path: PathLike, rule: OverwriteRule | None = None) -> Iterator[Path]:
+    """Yield a path to write, which becomes `path` if the block succeeds. With no rule, any file there is replaced.
+
+    Files that the block writes beside it, such as the weights of a large ONNX file, are committed with it.
+    """
     final = as_path(path)
-    partial = final.parent / f".{final.name}.{secrets.token_hex(4)}.partial"
+    prefix = f".{final.name[:50]}."
+    staging = final.parent / f"{prefix}{secrets.token_hex(4)}.partial"
+    with writing_errors(final):
+        if rule is not None:
+            rule.check(final)
+        for other in final.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.partial"):
+            _remove_if_abandoned(other)
+        try:
+            staging.mkdir(parents=True)
+            with _locked(staging, wait=True):
+                yield staging / final.name
+                _commit(staging, final.parent, rule, ())
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def atomic_folder(
+    path: PathLike, rule: OverwriteRule, *, remove: Iterable[str] = (), resumable: bool = False
+) -> Iterator[Path]:
+    """Yield an empty folder to write files in. If the block succeeds, they all appear in `path` at once.
+
+    `remove` names the files of an earlier save, which go in the same commit. Other files stay. If `resumable`, the
+    folder that is yielded holds what an interrupted run left. Readers of `path` call `finish_commit` first.
+    """
+    with writing_errors(as_path(path)):
+        final, staging = as_path(path).resolve(), staging_folder(path)
+        if final.exists() and not final.is_dir():
+            raise WorkbenchError(f"Cannot write '{path}': it is a file, and a folder is needed. Choose another path.")
+        _keep_out_of_hub_cache(final)
+        finish_commit(final)
+        staging.mkdir(parents=True, exist_ok=True)
+        try:
+            with _locked(staging, wait=False):
+                identity = staging.stat()
+                for left_over in () if resumable else list(staging.iterdir()):
+                    shutil.rmtree(left_over) if left_over.is_dir() else left_over.unlink()
+                try:
+                    yield staging
+                    _commit(staging, final, rule, remove)
+                except BaseException as error:
+                    # After a WorkbenchError the input is at fault, so a second run would get no further.
+                    is_useless = not resumable or isinstance(error, WorkbenchError)
+                    if is_useless and staging.exists() and os.path.samestat(staging.stat(), identity):
+                        shutil.rmtree(staging, ignore_errors=True)
+                    raise
+        except BlockingIOError:
+            raise WorkbenchError(f"Another run is writing '{path}'. Wait for it, or name another folder.") from None
+
+
+def staging_folder(path: PathLike) -> Path:
+    """Where `atomic_folder` works: inside a folder that exists, which may be a mount point, and beside a new one."""
+    final = as_path(path).resolve()
+    staging = final / _STAGING if final.is_dir() else final.parent / f".{final.name}.partial"
+    if staging.is_symlink():
+        raise WorkbenchError(f"Cannot write '{path}': '{staging}' is a link to somewhere else. Remove that link.")
+    return staging
+
+
+def finish_commit(folder: Path) -> None:
+    """Complete a save into `folder` whose process died after its commit. If there is none, nothing is written."""
+    commit = folder / _COMMIT
+    if not os.path.isdir(commit) or commit.is_symlink():  # Path.is_dir raises where it may not look
+        return
     try:
-        final.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-        usual_mode = partial.stat().st_mode
-        partial.unlink()
-        yield partial
-        with suppress(OSError):  # safetensors writes files that only their owner can read
-            partial.chmod(usual_mode)
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(final)
+        with _locked(commit, wait=True):
+            _move_into_place(commit)
+    except FileNotFoundError:
+        pass  # its writer was alive, and has finished
     except OSError as error:
-        raise WorkbenchError(f"Cannot write '{final}': {error.strerror or error}. Choose another path.") from error
+        raise WorkbenchError(
+            f"A save into '{folder}' was interrupted, and cannot be completed: {error.strerror}. "
+            "Make the folder writable, or copy it with its hidden files."
+        ) from error
+
+
+def _commit(staging: Path, folder: Path, rule: OverwriteRule | None, remove: Iterable[str]) -> None:
+    finish_commit(folder)
+    names = sorted(file.name for file in staging.iterdir())
+    present = {file.name for file in folder.iterdir()} if remove and folder.is_dir() else set()
+    gone = present.intersection(remove).difference(names)
+    if rule is not None:
+        for name in (*names, *gone):
+            rule.check(folder / name)
+    for file in staging.rglob("*"):
+        if file.is_file():
+            earlier = folder / file.name
+            mode = earlier.stat().st_mode if earlier.is_file() else staging.stat().st_mode & 0o666
+            with suppress(PermissionError):  # some file systems have no modes
+                file.chmod(stat.S_IMODE(mode) | stat.S_IWUSR)
+            _sync(file)
+    for name in gone:
+        (staging / f"{name}{_REMOVED}").touch()
+    _sync(staging)
+    with uninterrupted():
+        if not folder.exists():
+            staging.replace(folder)
+            _sync(folder.parent)
+        elif len(names) == 1 and not gone:
+            (staging / names[0]).replace(folder / names[0])
+            staging.rmdir()
+            _sync(folder)
+        else:
+            staging.replace(folder / _COMMIT)
+            _sync(folder)
+            _move_into_place(folder / _COMMIT)
+
+
+def _move_into_place(commit: Path) -> None:
+    """All old files go before a new one comes, so that other programs never see a mixture. It can be run again."""
+    files = sorted(commit.iterdir())
+    for file in files:
+        (commit.parent / file.name.removesuffix(_REMOVED)).unlink(missing_ok=True)
+    for file in files:
+        file.unlink() if file.name.endswith(_REMOVED) else file.replace(commit.parent / file.name)
+    _sync(commit.parent)
+    commit.rmdir()
+
+
+def _remove_if_abandoned(staging: Path) -> None:
+    """An empty one may be about to be locked. One that cannot be removed is in nobody's way."""
+    with suppress(OSError), _locked(staging, wait=False) as is_locked:
+        if is_locked and any(staging.iterdir()):
+            shutil.rmtree(staging)
+
+
+def _sync(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+        return
+    with suppress(OSError), _opened(path) as handle:  # Windows and some network file systems cannot sync a folder
+        os.fsync(handle)
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        yield handle
     finally:
-        with suppress(OSError):
-            partial.unlink()
+        os.close(handle)
+
+
+@contextmanager
+def _locked(folder: Path, *, wait: bool) -> Iterator[bool]:
+    """Yields whether there are locks here. The system drops one when its process dies, so a kill blocks nothing."""
+    if sys.platform == "win32":
+        yield False
+        return
+    import fcntl
+
+    with _opened(folder) as handle:
+        is_locked = True
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise
+        except OSError:
+            is_locked = False
+        yield is_locked
+
+
+@contextmanager
+def writing_errors(path: Path, advice: str = "Make room, or choose another path.") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write '{path}': {error.strerror or error}. {advice}") from error
