@@ -55,7 +55,7 @@ def test_under_mixed_precision_the_screen_never_sees_the_master_weights(wb):
     optimizer, seen = torch.optim.SGD(wb.model.parameters(), 0.1), []
     precision = training.MixedPrecision(wb.model, optimizer, torch.bfloat16)
     wb.watch(optimizer)
-    wb._editor.listeners.append(lambda _: seen.append(wb.model.fc.weight.dtype))
+    wb._screen.listeners.append(lambda _: seen.append(wb.model.fc.weight.dtype))
     precision.backward(call(wb.model, build("net")[1]).sum())
     precision.step()
     assert set(seen) == {torch.bfloat16}

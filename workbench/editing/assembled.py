@@ -1,6 +1,5 @@
 """The editor of a model that was assembled from another. Its recipe and its code start from the original."""
 
-from workbench.base.formatting import counted
 from workbench.editing import lineage
 from workbench.editing.baseline import Baseline
 from workbench.editing.editor import Editor
@@ -23,7 +22,6 @@ class AssembledEditor(Editor):
         self._original_example = getattr(parent, "_original_example", parent.context.example)
         lineage.remember(context.model, (*self.earlier, *self.recipe()))
         context.attachment(Baseline).inherit(parent.context.attachment(Baseline), assembly.copies)
-        self.last_report = Report(f"Assembled from {counted(len(step.result['parts']) or 1, 'part')}.", code=step.code)
 
     def recipe(self) -> Recipe:
         return Recipe((*(step for steps in self._origin for step in steps), *super().recipe()), self._original_name)

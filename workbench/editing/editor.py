@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -22,15 +22,18 @@ from workbench.model.journal.changes import Change, SetAttribute
 from workbench.model.journal.journal import editing_mode
 from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
-from workbench.model.structure.selection import Selection
-from workbench.model.structure.targets import Target
-from workbench.model.structure.tree import Tree, unwrap
+from workbench.model.structure.tree import unwrap
 from workbench.surgery.edit import EDITS, Callables, Edit, check_it_runs, perform
 from workbench.surgery.report import Report
 from workbench.training.ema_follower import EmaFollower
 from workbench.training.optimizer_follower import OptimizerFollower
 
-Listener = Callable[[str], None]  # told "model", "selection", "refresh", "poll", "tab" or "closed"
+
+class EditorEvent(NamedTuple):
+    """What listeners are told. `code` is the Python that changed the model, if an edit, an undo or a redo did."""
+
+    kind: Literal["model", "closed"]
+    code: str = ""
 
 
 class _RollBack(Exception):
@@ -38,23 +41,18 @@ class _RollBack(Exception):
 
 
 class Editor:
-    """A context with its history, its selection and its listeners. `revision` counts changes of the model."""
+    """A context with its history and its listeners. `revision` counts changes of the model."""
 
     def __init__(self, context: ModelContext, *, budget: int = DEFAULT_BUDGET, autosave: Path | None = None) -> None:
         self._context: ModelContext | None = context
         self.history = History(budget)
         self.earlier = lineage.steps_behind(context.model)  # made before this editor, and beyond its undo
         self.revision = 0
-        self.last_report: Report | None = None
         self.optimizer: OptimizerFollower | None = None
         self.ema: EmaFollower | None = None
-        self.listeners: list[Listener] = []
-        self.header_items: dict[str, Callable[[], str]] = {}  # more figures for the header, such as a metric
-        self.tab = ""  # the one that was last asked for from Python
+        self.listeners: list[Callable[[EditorEvent], None]] = []
         self.lock = threading.RLock()  # a kernel may handle widget messages on another thread than cells
         self._autosave = autosave
-        self._selected: Any = []
-        self._selected_roots: list[str] = []
         self._open: tuple[Journal, list[Step]] | None = None
         self._followed = 0  # how many of the open journal's changes the followers have been told of
 
@@ -84,7 +82,6 @@ class Editor:
             start = len(journal.changes)
             resolved, report = perform(edit, self.context, journal, check=alone)
             steps.append(Step(resolved.kind, resolved.request(), report.result, resolved.callables()))
-            self.last_report = report
             self._follow(journal.changes[start:])
         return report
 
@@ -98,7 +95,7 @@ class Editor:
         with self.lock, editing_mode(self.context.model):
             outermost = self._open is None
             journal, steps = self._open = self._open or (Journal(self.context.model), [])
-            first_change, first_step, report = len(journal.changes), len(steps), self.last_report
+            first_change, first_step = len(journal.changes), len(steps)
             self._followed = 0 if outermost else self._followed
             try:
                 yield journal, steps
@@ -109,7 +106,7 @@ class Editor:
                     followed = journal.changes[first_change : self._followed]
                     journal.roll_back(first_change)
                     del steps[first_step:]
-                    self.last_report, self._followed = report, min(self._followed, first_change)
+                    self._followed = min(self._followed, first_change)
                     wrapping.follow(self.context.model, followed)
                     self._tell_followers(followed[::-1])
                 raise
@@ -120,7 +117,7 @@ class Editor:
                 with uninterrupted():
                     self.history.add(Entry(steps, journal.changes, self.context.model))
                     lineage.extend(self.context.model, steps)
-                    self._changed()
+                    self._changed(entry_code(steps))
 
     def _follow(self, changes: Sequence[Change]) -> None:
         with uninterrupted():
@@ -139,7 +136,7 @@ class Editor:
                 with naming_step(number, step, recipe, self.model_name):
                     edit = EDITS[step.edit].from_step(step.request, step.result, {**step._callables, **callables})
                     reports.append(self.apply(edit))
-            whole = self.last_report = Report(
+            whole = Report(
                 f"Applied {counted(len(reports), 'step')}." if reports else "Nothing changed: the recipe has no steps.",
                 list(dict.fromkeys(name for report in reports for name in report.changed)),
                 [" ".join([report.summary, *report.notes]) for report in reports],
@@ -168,10 +165,9 @@ class Editor:
                 self._tell_followers(changes)
                 what = entry.steps[0].code if len(entry.steps) == 1 else counted(len(entry.steps), "edit")
                 code = f"wb.{'undo' if back else 'redo'}({'force=True' if force else ''})"
-                self.last_report = Report(f"{'Undid' if back else 'Redid'} {what}", code=code)
                 context.forget_trace()
-                self._changed()
-            return self.last_report
+                self._changed(code)
+            return Report(f"{'Undid' if back else 'Redid'} {what}", code=code)
 
     def _step_if_wrappers_allow(self, back: bool, force: bool) -> tuple[Entry, list[Change]]:
         model = self.context.model
@@ -207,35 +203,23 @@ class Editor:
         done, undone = ([entry_code(e.steps) for e in stack] for stack in (self.history.done, self.history.undone))
         return done, undone[::-1]
 
-    def _changed(self) -> None:
+    def _changed(self, code: str) -> None:
         self.history.keep_to_budget()
         if self._autosave is not None:
             try:
                 self.recipe().save(self._autosave)
             except WorkbenchError as error:  # the edit itself has succeeded
                 warnings.warn(f"The recipe was not saved. {error}", stacklevel=2)
-        self.announce()
+        self.announce(code)
 
-    def announce(self) -> None:
+    def announce(self, code: str = "") -> None:
         """Tell the listeners that the model is not what they last saw."""
         self.revision += 1
-        self._notify("model")
+        self._notify(EditorEvent("model", code))
 
-    def refresh(self) -> None:
-        """Ask the listeners to look for changes that did not come through here."""
-        self._notify("refresh")
-
-    def poll(self) -> None:
-        """Let the widgets answer what is no edit, such as a change of tab, from inside a long cell."""
-        self._notify("poll")
-
-    def open_tab(self, title: str) -> None:
-        self.tab = title
-        self._notify("tab")
-
-    def _notify(self, what: str) -> None:
+    def _notify(self, event: EditorEvent) -> None:
         for listener in list(self.listeners):
-            listener(what)
+            listener(event)
 
     # Followers
 
@@ -260,37 +244,9 @@ class Editor:
         self.optimizer = self.ema = None
         self.announce()
 
-    # Selection
-
-    @property
-    def selection(self) -> Selection:
-        """What is picked. Layers that have since left the model are dropped."""
-        return self.selection_in(self.context.tree())
-
-    def selection_in(self, tree: Tree) -> Selection:
-        resolver = self.context.resolver(tree)
-        picked = resolver.lenient(self._selected_roots)
-        with suppress(WorkbenchError):
-            if self._selected != self._selected_roots and (described := resolver.select(self._selected)) == picked:
-                return described  # as the user put it, which makes shorter code than a list of paths
-        return picked
-
-    @property
-    def selected_roots(self) -> list[str]:
-        return self._selected_roots
-
-    def select(self, target: Target | None, tree: Tree | None = None) -> None:
-        if target is None or (isinstance(target, Selection | list | tuple | set) and not len(target)):
-            self._selected, self._selected_roots = [], []
-        else:
-            selection = self.context.resolver(tree).select(target)
-            self._selected, self._selected_roots = selection._spec, selection.roots
-        self._notify("selection")
-
     def close(self) -> None:
         with self.lock:
-            self._notify("closed")
-            self._context = self.optimizer = self.ema = self.last_report = None
+            self._notify(EditorEvent("closed"))
+            self._context = self.optimizer = self.ema = None
             self.history = History()
             self.listeners.clear()
-            self.header_items.clear()

@@ -50,8 +50,7 @@ class Monitor:
         self._known = {fingerprint(editor.context): (value, "")}
         if not self._listening:
             self._listening = True
-            editor.listeners.insert(0, lambda what: self._changed(editor) if what == "model" else None)
-            editor.header_items["quality"] = lambda: self.headline(editor)
+            editor.listeners.insert(0, lambda event: self._changed(editor) if event.kind == "model" else None)
 
     def reference(self, editor: Editor) -> DriftBaseline:
         """The outputs of the model before its edits, or as it is now if training has made that unknowable."""
@@ -92,7 +91,8 @@ class Monitor:
         return self._known[key]
 
     def headline(self, editor: Editor) -> str:
-        assert self.gauge is not None
+        if self.gauge is None:
+            return ""
         name, value = self.gauge.name, self._on_screen(editor)
         if self.problem:
             return f"{name} fails"

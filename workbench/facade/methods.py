@@ -49,11 +49,11 @@ class WorkbenchMethods(
     @property
     def selection(self) -> Selection:
         """What is picked in the tree. Assign any target, or None, and the tree follows."""
-        return self._editor.selection
+        return self._screen.selection()
 
     @selection.setter
     def selection(self, target: Target | None) -> None:
-        self._editor.select(target)
+        self._screen.select(target)
 
     def attach(self, optimizer: torch.optim.Optimizer | None = None, *, scheduler: Any = None, ema: Any = None) -> None:
         """Make an optimizer, its scheduler and an averaged copy of the model follow every edit from now on."""
@@ -70,7 +70,8 @@ class WorkbenchMethods(
 
         Call it as often as you like: it skips a turn whenever drawing would take over 5% of the time.
         """
-        self._editor.refresh()
+        if not self._editor.is_closed:
+            self._screen.refresh()
 
     def close(self) -> None:
         """Close the widgets, and let go of the model and the history. The model keeps its edits."""

@@ -7,7 +7,7 @@ import torch
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
 from workbench.facade.base import Facade
-from workbench.training.watching import Watcher, Watching
+from workbench.training.watching import Watcher
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,12 +27,8 @@ class TrainingMethods(Facade):
             if self._editor.optimizer is None:
                 raise WorkbenchError("watch needs an optimizer. Pass one, or attach one first.")
             optimizer = self._editor.optimizer.optimizer
-        watching = self._editor.context.attachment(Watching)
-        if watching.on_editor_event not in self._editor.listeners:
-            self._editor.listeners.append(watching.on_editor_event)
-        self._editor.header_items["watch"] = watching.headline
-        watcher = watching.start(self._editor.context.model, optimizer, p, every, self._editor)
-        self._editor.open_tab("Train")  # a click on it would wait until the training cell ends
+        watcher = self._screen.watching.start(self._editor.context.model, optimizer, p, every)
+        self._screen.open_tab("Train")  # a click on it would wait until the training cell ends
         return watcher
 
     def plot_watch(self, quantity: str = "gradient_norm", *, ax: "Axes | None" = None) -> "Figure":
@@ -40,7 +36,7 @@ class TrainingMethods(Facade):
         from workbench.views.training_plots import plot_watch
 
         arguments.choice("quantity", quantity, ("gradient_norm", "layer_norms", "rates", "sparsity"))
-        watcher = self._editor.context.attachment(Watching).watcher
+        watcher = self._screen.watching.watcher
         if watcher is None or not watcher.samples:
             raise WorkbenchError("No step has been watched yet. Call wb.watch(optimizer), then train.")
         return plot_watch(watcher.samples, quantity, ax)

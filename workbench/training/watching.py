@@ -4,7 +4,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from torch import nn
 from torch.optim import Optimizer
@@ -74,7 +74,7 @@ class Watcher:
             self._audience.tell_listeners()
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
-        outside_master_step(optimizer, self._audience.serve_screen)  # before the step, the masks are sure to hold
+        outside_master_step(optimizer, self._audience.before_step)  # before the step, the masks are sure to hold
         self.steps, self._waiting = self.steps + 1, None
         started, model = time.perf_counter(), self._model()
         if model is None or (started < self._due if self._every is None else (self.steps - 1) % self._every):
@@ -123,25 +123,19 @@ def _sparsity(model: nn.Module) -> float:
     return sum(count_zeros(weights)) / max(sum(weight.numel() for weight in weights), 1)
 
 
-class Screen(Protocol):
-    """The editor, as far as a watcher needs it."""
-
-    def poll(self) -> None: ...
-    def refresh(self) -> None: ...
-
-
 class Watching:
-    """A workbench's latest watcher, and the views to tell of each sample. Kept as an attachment of the context."""
+    """A workbench's latest watcher, and the listeners to tell of each sample."""
 
-    def __init__(self) -> None:
+    def __init__(self, poll: Callable[[], None], refresh: Callable[[], None]) -> None:
         self.watcher: Watcher | None = None
         self.listeners: list[Callable[[], None]] = []
-        self._screen: Callable[[], Screen | None] = lambda: None
+        # Weak, since the optimizer's hooks must not keep a workbench alive.
+        self._poll, self._refresh = weakref.WeakMethod(poll), weakref.WeakMethod(refresh)
         self._next_refresh = 0.0
 
-    def start(self, model: nn.Module, optimizer: Optimizer, p: float, every: int | None, screen: Screen) -> Watcher:
+    def start(self, model: nn.Module, optimizer: Optimizer, p: float, every: int | None) -> Watcher:
         previous, self.watcher = self.watcher, Watcher(model, optimizer, p, every, self)
-        self._screen, self._next_refresh = weakref.ref(screen), 0.0
+        self._next_refresh = 0.0
         if previous is not None:
             previous.stop()
         self.tell_listeners()
@@ -152,20 +146,22 @@ class Watching:
             return ""
         return f"step {self.watcher.steps:,}"
 
-    def on_editor_event(self, what: str) -> None:
-        if what == "closed" and self.watcher is not None:
-            self.listeners.clear()
+    def close(self) -> None:
+        self.listeners.clear()
+        if self.watcher is not None:
             self.watcher.stop()
 
     def tell_listeners(self) -> None:
         for listener in list(self.listeners):
             listener()
 
-    def serve_screen(self) -> None:
-        if (screen := self._screen()) is None:
+    def before_step(self) -> None:
+        """Poll at every step, and refresh as often as time allows."""
+        poll, refresh = self._poll(), self._refresh()
+        if poll is None or refresh is None:
             return
-        screen.poll()
+        poll()
         if (started := time.perf_counter()) >= self._next_refresh:
-            screen.refresh()
+            refresh()
             now = time.perf_counter()
             self._next_refresh = now + (now - started) / TIME_SHARE

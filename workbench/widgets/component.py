@@ -8,6 +8,7 @@ import traitlets
 
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.facade.methods import WorkbenchMethods
+from workbench.facade.screen_state import ScreenState
 from workbench.views.collection import without_collection
 from workbench.widgets.kernel import kernel
 from workbench.widgets.live import Live
@@ -22,7 +23,7 @@ class Component(anywidget.AnyWidget):
     def __init__(self, wb: WorkbenchMethods | None = None, **traits: Any) -> None:
         self.comm = None  # so that a refusal below leaves something that can be closed
         self._wb = wb
-        self._live = None if wb is None else Live.of(editor_of(wb))
+        self._live = None if wb is None else Live.of(screen_state_of(wb))
         self.watched = self._known_hidden = False
         super().__init__(**traits)
         self.add_class("wb-component")
@@ -38,7 +39,7 @@ class Component(anywidget.AnyWidget):
 
     @property
     def live(self) -> Live:
-        return self._live or Live.of(self.wb._editor)
+        return self._live or Live.of(self.wb._screen)
 
     def on_change(self, *, selection_only: bool = False) -> None:
         """The model or the selection has changed."""
@@ -111,7 +112,7 @@ class Component(anywidget.AnyWidget):
         super().close()
 
 
-def editor_of(wb: Any) -> Any:
-    if not hasattr(wb, "_editor"):
+def screen_state_of(wb: object) -> ScreenState:
+    if not isinstance(wb, WorkbenchMethods):
         raise WorkbenchError(f"A widget takes a Workbench, but got a {type(wb).__name__}. Use Workbench(model).")
-    return wb._editor
+    return wb._screen

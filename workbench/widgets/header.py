@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from workbench.editing.script import entry_code
 from workbench.facade.methods import WorkbenchMethods
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -27,7 +26,7 @@ class Header(Panel):
         counts = outline.statistics(outline.tree.parameters.values()).values() if self.watched else ()
         size = sum(each.size for each in counts)
         figures = outline.headline(sum(each.zeros for each in counts) / size if size else None)
-        figures += [text for item in editor.header_items.values() if self.watched and (text := item())]
+        figures += self.live.screen.header_figures() if self.watched else []
         done, undone = (
             stack[-1].steps[-1].edit if stack else "" for stack in (editor.history.done, editor.history.undone)
         )
@@ -59,8 +58,4 @@ class CodeLine(Panel):
         self._send_drawing()
 
     def draw(self) -> Iterator[Block]:
-        report, done = self.live.editor.last_report, self.live.editor.history.done
-        code = report.code if report else ""
-        if done and code == done[-1].steps[-1].code:  # the report is of a transaction's last edit only
-            code = entry_code(done[-1].steps)
-        yield blocks.code(code, placeholder="# The code of each edit appears here.")
+        yield blocks.code(self.live.screen.last_code, placeholder="# The code of each edit appears here.")

@@ -57,7 +57,7 @@ class LayerTree(TreeView):
             self.show_rows(model_rows(outline))
         self._following = True
         try:
-            self.selected = [name for name in self.live.editor.selected_roots if name in outline.row_of]
+            self.selected = [name for name in self.live.screen.selected_roots if name in outline.row_of]
         finally:
             self._following = False
         if self.watched and (outline, self.selected) != self._lit_for:
@@ -77,7 +77,7 @@ class LayerTree(TreeView):
     def _pick(self, names: list[str]) -> None:
         self._error = ""
         tree = self.live.outline.tree
-        self.live.editor.select(_as_patterns(names, Resolver(tree)), tree)
+        self.live.screen.select(_as_patterns(names, Resolver(tree)), tree)
 
     def late_cells(self, row: int) -> Sequence[tuple[str, float | None]]:
         assert self._shown_outline is not None

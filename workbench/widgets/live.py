@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import ClassVar, Protocol
 
-from workbench.editing.editor import Editor
+from workbench.facade.screen_state import ScreenEvent, ScreenState
 from workbench.model.running.context import structure_signature
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.tree import Tree
@@ -32,10 +32,10 @@ class Observer(Protocol):
 
 
 class Live:
-    """The editor's listener for widgets. It holds the one outline that they all draw from."""
+    """The screen state's listener for widgets. It holds the one outline that they all draw from."""
 
-    def __init__(self, editor: Editor) -> None:
-        self.editor = editor
+    def __init__(self, screen: ScreenState) -> None:
+        self.screen, self.editor = screen, screen.editor
         self.components: list[Observer] = []
         self.highlighted: list[str] = []
         self._outline: tuple[int, Outline] | None = None
@@ -43,13 +43,12 @@ class Live:
         self._seen: tuple[int, Hashable] | None = None
         self._stale = self._held = self._paused = False
         self._next_drawing = 0.0
-        editor.listeners.append(self)
+        screen.listeners.append(self)
         kernel().watchers.add(self)
 
     @staticmethod
-    def of(editor: Editor) -> "Live":
-        editor.context  # noqa: B018  (refuses a closed workbench)
-        return next((each for each in editor.listeners if isinstance(each, Live)), None) or Live(editor)
+    def of(screen: ScreenState) -> "Live":
+        return next((each for each in screen.listeners if isinstance(each, Live)), None) or Live(screen)
 
     @property
     def outline(self) -> Outline:
@@ -62,7 +61,7 @@ class Live:
         """What is picked, or the whole model if nothing is."""
         tree = self.outline.tree
         if self._selection is None:
-            self._selection = self.editor.selection_in(tree) or self.editor.context.resolver(tree).select()
+            self._selection = self.screen.selection(tree) or self.editor.context.resolver(tree).select()
         return self._selection
 
     def add(self, component: Observer) -> None:
@@ -112,10 +111,10 @@ class Live:
 
     def highlight_coupled(self, *, may_trace: bool = False) -> None:
         """Point out what shares channels with the pick, as far as that is known."""
-        is_picked = bool(self.editor.selected_roots)
+        is_picked = bool(self.screen.selected_roots)
         self.highlight(coupled_layers(self.outline, self.selection, may_trace=may_trace) if is_picked else [])
 
-    def __call__(self, event: str) -> None:
+    def __call__(self, event: ScreenEvent) -> None:
         if event == "closed":
             for component in list(self.components):
                 component.retire("This workbench is closed.")
@@ -128,7 +127,7 @@ class Live:
                 self._draw()
         elif event == "tab":
             for component in list(self.components):
-                component.on_tab_asked(self.editor.tab)
+                component.on_tab_asked(self.screen.tab)
         elif event == "poll":
             kernel().drain()
         elif event == "refresh":

@@ -152,7 +152,7 @@ class Panel(Component):
 
     def _context(self) -> object:
         """A message stays until the model or the selection moves on."""
-        return self._revision(), self._live.editor.selected_roots if self._live else None
+        return self._revision(), self._live.screen.selected_roots if self._live else None
 
     def _form_changed(self, change: object) -> None:
         if not self._in_drawing:

@@ -13,7 +13,7 @@ from workbench.facade.methods import WorkbenchMethods
 from workbench.views.collection import without_collection
 from workbench.widgets import blocks, panels
 from workbench.widgets.blocks import Block
-from workbench.widgets.component import editor_of
+from workbench.widgets.component import screen_state_of
 from workbench.widgets.header import CodeLine, Header
 from workbench.widgets.kernel import kernel
 from workbench.widgets.layer_tree import LayerTree
@@ -41,7 +41,7 @@ class _Tabs(Panel):
 
     def __init__(self, wb: WorkbenchMethods, titles: list[str]) -> None:
         self.titles = titles
-        super().__init__(wb, tab=editor_of(wb).tab or titles[0])
+        super().__init__(wb, tab=screen_state_of(wb).tab or titles[0])
         self.add_class("wb-tab-strip")
         self._send_drawing()
 
@@ -60,7 +60,7 @@ class Screen(Frame):
     def __init__(self, wb: WorkbenchMethods) -> None:
         self._panels: dict[str, Panel] = {}
         titles = _titles()
-        with Live.of(editor_of(wb)).one_outline(), without_collection():
+        with Live.of(screen_state_of(wb)).one_outline(), without_collection():
             self.tree = LayerTree(wb)
             self._tabs = _Tabs(wb, titles)
             self._holder = Frame("wb-holder")

@@ -79,7 +79,7 @@ class MetricPanel(MeasuringPanel):
     @action
     def remove(self, block: str) -> Report:
         report = self.wb.remove(block)
-        if block in self.live.editor.selected_roots:
+        if block in self.live.screen.selected_roots:
             self.wb.selection = None  # the next block has taken the name
         return report
 

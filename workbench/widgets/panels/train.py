@@ -32,7 +32,7 @@ class TrainPanel(Panel):
         self._watching: Watching | None = None
         super().__init__(wb, **traits)
         self._next_drawing = 0.0
-        self._watching = self.live.editor.context.attachment(Watching)
+        self._watching = self.live.screen.watching
         self._watching.listeners.append(self._on_sample)
 
     @property
@@ -90,7 +90,7 @@ class TrainPanel(Panel):
         elif watcher.steps > 1:
             more = "Charts need a second sample. For one at each step, use wb.watch(optimizer, every=1)."
             yield blocks.text(f"Only step {last.step:,} has been sampled. {more}", "muted")
-        picked = self.live.editor.selected_roots or [""]
+        picked = self.live.screen.selected_roots or [""]
         layers = [
             (path or "the model", value)
             for path, value in last.layer_norms.items()
