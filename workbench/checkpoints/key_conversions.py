@@ -1,0 +1,73 @@
+"""Stored tensors in the layout of a transformers model's modules, or of its files. Values are converted when read."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoints.stored import Shape, StoredTensor
+from workbench.integrations.key_conversions import Conversion, ConversionPlan, plan_to_files, plan_to_modules
+from workbench.model.structure.tree import Tree, is_saved
+
+
+@dataclass
+class Converted:
+    tensors: dict[str, StoredTensor]
+    sources: dict[str, list[str]]  # for each of `tensors`, the old names that it comes from
+    rearranged: set[str] = field(default_factory=set)  # those that are more than renamed
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def in_module_layout(
+    tree: Tree, saved: Mapping[str, StoredTensor], shapes: Mapping[str, Shape] | None = None
+) -> Converted:
+    """`saved` as `from_pretrained` would hand it to the model. `shapes` stands in for the model's state dict."""
+    shapes = shapes or {name: tuple(slot.tensor.shape) for name, slot in tree.tensors.items() if is_saved(slot)}
+    return converted(saved, plan_to_modules(tree, _on_meta(saved), shapes))
+
+
+def in_file_layout(tree: Tree, tensors: Mapping[str, StoredTensor]) -> Converted:
+    """A model's `tensors` as `save_pretrained` would write them. Other models' tensors stay as they are."""
+    return converted(tensors, plan_to_files(tree, _on_meta(tensors)))
+
+
+def _on_meta(tensors: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
+    # Quantised tensors are read as floats.
+    dtypes = {each.dtype: torch.float32 if "torch.q" in str(each.dtype) else each.dtype for each in tensors.values()}
+    return {name: torch.empty(each.shape, dtype=dtypes[each.dtype], device="meta") for name, each in tensors.items()}
+
+
+def converted(tensors: Mapping[str, StoredTensor], plan: ConversionPlan) -> Converted:
+    """The outputs of a conversion stand together, where its first input stood."""
+    result, runner = Converted({}, {}, failures=plan.failures), _Runner(tensors)
+    conversions = {name: conversion for conversion in plan.conversions for name in conversion.inputs}
+    for name, tensor in tensors.items():
+        if (conversion := conversions.get(name)) is None:
+            new = plan.renames.get(name, name)
+            result.tensors[new], result.sources[new] = tensor, [name]
+        elif name == conversion.inputs[0]:
+            for new, meta in conversion.outputs.items():
+                result.tensors[new] = StoredTensor(tuple(meta.shape), meta.dtype, partial(runner.read, conversion, new))
+                result.sources[new] = conversion.inputs
+                result.rearranged.add(new)
+    return result
+
+
+class _Runner:
+    """Keeps the unread outputs of the latest conversion, so that reading them in turn runs it once."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self._tensors, self._lock = tensors, threading.Lock()
+        self._unread: dict[str, Tensor] = {}
+
+    def read(self, conversion: Conversion, name: str) -> Tensor:
+        with self._lock:
+            if name not in self._unread:
+                self._unread.clear()
+                # Copies, since an output may be a view of its input, which may be a tensor that is about to be written.
+                values = [self._tensors[each].values().to("cpu", copy=True) for each in conversion.inputs]
+                self._unread.update(conversion.run(values))
+            return self._unread.pop(name)
