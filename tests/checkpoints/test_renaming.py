@@ -68,29 +68,58 @@ def rewritten(name, substitutions):
     return name
 
 
-@pytest.mark.parametrize(
-    ("substitutions", "rules"),
-    [
-        ([("^", "backbone.")], {"^backbone": ""}),
-        ([("^blocks", "encoder.layer")], {"^encoder.layer": "blocks"}),
-        ([("mlp.fc1", "up.dense"), ("mlp.fc2", "down.dense")], {"up.dense": "mlp.fc1", "down.dense": "mlp.fc2"}),
-        (
-            [(r"(norm\d?)\.weight", r"\1.gamma"), (r"(norm\d?)\.bias", r"\1.beta")],
-            {"gamma$": "weight", "beta$": "bias"},
-        ),
-        ([(r"\.q\.", ".query."), (r"\.k\.", ".key."), (r"\.v\.", ".value.")], {"query": "q", "key": "k", "value": "v"}),
-        ([(r"norm(\d)", r"ln_\1"), ("^head", "fc")], {"ln_1": "norm1", "ln_2": "norm2", "fc": "head"}),
-        ([("^", "m."), ("blocks", "h"), ("token", "cls")], {"^m": "", "cls$": "token", "h": "blocks"}),
-    ],
-)
-def test_renamings_are_found_and_said_in_few_rules(substitutions, rules):
+def renamed_transformer(substitutions):
     model = transformer()
     truth = {rewritten(name, substitutions): name for name in model}
-    found = find_renaming({old: model[truth[old]] for old in sorted(truth)}, model)
-    assert found.pairs == truth
+    return truth, find_renaming({old: model[truth[old]] for old in sorted(truth)}, model)
+
+
+@pytest.mark.parametrize(
+    ("substitutions", "most_rules"),
+    [
+        ([("^", "backbone.")], 1),
+        ([("^blocks", "encoder.layer")], 1),
+        ([("attn", "mixer")], 1),
+        ([(r"(norm\d?)\.weight", r"\1.gamma"), (r"(norm\d?)\.bias", r"\1.beta")], 2),
+        ([("^", "m."), ("head", "fc")], 2),
+    ],
+)
+def test_renamings_that_names_show_are_applied_and_said_in_few_rules(substitutions, most_rules):
+    truth, found = renamed_transformer(substitutions)
+    assert (found.pairs, found.proposals) == (truth, [])
     summary = summarise({old: found.pairs[old] for old in truth})
     assert apply_rules(summary, truth, "f") == truth
-    assert len(summary) <= len(rules)
+    assert len(summary) <= most_rules
+
+
+@pytest.mark.parametrize(
+    "substitutions",
+    [
+        [("mlp.fc1", "up.dense"), ("mlp.fc2", "down.dense")],
+        [(r"\.q\.", ".query."), (r"\.k\.", ".key."), (r"\.v\.", ".value.")],
+        [(r"norm(\d)", r"ln_\1")],
+        [("token", "cls")],
+        [("head", "rotation_head")],
+    ],
+)
+def test_what_has_a_rival_or_only_its_shape_is_proposed(substitutions):
+    truth, found = renamed_transformer(substitutions)
+    assert found.pairs == {old: new for old, new in truth.items() if old == new}
+    assert found.proposals == [{old: new for old, new in truth.items() if old != new}]
+
+
+def test_a_spare_block_is_not_taken_for_another_part_of_the_same_form():
+    old = transformer(3)
+    found = find_renaming(old, {name.replace("blocks.2", "extra"): shape for name, shape in old.items()})
+    assert all(before == after for before, after in found.pairs.items())
+
+
+def test_only_a_prefix_that_every_name_gains_or_loses_is_certain():
+    truth, found = renamed_transformer([("^", "model.")])
+    assert found.certain == truth
+    assert find_renaming(layers(fc=(2, 3)), {"weight": (2, 3), "bias": (2,)}).certain["fc.bias"] == "bias"
+    student, teacher = ({f"{who}.{name}": shape for name, shape in transformer().items()} for who in "st")
+    assert not find_renaming(student, teacher).certain
 
 
 def test_two_copies_of_the_model_are_proposed_not_chosen():
@@ -106,8 +135,8 @@ def test_layers_of_equal_shape_and_unrelated_names_are_proposed_not_chosen():
     found = find_renaming(
         layers(left=(4, 4), right=(4, 4), c=(9, 4, 1)), layers(first=(4, 4), second=(4, 4), z=(9, 4, 1))
     )
-    assert summarise(found.pairs) == {"c": "z"}
-    assert [summarise(proposal) for proposal in found.proposals] == [{"left": "first", "right": "second"}]
+    assert found.pairs == {}
+    assert [summarise(each) for each in found.proposals] == [{"left": "first", "right": "second", "c": "z"}]
 
 
 def test_the_head_of_another_task_is_not_taken_for_having_the_same_shape():
@@ -136,5 +165,5 @@ def test_no_random_renaming_is_ever_applied_wrongly_and_rules_repeat_it():
         found = find_renaming({old: model[truth[old]] for old in sorted(truth)}, model)
         assert found.pairs.items() <= truth.items()
         assert apply_rules(summarise(truth), truth, "f") == truth
-        found_in_all += found.pairs == truth
+        found_in_all += truth in [found.pairs | proposal for proposal in ({}, *found.proposals)]
     assert found_in_all >= 25

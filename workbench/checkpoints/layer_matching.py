@@ -15,11 +15,23 @@ _SAME_WORD = {
     **{"wq": "query", "wk": "key", "wv": "value", "wo": "out"},
     **dict.fromkeys(("ln", "bn", "layernorm", "batchnorm"), "norm"),
     **{"attn": "attention", "ffn": "mlp", "ff": "mlp"},
+    **dict.fromkeys(("blocks", "layer", "layers", "h"), "block"),
+    **dict.fromkeys(("fc", "classifier"), "head"),
 }
 
 
 def template(name: str) -> str:
     return _INDEX.sub("*", name)
+
+
+def indices(name: str) -> tuple[str, ...]:
+    return tuple(_INDEX.findall(name))
+
+
+def words(name: str) -> list[str]:
+    """With one spelling for each, so that `ln_1` and `norm1` have the same."""
+    name = name.replace("post_attention", "mlp")  # the norm after the attention is the one before the MLP
+    return [_SAME_WORD.get(word.lower(), word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name)]
 
 
 def natural(name: str) -> list[tuple[int, str]]:
@@ -38,18 +50,14 @@ def layers_of(shapes: Mapping[str, Shape], spelling: Callable[[str], str]) -> La
     return dict(layers)
 
 
-def form_of(layer: Layer) -> Hashable:
-    return frozenset((leaf, len(shape)) for leaf, (_, shape) in layer.items() if leaf != COUNTER)
-
-
 def _signature(layer: Layer) -> Hashable:
     return frozenset((leaf, shape) for leaf, (_, shape) in layer.items() if leaf != COUNTER)
 
 
 def match_layers(old: Layers, new: Layers) -> tuple[list[dict[str, str]], dict[str, str]]:
-    """Groups of pairs that have no rival, and a guess by order at the rest."""
-    sure: list[dict[str, str]] = []
-    unsure: dict[str, str] = {}
+    """Groups of pairs that have no rival of the same shapes, and a guess at the rest by their words and order."""
+    unrivalled: list[dict[str, str]] = []
+    guesses: dict[str, str] = {}
     old, new = dict(old), dict(new)
     for repeated in (True, False):
         old_families, new_families = _families(old, repeated), _families(new, repeated)
@@ -64,18 +72,18 @@ def match_layers(old: Layers, new: Layers) -> tuple[list[dict[str, str]], dict[s
                 pairs = {path: right[after][index] for index, path in left[before].items()}
                 for path, partner in pairs.items():
                     del old[path], new[partner]
-                if before in named:
-                    sure.append(pairs)
+                if len(left) == len(right) == 1:
+                    unrivalled.append(pairs)
                 else:
-                    unsure |= pairs
-    return sure, unsure
+                    guesses |= pairs
+    return unrivalled, guesses
 
 
 def _families(layers: Layers, repeated: bool) -> dict[Hashable, dict[str, dict[Hashable, str]]]:
     """By signature and then by name: the same layer in every block if `repeated`, or else each layer alone."""
     members: dict[str, dict[Hashable, str]] = defaultdict(dict)
     for path in layers:
-        name, index = (template(path), tuple(_INDEX.findall(path))) if repeated else (path, ())
+        name, index = (template(path), indices(path)) if repeated else (path, ())
         members[name][index] = path
     families: dict[Hashable, dict[str, dict[Hashable, str]]] = defaultdict(dict)
     for name, paths in members.items():
@@ -86,12 +94,9 @@ def _families(layers: Layers, repeated: bool) -> dict[Hashable, dict[str, dict[H
 
 def _telling_words(names: list[str]) -> dict[str, set[str]]:
     """The words of each name, less those that all the names have."""
-    words = {
-        name: {_SAME_WORD.get(word.lower(), word.lower()) for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name)}
-        for name in names
-    }
-    common = set.intersection(*words.values()) if len(names) > 1 else set()
-    return {name: found - common for name, found in words.items()}
+    found = {name: set(words(name)) for name in names}
+    common = set.intersection(*found.values()) if len(names) > 1 else set()
+    return {name: own - common for name, own in found.items()}
 
 
 def _by_words(old: list[str], new: list[str]) -> dict[str, str]:
@@ -101,7 +106,7 @@ def _by_words(old: list[str], new: list[str]) -> dict[str, str]:
     if len(old) * len(new) > 10_000:
         return {}
     left, right = _telling_words(old), _telling_words(new)
-    numbers = [{word for words in side.values() for word in words if word.isdigit()} for side in (left, right)]
+    numbers = [{word for own in side.values() for word in own if word.isdigit()} for side in (left, right)]
     usable = numbers[0] == numbers[1]  # 1 and 2 against 0 and 1 would mislead
 
     def likeness(before: str, after: str) -> float:

@@ -1,7 +1,7 @@
 """Find which tensors on one side are which on the other, from their names and shapes alone.
 
-The evidence, strongest first: equal names; a known synonym; a changed prefix; layers that repeat alike in every
-block; a layer with shapes of its own. Whatever has a rival is left to the user, as a proposal.
+Only names are evidence: equal names, a known synonym, or a changed prefix before equal endings. What has a rival of
+the same shape, or nothing but its shape to go by, is left to the user as a proposal.
 """
 
 import re
@@ -9,8 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from workbench.checkpoints.layer_matching import Layers, form_of, layers_of, match_layers, natural, template
+from workbench.checkpoints.layer_matching import Layers, indices, layers_of, match_layers, natural, template, words
 from workbench.checkpoints.stored import Shape
+from workbench.model.structure.tree import is_within
 
 Pairs = dict[str, str]
 _SYNONYMS = {
@@ -27,6 +28,8 @@ _MOST_RIVALS = 64  # an ending that more names than this share, such as `weight`
 class Renaming:
     pairs: Pairs = field(default_factory=dict)  # old name to new, with the equal ones
     proposals: list[Pairs] = field(default_factory=list)  # each is one way to go on
+    # The pairs that need no inference: equal names, other spellings, or one prefix that every name gains or loses.
+    certain: Pairs = field(default_factory=dict)
 
 
 def _canonical(name: str) -> str:
@@ -45,18 +48,29 @@ def find_renaming(old: Mapping[str, Shape], new: Mapping[str, Shape], optional: 
     search = _Search(old, new, set(optional))
     search.accept({name: name for name in old if name in new})
     search.by_spelling()
+    certain = dict(search.pairs)
     while search.by_prefix():
         pass
     search.by_layers()
     search.by_leaf()
-    return Renaming(search.pairs, [found for found in map(search.still_open, search.proposals) if found])
+    if not search.old and len(moves := search.prefix_changes()) == 1 and "" in moves.pop():
+        certain = search.pairs
+    proposals = [_merged(option, search.guesses) for option in search.alternatives or [{}]]
+    return Renaming(search.pairs, [found for found in map(search.still_open, proposals) if found], certain)
+
+
+def _merged(first: Pairs, second: Pairs) -> Pairs:
+    taken = set(first.values())
+    return first | {before: after for before, after in second.items() if before not in first and after not in taken}
 
 
 class _Search:
     def __init__(self, old: Mapping[str, Shape], new: Mapping[str, Shape], optional: set[str]) -> None:
         self.old, self.new, self.optional = dict(old), dict(new), optional  # the names that have no partner yet
         self.pairs: Pairs = {}
-        self.proposals: list[Pairs] = []
+        self.alternatives: list[Pairs] = []  # proposals that exclude each other
+        self.guesses: Pairs = {}  # the rest of what is proposed
+        self.spelled = [{_canonical(name): shape for name, shape in side.items()} for side in (old, new)]
         self.disputed: set[str] = set()  # names of `old`
 
     def accept(self, pairs: Pairs) -> None:
@@ -68,9 +82,17 @@ class _Search:
     def still_open(self, pairs: Pairs) -> Pairs:
         return {before: after for before, after in pairs.items() if before in self.old and after in self.new}
 
-    def dispute(self, *options: Pairs) -> None:
-        self.proposals += options
-        self.disputed.update(*options)
+    def propose(self, pairs: Pairs) -> None:
+        self.guesses = _merged(self.guesses, pairs)
+        self.disputed.update(pairs)
+
+    def prefix_changes(self) -> set[tuple[str, str]]:
+        """What is left of each pair of names without their common ending."""
+        changes = set()
+        for before, after in self.pairs.items():
+            prefixes = {ending: prefix for prefix, ending in _splits(after)}
+            changes.add(next(((p, prefixes[end]) for p, end in _splits(before) if end in prefixes), (before, after)))
+        return changes
 
     def by_spelling(self) -> None:
         targets = _unique_by(_canonical, self.new)
@@ -94,13 +116,25 @@ class _Search:
                 and 2 * sum(a in pairs or b in taken for a, b in votes[other].items()) > len(votes[other])
             ]
             if rivals:
-                self.dispute(pairs, *rivals[:3])
-                self.disputed.update(*rivals)
-            elif self._keeps_order(pairs):
+                self.alternatives += [pairs, *rivals[:3]]
+                self.disputed.update(pairs, *rivals)
+            elif self._keeps_order(pairs) and not self._has_twin(rule, pairs):
                 self.accept(pairs)
             else:
-                self.dispute(pairs)
+                self.propose(pairs)
             return True
+        return False
+
+    def _has_twin(self, rule: tuple[str, str], pairs: Pairs) -> bool:
+        """Whether either side has the same endings and shapes under another prefix, though that is paired already."""
+        in_every_block = indices(rule[0]) == indices(rule[1])
+        for prefix, names, side in zip(rule, (pairs, pairs.values()), self.spelled, strict=True):
+            shapes = {name[len(prefix) :].lstrip("."): side[name] for name in map(_canonical, names)}
+            first = next(iter(shapes))
+            for twin in (name.removesuffix(first) for name in side if _ends_with(name, first)):
+                is_itself = template(twin[:-1]) == template(prefix) if in_every_block else twin[:-1] == prefix
+                if not is_itself and all(side.get(twin + ending) == shape for ending, shape in shapes.items()):
+                    return True
         return False
 
     def _prefix_votes(self) -> dict[tuple[str, str], Pairs]:
@@ -119,8 +153,11 @@ class _Search:
                     break
         targets = {(prefix, ending): name for ending, found in endings.items() for prefix, name in found}
         successors = defaultdict(list)
+        # A layer that is renamed in every block stays in its own.
+        in_place = {(before, template(after)) for before, after in rules if indices(before) == indices(after)}
         for before, after in sorted(rules):
-            successors[before].append(after)
+            if indices(before) == indices(after) or (before, template(after)) not in in_place:
+                successors[before].append(after)
         votes: dict[tuple[str, str], Pairs] = defaultdict(dict)
         for name in open_names:
             for prefix, ending in _splits(name):
@@ -144,13 +181,13 @@ class _Search:
 
     def _open_layers(self) -> tuple[Layers, Layers]:
         old = {name: shape for name, shape in self.old.items() if name not in self.disputed}
-        claimed = {after for proposal in self.proposals for after in proposal.values()}
+        claimed = {after for proposal in (*self.alternatives, self.guesses) for after in proposal.values()}
         new = {name: shape for name, shape in self.new.items() if name not in claimed and name not in self.optional}
         return layers_of(old, _canonical), layers_of(new, _canonical)
 
     def by_layers(self) -> None:
         old, new = self._open_layers()
-        sure, unsure = match_layers(old, new)
+        unrivalled, guessed = match_layers(old, new)
 
         def tensors(layers: Pairs) -> Pairs:
             return {
@@ -160,22 +197,20 @@ class _Search:
                 if leaf in new[after]
             }
 
-        # Two heads for different tasks can agree in shape by chance. So a matrix that has only its shape to go by
-        # is taken only when the model has a place for all that is left of the checkpoint.
-        paired = {before: after for group in (*sure, unsure) for before, after in group.items()}
-        spare = Counter(form_of(layer) for path, layer in old.items() if path not in paired)
-        spare -= Counter(form_of(layer) for path, layer in new.items() if path not in set(paired.values()))
-        guesses = tensors(unsure)
-        for group in sure:
-            lone_matrix = len(group) == 1 and any(
-                2 in (len(self.old[before]), len(self.new[after])) for before, after in tensors(group).items()
-            )
-            if (lone_matrix and spare) or not self._keeps_order(tensors(group)):
-                guesses |= tensors(group)
-            else:
+        changes = self.prefix_changes() | {("", "")}
+
+        def names_agree(before: str, after: str) -> bool:
+            if len(old) == 1 and not self.pairs and (_ends_with(before, after) or _ends_with(after, before)):
+                return True  # a checkpoint of one layer, which gains or loses a prefix
+            starts = (change for change in changes if is_within(before, change[0]))
+            return any(words(f"{to}.{before[len(prefix) :]}") == words(after) for prefix, to in starts)
+
+        for group in unrivalled:
+            if all(names_agree(*pair) for pair in group.items()):
                 self.accept(tensors(group))
-        if guesses:
-            self.dispute(guesses)
+            else:
+                self.propose(tensors(group))
+        self.propose(tensors(guessed))
 
     def by_leaf(self) -> None:
         """Within layers that are known to be the same, a tensor whose shape is the only such on both sides."""
@@ -183,8 +218,11 @@ class _Search:
         old = _unique_by(lambda name: (parents.get(name.rpartition(".")[0]), self.old[name]), self.old)
         new = _unique_by(lambda name: (name.rpartition(".")[0], self.new[name]), self.new)
         found = {name: new[key] for key, name in old.items() if key in new and name not in self.disputed}
-        if found:  # `weight_orig` for `weight`, say, could mean anything
-            self.proposals.append(found)
+        self.propose(found)  # `weight_orig` for `weight`, say, could mean anything
+
+
+def _ends_with(name: str, ending: str) -> bool:
+    return not ending or f".{name}".endswith(f".{ending}")
 
 
 def _splits(name: str) -> list[tuple[str, str]]:

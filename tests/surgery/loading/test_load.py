@@ -343,10 +343,10 @@ def test_matching_by_order_undoes_the_sorting_of_a_safetensors_file(tmp_path):
 def test_a_prefix_with_one_exception_is_two_rules_and_a_conv_head_is_found_for_a_linear_one():
     body = {name: nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for name in "abcde"}
     source = nn.ModuleDict(body | {"fc": nn.Linear(2, 5)})
-    report = Workbench(nn.ModuleDict({"body": nn.ModuleDict(body), "out": nn.Conv2d(2, 5, 1)})).load(
+    report = Workbench(nn.ModuleDict({"body": nn.ModuleDict(body), "head": nn.Conv2d(2, 5, 1)})).load(
         source, strict=True
     )
-    assert (len(report.rules), report.adapted) == (2, ["out.weight"])
+    assert (len(report.rules), report.adapted) == (2, ["head.weight"])
 
 
 def test_matching_by_order_does_not_scramble_a_transposed_matrix():
