@@ -113,12 +113,14 @@ def convert_checkpoint(
     dtype: DType | Mapping[str, DType] | None = None,
     ema: bool = False,
     key: str | None = None,
+    overwrite: bool = False,
 ) -> Checkpoint:
     """Write the weights of `source` to a safetensors file, atomically and a chunk at a time, and open that file.
 
     `dtype` casts the floating-point tensors; a dict of them by pattern, where the last match wins, can also cast whole
     numbers to other whole numbers. Patterns and rules see the names of `source`. Tied tensors are written once for each
-    name, so that any loader finds them.
+    name, so that any loader finds them. A file that it did not write is replaced only with `overwrite`, and the source
+    never is.
     """
-    convert(source, destination, rename=rename, drop=drop, dtype=dtype, ema=ema, key=key)
+    convert(source, destination, rename=rename, drop=drop, dtype=dtype, ema=ema, key=key, overwrite=overwrite)
     return open_checkpoint(destination)

@@ -99,15 +99,21 @@ def test_convert_renames_drops_and_casts_into_a_file_that_safetensors_reads(tmp_
     assert list(result) == list(expected)
 
 
-def test_convert_can_overwrite_its_source_and_loses_nothing_when_it_fails(tmp_path):
-    path = tmp_path / "w.safetensors"
-    safetensors.torch.save_file({"small": torch.ones(2), "large": torch.tensor([1e6])}, path)
+def test_convert_replaces_only_its_own_files_and_loses_nothing_when_it_fails(tmp_path):
+    source, path = tmp_path / "source.safetensors", tmp_path / "w.safetensors"
+    safetensors.torch.save_file({"small": torch.ones(2), "large": torch.tensor([1e6])}, source)
+    path.write_bytes(original := source.read_bytes())
+    with pytest.raises(WorkbenchError, match="overwrite=True"):
+        convert_checkpoint(source, path)
+    with pytest.raises(WorkbenchError, match="depends on"):
+        convert_checkpoint(source, source, overwrite=True)
     with pytest.raises(WorkbenchError, match="'large' has values that float16 cannot hold"):
-        convert_checkpoint(path, path, dtype=torch.float16)
+        convert_checkpoint(source, path, dtype=torch.float16, overwrite=True)
     with pytest.raises(WorkbenchError, match=r"matches 'smal'\. Did you mean 'small'"):
-        convert_checkpoint(path, path, drop="smal")
-    assert list(tmp_path.iterdir()) == [path]
-    convert_checkpoint(path, path, dtype={"*": torch.float16, "large": torch.float32})
+        convert_checkpoint(source, path, drop="smal", overwrite=True)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [original, original]
+    convert_checkpoint(source, path, overwrite=True)
+    convert_checkpoint(source, path, dtype={"*": torch.float16, "large": torch.float32})
     assert {name: tensor.dtype for name, tensor in open_checkpoint(path).items()} == {
         "small": torch.float16,
         "large": torch.float32,

@@ -153,10 +153,8 @@ def finish_commit(folder: Path) -> None:
     if not os.path.isdir(commit) or commit.is_symlink():  # Path.is_dir raises where it may not look
         return
     try:
-        with _locked(commit, wait=True):
+        with _locked(folder, wait=True):  # its writer may be alive, and about to finish
             _move_into_place(commit)
-    except FileNotFoundError:
-        pass  # its writer was alive, and has finished
     except OSError as error:
         raise WorkbenchError(
             f"A save into '{folder}' was interrupted, and cannot be completed: {error.strerror}. "
@@ -191,13 +189,16 @@ def _commit(staging: Path, folder: Path, rule: OverwriteRule | None, remove: Ite
             staging.rmdir()
             _sync(folder)
         else:
-            staging.replace(folder / _COMMIT)
-            _sync(folder)
-            _move_into_place(folder / _COMMIT)
+            with _locked(folder, wait=True):
+                staging.replace(folder / _COMMIT)
+                _sync(folder)
+                _move_into_place(folder / _COMMIT)
 
 
 def _move_into_place(commit: Path) -> None:
     """All old files go before a new one comes, so that other programs never see a mixture. It can be run again."""
+    if not commit.exists():
+        return
     files = sorted(commit.iterdir())
     for file in files:
         (commit.parent / file.name.removesuffix(_REMOVED)).unlink(missing_ok=True)

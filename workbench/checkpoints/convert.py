@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError
-from workbench.base.files import PathLike, atomic_write
-from workbench.checkpoints.formats.safetensors_file import write_safetensors
+from workbench.base.files import OverwriteRule, PathLike, atomic_write
 from workbench.checkpoints.reader import Source, read_checkpoint, weights_of
 from workbench.checkpoints.rules import Patterns, Rules, apply_rules, as_patterns, as_rules, matching
+from workbench.checkpoints.sharded.writer import KIND, metadata_of, write_safetensors
 from workbench.checkpoints.stored import StoredTensor, dtype_name
 from workbench.tensors.threshold import Keys
 
@@ -80,6 +80,7 @@ def convert(
     dtype: DType | Mapping[str, DType] | None = None,
     ema: bool = False,
     key: str | None = None,
+    overwrite: bool = False,
 ) -> None:
     checkpoint = read_checkpoint(source, ema=ema, key=key)
     tensors = weights_of(checkpoint)
@@ -89,6 +90,9 @@ def convert(
         raise WorkbenchError(f"drop={drop!r} leaves no tensor of '{checkpoint.name}'. Narrow it.")
     kept = cast_tensors(kept, dtype, checkpoint.name)
     names = apply_rules(as_rules(rename), kept, checkpoint.name)
-    metadata = {key: value for key, value in checkpoint.metadata.items() if isinstance(value, str)}
-    with atomic_write(destination) as partial:
-        write_safetensors(partial, {names[name]: tensor for name, tensor in kept.items()}, metadata | {"format": "pt"})
+    # What marks the source as part of a saved model is not true of the result.
+    metadata = {k: v for k, v in checkpoint.metadata.items() if isinstance(v, str) and not k.startswith("workbench")}
+    kind = "a converted checkpoint"
+    rule = OverwriteRule(kind, lambda path: metadata_of(path).get(KIND) == "converted", overwrite, checkpoint.files)
+    with atomic_write(destination, rule) as partial:
+        write_safetensors(partial, {names[name]: each for name, each in kept.items()}, metadata | {KIND: "converted"})

@@ -74,7 +74,7 @@ def test_killed_before_any_file_operation_it_leaves_nothing_complete_and_a_secon
 @pytest.fixture
 def disk_fills_up(monkeypatch):
     """The second shard that is written meets a full disk. Gives the shards that were attempted."""
-    write, attempts = output.write_shard_file, []
+    write, attempts = output.write_safetensors, []
 
     def write_until_full(path, tensors, *others):
         attempts.append(list(tensors))
@@ -83,7 +83,7 @@ def disk_fills_up(monkeypatch):
             os.truncate(path, 100)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(output, "write_shard_file", write_until_full)
+    monkeypatch.setattr(output, "write_safetensors", write_until_full)
     return attempts
 
 
@@ -124,14 +124,14 @@ def test_too_little_disk_and_a_dry_run_write_nothing(job, tmp_path, monkeypatch)
 @pytest.mark.skipif(sys.platform == "win32", reason="has no such lock")
 def test_two_runs_do_not_write_one_folder(job, tmp_path, monkeypatch):
     run, model = job
-    write = output.write_shard_file
+    write = output.write_safetensors
 
     def write_and_try_another_run(*arguments):
         write(*arguments)
         with pytest.raises(WorkbenchError, match="Another run"):
             run()
 
-    monkeypatch.setattr(output, "write_shard_file", write_and_try_another_run)
+    monkeypatch.setattr(output, "write_safetensors", write_and_try_another_run)
     run()
     assert_same_bits(read_folder(tmp_path / "out"), model.state_dict())
 

@@ -7,7 +7,6 @@ import json
 import math
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -110,12 +109,3 @@ def little_endian(chunk: torch.Tensor) -> memoryview:
     if sys.byteorder == "big":
         raw = raw.reshape(-1, chunk.real.itemsize)[:, ::-1].copy()
     return raw.data
-
-
-def write_safetensors(path: Path, tensors: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> None:
-    """Holds one tensor in memory at most."""
-    header, offsets = header_and_offsets(tensors, metadata)
-    with path.open("wb") as stream:
-        stream.write(header)
-        for name in offsets:
-            stream.writelines(map(little_endian, tensors[name].chunks()))

@@ -15,7 +15,7 @@ from pathlib import Path
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import short_number
 from workbench.checkpoints.formats.safetensors_file import require_writable
-from workbench.checkpoints.sharded.shard_file import write_shard_file
+from workbench.checkpoints.sharded.writer import write_safetensors
 from workbench.checkpoints.stored import StoredTensor
 
 Shard = dict[str, StoredTensor]
@@ -106,7 +106,7 @@ class Output:
     def write_shard(self, name: str, held: Mapping[str, int], progress: Callable[[int], object]) -> None:
         partial = self._staging / "writing"
         try:
-            write_shard_file(partial, self.shards[name], held, progress)
+            write_safetensors(partial, self.shards[name], {}, held, progress)
             partial.replace(self._staging / f"{name}.done")
         finally:
             partial.unlink(missing_ok=True)
