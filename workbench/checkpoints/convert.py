@@ -11,7 +11,7 @@ from workbench.checkpoints.reader import Source, read_checkpoint, weights_of
 from workbench.checkpoints.rules import Patterns, Rules, apply_rules, as_patterns, as_rules, matching
 from workbench.checkpoints.sharded.writer import KIND, metadata_of, write_safetensors
 from workbench.checkpoints.stored import StoredTensor, dtype_name
-from workbench.tensors.threshold import Keys
+from workbench.tensors.casting import can_hold
 
 DType = torch.dtype | str
 _SHORT_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
@@ -34,26 +34,12 @@ class _Cast(StoredTensor):
 
     def chunks(self) -> Iterator[Tensor]:
         for chunk in self.original.chunks():
-            if not self._fits(chunk):
+            if not can_hold(self.dtype, chunk):
                 raise WorkbenchError(
                     f"{self.name!r} has values that {dtype_name(self.dtype)} cannot hold. Use a dtype with a wider "
                     f"range, such as bfloat16, or give that tensor its own: dtype={{'*': ..., {self.name!r}: ...}}."
                 )
             yield chunk.to(self.dtype)
-
-    def _fits(self, chunk: Tensor) -> bool:
-        if self.dtype.is_complex or chunk.is_complex():
-            return self.dtype.is_complex
-        if not self.dtype.is_floating_point:
-            return torch.equal(chunk.to(self.dtype).double(), chunk.double())
-        if chunk.dtype in (torch.bfloat16, torch.float16, torch.float32):  # the usual case, in two quick passes
-            keys = Keys([chunk.dtype])
-            if keys.value(int(keys.of(chunk).max())) <= torch.finfo(self.dtype).max:
-                return True
-        # Some 8-bit floats clamp instead of overflowing, so the range is checked before the cast.
-        sizes = (chunk if chunk.dtype in (torch.float32, torch.float64) else chunk.float()).abs()
-        limit = torch.finfo(self.dtype)
-        return float(sizes.nan_to_num(0.0, 0.0).max()) < limit.max * (1 + limit.eps / 4)
 
 
 def cast_tensors(
