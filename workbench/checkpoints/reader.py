@@ -1,22 +1,26 @@
 """A checkpoint as a lazy mapping from name to tensor."""
 
+import functools
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from workbench.base.errors import WorkbenchError, did_you_mean
+from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.base.files import PathLike
-from workbench.checkpoints.datafile import reading
+from workbench.checkpoints.companions.combining import Weights, after_dropping, find_groups, fitted
+from workbench.checkpoints.companions.group import Group, Origin
+from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.downloads import fetch
 from workbench.checkpoints.extras import Extras
 from workbench.checkpoints.formats.detect import Contents
 from workbench.checkpoints.formats.paths import read_path
+from workbench.checkpoints.formats.shards import read_json
 from workbench.checkpoints.layout import find_weights
-from workbench.checkpoints.stored import Shape, StoredTensor
+from workbench.checkpoints.stored import Shape, StoredTensor, refusal
 
 Source = PathLike | Mapping[str, Any] | nn.Module
 
@@ -48,7 +52,10 @@ class CheckpointReader(Mapping[str, Tensor]):
         self._opened_with: dict[str, Any] = {"ema": ema, "key": key}
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._entry(name).read()
+        tensor = self._entry(name)
+        if tensor.problem:
+            raise refusal(name, tensor.problem)
+        return tensor.read()
 
     def _entry(self, name: str) -> StoredTensor:
         if name not in self._stored:
@@ -73,6 +80,25 @@ class CheckpointReader(Mapping[str, Tensor]):
 
     def __hash__(self) -> int:
         return id(self)
+
+    @functools.cached_property
+    def _groups(self) -> list[Group]:
+        root = self._contents.root
+        origin = Origin(functools.cache(self._side_config), root if isinstance(root, nn.Module) else None)
+        return find_groups(self._stored, origin)
+
+    def _side_config(self, name: str) -> dict[str, Any]:
+        path = self.files[0].with_name(name) if self.files else None
+        if path is None or not path.is_file():
+            return {}
+        with reading(path):
+            return dict(read_json(DataFile.at(path)))
+
+    @property
+    def unreadable(self) -> dict[str, str]:
+        """Why, for each tensor whose values cannot be had: packed codes, an unknown class, an empty placeholder."""
+        found = {name: tensor.problem for name, tensor in self._stored.items() if tensor.problem}
+        return found | {group.main: group.problem for group in self._groups if group.is_quantized and group.problem}
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -134,4 +160,27 @@ def weights_of(checkpoint: CheckpointReader) -> dict[str, StoredTensor]:
     if not checkpoint:
         holds = f" It holds only {', '.join(list(checkpoint.extras.previews())[:6])}." if checkpoint.extras else ""
         raise WorkbenchError(f"'{checkpoint.name}' has no weights.{holds} Use another file, or key= to name an entry.")
+    _require_readable(checkpoint, checkpoint._stored)
     return dict(checkpoint._stored)
+
+
+def weights_for(checkpoint: CheckpointReader, model_names: Iterable[str], dropped: Collection[str] = ()) -> Weights:
+    """The weights for a model with these state dict keys: a group is one tensor, unless the model holds its parts.
+
+    `dropped` are among `droppable(checkpoint)`. A tensor with a `problem` must not be read or counted as loaded.
+    """
+    weights = fitted(*after_dropping(weights_of(checkpoint), checkpoint._groups, dropped), model_names)
+    _require_readable(checkpoint, weights.tensors)
+    return weights
+
+
+def droppable(checkpoint: CheckpointReader) -> list[str]:
+    """The stored names, and those of the weights that groups of them stand for."""
+    return list(dict.fromkeys([*checkpoint, *(group.name for group in checkpoint._groups)]))
+
+
+def _require_readable(checkpoint: CheckpointReader, tensors: Mapping[str, StoredTensor]) -> None:
+    if tensors and all(tensor.problem for tensor in tensors.values()):
+        name, tensor = next(iter(tensors.items()))
+        others = f" The same goes for {quoted(list(tensors)[1:], 3)}." if len(tensors) > 1 else ""
+        raise WorkbenchError(f"Cannot use {name!r} of '{checkpoint.name}': {tensor.problem}.{others}")

@@ -37,7 +37,7 @@ def checked_shape(sizes: object) -> Shape:
 
 def plain(tensor: Tensor) -> Tensor:
     """The values of a sparse or quantized tensor as an ordinary one."""
-    if tensor.is_quantized:
+    if tensor.is_quantized or type(tensor).dequantize is not Tensor.dequantize:  # as torchao's subclasses define it
         return tensor.dequantize()
     if tensor.layout == torch.strided:
         return tensor
@@ -69,6 +69,7 @@ class StoredTensor:
     """`storage` is equal for tensors that share memory, and `view` for those that are the very same values."""
 
     __slots__ = ("_read", "dtype", "shape", "storage", "view")
+    problem: str | None = None  # why its values cannot be had, if that is known without reading
 
     def __init__(self, shape: Shape, dtype: torch.dtype, read: Callable[[], Tensor]) -> None:
         self.shape, self.dtype, self._read = shape, dtype, read
@@ -95,14 +96,34 @@ class StoredTensor:
 
     def chunks(self) -> Iterator[Tensor]:
         """The flattened values on the CPU, `CHUNK` at a time."""
-        if self.numel:
+        if self.numel or self.problem:
             yield from (chunk.cpu() for chunk in self.values().reshape(-1).split(CHUNK))
 
     def __repr__(self) -> str:
         return f"tensor({dtype_name(self.dtype)}, {list(self.shape)})"
 
 
+class Unreadable(StoredTensor):
+    """An entry that stands for a tensor, and whose values cannot be had. `problem` says why, and what to do."""
+
+    __slots__ = ("problem",)
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, problem: str) -> None:
+        super().__init__(shape, dtype, self.read)
+        self.problem = problem
+
+    def read(self) -> Tensor:
+        raise refusal(None, self.problem)
+
+
+def refusal(name: str | None, problem: str | None) -> WorkbenchError:
+    return WorkbenchError(f"Cannot read {repr(name) if name else 'a tensor'}: {problem}.")
+
+
 def in_memory(tensor: Tensor) -> StoredTensor:
+    kind = type(tensor)
+    if kind.__module__.startswith("torchao.") and kind.dequantize is Tensor.dequantize:
+        return Unreadable(tuple(tensor.shape), tensor.dtype, f"it is a {kind.__name__}, which has no dequantize()")
     stored = StoredTensor(tuple(tensor.shape), tensor.dtype, tensor.detach)
     if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.data_ptr():
         stored.storage = (tensor.device, tensor.untyped_storage().data_ptr())

@@ -16,6 +16,7 @@ import torch
 
 from workbench.checkpoints import limits
 from workbench.checkpoints.datafile import Blob, reading
+from workbench.checkpoints.formats.subclasses import with_state
 from workbench.checkpoints.limits import Damaged, OverLimit
 from workbench.checkpoints.placeholder import Placeholder
 from workbench.checkpoints.stored import FileTensor, StoredTensor, checked_shape
@@ -197,7 +198,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v2": _tensor_v2,
     "torch._utils._rebuild_tensor_v3": lambda *a: tensor_in(*a[:4], *a[6:8]),
     "torch._utils._rebuild_parameter": _first,
-    "torch._utils._rebuild_parameter_with_state": _first,
+    "torch._utils._rebuild_parameter_with_state": lambda *a: with_state(a[0], a[-1]),
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
     "torch._utils._rebuild_device_tensor_from_numpy": _first,
     "torch._utils._rebuild_qtensor": _quantized,

@@ -12,6 +12,7 @@ from typing import Any
 
 from workbench.checkpoints import limits
 from workbench.checkpoints.formats.builders import BUILDERS, CONSTANTS, FINISHERS, checked_key
+from workbench.checkpoints.formats.subclasses import with_state
 from workbench.checkpoints.limits import Damaged, OverLimit
 from workbench.checkpoints.placeholder import Placeholder
 
@@ -141,7 +142,7 @@ def _call(function: object, arguments: object) -> Any:
         raise Damaged("it is corrupt (its pickle calls something that is not a class or a function)")
     name = function.type_name
     if name == "torch._tensor._rebuild_from_type_v2":  # a tensor subclass, or a tensor with attributes
-        return _call(arguments[0], arguments[2])
+        return with_state(_call(arguments[0], arguments[2]), arguments[3])
     if name == "copyreg._reconstructor":
         return Placeholder(arguments[0].type_name, () if arguments[2] is None else arguments[2:])
     built = BUILDERS[name](*arguments) if name in BUILDERS else NotImplemented
