@@ -1,8 +1,10 @@
 // Building elements. Strings only ever become text nodes or attribute values, never markup.
 
+/** @import { ComponentTraits, Model } from "./types" */
+
 const SVG = "http://www.w3.org/2000/svg";
 
-/** @typedef {Node | string | null | false | undefined} Child */
+/** @typedef {Node | string | null | false | 0 | undefined} Child */
 
 /**
  * @template {Element} E
@@ -15,16 +17,19 @@ function fill(element, attributes, children) {
     if (typeof value === "function") element.addEventListener(name, value);
     else if (value !== null && value !== undefined && value !== false) element.setAttribute(name, value);
   }
-  element.append(...children.filter((child) => child));
+  for (const child of children) if (child) element.append(child);
   return element;
 }
 
-/** @param {string} tag @param {Record<string, any>} attributes @param {...Child} children @returns {any} */
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag @param {Record<string, unknown>} attributes @param {...Child} children
+ */
 export function html(tag, attributes = {}, ...children) {
   return fill(document.createElement(tag), attributes, children);
 }
 
-/** @param {string} tag @param {Record<string, any>} attributes @param {...Child} children @returns {any} */
+/** @param {string} tag @param {Record<string, unknown>} attributes @param {...Child} children */
 export function svg(tag, attributes = {}, ...children) {
   return fill(document.createElementNS(SVG, tag), attributes, children);
 }
@@ -40,7 +45,7 @@ export function root(/** @type {string} */ className) {
 
 /**
  * Follows the model's traits and the kernel's state until the view is removed.
- * @param {any} model @param {HTMLElement} element @param {Record<string, Function>} listeners
+ * @param {Model<ComponentTraits>} model @param {HTMLElement} element @param {Record<string, Function>} listeners
  * @returns {() => void} stops listening
  */
 export function listen(model, element, listeners) {
@@ -57,7 +62,7 @@ export function listen(model, element, listeners) {
   return () => all.forEach(([event, listener]) => model.off(event, listener));
 }
 
-/** A saved notebook may show a widget whose kernel has gone. @param {any} model @param {object} message */
+/** A saved notebook may show a widget whose kernel has gone. @param {Model<{}>} model @param {object} message */
 export function send(model, message) {
   try {
     model.send(message);
@@ -67,13 +72,13 @@ export function send(model, message) {
   }
 }
 
-/** Makes an element like another, keeping its nodes where their kinds agree. @param {any} old @param {any} fresh */
+/** Makes a node like another, keeping its nodes where their kinds agree. @param {ChildNode} old @param {Node} fresh */
 export function patch(old, fresh) {
-  if (old.nodeName !== fresh.nodeName || old.nodeType === Node.TEXT_NODE) return old.replaceWith(fresh);
+  if (old.nodeName !== fresh.nodeName || !(old instanceof Element && fresh instanceof Element)) return old.replaceWith(fresh);
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   const children = [...fresh.childNodes];
-  while (old.childNodes.length > children.length) old.lastChild.remove();
+  while (old.childNodes.length > children.length) old.lastChild?.remove();
   children.forEach((child, n) => {
     if (!old.childNodes[n]) old.append(child);
     else if (!old.childNodes[n].isEqualNode(child)) patch(old.childNodes[n], child);

@@ -6,8 +6,13 @@ import { CONTROLS } from "./blocks/controls.js";
 import { GRIDS } from "./blocks/grids.js";
 import { LAYOUTS, blockList } from "./blocks/layout.js";
 
-/** Replaces everything that follows a slider by its value at the slider's position. */
-function resolve(/** @type {any} */ value, /** @type {(trait: string) => number} */ get) {
+/** @import { Context, Model, PanelMessage, PanelTraits } from "./types" */
+
+/**
+ * Replaces everything that follows a slider by its value at the slider's position.
+ * @param {any} value @param {(trait: string) => number} get @returns {any}
+ */
+function resolve(value, get) {
   if (value === null || typeof value !== "object") return value;
   if (Array.isArray(value)) return value.map((item) => resolve(item, get));
   if (!("follows" in value)) {
@@ -17,7 +22,7 @@ function resolve(/** @type {any} */ value, /** @type {(trait: string) => number}
   return resolve(value.values[distances.indexOf(Math.min(...distances))], get);
 }
 
-/** @param {{model: any, el: HTMLElement}} view */
+/** @param {{model: Model<PanelTraits>, el: HTMLElement}} view */
 function render({ model, el }) {
   const element = root("wb-panel");
   const content = html("div", { class: "wb-stack wb-content" });
@@ -30,7 +35,7 @@ function render({ model, el }) {
   let drawing = { revision: -1, blocks: [{ type: "text", text: "Reading the model…", tone: "muted" }] };
   let waiting = false;
 
-  /** @type {import("./blocks/layout.js").Context} */
+  /** @type {Context} */
   const context = {
     types: { ...LAYOUTS, ...CONTROLS, ...CHARTS, ...GRIDS },
     get(trait) {
@@ -69,7 +74,7 @@ function render({ model, el }) {
     message.dataset.tone = tone ?? "";
     message.setAttribute("role", tone === "error" ? "alert" : "status");
     if (!text) return dismiss();
-    const list = notes.length && html("ul", {}, ...notes.map((/** @type {string} */ note) => html("li", {}, note)));
+    const list = notes.length && html("ul", {}, ...notes.map((note) => html("li", {}, note)));
     const again = retry && html("button", { class: "wb-button", click: () => context.act(retry.action) }, retry.label);
     message.replaceChildren(
       html("div", {}, html("p", {}, text), list, again),
@@ -77,10 +82,10 @@ function render({ model, el }) {
     );
   }
 
-  function receive(/** @type {any} */ { type, share, text }) {
-    if (type === "done") setWaiting(false);
-    if (type === "progress" && share !== null) meter.value = share;
-    if (type === "progress" && text) progressText.textContent = `${text} Interrupt the kernel to stop.`;
+  function receive(/** @type {PanelMessage} */ received) {
+    if (received.type === "done") return setWaiting(false);
+    if (received.share !== null) meter.value = received.share;
+    if (received.text) progressText.textContent = `${received.text} Interrupt the kernel to stop.`;
   }
 
   readDrawing();

@@ -7,31 +7,25 @@ import { onClick, onKey } from "./tree/navigation.js";
 import { Picks } from "./tree/picks.js";
 import { Rows } from "./tree/rows.js";
 
+/** @import { Cell, Model, TreeMessage, TreeTraits } from "./types" */
+
 const MARGIN = 8; // rows drawn beyond each edge
 const TWINS_ASKED = 64;
 const ASKS_PYTHON = /^(re|kind|class|before):/;
 
 export class Tree {
-  /** @param {any} model @param {HTMLElement} element */
+  /** @param {Model<TreeTraits>} model @param {HTMLElement} element */
   constructor(model, element) {
     this.model = model;
     this.id = `wb-${Math.random().toString(36).slice(2)}`;
     this.lines = new Lines();
     this.cursor = 1;
     this.anchor = /** @type {number | null} */ (null);
-    this.lateCells = new Map();
-    this.asked = new Set();
+    this.lateCells = /** @type {Map<number, Cell[]>} */ (new Map());
+    this.asked = /** @type {Set<number>} */ (new Set());
+    this.askedOf = -1; // the version of the rows that `asked` belongs to
     this.width = 0;
-    this.build(element);
-    this.rows = new Rows(model.get("_rows"));
-    this.picks = new Picks(this.rows, []);
-    this.lit = new Picks(this.rows, []);
-    this.lines.open(this.rows);
-    this.readState();
-  }
 
-  /** @param {HTMLElement} element */
-  build(element) {
     const tool = (/** @type {string} */ label, /** @type {string} */ title, /** @type {Function} */ click) =>
       html("button", { class: "wb-button wb-local", title, click }, label);
     this.search = html("input", {
@@ -70,9 +64,15 @@ export class Tree {
     const [top, bottom] = [[this.search, this.fold], [this.count, this.everyBlock, this.clear]];
     const bar = (/** @type {HTMLElement[]} */ parts) => html("div", { class: "wb-tools" }, ...parts);
     element.append(bar(top), this.error, this.head, this.viewport, bar(bottom));
+
+    this.rows = new Rows(model.get("_rows"));
+    this.picks = new Picks(this.rows, []);
+    this.lit = new Picks(this.rows, []);
+    this.lines.open(this.rows);
+    this.readState();
   }
 
-  /** @param {string} trait @param {any} value */
+  /** @template {keyof TreeTraits} Name @param {Name} trait @param {TreeTraits[Name]} value */
   save(trait, value) {
     this.model.set(trait, value);
     this.model.save_changes();
@@ -122,7 +122,7 @@ export class Tree {
     if (document.activeElement !== this.search) this.search.value = this.model.get("filter");
     const query = this.search.value.trim();
     this.lines.folds = this.model.get("fold_repeats");
-    this.fold.setAttribute("aria-pressed", this.lines.folds);
+    this.fold.setAttribute("aria-pressed", String(this.lines.folds));
     this.error.textContent = "";
     clearTimeout(this.typing);
     if (ASKS_PYTHON.test(query)) this.typing = setTimeout(() => send(this.model, { type: "match", query }), 150);
@@ -132,7 +132,7 @@ export class Tree {
     this.relist();
   }
 
-  /** @param {any} message */
+  /** @param {TreeMessage} message */
   receive(message) {
     if (message.type === "matches" && message.query === this.search.value.trim()) {
       this.lines.filter(this.rows, this.rows.find(message.names));
@@ -217,7 +217,7 @@ export class Tree {
       if (!old) this.window.append(element);
       else if (!old.isEqualNode(element)) patch(old, element);
     });
-    while (this.window.children.length > elements.length) this.window.lastChild.remove();
+    while (this.window.children.length > elements.length) this.window.lastChild?.remove();
     viewport.setAttribute("aria-activedescendant", this.id);
     this.askForCells(inView);
   }
@@ -237,7 +237,7 @@ export class Tree {
   }
 }
 
-/** @param {{model: any, el: HTMLElement}} view */
+/** @param {{model: Model<TreeTraits>, el: HTMLElement}} view */
 function render({ model, el }) {
   const element = root("wb-tree");
   el.append(element);
@@ -256,7 +256,7 @@ function render({ model, el }) {
       tree.showCount(model.get("selected").length);
       tree.draw();
     },
-    "msg:custom": (/** @type {any} */ message) => tree.receive(message),
+    "msg:custom": (/** @type {TreeMessage} */ message) => tree.receive(message),
   });
   send(model, { type: "shown" });
   return () => {

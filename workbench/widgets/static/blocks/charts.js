@@ -4,24 +4,28 @@ import { html, svg } from "../dom.js";
 import { short } from "../format.js";
 import { whenChanged } from "./layout.js";
 
-/** @typedef {import("./layout.js").BlockType} BlockType */
+/** @import { BlockType, Blocks, Update } from "../types" */
 
-/** A figure that draws at its real width, so that text is never stretched. */
-function chart(/** @type {number} */ height, /** @type {(block: any, width: number) => Node[]} */ draw) {
+/**
+ * A figure that draws at its real width, so that text is never stretched.
+ * @template {{label: string}} Fields
+ * @param {number} height @param {(block: Fields, width: number) => Node[]} draw
+ */
+function chart(height, draw) {
   const caption = html("figcaption");
   const picture = svg("svg", { height, width: "100%", role: "img" });
   const element = html("figure", { class: "wb-chart" }, caption, picture);
-  let block = /** @type {any} */ (null);
+  let block = /** @type {Fields | null} */ (null);
   let width = 0;
   const redraw = () => block && width && picture.replaceChildren(...draw(block, width));
   new ResizeObserver(([{ contentRect }]) => width !== (width = contentRect.width) && redraw()).observe(element);
-  const update = whenChanged((current) => {
+  const update = whenChanged((/** @type {Fields} */ current) => {
     block = current;
     caption.textContent = block.label;
     picture.setAttribute("aria-label", block.label);
     redraw();
   });
-  return { element, caption, update };
+  return { element, update };
 }
 
 /** Round values between two ends. */
@@ -36,7 +40,7 @@ function ticks(/** @type {number} */ low, /** @type {number} */ high, /** @type 
 /** @param {string} text @param {number} x @param {number} y */
 const label = (text, x, y, anchor = "middle") => svg("text", { x, y, "text-anchor": anchor }, text);
 
-/** @type {BlockType} */
+/** @type {BlockType<"histogram">} */
 function histogram() {
   const floor = 96;
   return chart(floor + 18, ({ counts, marked, log, range: [low, high] }, width) => {
@@ -63,36 +67,35 @@ function extent(values) {
   return [low - margin, high + margin];
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"lines">} */
 function lines(context) {
   const [left, top, floor] = [46, 10, 104];
-  const drawn = chart(floor + 32, ({ series, log, x_label, action }, width) => {
+  const drawn = chart(floor + 32, (/** @type {Blocks["lines"]} */ { series, log, x_label, action }, width) => {
     const lift = (/** @type {number} */ value) => (log ? Math.log10(value) : value);
-    const points = series.map((/** @type {any} */ { x, y }) =>
-      x.map((/** @type {number} */ at, /** @type {number} */ n) => [at, y[n] === null ? NaN : lift(y[n]), n, y[n]])
-        .filter((/** @type {number[]} */ [, height]) => Number.isFinite(height)),
+    const points = series.map(({ x, y }) =>
+      y.flatMap((value, n) => (value !== null && Number.isFinite(lift(value)) ? [[x[n], lift(value), n, value]] : [])),
     );
     if (!points.flat().length) return [];
-    const [[x0, x1], [y0, y1]] = [0, 1].map((axis) => extent(points.flat().map((/** @type {number[]} */ p) => p[axis])));
+    const [[x0, x1], [y0, y1]] = [0, 1].map((axis) => extent(points.flat().map((p) => p[axis])));
     const x = (/** @type {number} */ value) => left + 8 + ((value - x0) / (x1 - x0)) * (width - left - 24);
     const y = (/** @type {number} */ value) => floor - 6 - ((value - y0) / (y1 - y0)) * (floor - 6 - top);
     const decades = log ? ticks(y0, y1, 4, 1) : [];
     const levels = !log ? ticks(y0, y1, 4) : decades.length > 1 ? decades : [y0, y1];
-    const whole = points.flat().every((/** @type {number[]} */ [at]) => Number.isInteger(at));
+    const whole = points.flat().every(([at]) => Number.isInteger(at));
     const nodes = [
       svg("path", { d: levels.map((level) => `M${left} ${y(level)}H${width}`).join(""), class: "wb-grid" }),
       ...levels.map((level) => label(log ? short(10 ** level, 2) : short(level, 4), left - 4, y(level) + 4, "end")),
       ...ticks(x0, x1, width / 60, whole ? 1 : 0).map((value) => label(short(value), x(value), floor + 13)),
       label(x_label, (left + width) / 2, floor + 28),
     ];
-    series.forEach((/** @type {any} */ { name, dashed, chosen }, /** @type {number} */ index) => {
+    series.forEach(({ name, dashed, chosen }, index) => {
       const style = `color: var(--wb-colour-${index % 6})`;
-      const d = points[index].map((/** @type {number[]} */ [a, b], /** @type {number} */ n) => `${n ? "L" : "M"}${x(a)} ${y(b)}`);
+      const d = points[index].map(([a, b], n) => `${n ? "L" : "M"}${x(a)} ${y(b)}`);
       nodes.push(svg("path", { d: d.join(""), class: "wb-line", style, "stroke-dasharray": dashed && "5 4" }));
       for (const [a, b, n, value] of points[index]) {
         if (n !== chosen && (dashed || (points[index].length > 60 && !action))) continue;
         const about = `${name}: ${short(value, 4)} at ${short(a)}`;
-        const pick = () => context.act([action, index, n]);
+        const pick = () => action && context.act([action, index, n]);
         const keydown = (/** @type {KeyboardEvent} */ { key }) => (key === "Enter" || key === " ") && pick();
         const active = action ? { click: pick, keydown, tabindex: 0, role: "button", "aria-label": about } : {};
         const r = n === chosen ? 6 : action ? 4 : 2.5;
@@ -102,9 +105,10 @@ function lines(context) {
     return nodes;
   });
   const legend = html("div", { class: "wb-legend" });
-  const key = (/** @type {any} */ { name }, /** @type {number} */ n) =>
+  const key = (/** @type {{name: string}} */ { name }, /** @type {number} */ n) =>
     html("span", { style: `--wb-key: var(--wb-colour-${n % 6})` }, name);
   drawn.element.append(legend);
+  /** @type {Update<"lines">} */
   const update = whenChanged((block) => {
     drawn.update(block);
     legend.replaceChildren(...(block.series.length > 1 ? block.series.map(key) : []));
@@ -112,16 +116,17 @@ function lines(context) {
   return { element: drawn.element, update };
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"image">} */
 function image() {
   const caption = html("figcaption");
   const canvas = html("canvas", { role: "img" });
+  /** @type {Update<"image">} */
   const update = whenChanged(({ pixels, shape: [height, width], label: about }) => {
     const shades = atob(pixels);
     const picture = new ImageData(width, height);
     for (let n = 0; n < shades.length; n++) picture.data.set([43, 135, 196, shades.charCodeAt(n)], 4 * n);
     Object.assign(canvas, { width, height });
-    canvas.getContext("2d").putImageData(picture, 0, 0);
+    canvas.getContext("2d")?.putImageData(picture, 0, 0);
     canvas.style.aspectRatio = String(Math.min(Math.max(width / height, 2.5), 24));
     canvas.setAttribute("aria-label", about);
     caption.textContent = about;

@@ -4,28 +4,31 @@ import { html } from "../dom.js";
 import { parseNumber, percent, short } from "../format.js";
 import { whenChanged } from "./layout.js";
 
-/** @typedef {import("./layout.js").BlockType} BlockType */
+/** @import { Action, BlockType, Blocks, Context, Drawn, Field, Update } from "../types" */
 
 /**
  * An input with its label, tied to a trait.
- * @param {import("./layout.js").Context} context @param {any} input
- * @param {(block: any) => any} read the value that was entered, or undefined if it is not valid
- * @param {(value: any, block: any) => void} write
+ * @template {Field} Fields
+ * @param {Context} context @param {HTMLInputElement | HTMLSelectElement} input
+ * @param {(block: Fields) => unknown} read the value that was entered, or undefined if it is not valid
+ * @param {(value: any, block: Fields) => void} write
+ * @returns {Drawn<Fields>}
  */
 function field(context, input, read, write, event = "change") {
   const label = html("span");
-  let block = /** @type {any} */ ({});
+  /** @type {Fields} */
+  let block;
   input.addEventListener(event, () => {
     const value = read(block);
     if (value !== undefined) context.set(block.trait, value);
   });
-  const show = whenChanged(([value, current]) => {
+  const show = whenChanged((/** @type {[unknown, Fields]} */ [value, current]) => {
     label.textContent = current.label;
     input.setAttribute("aria-label", current.label);
-    input.placeholder = current.placeholder ?? "";
+    if ("placeholder" in input) input.placeholder = current.placeholder ?? "";
     write(value, current);
   });
-  const update = (/** @type {any} */ current) => show([context.get(current.trait), (block = current)]);
+  const update = (/** @type {Fields} */ current) => show([context.get(current.trait), (block = current)]);
   return { element: html("label", { class: "wb-field" }, label, input), update };
 }
 
@@ -47,23 +50,25 @@ function writeNumber(input, value, digits = 12) {
 
 const numberInput = () => html("input", { type: "text", class: "wb-number", inputmode: "decimal", spellcheck: "false" });
 
-/** @type {BlockType} */
+/** @type {BlockType<"number">} */
 function number(context) {
   const input = numberInput();
   return field(context, input, (block) => readNumber(input, block), (value) => writeNumber(input, value ?? null));
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"editable">} */
 function editable(context) {
   const element = numberInput();
-  let block = /** @type {any} */ ({});
-  const write = () => writeNumber(element, block.value, block.value > 0.9 ? 6 : 3); // a beta of 0.9999 is not 1
+  /** @type {Blocks["editable"]} */
+  let block;
+  const write = () => writeNumber(element, block.value, (block.value ?? 0) > 0.9 ? 6 : 3); // a beta of 0.9999 is not 1
   element.addEventListener("change", () => {
     const value = readNumber(element, {});
     if (value === undefined) return element.reportValidity();
     context.act([...block.action, value]);
     write(); // until Python has accepted it
   });
+  /** @type {Update<"editable">} */
   const update = whenChanged((current) => {
     block = current;
     element.setAttribute("aria-label", block.label);
@@ -72,7 +77,7 @@ function editable(context) {
   return { element, update };
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"entry">} */
 function entry(context) {
   const input = html("input", { type: "text", spellcheck: "false" });
   const drawn = field(context, input, () => input.value, (value) => (input.value = value ?? ""));
@@ -80,7 +85,7 @@ function entry(context) {
   return drawn;
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"checkbox">} */
 function checkbox(context) {
   const input = html("input", { type: "checkbox" });
   const drawn = field(context, input, () => input.checked, (value) => (input.checked = value));
@@ -88,23 +93,23 @@ function checkbox(context) {
   return drawn;
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"choice">} */
 function choice(context) {
   const select = html("select");
-  const write = (/** @type {any} */ value, /** @type {{options: any[][]}} */ { options }) => {
+  const write = (/** @type {unknown} */ value, /** @type {Blocks["choice"]} */ { options }) => {
     select.replaceChildren(...options.map(([, label]) => html("option", {}, label)));
     select.selectedIndex = options.findIndex(([each]) => each === value);
   };
   return field(context, select, (block) => block.options[select.selectedIndex][0], write);
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"slider">} */
 function slider(context) {
   const input = html("input", { type: "range" });
   const readout = html("output");
-  const write = (/** @type {number} */ value, /** @type {any} */ block) => {
-    [input.min, input.max, input.step] = block.range;
-    input.value = value;
+  const write = (/** @type {number} */ value, /** @type {Blocks["slider"]} */ block) => {
+    [input.min, input.max, input.step] = block.range.map(String);
+    input.value = String(value);
     readout.textContent = block.percent ? percent(value) : short(value);
     input.setAttribute("aria-valuetext", readout.textContent);
   };
@@ -114,10 +119,12 @@ function slider(context) {
   return drawn;
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"button">} */
 function button(context) {
-  let action = /** @type {any[]} */ ([]);
+  /** @type {Action} */
+  let action;
   const element = html("button", { click: () => element.ariaDisabled === "true" || context.act(action) });
+  /** @type {Update<"button">} */
   const update = whenChanged((block) => {
     action = block.action;
     element.className = `wb-button${block.primary ? " wb-primary" : ""}`;
@@ -128,16 +135,17 @@ function button(context) {
   return { element, update };
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"tabs">} */
 function tabs(context) {
   const element = html("div", { class: "wb-tabs", role: "tablist" });
-  const build = whenChanged(({ trait, options }) => {
+  const buttons = element.getElementsByTagName("button");
+  const build = whenChanged((/** @type {Blocks["tabs"]} */ { trait, options }) => {
     const tab = (/** @type {string} */ name, /** @type {number} */ index) => {
       const keydown = (/** @type {KeyboardEvent} */ event) => {
         const to = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: -1 }[event.key];
         if (to === undefined) return;
         event.preventDefault();
-        const next = element.children[(to + options.length) % options.length];
+        const next = buttons[(to + options.length) % options.length];
         next.focus();
         next.click();
       };
@@ -145,11 +153,11 @@ function tabs(context) {
     };
     element.replaceChildren(...options.map(tab));
   });
-  const update = (/** @type {any} */ block) => {
+  const update = (/** @type {Blocks["tabs"]} */ block) => {
     build(block);
-    for (const tab of element.children) {
+    for (const tab of buttons) {
       const chosen = tab.textContent === context.get(block.trait);
-      tab.setAttribute("aria-selected", chosen);
+      tab.setAttribute("aria-selected", String(chosen));
       tab.tabIndex = chosen ? 0 : -1;
     }
   };

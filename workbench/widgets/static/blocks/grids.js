@@ -4,11 +4,15 @@ import { html } from "../dom.js";
 import { percent } from "../format.js";
 import { blockList, whenChanged } from "./layout.js";
 
-/** @typedef {import("./layout.js").BlockType} BlockType */
+/** @import { BlockType, Update } from "../types" */
 
-/** Grows or shrinks a list of parts, each with an `element`, to a length. */
-function resize(/** @type {any[]} */ parts, /** @type {HTMLElement} */ parent, length = 0, /** @type {Function} */ make) {
-  while (parts.length > length) parts.pop().element.remove();
+/**
+ * Grows or shrinks a list of parts to a length.
+ * @template {{element: HTMLElement}} Part
+ * @param {Part[]} parts @param {HTMLElement} parent @param {number} length @param {() => Part} make
+ */
+function resize(parts, parent, length, make) {
+  while (parts.length > length) parts.pop()?.element.remove();
   while (parts.length < length) parent.append((parts[parts.length] = make()).element);
 }
 
@@ -28,47 +32,49 @@ function keepInView(row, box, margin = 0) {
   box.scrollTop += Math.min(Math.max(inner.bottom - outer.bottom, 0), inner.top - outer.top - margin);
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"table">} */
 function table(context) {
   const [caption, head, body] = [html("figcaption"), html("tr"), html("tbody")];
   const grid = html("table", {}, html("thead", {}, head), body);
-  const rows = /** @type {any[]} */ ([]);
+  const rows = /** @type {{element: HTMLElement, cells: ReturnType<typeof newCell>[]}[]} */ ([]);
   const newCell = () => {
     const element = html("td");
     return { element, show: blockList(element, context) };
   };
+  /** @type {Update<"table">} */
   const update = whenChanged((block) => {
     const side = (/** @type {number} */ column) => (column < block.left ? "wb-left" : "");
     caption.textContent = block.label;
     grid.setAttribute("aria-label", block.label);
-    head.replaceChildren(...block.headings.map((/** @type {string} */ text, n = 0) => html("th", { class: side(n) }, text)));
+    head.replaceChildren(...block.headings.map((text, n) => html("th", { class: side(n) }, text)));
     resize(rows, body, block.rows.length, () => ({ element: html("tr"), cells: [] }));
     rows.forEach(({ element, cells }, index) => {
       element.ariaCurrent = index === block.current ? "true" : null;
       resize(cells, element, block.rows[index].length, newCell);
-      block.rows[index].forEach((/** @type {any} */ cell, /** @type {number} */ column) => {
+      block.rows[index].forEach((cell, column) => {
         cells[column].element.className = side(column);
-        cells[column].show([cell?.type ? cell : { type: "text", text: String(cell ?? "") }]);
+        cells[column].show([cell && typeof cell === "object" ? cell : { type: "text", text: String(cell ?? "") }]);
       });
     });
-    const current = rows[block.current]?.element;
-    if (current) requestAnimationFrame(() => keepInView(current, grid.parentElement, head.offsetHeight));
+    const [current, box] = [rows[block.current ?? -1]?.element, grid.parentElement];
+    if (current && box) requestAnimationFrame(() => keepInView(current, box, head.offsetHeight));
   });
   return { element: figure("wb-table", caption, grid), update };
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"bars">} */
 function bars() {
   const [caption, list] = [html("figcaption"), html("div", { role: "list" })];
-  const rows = /** @type {any[]} */ ([]);
+  const rows = /** @type {ReturnType<typeof newRow>[]} */ ([]);
   const newRow = () => {
     const [name, now, next, value] = [html("bdi"), html("i"), html("i", { class: "wb-marked" }), html("span")];
     const parts = [html("span", { class: "wb-name" }, name), html("span", { class: "wb-track" }, next, now), value];
     return { element: html("div", { role: "listitem" }, ...parts), name, now, next, value };
   };
+  /** @type {Update<"bars">} */
   const update = whenChanged(({ labels, shares, after, texts, label }) => {
     caption.textContent = label;
-    const longest = Math.max(0, ...(texts ?? []).map((/** @type {string} */ text) => text.length));
+    const longest = Math.max(0, ...(texts ?? []).map((text) => text.length));
     list.style.setProperty("--wb-text-width", `${longest}ch`);
     resize(rows, list, labels.length, newRow);
     rows.forEach(({ element, name, now, next, value }, n) => {
@@ -83,11 +89,12 @@ function bars() {
   return { element: figure("wb-bars", caption, list), update };
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"heat_map">} */
 function heat_map(context) {
   const [caption, grid] = [html("figcaption"), html("table")];
+  /** @type {Update<"heat_map">} */
   const update = whenChanged(({ rows, columns, shades, texts, chosen, label, action }) => {
-    const focused = [...grid.querySelectorAll("button")].indexOf(document.activeElement);
+    const focused = [...grid.querySelectorAll("button")].findIndex((button) => button === document.activeElement);
     const cell = (/** @type {number} */ row, /** @type {number} */ column) => {
       const shade = shades[row][column];
       const look = {
@@ -96,12 +103,12 @@ function heat_map(context) {
         "aria-label": `${rows[row]}, ${columns[column]}: ${texts[row][column]}`,
       };
       if (!action || shade === null) return html("td", {}, html("span", look, texts[row][column]));
-      const pressed = chosen.some((/** @type {number[]} */ [r, c]) => r === row && c === column);
+      const pressed = chosen.some(([r, c]) => r === row && c === column);
       const click = () => context.act([action, row, column]);
       return html("td", {}, html("button", { ...look, "aria-pressed": String(pressed), click }, texts[row][column]));
     };
     const line = (/** @type {string} */ name, /** @type {number} */ row) =>
-      html("tr", {}, html("td", { class: "wb-left" }, name), ...columns.map((_ = "", column = 0) => cell(row, column)));
+      html("tr", {}, html("td", { class: "wb-left" }, name), ...columns.map((_, column) => cell(row, column)));
     const headings = ["", ...columns].map((text) => html("th", {}, text));
     caption.textContent = label;
     grid.replaceChildren(html("thead", {}, html("tr", {}, ...headings)), html("tbody", {}, ...rows.map(line)));

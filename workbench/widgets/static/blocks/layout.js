@@ -2,24 +2,17 @@
 
 import { html } from "../dom.js";
 
-/**
- * @typedef {{element: HTMLElement, update: (block: any) => void}} Drawn
- * @typedef {(context: Context) => Drawn} BlockType
- * @typedef {object} Context
- * @property {Record<string, BlockType>} types
- * @property {(trait: string) => any} get
- * @property {(trait: string, value: any) => void} set
- * @property {(action: any[]) => void} act
- */
+/** @import { Block, BlockType, Context, Drawn, Update } from "../types" */
 
 /**
  * Keeps a container's children in step with a list of blocks. Elements are reused, so focus and drags survive.
- * @param {HTMLElement} container @param {Context} context @returns {(blocks: any[]) => void}
+ * @param {HTMLElement} container @param {Context} context @returns {(blocks: Block[]) => void}
  */
 export function blockList(container, context) {
-  /** @type {Map<string, Drawn>} */
+  /** @type {Map<string, Drawn<Block>>} */
   let known = new Map();
   return (blocks) => {
+    /** @type {typeof known} */
     const next = new Map();
     for (const block of blocks) {
       let key = `${block.type}:${block.trait ?? ""}`;
@@ -36,22 +29,26 @@ export function blockList(container, context) {
   };
 }
 
-/** Calls `draw` only when the block differs from the last one. @param {(block: any) => void} draw */
+/**
+ * Calls `draw` only when the block differs from the last one.
+ * @template Fields
+ * @param {(block: Fields) => void} draw @returns {(block: Fields) => void}
+ */
 export function whenChanged(draw) {
   let last = "";
-  return (/** @type {any} */ block) => {
+  return (block) => {
     if (last !== (last = JSON.stringify(block))) draw(block);
   };
 }
 
-/** @param {string} className @returns {BlockType} */
+/** @param {string} className @returns {BlockType<"group">} */
 const group = (className) => (context) => {
   const element = html("div", { class: className });
   const show = blockList(element, context);
   return { element, update: ({ blocks, hidden }) => (element.hidden = Boolean(hidden)) || show(blocks) };
 };
 
-/** @type {BlockType} */
+/** @type {BlockType<"details">} */
 function details(context) {
   const title = html("summary");
   const body = html("div", { class: "wb-stack" });
@@ -65,9 +62,10 @@ function details(context) {
   };
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"text">} */
 function text() {
   const element = html("p");
+  /** @type {Update<"text">} */
   const update = whenChanged((block) => {
     element.textContent = block.text;
     element.className = `wb-${block.tone || "text"}`;
@@ -75,20 +73,20 @@ function text() {
   return { element, update };
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"facts">} */
 function facts() {
   const element = html("dl", { class: "wb-facts" });
   const fact = (/** @type {string[]} */ [label, value]) => html("div", {}, html("dt", {}, label), html("dd", {}, value));
   return { element, update: whenChanged(({ items }) => element.replaceChildren(...items.map(fact))) };
 }
 
-/** @type {BlockType} */
+/** @type {BlockType<"code">} */
 function code() {
   const source = html("code");
   const copy = html("button", { class: "wb-button wb-local" }, "Copy");
   copy.addEventListener("click", async () => {
     try {
-      await navigator.clipboard.writeText(source.textContent);
+      await navigator.clipboard.writeText(source.textContent ?? "");
     } catch {
       getSelection()?.selectAllChildren(source); // a page that is not served securely has no clipboard API
       document.execCommand("copy");
@@ -96,6 +94,7 @@ function code() {
     copy.textContent = "Copied";
     setTimeout(() => (copy.textContent = "Copy"), 1200);
   });
+  /** @type {Update<"code">} */
   const update = whenChanged((block) => {
     source.textContent = block.text || block.placeholder;
     source.classList.toggle("wb-muted", !block.text);

@@ -4,10 +4,12 @@ import { html } from "../dom.js";
 import { percent } from "../format.js";
 import { at } from "./rows.js";
 
+/** @import { Cell, Column, Mark, ShownColumn } from "../types" */
+
 export const ROW_HEIGHT = 22;
 const NAME_WIDTH = 150;
 
-/** The columns that fit, each with its place among the late ones. @param {any[]} columns @param {number} width */
+/** The columns that fit, each with its place among the late ones. @param {Column[]} columns @param {number} width */
 export function fitting(columns, width) {
   let late = 0;
   let kept = columns.map((column) => ({ ...column, late: column.texts ? -1 : late++ }));
@@ -19,22 +21,27 @@ export function fitting(columns, width) {
   return kept;
 }
 
-/** @param {any} column @param {string} text @param {number | null} share */
+/** @param {Column} column @param {string} text @param {number | null} share */
 function cell(column, text, share = null) {
   const style = `width: ${column.width}px; --wb-share: ${100 * (share ?? 0)}%`;
   return html("span", { class: column.right ? "wb-cell wb-right" : "wb-cell", style, title: text }, text);
 }
 
-/** @param {string} title @param {any[]} columns */
+/** @param {string} title @param {Column[]} columns */
 export function headings(title, columns) {
   return [html("span", { class: "wb-label" }, title), ...columns.map((column) => cell(column, column.title))];
 }
 
-/** One cell for all the rows that a line stands for. */
-function merged(/** @type {any} */ column, /** @type {number[]} */ twins, /** @type {Map<number, any>} */ lateCells) {
-  const cells = column.texts
-    ? twins.map((row) => [at(column.texts, row), column.shares?.[row] ?? null])
-    : twins.filter((row) => lateCells.has(row)).map((row) => lateCells.get(row)[column.late]);
+/**
+ * One cell for all the rows that a line stands for.
+ * @param {ShownColumn} column @param {number[]} twins @param {Map<number, Cell[]>} lateCells
+ */
+function merged(column, twins, lateCells) {
+  const { texts, shares, late } = column;
+  /** @type {Cell[]} */
+  const cells = texts
+    ? twins.map((row) => [at(texts, row), shares?.[row] ?? null])
+    : twins.map((row) => lateCells.get(row)?.[late]).filter((each) => each !== undefined);
   if (!cells.length) return cell(column, "");
   if (cells.every(([text]) => text === cells[0][0])) return cell(column, cells[0][0], cells[0][1]);
   const mean = cells.reduce((sum, [, share]) => sum + (share ?? 0), 0) / cells.length;
@@ -44,7 +51,7 @@ function merged(/** @type {any} */ column, /** @type {number[]} */ twins, /** @t
 /**
  * @param {import("./rows.js").Rows} rows
  * @param {{row: number, twins: number[], run: number, open: boolean, checked: string, lit: string | null}} line
- * @param {any[]} columns @param {Map<number, any>} lateCells
+ * @param {ShownColumn[]} columns @param {Map<number, Cell[]>} lateCells
  */
 export function rowElement(rows, { row, twins, run, open, checked, lit }, columns, lateCells) {
   const hasChildren = rows.ends[row] > row + 1;
@@ -52,7 +59,7 @@ export function rowElement(rows, { row, twins, run, open, checked, lit }, column
   const label = at(rows.labels, row) + (run > 1 ? ` … ${at(rows.labels, last)}` : "");
   const marks = [...new Set(twins.map((twin) => rows.marks.indices[twin]))].flatMap((index) => rows.marks.values[index]);
   const tint = marks.find(([, , , tints]) => tints);
-  const badge = (/** @type {any[]} */ [symbol, meaning, colour]) =>
+  const badge = (/** @type {Mark} */ [symbol, meaning, colour]) =>
     html("span", { class: "wb-mark", style: `color: var(--wb-colour-${colour})`, title: meaning, role: "img", "aria-label": meaning }, symbol);
   const name = html(
     "span",

@@ -1,8 +1,9 @@
 // The rows of a tree, in tree order, and questions about their structure. Row 0 is the root.
 
-/** @typedef {{values: any[], indices: number[]}} Interned */
+/** @import { Column, Interned, Mark } from "../types" */
 
-export const at = (/** @type {Interned} */ { values, indices }, /** @type {number} */ row) => values[indices[row]];
+/** @template Value @param {Interned<Value>} interned @param {number} row */
+export const at = ({ values, indices }, row) => values[indices[row]];
 
 export class Rows {
   /** @param {string} json see `TreeView.show_rows` */
@@ -10,15 +11,17 @@ export class Rows {
     const data = JSON.parse(json);
     this.title = /** @type {string} */ (data.title);
     this.parents = /** @type {number[]} */ (data.parents);
-    this.labels = /** @type {Interned} */ (data.labels);
-    this.marks = /** @type {Interned} */ (data.marks);
-    this.columns = /** @type {any[]} */ (data.columns);
+    this.labels = /** @type {Interned<string>} */ (data.labels);
+    this.marks = /** @type {Interned<Mark[]>} */ (data.marks);
+    this.columns = /** @type {Column[]} */ (data.columns);
     this.tensors = /** @type {string} */ (data.tensors);
     this.length = this.parents.length;
     this.depths = new Uint8Array(this.length);
     /** The row after each row's last descendant. */
     this.ends = Int32Array.from(this.parents, (_, row) => row + 1);
     this.names = [""];
+    /** Made on first use. @type {Map<string, number> | undefined} */
+    this.byName = undefined;
     for (let row = 1; row < this.length; row++) {
       const parent = this.parents[row];
       this.depths[row] = this.depths[parent] + 1;
@@ -58,9 +61,9 @@ export class Rows {
     const escaped = query.replace(/[.+^${}()|[\]\\]/g, "\\$&").replace(/\*+/g, ".*").replaceAll("?", ".");
     const pattern = isGlob ? new RegExp(`^${escaped}$`) : new RegExp(escaped, "i");
     const types = this.columns[0]?.texts;
-    const typeMatches = types?.values.map((/** @type {string} */ type) => !isGlob && pattern.test(type));
+    const typeMatches = types?.values.map((type) => !isGlob && pattern.test(type));
     for (let row = 1; row < this.length; row++) {
-      if (typeMatches?.[types.indices[row]] || pattern.test(this.names[row])) {
+      if ((types && typeMatches?.[types.indices[row]]) || pattern.test(this.names[row])) {
         found.push(row);
         row = this.ends[row] - 1; // what is under a match comes with it
       }
@@ -75,7 +78,7 @@ export class Rows {
     const found = new Set(rows);
     const done = new Set();
     for (const row of rows) {
-      const path = [];
+      const path = /** @type {string[]} */ ([]);
       for (let each = row; each > 0; each = this.parents[each]) path.unshift(at(this.labels, each));
       // The layer's own number stays, as in conv2 or mlp.0, unless it is the only one: then it is the block's.
       const keepsLast = path.slice(0, -1).some((label) => blank(label) !== label);

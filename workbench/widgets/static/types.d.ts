@@ -1,0 +1,132 @@
+// What Python sends, for `tsc --checkJs`. Blocks are made in blocks.py, and the rows of a tree in tree_view.py.
+
+/** The part of anywidget's model that we use. `Traits` are the synced traits. */
+export interface Model<Traits> {
+  get<Name extends keyof Traits>(name: Name): Traits[Name];
+  set<Name extends keyof Traits>(name: Name, value: Traits[Name]): void;
+  save_changes(): void;
+  send(message: object): void;
+  on(event: string, listener: Function): void;
+  off(event: string, listener: Function): void;
+}
+
+export interface ComponentTraits {
+  _status: { busy?: boolean; closed?: string };
+}
+
+// Panels
+
+/** The name of a panel's `@action` method, and its arguments. */
+export type Action = [string, ...unknown[]];
+
+export interface PanelTraits extends ComponentTraits {
+  _drawing: string;
+  _message: { tone?: string; text?: string; notes?: string[]; retry?: { label: string; action: Action } };
+  [formField: string]: any;
+}
+
+export type PanelMessage = { type: "done" } | { type: "progress"; share: number | null; text: string };
+
+export interface Block {
+  type: string;
+  trait?: string;
+  [field: string]: unknown;
+}
+
+export interface Context {
+  types: Record<string, (context: Context) => { element: HTMLElement; update: (block: any) => void }>;
+  get(trait: string): any;
+  set(trait: string, value: unknown): void;
+  act(action: Action): void;
+}
+
+export interface Drawn<Fields> {
+  element: HTMLElement;
+  update: (block: Fields) => void;
+}
+
+/** Makes the elements of one type of block. */
+export type BlockType<Type extends keyof Blocks> = (context: Context) => Drawn<Blocks[Type]>;
+
+export type Update<Type extends keyof Blocks> = (block: Blocks[Type]) => void;
+
+export interface Field {
+  trait: string;
+  label: string;
+  placeholder?: string;
+}
+
+export interface Series {
+  name: string;
+  x: number[];
+  y: (number | null)[];
+  dashed: boolean;
+  chosen: number | null;
+}
+
+/** The fields of each type of block, once what follows a slider is resolved. */
+export interface Blocks {
+  group: { blocks: Block[]; hidden?: boolean };
+  details: { title: string; blocks: Block[] };
+  text: { text: string; tone: string };
+  facts: { items: [label: string, value: string][] };
+  code: { text: string; placeholder: string };
+  number: Field & { whole: boolean; optional: boolean };
+  editable: { value: number | null; label: string; action: Action };
+  entry: Field;
+  checkbox: Field;
+  choice: Field & { options: [value: unknown, label: string][] };
+  slider: Field & { range: [low: number, high: number, step: number]; percent: boolean };
+  button: { label: string; action: Action; primary: boolean; disabled: boolean; hint: string };
+  tabs: { trait: string; options: string[] };
+  histogram: { label: string; counts: number[]; marked: number[] | null; range: [number, number]; log: boolean };
+  lines: { label: string; series: Series[]; x_label: string; log: boolean; action: string | null };
+  image: { label: string; pixels: string; shape: [height: number, width: number] };
+  table: { label: string; headings: string[]; rows: (Block | string | number | null)[][]; left: number; current: number | null };
+  bars: { label: string; labels: string[]; shares: number[]; after: number[] | null; texts: string[] | null };
+  heat_map: {
+    label: string;
+    rows: string[];
+    columns: string[];
+    shades: (number | null)[][];
+    texts: string[][];
+    chosen: [row: number, column: number][];
+    action: string | null;
+  };
+}
+
+// Trees
+
+export interface TreeTraits extends ComponentTraits {
+  selected: string[];
+  highlighted: string[];
+  filter: string;
+  fold_repeats: boolean;
+  _rows: string;
+  _version: number;
+  _error: string;
+}
+
+/** Each distinct value once, and an index for each row. */
+export interface Interned<Value> {
+  values: Value[];
+  indices: number[];
+}
+
+export interface Column {
+  title: string;
+  width: number;
+  texts: Interned<string> | null;
+  shares: (number | null)[] | null;
+  right: boolean;
+  spare: number;
+}
+
+/** `late` is its place among the columns whose cells are asked for, or -1. */
+export type ShownColumn = Column & { late: number };
+export type Cell = [text: string, share: number | null];
+export type Mark = [symbol: string, meaning: string, colour: number, tint: boolean];
+
+export type TreeMessage =
+  | { type: "matches"; query: string; names: string[] }
+  | { type: "cells"; version: number; cells: [row: number, cells: Cell[]][] };
