@@ -3,6 +3,7 @@
 from workbench.analysis.channels.listing import channel_groups
 from workbench.model.state.attention import SlimMultiheadAttention
 from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
+from workbench.surgery.assembling.function import assemble
 from workbench.surgery.checkpointing import checkpoint_activations, keep_activations
 from workbench.surgery.depth.duplicating import duplicate
 from workbench.surgery.depth.removing import remove
@@ -14,6 +15,7 @@ from workbench.surgery.freezing_rows import freeze_rows, unfreeze_rows
 from workbench.surgery.input_channels import set_input_channels
 from workbench.surgery.inserting import insert
 from workbench.surgery.layers import flatten, get_layer, parameters_without_head, select, set_layer, walk
+from workbench.surgery.loading.edit import load
 from workbench.surgery.lora import add_lora, merge_lora
 from workbench.surgery.low_rank import factorize
 from workbench.surgery.pruning.edit import prune
@@ -28,6 +30,7 @@ from workbench.surgery.replacing.head import replace_head
 from workbench.surgery.replacing.registry import register_replacement
 from workbench.surgery.shrinking.edit import shrink
 from workbench.surgery.slimming.edit import slim
+from workbench.surgery.slimming.resizing import resize_to
 from workbench.tensors.sparsity import density, kth_magnitude, sample, sparsity
 
 __all__ = [
@@ -37,6 +40,7 @@ __all__ = [
     "SlimMultiheadAttention",
     "add_lora",
     "adopt_masks",
+    "assemble",
     "channel_groups",
     "checkpoint_activations",
     "compare_masks",
@@ -56,6 +60,7 @@ __all__ = [
     "keep_activations",
     "kth_magnitude",
     "layer_depths",
+    "load",
     "merge_lora",
     "param_groups",
     "parameters_without_head",
@@ -68,6 +73,7 @@ __all__ = [
     "replace",
     "replace_head",
     "resize_embedding",
+    "resize_to",
     "sample",
     "select",
     "set_input_channels",

@@ -218,8 +218,23 @@ def _skip_conflicting_ties(plan: LoadPlan, saved: Mapping[str, StoredTensor], tr
                 plan.steps[name] = Transfer(name, "skipped", step.source, reason)
 
 
-def load(model: nn.Module, source: Source, *, dry_run: bool = False, **options: Any) -> LoadReport:
+def load(
+    model: nn.Module,
+    source: Source,
+    *,
+    ema: bool = False,
+    strict: bool = False,
+    match: str = "auto",
+    rename: Rules | None = None,
+    drop: Patterns | None = None,
+    filter_fn: Callable[..., Mapping[str, Tensor]] | None = None,
+    dry_run: bool = False,
+    **options: Any,
+) -> LoadReport:
     """`wb.load` as a plain function of a model: all or nothing, with no history."""
-    report = perform_once(Load.of(source, **options), model, dry_run=dry_run)
+    edit = Load.of(
+        source, ema=ema, strict=strict, match=match, rename=rename, drop=drop, filter_fn=filter_fn, **options
+    )
+    report = perform_once(edit, model, dry_run=dry_run)
     assert isinstance(report, LoadReport)
     return report

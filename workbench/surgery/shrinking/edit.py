@@ -226,14 +226,21 @@ def shrink(
     batches: Iterable[Any],
     target: Target | None = None,
     *,
+    keep_flops: float | None = None,
+    keep_params: float | None = None,
+    keep_latency: float | None = None,
+    max_drop: float | None = None,
+    multiple_of: int | None = None,
+    blocks: bool = True,
+    inexact: bool = False,
+    points: int = POINTS,
     metric: Callable[[Any], Any] | None = None,
     dry_run: bool = False,
-    **options: Any,
 ) -> ShrinkReport:
     """Shrink a model in place, calibrated on `batches`. The options are those of `Workbench.shrink`."""
     context = calibrated_context(model, inputs, batches)
     set_metric(context, None if metric is None else Metric(metric, "metric"))
-    edit = dataclasses.replace(Shrink.from_step(options, {}, {}), target=target)
+    edit = Shrink(target, keep_flops, keep_params, keep_latency, max_drop, multiple_of, blocks, inexact, points)
     report = perform(edit, context, Journal(model), dry_run=dry_run)[1]
     assert isinstance(report, ShrinkReport)
     return report
