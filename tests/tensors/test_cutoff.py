@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from workbench.tensors.cutoff import Taker, find_cutoff, keys_of, marks
+from workbench.tensors.cutoff import CutoffApplier, find_cutoff, keys_of, marks
 from workbench.tensors.threshold import Keys
 
 
@@ -21,8 +21,10 @@ def test_it_takes_what_a_stable_sort_takes_however_wrong_the_guess(dtype, guess)
         cutoff = find_cutoff("abc", lambda n: keys_of(tensors[n], None, keys), k, keys, guess=ends, threads=2)
         marked, zeroed = [], []
         for number, tensor in enumerate(tensors):
-            marked.append(marks(keys_of(tensor, None, keys), Taker(cutoff, number).flags, [tensor.numel()]).dense())
-            taker = Taker(cutoff, number)
+            marked.append(
+                marks(keys_of(tensor, None, keys), CutoffApplier(cutoff, number).flags, [tensor.numel()]).dense()
+            )
+            taker = CutoffApplier(cutoff, number)
             zeroed += [taker.zeroed(chunk, keys.of(chunk)) for chunk in tensor.flatten().split(50_000)]
         assert torch.equal(torch.cat(marked).nonzero().flatten(), order[:k].sort().values)
         assert torch.equal(torch.cat(zeroed), whole.index_fill(0, order[:k], 0))

@@ -1,7 +1,6 @@
 """`Workbench` methods that calibrate, measure quality and shrink."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -47,7 +46,7 @@ class CalibrationMethods(Facade):
         Each batch has the form of `inputs`, or `unpack(batch)` gives that. Padding is found from the usual masks, or
         `mask(batch)` is zero there. `loss(model, batch)` is for Taylor and Fisher scores. The budgets are in bytes.
         Under torch.distributed, every rank must make the same calls, unless `across_ranks=False`.
-        With `augment`, repair makes up more text like yours when there is too little for the widest layer.
+        With `augment`, repair adds synthetic calibration text when there are too few tokens for the widest layer.
         """
         if loss is not None and not callable(loss):
             raise WorkbenchError(f"loss must be a function of the model and a batch, but it is {loss!r}.")
@@ -68,8 +67,10 @@ class CalibrationMethods(Facade):
             calibration_data.set_calibration(context, calibration_data.Calibration(kept, loss, *settings))
             monitor_of(editor).forget_reference()
             if metrics.metric_of(context) is None:
-                with suppress(WorkbenchError):  # a model whose outputs cannot be compared can still be pruned
+                try:
                     monitor_of(editor).start(editor, None)
+                except WorkbenchError as error:  # a model whose outputs cannot be compared can still be pruned
+                    notes.append(f"The drift of the outputs is not followed. {error}")
             editor.announce()
         samples, padding = sum(batch.samples for batch in kept), sum(batch.padding.count for batch in kept)
         ignored = f", ignoring {counted(padding, 'position')} of padding" if padding else ""
@@ -83,7 +84,7 @@ class CalibrationMethods(Facade):
     ) -> Report:
         """Measure the model with `metric(model)` now and after each edit. It runs in eval mode, with no gradients.
 
-        With None, the drift of the outputs is followed instead. `higher_is_better` is found out if it is left out.
+        With None, the drift of the outputs is followed instead. `higher_is_better` is inferred if it is left out.
         """
         if metric is not None and not callable(metric):
             raise WorkbenchError(f"The metric must be a function of the model, but it is {metric!r}.")
@@ -101,7 +102,7 @@ class CalibrationMethods(Facade):
     def drift(self) -> float:
         """How far the outputs are from those before the edits, on calibration data or else on the example inputs.
 
-        For class or token scores it is the share of probability that has moved, and otherwise the relative error.
+        For class or token logits it is the total variation distance of the softmax, and otherwise the relative error.
         """
         editor = self._editor
         if calibration_data.calibration_of(editor.context) is None and monitor_of(editor).gauge is None:
@@ -130,13 +131,13 @@ class CalibrationMethods(Facade):
         return plot_history(monitor.readings(self._editor), name, ax)
 
     def reestimate_norms(self, target: Target | None = None, *, dry_run: bool = False) -> Report:
-        """Give the target's BatchNorm layers the mean and variance of what reaches them on the calibration data."""
+        """Re-estimate the running mean and variance of the target's BatchNorm layers on the calibration data."""
         return self._editor.apply(ReestimateNorms(target), dry_run=dry_run)
 
     def block_scores(self, target: Target | None = None) -> "DataFrame":
         """The repeated blocks by path, those that change their input least first. They are the ones to `remove`.
 
-        `score` is one minus the cosine between input and output, and `change` the relative size of the difference.
+        `score` is one minus the cosine similarity of input and output, and `change` the relative norm of the residual.
         """
         from workbench.views.quality import block_table
 

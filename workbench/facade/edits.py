@@ -58,16 +58,16 @@ class EditMethods(Facade):
         seed: int | None = None,
         dry_run: bool = False,
     ) -> Report:
-        """Zero weights until the share `amount` of the target's weight matrices is zero. They stay zero in training.
+        """Prune the target's weight matrices to the sparsity `amount`. A mask keeps the zeros in training.
 
         `method` is "magnitude" or "random", or after `calibrate` "wanda", "sparsegpt", "best", "taylor" or "fisher".
-        `scope` is "layer" for that share of each tensor, or "global" for one ranking of them all. `pattern` is "2:4"
+        `scope` is "layer" for that sparsity in each tensor, or "global" for one ranking of them all. `pattern` is "2:4"
         to keep 2 of every 4 inputs, or "4x4" for blocks.
         """
         return self._editor.apply(Prune(target, amount, method, scope, pattern, seed), dry_run=dry_run)
 
     def adopt_masks(self, target: Target | None = None, *, dry_run: bool = False) -> Report:
-        """Make the zeros that the target's weights already have hold in training."""
+        """Mask the zeros that the target's weights already have, so that they stay zero in training."""
         return self._editor.apply(AdoptMasks(target), dry_run=dry_run)
 
     def release_masks(self, target: Target | None = None, *, dry_run: bool = False) -> Report:
@@ -87,7 +87,7 @@ class EditMethods(Facade):
         matcher: Matcher | str | None = None,
         dry_run: bool = False,
     ) -> Report:
-        """Set the rule for `param_groups`. An option that is left out stays as it is.
+        """Set layer-wise LR decay and weight decay for `param_groups`. An option that is left out stays as it is.
 
         The head trains at `lr`, and each depth below at `layer_decay` times the next, but at no less than `min_scale`
         times `lr`. `weight_decay` spares biases and other vectors, norms, and what the model's `no_weight_decay()`

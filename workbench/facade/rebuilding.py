@@ -103,7 +103,7 @@ class RebuildingMethods(Facade):
     def factorize(
         self, target: Target, *, rank: int | None = None, energy: float | None = None, dry_run: bool = False
     ) -> Report:
-        """Replace each linear or conv layer of the target by two thin ones, from the SVD of its weight.
+        """Replace each linear or conv layer of the target by two low-rank factors, from a truncated SVD.
 
         Give the `rank`, or the share of each weight's squared norm to keep as `energy`. Of several layers, those that
         would get no smaller are left.
@@ -134,7 +134,7 @@ class RebuildingMethods(Facade):
         return self._editor.apply(AddLora(target, rank, alpha, dropout, also_train, freeze, seed), dry_run=dry_run)
 
     def merge_lora(self, target: Target | None = None, *, dry_run: bool = False) -> Report:
-        """Add the updates of LoRA to the weights, and take it off. The model has its original keys again."""
+        """Merge the LoRA adapters into the weights, and remove them. The model has its original keys again."""
         return self._editor.apply(MergeLora(target), dry_run=dry_run)
 
     def fold_norms(self, target: Target | None = None, *, dry_run: bool = False) -> Report:

@@ -39,7 +39,7 @@ class Slab(NamedTuple):
 
 
 def map_slabs(work: Callable[[Slab], T], tensors: Sequence[Tensor]) -> list[tuple[Slab, T]]:
-    """Run `work` on every slab, in order. NumPy releases the interpreter lock, so large CPU jobs use threads."""
+    """Run `work` on every slab, in order. NumPy releases the GIL, so large CPU jobs use threads."""
     slabs = []
     for number, tensor in enumerate(tensors):
         size = tensor.numel()

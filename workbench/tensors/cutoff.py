@@ -63,7 +63,7 @@ def find_cutoff(
     threads: int = 1,
     add_up: Callable[[Tensor], Tensor] = lambda counts: counts,
 ) -> Cutoff:
-    """`read(n)` gives the n-th tensor's keys lazily, once for each pass. `add_up` sums counts over processes."""
+    """`read(n)` gives the n-th tensor's keys lazily, once for each pass. `add_up` all-reduces the counts."""
     low, high = guess or (_MASKED, keys.infinity)
     most_bins = min(max(_MOST_COUNTERS // len(names), 16), _MOST_BINS)
     while True:
@@ -113,7 +113,7 @@ def marks(chunks: Iterable[Array], test: Callable[[Array], Array], shape: Sequen
     return BitMask(bits, shape)
 
 
-class Taker:
+class CutoffApplier:
     """Applies a cutoff to one tensor. It must be given the keys in order, and overwrites them."""
 
     def __init__(self, cutoff: Cutoff, number: int) -> None:
@@ -135,7 +135,7 @@ class Taker:
         return found < self._limit(found)
 
     def zeroed(self, chunk: Tensor, found: Array) -> Tensor:
-        """A copy of the chunk with zeros at what is taken. Whole-number arithmetic has no branch and no cast."""
+        """A copy of the chunk with zeros at what is taken. Integer arithmetic has no branch and no cast."""
         np.subtract(self._limit(found) - 1, found, out=found)
         found >>= 8 * found.itemsize - 1  # all ones where the weight stays
         words = as_integers(chunk).numpy()

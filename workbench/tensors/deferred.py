@@ -1,4 +1,4 @@
-"""Values that a tensor on the meta device will have, which are read and worked out only when they are asked for."""
+"""Values that a tensor on the meta device will have, which are read and computed lazily."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -40,7 +40,7 @@ class Deferred:
         yield from chunks_of(self.read().tensor)
 
     def sample(self) -> Tensor:
-        """A few stretches of values, which are quick to get and distributed about as the whole is."""
+        """A few contiguous runs of values, as a cheap sample of the whole."""
         raise NotImplementedError
 
     @property

@@ -63,7 +63,7 @@ class Statistics:
         return np.interp(magnitudes, edges, running)
 
     def magnitude_at(self, shares: NDArray[np.float64]) -> NDArray[np.float64]:
-        """About which magnitude each share of all the values, zeros included, lies below."""
+        """Approximate quantiles of the magnitudes, zeros included."""
         edges, running = self._cumulative(0)
         ranks = shares * self.size - self.zeros
         return np.where(ranks > 0, np.interp(ranks, running, edges), 0.0)
@@ -81,7 +81,7 @@ class Statistics:
         return np.concatenate([negative[::-1], positive]), np.concatenate([-side[:0:-1], side])
 
     def _cumulative(self, sign: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Corners of the running count against magnitude, with values spread evenly within each bin."""
+        """Knots of the cumulative count against magnitude, interpolated linearly within each bin."""
         chosen = np.ones(len(self.bins), bool) if sign == 0 else (self.bins >= _SIGN) == (sign < 0)
         bins, where = np.unique(self.bins[chosen] & (_SIGN - 1), return_inverse=True)
         if not len(bins):

@@ -21,7 +21,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Keys:
-    """Magnitudes as whole numbers in the same order, in a dtype that holds all the given ones."""
+    """Magnitudes as integers that sort in the same order, in a dtype that holds all the given ones."""
 
     def __init__(self, dtypes: Iterable[torch.dtype]) -> None:
         floats = {dtype if dtype in _FLOATS else torch.float64 for dtype in dtypes}

@@ -14,7 +14,7 @@ from workbench.views.name_tree import NameTree
 from workbench.views.outline import shape_text
 
 
-class Look(NamedTuple):
+class DiffStyle(NamedTuple):
     symbol: str
     colour: int  # among the six of the widgets and the plots
     tint: str
@@ -22,12 +22,12 @@ class Look(NamedTuple):
 
 # The most drastic first. `statistics` is for running statistics and counters that moved, which no optimizer did.
 LOOKS = {
-    "removed": Look("−", 5, "#D55E0026"),
-    "added": Look("+", 2, "#009E7326"),
-    "reshaped": Look("◆", 3, "#CC79A726"),
-    "changed": Look("●", 1, "#E69F0026"),
-    "renamed": Look("→", 4, "#56B4E926"),
-    "statistics": Look("○", 1, ""),
+    "removed": DiffStyle("−", 5, "#D55E0026"),
+    "added": DiffStyle("+", 2, "#009E7326"),
+    "reshaped": DiffStyle("◆", 3, "#CC79A726"),
+    "changed": DiffStyle("●", 1, "#E69F0026"),
+    "renamed": DiffStyle("→", 4, "#56B4E926"),
+    "statistics": DiffStyle("○", 1, ""),
 }
 
 

@@ -9,7 +9,7 @@ _SLIGHT_DRIFT = 0.01  # the darkest shade stands for no less, so that rounding e
 
 
 def strengths(scan: Scan) -> list[list[float]]:
-    """From 0 to 1, how far each cell is from the baseline. A root keeps one ruinous cell from whitening the rest."""
+    """From 0 to 1, how far each cell is from the baseline. A square root keeps an outlier from washing out the rest."""
     gaps = [
         [abs(scan.values.get((row, amount), math.nan) - scan.baseline) for amount in scan.amounts] for row in scan.rows
     ]

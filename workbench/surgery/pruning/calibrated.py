@@ -1,4 +1,4 @@
-"""Prunes layers in the order in which they run, each on the inputs that the pruned layers before it give."""
+"""Sequential one-shot pruning: in execution order, each layer on the activations of the pruned layers before it."""
 
 from collections.abc import Sequence
 
@@ -82,7 +82,7 @@ def _fits(site: WeightUse, pattern: Pattern | None) -> bool:
 def _spread(
     snapshot: Snapshot, route: ExecutionOrder, amount: float, calibration: Calibration, influence: Influence
 ) -> dict[WeightUse, int]:
-    """How many zeros each layer gets when all weights are ranked by the estimated harm of zeroing each alone."""
+    """Each layer's count of zeros under a global ranking by saliency, the estimated error of zeroing one weight."""
     sweep, samples = Sweep(snapshot, route, calibration, [], influence=influence), []
     with sweep.sites("Ranking layers") as sites:
         for site in sites:

@@ -49,7 +49,7 @@ class FromWeights:
 
 @dataclass(frozen=True)
 class FromGradients:
-    """The score is the size of the sum over batches of (weight times gradient) to this power."""
+    """Taylor (power 1) or Fisher (power 2) importance: |sum over batches of (weight × gradient) ** power|."""
 
     power: int
 
@@ -58,7 +58,9 @@ class FromGradients:
 class FromInputs:
     solve: Callable[[Task], Solution]
     needs_gram: bool = True
-    follows_original: bool = False  # it aims at the unpruned model's activations, and weighs errors by their influence
+    follows_original: bool = (
+        False  # it regresses on the dense model's activations, with errors weighted by their influence
+    )
 
 
 def _random(weight: Weight, seed: int) -> Tensor:
@@ -72,7 +74,7 @@ def _random(weight: Weight, seed: int) -> Tensor:
 
 
 def _wanda(task: Task) -> Solution:
-    """Sun et al., 2024: a weight's size times the norm of its input, ranked within each output."""
+    """Sun et al., 2024: |weight| times the norm of its input feature, ranked within each output row."""
     return task.goal.lowest_in_rows(task.weights_goi.abs() * task.moments.squares_gi.sqrt()[:, None]), []
 
 
@@ -123,7 +125,7 @@ class PruningLayer:
 
     @property
     def gram(self) -> Tensor:
-        """The mean of `x xᵀ` over the calibration data, of shape (inputs, inputs)."""
+        """The Gram matrix, or layer-wise Hessian: the mean of `x xᵀ` on the calibration data, (inputs, inputs)."""
         if (gram_gii := self._measured().gram_gii()) is None:
             raise WorkbenchError(f"The Gram matrix of {self.name!r} is too large. Raise statistics_budget.")
         return gram_gii[self._group]

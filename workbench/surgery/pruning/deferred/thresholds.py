@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.tensors.bitmask import BitMask, zero_marked
 from workbench.tensors.chunks import Array
-from workbench.tensors.cutoff import Cutoff, Taker, bracket, find_cutoff, keys_of, marks
+from workbench.tensors.cutoff import Cutoff, CutoffApplier, bracket, find_cutoff, keys_of, marks
 from workbench.tensors.deferred import Deferred, Derived, Values, chunks_of
 from workbench.tensors.threshold import Keys
 
@@ -44,11 +44,11 @@ class Smallest(Pruned):
         super().__init__(parent)
         self._name, self._amount, self._keys = name, amount, Keys([self.dtype])
 
-    def _taker(self, values: Values) -> Taker:
+    def _taker(self, values: Values) -> CutoffApplier:
         keys, wanted = self._keys, round(self._amount * self.numel)
         sample = values.tensor.view(-1)[:: max(self.numel // _LARGEST_SAMPLE, 256) | 1]
         guess = bracket([sample], [self.numel], wanted, keys, slack=1.5 / math.sqrt(len(sample)))
-        return Taker(find_cutoff([self._name], lambda _: keys_of(*values, keys), wanted, keys, guess=guess), 0)
+        return CutoffApplier(find_cutoff([self._name], lambda _: keys_of(*values, keys), wanted, keys, guess=guess), 0)
 
     def _choose(self, values: Values) -> BitMask:
         return marks(keys_of(*values, self._keys), self._taker(values).flags, self.shape)
@@ -113,12 +113,14 @@ class Ranked(Pruned):
         return super().read()
 
     def _choose(self, values: Values) -> BitMask:
-        return marks(keys_of(*values, self.ranking.keys), Taker(self.ranking.cutoff(), self._number).flags, self.shape)
+        return marks(
+            keys_of(*values, self.ranking.keys), CutoffApplier(self.ranking.cutoff(), self._number).flags, self.shape
+        )
 
     def chunks(self) -> Iterator[Tensor]:
         if self.parent.has_mask:
             return super().chunks()
-        taker = Taker(self.ranking.cutoff(), self._number)
+        taker = CutoffApplier(self.ranking.cutoff(), self._number)
         return (taker.zeroed(chunk, self.ranking.keys.of(chunk)) for chunk in self.parent.chunks())
 
     @property

@@ -1,4 +1,4 @@
-"""The tools that look at what layers put out."""
+"""The tools that inspect activations and feature maps."""
 
 from collections.abc import Iterator
 

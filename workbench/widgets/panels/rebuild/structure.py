@@ -1,4 +1,4 @@
-"""The tools that put layers together."""
+"""The tools that insert, duplicate, checkpoint and assemble layers."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from workbench.widgets.panel import action
 from workbench.widgets.panels.rebuild.tools import Tools
 
 
-class _Trial(NamedTuple):
+class _ChainCheck(NamedTuple):
     """The leading parts that chain, with the width of the last, and what is wrong with the next."""
 
     names: Sequence[str] = ()
@@ -98,7 +98,7 @@ class StructureTools(Tools):
     def keep_activations(self) -> Report:
         return self.wb.keep_activations(self.target)
 
-    def _assembly(self) -> tuple[list[str], dict[str, Any], _Trial]:
+    def _assembly(self) -> tuple[list[str], dict[str, Any], _ChainCheck]:
         entries = [part["entry"] for part in self.parts]
         adapters = {part["entry"][1:]: part["adapter"] for part in self.parts if "adapter" in part}
         trial = self._remembered("assemble", repr((entries, adapters)), lambda: self._try(entries, adapters))
@@ -134,22 +134,22 @@ class StructureTools(Tools):
             given = {name: value for name, value in options.items() if value}
             yield blocks.code(python_code.call("student = wb.assemble", [entries], given))
 
-    def _try(self, entries: list[str], adapters: dict[str, Any]) -> _Trial:
+    def _try(self, entries: list[str], adapters: dict[str, Any]) -> _ChainCheck:
         """It copies no weights."""
         context = self.outline.context
         if not entries:
-            return _Trial()
+            return _ChainCheck()
         try:
             assembly = Assemble(entries, adapters, share=True).resolve(context).build(context)
             trial = ModelContext(assembly.model, assembly.inputs)
             trace = trial.trace()
         except WorkbenchError as error:  # the parts before the fault still show their shapes
-            before = self._try(entries[:-1], adapters) if len(entries) < 30 else _Trial()
+            before = self._try(entries[:-1], adapters) if len(entries) < 30 else _ChainCheck()
             return before._replace(problem=before.problem or str(error))
         names = [name for name, _ in assembly.result["parts"]]
         shapes = [trace.output_shapes.get(name) if trace else None for name in names]
         width = _width(trial.tree(), trace, names[-1], shapes[-1] or ())
-        return _Trial(names, [shape_text(shape) for shape in shapes], width)
+        return _ChainCheck(names, [shape_text(shape) for shape in shapes], width)
 
     @action
     def add_picked(self) -> None:
