@@ -7,7 +7,7 @@ from torch import nn
 import workbench
 from tests.surgery.models import build, call, outputs, run, state, train
 from workbench import Workbench, WorkbenchError
-from workbench.model.running.example import unfused_attention
+from workbench.model.running.observing import unfused_attention
 
 HEAD = ("fc.weight", "fc.bias")
 

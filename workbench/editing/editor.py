@@ -12,7 +12,7 @@ import torch
 
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted
-from workbench.base.interrupts import uninterrupted
+from workbench.base.interrupts import interrupt_safe, raise_pending_interrupt, uninterrupted
 from workbench.editing import lineage
 from workbench.editing.history import DEFAULT_BUDGET, Entry, History
 from workbench.editing.recipe import Recipe, Step, naming_step
@@ -92,7 +92,7 @@ class Editor:
 
     @contextmanager
     def _scope(self, *, check: bool) -> Iterator[tuple[Journal, list[Step]]]:
-        with self.lock, editing_mode(self.context.model):
+        with interrupt_safe(), self.lock, editing_mode(self.context.model):
             outermost = self._open is None
             journal, steps = self._open = self._open or (Journal(self.context.model), [])
             first_change, first_step = len(journal.changes), len(steps)
@@ -101,6 +101,7 @@ class Editor:
                 yield journal, steps
                 if outermost and check and any(EDITS[step.edit].changes_structure for step in steps):
                     check_it_runs(self.context)
+                raise_pending_interrupt()
             except BaseException:
                 with uninterrupted():
                     followed = journal.changes[first_change : self._followed]
@@ -153,7 +154,7 @@ class Editor:
 
     def step(self, *, back: bool, force: bool = False) -> Report:
         """Undo, or redo."""
-        with self.lock, editing_mode(self.context.model):
+        with interrupt_safe(), self.lock, editing_mode(self.context.model):
             context = self.context
             if self.in_transaction:
                 raise WorkbenchError(

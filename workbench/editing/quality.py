@@ -9,7 +9,7 @@ from typing import NamedTuple
 from workbench.analysis.measure.drift import DriftBaseline
 from workbench.analysis.measure.metric import DRIFT, Metric, fingerprint, metric_of, value_text
 from workbench.base.errors import WorkbenchError
-from workbench.base.interrupts import uninterrupted
+from workbench.base.interrupts import interrupt_safe, uninterrupted
 from workbench.editing.editor import Editor
 from workbench.editing.history import Entry, TrainedSince
 
@@ -130,7 +130,7 @@ def rewound(editor: Editor, steps: int) -> Iterator[None]:
     if editor.in_transaction:
         raise TrainedSince("The history cannot be rewound inside a transaction.")
     gradients = [(parameter, parameter.grad) for parameter in editor.context.model.parameters()]
-    with editor.lock:
+    with interrupt_safe(), editor.lock:
         try:
             for entry in reversed(entries):
                 if entry.moved_since():

@@ -12,7 +12,8 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing, output_tensors
+from workbench.model.running.example import output_tensors
+from workbench.model.running.observing import observing
 from workbench.model.structure import kinds
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree

@@ -15,7 +15,7 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import keeping_random_state
+from workbench.model.running.observing import keeping_random_state
 from workbench.model.running.trace import Trace
 from workbench.model.state.lora_layer import lora_of
 from workbench.model.structure.targets import Target

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.files import PathLike, as_path, atomic_write
-from workbench.model.running.example import observing
+from workbench.model.running.observing import observing
 from workbench.tensors.batches import batch_size, call_model, named_tensors, to_device
 from workbench.tensors.chunks import require_values
 from workbench.training.environment import model_device

@@ -1,7 +1,5 @@
 """Made-up text for a repair that has too little."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, MistralConfig, MistralFo
 
 from tests.calibrated_models import assert_state, calibrated, error, mlp, state
 from tests.models import gpt2
-from workbench.analysis.calibration.continuation import continued
+from workbench.analysis.calibration.continuation import sample_continuations
 
 START, SEPARATOR = 1, 2
 
@@ -174,7 +172,7 @@ def test_a_long_row_is_written_as_separate_passages_each_after_the_start_mark(st
 def test_a_sure_model_writes_what_its_own_greedy_search_does(make):
     model = sure(make())
     prompts, lengths = [torch.randint(1, 50, (size,)) for size in (1, 5, 3)], [9, 16, 4]
-    written = continued(model, prompts, lengths, np.random.default_rng(0))
+    written = sample_continuations(model, prompts, lengths, np.random.default_rng(0))
     for prompt, length, row in zip(prompts, lengths, written, strict=True):
         assert torch.equal(row, greedy(model, prompt, length))
 
@@ -182,13 +180,29 @@ def test_a_sure_model_writes_what_its_own_greedy_search_does(make):
 def test_tokens_are_drawn_from_the_distribution_of_the_model():
     model, prompt = gpt2(), torch.tensor([7, 3])
     model.transformer.ln_f.weight.data *= 20
-    rows = continued(model, [prompt] * 4000, [3] * 4000, np.random.default_rng(0))
+    model.generation_config.update(do_sample=True, temperature=0.2, top_k=2, min_p=0.5, suppress_tokens=[3, 7])
+    rows = sample_continuations(model, [prompt] * 4000, [3] * 4000, np.random.default_rng(0))
     shares = torch.bincount(torch.stack(rows)[:, 2], minlength=50) / 4000
     torch.testing.assert_close(shares, model(prompt[None]).logits[0, -1].softmax(0), atol=0.03, rtol=0)
 
 
-def test_a_language_model_with_no_cache_gets_spliced_text():
+def test_sampling_is_seeded_and_leaves_the_generation_config_and_the_random_state_alone():
+    model, prompts = gpt2(), [torch.tensor([7, 3]), torch.tensor([], dtype=torch.long)]
+    model.generation_config.eos_token_id = list(range(50))  # which would end every row at once
+    config, state = model.generation_config, torch.get_rng_state()
+    first, again, other = (
+        torch.stack(sample_continuations(model, prompts, [16, 16], np.random.default_rng(seed))) for seed in (0, 0, 1)
+    )
+    assert first.shape == (2, 16)
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert model.generation_config is config
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_language_model_that_cannot_generate_gets_spliced_text_and_the_report_says_why():
     model = gpt2()
-    model.register_forward_hook(lambda _, args, output: type(output)(logits=output.logits))
-    wb = calibrated(copy.deepcopy(model), torch.randint(50, (8, 16)).split(4))
-    assert any("by splicing" in note for note in wb.slim(amount=0.5, only="MLP units").notes)
+    model.prepare_inputs_for_generation = lambda *args, **kwargs: 1 / 0
+    notes = calibrated(model, torch.randint(50, (8, 16)).split(4)).slim(amount=0.5, only="MLP units").notes
+    assert any("by splicing" in note for note in notes)
+    assert any("generate() fails" in note for note in notes)

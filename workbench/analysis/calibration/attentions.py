@@ -11,8 +11,10 @@ from workbench.analysis.calibration.products import Intercepting, Product
 from workbench.analysis.calibration.weight_uses import WeightUse
 from workbench.analysis.measure.calibration_data import Batch
 from workbench.base.errors import WorkbenchError
+from workbench.base.interrupts import interrupt_safe
 from workbench.model.running.example import output_tensors
-from workbench.model.running.snapshot import Snapshot, quietly
+from workbench.model.running.observing import observing
+from workbench.model.running.snapshot import Snapshot
 
 _RECENT = 6  # products before the reader among which the values are sought
 _ROUNDING = 1e-3
@@ -26,6 +28,8 @@ class Attention:
     reader: WeightUse  # it reads the heads side by side
 
 
+@interrupt_safe()
+@torch.inference_mode(False)
 def find_attentions(model: torch.nn.Module, sites: Sequence[WeightUse], batch: Batch) -> list[Attention]:
     snapshot, listening = Snapshot(model), Listening()
     by_id = {id(site.weight): site for site in sites if site.weight.ndim == 2}
@@ -46,10 +50,9 @@ def find_attentions(model: torch.nn.Module, sites: Sequence[WeightUse], batch: B
         recent[:] = [*recent[1 - _RECENT :], (product, output)]
         return output
 
-    with quietly(snapshot.root):
-        with snapshot.instance().installed(), batch.blamed(), listening, Intercepting(snapshot.owners, by_id, note):
-            outputs = output_tensors(batch.example.call(snapshot.root))
-        return found if found and _any_basis_serves(found, model, batch, outputs) else []
+    with observing(snapshot.instance()), batch.blamed(), listening, Intercepting(snapshot.owners, by_id, note):
+        outputs = output_tensors(batch.example.call(snapshot.root))
+    return found if found and _any_basis_serves(found, model, batch, outputs) else []
 
 
 def _rows_among(values_bhsc: Tensor, output: Tensor) -> Tensor | None:
@@ -81,7 +84,7 @@ def _any_basis_serves(found: list[Attention], model: torch.nn.Module, batch: Bat
         columns_ohc = reader.layout.matrices(snapshot.unshare(reader.weight))[0].unflatten(1, rows_hc.shape)
         columns_ohc.copy_(columns_ohc.flip(2) / -2)
     try:
-        with snapshot.instance().installed(), batch.blamed():
+        with observing(snapshot.instance()), batch.blamed():
             again = output_tensors(batch.example.call(snapshot.root))
     except WorkbenchError:
         return False

@@ -13,14 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from workbench.analysis.calibration.continuation import can_continue, continued
+from workbench.analysis.calibration.continuation import is_causal_lm, sample_continuations
 from workbench.analysis.calibration.sweep import bytes_while_waiting
 from workbench.analysis.calibration.weight_uses import ExecutionOrder
 from workbench.analysis.measure.calibration_data import Batch, Calibration, Origin
+from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.formatting import counted
 from workbench.base.progress import progress
 from workbench.model.running.example import Example, output_tensors
-from workbench.model.running.snapshot import Snapshot, quietly
+from workbench.model.running.observing import observing
+from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.tree import unwrap
 
 _ENOUGH = 16  # tokens for each input of the widest layer
@@ -53,18 +55,23 @@ def augmented(model: nn.Module, route: ExecutionOrder, calibration: Calibration,
     if len(texts) < len(calibration.batches) or not route.sites or sum(map(len, rows)) < _SHORTEST * len(rows):
         return calibration
     generator = np.random.default_rng(0)
-    writes = all(text.is_plain for text in texts) and can_continue(model)
+    writes = all(text.is_plain for text in texts) and is_causal_lm(model)
     patterns = _patterns(texts, route, calibration, _MOST_WRITTEN if writes else _MOST_SPLICED)
     if not (shapes := [row for text in patterns for row in text.rows()]):
         return calibration
-    made = _written(model, shapes, rows, generator) if writes else None
+    try:
+        made = _written(model, shapes, rows, generator) if writes else None
+    except WorkbenchError as error:
+        notes.append(f"No calibration text was generated. {error}")
+        made = None
     how = "which the model wrote on from their openings" if made else "by splicing them"
     supply = iter(made or _spliced(shapes, rows, generator))
     extra = [
         _refilled(text, [next(supply) for _ in text.ids], number, "written" if made else "spliced")
         for number, text in enumerate(patterns, len(calibration.batches))
     ]
-    if not made and not _accepts(model, extra):
+    if not made and (objection := _objection(model, extra)):
+        notes.append(f"There is little calibration text for layers this wide, and spliced text {objection}.")
         return calibration
     notes.append(
         f"The calibration samples are few for layers this wide, so {counted(len(shapes), 'more was', 'more were')} "
@@ -73,20 +80,20 @@ def augmented(model: nn.Module, route: ExecutionOrder, calibration: Calibration,
     return dataclasses.replace(calibration, batches=(*calibration.batches, *extra))
 
 
-def _accepts(model: nn.Module, batches: Sequence[Batch]) -> bool:
+def _objection(model: nn.Module, batches: Sequence[Batch]) -> str:
     """A model may check its tokens against each other or its other inputs, as for the places of images."""
     snapshot = Snapshot(model)
-    with quietly(snapshot.root), progress("Trying spliced text", len(batches)) as step:
+    with progress("Trying spliced text", len(batches)) as step:
         for batch in batches:
             try:
-                with snapshot.instance().installed():
+                with observing(snapshot.instance()):
                     outputs = output_tensors(batch.example.call(snapshot.root))
-            except Exception:
-                return False
+            except Exception as error:
+                return f"makes the model fail ({describe_error(error)})"
             if any(each.isnan().any() for each in outputs):
-                return False
+                return "gives NaN"
             step()
-    return True
+    return ""
 
 
 def _text_of(batch: Batch) -> _Text | None:
@@ -141,7 +148,7 @@ def _spliced(shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.ran
 
 def _written(
     model: nn.Module, shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.random.Generator
-) -> list[Tensor] | None:
+) -> list[Tensor]:
     """Each passage starts like the row's own but with other rare words, to keep the style and change the context."""
     counts = torch.bincount(torch.cat(list(rows)))
     root: Any = unwrap(model)
@@ -158,8 +165,7 @@ def _written(
             prompts.append(torch.cat([lead, others.where(renamed, prompt)]))
             lengths.append(len(lead) + len(passage))
             leads.append(len(lead))
-    if (passages := continued(model, prompts, lengths, generator)) is None:
-        return None
+    passages = sample_continuations(model, prompts, lengths, generator)
     joined = torch.cat([passage[lead:] for passage, lead in zip(passages, leads, strict=True)])
     return list(joined.split([len(row) for row in shapes]))
 

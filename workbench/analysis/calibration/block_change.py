@@ -13,7 +13,8 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.progress import progress
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import output_tensors
-from workbench.model.running.snapshot import Snapshot, quietly
+from workbench.model.running.observing import observing
+from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure import kinds
 from workbench.model.structure.blocks import Structure
 from workbench.model.structure.selection import Selection
@@ -63,9 +64,9 @@ def block_changes(context: ModelContext, selection: Selection) -> list[BlockChan
 
         return watch
 
-    with quietly(context.model), progress("Scoring blocks", len(calibration.batches)) as step:
+    with progress("Scoring blocks", len(calibration.batches)) as step:
         for batch in calibration.batches:
-            with snapshot.instance(dict.fromkeys(rows, watcher(batch))).installed(), batch.blamed():
+            with observing(snapshot.instance(dict.fromkeys(rows, watcher(batch)))), batch.blamed():
                 batch.example.call(snapshot.root)
             step()
     found = []

@@ -18,9 +18,11 @@ from workbench.analysis.calibration.weight_uses import WeightUse
 from workbench.analysis.measure.calibration_data import Batch, Calibration
 from workbench.analysis.measure.outputs import Predictions, predictions
 from workbench.base.errors import WorkbenchError, describe_error
+from workbench.base.interrupts import interrupt_safe
 from workbench.base.progress import progress
 from workbench.model.running.example import output_tensors
-from workbench.model.running.snapshot import Snapshot, quietly
+from workbench.model.running.observing import observing
+from workbench.model.running.snapshot import Snapshot
 
 # One probe is noisy, so a position's weight is held to these bounds, relative to the mean, and its root is taken.
 _LEAST, _MOST = 0.1, 30.0
@@ -55,6 +57,7 @@ class Influence:
         return lambda rows_goi: rows_goi * sizes_go1
 
 
+@interrupt_safe()
 @torch.inference_mode(False)  # the backward pass could not add to sums that were made in that mode
 def measure_influence(
     snapshot: Snapshot,
@@ -68,7 +71,7 @@ def measure_influence(
     probe = _Probe(snapshot, sites, blocks, readers, int(_PAIRS_SHARE * calibration.statistics_budget))
     problem = ""
     batches = [batch for batch in calibration.batches if batch.origin != "written"]  # weighing those gains nothing
-    with quietly(snapshot.root, gradients=True), progress("Weighing layers", len(batches)) as step:
+    with progress("Weighing layers", len(batches)) as step:
         for batch in batches:
             try:
                 probe.run(batch)
@@ -142,7 +145,7 @@ class _Probe:
         self._uses: dict[int, int] = defaultdict(int)
         self._energies: Tensor | None = None  # of each sample's gradient, while only they are being summed
         instance = self._snapshot.instance(dict.fromkeys(self.found.blocks, self._watch_block))
-        with instance.installed():
+        with observing(instance, gradients=True):
             with batch.blamed(), Intercepting(self._snapshot.owners, self._layouts, self._watch_product):
                 made = predictions(root, batch.example.call(root), batch.padding)
             generator = torch.Generator().manual_seed(batch.number)

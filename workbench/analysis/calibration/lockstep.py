@@ -5,7 +5,7 @@ on through the changed layer. So one pass serves any architecture, with no need 
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from workbench.analysis.measure.calibration_data import Batch
 from workbench.model.running.example import output_tensors
+from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
 
 
@@ -23,7 +24,7 @@ class StopForward(BaseException):
 
 
 class Run:
-    """One batch on its way through a snapshot. Use it inside `quietly`, and close it."""
+    """One batch on its way through a snapshot. Close it after use."""
 
     def __init__(
         self, snapshot: Snapshot, batch: Batch, stops: Collection[nn.Module], watched: Collection[nn.Module] = ()
@@ -36,7 +37,7 @@ class Run:
         self._call: tuple[Callable[..., Any], Any, Any] | None = (batch.example.call, (snapshot.root,), {})
         self._result: list[Any] = []
         self._rehearsing = False
-        self._modes = _Modes()
+        self._modes: _Modes | None = None
         self._coroutine = greenlet(lambda: batch.example.call(snapshot.root))
 
     def reach(self, module: nn.Module | None, order: Mapping[nn.Module | None, int]) -> bool:
@@ -77,13 +78,11 @@ class Run:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        outside = _Modes()
-        try:
-            self._modes.restore()
-            with self._instance.installed(), self.batch.blamed():
-                yield
-        finally:
-            outside.restore()
+        with observing(self._instance), ExitStack() as stack, self.batch.blamed():
+            if self._modes is not None:
+                stack.callback(_Modes().restore)
+                self._modes.restore()
+            yield
 
     def _arrive(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self._rehearsing:

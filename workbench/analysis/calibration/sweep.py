@@ -18,7 +18,8 @@ from workbench.analysis.measure.calibration_data import Batch, Calibration
 from workbench.base.formatting import counted
 from workbench.base.progress import progress
 from workbench.model.journal import Journal
-from workbench.model.running.snapshot import Snapshot, quietly
+from workbench.model.running.observing import keeping_random_state
+from workbench.model.running.snapshot import Snapshot
 
 _LIVE_TENSORS = 4  # a run that waits holds about this many times its largest activation
 _CONVOLUTION_ROWS = (1 << 16, 32)  # neighbouring patches say much the same: use this many, or this many for each input
@@ -81,8 +82,9 @@ class Sweep:
                 yield site
                 step()
 
-        with ExitStack() as stack:
-            stack.enter_context(quietly(self.student.root))
+        with keeping_random_state(self.student.root), ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
 
             def start(snapshot: Snapshot, batch: Batch) -> Run:
                 run = Run(snapshot, batch, stops, set(self._watchers))

@@ -16,7 +16,8 @@ from workbench.analysis.calibration.residual_scales import ResidualScale, gain_o
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse, agreed
 from workbench.analysis.measure.calibration_data import Batch, Calibration
 from workbench.model.running.example import output_tensors
-from workbench.model.running.snapshot import Snapshot, quietly
+from workbench.model.running.observing import observing
+from workbench.model.running.snapshot import Snapshot
 
 _BATCHES_SEARCHED = 8  # for weights that only some inputs reach, such as experts
 _ADDITIONS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__, Tensor.__radd__)
@@ -32,7 +33,7 @@ def find_sites(snapshot: Snapshot, weights: Mapping[str, Tensor], calibration: C
     for batch in calibration.batches[:_BATCHES_SEARCHED]:
         scout = WeightUseTracer(snapshot, names, sites, batch)
         instance = snapshot.instance(dict.fromkeys(snapshot.modules, scout.enter))
-        with quietly(snapshot.root), instance.installed(), batch.blamed(), scout:
+        with observing(instance), batch.blamed(), scout:
             batch.example.call(snapshot.root)
         scout.finish()
         foreign |= scout.foreign

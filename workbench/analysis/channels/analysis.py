@@ -12,7 +12,7 @@ from workbench.analysis.channels.tracing.fields import Field, Flags, Indices
 from workbench.analysis.channels.tracing.ledger import Axis
 from workbench.analysis.channels.tracing.tracer import trace
 from workbench.analysis.channels.units import Units
-from workbench.model.running.sandbox import RunnableModel
+from workbench.model.running.runnable import RunnableModel
 
 Removal = Mapping[CoupledGroup, Indices]  # for each group, the positions in it of the units to remove
 Kept = dict[str, dict[int, Indices]]  # for each tensor and axis, the indices that stay

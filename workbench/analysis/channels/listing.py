@@ -16,8 +16,8 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, did_you_mean
 from workbench.base.formatting import counted, short_number
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing
-from workbench.model.running.sandbox import RunnableModel
+from workbench.model.running.observing import observing
+from workbench.model.running.runnable import RunnableModel
 from workbench.model.structure.tree import Tree
 
 if TYPE_CHECKING:

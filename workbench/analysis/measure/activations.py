@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,8 @@ from torch import Tensor
 from workbench.analysis.measure.feature_maps import FeatureMaps
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing, output_tensors, unfused_attention
+from workbench.model.running.example import output_tensors
+from workbench.model.running.observing import observing, unfused_attention
 from workbench.tensors.chunks import require_values
 
 BINS = 80
@@ -50,9 +50,9 @@ def measure_activations(context: ModelContext, paths: Sequence[str]) -> dict[str
             found[path] = _summary(tensors[0], maps.channel_axis(path, tensors[0].shape))
 
     wanted = set(paths)
-    with observing(context.model), unfused_attention(), ExitStack() as hooks:
+    with observing(context.model), unfused_attention():
         for module in {tree.layers[path].module for path in wanted.intersection(trace.run_order)}:
-            hooks.enter_context(module.register_forward_hook(functools.partial(note, places[id(module)])))
+            module.register_forward_hook(functools.partial(note, places[id(module)]))
         example.call(tree.root.module)
     if not found:
         raise WorkbenchError(f"{quoted(paths)} gives no output on the example inputs. Pick a layer that is called.")

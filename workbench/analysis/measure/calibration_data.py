@@ -14,8 +14,10 @@ from workbench.analysis.measure.padding import Padding, find_padding
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.formatting import counted
+from workbench.base.interrupts import interrupt_safe
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import Example, keeping_random_state, observing, output_tensors
+from workbench.model.running.example import Example, output_tensors
+from workbench.model.running.observing import keeping_random_state, observing
 from workbench.model.structure.tree import Tree
 
 MAX_SAMPLES = 2048
@@ -116,6 +118,7 @@ def _refuse_shards(model: nn.Module) -> None:
         )
 
 
+@interrupt_safe()
 def read_batches(
     context: ModelContext,
     batches: Iterable[Any],

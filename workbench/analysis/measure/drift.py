@@ -10,7 +10,7 @@ from workbench.analysis.measure.calibration_data import Batch, calibration_of
 from workbench.analysis.measure.outputs import Predictions, predictions
 from workbench.analysis.measure.padding import find_padding
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing
+from workbench.model.running.observing import observing
 from workbench.model.structure.tree import unwrap
 
 # Drift is measured after every edit, so it takes only as many batches as give this much.

@@ -1,14 +1,14 @@
 """Finding the layer whose output goes into a norm, and nowhere else."""
 
 from collections.abc import Collection
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from workbench.model.running.example import Example, observing, output_tensors
+from workbench.model.running.example import Example, output_tensors
+from workbench.model.running.observing import observing
 from workbench.model.structure import kinds
 from workbench.model.structure.kinds import runs_in_order
 from workbench.model.structure.tree import Layer, Tree
@@ -70,12 +70,12 @@ class _Readers(TorchFunctionMode):
 
 def feeders_by_running(tree: Tree, example: Example, norms: list[Layer]) -> Feeders:
     readers = _Readers()
-    with observing(tree.model), ExitStack() as hooks:
+    with observing(tree.model):
         for module in filter(kinds.is_quantizable, tree.model.modules()):
-            hooks.enter_context(module.register_forward_hook(readers.made))
+            module.register_forward_hook(readers.made)
         for norm in norms:
-            hooks.enter_context(norm.module.register_forward_pre_hook(readers.enter))
-            hooks.enter_context(norm.module.register_forward_hook(readers.leave))
+            norm.module.register_forward_pre_hook(readers.enter)
+            norm.module.register_forward_hook(readers.leave)
         with readers:
             readers.read(example.call(tree.root.module))
     read_by: dict[nn.Module, set[nn.Module | None]] = {}

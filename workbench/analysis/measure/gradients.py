@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.model.running.example import Example, observing, output_tensors
+from workbench.model.running.example import Example, output_tensors
+from workbench.model.running.observing import observing
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Layer, Tree
 
@@ -30,7 +31,7 @@ def unreached_parameters(tree: Tree, example: Example) -> dict[str, list[str]]:
             if kinds.has_running_statistics(module):
                 module.training = False  # an example batch of one would fail
             if not isinstance(module, torch.jit.ScriptModule):
-                stack.callback(module.register_forward_pre_hook(note).remove)
+                module.register_forward_pre_hook(note)
         for parameter in tree.parameters.values():
             if hooks := parameter._post_accumulate_grad_hooks:  # one may step an optimizer, and drop the gradient
                 stack.callback(hooks.update, dict(hooks))

@@ -1,12 +1,13 @@
 """What a training step keeps for its backward pass."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
-from workbench.model.running.example import Example, observing
+from workbench.model.running.example import Example
+from workbench.model.running.observing import observing
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree
 
@@ -45,8 +46,8 @@ def overwritten_outputs(tree: Tree, example: Example, paths: Sequence[str]) -> l
         seen.append((keeping[id(module)].path, output, output._version))
 
     if keeping:
-        with suppress(Exception), observing(tree.model), ExitStack() as hooks:  # whether it runs is checked later
+        with suppress(Exception), observing(tree.model):  # whether it runs is checked later
             for layer in keeping.values():
-                hooks.enter_context(layer.module.register_forward_hook(note))
+                layer.module.register_forward_hook(note)
             example.call(tree.root.module)
     return list(dict.fromkeys(path for path, output, version in seen if output._version != version))

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from workbench.model.running.example import Example, keeping_random_state
-from workbench.model.running.snapshot import Instance, Snapshot
+from workbench.model.running.example import Example
+from workbench.model.running.instance import Instance
+from workbench.model.running.observing import observing
+from workbench.model.running.snapshot import Snapshot
 
 _PAIRS = (5, 200)  # at least and at most
 _SECONDS = 0.5
@@ -32,16 +34,15 @@ def time_beside(before: Snapshot, after: Snapshot, example: Example) -> Timing:
         return perf_counter()
 
     def seconds(instance: Instance) -> float:
-        with instance.installed():
+        with observing(instance):
             start = clock()
             example.call(before.root)
             return clock() - start
 
     old, new = before.instance(), after.instance()
     pairs: list[tuple[float, float]] = []
-    with keeping_random_state(before.root), torch.no_grad():
-        seconds(old), seconds(new)  # the first run picks kernels and fills caches
-        while len(pairs) < _PAIRS[0] or (len(pairs) < _PAIRS[1] and sum(map(sum, pairs)) < _SECONDS):
-            pairs.append((seconds(old), seconds(new)))
+    seconds(old), seconds(new)  # the first run picks kernels and fills caches
+    while len(pairs) < _PAIRS[0] or (len(pairs) < _PAIRS[1] and sum(map(sum, pairs)) < _SECONDS):
+        pairs.append((seconds(old), seconds(new)))
     usual = statistics.median(first for first, _ in pairs)
     return Timing(usual, usual * statistics.median(second / first for first, second in pairs))

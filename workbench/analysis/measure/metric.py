@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from workbench.analysis.measure.drift import DriftBaseline
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.model.running.context import ModelContext, structure_signature
-from workbench.model.running.example import observing
+from workbench.model.running.observing import observing
 from workbench.tensors.checksum import checksums
 
 DRIFT = "drift"
@@ -23,10 +24,10 @@ class Metric:
     name: str
     higher_is_better: bool | None = None  # None if the user did not say
 
-    def __call__(self, model: nn.Module) -> float:
+    def __call__(self, model: nn.Module, within: AbstractContextManager[object] | None = None) -> float:
         """The function runs in eval mode with no gradients, and whatever it does to modes and buffers is put back."""
         try:
-            with observing(model):
+            with observing(model), within or nullcontext():
                 value = self.function(model)
         except Exception as error:
             raise WorkbenchError(f"The metric {self.name!r} fails ({describe_error(error)}).") from error

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing
-from workbench.model.running.sandbox import RunnableModel, sandbox, tensors_in
+from workbench.model.running.nested import tensors_in
+from workbench.model.running.observing import observing
+from workbench.model.running.runnable import RunnableModel
 
 
 def with_inputs(context: ModelContext) -> ModelContext | None:
@@ -20,7 +21,7 @@ def with_inputs(context: ModelContext) -> ModelContext | None:
         guessed = ModelContext(context.model, inputs)
         specimen = RunnableModel.of(guessed, tree, "")
         try:
-            with observing(context.model), sandbox(specimen, {}):
+            with observing(specimen.instance()):
                 if tensors_in(specimen.run(), objects=True):
                     return guessed
         except Exception:  # any failure only means that the guess was wrong

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from workbench.base.errors import WorkbenchError, describe_error
-from workbench.model.running.example import Example, observing, output_tensors, unfused_attention
+from workbench.model.running.example import Example, output_tensors
+from workbench.model.running.observing import observing, unfused_attention
 from workbench.model.structure.tree import Layer, Tree
 
 Shape = tuple[int, ...]
@@ -47,12 +48,12 @@ def trace(tree: Tree, example: Example) -> Trace:
     counter = FlopCounterMode(display=False, custom_mapping=_missing_formulas())
     counter.mod_tracker = _NoTracker()  # type: ignore[assignment]
     recorder = _Recorder(tree, counter.get_total_flops)
-    with observing(tree.model), unfused_attention(), ExitStack() as hooks:
+    with observing(tree.model), unfused_attention():
         for paths in tree.places.values():
             module = tree.layers[paths[0]].module
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                hooks.callback(module.register_forward_pre_hook(recorder.enter).remove)
-                hooks.callback(module.register_forward_hook(recorder.leave).remove)
+                module.register_forward_pre_hook(recorder.enter)
+                module.register_forward_hook(recorder.leave)
         try:
             with counter, recorder:
                 output = example.call(tree.root.module)  # not the wrapper: DDP would wait for the other ranks

@@ -21,7 +21,7 @@ from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.files import PathLike, as_path
 from workbench.base.formatting import short_number
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing, unfused_attention
+from workbench.model.running.observing import observing, unfused_attention
 from workbench.saving.export.signature import ExportCall, ExportWrapper, is_plain, named_tensors, plain
 from workbench.surgery.report import Report
 from workbench.tensors import comparing

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,7 +13,8 @@ from workbench.base.errors import WorkbenchError, describe_error, did_you_mean
 from workbench.model.journal import Journal
 from workbench.model.journal.sharing import note_shared
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import Example, observing, output_tensors, unfused_attention
+from workbench.model.running.example import Example, output_tensors
+from workbench.model.running.observing import observing, unfused_attention
 from workbench.model.state import held_norms
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
@@ -190,9 +191,9 @@ def _input_candidates(context: ModelContext, parts: list[Part]) -> list[Any]:
         if given := [*args, *kwargs.values()]:
             found.setdefault(id(module), given[0].clone() if isinstance(given[0], Tensor) else given[0])
 
-    with observing(context.model), unfused_attention(), ExitStack() as hooks, suppress(Exception):
+    with observing(context.model), unfused_attention(), suppress(Exception):
         for path in paths:
-            hooks.enter_context(tree.layers[path].module.register_forward_pre_hook(note, with_kwargs=True))
+            tree.layers[path].module.register_forward_pre_hook(note, with_kwargs=True)
         context.example.call(tree.root.module)
     seen = [found[id(module)] for path in paths if id(module := tree.layers[path].module) in found]
     return [each if isinstance(each, Tensor) else (each,) for each in seen]

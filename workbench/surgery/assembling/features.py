@@ -16,7 +16,8 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.journal import Journal
 from workbench.model.journal.sharing import note_shared
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import Example, observing, output_tensors
+from workbench.model.running.example import Example, output_tensors
+from workbench.model.running.observing import observing
 from workbench.model.structure.tree import Layer, Tree
 from workbench.surgery.assembling.stages import stage_paths, stated_stages, tapped_layer
 from workbench.surgery.parts import copied

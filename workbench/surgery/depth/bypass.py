@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from workbench.base.errors import describe_error
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing
-from workbench.model.running.sandbox import RunnableModel, sandbox, tensors_in, wrap_forward
+from workbench.model.running.instance import wrap_forward
+from workbench.model.running.nested import tensors_in
+from workbench.model.running.observing import observing
+from workbench.model.running.runnable import RunnableModel
 from workbench.model.structure.tree import Layer
 from workbench.tensors.comparing import relative_error, tolerance
 
@@ -28,7 +30,7 @@ class Bypass:
         self.limit = tolerance({output.dtype for output in self.outputs}, specimen.tensors.values())
 
     def _run(self, specimen: RunnableModel, blocks: list[Layer], *, silent: bool) -> list[Tensor]:
-        with observing(self.context.model), sandbox(specimen, {}):
+        with observing(specimen.instance()):
             for block in blocks:
                 self._install(block, silent)
             return tensors_in(specimen.run(), objects=True)
@@ -61,7 +63,7 @@ class Bypass:
         """How the model, as it is now, falls short of the bypassed one. Empty if it does not."""
         specimen = RunnableModel.of(self.context, self.context.tree(), "")
         try:
-            with observing(self.context.model), sandbox(specimen, {}):
+            with observing(specimen.instance()):
                 outputs = tensors_in(specimen.run(), objects=True)
         except Exception as error:
             return f"the model then fails ({describe_error(error)})"

@@ -9,8 +9,10 @@ from torch.utils import _pytree as pytree
 from workbench.analysis.calibration.moments import arithmetic_dtype
 from workbench.analysis.measure.calibration_data import Batch, Calibration
 from workbench.base.errors import WorkbenchError, describe_error, quoted
+from workbench.base.interrupts import interrupt_safe
 from workbench.base.progress import progress
-from workbench.model.running.snapshot import Snapshot, quietly
+from workbench.model.running.observing import observing
+from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.tree import Slot, device_of
 from workbench.surgery.pruning.methods import FromGradients, Weight
 
@@ -49,15 +51,16 @@ def gradient_scores(
             yield total.abs_().add_(ties).masked_fill_(weight.values == 0, 0)
 
 
+@interrupt_safe()
 @torch.inference_mode(False)
 def _sums(model: nn.Module, tensors: list[Tensor], power: int, calibration: Calibration) -> list[Tensor]:
     snapshot = Snapshot(model)
     stand_ins = [snapshot.values(tensor).requires_grad_() for tensor in tensors]
     sums = [torch.zeros_like(tensor, dtype=arithmetic_dtype(tensor)) for tensor in tensors]
-    with quietly(model, gradients=True), progress("Gradients", len(calibration.batches)) as step:
+    with progress("Gradients", len(calibration.batches)) as step:
         for batch in calibration.batches:
             # cuDNN's recurrent layers have no backward pass in eval mode.
-            with snapshot.instance().installed(), torch.backends.cudnn.flags(enabled=False):
+            with observing(snapshot.instance(), gradients=True), torch.backends.cudnn.flags(enabled=False):
                 gradients = torch.autograd.grad(_loss(snapshot.root, batch, calibration), stand_ins, allow_unused=True)
             for total, tensor, gradient in zip(sums, tensors, gradients, strict=True):
                 if gradient is not None:

@@ -16,11 +16,13 @@ from workbench.analysis.calibration.sweep import batches_within_budget
 from workbench.analysis.measure.calibration_data import Batch, Calibration, calibrated_context, require_calibration
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
+from workbench.base.interrupts import interrupt_safe
 from workbench.base.progress import progress
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import output_tensors
-from workbench.model.running.snapshot import Snapshot, quietly
+from workbench.model.running.observing import observing
+from workbench.model.running.snapshot import Snapshot
 from workbench.model.state import held_norms
 from workbench.model.structure.targets import Target
 from workbench.surgery.edit import Data, Edit, perform
@@ -57,6 +59,8 @@ def keeps_statistics(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None
 
 
+@interrupt_safe()
+@torch.inference_mode(False)  # the runs add to the sums outside that mode
 def _reestimate(norms: dict[nn.Module, str], calibration: Calibration, journal: Journal, notes: list[str]) -> list[str]:
     """Each gets the exact statistics of all the data, behind the norms already renewed. Batch sizes do not matter."""
     snapshot, changed = Snapshot(journal.model), []
@@ -66,7 +70,7 @@ def _reestimate(norms: dict[nn.Module, str], calibration: Calibration, journal: 
     repeated = [norm for norm in dict.fromkeys(calls) if norm not in once]
     order: dict[nn.Module | None, int] = {None: 0} | {norm: place for place, norm in enumerate(once, 1)}
     batches = batches_within_budget(calibration, size, notes)
-    with quietly(journal.model), ExitStack() as stack, progress("Re-estimating", len(once) + len(repeated)) as step:
+    with ExitStack() as stack, progress("Re-estimating", len(once) + len(repeated)) as step:
         runs = [stack.enter_context(closing(Run(snapshot, batch, set(once)))) for batch in batches]
         for norm in (*once, *repeated):
             mean, variance = norm.get_buffer("running_mean"), norm.get_buffer("running_var")
@@ -95,7 +99,7 @@ def _calls(snapshot: Snapshot, norms: Iterable[nn.Module], batch: Batch) -> tupl
         sizes.extend(tensor.nbytes for tensor in output_tensors((args, kwargs)))
         return forward(*args, **kwargs)
 
-    with quietly(snapshot.root), snapshot.instance(dict.fromkeys(norms, note)).installed(), batch.blamed():
+    with observing(snapshot.instance(dict.fromkeys(norms, note))), batch.blamed():
         batch.example.call(snapshot.root)
     return calls, max(sizes) / batch.elements
 

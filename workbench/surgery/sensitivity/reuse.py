@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from workbench.base.interrupts import uninterrupted
 from workbench.model.running.example import output_tensors
+from workbench.model.running.instance import wrap_forward
 from workbench.tensors.checksum import checksums
 
 Place = tuple[int, ...]  # for each level of nested calls, how many came before it
@@ -55,19 +55,22 @@ class Reuse(TorchFunctionMode):
 
     @contextmanager
     def before(self, changed: Iterable[Tensor]) -> Iterator[None]:
-        """Inside, what runs before these tensors are read is remembered, or recalled. Only they may have changed."""
+        """Inside, what runs before these tensors are read is remembered, or recalled. Only they may have changed.
+
+        Use it inside `observing`.
+        """
         self._changed = {id(tensor) for tensor in changed}
         self._own = {id(tensor) for tensor in (*self._model.parameters(), *self._model.buffers())}
         for memory in self._memories.values():
             first = min((turn for key, turn in memory.read.items() if key in self._changed), default=len(memory.read))
             self._forget(memory, [place for place, (_, turns, _) in memory.outputs.items() if turns > first])
         with ExitStack() as stack:
-            with uninterrupted():
-                for module in self._model.modules():
-                    if not isinstance(module, torch.jit.ScriptModule):
-                        _override(vars(module), "forward", self._wrapped(module), stack)
-                    if getattr(config := vars(module).get("config"), "use_cache", None) is True:
-                        _override(vars(config), "use_cache", False, stack)  # a block that fills a cache has to run
+            for module in self._model.modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    wrap_forward(module, self._call)
+                if getattr(config := vars(module).get("config"), "use_cache", None) is True:
+                    stack.callback(setattr, config, "use_cache", True)
+                    config.use_cache = False  # type: ignore[union-attr]  # a block that fills a KV cache has to run
             with self:
                 yield
         if not self.saw_changes:
@@ -87,34 +90,28 @@ class Reuse(TorchFunctionMode):
                     self._memory = None if key in self._changed else self._memory
         return result
 
-    def _wrapped(self, module: nn.Module) -> Callable[..., Any]:
-        forward = module.forward
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not self._frames:
-                self._memory, self._turns = self._memory_for(module, args, kwargs), 0
-            outer = self._frames[-1] if self._frames else _Frame(())
-            frame, outer.calls = _Frame((*outer.place, outer.calls)), outer.calls + 1
-            outer.is_pure &= not (module._forward_hooks or module._forward_pre_hooks)
-            if self._memory is not None and (known := self._memory.outputs.get(frame.place)):
-                self._turns = max(self._turns, known[1])
-                return _copied(known[0])
-            state, versions = dict(vars(module)), _versions((args, kwargs)) if self._memory else []
-            self._frames.append(frame)
-            try:
-                result = forward(*args, **kwargs)
-            finally:
-                self._frames.pop()
-                self._memory = self._memory if self._frames else None
-            if self._memory is not None:
-                kept = len(state) == len(vars(module)) and all(vars(module).get(k) is v for k, v in state.items())
-                outer.is_pure &= frame.is_pure and kept
-                if frame.is_pure and kept and _is_data((*args, *kwargs.values()), closed=True):
-                    self._remember(self._memory, frame.place, result, versions == _versions((args, kwargs)))
-            return result
-
-        call.__wrapped__ = forward  # type: ignore[attr-defined]  # some models inspect the signature
-        return call
+    def _call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self._frames:
+            self._memory, self._turns = self._memory_for(module, args, kwargs), 0
+        outer = self._frames[-1] if self._frames else _Frame(())
+        frame, outer.calls = _Frame((*outer.place, outer.calls)), outer.calls + 1
+        outer.is_pure &= not (module._forward_hooks or module._forward_pre_hooks)
+        if self._memory is not None and (known := self._memory.outputs.get(frame.place)):
+            self._turns = max(self._turns, known[1])
+            return _copied(known[0])
+        state, versions = dict(vars(module)), _versions((args, kwargs)) if self._memory else []
+        self._frames.append(frame)
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            self._frames.pop()
+            self._memory = self._memory if self._frames else None
+        if self._memory is not None:
+            kept = len(state) == len(vars(module)) and all(vars(module).get(k) is v for k, v in state.items())
+            outer.is_pure &= frame.is_pure and kept
+            if frame.is_pure and kept and _is_data((*args, *kwargs.values()), closed=True):
+                self._remember(self._memory, frame.place, result, versions == _versions((args, kwargs)))
+        return result
 
     def _memory_for(self, module: nn.Module, args: Any, kwargs: Any) -> _Memory | None:
         leaves, structure = pytree.tree_flatten((args, kwargs))
@@ -133,14 +130,6 @@ class Reuse(TorchFunctionMode):
 
     def _forget(self, memory: _Memory, places: list[Place]) -> None:
         self._bytes -= sum(memory.outputs.pop(place)[2] for place in places)
-
-
-def _override(state: dict[str, Any], name: str, value: Any, stack: ExitStack) -> None:
-    if name in state:
-        stack.callback(state.__setitem__, name, state[name])
-    else:
-        stack.callback(state.pop, name, None)
-    state[name] = value
 
 
 def _is_data(values: Iterable[Any], *, closed: bool = False) -> bool:

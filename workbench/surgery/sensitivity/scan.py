@@ -111,8 +111,7 @@ class _Tester:
 
     def _run(self, changed: Iterable[Tensor]) -> float:
         if self._reuse is not None:
-            with self._reuse.before(changed):
-                value = self._gauge(self._model)
+            value = self._gauge(self._model, within=self._reuse.before(changed))
             if self._reuse.saw_changes:
                 return value
         return self._gauge(self._model)

@@ -15,7 +15,7 @@ from workbench.analysis.measure.metric import gauge_of
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing
+from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.selection import Spec
 from workbench.model.structure.tree import Layer

@@ -17,8 +17,8 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing
-from workbench.model.running.sandbox import RunnableModel
+from workbench.model.running.observing import observing
+from workbench.model.running.runnable import RunnableModel
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.surgery.cut import repeat_cut

@@ -13,7 +13,9 @@ from workbench.analysis.channels.analysis import Analysis, Removal
 from workbench.analysis.channels.tracing.fields import Field, Flags, Indices, survivors
 from workbench.analysis.channels.tracing.rules.reductions import LAYER_NORMS, MIXING, STATISTICS
 from workbench.analysis.channels.tracing.trace import Pass
-from workbench.model.running.sandbox import sandbox, tensors_in, wrap_forward
+from workbench.model.running.instance import wrap_forward
+from workbench.model.running.nested import tensors_in
+from workbench.model.running.observing import observing
 from workbench.model.structure.layer_sizes import is_watched
 from workbench.tensors.dispatch import Intercept, Operator, family
 
@@ -90,7 +92,7 @@ class Recorder:
         self.last: dict[int, tuple[Tensor, int, Tensor | None]] = {}
 
     def run(self, stand_ins: dict[str, Tensor], *, inexact: bool) -> MaskedReference:
-        with sandbox(self.specimen, stand_ins, training=self.record.training):
+        with observing(self.specimen.instance(stand_ins, training=self.record.training)):
             for module in filter(is_watched, self.specimen.paths):
                 wrap_forward(module, self._call)
             with Intercept(self._operator) if inexact else nullcontext():

@@ -18,7 +18,10 @@ from workbench.analysis.channels.checking.guard import guarded_attention
 from workbench.analysis.channels.checking.reference import Expected, MaskedReference
 from workbench.analysis.channels.tracing.trace import Pass
 from workbench.base.errors import describe_error
-from workbench.model.running.sandbox import RunnableModel, sandbox, tensors_in, wrap_forward
+from workbench.model.running.instance import wrap_forward
+from workbench.model.running.nested import tensors_in
+from workbench.model.running.observing import observing
+from workbench.model.running.runnable import RunnableModel
 from workbench.model.state.attention import SlimMultiheadAttention
 from workbench.model.structure import size_attributes
 from workbench.model.structure.layer_sizes import has_stock_forward, is_watched
@@ -88,7 +91,7 @@ class Rehearsal:
 
     def run(self) -> list[Failure]:
         draft = self.draft
-        with sandbox(self.specimen, draft.tensors, training=self.record.training), guarded_attention():
+        with observing(self.specimen.instance(draft.tensors, training=self.record.training)), guarded_attention():
             for module, sizes in draft.layer_sizes.items():
                 vars(module).update(sizes)
             for module in draft.drop_ins:

@@ -4,6 +4,7 @@ import functools
 import types
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,7 +17,10 @@ from workbench.analysis.channels.tracing.rules.reductions import MIXING
 from workbench.analysis.channels.tracing.trace import ChannelTrace, Event, ModuleCall, Pass, Suspicion
 from workbench.analysis.channels.tracing.unseen import lock_scripted, lock_unseen
 from workbench.base.errors import WorkbenchError, describe_error
-from workbench.model.running.sandbox import RunnableModel, sandbox, tensors_in, wrap_forward
+from workbench.model.running.instance import wrap_forward
+from workbench.model.running.nested import tensors_in
+from workbench.model.running.observing import observing
+from workbench.model.running.runnable import RunnableModel
 from workbench.model.state.attention import SlimMultiheadAttention
 from workbench.model.structure.layer_sizes import is_watched
 from workbench.model.structure.reading_code import asks_for_its_mode
@@ -86,17 +90,14 @@ class _Tracer:
             if name not in copies and (address := _address(tensor)):
                 self.storages[address] = name
         self.ledger.place = ""
-        try:
-            with sandbox(specimen, copies, training=self.record.training):
-                for module in specimen.paths:
-                    if type(module) is nn.MultiheadAttention:
-                        vars(module)["forward"] = types.MethodType(SlimMultiheadAttention.forward, module)
-                    wrap_forward(module, self._watched if is_watched(module) else self._named)
-                with Intercept(self._operator):
-                    outputs = tensors_in(specimen.run(), objects=True)
-        finally:
-            for name, backup in self.backups.items():
-                specimen.tensors[name].data.copy_(backup)
+        with observing(specimen.instance(copies, training=self.record.training)), ExitStack() as stack:
+            stack.callback(self._restore_weights)
+            for module in specimen.paths:
+                if type(module) is nn.MultiheadAttention:
+                    vars(module)["forward"] = types.MethodType(SlimMultiheadAttention.forward, module)
+                wrap_forward(module, self._watched if is_watched(module) else self._named)
+            with Intercept(self._operator):
+                outputs = tensors_in(specimen.run(), objects=True)
         # These go first: whatever else holds a channel, this is the reason that no other input would change.
         self.ledger.locks[:0] = [(field, IN_THE_OUTPUT) for output in outputs for field in self._fields(output)]
         for flow in filter(None, map(self._flow, outputs)):
@@ -106,6 +107,10 @@ class _Tracer:
             _refuse_offloaded(specimen)
         self.record.output_shapes = [tuple(output.shape) for output in outputs]
         return self.record
+
+    def _restore_weights(self) -> None:
+        for name, backup in self.backups.items():
+            self.specimen.tensors[name].data.copy_(backup)
 
     def _flow(self, tensor: Tensor) -> Flow | None:
         entry = self.flows.get(id(tensor))

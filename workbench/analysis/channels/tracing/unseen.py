@@ -8,7 +8,7 @@ from torch import nn
 
 from workbench.analysis.channels.tracing.fields import Field, varying
 from workbench.analysis.channels.tracing.trace import ChannelTrace
-from workbench.model.running.sandbox import RunnableModel
+from workbench.model.running.runnable import RunnableModel
 
 
 def lock_unseen(specimen: RunnableModel, trace: ChannelTrace) -> None:
