@@ -10,8 +10,8 @@ from types import ModuleType
 _MOVED = {
     "surgery.channels.attention.SlimMultiheadAttention": "model.state.attention.SlimMultiheadAttention",
     "surgery.held_norms.StayInEval": "model.state.held_norms.StayInEval",
-    "surgery.held_rows.RowHolder": "model.state.held_rows.RowHolder",
-    "surgery.masks.MaskHolder": "model.state.masks.MaskHolder",
+    "surgery.held_rows.RowHolder": "model.state.parameter_constraints.Holder",
+    "surgery.masks.MaskHolder": "model.state.parameter_constraints.Holder",
     "surgery.rebuilding.features.FeatureModel": "surgery.assembling.features.FeatureModel",
     "surgery.rebuilding.features.Tap": "surgery.assembling.features.Tap",
     "surgery.rebuilding.inserting.Extended": "surgery.inserting.Extended",

@@ -9,7 +9,8 @@ from workbench.analysis.measure.gradients import unreached_parameters
 from workbench.base.errors import describe_error, quoted
 from workbench.editing.editor import Editor
 from workbench.integrations import configs
-from workbench.model.state import held_norms, masks
+from workbench.model.state import held_norms
+from workbench.model.state.masks import MASKS
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree
 from workbench.surgery.rates.groups import build_groups
@@ -89,7 +90,7 @@ def _values(tree: Tree) -> Iterator[Finding]:
 
 
 def _masks(tree: Tree) -> Iterator[Finding]:
-    held = {name: mask for name, mask in masks.masks_by_name(tree).items() if has_values(tree.parameters[name])}
+    held = {name: mask for name, mask in MASKS.by_name(tree).items() if has_values(tree.parameters[name])}
     if broken := [n for n, mask in held.items() if marked_values([tree.parameters[n]], [mask])[0][1].any()]:
         message = (
             f"Masked weights of {quoted(broken)} are not zero: something other than an optimizer wrote them. "
@@ -99,7 +100,7 @@ def _masks(tree: Tree) -> Iterator[Finding]:
     stale = [
         slot.name
         for slot in tree.tensors.values()
-        if (mask := masks.own_masks(slot.module).get(slot.key)) and mask.shape != shape_of(slot.tensor)
+        if (mask := MASKS.on(slot.module).get(slot.key)) and mask.shape != shape_of(slot.tensor)
     ]
     if stale:
         yield Finding("mask_broken", tuple(stale), f"The masks of {quoted(stale)} do not hold: the shape has changed.")

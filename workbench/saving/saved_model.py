@@ -15,9 +15,10 @@ from workbench.base.files import PathLike, as_path, atomic_write
 from workbench.base.interrupts import uninterrupted
 from workbench.editing.baseline import leave_out
 from workbench.editing.recipe import Recipe, Step
-from workbench.model.state import held_norms, held_rows
+from workbench.model.state import held_norms
 from workbench.model.state.casts import half_dtype
-from workbench.model.state.masks import masks_by_name
+from workbench.model.state.held_rows import FROZEN_ROWS
+from workbench.model.state.masks import MASKS
 from workbench.model.structure.tree import Tree, is_saved
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import require_values
@@ -48,9 +49,9 @@ def save_model(
             extras[f"buffer:{name}"] = values
     if other := [key for key, value in tree.model.state_dict().items() if not _is_plain_entry(key, value)]:
         raise WorkbenchError(f"The model has state that safetensors cannot hold: {quoted(other)}. Use torch.save.")
-    extras |= {f"mask:{name}": mask.bits for name, mask in masks_by_name(tree).items()}
+    extras |= {f"mask:{name}": mask.bits for name, mask in MASKS.by_name(tree).items()}
     for name, parameter in tree.parameters.items():
-        if (rows := held_rows.frozen_rows(tree, parameter)) is not None:
+        if (rows := FROZEN_ROWS.of(tree, parameter)) is not None:
             extras[f"rows:{name}"] = rows
     base = leave_out(weights, unchanged or {})
     text = recipe.to_yaml()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.model.journal import Journal, wrapping
-from workbench.model.journal.handover import hand_over_holds
+from workbench.model.journal.handover import hand_over_constraints
 from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import observing, unfused_attention
@@ -172,7 +172,7 @@ def perform(
         before = context.tree() if resolved.changes_structure else None
         report = resolved.apply(context, journal)
         if before is not None:
-            hand_over_holds(before, context.tree(), journal)
+            hand_over_constraints(before, context.tree(), journal)
         wrapping.check_synchronised(context.model, journal.changes[start:])
         check_sizes_are_own(context.model, journal.changes[start:])
         if check and resolved.changes_structure:

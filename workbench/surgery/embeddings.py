@@ -11,7 +11,7 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.journal import Journal
 from workbench.model.journal.growing import grow
 from workbench.model.running.context import ModelContext
-from workbench.model.state.held_rows import frozen_rows
+from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.state.lora_layer import LoRA, lora_of
 from workbench.model.structure import kinds
 from workbench.model.structure.heads import find_heads, output_width
@@ -70,7 +70,7 @@ class ResizeEmbedding(Edit):
             name, slot = tree.first_name(tensor), tree.aliases[id(tensor)][0]
             if tensor.numel() // old * new > MAX_ELEMENTS:
                 raise WorkbenchError(f"With {new:,} tokens, '{name}' would have over {MAX_ELEMENTS:,} values.")
-            by_rows = axis == 0 and slot.is_parameter and (self.train_new or frozen_rows(tree, tensor) is not None)
+            by_rows = axis == 0 and slot.is_parameter and (self.train_new or FROZEN_ROWS.of(tree, tensor) is not None)
             at_rest = rows_at_rest(tree, tensor) if by_rows else None
             if new < old:
                 journal.keep(tensor, {axis: range(new)})

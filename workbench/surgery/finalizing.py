@@ -8,10 +8,11 @@ from workbench.base.errors import quoted
 from workbench.base.formatting import counted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.state import held_norms
 from workbench.model.state.casts import half_dtype
+from workbench.model.state.constraints import CONSTRAINTS
 from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
-from workbench.model.state.masks import masks_by_name
+from workbench.model.state.held_norms import FROZEN_STATISTICS
+from workbench.model.state.masks import MASKS
 from workbench.model.structure.tree import Tree
 from workbench.surgery import stripping
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
@@ -28,27 +29,24 @@ class Finalize(Edit):
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         stripped, notes = stripping.strip(context.tree(), journal)
         tree = context.tree()
-        masks = masks_by_name(tree)
+        masks = MASKS.by_name(tree)
         journal.zero([tree.parameters[name] for name in masks], list(masks.values()))
-        for parameter in tree.parameters.values():
-            journal.set_mask(parameter, None)
-        norms = [path for path, layer in tree.layers.items() if held_norms.is_held(layer.module)]
-        for path in norms:
-            journal.hold_statistics(tree.layers[path].module, False)
-        norms += [path for path in _thaw_batch_norms(tree, journal) if path not in norms]
+        freed = {kind: list(kind.by_name(tree)) for kind in CONSTRAINTS.values()}
+        journal.restore_constraints({name: {} for name in CONSTRAINTS})
+        freed[FROZEN_STATISTICS] = list(dict.fromkeys([*freed[FROZEN_STATISTICS], *_thaw_batch_norms(tree, journal)]))
+        freed = {kind: names for kind, names in freed.items() if names}
         ours = stripping.remaining(context.tree())
         outcome = f"still needs this package for the layers {quoted(ours)}" if ours else "no longer needs this package"
         if half := half_dtype(tree):
             outcome = "still needs this package until MixedPrecision ends with to_float32()"
-        if not masks and not norms and not stripped:
+        if not freed and not stripped:
             return Report(
                 f"Nothing changed: the model {outcome if ours or half else 'holds nothing from this package'}."
             )
-        notes += ["The zeros stay, but training can now move them."] if masks else []
-        if norms:
-            notes.append(f"In training mode, the running statistics of {quoted(norms)} move again.")
-        removed = f"{counted(len(masks), 'mask')} and the holds on {counted(len(norms), 'norm')}"
-        return Report(f"Removed {removed}. The model {outcome}.", [*stripped, *masks, *norms], notes)
+        notes += [kind.when_stripped.format(owners=quoted(names)) for kind, names in freed.items()]
+        removed = ", ".join(counted(len(names), kind.noun) for kind, names in freed.items())
+        changed = [*stripped, *(name for names in freed.values() for name in names)]
+        return Report(f"{f'Removed {removed}. ' * bool(freed)}The model {outcome}.", changed, notes)
 
     @classmethod
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:

@@ -10,7 +10,8 @@ from workbench.base.errors import quoted
 from workbench.base.formatting import counted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.state import held_norms, held_rows
+from workbench.model.state import held_norms
+from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.structure import kinds
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.targets import Target
@@ -56,7 +57,7 @@ def _set_frozen(selection: Selection, journal: Journal, *, frozen: bool, hold: b
     parameters = {
         name: parameter
         for name, parameter in selection.parameters.items()
-        if (parameter.requires_grad == frozen or held_rows.frozen_rows(selection._tree, parameter) is not None)
+        if (parameter.requires_grad == frozen or FROZEN_ROWS.of(selection._tree, parameter) is not None)
         and (parameter.is_floating_point() or parameter.is_complex())
     }
     for parameter in parameters.values():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.state.held_rows import frozen_rows
+from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.structure import kinds
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.targets import Target
@@ -87,7 +87,7 @@ class UnfreezeRows(_RowEdit):
 
 def rows_at_rest(tree: Tree, tensor: Tensor) -> Tensor:
     """True for each row that does not train, whether it is frozen by itself or with the whole tensor."""
-    rows = frozen_rows(tree, tensor) if tensor.requires_grad else None
+    rows = FROZEN_ROWS.of(tree, tensor) if tensor.requires_grad else None
     return torch.full((len(tensor),), not tensor.requires_grad, device="cpu") if rows is None else rows
 
 

@@ -12,7 +12,7 @@ from workbench.base.formatting import counted, short_number
 from workbench.model.journal import Journal, hooks
 from workbench.model.running.context import ModelContext
 from workbench.model.state import lora_layer
-from workbench.model.state.held_rows import frozen_rows
+from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.state.lora_layer import CHILD, LoRA, lora_of
 from workbench.model.structure import kinds
 from workbench.model.structure.heads import find_heads
@@ -159,7 +159,7 @@ def _rest_of(tree: Tree, trained: Selection) -> Selection:
     """All but earlier LoRA layers, tensors of which chosen rows train, and what was asked to train."""
     kept = {*trained._members}
     for name, slot in tree.tensors.items():
-        if isinstance(slot.module, LoRA) or frozen_rows(tree, slot.tensor) is not None:
+        if isinstance(slot.module, LoRA) or FROZEN_ROWS.of(tree, slot.tensor) is not None:
             kept.add(name)
     members = frozenset({*tree.layers, *tree.tensors} - kept)
     return Selection(tree, members, Selection(tree, members, []).roots)

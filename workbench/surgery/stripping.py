@@ -1,9 +1,8 @@
-"""What `finalize` does about LoRA, frozen rows, checkpointing and shared blocks."""
+"""What `finalize` does about LoRA, checkpointing and shared blocks."""
 
 from workbench.base.errors import quoted
 from workbench.base.formatting import counted
 from workbench.model.journal import Journal
-from workbench.model.state.held_rows import frozen_rows
 from workbench.model.state.lora_layer import lora_of
 from workbench.model.structure.tree import Tree
 from workbench.surgery import lora, parts
@@ -14,10 +13,6 @@ from workbench.surgery.depth.saving_copies import stop_saving_copies
 def strip(tree: Tree, journal: Journal) -> tuple[list[str], list[str]]:
     """Returns the names that changed, and notes."""
     layers, notes = parts.each_once(tree.layers.values()), []
-    if with_rows := [name for name, each in tree.parameters.items() if frozen_rows(tree, each) is not None]:
-        for name in with_rows:
-            journal.hold_rows(tree.parameters[name], None)
-        notes.append(f"Every row of {quoted(with_rows)} can now train.")
     if adapted := [layer for layer in layers if lora_of(layer.module)]:
         notes += [f"Merged LoRA into {counted(len(adapted), 'layer')}.", *lora.merge(adapted, tree, journal)]
     lora.drop_idle_hooks(tree.model, journal)  # of a LoRA that was replaced
@@ -25,7 +20,7 @@ def strip(tree: Tree, journal: Journal) -> tuple[list[str], list[str]]:
         notes.append(f"Activation checkpointing is off in {quoted(checkpointed)}.")
     if saving := stop_saving_copies(layers, journal):
         notes.append("save_pretrained now refuses the blocks that share parameters. Call it before finalize.")
-    return [*with_rows, *(layer.path for layer in adapted), *checkpointed, *saving], notes
+    return [*(layer.path for layer in adapted), *checkpointed, *saving], notes
 
 
 def remaining(tree: Tree) -> list[str]:

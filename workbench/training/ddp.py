@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.model.state.masks import masks_by_name
+from workbench.model.state.constraints import stored_constraints
 from workbench.model.structure.tree import Tree
 from workbench.tensors.ranks import from_all_ranks, is_distributed
 from workbench.tensors.shards import is_sharded, reshard
@@ -37,8 +37,10 @@ def wrap_ddp(model: nn.Module, **options: Any) -> nn.Module:
 
 def _require_same_edits(tree: Tree, group: Any) -> None:
     """DDP copies rank 0's weights to all ranks but not its masks, and unequal masks would let the copies drift."""
-    digests = {name: hashlib.sha256(mask.bits.numpy().data).digest() for name, mask in masks_by_name(tree).items()}
-    own = {name: (tuple(p.shape), p.requires_grad, digests.get(name)) for name, p in tree.parameters.items()}
+    own: dict[str, list[Any]] = {name: [tuple(p.shape), p.requires_grad] for name, p in tree.parameters.items()}
+    for kind, stored in stored_constraints(tree).items():
+        for name, value in stored.items():
+            own.setdefault(name, []).append((kind, hashlib.sha256(value.numpy().data).digest()))
     ranks = from_all_ranks(own, group)
     names = dict.fromkeys(name for each in ranks for name in each)
     if differing := [name for name in names if any(each.get(name) != ranks[0].get(name) for each in ranks)]:

@@ -14,9 +14,8 @@ from workbench.model.journal.growing import Grow, overlaid
 from workbench.model.journal.hooks import SetHook
 from workbench.model.journal.wrapping import is_sharded_model
 from workbench.model.running.context import ModelContext
-from workbench.model.state import masks
+from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure.tree import Tree
-from workbench.tensors.bitmask import zero_marked
 from workbench.tensors.chunks import has_values, shape_of
 from workbench.tensors.shards import local, reshard
 
@@ -57,13 +56,17 @@ class EmaFollower:
                 twin = twins.tensors.get(tree.first_name(change.tensor))
                 if twin is not None and id(twin.module) not in copied:
                     self._mirror_values(change, twin.tensor)
-        held = masks.masks_by_name(tree)
-        pairs = [(twins.tensors[name].tensor, mask) for name, mask in held.items() if name in twins.tensors]
-        pairs = [(tensor, mask) for tensor, mask in pairs if has_values(local(tensor)) and tensor.shape == mask.shape]
-        zero_marked([tensor for tensor, _ in pairs], [mask for _, mask in pairs])
-        for layer in twins.layers.values():  # a copy made after pruning must not cling to masks that are undone
-            if (holder := vars(layer.module).pop(masks.ATTRIBUTE, None)) is not None:
-                holder.retire(True)
+        for kind in parameter_constraints():
+            if kind.restricts_values:
+                pairs = [
+                    (twins.tensors[n].tensor, value) for n, value in kind.by_name(tree).items() if n in twins.tensors
+                ]
+                pairs = [
+                    (tensor, value) for tensor, value in pairs if has_values(local(tensor)) and kind.fits(value, tensor)
+                ]
+                kind.project([tensor for tensor, _ in pairs], [value for _, value in pairs])
+                for layer in twins.layers.values():  # a copy made after pruning must not cling to masks that are undone
+                    kind.put(layer.module, {})
 
     def _mirror_layers(self, tree: Tree) -> set[int]:
         """Give each twin the twins of its original's children. Returns the ids of the modules copied just now."""

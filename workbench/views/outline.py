@@ -13,7 +13,7 @@ from workbench.base.formatting import short_number
 from workbench.editing.editor import Editor
 from workbench.model.running.trace import Trace
 from workbench.model.state import held_norms
-from workbench.model.state.held_rows import own_rows
+from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.structure.tree import Layer, Slot, Tree
 from workbench.surgery.rates.groups import ParamGroup, build_groups
 from workbench.tensors.chunks import element_count
@@ -154,8 +154,8 @@ class Outline:
     @functools.cached_property
     def _over_frozen_rows(self) -> set[int]:
         """The rows at and above each trainable tensor that `freeze_rows` holds a part of."""
-        layers = (layer for layer in self.tree.layers.values() if own_rows(layer.module))
-        held = (slot for layer in layers for slot in layer.tensors if slot.key in own_rows(layer.module))
+        layers = (layer for layer in self.tree.layers.values() if FROZEN_ROWS.on(layer.module))
+        held = (slot for layer in layers for slot in layer.tensors if slot.key in FROZEN_ROWS.on(layer.module))
         slots = (slot for each in held if each.tensor.requires_grad for slot in self.tree.aliases[id(each.tensor)])
         return self._with_ancestors(self.row_of[slot.name] for slot in slots)
 

@@ -4,7 +4,7 @@ import math
 
 import pandas as pd
 
-from workbench.model.state.masks import mask_of
+from workbench.model.state.masks import MASKS
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.tree import Layer
 from workbench.surgery.pruning.weights import prunable_slots
@@ -49,12 +49,12 @@ def sparsity_table(outline: Outline, selection: Selection) -> pd.DataFrame:
     """One row for each tensor that `prune` would take, or that has a mask."""
     tree = selection._tree
     wanted = {id(slot.tensor) for slot in prunable_slots(selection)}
-    tensors = {name: p for name, p in selection.parameters.items() if id(p) in wanted or mask_of(tree, p)}
+    tensors = {name: p for name, p in selection.parameters.items() if id(p) in wanted or MASKS.of(tree, p)}
     statistics = outline.statistics(tensors.values(), exact=True)
     rows = []
     for name, tensor in tensors.items():
         require_readable(name, tensor)
-        each, mask = statistics[id(tensor)], mask_of(tree, tensor)
+        each, mask = statistics[id(tensor)], MASKS.of(tree, tensor)
         size, zeros = tensor.numel(), count_zeros([tensor])[0] if is_sharded(tensor) else each.zeros
         rows.append([tuple(tensor.shape), size, zeros, mask.count() if mask else 0, zeros / max(size, 1)])
     index = pd.Index(list(tensors), name="parameter")

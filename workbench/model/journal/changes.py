@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
-from workbench.model.state import held_norms, held_rows, masks
+from workbench.model.state.constraints import Constraint
 from workbench.model.structure.tree import device_of
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
 from workbench.tensors.chunks import as_integers
 from workbench.tensors.deferred import DEFERRED, Deferred
+from workbench.tensors.resizing import keep_indices
 from workbench.tensors.shards import local
 
 ABSENT: Any = object()
@@ -144,35 +145,17 @@ class SetChildren(Change):
         self.other, self._left = current, _Surroundings.of(self.parent, self._near)
 
 
-class SetMasks(Change):
-    def __init__(self, module: nn.Module, own: dict[str, BitMask]) -> None:
-        self.module = module
-        self.other = masks.MaskHolder(module, own) if own else None
+class SetConstraints(Change):
+    def __init__(self, kind: Constraint[Any], module: nn.Module, values: Mapping[str, Any]) -> None:
+        self.kind, self.module, self.other = kind, module, values
 
     def swap(self) -> None:
-        self.other = _swap_holder(self.module, masks.ATTRIBUTE, self.other)
+        current = self.kind.on(self.module)
+        self.kind.put(self.module, self.other)
+        self.other = current
 
     def stored(self) -> list[Tensor]:
-        return [mask.bits for mask in self.other.masks.values()] if self.other else []
-
-
-class SetRows(Change):
-    def __init__(self, module: nn.Module, rows: dict[str, Tensor]) -> None:
-        self.module, self.other = module, held_rows.RowHolder(module, rows) if rows else None
-
-    def swap(self) -> None:
-        self.other = _swap_holder(self.module, held_rows.ATTRIBUTE, self.other)
-
-
-def _swap_holder(module: nn.Module, attribute: str, incoming: masks.MaskHolder | held_rows.RowHolder | None) -> Any:
-    """Put a holder, or none, to work on the module, and return the one that it relieves."""
-    current = module.__dict__.pop(attribute, None)
-    if current is not None:
-        current.retire(True)
-    if incoming is not None:
-        module.__dict__[attribute] = incoming
-        incoming.retire(False)
-    return current
+        return [self.kind.encode(value) for value in self.other.values()] if self.kind.restricts_values else []
 
 
 class SetDeferred(Change):
@@ -181,16 +164,6 @@ class SetDeferred(Change):
 
     def swap(self) -> None:
         DEFERRED[self.tensor], self.other = self.other, DEFERRED.get(self.tensor)
-
-
-class HoldStatistics(Change):
-    def __init__(self, module: nn.Module, held: bool) -> None:
-        self.module, self.other = module, held
-
-    def swap(self) -> None:
-        if held_norms.is_held(self.module) != self.other:
-            held_norms.toggle_hold(self.module)
-        self.other = not self.other
 
 
 class SetTrainable(Change):
@@ -340,13 +313,3 @@ class Resize(TensorChange):
 
     def stored(self) -> list[Tensor]:
         return [self.other, *self.companions.values()]
-
-
-def keep_indices(tensor: Tensor, kept: Mapping[int, Tensor]) -> Tensor:
-    """A copy of the tensor with only these indices of these axes, in its memory format."""
-    result = tensor.detach()
-    for axis, indices in kept.items():
-        result = result.index_select(axis, indices.to(tensor.device))
-    if tensor.ndim == 4 and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last):
-        return result.contiguous(memory_format=torch.channels_last)
-    return result if kept else result.clone()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from workbench.model.journal import Journal
 from workbench.model.journal.changes import Resize
-from workbench.tensors.bitmask import BitMask
+from workbench.tensors.resizing import overlaid
 
 
 class Grow(Resize):
@@ -22,15 +22,8 @@ class Grow(Resize):
         return overlaid(companion.new_zeros([new if own == old else own for own, old, new in sizes]), companion)
 
 
-def overlaid(larger: Tensor, smaller: Tensor) -> Tensor:
-    """`larger`, with `smaller` written over its start."""
-    larger[tuple(slice(size) for size in smaller.shape)] = smaller
-    return larger
-
-
 def grow(tensor: Tensor, axis: int, more: Tensor, journal: Journal) -> None:
-    mask = journal.mask(tensor)
+    constraints = journal.constraints(tensor)
     journal.record(Grow(journal._place(tensor), torch.cat([tensor.detach(), more.to(tensor)], axis), None))
-    if mask is not None:
-        unmasked = torch.zeros(tensor.shape, dtype=torch.bool, device="cpu")
-        journal.set_mask(tensor, BitMask.from_dense(overlaid(unmasked, mask.dense())))
+    for kind, value in constraints.items():
+        journal.constrain(kind, tensor, kind.grown(value, tensor.shape))

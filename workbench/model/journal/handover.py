@@ -1,15 +1,15 @@
-"""Masks and frozen rows sit on a parameter's owners. When an edit changes those, they must follow the parameter."""
+"""Constraints sit on a parameter's owners. When an edit changes those, they must follow the parameter."""
 
 from collections.abc import Callable
 
-from workbench.model.journal.changes import Change, SetMasks, SetRows
+from workbench.model.journal.changes import Change, SetConstraints
 from workbench.model.journal.journal import Journal
-from workbench.model.state import held_rows, masks
+from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure.tree import Slot, Tree
 
 
-def hand_over_holds(before: Tree, after: Tree, journal: Journal) -> None:
-    """A holder works for as long as it exists, so none may stay on a layer that history keeps outside the model."""
+def hand_over_constraints(before: Tree, after: Tree, journal: Journal) -> None:
+    """A constraint works for as long as it exists, so none may stay on a layer that history keeps outside the model."""
     for identity, now in after.aliases.items():
         earlier = before.aliases.get(identity, [])
         left = [slot for slot in earlier if id(slot.module) not in after.places]
@@ -17,18 +17,17 @@ def hand_over_holds(before: Tree, after: Tree, journal: Journal) -> None:
         if not earlier or not (left or arrived):
             continue
         tensor, source = now[0].tensor, after if len(arrived) < len(now) else before
-        mask, rows = masks.mask_of(source, tensor), held_rows.frozen_rows(source, tensor)
+        values = {kind: kind.of(source, tensor) for kind in parameter_constraints()}
         for slot in left:
             _release(slot, journal.record)
-        if mask is not None or rows is not None:
-            for slot in arrived:  # a copy brings holders that the journal could not take back
+        if any(value is not None for value in values.values()):
+            for slot in arrived:  # a copy brings constraints that the journal could not take back
                 _release(slot, lambda change: change.swap())
-            journal.set_mask(tensor, mask)
-            journal.hold_rows(tensor, rows)
+            for kind, value in values.items():
+                journal.constrain(kind, tensor, value)
 
 
 def _release(slot: Slot, make: Callable[[Change], None]) -> None:
-    if (own := masks.own_masks(slot.module)).pop(slot.key, None) is not None:
-        make(SetMasks(slot.module, own))
-    if (rows := held_rows.own_rows(slot.module)).pop(slot.key, None) is not None:
-        make(SetRows(slot.module, rows))
+    for kind in parameter_constraints():
+        if (own := kind.on(slot.module)).pop(slot.key, None) is not None:
+            make(SetConstraints(kind, slot.module, own))

@@ -13,10 +13,15 @@ from workbench.base.errors import WorkbenchError
 from workbench.base.interrupts import uninterrupted
 from workbench.model.journal import changes
 from workbench.model.journal.changes import ABSENT, Change
-from workbench.model.state import held_norms, held_rows, masks
+from workbench.model.state.constraints import CONSTRAINTS, Constraint, Stored, V
+from workbench.model.state.held_norms import FROZEN_STATISTICS
+from workbench.model.state.held_rows import FROZEN_ROWS
+from workbench.model.state.masks import MASKS
+from workbench.model.state.parameter_constraints import ParameterConstraint, parameter_constraints
 from workbench.model.structure.tree import Slot, Tree
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
 from workbench.tensors.deferred import Deferred, Kept, deferred_of
+from workbench.tensors.resizing import keep_indices
 
 _OUTDATE_TREE = (changes.SetChild, changes.SetChildren, changes.SetParameter, changes.SetBuffer, changes.SetItem)
 
@@ -105,16 +110,45 @@ class Journal:
         if parameter.requires_grad != trainable:
             self.record(changes.SetTrainable(parameter, trainable))
 
+    # Constraints
+
+    def constraints(self, tensor: Tensor) -> dict[ParameterConstraint[Any], Any]:
+        found = {kind: kind.of(self._current_tree(), tensor) for kind in parameter_constraints()}
+        return {kind: value for kind, value in found.items() if value is not None}
+
+    def constrain(self, kind: Constraint[V], owner: Tensor | nn.Module, value: V | None) -> None:
+        """Give a parameter or a layer this constraint, or with None free it. No weight changes now."""
+        for module, key in kind.places(self._current_tree(), owner):
+            own = kind.on(module)
+            if own.pop(key, None) is not value:
+                if isinstance(owner, Tensor):
+                    _refuse_scripted(module)
+                self.record(changes.SetConstraints(kind, module, own if value is None else {**own, key: value}))
+
+    def restore_constraints(self, stored: Stored) -> list[str]:
+        """Give the model exactly these, of the kinds that are listed. Returns the names that one did not fit."""
+        misfits = []
+        for name, values in stored.items():
+            if (kind := CONSTRAINTS.get(name)) is None:
+                raise WorkbenchError(f"The file holds {name!r}, which this release does not know. Upgrade the package.")
+            owners = kind.owners(self._current_tree())
+            decoded = {key: kind.decode(values[key], owners[key]) for key in values if key in owners}
+            misfits += [key for key in values if decoded.get(key) is None]
+            for key, owner in owners.items():
+                self.constrain(kind, owner, decoded.get(key))
+        return misfits
+
+    def mask(self, tensor: Tensor) -> BitMask | None:
+        return MASKS.of(self._current_tree(), tensor)
+
+    def set_mask(self, tensor: Tensor, mask: BitMask | None) -> None:
+        self.constrain(MASKS, tensor, mask)
+
     def hold_rows(self, parameter: Tensor, rows: Tensor | None) -> None:
-        """Keep the flagged rows of a trainable parameter as they are, through each optimizer step."""
-        for slot in self._slots(parameter):
-            own = held_rows.own_rows(slot.module)
-            if own.pop(slot.key, None) is not rows:
-                self.record(changes.SetRows(slot.module, own if rows is None else {**own, slot.key: rows}))
+        self.constrain(FROZEN_ROWS, parameter, rows)
 
     def hold_statistics(self, norm: nn.Module, held: bool) -> None:
-        if held_norms.is_held(norm) != held:
-            self.record(changes.HoldStatistics(norm, held))
+        self.constrain(FROZEN_STATISTICS, norm, True if held else None)
 
     # Values
 
@@ -126,11 +160,10 @@ class Journal:
         self.record(changes.Write(self._place(tensor), values.detach()))
 
     def assign(self, tensor: Tensor, values: Tensor) -> None:
-        """Make a tensor become `values`, of any shape, dtype and device. A new shape loses the tensor's mask."""
-        if values.shape != tensor.shape:
-            self.set_mask(tensor, None)
-        if values.shape[:1] != tensor.shape[:1]:
-            self.hold_rows(tensor, None)
+        """Make a tensor become `values`, of any shape, dtype and device. Constraints that no longer fit are dropped."""
+        for kind, value in self.constraints(tensor).items():
+            if not kind.fits(value, values):
+                self.constrain(kind, tensor, None)
         self.defer(tensor, None)
         self.record(changes.Resize(self._place(tensor), values.detach(), None))
 
@@ -139,30 +172,18 @@ class Journal:
         self.record(changes.SetBuffer([(slot.module, slot.key) for slot in self._slots(buffer)], values.detach()))
 
     def keep(self, tensor: Tensor, kept: Mapping[int, Sequence[int] | Tensor]) -> None:
-        """Keep only these indices along these axes. The mask, optimizer moments and an EMA copy are cut alike."""
+        """Keep only these indices along these axes. Constraints, optimizer moments and an EMA copy are cut alike."""
         indices = {axis: torch.as_tensor(chosen, dtype=torch.long, device="cpu") for axis, chosen in kept.items()}
-        mask, deferred = self.mask(tensor), deferred_of(tensor)
+        constraints, deferred = self.constraints(tensor), deferred_of(tensor)
         self.defer(tensor, deferred and Kept(deferred, indices))
-        self.record(changes.Resize(self._place(tensor), changes.keep_indices(tensor, indices), indices))
-        if mask is not None:
-            self.set_mask(tensor, BitMask.from_dense(changes.keep_indices(mask.dense(), indices)))
-        if 0 in indices and (rows := held_rows.frozen_rows(self._current_tree(), tensor)) is not None:
-            self.hold_rows(tensor, rows[indices[0]])
+        self.record(changes.Resize(self._place(tensor), keep_indices(tensor, indices), indices))
+        for kind, value in constraints.items():
+            self.constrain(kind, tensor, kind.cut(value, indices))
 
     def defer(self, tensor: Tensor, values: Deferred | None) -> None:
         """Say what a tensor on the meta device will hold, or that this is no longer known."""
         if values is not deferred_of(tensor):
             self.record(changes.SetDeferred(tensor, values))
-
-    def mask(self, tensor: Tensor) -> BitMask | None:
-        return masks.mask_of(self._current_tree(), tensor) if self._slots(tensor) else None
-
-    def set_mask(self, tensor: Tensor, mask: BitMask | None) -> None:
-        """Hold the marked positions at zero after each optimizer step. This does not zero them now."""
-        for slot in self._slots(tensor):  # on every owner of a tied tensor, so that the mask outlives any one of them
-            own = masks.own_masks(slot.module)
-            if own.pop(slot.key, None) is not mask:
-                self.record(changes.SetMasks(slot.module, own if mask is None else {**own, slot.key: mask}))
 
     def zero(self, tensors: Sequence[Tensor], where: Sequence[BitMask]) -> None:
         """Write zeros at the marked positions."""

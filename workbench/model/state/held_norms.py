@@ -1,6 +1,12 @@
 """Keeping a normalisation layer on its running statistics, whatever `model.train()` is told."""
 
-from torch import nn
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from workbench.model.state.constraints import Constraint, Place
+from workbench.model.structure.tree import Tree
 
 
 class StayInEval:
@@ -26,9 +32,32 @@ def asked_mode(module: nn.Module) -> bool:
     return bool(module.__dict__["train"].asked_to_train) if is_held(module) else module.training
 
 
-def toggle_hold(module: nn.Module) -> None:
-    if is_held(module):
-        module.training = module.__dict__.pop("train").asked_to_train
-    else:
-        module.__dict__["train"] = StayInEval(module)
-        module.training = False
+class FrozenStatistics(Constraint[bool]):
+    name = "statistics"
+    noun = "statistics freeze"
+    when_stripped = "In training mode, the running statistics of {owners} move again."
+
+    def owners(self, tree: Tree) -> dict[str, nn.Module]:
+        return {path: layer.module for path, layer in tree.layers.items()}
+
+    def places(self, tree: Tree, owner: nn.Module) -> list[Place]:
+        return [(owner, "")]
+
+    def on(self, module: nn.Module) -> dict[str, bool]:
+        return {"": True} if is_held(module) else {}
+
+    def put(self, module: nn.Module, values: Mapping[str, bool]) -> None:
+        if is_held(module) and not values:
+            module.training = module.__dict__.pop("train").asked_to_train
+        elif values and not is_held(module):
+            module.__dict__["train"] = StayInEval(module)
+            module.training = False
+
+    def encode(self, value: bool) -> Tensor:
+        return torch.ones(1, dtype=torch.bool, device="cpu")
+
+    def decode(self, stored: Tensor, owner: nn.Module) -> bool:
+        return True
+
+
+FROZEN_STATISTICS = FrozenStatistics()

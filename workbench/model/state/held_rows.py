@@ -1,73 +1,71 @@
-"""Rows of a trainable tensor that stay as they are.
+"""Frozen rows of a trainable tensor.
 
-As with masks, a holder sits on the module, and global hooks serve every optimizer. They put the rows back after each
-step, because weight decay and earlier momentum move rows whose gradient is zero.
+They are put back after each optimizer step, because weight decay and earlier momentum move rows whose gradient is zero.
 """
 
-import functools
 import weakref
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch import Tensor
+from torch.optim import Optimizer
 
-from workbench.model.state.step_hooks import uncompiled
-from workbench.model.structure.tree import Tree
-from workbench.tensors.chunks import has_values
-from workbench.tensors.shards import local, local_part, refuse_flattened_step
+from workbench.model.state.parameter_constraints import ParameterConstraint
+from workbench.tensors.resizing import overlaid
+from workbench.tensors.shards import local, local_part
 
-ATTRIBUTE = "_workbench_rows"
-_holders: "weakref.WeakSet[RowHolder]" = weakref.WeakSet()
-_saved: "weakref.WeakKeyDictionary[Any, list[tuple[Tensor, Tensor, Tensor]]]" = weakref.WeakKeyDictionary()
+_saved: "weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor, Tensor]]]" = weakref.WeakKeyDictionary()
 
 
-class RowHolder:
-    """A flag for each row of some of a module's parameters: True where it is frozen.
+class FrozenRows(ParameterConstraint[Tensor]):
+    """A value has a flag for each row, which is True where it is frozen."""
 
-    Pickled models name this class, so its module and its fields must stay as they are.
-    """
+    name = "rows"
+    noun = "row freeze"
+    when_stripped = "Every row of {owners} can now train."
 
-    def __init__(self, module: nn.Module, rows: dict[str, Tensor]) -> None:
-        self.parameters, self.rows = module._parameters, rows
+    def fits(self, value: Tensor, owner: Tensor) -> bool:
+        return value.shape == owner.shape[:1]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self.retire(False)
+    def cut(self, value: Tensor, kept: Mapping[int, Tensor]) -> Tensor:
+        return value[kept[0]] if 0 in kept else value
 
-    def retire(self, retired: bool) -> None:
-        _install_hooks()
-        (_holders.discard if retired else _holders.add)(self)
-        for key in () if retired else self.rows:
-            _hook_gradient(self.parameters.get(key))
+    def grown(self, value: Tensor, shape: torch.Size) -> Tensor:
+        return overlaid(value.new_zeros(shape[0]), value)
+
+    def encode(self, value: Tensor) -> Tensor:
+        return value
+
+    def decode(self, stored: Tensor, owner: Tensor) -> Tensor | None:
+        return stored.clone() if stored.dtype == torch.bool and self.fits(stored, owner) else None
+
+    def installed(self, parameter: Tensor | None, value: Tensor) -> None:
+        """Gradients are zeroed as they arrive, so that clipping and norms do not count the frozen rows."""
+        if parameter is not None and parameter.requires_grad and parameter.is_leaf:
+            present = parameter._post_accumulate_grad_hooks or {}
+            if _zero_gradient not in present.values():
+                parameter.register_post_accumulate_grad_hook(_zero_gradient)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        saved = _saved[optimizer] = []
+        for parameter, rows in zip(*self.stepped_by(optimizer), strict=True):
+            if parameter.requires_grad:
+                self.installed(parameter, rows)
+                _zero_gradient(parameter)
+                indices = local_part(rows, parameter).nonzero().flatten().to(parameter.device)
+                saved.append((parameter, indices, local(parameter).detach().index_select(0, indices)))
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        for parameter, indices, values in _saved.pop(optimizer, ()):
+            local(parameter).detach().index_copy_(0, indices, values)
 
 
-def own_rows(module: nn.Module) -> dict[str, Tensor]:
-    holder: RowHolder | None = module.__dict__.get(ATTRIBUTE)
-    return dict(holder.rows) if holder else {}
-
-
-def frozen_rows(tree: Tree, tensor: Tensor) -> Tensor | None:
-    found = (own_rows(slot.module).get(slot.key) for slot in tree.aliases.get(id(tensor), []))
-    return next((rows for rows in found if rows is not None), None)
-
-
-def _held() -> dict[Tensor, Tensor]:
-    """Each parameter that has frozen rows, with their flags."""
-    pairs = ((holder.parameters.get(key), rows) for holder in list(_holders) for key, rows in holder.rows.items())
-    return {p: rows for p, rows in pairs if p is not None and has_values(local(p)) and p.shape[:1] == rows.shape}
-
-
-def _hook_gradient(parameter: Tensor | None) -> None:
-    """Gradients are zeroed as they arrive, so that clipping and norms do not count the frozen rows."""
-    if parameter is not None and parameter.requires_grad and parameter.is_leaf:
-        present = parameter._post_accumulate_grad_hooks or {}
-        if _zero_gradient not in present.values():
-            parameter.register_post_accumulate_grad_hook(_zero_gradient)
+FROZEN_ROWS = FrozenRows()
 
 
 def _zero_gradient(parameter: Tensor) -> None:
-    if (rows := _held().get(parameter)) is None or parameter.grad is None:
+    rows = next((rows for each, rows in FROZEN_ROWS.active() if each is parameter), None)
+    if rows is None or parameter.grad is None:
         return
     rows = local_part(rows, parameter).to(parameter.device)
     if parameter.grad.is_sparse:
@@ -75,28 +73,3 @@ def _zero_gradient(parameter: Tensor) -> None:
         parameter.grad.values()[rows[parameter.grad.indices()[0]]] = 0
     else:
         local(parameter.grad).masked_fill_(rows.view(-1, *[1] * (parameter.ndim - 1)), 0)
-
-
-@functools.cache
-def _install_hooks() -> None:
-    register_optimizer_step_pre_hook(lambda optimizer, *_: _save_rows(optimizer) if _holders else None)
-    register_optimizer_step_post_hook(lambda optimizer, *_: _restore_rows(optimizer) if _holders else None)
-
-
-@uncompiled
-def _save_rows(optimizer: torch.optim.Optimizer) -> None:
-    refuse_flattened_step(optimizer, ((holder.parameters, key) for holder in list(_holders) for key in holder.rows))
-    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    saved = _saved[optimizer] = []
-    for parameter, rows in _held().items():
-        if id(parameter) in stepped and parameter.requires_grad:
-            _hook_gradient(parameter)
-            _zero_gradient(parameter)
-            indices = local_part(rows, parameter).nonzero().flatten().to(parameter.device)
-            saved.append((parameter, indices, local(parameter).detach().index_select(0, indices)))
-
-
-@uncompiled
-def _restore_rows(optimizer: torch.optim.Optimizer) -> None:
-    for parameter, indices, values in _saved.pop(optimizer, ()):
-        local(parameter).detach().index_copy_(0, indices, values)

@@ -11,7 +11,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.state.masks import mask_of
+from workbench.model.state.masks import MASKS
 from workbench.model.structure.targets import Target
 from workbench.surgery.edit import Edit, perform_once
 from workbench.surgery.pruning.deferred import Remasked
@@ -76,7 +76,7 @@ def release_masks(model: nn.Module, target: Target | None = None, *, dry_run: bo
 def get_masks(model: nn.Module, target: Target | None = None) -> dict[str, Tensor]:
     """A boolean tensor for each masked parameter, True where the weight is kept, as in `torch.nn.utils.prune`."""
     selection = ModelContext(model).select(target)
-    masks = {name: (mask_of(selection._tree, p), p.device) for name, p in selection.parameters.items()}
+    masks = {name: (MASKS.of(selection._tree, p), p.device) for name, p in selection.parameters.items()}
     return {name: ~mask.dense(device) for name, (mask, device) in masks.items() if mask}
 
 

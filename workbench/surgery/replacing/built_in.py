@@ -8,8 +8,8 @@ from torch import nn
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.model.state import held_rows, masks
 from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
+from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure import kinds
 from workbench.surgery.replacing.registry import register_replacement
 
@@ -105,11 +105,10 @@ def _reset(path: str, module: nn.Module) -> list[str]:
 
 
 def _clean_copy(old: nn.Module) -> nn.Module:
-    """A copy without masks or frozen rows, which shares the original's config objects as its siblings do."""
+    """A copy with free parameters, which shares the original's config objects as its siblings do."""
     configs = {id(vars(each)["config"]): vars(each)["config"] for each in old.modules() if "config" in vars(each)}
     new = copy.deepcopy(old, configs)
     for each in new.modules():
-        for attribute in (masks.ATTRIBUTE, held_rows.ATTRIBUTE):
-            if (holder := vars(each).pop(attribute, None)) is not None:
-                holder.retire(True)
+        for kind in parameter_constraints():
+            kind.put(each, {})
     return new

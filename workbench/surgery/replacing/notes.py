@@ -7,8 +7,7 @@ from torch import nn
 from workbench.base.errors import quoted
 from workbench.base.formatting import counted
 from workbench.model.running.trace import Trace
-from workbench.model.state.held_rows import own_rows
-from workbench.model.state.masks import own_masks
+from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree, is_within
 
@@ -20,9 +19,9 @@ def side_effects(tree: Tree, made: Mapping[str, nn.Module]) -> list[str]:
     notes = []
     reused = {id(parameter) for new in made.values() for parameter in new.parameters()}
     slots = [slot for layer in gone.values() for slot in layer.tensors if id(slot.tensor) not in reused]
-    for what, own in (("masks", own_masks), ("frozen rows", own_rows)):
-        if held := dict.fromkeys(slot.path for slot in slots if slot.key in own(slot.module)):
-            notes.append(f"The {what} of {quoted(held)} left with the old weights.")
+    for kind in parameter_constraints():
+        if held := dict.fromkeys(slot.path for slot in slots if slot.key in kind.on(slot.module)):
+            notes.append(f"The {kind.noun}s of {quoted(held)} left with the old weights.")
     if hooked := [path for path, each in gone.items() if each.module._forward_hooks or each.module._forward_pre_hooks]:
         notes.append(f"The hooks on {quoted(hooked)} are not on the new layers.")
     if tied := [other.name for slot in slots for other in tree.aliases[id(slot.tensor)] if other.path not in gone]:

@@ -18,6 +18,7 @@ from workbench.checkpoints.extras import has_placeholder
 from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
+from workbench.model.state.constraints import Stored, value_kinds
 from workbench.surgery.edit import perform
 from workbench.surgery.loading.edit import Load
 from workbench.surgery.loading.report import LoadReport
@@ -82,7 +83,7 @@ def resume(
         return Resumed(run.get("epoch", -1) + 1, run.get("step"), None, result.path, restored, run["extras"])
     ours = {} if finetune else _our_section(checkpoint)
     with ExitStack() as undo:
-        result.report = _load_weights(checkpoint, model, ours.get("masks"), undo, exactly=not finetune)
+        result.report = _load_weights(checkpoint, model, _constraints(ours), undo, exactly=not finetune)
         result.restored.append("model")
         if ema is not None:
             result.restored += _load_ema(checkpoint, ema, model, ours, undo, afresh=finetune)
@@ -139,11 +140,17 @@ def _best_metric(checkpoint: CheckpointReader) -> float | None:
     return None if best is None else float(best)
 
 
-def _load_weights(source: Source, model: nn.Module, masks: Any, undo: ExitStack, *, exactly: bool) -> LoadReport:
+def _constraints(ours: dict[str, Any], prefix: str = "") -> Stored:
+    """None in another library's file, which leaves the model's own as they are."""
+    return {kind: ours.get(prefix + kind, {}) for kind in value_kinds()} if ours else {}
+
+
+def _load_weights(
+    source: Source, model: nn.Module, constraints: Stored, undo: ExitStack, *, exactly: bool
+) -> LoadReport:
     context, journal = ModelContext(model), Journal(model)
     undo.callback(journal.roll_back)
-    if masks is not None:
-        parts.set_masks(masks, model, journal)
+    journal.restore_constraints(constraints)  # the load reports any tensor whose shape differs
     try:
         report = perform(Load(source, strict=exactly, adapt=not exactly), context, journal)[1]
     except WorkbenchError as error:
@@ -158,9 +165,9 @@ def _load_ema(
     averaged = parts.averaged_model(ema, model)
     saved = read_checkpoint(checkpoint, ema=True)
     if afresh or not saved.is_ema:
-        _load_weights(model, averaged, parts.packed_masks(model), undo, exactly=True)
+        _load_weights(model, averaged, parts.constraint_sections(model), undo, exactly=True)
         return []
-    _load_weights(saved, averaged, ours.get("ema_masks"), undo, exactly=True)
+    _load_weights(saved, averaged, _constraints(ours, "ema_"), undo, exactly=True)
     for name, counter in parts.counters_of(ema, averaged).items():
         value = ours.get("ema_counters", saved.extras).get(name)
         if value is not None:

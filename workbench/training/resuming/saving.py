@@ -80,8 +80,8 @@ def save_checkpoint(
         "version": 2,
         "workbench": {
             "format": parts.FORMAT_VERSION,
-            "masks": parts.packed_masks(model),
-            "ema_masks": {} if averaged is None else parts.packed_masks(averaged),
+            **parts.constraint_sections(model),
+            **parts.constraint_sections(averaged, "ema_"),
             "ema_counters": {} if averaged is None else parts.counters_of(ema, averaged),
             "ranks": ranks,
         },

@@ -18,6 +18,7 @@ from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.model.journal import Journal
+from workbench.model.state.constraints import value_kinds
 from workbench.model.structure.tree import Tree
 from workbench.tensors.shards import is_sharded, reshard
 from workbench.training.resuming import training_state as parts
@@ -119,8 +120,8 @@ def resume_run(
         for section, owner in models.items():
             journal = Journal(owner)
             undo.callback(journal.roll_back)
-            masks = folder.read("masks" if section == "model" or section in absent else "ema_masks")
-            parts.set_masks(masks, owner, journal)
+            prefix = "" if section == "model" or section in absent else "ema_"
+            journal.restore_constraints({kind: folder.read(prefix + kind) for kind in value_kinds()})
         for path, module in with_extra_state(Tree(model)).items():
             if path in run.get("extra_states", ()):
                 undo.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.files import PathLike, as_path
-from workbench.model.state.masks import masks_by_name
 from workbench.model.structure.tree import Tree
 from workbench.tensors.ranks import from_all_ranks
 from workbench.tensors.shards import reshard
@@ -62,9 +61,8 @@ def save_distributed(
         **counts,
     }
     tensors = model_tensors(model, "model") | ({} if averaged is None else model_tensors(averaged, "ema"))
-    for prefix, owner in (("masks", model), ("ema_masks", averaged)):
-        masks = masks_by_name(Tree(owner)) if owner is not None else {}
-        tensors |= {f"{prefix}.{name}": mask.bits for name, mask in masks.items()}
+    for section, stored in (parts.constraint_sections(model) | parts.constraint_sections(averaged, "ema_")).items():
+        tensors |= {f"{section}.{name}": value for name, value in stored.items()}
     if optimizer is not None:
         run["optimizer"] = _without_moments(parts.state_of("optimizer", optimizer), tensors)
         run["optimizer_names"] = names_by_group(optimizer, tree)

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.model.journal import Journal
-from workbench.model.state.masks import masks_by_name
+from workbench.model.state.constraints import stored_constraints, value_kinds
 from workbench.model.structure.tree import Tree, unwrap
-from workbench.tensors.bitmask import BitMask
 from workbench.tensors.ranks import is_distributed
 
 FORMAT_VERSION = 1
@@ -79,19 +77,10 @@ def _unwrapped_name(model: nn.Module, name: str) -> str:
     return ".".join(kept)
 
 
-def packed_masks(model: nn.Module) -> dict[str, Tensor]:
-    masks = masks_by_name(Tree(model))
-    return {name: torch.from_numpy(np.packbits(mask.dense().numpy())) for name, mask in masks.items()}
-
-
-def set_masks(packed: dict[str, Tensor], model: nn.Module, journal: Journal) -> None:
-    """Give the model exactly these masks."""
-    for name, tensor in Tree(model).parameters.items():
-        mask = None
-        if name in packed and len(packed[name]) == (tensor.numel() + 7) // 8:  # the load reports any other shape
-            marked = np.unpackbits(packed[name].numpy(), count=tensor.numel()).astype(bool)
-            mask = BitMask.from_dense(torch.from_numpy(marked).view(tensor.shape))
-        journal.set_mask(tensor, mask)
+def constraint_sections(model: nn.Module | None, prefix: str = "") -> dict[str, dict[str, Tensor]]:
+    """A section for each constraint on values, such as "masks", or with a prefix "ema_masks"."""
+    stored = {} if model is None else stored_constraints(Tree(model), value_kinds())
+    return {prefix + kind: stored.get(kind, {}) for kind in value_kinds()}
 
 
 def _accelerators(model: nn.Module) -> list[torch.device]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import traitlets
 
 from workbench.base.formatting import counted, short_number
-from workbench.model.state.masks import mask_of
+from workbench.model.state.masks import MASKS
 from workbench.tensors.deferred import values_of
 from workbench.tensors.statistics import Statistics
 from workbench.tensors.zero_map import zero_map
@@ -37,7 +37,7 @@ class WeightsPanel(Panel):
             why = "These weights have no values to show." if weights.slots else "There are no weights here."
             yield blocks.text(why, "muted")
             return
-        masks = (mask_of(self.outline.tree, slot.tensor) for slot in weights.slots)
+        masks = (MASKS.of(self.outline.tree, slot.tensor) for slot in weights.slots)
         masked = sum(mask.count() for mask in masks if mask)
         figures = {"weights": short_number(total.size), "zero": percent(total.sparsity)}
         yield blocks.facts({**figures, "held by masks": percent(masked / total.size)})

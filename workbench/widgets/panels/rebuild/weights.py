@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted, short_number
-from workbench.model.state.held_rows import frozen_rows
+from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.state.lora_layer import lora_of
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.tree import Layer
@@ -172,7 +172,7 @@ class WeightTools(Tools):
     def _draw_rows(self) -> Iterator[Block]:
         tree = self.outline.tree
         if self.selection.roots == [""]:
-            partly = [name for name, each in tree.parameters.items() if frozen_rows(tree, each) is not None]
+            partly = [name for name, each in tree.parameters.items() if FROZEN_ROWS.of(tree, each) is not None]
             self._picked_layers("freeze some of its rows" + f", as in {quoted(partly)}" * bool(partly))
         try:
             tensor = next(iter(tensors_with_rows(self.selection).values()))
