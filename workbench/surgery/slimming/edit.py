@@ -212,14 +212,16 @@ def slim(
     indices: Any = None,
     multiple_of: int = 1,
     inexact: bool = False,
+    repair: bool | None = None,
     batches: Iterable[Any] | None = None,
     dry_run: bool = False,
 ) -> SlimReport:
     """Remove channels, MLP units and heads in place, and check the result on `inputs`. See `Workbench.slim`.
 
     With calibration `batches`, units are picked by their effect on the output, and what remains is refitted.
+    `repair=False` turns both off.
     """
-    edit = Slim(target, amount, scope, only, scores, indices, multiple_of, inexact)
+    edit = Slim(target, amount, scope, only, scores, indices, multiple_of, inexact, repair)
     report = perform(edit, calibrated_context(model, inputs, batches), Journal(model), dry_run=dry_run)[1]
     assert isinstance(report, SlimReport)
     return report
