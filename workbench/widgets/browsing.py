@@ -13,7 +13,7 @@ from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
 from workbench.widgets.panel import Panel
 from workbench.widgets.screen import Frame
-from workbench.widgets.tree_view import Column, Mark, Rows, TreeView
+from workbench.widgets.tree_view import Badge, Column, Rows, TreeView
 
 
 class NamesView(TreeView):
@@ -21,7 +21,7 @@ class NamesView(TreeView):
         self.names = names
         super().__init__()
 
-    def show_columns(self, columns: Sequence[Column], marks: Sequence[tuple[Mark, ...]]) -> None:
+    def show_columns(self, columns: Sequence[Column], marks: Sequence[tuple[Badge, ...]]) -> None:
         tree = self.names
         self.show_rows(
             Rows(tree.paths, tree.parents, columns, marks, [item is not None for item in tree.items], "Name")

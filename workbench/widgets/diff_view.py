@@ -12,7 +12,7 @@ from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
 from workbench.widgets.panel import action
 from workbench.widgets.screen import output_bundle
-from workbench.widgets.tree_view import Column, Mark
+from workbench.widgets.tree_view import Badge, Column
 
 _MOST_MOVED = 8
 
@@ -36,10 +36,10 @@ def _word(tally: Tally) -> str:
     return "statistics only" if tally.kind == "statistics" else tally.kind
 
 
-def _marks(tally: Tally) -> tuple[Mark, ...]:
+def _marks(tally: Tally) -> tuple[Badge, ...]:
     kinds = [kind for kind in LOOKS if kind == tally.kind or (tally.kinds[kind] and kind != "statistics")]
     tinted = tally.kind if tally.kind in LOOKS and LOOKS[tally.kind].tint else None
-    return tuple(Mark(LOOKS[kind].symbol, kind, LOOKS[kind].colour, tint=kind == tinted) for kind in kinds)
+    return tuple(Badge(LOOKS[kind].symbol, kind, LOOKS[kind].colour, tint=kind == tinted) for kind in kinds)
 
 
 def _largest(layers: dict[str, Tally]) -> float:

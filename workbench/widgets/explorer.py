@@ -17,7 +17,7 @@ from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
 from workbench.widgets.panel import action
 from workbench.widgets.screen import output_bundle
-from workbench.widgets.tree_view import Column, Mark
+from workbench.widgets.tree_view import Badge, Column
 
 _READ_FOR_STATIC_FORMS = 10**8  # bytes: this much does not hold up the first paint
 _MANY_TENSORS = 1000  # each takes time, however small
@@ -39,7 +39,7 @@ class _TensorTree(NamesView):
         columns += [Column("Values", 54, values, spare=3), Column("Bytes", 60, sizes), Column("Zero", 46)]
         self.show_columns(columns, self._marks())
 
-    def _marks(self) -> list[tuple[Mark, ...]]:
+    def _marks(self) -> list[tuple[Badge, ...]]:
         outline, tree = self.outline, self.names
         troubled = set()
         for row, item in enumerate(tree.items):
@@ -48,13 +48,13 @@ class _TensorTree(NamesView):
                 while row > 0 and row not in troubled:
                     troubled.add(row)
                     row = tree.parents[row]
-        marks: list[tuple[Mark, ...]] = [()] * len(tree)
+        marks: list[tuple[Badge, ...]] = [()] * len(tree)
         for row in range(1, len(tree)) if outline.groups else ():
-            marks[row] = (Mark("⇄", text, 3),) if (text := outline.sharing_text(row)) else ()
+            marks[row] = (Badge("⇄", text, 3),) if (text := outline.sharing_text(row)) else ()
         for row in troubled:
             items = [item for item in tree.under(row) if outline.total([item])]
             text = not_finite_text(outline.total(items) or Summary()) or "cannot be read"
-            marks[row] += (Mark("⚠", text, 5, tint=True),)
+            marks[row] += (Badge("⚠", text, 5, tint=True),)
         return marks
 
     def late_cells(self, row: int) -> Sequence[tuple[str, float | None]]:

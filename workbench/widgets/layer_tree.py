@@ -12,10 +12,10 @@ from workbench.model.structure.targets import Resolver
 from workbench.model.structure.tree import Layer
 from workbench.tensors.chunks import element_count, shape_of
 from workbench.views.outline import Outline, percent, rate_text, shape_text, sharing_text
-from workbench.widgets.tree_view import Column, Mark, Rows, TreeView
+from workbench.widgets.tree_view import Badge, Column, Rows, TreeView
 
-_FROZEN = Mark("❄", "frozen")
-_PARTLY_FROZEN = Mark("◐", "partly frozen")
+_FROZEN = Badge("❄", "frozen")
+_PARTLY_FROZEN = Badge("◐", "partly frozen")
 
 
 class LayerTree(TreeView):
@@ -123,13 +123,13 @@ def _range_text(rates: tuple[float, float] | None) -> str:
     return "" if rates is None else ("" if rates[0] == rates[1] else "≤") + rate_text(rates[1])
 
 
-def _marks(outline: Outline) -> list[tuple[Mark, ...]]:
-    marks: list[tuple[Mark, ...]] = [
+def _marks(outline: Outline) -> list[tuple[Badge, ...]]:
+    marks: list[tuple[Badge, ...]] = [
         (_FROZEN,) if outline.is_frozen(row) else (_PARTLY_FROZEN,) if outline.is_partly_frozen(row) else ()
         for row in range(len(outline.names))
     ]
     for row in outline.shared_rows():
-        marks[row] += (Mark("⇄", sharing_text(outline.shared_with(row)), 3),)
+        marks[row] += (Badge("⇄", sharing_text(outline.shared_with(row)), 3),)
     return marks
 
 

@@ -25,8 +25,8 @@ class Column(NamedTuple):
     spare: int = 0
 
 
-class Mark(NamedTuple):
-    """A badge after a name. `colour` picks one of six, and also tints the row if `tint` is set."""
+class Badge(NamedTuple):
+    """A symbol after a name. `colour` picks one of six, and also tints the row if `tint` is set."""
 
     symbol: str
     meaning: str
@@ -43,7 +43,7 @@ class Rows(NamedTuple):
     names: Sequence[str]
     parents: Sequence[int]
     columns: Sequence[Column]
-    marks: Sequence[tuple[Mark, ...]]
+    marks: Sequence[tuple[Badge, ...]]
     is_tensor: Sequence[bool]
     title: str = "Layer"
 

@@ -125,7 +125,7 @@ export interface Column {
 /** `late` is its place among the columns whose cells are asked for, or -1. */
 export type ShownColumn = Column & { late: number };
 export type Cell = [text: string, share: number | null];
-export type Mark = [symbol: string, meaning: string, colour: number, tint: boolean];
+export type Badge = [symbol: string, meaning: string, colour: number, tint: boolean];
 
 export type TreeMessage =
   | { type: "matches"; query: string; names: string[] }

@@ -4,7 +4,7 @@ import { html } from "../dom.js";
 import { percent } from "../format.js";
 import { at } from "./rows.js";
 
-/** @import { Cell, Column, Mark, ShownColumn } from "../types" */
+/** @import { Cell, Column, Badge, ShownColumn } from "../types" */
 
 export const ROW_HEIGHT = 22;
 const NAME_WIDTH = 150;
@@ -59,7 +59,7 @@ export function rowElement(rows, { row, twins, run, open, checked, lit }, column
   const label = at(rows.labels, row) + (run > 1 ? ` … ${at(rows.labels, last)}` : "");
   const marks = [...new Set(twins.map((twin) => rows.marks.indices[twin]))].flatMap((index) => rows.marks.values[index]);
   const tint = marks.find(([, , , tints]) => tints);
-  const badge = (/** @type {Mark} */ [symbol, meaning, colour]) =>
+  const badge = (/** @type {Badge} */ [symbol, meaning, colour]) =>
     html("span", { class: "wb-mark", style: `color: var(--wb-colour-${colour})`, title: meaning, role: "img", "aria-label": meaning }, symbol);
   const name = html(
     "span",

@@ -1,6 +1,6 @@
 // The rows of a tree, in tree order, and questions about their structure. Row 0 is the root.
 
-/** @import { Column, Interned, Mark } from "../types" */
+/** @import { Column, Interned, Badge } from "../types" */
 
 /** @template Value @param {Interned<Value>} interned @param {number} row */
 export const at = ({ values, indices }, row) => values[indices[row]];
@@ -12,7 +12,7 @@ export class Rows {
     this.title = /** @type {string} */ (data.title);
     this.parents = /** @type {number[]} */ (data.parents);
     this.labels = /** @type {Interned<string>} */ (data.labels);
-    this.marks = /** @type {Interned<Mark[]>} */ (data.marks);
+    this.marks = /** @type {Interned<Badge[]>} */ (data.marks);
     this.columns = /** @type {Column[]} */ (data.columns);
     this.tensors = /** @type {string} */ (data.tensors);
     this.length = this.parents.length;
