@@ -177,7 +177,7 @@ class WeightTools(Tools):
         try:
             tensor = next(iter(tensors_with_rows(self.selection).values()))
         except WorkbenchError as error:
-            raise NothingPicked("Pick one layer, or else one of its parameters, to freeze rows of.") from error
+            raise NothingPicked(f"Pick one layer, or one of its parameters, to freeze rows of. {error}") from error
         at_rest = rows_at_rest(tree, tensor)
         yield self.heading(counted(len(tensor), "row"))
         yield blocks.facts({"frozen": f"{int(at_rest.sum()):,}", "trainable": f"{int((~at_rest).sum()):,}"})
