@@ -38,7 +38,7 @@ def test_rules_take_whole_parts_and_can_swap():
     [
         ({"encodr": "x"}, "renames no tensor.*Did you mean 'encoder'"),
         ({"encoder": "decoder"}, "both 'encoder.w' and 'decoder.w'"),
-        ({"re:(": ""}, "not a regular expression"),
+        ({"re:(": ""}, "not a valid regular expression"),
         ({"re:e": r"\3"}, "not a replacement"),
     ],
 )

@@ -1,8 +1,23 @@
 """Numbers, shares and sizes as text."""
 
+_BY_CHANCE = 1e-4  # a dense tensor has up to this share of exact zeros, which a whole percentage should not point at
+
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def percent(share: float, decimals: int | None = 0) -> str:
+    """A share that is never rounded to all or none. `decimals=None` keeps two digits, however small it is."""
+    if decimals is None and share < 0.0995:
+        return f"{100 * share:.2g}%".replace("e-0", "e-")
+    decimals = decimals or 0
+    step = 0.01 / 10**decimals
+    if share in (0, 1) or (not decimals and 0 < share <= _BY_CHANCE):
+        return f"{share:.0%}"
+    if 0 < share <= step / 2:
+        return f"<{step:.{decimals}%}"
+    return f">{1 - step:.{decimals}%}" if 1 - step / 2 <= share < 1 else f"{share:.{decimals}%}"
 
 
 def saving(before: int, after: int) -> str:
@@ -10,9 +25,13 @@ def saving(before: int, after: int) -> str:
     if after >= before:
         return ""
     share = 1 - after / before
-    if share >= 0.01:
-        return f" (−{share:.0%})"
-    return f" (−{100 * share:.1g}%)" if share >= 1e-4 else " (under 0.01% less)"
+    return f" (−{percent(share, 0 if share >= 0.01 else None)})"
+
+
+def bytes_text(count: float) -> str:
+    """46,796,608 as "46.8 MB"."""
+    number, _, prefix = short_number(count).partition(" ")
+    return f"{number} {prefix}B"
 
 
 def short_number(value: float) -> str:

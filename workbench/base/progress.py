@@ -1,14 +1,16 @@
 """Progress of long work. It shows only once the work has taken a moment, and leaves nothing behind."""
 
-import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Protocol
+
+from workbench.base.formatting import bytes_text
 
 _QUIET_SECONDS = 2
-Listener = Callable[[float, str], None]  # told the share that is done, and a sentence
+Listener = Callable[[float | None, str], None]  # told the share that is done, if known, and a sentence
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
@@ -22,18 +24,31 @@ def reporting_to(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+class Advance(Protocol):
+    def __call__(self, count: int = 1, /) -> object: ...
+
+
 @contextmanager
-def progress(label: str | None, total: int) -> Iterator[Callable[[], object]]:
-    """Gives a function to call after each of `total` steps. With no label, nothing is shown."""
+def progress(label: str | None, total: int | None, *, unit: str = "it", done: int = 0) -> Iterator[Advance]:
+    """Gives a function to call with each count of steps, or with `unit="B"` of bytes. No label shows nothing."""
     if label is not None and (listener := _listener.get()) is not None:
-        steps = itertools.count(1)
-        yield lambda: listener((done := next(steps)) / total, f"{label}: {done} of {total}.")
+        text = bytes_text if unit == "B" else str
+
+        def advance(count: int = 1) -> None:
+            nonlocal done
+            done += count
+            listener(done / total if total else None, f"{label}: {text(done)}{f' of {text(total)}' if total else ''}.")
+
+        yield advance
     elif label is None or os.environ.get("TQDM_DISABLE"):  # tqdm's notebook bar ignores that variable
-        yield lambda: None
+        yield lambda count=1: None
     else:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about a notebook without widgets, where it prints text instead
             from tqdm.auto import tqdm
 
-        with tqdm(desc=label, total=total, leave=False, delay=_QUIET_SECONDS) as bar:
+        shown = tqdm(
+            desc=label, total=total, initial=done, unit=unit, unit_scale=unit == "B", leave=False, delay=_QUIET_SECONDS
+        )
+        with shown as bar:
             yield bar.update

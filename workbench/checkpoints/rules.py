@@ -4,23 +4,16 @@ A rule replaces whole parts of a dotted name, at the first place where they occu
 the start and `$` to the end, `*` stands for one part, and `re:` starts a regular expression.
 """
 
-import fnmatch
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import accumulate
 
 from workbench.base.errors import WorkbenchError, did_you_mean
+from workbench.base.patterns import REGEX, name_matcher, regular_expression
 
 Rules = Mapping[str, str]
 Patterns = str | Iterable[str]
-
-
-def _regex(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern.removeprefix("re:"))
-    except re.error as error:
-        raise WorkbenchError(f"{pattern!r} is not a regular expression: {error}. Correct it, or drop 're:'.") from None
 
 
 def as_patterns(patterns: Patterns | None) -> tuple[str, ...]:
@@ -36,12 +29,12 @@ def as_patterns(patterns: Patterns | None) -> tuple[str, ...]:
 def matching(pattern: str, names: Iterable[str], place: str, *, required: bool = True) -> list[str]:
     """The names at or under a path or a glob, or in which a regular expression is found."""
     names = list(names)
-    if pattern.startswith("re:"):
-        found = list(filter(_regex(pattern).search, names))
+    if pattern.startswith(REGEX):
+        found = list(filter(name_matcher(pattern, anywhere=True), names))
     else:
         path = pattern.rstrip("./")
-        glob = re.compile(f"{fnmatch.translate(path)}|{fnmatch.translate(f'{path}[./]*')}")
-        found = [name for name in names if f"{name}.".startswith((f"{path}.", f"{path}/")) or glob.match(name)]
+        at, under = name_matcher(path), name_matcher(f"{path}[./]*")
+        found = [name for name in names if f"{name}.".startswith((f"{path}.", f"{path}/")) or at(name) or under(name)]
     if required and not found:
         raise WorkbenchError(f"No tensor of '{place}' matches {pattern!r}.{_nearest(pattern, names)}")
     return found
@@ -75,8 +68,8 @@ def as_rules(rules: Rules | Iterable[tuple[str, str]] | None) -> dict[str, str]:
 
 @lru_cache(maxsize=512)
 def compile_rule(old: str, new: str) -> Callable[[str], str]:
-    if old.startswith("re:"):
-        expression = _regex(old)
+    if old.startswith(REGEX):
+        expression = regular_expression(old)
         try:
             expression.sub(new, "")
         except (re.error, IndexError) as error:

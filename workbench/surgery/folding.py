@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from workbench.analysis.measure.feeders import feeders_by_order, feeders_by_running
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.base.formatting import counted
+from workbench.base.formatting import counted, percent
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import output_tensors
@@ -141,7 +141,7 @@ def _checked_difference(before: list[Tensor], after: list[Tensor]) -> float:
             difference = float((new.double() - old.double()).nan_to_num(0, 0, 0).norm()) / size
             if difference > max(2e-2, 30 * torch.finfo(old.dtype).eps):
                 raise WorkbenchError(
-                    f"Folding would change the output by {difference:.1%}, so one of these norms does more than "
+                    f"Folding would change the output by {percent(difference, 1)}, so one norm does more than "
                     "normalise. Nothing was changed. Fold a narrower target."
                 )
             worst = max(worst, difference)

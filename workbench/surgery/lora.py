@@ -8,7 +8,7 @@ from torch import nn
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.base.formatting import counted, short_number
+from workbench.base.formatting import counted, percent, short_number
 from workbench.model.journal import Journal, hooks
 from workbench.model.running.context import ModelContext
 from workbench.model.state import lora_layer
@@ -79,7 +79,7 @@ class AddLora(Edit):
         total, training = (sum(element_count(p) for p in parameters if p.requires_grad or every) for every in (1, 0))
         summary = (
             f"Added LoRA of rank {self.rank} to {counted(len(layers), 'layer')}. {short_number(training)} of "
-            f"{short_number(total)} parameters train ({training / total:.2%})."
+            f"{short_number(total)} parameters train ({percent(training / total, 2)})."
         )
         notes = [f"Also trainable: {quoted(trained.roots)}."] if trained else []
         heads = [each for each in find_heads(tree) if each not in layers and each.path not in trained]

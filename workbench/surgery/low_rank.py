@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.base.formatting import counted, short_number
+from workbench.base.formatting import counted, percent, short_number
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure import kinds
@@ -145,7 +145,7 @@ class Factorize(Edit):
         span = f"{min(ranks.values())}" + f" to {max(ranks.values())}" * (len(set(ranks.values())) > 1)
         summary = (
             f"Factorised {counted(len(made), 'layer')} at rank {span}: {short_number(sizes[0])} → "
-            f"{short_number(sizes[1])} parameters. The weights change by up to {max(errors.values()):.1%}."
+            f"{short_number(sizes[1])} parameters. The weights change by up to {percent(max(errors.values()), 1)}."
         )
         result = {"ranks": ranks, "with_weight": with_weight, "errors": {p: round(e, 6) for p, e in errors.items()}}
         report = Report(summary, list(made), left_out + notes.side_effects(tree, made), result)

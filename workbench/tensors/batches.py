@@ -93,8 +93,11 @@ def call_model(model: nn.Module, inputs: Any) -> Any:
 
     A list counts as arguments because a DataLoader turns tuples into lists. To pass a list whole, use `(items,)`.
     """
+    return call_with(model, tuple(inputs) if isinstance(inputs, list) else inputs)
+
+
+def call_with(model: Callable[..., Any], inputs: Any) -> Any:
+    """A dict is keywords and a tuple is arguments. Anything else is one argument, such as a detector's images."""
     if isinstance(inputs, Mapping):
         return model(**inputs)
-    return (
-        model(*inputs) if isinstance(inputs, list | tuple) and not isinstance(inputs, PackedSequence) else model(inputs)
-    )
+    return model(*inputs) if isinstance(inputs, tuple) and not isinstance(inputs, PackedSequence) else model(inputs)

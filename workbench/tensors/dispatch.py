@@ -1,14 +1,12 @@
-"""The only place that touches PyTorch's private dispatch machinery."""
+"""Intercepting ATen operators, and reading their schemas."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch._C import DispatchKey
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from workbench.base.torch_private import DispatchKey, OpOverload, TorchDispatchMode, pytree
 
 Operator = OpOverload
 Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -28,7 +26,9 @@ class Intercept(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # Autograd takes composite operators apart, but tensors that were made in inference mode go past it.
-        if _is_composite(func) and any(isinstance(each, Tensor) and each.is_inference() for each in tree_leaves(args)):
+        if _is_composite(func) and any(
+            isinstance(each, Tensor) and each.is_inference() for each in pytree.tree_leaves(args)
+        ):
             with self:
                 return func.decompose(*args, **(kwargs or {}))
         return self.handler(func, args, kwargs or {})

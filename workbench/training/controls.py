@@ -1,7 +1,6 @@
 """One set of names for the settings of SGD, Adam, AdamW, RMSprop and their relatives."""
 
 import copy
-import fnmatch
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error, did_you_mean, quoted
+from workbench.base.patterns import name_matcher
 from workbench.training import schedulers, weight_decay
 from workbench.training.optimizers import checked_optimizer
 
@@ -141,7 +141,7 @@ class OptimizerControls:
         chosen: list[int] = []
         for each in groups if isinstance(groups, Iterable) and not isinstance(groups, str) else [groups]:
             if isinstance(each, str):
-                found = [i for i, name in enumerate(names) if name == each or fnmatch.fnmatchcase(name, each)]
+                found = [i for i, name in enumerate(names) if name == each or name_matcher(each)(name)]
             else:
                 found = [int(each) % len(names)] if each in range(-len(names), len(names)) else []
             if not found:

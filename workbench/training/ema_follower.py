@@ -16,6 +16,7 @@ from workbench.model.journal.wrapping import is_sharded_model
 from workbench.model.running.context import ModelContext
 from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure.tree import Tree
+from workbench.model.structure.wrappers import EMA_ATTRIBUTES
 from workbench.tensors.chunks import has_values, shape_of
 from workbench.tensors.shards import local, reshard
 
@@ -177,7 +178,7 @@ def _find_copy(ema: Any, tree: Tree) -> nn.Module:
     """The copy itself, or the one inside PyTorch's AveragedModel or timm's ModelEma."""
     wanted = {name: shape_of(tensor) for name, tensor in tree.parameters.items()}
     differences = []
-    for candidate in (ema, *(getattr(ema, name, None) for name in ("module", "ema", "ema_model"))):
+    for candidate in (ema, *(getattr(ema, name, None) for name in EMA_ATTRIBUTES)):
         if isinstance(candidate, nn.Module):
             other = Tree(candidate)
             if other.root.module is tree.root.module:

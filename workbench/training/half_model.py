@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.torch_private import BatchNorm
 from workbench.model.journal import wrapping
 from workbench.model.state.casts import CastInputs, CastOutput, half_dtype
 from workbench.model.structure import kinds
@@ -37,7 +38,7 @@ class HalfModel:
                     self.put_aside(slot.tensor, slot.tensor.detach())
                 _convert(slot.tensor, slot.tensor.detach().to(wanted))
         for norm in norms:
-            if not isinstance(norm, nn.modules.batchnorm._BatchNorm):  # which takes mixed types on every device
+            if not isinstance(norm, BatchNorm):  # which takes mixed types on every device
                 self._cast_around(norm, torch.float32, dtype)
         self._cast_around(root, dtype, torch.float32)
         wrapping.follow_conversion(model)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.torch_private import foreach_mul_
 from workbench.model.structure import kinds
 from workbench.training.optimizers import unwrapped
 
@@ -47,7 +48,7 @@ class _Decay:
             group["weight_decay"] = 0.0
             stepping = [p for p in group["params"] if p.requires_grad and p.grad is not None and id(p) not in spared]
             if decay and stepping and not overflowed:
-                torch._foreach_mul_(stepping, 1 - float(group["lr"]) * decay)
+                foreach_mul_(stepping, 1 - float(group["lr"]) * decay)
 
     def put_back(self) -> None:
         for group, decay in self._hidden:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from workbench.base.formatting import percent
 from workbench.checkpoints.compare import Comparison, TensorDiff
 from workbench.checkpoints.delta import Delta
 from workbench.checkpoints.stored import dtype_name
@@ -60,7 +61,7 @@ class Tally(NamedTuple):
         if not change.differing:
             return "", "", ""
         cosine = "" if math.isnan(change.cosine) else f"{change.cosine:.4f}"
-        return change_text(change), cosine, share_text(change.mask_change) if change.mask_change else ""
+        return change_text(change), cosine, percent(change.mask_change, None) if change.mask_change else ""
 
 
 class DiffOutline:
@@ -124,14 +125,9 @@ def _kind(entry: TensorDiff) -> str:
     return "statistics" if entry.status == "changed" and entry.is_statistic else entry.status
 
 
-def share_text(share: float) -> str:
-    """Two digits, however small the share."""
-    return f"{share:.0%}" if share >= 0.0995 else f"{100 * share:.2g}%".replace("e-0", "e-")
-
-
 def change_text(change: Delta) -> str:
     if math.isfinite(change.relative):
-        return share_text(change.relative) if change.relative < 100 else f"{change.relative:.2g}×"
+        return percent(change.relative, None) if change.relative < 100 else f"{change.relative:.2g}×"
     return "NaN/Inf" if change.newly_nonfinite else "from 0"
 
 

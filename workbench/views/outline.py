@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError
-from workbench.base.formatting import short_number
+from workbench.base.formatting import percent, short_number
 from workbench.editing.editor import Editor
 from workbench.model.running.trace import Trace
 from workbench.model.state import held_norms
@@ -186,11 +186,6 @@ class Outline:
         marks += ["shared"] * bool(self.shared_with(row))
         output = self.trace.output_shapes.get(layer.path) if self.trace else None
         return [type(layer.module).__name__, shape_text(output), short_number(size) if size else "", ", ".join(marks)]
-
-
-def percent(share: float) -> str:
-    """A whole percentage that never rounds to none or all."""
-    return ">99%" if 0.995 <= share < 1 else "<1%" if 1e-4 < share <= 0.005 else f"{share:.0%}"
 
 
 def rate_text(rate: float) -> str:

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.formatting import percent
 from workbench.surgery.rates.groups import ParamGroup
 from workbench.tensors.statistics import Statistics
-from workbench.views.outline import percent
 
 # Okabe and Ito's palette, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from workbench.analysis.calibration.block_change import BlockChange
 from workbench.analysis.measure.metric import DRIFT, value_text
+from workbench.base.formatting import percent
 from workbench.editing.quality import Reading
 from workbench.surgery.sensitivity.scan import Scan
 from workbench.surgery.shrinking.report import BUDGETS, Curve
@@ -58,7 +59,7 @@ def plot_sensitivity(scan: Scan, ax: Axes | None) -> Figure:
     figure, ax = figure_for(ax, height=1.1 + 0.2 * len(scan.rows) if labelled else 6)
     shades = np.array(strengths(scan), float)
     ax.imshow(shades, cmap="Oranges", vmin=0, vmax=1.25, aspect="auto", interpolation="nearest")
-    ax.set_xticks(range(len(scan.amounts)), [f"{amount:.0%}" for amount in scan.amounts])
+    ax.set_xticks(range(len(scan.amounts)), [percent(amount) for amount in scan.amounts])
     if labelled:
         ax.set_yticks(range(len(scan.rows)), [plain(name) for name in scan.rows], fontsize=8)
     for y, (name, row) in enumerate(scan.rows.items()):

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from workbench.analysis.measure.activations import Activations
+from workbench.base.formatting import percent
 from workbench.model.structure.tree import Layer
 from workbench.surgery import low_rank
-from workbench.views.outline import percent
 from workbench.views.plots import COLOURS, figure_for, plain
 
 

@@ -5,13 +5,11 @@ from typing import Any
 
 import traitlets
 
-from workbench.base.formatting import counted, short_number
+from workbench.base.formatting import bytes_text, counted, percent, short_number
 from workbench.checkpoints.extras import Line
 from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint
 from workbench.checkpoints.summary import Summary, histogram_of
 from workbench.views.checkpoint_outline import READ_UNASKED, CheckpointOutline, not_finite_text
-from workbench.views.listing import bytes_text
-from workbench.views.outline import percent
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel

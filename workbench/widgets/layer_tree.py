@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.base.errors import WorkbenchError
-from workbench.base.formatting import short_number
+from workbench.base.formatting import percent, short_number
 from workbench.facade.methods import WorkbenchMethods
 from workbench.model.structure.targets import Resolver
 from workbench.model.structure.tree import Layer
 from workbench.tensors.chunks import element_count, shape_of
-from workbench.views.outline import Outline, percent, rate_text, shape_text, sharing_text
+from workbench.views.outline import Outline, rate_text, shape_text, sharing_text
 from workbench.widgets.tree_view import Badge, Column, Rows, TreeView
 
 _FROZEN = Badge("❄", "frozen")

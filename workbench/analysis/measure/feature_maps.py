@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from workbench.base.torch_private import NormBase
 from workbench.model.running.trace import Trace
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree, is_within
@@ -47,7 +48,7 @@ class FeatureMaps:
             return 1 if len(shape) == 2 else None
         for earlier in self._leading_to(path):
             module, made = self._tree.layers[earlier].module, self._trace.output_shapes.get(earlier, ())
-            is_first = kinds.is_conv(module) or isinstance(module, nn.modules.batchnorm._NormBase | nn.GroupNorm)
+            is_first = kinds.is_conv(module) or isinstance(module, NormBase | nn.GroupNorm)
             if len(made) > 1 and (is_first or kinds.is_linear(module) or kinds.is_embedding(module)):
                 axes = (1, len(shape) - 1) if is_first else (len(shape) - 1, 1)
                 if fitting := [axis for axis in axes if shape[axis] == made[1 if is_first else -1]]:

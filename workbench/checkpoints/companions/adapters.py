@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from workbench.checkpoints.companions.group import Group, Origin, Tensors, present
 from workbench.checkpoints.datafile import reading
-from workbench.checkpoints.layout import without_wrappers
 from workbench.checkpoints.stored import StoredTensor
 from workbench.model.state.lora_layer import lora_of
+from workbench.model.structure.wrappers import without_wrappers
 
 LORA = "LoRA"
 _FACTOR = re.compile(

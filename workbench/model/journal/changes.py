@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.torch_private import swap_tensor_impl
 from workbench.model.state.constraints import Constraint
 from workbench.model.structure.tree import device_of
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
@@ -292,7 +293,7 @@ class Resize(TensorChange):
         grad, self._devices = tensor.grad, (device, tensor.device)
         # The step of torch.utils.swap_tensors that matters. The whole of it refuses a tensor that any live graph or
         # compiled function refers to, and in a notebook there usually is one.
-        torch._C._swap_tensor_impl(tensor, incoming)
+        swap_tensor_impl(tensor, incoming)
         tensor.grad = self._grad
         self.other, self._grad, self._original = incoming.detach(), grad, incoming
         self.applied, self._settled = not self.applied, False

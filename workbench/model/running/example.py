@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.torch_private import pytree
 from workbench.model.running.observing import keeping_random_state as keeping_random_state
 from workbench.model.running.observing import observing as observing
 from workbench.model.running.observing import unfused_attention as unfused_attention

@@ -5,7 +5,6 @@ are put back whole. An interrupt cannot land while they are being exchanged, nor
 """
 
 import random
-import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.interrupts import interrupt_safe, uninterrupted
+from workbench.base.torch_private import is_dynamo_loaded
 from workbench.model.running.instance import Instance, devices_of, written_tensors
 from workbench.model.running.weightless import weightless_run
 from workbench.model.structure.tree import device_of
@@ -53,7 +53,7 @@ def observing(model: nn.Module | Instance, *, training: bool = False, gradients:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(unfused_attention())
         stack.enter_context(torch.set_grad_enabled(gradients))
-        if "torch._dynamo" in sys.modules:  # a compiled model would compile again for our hooks
+        if is_dynamo_loaded():  # a compiled model would compile again for our hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if device_of(instance.root) == torch.device("meta"):
             stack.enter_context(weightless_run())

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.interrupts import interrupt_safe
+from workbench.base.torch_private import DropoutNd, NormBase
 from workbench.model.running.context import ModelContext
 from workbench.model.running.instance import Instance
 from workbench.model.structure.tree import Tree
 
 # Layers that act alike in both modes as far as shapes go. Left in eval mode, they need no batch and draw no noise.
-_MODELESS = (nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd)
+_MODELESS = (NormBase, DropoutNd)
 
 
 @dataclass

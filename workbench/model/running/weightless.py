@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from workbench.base.torch_private import pytree
 from workbench.tensors.dispatch import Intercept
 
 _SETTINGS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)

@@ -4,10 +4,11 @@ import re
 
 from torch import nn
 
+from workbench.base.torch_private import ConvNd, NormBase
 from workbench.model.structure.tree import Layer, Slot, Tree, class_names
 
 _NORM_NAME = re.compile(r"Norm([123]d|Act([123]d)?|Fp32|Gated)?$")
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
+_NORMS = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
 _MACHINERY = {
     "FakeQuantizeBase",
     "ObserverBase",
@@ -20,7 +21,7 @@ _MATRIX_KEYS = ("weight", "weight_orig", "weight_v")
 
 
 def is_conv(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.conv._ConvNd)
+    return isinstance(module, ConvNd)
 
 
 def is_transposed_linear(module: nn.Module) -> bool:

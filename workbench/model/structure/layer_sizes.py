@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from workbench.base.torch_private import ConvNd, NormBase
+
 Shape = tuple[int, ...]
 ShapeOf = Callable[[Tensor], Shape]
-_SIZED_WITHOUT_WEIGHTS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Unflatten, nn.modules.batchnorm._NormBase)
+_SIZED_WITHOUT_WEIGHTS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Unflatten, NormBase)
 
 
 def has_stock_forward(module: nn.Module) -> bool:
@@ -77,14 +79,14 @@ def _read_sizes(module: nn.Module, shape_of: ShapeOf) -> dict[str, Any]:
         inputs, hidden, projection = (shape(f"weight_{part}{suffix}") for part in ("ih", "hh", "hr"))
         sizes = {"input_size": inputs[1], "hidden_size": (projection or hidden)[1]}
         return sizes | ({"proj_size": projection[0]} if projection else {})
-    if isinstance(module, nn.modules.batchnorm._NormBase):
+    if isinstance(module, NormBase):
         vector = weight or shape("running_mean")
         return {"num_features": vector[0]} if vector else {}
     if not weight:
         return {}
     if isinstance(module, nn.Linear):
         return {"out_features": weight[0], "in_features": weight[1]}
-    if isinstance(module, nn.modules.conv._ConvNd):
+    if isinstance(module, ConvNd):
         return _convolution_sizes(module, weight)
     if isinstance(module, nn.Bilinear):
         return {"out_features": weight[0], "in1_features": weight[1], "in2_features": weight[2]}
@@ -100,7 +102,7 @@ def _read_sizes(module: nn.Module, shape_of: ShapeOf) -> dict[str, Any]:
     return {}
 
 
-def _convolution_sizes(conv: nn.modules.conv._ConvNd, weight: Shape) -> dict[str, Any]:
+def _convolution_sizes(conv: ConvNd, weight: Shape) -> dict[str, Any]:
     whole, shared = ("in_channels", "out_channels") if conv.transposed else ("out_channels", "in_channels")
     groups = conv.groups
     if cuts_whole_groups(groups, conv.in_channels, conv.out_channels):

@@ -1,6 +1,5 @@
 """The grammar of targets: from what a user types to a selection, and to plain data that a recipe can hold."""
 
-import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.base.moved_classes import MOVED
+from workbench.base.patterns import name_matcher
 from workbench.model.structure import kinds
 from workbench.model.structure.heads import find_heads
 from workbench.model.structure.selection import Selection, Spec
@@ -128,10 +128,7 @@ class Resolver:
             return _contents(each for each in layers if name in class_names(type(each.module)))  # type: ignore[arg-type]
         if prefix == "before":
             return self._before(rest)
-        try:
-            matches = re.compile(rest if prefix == "re" else fnmatch.translate(text)).match
-        except re.error as error:
-            raise WorkbenchError(f"{text!r} is not a valid regular expression: {error}.") from error
+        matches = name_matcher(text)
         parameters = [name for name, slot in self._tree.tensors.items() if slot.is_parameter and matches(name)]
         return _contents(layer for layer in layers if layer.path and matches(layer.path)).union(parameters)
 

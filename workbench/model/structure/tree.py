@@ -10,20 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, did_you_mean
+from workbench.model.structure.wrappers import COMPILED, WRAPPED_CHILD
 
 MAX_DEPTH = 200
 MAX_LAYERS = 1_000_000
-
-_COMPILED = "_orig_mod"
-_WRAPPED_CHILD = {
-    "DataParallel": "module",
-    "DistributedDataParallel": "module",
-    "OptimizedModule": _COMPILED,
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "QuantWrapper": "module",
-    "QATWrapper": "forward_fn",
-}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -40,7 +30,7 @@ def qualified_name(cls: type) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _wrapper_key(cls: type) -> str | None:
-    return next((key for name, key in _WRAPPED_CHILD.items() if name in class_names(cls)), None)
+    return next((key for name, key in WRAPPED_CHILD.items() if name in class_names(cls)), None)
 
 
 def _wrapped(module: nn.Module) -> tuple[str, nn.Module] | None:
@@ -131,7 +121,7 @@ class Tree:
         beside: list[tuple[nn.Module, str, nn.Module | None]] = []
         while inside := _wrapped(module):
             beside += [(module, name, child) for name, child in module._modules.items() if name != inside[0]]
-            if inside[0] != _COMPILED:  # a compiled wrapper keeps calling the module that it was made for
+            if inside[0] != COMPILED:  # a compiled wrapper keeps calling the module that it was made for
                 holder, key = module, inside[0]
             module = inside[1]
         layer = self.layers[path] = Layer(path, module, parent, holder, key, [], [])

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.files import PathLike, as_path
 from workbench.base.formatting import short_number
+from workbench.base.torch_private import pytree
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing, unfused_attention
 from workbench.saving.export.signature import ExportCall, ExportWrapper, is_plain, named_tensors, plain

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.torch_private import pytree
 from workbench.model.running.example import Example
 from workbench.model.structure.tree import device_of
 

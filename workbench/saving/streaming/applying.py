@@ -13,13 +13,13 @@ from typing import Any
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import PathLike, as_path
-from workbench.base.formatting import counted, short_number
+from workbench.base.formatting import bytes_text, counted, short_number
 from workbench.checkpoints.convert import DType, cast_tensors
 from workbench.checkpoints.datafile import DataFile
 from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint
 from workbench.checkpoints.rules import Rules, apply_rules, as_rules
 from workbench.checkpoints.sharded.files import ToWrite, deferred_weights
-from workbench.checkpoints.sharded.output import MANIFEST, Output, in_bytes, split_into_shards
+from workbench.checkpoints.sharded.output import MANIFEST, Output, split_into_shards
 from workbench.editing.editor import Editor
 from workbench.editing.recipe import Recipe, as_recipe, naming_step
 from workbench.model.journal import Journal
@@ -177,7 +177,7 @@ def _write(
             _stream(state, names, output, options.progress, report.notes)
     before, after = map(short_number, report.values)
     report.summary = (
-        f"{verb} '{out}': {in_bytes(report.nbytes)} in {counted(len(shards), 'shard')}, by "
+        f"{verb} '{out}': {bytes_text(report.nbytes)} in {counted(len(shards), 'shard')}, by "
         f"{counted(len(recipe), 'step')}. Values: {before if before == after else f'{before} → {after}'}."
     )
     return report

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from workbench.checkpoints.layout import WRAPPER_PARTS
 from workbench.editing.recipe import Recipe
+from workbench.model.structure.wrappers import WRAPPER_PARTS
 
 
 def aligned(names: Collection[str], recipe: Recipe) -> dict[str, str]:

@@ -11,7 +11,7 @@ from workbench.analysis.measure.calibration_data import Loss, calibrated_context
 from workbench.analysis.solvers.patterns import Pattern
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.base.formatting import counted
+from workbench.base.formatting import counted, percent
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure import kinds
@@ -55,7 +55,7 @@ class Prune(Edit):
             implied = 1 - pattern.kept / pattern.inputs
             if amount is not None and not math.isclose(amount, implied, abs_tol=0.005):
                 raise WorkbenchError(
-                    f"The pattern '{pattern}' zeroes {implied:.0%}, not {amount:.0%}. Leave out amount."
+                    f"The pattern '{pattern}' zeroes {percent(implied)}, not {percent(amount)}. Leave out amount."
                 )
             amount = implied
         if amount is None:
@@ -147,7 +147,7 @@ class Prune(Edit):
 
     def _summary(self, slots: list[Slot], zeros: list[int], changed: int) -> str:
         size = sum(slot.tensor.numel() for slot in slots)
-        state = f"{sum(zeros):,} of {size:,} weights ({sum(zeros) / size:.1%})"
+        state = f"{sum(zeros):,} of {size:,} weights ({percent(sum(zeros) / size, 1)})"
         if not changed:
             return f"Nothing changed: {state} are zero already, and the amount is the total share of zeros."
         return f"Pruned {counted(changed, 'tensor')}: {state} are now zero. Shapes and speed stay the same."
@@ -160,7 +160,7 @@ class Prune(Edit):
             notes.append(f"Every weight of {quoted(empty)} is zero, so no signal passes there.")
         over = [s.name for s in slots if shares[s.name] > self.amount + max(0.01, 1 / s.tensor.numel())]
         if over and not together:
-            notes.append(f"There are more zeros than {self.amount:.0%} in {quoted(over)}: earlier zeros stay.")
+            notes.append(f"There are more zeros than {percent(self.amount)} in {quoted(over)}: earlier zeros stay.")
         return notes
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from workbench.analysis.calibration.moments import arithmetic_dtype
 from workbench.analysis.measure.calibration_data import Batch, Calibration
 from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.interrupts import interrupt_safe
 from workbench.base.progress import progress
+from workbench.base.torch_private import pytree
 from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.tree import Slot, device_of

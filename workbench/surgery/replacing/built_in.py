@@ -8,13 +8,11 @@ from torch import nn
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.torch_private import BatchNorm, DropoutNd
 from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
 from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure import kinds
 from workbench.surgery.replacing.registry import register_replacement
-
-_BatchNorm = nn.modules.batchnorm._BatchNorm
-_Dropout = nn.modules.dropout._DropoutNd
 
 
 @register_replacement("activation", applies_to=kinds.is_activation)
@@ -29,16 +27,16 @@ def activation(
     return new
 
 
-@register_replacement("group_norm", applies_to=lambda module: isinstance(module, _BatchNorm | FrozenBatchNorm))
-def group_norm(old: _BatchNorm, groups: int = 32) -> nn.Module:
+@register_replacement("group_norm", applies_to=lambda module: isinstance(module, BatchNorm | FrozenBatchNorm))
+def group_norm(old: BatchNorm, groups: int = 32) -> nn.Module:
     """GroupNorm for BatchNorm, with its scale and shift. It takes the most groups, up to `groups`, that fit."""
     limit = min(arguments.whole_number("groups", groups, low=1), old.num_features)
     count = max(each for each in range(1, limit + 1) if old.num_features % each == 0)
     return _taking_over(old, nn.GroupNorm(count, old.num_features, old.eps, old.affine))
 
 
-@register_replacement("frozen_batch_norm", applies_to=_BatchNorm)
-def frozen_batch_norm(old: _BatchNorm) -> nn.Module:
+@register_replacement("frozen_batch_norm", applies_to=BatchNorm)
+def frozen_batch_norm(old: BatchNorm) -> nn.Module:
     """BatchNorm fixed at its present statistics, scale and shift."""
     if old.running_mean is None:
         raise WorkbenchError("it keeps no running statistics to freeze.")
@@ -53,8 +51,8 @@ def _taking_over(old: nn.Module, new: nn.Module) -> nn.Module:
     return nn.Sequential(new, *old.children()) if old._modules else new
 
 
-@register_replacement("dropout", applies_to=_Dropout)
-def dropout(old: _Dropout, p: float = 0.1) -> nn.Module:
+@register_replacement("dropout", applies_to=DropoutNd)
+def dropout(old: DropoutNd, p: float = 0.1) -> nn.Module:
     """Another dropout rate."""
     new = _clean_copy(old)
     new.p = arguments.share("p", p)  # type: ignore[assignment]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from workbench.analysis.measure.metric import value_text
+from workbench.base.formatting import percent
 from workbench.model.running.context import ModelContext
 from workbench.surgery.report import Report
 
@@ -44,7 +45,7 @@ class Curve:
     def rows(self) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [("multiply-adds", "parameters", "time", self.metric, "")]
         for point in self.points:
-            shares = (f"{share:.0%}" for share in point[:3])
+            shares = (percent(share) for share in point[:3])
             rows.append((*shares, value_text(self.metric, point.value), "chosen" if point is self.chosen else ""))
         return rows
 

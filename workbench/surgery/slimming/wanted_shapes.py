@@ -4,15 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
-
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.files import as_path
-from workbench.checkpoints.layout import without_wrappers
+from workbench.base.torch_private import ConvNd
 from workbench.checkpoints.reader import read_checkpoint
 from workbench.model.structure.heads import find_heads
 from workbench.model.structure.layer_sizes import Shape
 from workbench.model.structure.tree import Layer, Slot, Tree
+from workbench.model.structure.wrappers import without_wrappers
 from workbench.surgery.slimming import shape_files
 
 _FOLLOW_THE_WEIGHT = ("bias", "running_mean", "running_var")
@@ -79,14 +78,14 @@ def _unwrapped(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
 
 
 def _is_kernel(slot: Slot) -> bool:
-    return slot.key == "weight" and isinstance(slot.module, nn.modules.conv._ConvNd)
+    return slot.key == "weight" and isinstance(slot.module, ConvNd)
 
 
 def _outer_axes(tree: Tree) -> set[tuple[int, int]]:
     """The classifier's outputs and the first convolution's inputs, which belong to the task and not to the pruning."""
     axes = {(id(slot.tensor), 0) for head in find_heads(tree) for slot in head.tensors}
     weighted: list[Layer] = [layer for layer in tree.layers.values() if "weight" in layer.module._parameters]
-    if weighted and isinstance(first := weighted[0].module, nn.modules.conv._ConvNd) and first.in_channels <= 16:
+    if weighted and isinstance(first := weighted[0].module, ConvNd) and first.in_channels <= 16:
         axes.add((id(first.weight), 1))
     return axes
 
@@ -96,7 +95,7 @@ def _following(sibling: Slot, weight: Slot, shape: Shape) -> Shape:
     own, before = tuple(sibling.tensor.shape), tuple(weight.tensor.shape)
     if own == before:
         return shape
-    if isinstance(conv := weight.module, nn.modules.conv._ConvNd) and conv.transposed:
+    if isinstance(conv := weight.module, ConvNd) and conv.transposed:
         return (shape[0] if conv.groups == conv.in_channels == own[0] > 1 else shape[1] * conv.groups,)
     axes = [dim for dim, size in enumerate(before[:2]) if own == (size,)]
     return (shape[axes[-1] if hasattr(weight.module, "nf") else axes[0]],) if axes else own

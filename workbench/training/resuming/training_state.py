@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.state.constraints import stored_constraints, value_kinds
 from workbench.model.structure.tree import Tree, unwrap
+from workbench.model.structure.wrappers import EMA_ATTRIBUTES
 from workbench.tensors.ranks import is_distributed
 
 FORMAT_VERSION = 1
@@ -33,7 +34,7 @@ def by_name(option: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def averaged_model(ema: Any, model: nn.Module) -> nn.Module:
     """The copy of the model inside an EMA object, such as torch's AveragedModel or timm's ModelEmaV3."""
-    for name in ("module", "ema", "ema_model"):
+    for name in EMA_ATTRIBUTES:
         inner = getattr(ema, name, None)
         if isinstance(inner, nn.Module) and not isinstance(getattr(unwrap(model), name, None), nn.Module):
             return inner

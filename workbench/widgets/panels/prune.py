@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import traitlets
 
-from workbench.base.formatting import counted, short_number
+from workbench.base.formatting import counted, percent, short_number
 from workbench.surgery.pruning.methods import METHODS
 from workbench.surgery.report import Report
-from workbench.views.outline import percent
 from workbench.views.prune_preview import AMOUNTS, preview
 from workbench.views.weight_set import WeightSet
 from workbench.widgets import blocks

@@ -8,7 +8,7 @@ import traitlets
 
 from workbench.analysis.measure.metric import DRIFT, value_text
 from workbench.base.errors import WorkbenchError
-from workbench.base.formatting import counted
+from workbench.base.formatting import counted, percent
 from workbench.surgery.pruning.methods import METHODS
 from workbench.surgery.report import Report
 from workbench.surgery.sensitivity.scan import Scan, last_scan
@@ -84,7 +84,7 @@ class SensitivityPanel(MeasuringPanel):
         cut = "removed" if scan.by == "group" else "zeroed"
         return blocks.heat_map(
             list(scan.rows),
-            [f"{amount:.0%}" for amount in scan.amounts],
+            [percent(amount) for amount in scan.amounts],
             strengths(scan),
             texts,
             label=f"The {scan.metric}, from {baseline}, with this share {cut}",

@@ -6,6 +6,7 @@ from typing import Any
 import traitlets
 
 from workbench.analysis.measure.metric import DRIFT, metric_of, value_text
+from workbench.base.formatting import percent
 from workbench.surgery.report import Report
 from workbench.surgery.shrinking.report import BUDGETS, Curve, last_curve
 from workbench.widgets import blocks
@@ -60,7 +61,7 @@ class ShrinkPanel(MeasuringPanel):
             action="pick_point" if current else None,
         )
         rows = [
-            [f"{p.flops:.0%}", f"{p.params:.0%}", f"{1 / p.latency:.2f}×", value_text(curve.metric, p.value)]
+            [percent(p.flops), percent(p.params), f"{1 / p.latency:.2f}×", value_text(curve.metric, p.value)]
             for p in curve.points
         ]
         yield blocks.table(["Multiply-adds", "Parameters", "Speed", curve.metric], rows, label="As measured", left=0)

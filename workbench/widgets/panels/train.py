@@ -7,12 +7,13 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from workbench.base.formatting import percent
 from workbench.facade.methods import WorkbenchMethods
 from workbench.model.structure.tree import is_within
 from workbench.surgery import python_code
 from workbench.training.controls import OptimizerControls, group_names
 from workbench.training.watching import Sample, Watcher, Watching
-from workbench.views.outline import percent, rate_text
+from workbench.views.outline import rate_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import Panel, action

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import traitlets
 
-from workbench.base.formatting import counted, short_number
+from workbench.base.formatting import counted, percent, short_number
 from workbench.model.state.masks import MASKS
 from workbench.tensors.deferred import values_of
 from workbench.tensors.statistics import Statistics
 from workbench.tensors.zero_map import zero_map
-from workbench.views.outline import percent, shape_text
+from workbench.views.outline import shape_text
 from workbench.views.weight_set import WeightSet
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block

@@ -18,6 +18,7 @@ from workbench.analysis.channels.checking.guard import guarded_attention
 from workbench.analysis.channels.checking.reference import Expected, MaskedReference
 from workbench.analysis.channels.tracing.trace import Pass
 from workbench.base.errors import describe_error
+from workbench.base.torch_private import ConvNd
 from workbench.model.running.instance import wrap_forward
 from workbench.model.running.nested import tensors_in
 from workbench.model.running.observing import observing
@@ -185,7 +186,7 @@ class Rehearsal:
     def _checked(self, module: nn.Module, result: Any, expected: Expected | None) -> Any:
         if expected:
             self._compare(tensors_in(result), expected.outputs, "its output")
-            plain = isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and has_stock_forward(module)
+            plain = isinstance(module, nn.Linear | ConvNd) and has_stock_forward(module)
             if self.limit and plain and (right := expected.outputs[0]) is not None:
                 # Go on from the reference's values, so that rounding never adds up and the limit can be tight.
                 result.copy_(right)

@@ -6,11 +6,11 @@ import traitlets
 
 from workbench.analysis.measure.activations import measure_activations
 from workbench.analysis.measure.feature_maps import FeatureMaps
-from workbench.base.formatting import counted
+from workbench.base.formatting import counted, percent
 from workbench.model.structure import kinds
 from workbench.surgery import python_code
 from workbench.surgery.assembling.stages import stage_paths, tapped_layer
-from workbench.views.outline import percent, shape_text
+from workbench.views.outline import shape_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panels.rebuild.tools import Tools

@@ -10,7 +10,7 @@ import traitlets
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.base.formatting import counted, short_number
+from workbench.base.formatting import counted, percent, short_number
 from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.state.lora_layer import lora_of
 from workbench.model.structure.selection import Selection
@@ -18,7 +18,6 @@ from workbench.model.structure.tree import Layer
 from workbench.surgery import embeddings, folding, lora, low_rank
 from workbench.surgery.freezing_rows import as_ranges, rows_at_rest, tensors_with_rows
 from workbench.surgery.report import Report
-from workbench.views.outline import percent
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
 from workbench.widgets.panel import action

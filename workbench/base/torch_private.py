@@ -1,0 +1,37 @@
+"""PyTorch's private classes, functions and modules. No other file imports one.
+
+Private attributes of its public classes, such as `Module._parameters`, are read in place. The test of this module lists
+them all, and names any that a version of PyTorch no longer has.
+"""
+
+import sys
+
+from torch import _foreach_mul_ as foreach_mul_
+from torch._C import DispatchKey
+from torch._C import _swap_tensor_impl as swap_tensor_impl
+from torch._ops import OpOverload
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.batchnorm import _NormBase as NormBase
+from torch.nn.modules.conv import _ConvNd as ConvNd
+from torch.nn.modules.dropout import _DropoutNd as DropoutNd
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "BatchNorm",
+    "ConvNd",
+    "DispatchKey",
+    "DropoutNd",
+    "NormBase",
+    "OpOverload",
+    "TorchDispatchMode",
+    "foreach_mul_",
+    "is_dynamo_loaded",
+    "pytree",
+    "swap_tensor_impl",
+]
+
+
+def is_dynamo_loaded() -> bool:
+    """If not, nothing is compiled, and the seconds that importing it takes can be saved."""
+    return "torch._dynamo" in sys.modules
