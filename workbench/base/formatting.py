@@ -25,6 +25,8 @@ def saving(before: int, after: int) -> str:
     if after >= before:
         return ""
     share = 1 - after / before
+    if after and share >= 0.995:
+        return " (over 99% less)"
     return f" (−{percent(share, 0 if share >= 0.01 else None)})"
 
 
