@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 
 from workbench import surgery
-from workbench.analysis.solvers.units import Surgeon
+from workbench.analysis.solvers.units import OptimalBrainSurgeon
 
 DAMPING = 0.01  # of the mean diagonal
 
@@ -21,7 +21,7 @@ def cut(task, amount):
         group, units = readers[reader]
         hessian = gram / gram.diagonal().mean() + DAMPING * torch.eye(len(gram), device=gram.device)
         columns = torch.arange(len(gram)).view(units, -1)
-        order = Surgeon(reader.weight[None], hessian[None]).costs(columns).argsort().tolist()
+        order = OptimalBrainSurgeon(reader.weight[None], hessian[None]).costs(columns).argsort().tolist()
         indices[group] = order[: round(amount * units)]
         kept = columns[order[len(indices[group]) :]].flatten()
         reader.weight[:, kept] = torch.linalg.solve(hessian[kept][:, kept], hessian[kept] @ reader.weight.T).T

@@ -25,7 +25,7 @@ class Monitor:
     """Once started, it takes a reading after each edit. Steps from before that are measured by going back to them."""
 
     def __init__(self) -> None:
-        self.gauge: Metric | None = None
+        self.metric: Metric | None = None
         self.problem = ""
         self._reference: DriftBaseline | None = None
         self._start = math.nan
@@ -37,14 +37,14 @@ class Monitor:
 
     def start(self, editor: Editor, metric: Metric | None) -> None:
         """Follow this metric, or the drift. If it fails on the model as it is, all stays as it was."""
-        gauge = metric or Metric(self.reference(editor).drift, DRIFT, higher_is_better=False)
-        start = value = gauge(editor.context.model)
+        followed = metric or Metric(self.reference(editor).drift, DRIFT, higher_is_better=False)
+        start = value = followed(editor.context.model)
         if metric is not None and math.isnan(value):
             raise WorkbenchError(f"The metric {metric.name!r} gives NaN on the model as it is.")
         if editor.history.done and metric is not None:
             with suppress(WorkbenchError), rewound(editor, 0):
-                start = gauge(editor.context.model)
-        self.gauge, self._start, self.problem = gauge, start if metric else 0.0, ""
+                start = followed(editor.context.model)
+        self.metric, self._start, self.problem = followed, start if metric else 0.0, ""
         self._readings.clear()
         self._earlier = weakref.WeakSet([*editor.history.done, *editor.history.undone])
         self._known = {fingerprint(editor.context): (value, "")}
@@ -80,20 +80,20 @@ class Monitor:
         return self._latest[1] if self._latest[0] == editor.revision else self.now(editor)
 
     def _measure(self, editor: Editor) -> tuple[float, str]:
-        assert self.gauge is not None
+        assert self.metric is not None
         if (key := fingerprint(editor.context)) not in self._known:
             if len(self._known) >= _REMEMBERED:
                 del self._known[next(iter(self._known))]
             try:
-                self._known[key] = (self.gauge(editor.context.model), "")
+                self._known[key] = (self.metric(editor.context.model), "")
             except WorkbenchError as error:
                 self._known[key] = (math.nan, str(error))
         return self._known[key]
 
     def headline(self, editor: Editor) -> str:
-        if self.gauge is None:
+        if self.metric is None:
             return ""
-        name, value = self.gauge.name, self._on_screen(editor)
+        name, value = self.metric.name, self._on_screen(editor)
         if self.problem:
             return f"{name} fails"
         text = f"{name} {value_text(name, value)}"

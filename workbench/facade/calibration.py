@@ -105,16 +105,16 @@ class CalibrationMethods(Facade):
         For class or token logits it is the total variation distance of the softmax, and otherwise the relative error.
         """
         editor = self._editor
-        if calibration_data.calibration_of(editor.context) is None and monitor_of(editor).gauge is None:
+        if calibration_data.calibration_of(editor.context) is None and monitor_of(editor).metric is None:
             monitor_of(editor).forget_reference()  # the example inputs may have changed
         return monitor_of(editor).reference(editor).drift(editor.context.model)
 
     def _monitor(self) -> tuple[Monitor, str]:
         monitor = monitor_of(self._editor)
-        if monitor.gauge is None:
+        if monitor.metric is None:
             self.set_metric(None)
-        assert monitor.gauge is not None
-        return monitor, monitor.gauge.name
+        assert monitor.metric is not None
+        return monitor, monitor.metric.name
 
     def metric_history(self) -> "DataFrame":
         """The metric, or else the drift, at the start and after each step: `edit`, `value` and `change`."""

@@ -33,7 +33,7 @@ def sentences(count, length=12):
     return ids
 
 
-def made_up_by(edit, wb, given):
+def synthesised_by(edit, wb, given):
     """The report, and the rows of the given length that reach the model and are not among the given."""
     seen = []
     with wb.model.register_forward_pre_hook(lambda _, args: seen.extend(args)):
@@ -43,13 +43,13 @@ def made_up_by(edit, wb, given):
 
 
 def is_augmented(report):
-    return any("made up" in note for note in report.notes)
+    return any("synthesised" in note for note in report.notes)
 
 
 def test_spliced_text_keeps_the_marks_and_the_padding_of_real_text():
     ids = sentences(24)
     wb = calibrated(Tagger(), ids.split(8))
-    report, rows = made_up_by(lambda: wb.slim(amount=0.5), wb, ids)
+    report, rows = synthesised_by(lambda: wb.slim(amount=0.5), wb, ids)
     assert is_augmented(report)
     assert 24 < len(rows) <= 48
     skeletons = {tuple(row) for row in ids.clamp_max(3).tolist()}
@@ -76,7 +76,7 @@ def test_spliced_text_lowers_the_error_on_new_text():
     ],
     ids=["no text", "enough text", "records", "no room"],
 )
-def test_nothing_is_made_up_where_it_has_no_place(make, options):
+def test_nothing_is_synthesised_where_it_has_no_place(make, options):
     model, batches = make()
     repaired, plain = (calibrated(model, batches, augment=augment, **options) for augment in (True, False))
     assert not is_augmented(repaired.slim(amount=0.5))
@@ -109,13 +109,13 @@ def test_a_model_that_cannot_take_spliced_text_is_repaired_from_the_given_text(r
     assert_state(repaired.model, state(plain.model))
 
 
-def test_a_language_model_writes_its_own_text_repeatably_and_the_edit_is_undone():
+def test_a_language_model_generates_its_own_text_repeatably_and_the_edit_is_undone():
     model, ids = gpt2(), torch.randint(50, (8, 16))
     first, second = calibrated(model, ids.split(4)), calibrated(model, ids.split(4))
     random_state = torch.get_rng_state()
-    report, rows = made_up_by(lambda: first.slim(amount=0.5, only="MLP units"), first, ids)
+    report, rows = synthesised_by(lambda: first.slim(amount=0.5, only="MLP units"), first, ids)
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert any("the model wrote on" in note for note in report.notes)
+    assert any("sampled from the model" in note for note in report.notes)
     assert len(rows) == 8
     torch.manual_seed(99)
     second.slim(amount=0.5, only="MLP units")
@@ -143,7 +143,7 @@ def mistral_with_a_window():
     return MistralForCausalLM(MistralConfig(vocab_size=50, num_hidden_layers=2, sliding_window=4, **sizes)).eval()
 
 
-def sure(model):
+def confident(model):
     for parameter in model.parameters():
         nn.init.normal_(parameter)
     model.lm_head.register_forward_hook(lambda _, args, scores: scores * 1e5)
@@ -157,11 +157,11 @@ def greedy(model, ids, length):
 
 
 @pytest.mark.parametrize("start", [[], [START]])
-def test_a_long_row_is_written_as_separate_passages_each_after_the_start_mark(start):
-    model, ids, start = sure(llama()), torch.randint(3, 50, (2, 120)), torch.tensor(start, dtype=torch.long)
+def test_a_long_row_is_generated_as_separate_passages_each_after_the_bos_token(start):
+    model, ids, start = confident(llama()), torch.randint(3, 50, (2, 120)), torch.tensor(start, dtype=torch.long)
     ids[:, 0] = start if len(start) else torch.tensor([3, 4])
     wb = calibrated(model, [ids])
-    _, rows = made_up_by(lambda: wb.slim(amount=0.5, only="MLP units"), wb, ids)
+    _, rows = synthesised_by(lambda: wb.slim(amount=0.5, only="MLP units"), wb, ids)
     for row in ids:
         first = greedy(model, row[:15], 60)
         second = greedy(model, torch.cat([start, row[60:75]]), len(start) + 60)[len(start) :]
@@ -169,8 +169,8 @@ def test_a_long_row_is_written_as_separate_passages_each_after_the_start_mark(st
 
 
 @pytest.mark.parametrize("make", [gpt2, llama, mistral_with_a_window])
-def test_a_sure_model_writes_what_its_own_greedy_search_does(make):
-    model = sure(make())
+def test_a_confident_model_generates_what_its_own_greedy_search_does(make):
+    model = confident(make())
     prompts, lengths = [torch.randint(1, 50, (size,)) for size in (1, 5, 3)], [9, 16, 4]
     written = sample_continuations(model, prompts, lengths, np.random.default_rng(0))
     for prompt, length, row in zip(prompts, lengths, written, strict=True):

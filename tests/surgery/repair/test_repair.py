@@ -9,10 +9,10 @@ from torch import nn
 
 import workbench
 from tests.calibrated_models import assert_state, calibrated, cnn, correlated, error, mlp, residual, state
-from workbench.analysis.calibration.influence import measure_influence
-from workbench.analysis.calibration.use_tracing import find_sites
+from workbench.analysis.calibration.fisher import estimate_fisher
+from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.measure.calibration_data import require_calibration
-from workbench.analysis.solvers.units import Surgeon
+from workbench.analysis.solvers.units import OptimalBrainSurgeon
 from workbench.model.running.snapshot import Snapshot
 
 
@@ -29,7 +29,7 @@ def test_the_cost_of_units_is_the_error_left_by_a_greedy_search_with_real_refits
     while len(left) > 1:
         order.append(min(left, key=lambda unit: error_with([other for other in left if other != unit])))
         left.remove(order[-1])
-    costs = Surgeon(weight[None], (x.T @ x)[None]).costs(columns)
+    costs = OptimalBrainSurgeon(weight[None], (x.T @ x)[None]).costs(columns)
     assert costs.argsort().tolist() == order + left
     assert costs.sum() == pytest.approx(float((x @ weight.T).square().sum()))
 
@@ -171,13 +171,13 @@ class Steep(nn.Module):
         return {"logits": torch.stack([score - score.detach(), torch.zeros_like(score)], 1)}
 
 
-def test_each_sample_has_the_same_say_in_what_a_classifier_depends_on():
+def test_each_sample_has_the_same_weight_in_a_classifiers_fisher_information():
     x = torch.randn(200, 3)
     x[:, 2] = (torch.arange(200) < 20).float()
     wb = calibrated(Steep(), x.split(50))
     snapshot, calibration = Snapshot(wb.model), require_calibration(wb._editor.context, "the test")
-    route = find_sites(snapshot, {"layer.weight": wb.model.layer.weight}, calibration)
-    (channels,) = measure_influence(snapshot, route.sites, calibration, []).channels.values()
+    execution = trace_weight_uses(snapshot, {"layer.weight": wb.model.layer.weight}, calibration)
+    (channels,) = estimate_fisher(snapshot, execution.uses, calibration, []).channels.values()
     assert float(channels[0, 0] / channels[0, 1]) == pytest.approx(20 / 180, rel=1e-3)
 
 
@@ -201,7 +201,7 @@ def test_steep_samples_count_in_full_when_layers_are_compared():
     wb = calibrated(model, x.split(50))
     snapshot, calibration = Snapshot(wb.model), require_calibration(wb._editor.context, "the test")
     weights = {name: each for name, each in wb.model.named_parameters() if each.ndim == 2}
-    first, second = measure_influence(
-        snapshot, find_sites(snapshot, weights, calibration).sites, calibration, []
+    first, second = estimate_fisher(
+        snapshot, trace_weight_uses(snapshot, weights, calibration).uses, calibration, []
     ).channels.values()
     assert float(first / second) == pytest.approx((20 * 100**2 + 180) / 200, rel=0.25)

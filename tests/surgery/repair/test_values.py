@@ -10,11 +10,11 @@ from torch import nn
 
 import workbench
 from tests.calibrated_models import assert_state, calibrated, correlated, error, state, transformer
+from workbench.analysis.calibration.attention_calls import AttentionRecorder
 from workbench.analysis.calibration.attentions import find_attentions
-from workbench.analysis.calibration.mixing import Listening
 from workbench.analysis.calibration.moments import Moments
 from workbench.analysis.calibration.products import MatmulLayout
-from workbench.analysis.calibration.use_tracing import find_sites
+from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.measure.calibration_data import require_calibration
 from workbench.analysis.solvers.heads import fitted_head
 from workbench.model.running.snapshot import Snapshot
@@ -138,7 +138,7 @@ def test_fitting_the_values_lowers_the_error_on_new_data(make, dtype, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("equation", "is_mixing"),
+    ("equation", "is_attention"),
     [
         ("bhqs,bhsc->bhqc", True),
         ("b h q s, b s h c -> b q h c", True),
@@ -152,21 +152,23 @@ def test_fitting_the_values_lowers_the_error_on_new_data(make, dtype, monkeypatc
         ("bhqs,bhqs->", False),
     ],
 )
-def test_an_einsum_is_repeated_for_each_head_if_it_is_a_product_of_matrices(equation, is_mixing):
+def test_an_einsum_is_repeated_for_each_head_if_it_is_a_product_of_matrices(equation, is_attention):
     sizes = dict(zip("bhqsc", range(2, 7), strict=True))
     terms = equation.replace(" ", "").replace("...", "bh").split("->")[0].split(",")
-    with Listening() as listening:
+    with AttentionRecorder() as recorder:
         torch.einsum(equation, *(torch.randn([sizes[axis] for axis in term]) for term in terms))
-    assert (listening.last is not None) == is_mixing
-    if mixing := listening.last:
-        assert mixing.result_bhqc.shape == (2, 3, 4, 6)
-        torch.testing.assert_close(mixing.of(1, mixing.values_bhsc[:, 1]), mixing.result_bhqc[:, 1])
+    assert (recorder.last is not None) == is_attention
+    if attention_call := recorder.last:
+        assert attention_call.result_bhqc.shape == (2, 3, 4, 6)
+        torch.testing.assert_close(
+            attention_call.of(1, attention_call.values_bhsc[:, 1]), attention_call.result_bhqc[:, 1]
+        )
 
 
 @pytest.mark.parametrize(("samples", "said"), [(900, True), (WIDTH - 1, False)])
 def test_the_report_says_whether_values_were_fitted(samples, said):
     wb = calibrated(nn.Sequential(Attention(), Attention()).eval(), [sequences(samples)])
-    assert ("with the values of 2 attentions" in wb.slim(amount=0.5, only="heads").summary) == said
+    assert ("with the value projections of 2 attention layers" in wb.slim(amount=0.5, only="heads").summary) == said
 
 
 def test_later_layers_are_fitted_to_the_new_values(monkeypatch):
@@ -232,17 +234,19 @@ def test_the_value_rows_are_found_in_real_architectures(kind, options, values, k
     model.set_attn_implementation(kernel)
     calibration = require_calibration(calibrated(model, [batch])._editor.context, "")
     weights = {name: weight for name, weight in model.named_parameters() if weight.ndim == 2}
-    found = find_attentions(model, find_sites(Snapshot(model), weights, calibration).sites, calibration.batches[0])
+    found = find_attentions(
+        model, trace_weight_uses(Snapshot(model), weights, calibration).uses, calibration.batches[0]
+    )
     assert [each.rows_hc.flatten().tolist() for each in found] == ([values] * 2 if values else [])
 
 
 def test_values_are_fitted_in_deberta_which_folds_the_heads_into_the_batch():
     batch = {"input_ids": torch.randint(50, (64, 7))}
     report = calibrated(language_model("deberta-v2"), [batch]).slim(amount=0.5, only="heads")
-    assert "with the values of 2 attentions" in report.summary
+    assert "with the value projections of 2 attention layers" in report.summary
 
 
-def test_what_stands_at_padding_has_no_say():
+def test_padding_does_not_affect_the_fit():
     model, ids = language_model("bert"), torch.randint(50, (200, 7))
     mask = (torch.arange(7) < torch.randint(3, 8, (200, 1))).long()
 

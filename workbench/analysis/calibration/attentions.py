@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.analysis.calibration.mixing import Listening, order_of
+from workbench.analysis.calibration.attention_calls import AttentionRecorder, order_of
 from workbench.analysis.calibration.products import Intercepting, Product
 from workbench.analysis.calibration.weight_uses import WeightUse
 from workbench.analysis.measure.calibration_data import Batch
@@ -23,36 +23,40 @@ _ROUNDING = 1e-3
 @dataclass(frozen=True, eq=False)
 class Attention:
     values: WeightUse
-    part: int  # of the groups of that site's layout
+    part: int  # of the groups of that weight's layout
     rows_hc: Tensor  # of that part, for each channel of each head
     reader: WeightUse  # it reads the heads side by side
 
 
 @interrupt_safe()
 @torch.inference_mode(False)
-def find_attentions(model: torch.nn.Module, sites: Sequence[WeightUse], batch: Batch) -> list[Attention]:
-    snapshot, listening = Snapshot(model), Listening()
-    by_id = {id(site.weight): site for site in sites if site.weight.ndim == 2}
+def find_attentions(model: torch.nn.Module, uses: Sequence[WeightUse], batch: Batch) -> list[Attention]:
+    snapshot, recorder = Snapshot(model), AttentionRecorder()
+    by_id = {id(use.weight): use for use in uses if use.weight.ndim == 2}
     recent: list[tuple[Product, Tensor]] = []
     found: list[Attention] = []
 
     def note(product: Product, compute: Callable[[], Tensor]) -> Tensor:
-        reader, last, listening.last = by_id[id(product.weight)], listening.last, None
-        mixing = last.by_head(product.input.shape[-1]) if last else None
-        if mixing and reader.uses == 1 and order_of(mixing.result_bhqc, product.input) is not None:
+        reader, last, recorder.last = by_id[id(product.weight)], recorder.last, None
+        attention_call = last.by_head(product.input.shape[-1]) if last else None
+        if (
+            attention_call
+            and reader.call_count == 1
+            and order_of(attention_call.result_bhqc, product.input) is not None
+        ):
             for made, output in reversed(recent):
                 values = by_id[id(made.weight)]
-                rows_hc = _rows_among(mixing.values_bhsc, output)
-                if rows_hc is not None and values.uses <= values.layout.groups:
+                rows_hc = _rows_among(attention_call.values_bhsc, output)
+                if rows_hc is not None and values.call_count <= values.layout.groups:
                     found.append(Attention(values, made.part.start or 0, rows_hc, reader))
                     break
         output = compute()
         recent[:] = [*recent[1 - _RECENT :], (product, output)]
         return output
 
-    with observing(snapshot.instance()), batch.blamed(), listening, Intercepting(snapshot.owners, by_id, note):
+    with observing(snapshot.instance()), batch.blamed(), recorder, Intercepting(snapshot.owners, by_id, note):
         outputs = output_tensors(batch.example.call(snapshot.root))
-    return found if found and _any_basis_serves(found, model, batch, outputs) else []
+    return found if found and _is_basis_invariant(found, model, batch, outputs) else []
 
 
 def _rows_among(values_bhsc: Tensor, output: Tensor) -> Tensor | None:
@@ -71,8 +75,8 @@ def _rows_among(values_bhsc: Tensor, output: Tensor) -> Tensor | None:
     return rows.view(heads, channels).to(output.device) if is_found else None
 
 
-def _any_basis_serves(found: list[Attention], model: torch.nn.Module, batch: Batch, outputs: list[Tensor]) -> bool:
-    """Checks that nothing else reads the values: reversed and doubled, with the reader to match, they must serve."""
+def _is_basis_invariant(found: list[Attention], model: torch.nn.Module, batch: Batch, outputs: list[Tensor]) -> bool:
+    """Checks that nothing else reads the values: a change of their basis, undone in the reader, must not show."""
     snapshot = Snapshot(model)
     for attention in found:
         values, reader, rows_hc = attention.values, attention.reader, attention.rows_hc

@@ -1,6 +1,6 @@
-"""More text like the calibration text, for when there is too little of it to refit the widest layer.
+"""Synthetic calibration text, for when there is too little real text to refit the widest layer.
 
-A refit needs no labels, since the model before the cut gives the answers. It only needs inputs that are varied enough.
+A refit needs no labels, since the teacher gives the targets. It only needs inputs that are varied enough.
 """
 
 import dataclasses
@@ -25,10 +25,12 @@ from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.tree import unwrap
 
-_ENOUGH = 16  # tokens for each input of the widest layer
-_MOST_SPLICED, _MOST_WRITTEN = 2, 1  # times the calibration data. Writing takes a step for each token.
+_TOKENS_PER_INPUT = 16  # of the widest layer
+_MAX_SPLICED, _MAX_GENERATED = 2, 1  # times the calibration data. Generating takes a step for each token.
 _SHORTEST = 8  # on average; shorter rows of whole numbers are more likely records than text
-_PASSAGE = 64  # tokens on one context. Many short passages teach more than a few long ones, and are quicker to write.
+_PASSAGE = (
+    64  # tokens on one context. Many short passages teach more than a few long ones, and are quicker to generate.
+)
 _RARE = 1e-3  # a token that makes up less of the text than this is no part of its style
 _RENAMED = 0.5  # of the rare tokens of a prompt
 
@@ -40,7 +42,7 @@ class _Text(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether the model gets the tokens and their masks alone, and so can write the like."""
+        """Whether the model gets the tokens and their masks alone, and so can generate the like."""
         example = self.batch.example
         return example.forward is None and all(each.shape == self.ids.shape for each in output_tensors(example.inputs))
 
@@ -48,34 +50,34 @@ class _Text(NamedTuple):
         return [ids[real] for ids, real in zip(self.ids, self.real, strict=True)]
 
 
-def augmented(model: nn.Module, route: ExecutionOrder, calibration: Calibration, notes: list[str]) -> Calibration:
-    """The calibration with made-up batches after its own, if those are text and too few. The result is repeatable."""
+def augmented(model: nn.Module, execution: ExecutionOrder, calibration: Calibration, notes: list[str]) -> Calibration:
+    """The calibration with synthetic batches after its own, if those are text and too few. The result is repeatable."""
     texts = [text for batch in calibration.batches if (text := _text_of(batch))] if calibration.augment else []
     rows = [row for text in texts for row in text.rows()]
-    if len(texts) < len(calibration.batches) or not route.sites or sum(map(len, rows)) < _SHORTEST * len(rows):
+    if len(texts) < len(calibration.batches) or not execution.uses or sum(map(len, rows)) < _SHORTEST * len(rows):
         return calibration
     generator = np.random.default_rng(0)
-    writes = all(text.is_plain for text in texts) and is_causal_lm(model)
-    patterns = _patterns(texts, route, calibration, _MOST_WRITTEN if writes else _MOST_SPLICED)
-    if not (shapes := [row for text in patterns for row in text.rows()]):
+    generates = all(text.is_plain for text in texts) and is_causal_lm(model)
+    templates = _templates(texts, execution, calibration, _MAX_GENERATED if generates else _MAX_SPLICED)
+    if not (shapes := [row for text in templates for row in text.rows()]):
         return calibration
     try:
-        made = _written(model, shapes, rows, generator) if writes else None
+        made = _generated(model, shapes, rows, generator) if generates else None
     except WorkbenchError as error:
         notes.append(f"No calibration text was generated. {error}")
         made = None
-    how = "which the model wrote on from their openings" if made else "by splicing them"
+    how = "sampled from the model with their openings as prompts" if made else "by splicing them"
     supply = iter(made or _spliced(shapes, rows, generator))
     extra = [
-        _refilled(text, [next(supply) for _ in text.ids], number, "written" if made else "spliced")
-        for number, text in enumerate(patterns, len(calibration.batches))
+        _refilled(text, [next(supply) for _ in text.ids], number, "generated" if made else "spliced")
+        for number, text in enumerate(templates, len(calibration.batches))
     ]
     if not made and (objection := _objection(model, extra)):
         notes.append(f"There is little calibration text for layers this wide, and spliced text {objection}.")
         return calibration
     notes.append(
-        f"The calibration samples are few for layers this wide, so {counted(len(shapes), 'more was', 'more were')} "
-        f"made up, {how}. To save that time, calibrate with augment=False."
+        f"The calibration samples are few for layers this wide, so {counted(len(shapes), 'was', 'were')} "
+        f"synthesised, {how}. To save that time, calibrate with augment=False."
     )
     return dataclasses.replace(calibration, batches=(*calibration.batches, *extra))
 
@@ -113,11 +115,11 @@ def _text_of(batch: Batch) -> _Text | None:
     return _Text(batch, ids.cpu(), real) if real.shape == ids.shape else None
 
 
-def _patterns(texts: Sequence[_Text], route: ExecutionOrder, calibration: Calibration, most: int) -> list[_Text]:
+def _templates(texts: Sequence[_Text], execution: ExecutionOrder, calibration: Calibration, most: int) -> list[_Text]:
     """The batches whose shapes and masks the new ones take: as many as are needed and fit the budget."""
     tokens = [int(text.real.sum()) for text in texts]
-    missing = _ENOUGH * max(site.layout.inputs for site in route.sites) - sum(tokens) * calibration.ranks
-    sizes = [bytes_while_waiting(text.batch, route.bytes_per_element(with_teacher=True)) for text in texts]
+    missing = _TOKENS_PER_INPUT * max(use.layout.inputs for use in execution.uses) - sum(tokens) * calibration.ranks
+    sizes = [bytes_while_waiting(text.batch, execution.bytes_per_element(with_teacher=True)) for text in texts]
     room = calibration.activation_budget - sum(sizes)
     order = np.random.default_rng(0).permutation(len(texts)).tolist()  # they may be sorted by length
     found = []
@@ -131,7 +133,7 @@ def _patterns(texts: Sequence[_Text], route: ExecutionOrder, calibration: Calibr
 
 
 def _spliced(shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.random.Generator) -> list[Tensor]:
-    """Each row with the opening of another. Marks such as [SEP] stay where they are, since models count them."""
+    """Each row with the opening of another. Special tokens such as [SEP] stay in place, since models count them."""
     endings = Counter(int(row[-1]) for row in rows if len(row))
     marks = torch.tensor([token for token, count in endings.items() if 2 * count > len(rows)], dtype=torch.long)
 
@@ -146,14 +148,14 @@ def _spliced(shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.ran
     return found
 
 
-def _written(
+def _generated(
     model: nn.Module, shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.random.Generator
 ) -> list[Tensor]:
     """Each passage starts like the row's own but with other rare words, to keep the style and change the context."""
     counts = torch.bincount(torch.cat(list(rows)))
     root: Any = unwrap(model)
     vocabulary = root.get_input_embeddings().weight.shape[0]
-    # Some models write nonsense unless the text starts with their mark for that.
+    # Some models generate nonsense unless the text starts with their BOS token.
     marked = int(len({int(row[0]) for row in rows if len(row)}) == 1)
     prompts, lengths, leads = [], [], []
     for row in shapes:

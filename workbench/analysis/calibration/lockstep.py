@@ -20,7 +20,7 @@ from workbench.model.running.snapshot import Snapshot
 
 
 class StopForward(BaseException):
-    """Raise it to end a rehearsal. The model's own `except Exception` does not catch it."""
+    """Raise it to end `call_pending` early. The model's own `except Exception` does not catch it."""
 
 
 class Run:
@@ -36,7 +36,7 @@ class Run:
         self._at: nn.Module | None = None  # None is the start
         self._call: tuple[Callable[..., Any], Any, Any] | None = (batch.example.call, (snapshot.root,), {})
         self._result: list[Any] = []
-        self._rehearsing = False
+        self._in_pending_call = False
         self._modes: _Modes | None = None
         self._coroutine = greenlet(lambda: batch.example.call(snapshot.root))
 
@@ -48,19 +48,19 @@ class Run:
                 self._coroutine.switch()
         return self._call is not None and self._at is module
 
-    def rehearse(self, mode: AbstractContextManager[Any], *, for_real: bool = False, copy: bool = True) -> None:
-        """Make the call that the run is waiting at, under `mode`. `for_real` lets the run go on with its result."""
+    def call_pending(self, mode: AbstractContextManager[Any], *, keep_result: bool = False, copy: bool = True) -> None:
+        """Make the call that the run is waiting at, under `mode`. `keep_result` lets the run go on with its result."""
         assert self._call is not None
         forward, args, kwargs = self._call
         if copy:  # it may work in place
             args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (args, kwargs))
-        self._rehearsing = True
+        self._in_pending_call = True
         try:
             with self._turn(), suppress(StopForward), mode:
                 result = forward(*args, **kwargs)
-                self._result = [result] if for_real else []
+                self._result = [result] if keep_result else []
         finally:
-            self._rehearsing = False
+            self._in_pending_call = False
 
     def waits_with(self, tensor: Tensor) -> bool:
         """Whether this shares the memory of the waiting call's input, so that a change to it is passed on."""
@@ -85,7 +85,7 @@ class Run:
             yield
 
     def _arrive(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not self._rehearsing:
+        if not self._in_pending_call:
             if module in self._watched:
                 self.inputs[module] = output_tensors((args, kwargs))[0]
             if module in self._stops:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from workbench.analysis.calibration.influence import Influence
+from workbench.analysis.calibration.attention_calls import AttentionCall, AttentionRecorder
+from workbench.analysis.calibration.fisher import OutputFisher
 from workbench.analysis.calibration.lockstep import Run, StopForward
-from workbench.analysis.calibration.mixing import Listening, Mixing
 from workbench.analysis.calibration.moments import Moments, arithmetic_dtype, bytes_needed
 from workbench.analysis.calibration.products import Intercepting, Product
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
@@ -24,7 +24,7 @@ from workbench.model.running.snapshot import Snapshot
 _LIVE_TENSORS = 4  # a run that waits holds about this many times its largest activation
 _CONVOLUTION_ROWS = (1 << 16, 32)  # neighbouring patches say much the same: use this many, or this many for each input
 _CHUNK = 1 << 24  # elements of patches at a time
-_WRITTEN_WEIGHT = 0.5  # text that the model wrote is less like what it will meet
+_GENERATED_WEIGHT = 0.5  # generated text is further from the real distribution
 
 
 @dataclass
@@ -36,50 +36,52 @@ class Teacher:
 
 
 @dataclass
-class _Use:
+class _Call:
     product: Product
     output: Tensor | None = None
 
 
 @dataclass
 class Visit:
-    """One use of a site by one batch."""
+    """One product with a weight, on one batch."""
 
     run: Run
-    number: int  # among the uses in that run
+    number: int  # among the products with that weight in that run
     product: Product
     target: Tensor | None = None  # (positions, channels)
-    mixing: Mixing | None = None  # the last before it
+    attention_call: AttentionCall | None = None  # the last before the product
 
     def without_target(self) -> "Visit":
         return replace(self, target=None)
 
 
 class Sweep:
-    """Ask for the sites in the order of the route. What is written to one, all later ones see."""
+    """Ask for the weights in execution order. What is written to one, all later ones see."""
 
     def __init__(
         self,
         student: Snapshot,
-        route: ExecutionOrder,
+        execution: ExecutionOrder,
         calibration: Calibration,
         notes: list[str],
         teacher: Teacher | None = None,
-        influence: Influence | None = None,
+        fisher: OutputFisher | None = None,
     ) -> None:
-        self.student, self._teacher, self._route, self.calibration = student, teacher, route, calibration
-        self.influence, self._notes = influence or Influence(), notes
-        self._watchers = Counter(site.residual for site in route.sites if site.residual is not None and teacher)
-        self._batches = batches_within_budget(calibration, route.bytes_per_element(with_teacher=bool(teacher)), notes)
+        self.student, self._teacher, self._execution, self.calibration = student, teacher, execution, calibration
+        self.fisher, self._notes = fisher or OutputFisher(), notes
+        self._watchers = Counter(use.residual for use in execution.uses if use.residual is not None and teacher)
+        self._batches = batches_within_budget(
+            calibration, execution.bytes_per_element(with_teacher=bool(teacher)), notes
+        )
         self._runs: list[tuple[Run, Run | None]] = []
 
     @contextmanager
-    def sites(self, label: str | None) -> Iterator[Iterator[WeightUse]]:
-        stops = {site.module for site in self._route.sites if site.module is not None}
+    def uses(self, label: str | None) -> Iterator[Iterator[WeightUse]]:
+        stops = {use.module for use in self._execution.uses if use.module is not None}
 
         def each(step: Callable[[], object]) -> Iterator[WeightUse]:
-            for site in self._route.sites:
-                yield site
+            for use in self._execution.uses:
+                yield use
                 step()
 
         with keeping_random_state(self.student.root), ExitStack() as stack:
@@ -95,139 +97,139 @@ class Sweep:
                 (start(self.student, batch), start(self._teacher.snapshot, batch) if self._teacher else None)
                 for batch in self._batches
             ]
-            yield each(stack.enter_context(progress(label, len(self._route.sites))))
+            yield each(stack.enter_context(progress(label, len(self._execution.uses))))
 
-    def moments(self, site: WeightUse, *, gram: bool = True, visits: Iterable[Visit] | None = None) -> Moments:
+    def moments(self, use: WeightUse, *, gram: bool = True, visits: Iterable[Visit] | None = None) -> Moments:
         """With a teacher, they include its outputs as targets. A Gram matrix over the budget is left out."""
-        needed, budget = bytes_needed(site.layout, site.weight), self.calibration.statistics_budget
+        needed, budget = bytes_needed(use.layout, use.weight), self.calibration.statistics_budget
         if gram and needed > budget:
             gram = False
             self._notes.append(
-                f"{site.name!r} was ranked by the size of its inputs alone, and not refitted. To refit it, calibrate "
+                f"{use.name!r} was ranked by the size of its inputs alone, and not refitted. To refit it, calibrate "
                 f"with statistics_budget={needed}."
             )
-        moments = Moments(site.layout, site.weight, gram=gram, targets=self._teacher is not None)
-        for visit in self.visits(site) if visits is None else visits:
-            self._add(moments, site, visit)
-        moments.finish(site.name, distributed=self.calibration.is_distributed)
+        moments = Moments(use.layout, use.weight, gram=gram, targets=self._teacher is not None)
+        for visit in self.visits(use) if visits is None else visits:
+            self._add(moments, use, visit)
+        moments.finish(use.name, distributed=self.calibration.is_distributed)
         return moments
 
-    def visits(self, site: WeightUse, *, listen: bool = False) -> Iterator[Visit]:
-        """Moves the runs on to the site, so they can be asked for only once."""
-        for run, guide in self._runs:
-            with Listening() if listen else nullcontext() as listening:
-                uses = self._uses(run, self.student, site, outputs=False)
-            if guide is None or self._teacher is None:
-                yield from (Visit(run, number, use.product) for number, use in enumerate(uses))
+    def visits(self, use: WeightUse, *, record_attention: bool = False) -> Iterator[Visit]:
+        """Moves the runs on to the layer, so they can be asked for only once."""
+        for run, teacher_run in self._runs:
+            with AttentionRecorder() if record_attention else nullcontext() as recorder:
+                calls = self._calls(run, self.student, use, outputs=False)
+            if teacher_run is None or self._teacher is None:
+                yield from (Visit(run, number, call.product) for number, call in enumerate(calls))
                 continue
-            lessons = self._uses(guide, self._teacher.snapshot, site, outputs=True)
-            for number, (use, lesson) in enumerate(zip(uses, lessons, strict=False)):
-                if (target := self._target(site, use, lesson, run, guide)) is not None:
-                    yield Visit(run, number, use.product, target, listening.last if listening else None)
-        if site.residual in self._watchers:
-            self._forget(site.residual)
+            teacher_calls = self._calls(teacher_run, self._teacher.snapshot, use, outputs=True)
+            for number, (call, teacher_call) in enumerate(zip(calls, teacher_calls, strict=False)):
+                if (target := self._target(use, call, teacher_call, run, teacher_run)) is not None:
+                    yield Visit(run, number, call.product, target, recorder.last if recorder else None)
+        if use.residual in self._watchers:
+            self._forget(use.residual)
 
-    def error(self, site: WeightUse, visit: Visit) -> Tensor:
+    def error(self, use: WeightUse, visit: Visit) -> Tensor:
         """What a plain layer's output lacks of its target, with the weights as they are now."""
-        (use,) = self._uses(visit.run, self.student, site, outputs=True)
-        assert use.output is not None
+        (call,) = self._calls(visit.run, self.student, use, outputs=True)
+        assert call.output is not None
         assert visit.target is not None
-        error = visit.target - use.product.output_rows(use.output)
-        return error + use.product.bias if site.bias is None and use.product.bias is not None else error
+        error = visit.target - call.product.output_rows(call.output)
+        return error + call.product.bias if use.bias is None and call.product.bias is not None else error
 
-    def write(self, site: WeightUse, tensor: Tensor, values: Tensor, journal: Journal) -> None:
-        """Change the site's weight, or another of its tensors, in the model and for the runs but not the teacher's."""
-        if self._teacher is not None and not site.is_plain:  # past a plain layer, the teacher has its output already
+    def write(self, use: WeightUse, tensor: Tensor, values: Tensor, journal: Journal) -> None:
+        """Change the layer's weight, or another of its tensors, in the model and for the runs but not the teacher's."""
+        if self._teacher is not None and not use.is_plain:  # past a plain layer, the teacher has its output already
             self._teacher.snapshot.unshare(tensor)
         journal.write(tensor, values)
         if (own := self.student.values(tensor)).data_ptr() != tensor.data_ptr():
             own.copy_(tensor)
 
-    def _uses(self, run: Run, snapshot: Snapshot, site: WeightUse, *, outputs: bool) -> list[_Use]:
-        uses: list[_Use] = []
+    def _calls(self, run: Run, snapshot: Snapshot, use: WeightUse, *, outputs: bool) -> list[_Call]:
+        calls: list[_Call] = []
 
         def note(product: Product, compute: Callable[[], Tensor]) -> Tensor:
-            if product.layout.groups != site.layout.groups and snapshot is self.student:
+            if product.layout.groups != use.layout.groups and snapshot is self.student:
                 return compute()
-            if site.is_plain and not outputs:
-                uses.append(_Use(product))
+            if use.is_plain and not outputs:
+                calls.append(_Call(product))
                 raise StopForward
-            product.input = product.input if site.is_plain else product.input.clone()
+            product.input = product.input if use.is_plain else product.input.clone()
             output = compute()
-            uses.append(_Use(product, output.clone() if outputs else None))
-            if site.uses == 1 and not site.is_plain:
+            calls.append(_Call(product, output.clone() if outputs else None))
+            if use.call_count == 1 and not use.is_plain:
                 raise StopForward
             return output
 
-        if run.reach(site.module, self._route.order):
-            mode = Intercepting(snapshot.owners, {id(site.weight)}, note)
-            run.rehearse(mode, for_real=outputs and site.is_plain, copy=not site.is_plain)
-        return uses
+        if run.reach(use.module, self._execution.order):
+            mode = Intercepting(snapshot.owners, {id(use.weight)}, note)
+            run.call_pending(mode, keep_result=outputs and use.is_plain, copy=not use.is_plain)
+        return calls
 
-    def _target(self, site: WeightUse, use: _Use, lesson: _Use, run: Run, guide: Run) -> Tensor | None:
+    def _target(self, use: WeightUse, call: _Call, teacher_call: _Call, run: Run, teacher_run: Run) -> Tensor | None:
         """The teacher's output, as (positions, channels). None if the two runs have gone different ways."""
-        assert lesson.output is not None
+        assert teacher_call.output is not None
         assert self._teacher is not None
-        ours, theirs = use.product, lesson.product
+        ours, theirs = call.product, teacher_call.product
         same_axes = slice(2, None) if ours.options is not None else slice(0, -1)
         if ours.input.shape[same_axes] != theirs.input.shape[same_axes] or ours.part != theirs.part:
             return None
-        kept = self._kept_outputs(site, theirs)
+        kept = self._kept_outputs(use, theirs)
 
         def kept_rows(tensor: Tensor) -> Tensor:
             rows = theirs.output_rows(tensor)
             return rows if kept is None else rows[:, kept.to(rows.device)]
 
-        target = kept_rows(lesson.output)
-        stream, their_stream = (each.inputs.get(site.residual) if site.residual else None for each in (run, guide))
+        target = kept_rows(teacher_call.output)
+        stream, their_stream = (each.inputs.get(use.residual) if use.residual else None for each in (run, teacher_run))
         # What is added to a stream should also make up for the error that the stream has gathered so far.
-        if stream is not None and their_stream is not None and their_stream.numel() == lesson.output.numel():
-            stream, their_stream = map(site.joint.like_output, (stream, their_stream))
+        if stream is not None and their_stream is not None and their_stream.numel() == teacher_call.output.numel():
+            stream, their_stream = map(use.residual_scale.like_output, (stream, their_stream))
             gathered = kept_rows(their_stream).to(arithmetic_dtype(target)) - ours.output_rows(stream)
-            target = site.joint.from_stream(gathered).add_(target)
-        # A bias that is not the site's own is one that we may not change.
-        return target - ours.bias if site.bias is None and ours.bias is not None else target
+            target = use.residual_scale.from_stream(gathered).add_(target)
+        # A bias that is not the layer's own is one that we may not change.
+        return target - ours.bias if use.bias is None and ours.bias is not None else target
 
-    def _kept_outputs(self, site: WeightUse, product: Product) -> Tensor | None:
+    def _kept_outputs(self, use: WeightUse, product: Product) -> Tensor | None:
         assert self._teacher is not None
         layout = product.layout
-        if (kept := self._teacher.kept.get(id(site.weight), {}).get(1 - layout.input_axis)) is None:
+        if (kept := self._teacher.kept.get(id(use.weight), {}).get(1 - layout.input_axis)) is None:
             return None
         if layout.input_axis == 0:  # a transposed convolution has one index for a channel in each group
             return (torch.arange(layout.groups)[:, None] * layout.outputs + kept).flatten()
         first, last, _ = product.part.indices(layout.groups)
         return kept[(kept >= first * layout.outputs) & (kept < last * layout.outputs)] - first * layout.outputs
 
-    def rows(self, site: WeightUse, visit: Visit, positions: tuple[int, ...]) -> tuple[Tensor | None, Tensor | None]:
+    def rows(self, use: WeightUse, visit: Visit, positions: tuple[int, ...]) -> tuple[Tensor | None, Tensor | None]:
         """Which of the flattened positions count, and the weight of each position. None is all, and all alike."""
         batch, product = visit.run.batch, visit.product
         count, rows = torch.Size(positions).numel(), None
         # Whatever its own layout, PyTorch's attention projects in with the batch first and out with it second.
-        layout = "out_proj" in site.name if isinstance(site.module, nn.MultiheadAttention) else None
-        real = batch.padding.real_rows(positions, in_decoder="decoder" in site.name, sequence_first=layout)
+        layout = "out_proj" in use.name if isinstance(use.module, nn.MultiheadAttention) else None
+        real = batch.padding.real_rows(positions, in_decoder="decoder" in use.name, sequence_first=layout)
         if real is not None and not real.all():
             rows = real.nonzero()[:, 0]
-        limit = max(_CONVOLUTION_ROWS[0], _CONVOLUTION_ROWS[1] * site.layout.inputs) // len(self._batches) + 1
+        limit = max(_CONVOLUTION_ROWS[0], _CONVOLUTION_ROWS[1] * use.layout.inputs) // len(self._batches) + 1
         if product.options is not None and (available := count if rows is None else len(rows)) > limit:
             picked = torch.randperm(available, generator=torch.Generator().manual_seed(batch.number))[:limit]
             rows = picked if rows is None else rows[picked]
-        if batch.origin == "written":
-            return rows, torch.full((count,), _WRITTEN_WEIGHT, device=product.input.device)
-        weights = self.influence.positions.get((id(site.weight), batch.number, visit.number))
+        if batch.origin == "generated":
+            return rows, torch.full((count,), _GENERATED_WEIGHT, device=product.input.device)
+        weights = self.fisher.positions.get((id(use.weight), batch.number, visit.number))
         return rows, weights if weights is not None and len(weights) == count else None
 
-    def _add(self, moments: Moments, site: WeightUse, visit: Visit) -> None:
+    def _add(self, moments: Moments, use: WeightUse, visit: Visit) -> None:
         product, target = visit.product, visit.target
         patches = product.patches()
         count = torch.Size(product.positions(patches)).numel()
-        rows, weights = self.rows(site, visit, product.positions(patches))
-        step = max(256, _CHUNK // (site.layout.inputs * site.layout.groups))
+        rows, weights = self.rows(use, visit, product.positions(patches))
+        step = max(256, _CHUNK // (use.layout.inputs * use.layout.groups))
         chunks: Sequence[Tensor | None] = [None]
         if rows is not None or count > step:
             chunks = (torch.arange(count) if rows is None else rows).to(patches.device).split(step)
         for chunk in chunks:
             picks = slice(None) if chunk is None else chunk
-            y_gro = None if target is None else target[picks].unflatten(1, (-1, site.layout.outputs)).movedim(1, 0)
+            y_gro = None if target is None else target[picks].unflatten(1, (-1, use.layout.outputs)).movedim(1, 0)
             x_gri = product.input_rows(patches, chunk)
             moments.add(product.part, x_gri, y_gro, None if weights is None else weights[picks])
 

@@ -24,31 +24,36 @@ _ADDITIONS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd_
 _SCALINGS = (torch.mul, Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__imul__, Tensor.__rmul__)
 
 
-def find_sites(snapshot: Snapshot, weights: Mapping[str, Tensor], calibration: Calibration) -> ExecutionOrder:
-    """A weight that is not among the sites did not run, or ran in an operator that is no plain product."""
+def trace_weight_uses(snapshot: Snapshot, weights: Mapping[str, Tensor], calibration: Calibration) -> ExecutionOrder:
+    """A weight that is not among the uses did not run, or ran in an operator that is no plain product."""
     names = {id(weight): name for name, weight in weights.items()}
-    sites: dict[int, WeightUse] = {}
+    uses: dict[int, WeightUse] = {}
     called: list[nn.Module | None] = [None]
-    foreign: set[int] = set()
+    read_elsewhere: set[int] = set()
     for batch in calibration.batches[:_BATCHES_SEARCHED]:
-        scout = WeightUseTracer(snapshot, names, sites, batch)
-        instance = snapshot.instance(dict.fromkeys(snapshot.modules, scout.enter))
-        with observing(instance), batch.blamed(), scout:
+        tracer = WeightUseTracer(snapshot, names, uses, batch)
+        instance = snapshot.instance(dict.fromkeys(snapshot.modules, tracer.enter))
+        with observing(instance), batch.blamed(), tracer:
             batch.example.call(snapshot.root)
-        scout.finish()
-        foreign |= scout.foreign
-        _merge(called, list(scout.calls))
-        if len(sites.keys() | foreign) == len(names):
+        tracer.finish()
+        read_elsewhere |= tracer.read_elsewhere
+        _merge(called, list(tracer.calls))
+        if len(uses.keys() | read_elsewhere) == len(names):
             break
     order = {module: position for position, module in enumerate(called)}
-    found = sorted(sites.values(), key=lambda site: order[site.module])
-    shared = Counter(id(tensor) for site in found for tensor in (site.bias, site.norm_mean))
-    for site in found:
-        site.is_foreign |= id(site.weight) in foreign
-        site.bias, site.norm_mean = (each if shared[id(each)] == 1 else None for each in (site.bias, site.norm_mean))
-        if (layer := site.module) is not None and not layer._modules and site.uses == 1 and not site.is_foreign:
-            site.is_plain = [own is site.weight for own in layer.parameters() if own.ndim > 1] == [True]
-        site.residual = site.residual if site.is_plain else None
+    found = sorted(uses.values(), key=lambda use: order[use.module])
+    shared = Counter(id(tensor) for use in found for tensor in (use.bias, use.norm_mean))
+    for use in found:
+        use.has_other_readers |= id(use.weight) in read_elsewhere
+        use.bias, use.norm_mean = (each if shared[id(each)] == 1 else None for each in (use.bias, use.norm_mean))
+        if (
+            (layer := use.module) is not None
+            and not layer._modules
+            and use.call_count == 1
+            and not use.has_other_readers
+        ):
+            use.is_plain = [own is use.weight for own in layer.parameters() if own.ndim > 1] == [True]
+        use.residual = use.residual if use.is_plain else None
     return ExecutionOrder(agreed(found, calibration), order)
 
 
@@ -69,31 +74,31 @@ def _unreshaped(tensor: Tensor) -> Tensor:
 
 
 class _Output(NamedTuple):
-    site: WeightUse
+    use: WeightUse
     version: int
     calls: int  # how many had begun
-    joint: ResidualScale = ResidualScale()  # what has been done to it since
+    residual_scale: ResidualScale = ResidualScale()  # what has been done to it since
 
     def channel_axis(self, view: Tensor) -> int:
         """Counted from the end."""
-        return 1 - (view if self.joint.moves_channels else self.site.weight).ndim
+        return 1 - (view if self.residual_scale.moves_channels else self.use.weight).ndim
 
     def fits(self, view: Tensor) -> bool:
         """Whether the view still has the channels on an axis of their own."""
-        axis, layout = self.channel_axis(view), self.site.layout
-        if self.site.weight.ndim > 2 and view._base is not None and view.shape[axis:] != view._base.shape[axis:]:
+        axis, layout = self.channel_axis(view), self.use.layout
+        if self.use.weight.ndim > 2 and view._base is not None and view.shape[axis:] != view._base.shape[axis:]:
             return False
         return view.ndim >= -axis and view.shape[axis] == layout.groups * layout.outputs
 
 
 class WeightUseTracer(TorchFunctionMode):
-    def __init__(self, snapshot: Snapshot, names: Mapping[int, str], sites: dict[int, WeightUse], batch: Batch) -> None:
+    def __init__(self, snapshot: Snapshot, names: Mapping[int, str], uses: dict[int, WeightUse], batch: Batch) -> None:
         super().__init__()
         self.calls: Counter[nn.Module] = Counter()
-        self.foreign: set[int] = set()
-        self._owners, self._names, self._sites, self._elements = snapshot.owners, names, sites, batch.elements
+        self.read_elsewhere: set[int] = set()
+        self._owners, self._names, self._uses, self._elements = snapshot.owners, names, uses, batch.elements
         self._running: list[nn.Module] = []
-        self._uses: Counter[WeightUse] = Counter()
+        self._call_counts: Counter[WeightUse] = Counter()
         self._outputs: Any = WeakIdKeyDictionary()  # by the tensor that holds a product's output
         self._inputs: Any = WeakIdKeyDictionary()  # a module's input: the module, its version, the number of the call
         self._streams: Any = WeakIdKeyDictionary()  # a sum: the name of its stream, its version
@@ -127,71 +132,75 @@ class WeightUseTracer(TorchFunctionMode):
         if product is not None and id(product.weight) in self._names:
             self._note_product(product, result)
         elif (results := output_tensors(result)) and owner_of(results[0], self._owners) is None:
-            self.foreign |= {id(owner_of(each, self._owners)) for each in output_tensors((args, kwargs))}
-            self.foreign &= self._names.keys()
+            self.read_elsewhere |= {id(owner_of(each, self._owners)) for each in output_tensors((args, kwargs))}
+            self.read_elsewhere &= self._names.keys()
         return result
 
     def _note_product(self, product: Product, output: Tensor) -> None:
         key, bias = id(product.weight), owner_of(product.bias, self._owners)
         if bias is not None and bias.shape != (product.layout.groups * product.layout.outputs,):
             bias = None
-        site = self._sites.setdefault(
+        use = self._uses.setdefault(
             key, WeightUse(self._names[key], product.weight, product.layout, list(self._running), bias=bias)
         )
-        pairs = zip(site.callers, self._running, strict=False)
-        site.callers = site.callers[: next((i for i, (a, b) in enumerate(pairs) if a is not b), len(self._running))]
-        site.is_foreign |= site.layout != product.layout
-        site.bias = bias if bias is site.bias else None
-        site.bytes_per_element = max(site.bytes_per_element, max(product.input.nbytes, output.nbytes) / self._elements)
-        site.outputs_per_element = max(site.outputs_per_element, output.numel() / self._elements)
-        self._uses[site] += 1
-        self._outputs[base_of(output)] = _Output(site, output._version, len(self.calls))
+        pairs = zip(use.callers, self._running, strict=False)
+        use.callers = use.callers[: next((i for i, (a, b) in enumerate(pairs) if a is not b), len(self._running))]
+        use.has_other_readers |= use.layout != product.layout
+        use.bias = bias if bias is use.bias else None
+        use.bytes_per_element = max(use.bytes_per_element, max(product.input.nbytes, output.nbytes) / self._elements)
+        use.outputs_per_element = max(use.outputs_per_element, output.numel() / self._elements)
+        self._call_counts[use] += 1
+        self._outputs[base_of(output)] = _Output(use, output._version, len(self.calls))
 
     def _made(self, tensor: object) -> _Output | None:
-        """The output that this is, with nothing but a joint between."""
+        """The output that this is, with nothing but a `ResidualScale` between."""
         if not isinstance(tensor, Tensor):
             return None
         base = base_of(tensor)
         made: _Output | None = self._outputs.get(base)
         if made is None or made.version != tensor._version or tensor.numel() != base.numel():
             return None
-        if not made.joint.moves_channels and (tensor is base or tensor.is_contiguous()) and made.fits(tensor):
+        if not made.residual_scale.moves_channels and (tensor is base or tensor.is_contiguous()) and made.fits(tensor):
             return made
-        if made.site.weight.ndim != 2 or tensor.ndim < 3 or not tensor.movedim(1, -1).is_contiguous():
+        if made.use.weight.ndim != 2 or tensor.ndim < 3 or not tensor.movedim(1, -1).is_contiguous():
             return None
-        moved = made._replace(joint=replace(made.joint, moves_channels=True))
+        moved = made._replace(residual_scale=replace(made.residual_scale, moves_channels=True))
         return moved if moved.fits(tensor) else None
 
     def _scaled(self, branch: Any, factor: object) -> _Output | None:
-        if (made := self._made(branch)) is None or made.joint.gain is not None:
+        if (made := self._made(branch)) is None or made.residual_scale.gain is not None:
             return None
         gain = gain_of(factor, made.channel_axis(branch), self._owners)
-        return None if gain is None else made._replace(joint=replace(made.joint, gain=gain))
+        return None if gain is None else made._replace(residual_scale=replace(made.residual_scale, gain=gain))
 
     def _note_norm(self, tensor: Tensor, mean: Tensor | None) -> None:
-        if (made := self._made(tensor)) and made.joint.gain is None and made.channel_axis(tensor) == 1 - tensor.ndim:
-            made.site.norm_mean = owner_of(mean, self._owners)
+        if (
+            (made := self._made(tensor))
+            and made.residual_scale.gain is None
+            and made.channel_axis(tensor) == 1 - tensor.ndim
+        ):
+            made.use.norm_mean = owner_of(mean, self._owners)
 
     def _stream_of(self, tensor: object) -> str | None:
         name, version = self._streams.get(_unreshaped(tensor), (None, 0)) if isinstance(tensor, Tensor) else (None, 0)
         return name if isinstance(tensor, Tensor) and version == tensor._version else None
 
     def _note_addition(self, branch: Tensor, stream: Tensor) -> str | None:
-        """The name of the stream, if the branch is the output of a site that adds to one."""
+        """The name of the stream, if the branch is the output of a layer that adds to one."""
         found = None
         if (made := self._made(branch)) and branch.shape == stream.shape:
             for module, version, number in self._inputs.get(stream, []):
                 if version == stream._version and number <= made.calls and self.calls[module] == 1:
-                    made.site.residual, made.site.joint = module, made.joint
-                    found = made.site.stream = self._stream_of(stream) or made.site.name
+                    made.use.residual, made.use.residual_scale = module, made.residual_scale
+                    found = made.use.stream = self._stream_of(stream) or made.use.name
         return found
 
     def finish(self) -> None:
-        for site, uses in self._uses.items():
-            site.uses = max(site.uses, uses)
-            repeated = (position for position, module in enumerate(site.callers) if self.calls[module] > 1)
-            site.callers = site.callers[: next(repeated, len(site.callers))]
-            if site.uses > 1:
-                site.norm_mean = None
-            if site.residual is not None and self.calls[site.residual] > 1:
-                site.residual = None
+        for use, count in self._call_counts.items():
+            use.call_count = max(use.call_count, count)
+            repeated = (position for position, module in enumerate(use.callers) if self.calls[module] > 1)
+            use.callers = use.callers[: next(repeated, len(use.callers))]
+            if use.call_count > 1:
+                use.norm_mean = None
+            if use.residual is not None and self.calls[use.residual] > 1:
+                use.residual = None

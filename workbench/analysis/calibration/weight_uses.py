@@ -1,4 +1,4 @@
-"""A site is a place where a model multiplies by a weight. A route has the sites in the order in which they run."""
+"""Where a model multiplies by each weight, and the order in which those products run."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,40 +16,40 @@ class WeightUse:
     name: str
     weight: Tensor
     layout: MatmulLayout
-    callers: list[nn.Module]  # the modules that run once and make every use of the weight, outermost first
-    uses: int = 0  # in one run
+    callers: list[nn.Module]  # the modules that run once and make every product with the weight, outermost first
+    call_count: int = 0  # in one run
     bias: Tensor | None = None
     norm_mean: Tensor | None = None  # of a BatchNorm that takes the output
     residual: nn.Module | None = None  # the output is added to this module's input
-    joint: ResidualScale = field(default_factory=ResidualScale)  # on the way there
-    stream: str | None = None  # the first site of the unbroken run of sums that this one adds to
-    is_foreign: bool = False  # something other than a product reads the weight, as an embedding would
+    residual_scale: ResidualScale = field(default_factory=ResidualScale)  # on the way there
+    stream: str | None = None  # the first weight of the unbroken run of sums that this one adds to
+    has_other_readers: bool = False  # something other than a product reads the weight, as an embedding would
     is_plain: bool = False  # it is the weight of a layer that does nothing else
     bytes_per_element: float = 0  # of the larger of its input and output, for each element of a batch
     outputs_per_element: float = 0
 
     @property
     def module(self) -> nn.Module | None:
-        """None if only the whole run holds every use."""
+        """None if only the whole run holds every product."""
         return self.callers[-1] if self.callers else None
 
 
 @dataclass
 class ExecutionOrder:
-    """Sites in the order of their modules' calls. `order` has that order for all the modules that ran."""
+    """Weight uses in the order of their modules' calls. `order` has that order for all the modules that ran."""
 
-    sites: list[WeightUse] = field(default_factory=list)
+    uses: list[WeightUse] = field(default_factory=list)
     order: dict[nn.Module | None, int] = field(default_factory=dict)
 
     def bytes_per_element(self, *, with_teacher: bool) -> float:
-        return (2 if with_teacher else 1) * max((site.bytes_per_element for site in self.sites), default=0)
+        return (2 if with_teacher else 1) * max((use.bytes_per_element for use in self.uses), default=0)
 
 
-def agreed(sites: list[WeightUse], calibration: Calibration) -> list[WeightUse]:
+def agreed(uses: list[WeightUse], calibration: Calibration) -> list[WeightUse]:
     """Every rank has to sum the same statistics in the same order."""
     if not calibration.is_distributed:
-        return sites
-    by_name = {site.name: site for site in sites}
+        return uses
+    by_name = {use.name: use for use in uses}
     lists: list[Any] = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(lists, list(by_name))
     everywhere = set(by_name).intersection(*lists)

@@ -24,7 +24,7 @@ MAX_SAMPLES = 2048
 STATISTICS_BUDGET = 2 << 30
 ACTIVATION_BUDGET = 8 << 30
 Loss = Callable[[Any, Any], Tensor]
-Origin = Literal["given", "spliced", "written"]
+Origin = Literal["given", "spliced", "generated"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Batch:
         except Exception as error:
             if self.origin != "given":
                 raise WorkbenchError(
-                    f"The model rejects a batch that was made up from the calibration data ({describe_error(error)}). "
+                    f"The model rejects a synthetic calibration batch ({describe_error(error)}). "
                     "Calibrate with augment=False."
                 ) from error
             raise WorkbenchError(

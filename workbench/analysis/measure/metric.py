@@ -1,4 +1,4 @@
-"""The user's own measure of a model, and the gauge that stands in when there is none."""
+"""The user's own measure of a model, and the drift that stands in when there is none."""
 
 import numbers
 from collections.abc import Callable, Hashable
@@ -50,7 +50,7 @@ def set_metric(context: ModelContext, metric: Metric | None) -> None:
     context.attachment(_Kept).metric = metric
 
 
-def gauge_of(context: ModelContext) -> Metric:
+def metric_or_drift(context: ModelContext) -> Metric:
     """The user's metric, or else the drift from the model as it is now."""
     return metric_of(context) or Metric(DriftBaseline(context).drift, DRIFT, higher_is_better=False)
 

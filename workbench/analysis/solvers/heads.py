@@ -1,7 +1,7 @@
-"""An attention head as a regression of limited rank.
+"""An attention head as a reduced-rank regression.
 
-With its pattern of attention given, a head multiplies an average of its inputs by the product of its value and output
-weights. That may be any matrix whose rank is the head's size, and the best one has a closed form (Izenman, 1975).
+With its attention probabilities fixed, a head multiplies an average of its inputs by the product of its value and
+output weights. That may be any matrix whose rank is the head's size, and the best has a closed form (Izenman, 1975).
 """
 
 from collections.abc import Callable
@@ -12,19 +12,19 @@ from torch import Tensor
 from workbench.analysis.calibration.moments import Moments
 from workbench.analysis.solvers.regression import damping, input_scales
 
-_CAUTION = 4.0  # averages over a sample repeat each other, so they say less than their number suggests
+_RIDGE = 4.0  # averages over one sample are correlated, so there are fewer effective rows
 
 
 def fitted_head(
-    moments: Moments, values_ci: Tensor, reader_oc: Tensor, weighed: Callable[[Tensor], Tensor]
+    moments: Moments, values_ci: Tensor, reader_oc: Tensor, whiten: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
     """New value and output weights. The moments are of the averaged inputs, and of what the head should add.
 
-    They are used up. `weighed` mixes the outputs by how much they matter.
+    They are used up. `whiten` weights the outputs by their Fisher information.
     """
     assert moments.covariance_gii is not None
     assert moments.cross_goi is not None
-    ridge_i = damping(moments, _CAUTION) * input_scales(moments, moments.variance_gi)[0].square()
+    ridge_i = damping(moments, _RIDGE) * input_scales(moments, moments.variance_gi)[0].square()
     hessian_ii = moments.covariance_gii[0]
     hessian_ii.diagonal().add_(ridge_i)
     factor_ii, failure = torch.linalg.cholesky_ex(hessian_ii)
@@ -33,8 +33,8 @@ def fitted_head(
     # From here the inputs are whitened, so that the best product of a rank is a truncated SVD.
     cross_oi = moments.cross_goi[0] + reader_oc @ (values_ci * ridge_i)
     best_oi = torch.linalg.solve_triangular(factor_ii.mT, cross_oi, upper=True, left=False)
-    weighed_oi = weighed(best_oi[None])[0]
-    span_ic = torch.linalg.eigh(weighed_oi.mT @ weighed_oi)[1][:, -len(values_ci) :]
+    weighted_oi = whiten(best_oi[None])[0]
+    span_ic = torch.linalg.eigh(weighted_oi.mT @ weighted_oi)[1][:, -len(values_ci) :]
     new_ci = _nearest_in(span_ic, values_ci @ factor_ii)
     return torch.linalg.solve_triangular(factor_ii, new_ci, upper=False, left=False), best_oi @ new_ci.pinverse(1e-5)
 

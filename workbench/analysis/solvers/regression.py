@@ -1,4 +1,4 @@
-"""A layer as a damped least-squares problem."""
+"""A layer as a ridge regression."""
 
 import torch
 from torch import Tensor
@@ -8,9 +8,9 @@ from workbench.analysis.calibration.weight_uses import WeightUse
 from workbench.base.errors import WorkbenchError
 
 DAMPING = 0.01
-# Times inputs over rows, this is the damping: the fewer rows, the nearer the fit stays to the present weights.
-_CAUTION = 0.1
-REFIT_CAUTION = 2.0  # a dense refit has the freedom to learn the calibration data by heart
+# Times inputs over rows, this is the ridge penalty: the fewer rows, the nearer the fit stays to the present weights.
+_RIDGE = 0.1
+REFIT_RIDGE = 2.0  # a dense refit has enough freedom to overfit the calibration data
 _SCALE_FLOOR = 0.1  # of the median variance, so that an input that is seldom active does not get a huge weight
 
 
@@ -33,9 +33,9 @@ def input_scales(moments: Moments, variance_gi: Tensor) -> Tensor:
     return (variance_gi + _SCALE_FLOOR * typical + 1e-4 * moments.squares_gi).sqrt()
 
 
-def damping(moments: Moments, caution: float) -> float:
+def damping(moments: Moments, ridge_scale: float) -> float:
     """For inputs that are divided by their scales."""
-    return DAMPING + caution * min(moments.mean_gi.shape[1] / moments.rows, 4)
+    return DAMPING + ridge_scale * min(moments.mean_gi.shape[1] / moments.rows, 4)
 
 
 class Regression:
@@ -45,10 +45,10 @@ class Regression:
     With no targets among the moments, the layer's own output is the target. It takes over their matrices.
     """
 
-    def __init__(self, site: WeightUse, moments: Moments, caution: float = _CAUTION) -> None:
-        self.site, self._moments = site, moments
-        self.original_goi = site.layout.matrices(site.weight.detach()).to(moments.mean_gi)
-        centred = site.bias is not None or site.norm_mean is not None
+    def __init__(self, use: WeightUse, moments: Moments, ridge_scale: float = _RIDGE) -> None:
+        self.use, self._moments = use, moments
+        self.original_goi = use.layout.matrices(use.weight.detach()).to(moments.mean_gi)
+        centred = use.bias is not None or use.norm_mean is not None
         mean_gi, variance_gi = moments.mean_gi, moments.variance_gi if centred else moments.squares_gi
         self.scale_gi = input_scales(moments, variance_gi)
         self.present_goi = self.original_goi * self.scale_gi[:, None]
@@ -58,7 +58,7 @@ class Regression:
         if not centred:
             self.hessian_gii.baddbmm_(mean_gi[:, :, None], mean_gi[:, None])
         self.hessian_gii.div_(self.scale_gi[:, None]).div_(self.scale_gi[:, :, None])
-        ridge = damping(moments, caution)
+        ridge = damping(moments, ridge_scale)
         self.hessian_gii.diagonal(dim1=1, dim2=2).add_(ridge)
         if moments.cross_goi is not None and moments.target_go is not None:
             self.cross_goi = moments.cross_goi
@@ -110,27 +110,27 @@ class Regression:
 
     def tensors(self, scaled_goi: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The layer's tensors with their new values: the weight, and whatever takes up the shift of the mean."""
-        site, moments = self.site, self._moments
-        weights_goi = (scaled_goi / self.scale_gi[:, None]).to(site.weight.dtype)
-        found = [(site.weight, site.layout.weight(weights_goi))]
+        use, moments = self.use, self._moments
+        weights_goi = (scaled_goi / self.scale_gi[:, None]).to(use.weight.dtype)
+        found = [(use.weight, use.layout.weight(weights_goi))]
         if moments.target_go is None:
             shift_go = ((self.original_goi - weights_goi) @ moments.mean_gi[:, :, None])[..., 0]
         else:
             shift_go = moments.target_go - (weights_goi.to(scaled_goi) @ moments.mean_gi[:, :, None])[..., 0]
-            shift_go = shift_go if site.bias is None else shift_go - site.bias.detach().view_as(shift_go)
+            shift_go = shift_go if use.bias is None else shift_go - use.bias.detach().view_as(shift_go)
         shift = shift_go.where(moments.total_g[:, None] > 0, 0).flatten()
-        if site.bias is not None:
-            found.append((site.bias, site.bias.detach() + shift))
-        elif site.norm_mean is not None:
-            found.append((site.norm_mean, site.norm_mean - shift))
+        if use.bias is not None:
+            found.append((use.bias, use.bias.detach() + shift))
+        elif use.norm_mean is not None:
+            found.append((use.norm_mean, use.norm_mean - shift))
         return found
 
 
-def finite(site: WeightUse, tensor: Tensor, values: Tensor) -> Tensor:
+def finite(use: WeightUse, tensor: Tensor, values: Tensor) -> Tensor:
     """The values in the tensor's dtype, which they must fit."""
     if not bool((values := values.to(tensor.dtype)).isfinite().all()):
         raise WorkbenchError(
-            f"Refitting {site.name!r} gave values that {tensor.dtype} cannot hold. Nothing was changed. "
+            f"Refitting {use.name!r} gave values that {tensor.dtype} cannot hold. Nothing was changed. "
             "Check its weights for NaN, or convert the model to float32 first."
         )
     return values

@@ -15,7 +15,7 @@ _GROWING = 8  # steps until all the zeros are there
 
 
 @dataclass(frozen=True)
-class Goal:
+class SparsityTarget:
     """How many zeros a layer should have, and in what pattern. The present zeros are among them."""
 
     count: int
@@ -57,14 +57,14 @@ def _smallest(scores: Tensor, count: int) -> Tensor:
     return Magnitudes({"scores": scores.contiguous()}).smallest(count)[0][0].dense(scores.device)
 
 
-def sparsegpt(weights_goi: Tensor, gram_gii: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+def sparsegpt(weights_goi: Tensor, gram_gii: Tensor, sparsity: SparsityTarget) -> tuple[Tensor, Tensor]:
     """Frantar and Alistarh, 2023. Columns are settled in order, and the later ones take up each one's error."""
     size = float(gram_gii.diagonal(dim1=1, dim2=2).mean()) or 1.0
     # Row j of this factor is row j of the inverse Hessian of the columns from j on, over the root of its diagonal.
     factor = _upper_factor(gram_gii / size)
     pivots_gi = factor.diagonal(dim1=1, dim2=2)
-    weights_gio, zeros_gio = weights_goi.mT.clone(memory_format=torch.contiguous_format), goal.zeros_goi.mT.clone()
-    pattern, columns = goal.pattern, weights_goi.shape[2]
+    weights_gio, zeros_gio = weights_goi.mT.clone(memory_format=torch.contiguous_format), sparsity.zeros_goi.mT.clone()
+    pattern, columns = sparsity.pattern, weights_goi.shape[2]
     tile = pattern.inputs if pattern and pattern.kept else 0
     width = max(tile, _COLUMNS - _COLUMNS % (tile or 1))
 
@@ -72,13 +72,13 @@ def sparsegpt(weights_goi: Tensor, gram_gii: Tensor, goal: Goal) -> tuple[Tensor
         return (weights_gio[:, start:stop] / pivots_gi[:, start:stop, None]).abs().mT
 
     def choose(start: int, stop: int) -> None:
-        old = goal.zeros_goi[:, :, start:stop]
-        share = int((~old).sum()) / max(1, int((~goal.zeros_goi[:, :, start:]).sum())) if not tile else 0
-        count = int(old.sum()) + round(share * max(0, goal.count - int(zeros_gio.sum()))) if not tile else 0
-        zeros_gio[:, start:stop] = Goal(count, pattern, old).lowest(scores(start, stop)).mT
+        old = sparsity.zeros_goi[:, :, start:stop]
+        share = int((~old).sum()) / max(1, int((~sparsity.zeros_goi[:, :, start:]).sum())) if not tile else 0
+        count = int(old.sum()) + round(share * max(0, sparsity.count - int(zeros_gio.sum()))) if not tile else 0
+        zeros_gio[:, start:stop] = SparsityTarget(count, pattern, old).lowest(scores(start, stop)).mT
 
     if pattern and not tile:
-        zeros_gio = goal.lowest(scores(0, columns)).mT.clone()
+        zeros_gio = sparsity.lowest(scores(0, columns)).mT.clone()
     for start in range(0, columns, width):
         stop = min(start + width, columns)
         if pattern is None:
@@ -106,24 +106,24 @@ def _upper_factor(gram_gii: Tensor) -> Tensor:
     return upper
 
 
-def admm(regression: Regression, goal: Goal, row_weights_go: Tensor | None) -> tuple[Tensor, Tensor]:
+def admm(regression: Regression, sparsity: SparsityTarget, row_weights_go: Tensor | None) -> tuple[Tensor, Tensor]:
     """Scaled weights and their zeros, by alternating between the best dense fit and the nearest sparse matrix.
 
     The zeros grow gradually and may still move while the penalty that ties the two together is low.
     """
     emphasis = 1 if row_weights_go is None else row_weights_go.sqrt()[:, :, None].to(regression.present_goi)
     if regression.hessian_gii is None:
-        zeros = goal.lowest(regression.present_goi.abs() * emphasis)
+        zeros = sparsity.lowest(regression.present_goi.abs() * emphasis)
         return regression.solve(zeros), zeros
     sparse = regression.present_goi
-    dual, step, zeros = torch.zeros_like(sparse), 0, goal.zeros_goi
+    dual, step, zeros = torch.zeros_like(sparse), 0, sparsity.zeros_goi
     for penalty, steps in _PENALTIES:
         solver = inverse(regression.hessian_gii, penalty)
         for _ in range(steps):
             step += 1
             dense = (regression.cross() - dual).add_(sparse, alpha=penalty) @ solver
             dense.add_(dual, alpha=1 / penalty)
-            zeros = goal.lowest(dense.abs().mul_(emphasis), 1 - (1 - min(1, step / _GROWING)) ** 3)
+            zeros = sparsity.lowest(dense.abs().mul_(emphasis), 1 - (1 - min(1, step / _GROWING)) ** 3)
             sparse = dense.masked_fill(zeros, 0)
             dual = dense.sub_(sparse).mul_(penalty)
         del solver

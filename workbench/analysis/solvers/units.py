@@ -16,7 +16,7 @@ _ROUNDS = 24
 _CANDIDATES = 3  # times as many as a round removes
 
 
-class Surgeon:
+class OptimalBrainSurgeon:
     """The optimal-brain-surgeon rule for whole units. Each row of the weights is scaled by how much it matters."""
 
     def __init__(self, weights_goi: Tensor, hessian_gii: Tensor | None) -> None:

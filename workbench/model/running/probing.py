@@ -1,4 +1,4 @@
-"""Made-up inputs, for edits that can do without the user's but are safer with some."""
+"""Synthetic inputs, for edits that can do without the user's but are safer with some."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,16 +13,16 @@ from workbench.model.running.runnable import RunnableModel
 
 
 def with_inputs(context: ModelContext) -> ModelContext | None:
-    """The context itself if it has example inputs, or else its model with made-up ones that run, if any do."""
+    """The context itself if it has example inputs, or else its model with synthetic ones that run, if any do."""
     if context.example is not None:
         return context
     tree = context.tree()
     for inputs in _guesses(tree.root.module):
         guessed = ModelContext(context.model, inputs)
-        specimen = RunnableModel.of(guessed, tree, "")
+        runnable = RunnableModel.of(guessed, tree, "")
         try:
-            with observing(specimen.instance()):
-                if tensors_in(specimen.run(), objects=True):
+            with observing(runnable.instance()):
+                if tensors_in(runnable.run(), objects=True):
                     return guessed
         except Exception:  # any failure only means that the guess was wrong
             continue

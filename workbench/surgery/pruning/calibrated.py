@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.analysis.calibration.influence import Influence, measure_influence
+from workbench.analysis.calibration.fisher import OutputFisher, estimate_fisher
 from workbench.analysis.calibration.sweep import Sweep, Teacher
-from workbench.analysis.calibration.use_tracing import find_sites
+from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
 from workbench.analysis.measure.calibration_data import Calibration
 from workbench.analysis.solvers.patterns import Pattern
 from workbench.analysis.solvers.regression import finite
-from workbench.analysis.solvers.sparse import Goal
+from workbench.analysis.solvers.sparse import SparsityTarget
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.journal import Journal
 from workbench.model.running.snapshot import Snapshot
@@ -40,59 +40,59 @@ def prune_in_order(
         if not bool(slot.tensor.isfinite().all()):
             raise WorkbenchError(f"{slot.name!r} holds NaN or infinity, so it cannot be ranked. Reload it first.")
     student = Snapshot(journal.model)
-    route = find_sites(student, {slot.name: slot.tensor for slot in slots}, calibration)
-    route.sites = [site for site in route.sites if _fits(site, pattern)]
-    if missed := [slot.name for slot in slots if all(site.weight is not slot.tensor for site in route.sites)]:
+    execution = trace_weight_uses(student, {slot.name: slot.tensor for slot in slots}, calibration)
+    execution.uses = [use for use in execution.uses if _fits(use, pattern)]
+    if missed := [slot.name for slot in slots if all(use.weight is not slot.tensor for use in execution.uses)]:
         why = f"on the calibration data, no linear layer or convolution is seen to multiply by {quoted(missed)}"
-        if not route.sites:
+        if not execution.uses:
             raise WorkbenchError(f"This method needs a layer's inputs, but {why}. Use 'magnitude' or 'taylor'.")
         notes.append(f"Used magnitudes where there are no inputs to go by: {why}.")
-    influence = Influence()
+    fisher = OutputFisher()
     if method.follows_original or together:
-        influence = measure_influence(student, route.sites, calibration, notes)
-    counts = {site: round(amount * site.weight.numel()) for site in route.sites}
+        fisher = estimate_fisher(student, execution.uses, calibration, notes)
+    counts = {use: round(amount * use.weight.numel()) for use in execution.uses}
     if together:
-        counts = _spread(student, route, amount, calibration, influence)
+        counts = _spread(student, execution, amount, calibration, fisher)
 
     teacher = Teacher(Snapshot(journal.model)) if method.follows_original else None
-    sweep = Sweep(student, route, calibration, notes, teacher, influence if teacher else None)
+    sweep = Sweep(student, execution, calibration, notes, teacher, fisher if teacher else None)
     masks = {}
-    with sweep.sites("Pruning") as sites:
-        for site in sites:
-            old = journal.mask(site.weight)
-            zeros = site.weight.detach() == 0 if old is None else (site.weight == 0) | old.dense(site.weight.device)
-            goal = Goal(counts[site], pattern, site.layout.matrices(zeros))
-            values = [(site.weight, site.weight.detach())]
-            if not goal.is_met():
-                moments = sweep.moments(site, gram=method.needs_gram)
-                zeros_goi, fitted = method.solve(Task(site, moments, goal, influence.channels.get(id(site.weight))))
-                zeros, values = site.layout.weight(zeros_goi), fitted or values
+    with sweep.uses("Pruning") as uses:
+        for use in uses:
+            old = journal.mask(use.weight)
+            zeros = use.weight.detach() == 0 if old is None else (use.weight == 0) | old.dense(use.weight.device)
+            sparsity = SparsityTarget(counts[use], pattern, use.layout.matrices(zeros))
+            values = [(use.weight, use.weight.detach())]
+            if not sparsity.is_met():
+                moments = sweep.moments(use, gram=method.needs_gram)
+                zeros_goi, fitted = method.solve(Task(use, moments, sparsity, fisher.channels.get(id(use.weight))))
+                zeros, values = use.layout.weight(zeros_goi), fitted or values
                 del moments
                 for tensor, new in values:
-                    new = new.masked_fill(zeros, 0) if tensor is site.weight else new
-                    sweep.write(site, tensor, finite(site, tensor, new), journal)
-            masks[site.name] = BitMask.from_dense(zeros)
+                    new = new.masked_fill(zeros, 0) if tensor is use.weight else new
+                    sweep.write(use, tensor, finite(use, tensor, new), journal)
+            masks[use.name] = BitMask.from_dense(zeros)
     return masks
 
 
-def _fits(site: WeightUse, pattern: Pattern | None) -> bool:
-    return pattern is None or not (site.layout.channels % pattern.inputs)
+def _fits(use: WeightUse, pattern: Pattern | None) -> bool:
+    return pattern is None or not (use.layout.channels % pattern.inputs)
 
 
 def _spread(
-    snapshot: Snapshot, route: ExecutionOrder, amount: float, calibration: Calibration, influence: Influence
+    snapshot: Snapshot, execution: ExecutionOrder, amount: float, calibration: Calibration, fisher: OutputFisher
 ) -> dict[WeightUse, int]:
     """Each layer's count of zeros under a global ranking by saliency, the estimated error of zeroing one weight."""
-    sweep, samples = Sweep(snapshot, route, calibration, [], influence=influence), []
-    with sweep.sites("Ranking layers") as sites:
-        for site in sites:
-            squares_gi = sweep.moments(site, gram=False).squares_gi
-            harm = site.layout.matrices(site.weight.detach()).to(squares_gi).square() * squares_gi[:, None]
-            rows_go = influence.channels.get(id(site.weight))
+    sweep, samples = Sweep(snapshot, execution, calibration, [], fisher=fisher), []
+    with sweep.uses("Ranking layers") as uses:
+        for use in uses:
+            squares_gi = sweep.moments(use, gram=False).squares_gi
+            harm = use.layout.matrices(use.weight.detach()).to(squares_gi).square() * squares_gi[:, None]
+            rows_go = fisher.channels.get(id(use.weight))
             harm = harm / harm.sum().clamp_min(1e-30) if rows_go is None else harm * rows_go[:, :, None]
             samples.append(_quantiles(harm))
-    sizes = np.array([site.weight.numel() for site in route.sites])
-    least = np.array([int((site.weight == 0).sum()) for site in route.sites])
+    sizes = np.array([use.weight.numel() for use in execution.uses])
+    least = np.array([int((use.weight == 0).sum()) for use in execution.uses])
     most = np.maximum(least, np.ceil(sizes * (1 - _FLOOR * (1 - amount))).astype(np.int64))
     wanted = round(amount * int(sizes.sum()))
     counts = least.copy()
@@ -102,7 +102,7 @@ def _spread(
             break
         reached = min(-(-sizes[layer] * (quantile + 1) // _QUANTILES), most[layer], counts[layer] + missing)
         counts[layer] = max(counts[layer], reached)
-    return dict(zip(route.sites, counts.tolist(), strict=True))
+    return dict(zip(execution.uses, counts.tolist(), strict=True))
 
 
 def _quantiles(values: Tensor) -> np.ndarray:

@@ -11,7 +11,7 @@ from workbench.analysis.calibration.moments import Moments, arithmetic_dtype
 from workbench.analysis.calibration.products import MatmulLayout
 from workbench.analysis.calibration.weight_uses import WeightUse
 from workbench.analysis.solvers.regression import Regression
-from workbench.analysis.solvers.sparse import Goal, admm, sparsegpt
+from workbench.analysis.solvers.sparse import SparsityTarget, admm, sparsegpt
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.tensors.bitmask import BitMask
@@ -27,14 +27,14 @@ class Weight(NamedTuple):
 class Task(NamedTuple):
     """One layer to prune. Axes: groups, outputs, inputs."""
 
-    site: WeightUse
+    use: WeightUse
     moments: Moments
-    goal: Goal
-    influence_go: Tensor | None
+    sparsity: SparsityTarget
+    fisher_go: Tensor | None
 
     @property
     def weights_goi(self) -> Tensor:
-        return self.site.layout.matrices(self.site.weight.detach()).to(self.moments.mean_gi)
+        return self.use.layout.matrices(self.use.weight.detach()).to(self.moments.mean_gi)
 
 
 Solution = tuple[Tensor, list[tuple[Tensor, Tensor]]]  # the zeros as matrices, and tensors with their new values
@@ -59,7 +59,7 @@ class FromInputs:
     solve: Callable[[Task], Solution]
     needs_gram: bool = True
     follows_original: bool = (
-        False  # it regresses on the dense model's activations, with errors weighted by their influence
+        False  # it regresses on the dense model's activations, with errors weighted by Fisher information
     )
 
 
@@ -75,19 +75,19 @@ def _random(weight: Weight, seed: int) -> Tensor:
 
 def _wanda(task: Task) -> Solution:
     """Sun et al., 2024: |weight| times the norm of its input feature, ranked within each output row."""
-    return task.goal.lowest_in_rows(task.weights_goi.abs() * task.moments.squares_gi.sqrt()[:, None]), []
+    return task.sparsity.lowest_in_rows(task.weights_goi.abs() * task.moments.squares_gi.sqrt()[:, None]), []
 
 
 def _sparsegpt(task: Task) -> Solution:
     if (gram_gii := task.moments.gram_gii()) is None:
         return _wanda(task)
-    weights_goi, zeros_goi = sparsegpt(task.weights_goi, gram_gii, task.goal)
-    return zeros_goi, [(task.site.weight, task.site.layout.weight(weights_goi))]
+    weights_goi, zeros_goi = sparsegpt(task.weights_goi, gram_gii, task.sparsity)
+    return zeros_goi, [(task.use.weight, task.use.layout.weight(weights_goi))]
 
 
 def _best(task: Task) -> Solution:
-    regression = Regression(task.site, task.moments)
-    scaled_goi, zeros_goi = admm(regression, task.goal, task.influence_go)
+    regression = Regression(task.use, task.moments)
+    scaled_goi, zeros_goi = admm(regression, task.sparsity, task.fisher_go)
     return zeros_goi, regression.tensors(scaled_goi)
 
 
@@ -173,11 +173,11 @@ def register_pruning_method(
 
     def from_inputs(task: Task) -> Solution:
         matrices = enumerate(task.weights_goi.clone())
-        scores = torch.stack([checked(PruningLayer(task.site.name, each, task.moments, g)) for g, each in matrices])
-        zeros_goi = task.goal.lowest_in_rows(scores) if per_row else task.goal.lowest(scores)
+        scores = torch.stack([checked(PruningLayer(task.use.name, each, task.moments, g)) for g, each in matrices])
+        zeros_goi = task.sparsity.lowest_in_rows(scores) if per_row else task.sparsity.lowest(scores)
         if not refit:
             return zeros_goi, []
-        regression = Regression(task.site, task.moments)
+        regression = Regression(task.use, task.moments)
         return zeros_goi, regression.tensors(regression.solve(zeros_goi))
 
     METHODS[name] = FromInputs(from_inputs, follows_original=refit) if calibrated else FromWeights(from_weights)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from workbench.analysis.calibration.augmentation import augmented
-from workbench.analysis.calibration.influence import Influence, measure_influence
+from workbench.analysis.calibration.fisher import OutputFisher, estimate_fisher
 from workbench.analysis.calibration.moments import Moments
 from workbench.analysis.calibration.sweep import Sweep, Teacher
-from workbench.analysis.calibration.use_tracing import find_sites
+from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
 from workbench.analysis.channels.analysis import Analysis, Kept
 from workbench.analysis.channels.grouping import CoupledGroup
@@ -20,20 +20,20 @@ from workbench.analysis.channels.scores import Scores
 from workbench.analysis.channels.tracing.ledger import Axis
 from workbench.analysis.measure.calibration_data import Calibration
 from workbench.analysis.solvers.regression import Regression
-from workbench.analysis.solvers.units import Surgeon
+from workbench.analysis.solvers.units import OptimalBrainSurgeon
 from workbench.model.journal import Journal
 from workbench.model.running.snapshot import Snapshot
 from workbench.surgery.repair.refitting import Refit, Refitted
 
-_MOST_EMPHASIS = 4
+_MAX_EMPHASIS = 4
 
 
 def _emphasis(damage_2u: Tensor) -> Tensor | None:
-    """Some units fire just where the output is sensitive to them. One probe is noisy, so it is only half believed."""
+    """Some units fire just where the output is sensitive to them. One probe is noisy, so its square root is taken."""
     ratios = (damage_2u[0] / damage_2u[1]).sqrt()
     if not (known := ratios.isfinite() & (ratios > 0)).any():
         return None
-    return (ratios / ratios[known].median()).where(known, 1).clamp(1 / _MOST_EMPHASIS, _MOST_EMPHASIS)
+    return (ratios / ratios[known].median()).where(known, 1).clamp(1 / _MAX_EMPHASIS, _MAX_EMPHASIS)
 
 
 class Repairer:
@@ -53,31 +53,31 @@ class Repairer:
         names = dict.fromkeys(axis.tensor for group in self.groups for axis in group.members)
         self.weights = {name: tensors[name] for name in names if tensors[name].ndim > 1}
         self.snapshot = Snapshot(analysis.specimen.model)
-        self.route = find_sites(self.snapshot, self.weights, calibration)
+        self.execution = trace_weight_uses(self.snapshot, self.weights, calibration)
         self.readers = self._find_readers()
 
     @functools.cached_property
     def calibration(self) -> Calibration:
-        return augmented(self.analysis.specimen.model, self.route, self._given, self._notes)
+        return augmented(self.analysis.specimen.model, self.execution, self._given, self._notes)
 
     @functools.cached_property
-    def influence(self) -> Influence:
-        sites, blocks = self.route.sites, self._blocks
-        return measure_influence(self.snapshot, sites, self.calibration, self._notes, blocks, self.readers)
+    def fisher(self) -> OutputFisher:
+        uses, blocks = self.execution.uses, self._blocks
+        return estimate_fisher(self.snapshot, uses, self.calibration, self._notes, blocks, self.readers)
 
     def _find_readers(self) -> dict[WeightUse, list[tuple[CoupledGroup, Axis]]]:
-        sites = {site.name: site for site in self.route.sites}
+        uses = {use.name: use for use in self.execution.uses}
         found = defaultdict(list)
         for group in self.groups:
             for axis in group.readers:
-                site = sites.get(axis.tensor)
-                if site and axis.dim == site.layout.input_axis and axis.stop - axis.start == site.layout.channels:
-                    found[site].append((group, axis))
+                use = uses.get(axis.tensor)
+                if use and axis.dim == use.layout.input_axis and axis.stop - axis.start == use.layout.channels:
+                    found[use].append((group, axis))
         return dict(found)
 
-    def sweep(self, sites: Collection[WeightUse]) -> Sweep:
-        route = ExecutionOrder([site for site in self.route.sites if site in sites], self.route.order)
-        return Sweep(self.snapshot, route, self.calibration, self._notes, influence=self.influence)
+    def sweep(self, uses: Collection[WeightUse]) -> Sweep:
+        execution = ExecutionOrder([use for use in self.execution.uses if use in uses], self.execution.order)
+        return Sweep(self.snapshot, execution, self.calibration, self._notes, fisher=self.fisher)
 
     def unit_costs(self) -> dict[CoupledGroup, Scores]:
         """The damage to the output of removing each unit, in one currency for all groups.
@@ -87,20 +87,20 @@ class Repairer:
         costs = {group: np.zeros(group.size) for group in self.groups}
         covered = {group: np.zeros(group.size, bool) for group in self.groups}
         sweep = self.sweep(self.readers)
-        with sweep.sites("Scoring units") as sites:
-            for site in sites:
-                for group, positions, own in self._costs_at(site, sweep.moments(site)):
+        with sweep.uses("Scoring units") as uses:
+            for use in uses:
+                for group, positions, own in self._costs_at(use, sweep.moments(use)):
                     costs[group][positions] += own
                     covered[group][positions] = True
         return {group: own for group, own in costs.items() if covered[group].all()}
 
-    def _costs_at(self, site: WeightUse, moments: Moments) -> list[tuple[CoupledGroup, np.ndarray, Scores]]:
-        regression = Regression(site, moments)
-        weights_goi = self.influence.weigher(site)(regression.present_goi)
-        surgeon, found = Surgeon(weights_goi, regression.hessian_gii), []
-        damage_2i = self._damage_of_columns(site, moments, weights_goi / regression.scale_gi[:, None])
-        for group, axis in self.readers[site]:
-            owners = self.column_owners(site, group, axis)
+    def _costs_at(self, use: WeightUse, moments: Moments) -> list[tuple[CoupledGroup, np.ndarray, Scores]]:
+        regression = Regression(use, moments)
+        weights_goi = self.fisher.whitener(use)(regression.present_goi)
+        surgeon, found = OptimalBrainSurgeon(weights_goi, regression.hessian_gii), []
+        damage_2i = self._damage_of_columns(use, moments, weights_goi / regression.scale_gi[:, None])
+        for group, axis in self.readers[use]:
+            owners = self.column_owners(use, group, axis)
             spans = np.bincount(owners[owners >= 0], minlength=group.size)
             for span in np.unique(spans[spans > 0]):
                 columns = np.flatnonzero((owners >= 0) & (spans[owners] == span))
@@ -110,10 +110,10 @@ class Repairer:
                 found.append((group, np.flatnonzero(spans == span), costs))
         return found
 
-    def _damage_of_columns(self, site: WeightUse, moments: Moments, weights_goi: Tensor) -> Tensor:
+    def _damage_of_columns(self, use: WeightUse, moments: Moments, weights_goi: Tensor) -> Tensor:
         """Of holding each input at its mean: as the backward pass measured it, and as the regression assumes it."""
-        layout = site.layout
-        if (sums := self.influence.inputs.get(id(site.weight))) is None:
+        layout = use.layout
+        if (sums := self.fisher.inputs.get(id(use.weight))) is None:
             return torch.zeros(2, layout.inputs)
         assumed_i = (weights_goi.square().sum(1) * moments.variance_gi).sum(0)
         plain, once, twice = sums.view(3, layout.groups, layout.channels)
@@ -121,18 +121,18 @@ class Repairer:
         measured_c = (twice - 2 * once * mean_gc + plain * mean_gc.square()).clamp_min(0).sum(0)
         return torch.stack([measured_c.repeat(layout.inputs // layout.channels), assumed_i]).cpu()
 
-    def column_owners(self, site: WeightUse, group: CoupledGroup, axis: Axis) -> np.ndarray:
-        """For each column of the site's matrices, the position in the group of the unit that it reads, or -1."""
+    def column_owners(self, use: WeightUse, group: CoupledGroup, axis: Axis) -> np.ndarray:
+        """For each column of the weight's matrices, the position in the group of the unit that it reads, or -1."""
         positions = np.full(self.analysis.units.count, -1)
         positions[group.units] = np.arange(group.size)
-        return np.tile(positions[self.analysis.units_along(axis)], site.layout.inputs // site.layout.channels)
+        return np.tile(positions[self.analysis.units_along(axis)], use.layout.inputs // use.layout.channels)
 
     def teacher(self, kept: Kept) -> Teacher:
         tensors = self.analysis.specimen.tensors
-        self.influence  # noqa: B018  # it is that of the uncut model
+        self.fisher  # noqa: B018  # it is that of the uncut model
         by_id = {id(tensors[name]): {d: torch.from_numpy(i) for d, i in axes.items()} for name, axes in kept.items()}
         return Teacher(Snapshot(self.analysis.specimen.model), by_id)
 
     def refit(self, teacher: Teacher, weights: Mapping[str, Tensor], journal: Journal) -> Refitted:
         """Fit each of these weights that is still there to the teacher's activations."""
-        return Refit(weights, teacher, self.calibration, self.influence, journal, self._notes).run()
+        return Refit(weights, teacher, self.calibration, self.fisher, journal, self._notes).run()

@@ -1,4 +1,4 @@
-"""Lets the heads that remain carry what the others did, by fitting each one's value and output weights together."""
+"""Refits each remaining head's value and output projections together, to make up for the removed heads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workbench.analysis.calibration.attention_calls import AttentionCall, as_rows, by_sample, order_of
 from workbench.analysis.calibration.attentions import Attention, find_attentions
-from workbench.analysis.calibration.mixing import Mixing, as_rows, by_sample, order_of
 from workbench.analysis.calibration.moments import Moments, arithmetic_dtype, bytes_needed
 from workbench.analysis.calibration.products import MatmulLayout
 from workbench.analysis.calibration.sweep import Sweep, Visit
@@ -20,11 +20,11 @@ from workbench.model.journal import Journal
 _MISMATCH = 0.05  # more than rounding in half precision, and less than another order of the rows
 
 
-def attentions_to_fit(sites: Sequence[WeightUse], calibration: Calibration, journal: Journal) -> list[Attention]:
+def attentions_to_fit(uses: Sequence[WeightUse], calibration: Calibration, journal: Journal) -> list[Attention]:
     """A head may average a whole sample, so it takes a sample for each input, however many tokens those have."""
     samples = calibration.averaged(sum(batch.samples for batch in calibration.batches)) * calibration.ranks
-    free = [site for site in sites if site.weight.ndim == 2 and journal.mask(site.weight) is None]
-    if not any(site.layout.inputs <= samples for site in free):
+    free = [use for use in uses if use.weight.ndim == 2 and journal.mask(use.weight) is None]
+    if not any(use.layout.inputs <= samples for use in free):
         return []
     found = {
         each.reader: each
@@ -43,7 +43,7 @@ def _layout_of_head(attention: Attention) -> MatmulLayout:
 @dataclass
 class _Batch:
     visit: Visit  # to the reader
-    mixing: Mixing
+    attention_call: AttentionCall
     inputs_bsi: Tensor
     sequence_first: bool  # at the reader
     heads_rhc: Tensor
@@ -51,23 +51,23 @@ class _Batch:
     real: Tensor | slice  # the rows that count
     weights_r: Tensor | None  # of those
 
-    def mixed(self, head: int, values_bsc: Tensor) -> Tensor:
-        return as_rows(self.mixing.of(head, values_bsc), self.sequence_first)
+    def attended(self, head: int, values_bsc: Tensor) -> Tensor:
+        return as_rows(self.attention_call.of(head, values_bsc), self.sequence_first)
 
-    def is_averaged(self) -> bool:
-        """Only shares that sum to one turn the bias of the values into a constant, which the fit can leave out."""
+    def sums_to_one(self) -> bool:
+        """Only attention probabilities that sum to one turn the value bias into a constant that the fit can ignore."""
         ones_bs1 = torch.ones_like(self.inputs_bsi[..., :1])
-        sums = (self.mixed(head, ones_bs1)[self.real] for head in range(self.heads_rhc.shape[1]))
+        sums = (self.attended(head, ones_bs1)[self.real] for head in range(self.heads_rhc.shape[1]))
         return all(float((each - 1).abs().mean()) < _MISMATCH for each in sums)
 
 
 class ValueFit:
-    """Make it while the sweep is at the reader, once that has been refitted, with the visits to both sites."""
+    """Make it while the sweep is at the reader, once that has been refitted, with the visits to both layers."""
 
     def __init__(self, attention: Attention, sweep: Sweep, at_values: list[Visit], at_reader: list[Visit]) -> None:
         self._attention, self._sweep = attention, sweep
         values, reader = attention.values, attention.reader
-        dtype, self._weighed = arithmetic_dtype(values.weight), sweep.influence.weigher(reader)
+        dtype, self._whiten = arithmetic_dtype(values.weight), sweep.fisher.whitener(reader)
         self._values_goi = values.layout.matrices(values.weight.detach().to(dtype, copy=True))
         self._reader_oi = reader.layout.matrices(reader.weight.detach().to(dtype, copy=True))[0]
         bias = values.weight.new_zeros(self._values_goi.shape[:2]) if values.bias is None else values.bias.detach()
@@ -80,26 +80,34 @@ class ValueFit:
     def _batch(self, source: Visit | None, visit: Visit) -> _Batch | None:
         """None if this batch does not go the way that the attention was seen to."""
         heads, rows_hc = visit.product.input, self._attention.rows_hc
-        mixing = visit.mixing.by_head(rows_hc.numel()) if visit.mixing else None
-        if source is None or mixing is None or visit.target is None or mixing.values_bhsc.shape[1::2] != rows_hc.shape:
+        attention_call = visit.attention_call.by_head(rows_hc.numel()) if visit.attention_call else None
+        if (
+            source is None
+            or attention_call is None
+            or visit.target is None
+            or attention_call.values_bhsc.shape[1::2] != rows_hc.shape
+        ):
             return None
         if self._attention.reader.is_plain and not (visit.run.waits_with(heads) and heads.is_contiguous()):
             return None
         inputs_ri, part = source.product.input.flatten(0, -2).to(self._values_goi), self._attention.part
         first_rc = torch.addmm(self._bias_go[part, rows_hc[0]], inputs_ri, self._values_goi[part, rows_hc[0]].mT)
-        before, after = order_of(mixing.values_bhsc[:, :1], first_rc, _MISMATCH), order_of(mixing.result_bhqc, heads)
+        before, after = (
+            order_of(attention_call.values_bhsc[:, :1], first_rc, _MISMATCH),
+            order_of(attention_call.result_bhqc, heads),
+        )
         if before is None or after is None:
             return None
         heads_ri = heads.flatten(0, -2).to(self._reader_oi, copy=True)
-        inputs_bsi = by_sample(inputs_ri, len(mixing.values_bhsc), before)
+        inputs_bsi = by_sample(inputs_ri, len(attention_call.values_bhsc), before)
         error_ro = visit.target - heads_ri @ self._reader_oi.mT
         rows, weights_r = self._sweep.rows(self._attention.reader, visit, heads.shape[:-1])
         real = slice(None) if rows is None else rows
         weights_r = None if weights_r is None else weights_r[real]
         batch = _Batch(
-            visit, mixing, inputs_bsi, after, heads_ri.unflatten(1, rows_hc.shape), error_ro, real, weights_r
+            visit, attention_call, inputs_bsi, after, heads_ri.unflatten(1, rows_hc.shape), error_ro, real, weights_r
         )
-        return batch if self._attention.values.bias is None or batch.is_averaged() else None
+        return batch if self._attention.values.bias is None or batch.sums_to_one() else None
 
     def write(self, journal: Journal) -> list[Tensor]:
         """The visits then hold the new output of the heads. The reader's bias is still to be refitted to that."""
@@ -112,8 +120,8 @@ class ValueFit:
         ]
         if values.bias is not None:
             found.append((values, values.bias, self._bias_go.flatten()))
-        for site, tensor, new in found:
-            self._sweep.write(site, tensor, finite(site, tensor, new), journal)
+        for use, tensor, new in found:
+            self._sweep.write(use, tensor, finite(use, tensor, new), journal)
         for batch in self._batches:
             waiting = batch.visit.product.input
             waiting.copy_(batch.heads_rhc.reshape(waiting.shape))
@@ -126,14 +134,14 @@ class ValueFit:
         moments = Moments(_layout_of_head(attention), reader.weight, gram=True, targets=True)
         for batch in self._batches:
             batch.error_ro.addmm_(batch.heads_rhc[:, head], reader_oc.mT)
-            inputs_ri, target_ro = batch.mixed(head, batch.inputs_bsi)[batch.real], batch.error_ro[batch.real]
+            inputs_ri, target_ro = batch.attended(head, batch.inputs_bsi)[batch.real], batch.error_ro[batch.real]
             moments.add(slice(None), inputs_ri[None], target_ro[None], batch.weights_r)
         moments.finish(reader.name, distributed=self._sweep.calibration.is_distributed)
-        new_ci, new_oc = fitted_head(moments, values_ci, reader_oc, self._weighed)
+        new_ci, new_oc = fitted_head(moments, values_ci, reader_oc, self._whiten)
         if attention.values.bias is not None:
             self._bias_go[rows] += (values_ci - new_ci) @ moments.mean_gi[0]
         self._values_goi[rows] = new_ci
         reader_oc.copy_(new_oc)
         for batch in self._batches:
-            batch.heads_rhc[:, head] = batch.mixed(head, batch.inputs_bsi @ new_ci.mT + self._bias_go[rows])
+            batch.heads_rhc[:, head] = batch.attended(head, batch.inputs_bsi @ new_ci.mT + self._bias_go[rows])
             batch.error_ro.addmm_(batch.heads_rhc[:, head], reader_oc.mT, alpha=-1)

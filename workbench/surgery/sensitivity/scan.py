@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from workbench.analysis.measure.calibration_data import ACTIVATION_BUDGET, calibration_of
-from workbench.analysis.measure.metric import Metric, fingerprint, gauge_of, metric_of
+from workbench.analysis.measure.metric import Metric, fingerprint, metric_of, metric_or_drift
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
+from workbench.base.interrupts import interrupt_safe
 from workbench.base.progress import progress
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
@@ -46,6 +47,7 @@ def last_scan(context: ModelContext) -> Scan | None:
     return context.attachment(_Kept).scan
 
 
+@interrupt_safe()
 def scan(
     context: ModelContext,
     target: Target | None = None,
@@ -65,12 +67,12 @@ def scan(
     given = amounts if isinstance(amounts, Iterable) else [amounts]
     if not (shares := tuple(sorted({arguments.share("amount", amount) for amount in given}))):
         raise WorkbenchError("amounts is empty. Give shares to try, such as [0.25, 0.5].")
-    trials, gauge = trials_for(context, target, by, method, repair), gauge_of(context)
+    trials, metric = trials_for(context, target, by, method, repair), metric_or_drift(context)
 
     kept, calibration, model = context.attachment(_Kept), calibration_of(context), fingerprint(context)
     conditions = (model, by, METHODS[method], repair, calibration, metric_of(context), context.example)
     if kept.scan is None or kept.conditions != conditions:
-        kept.scan, kept.conditions = Scan(by, method, repair, gauge.name, gauge(context.model), model), conditions
+        kept.scan, kept.conditions = Scan(by, method, repair, metric.name, metric(context.model), model), conditions
     found = kept.scan
     found.rows, found.amounts = trials.rows, shares
     open_rows = [name for name, row in trials.rows.items() if not row.locked]
@@ -78,7 +80,7 @@ def scan(
     resumes = calibration is None or not calibration.is_distributed
     missing = [name for name in open_rows if not (resumes and all((name, share) in found.values for share in shares))]
     if missing:
-        tester = _Tester(context, gauge, found.baseline)
+        tester = _Tester(context, metric, found.baseline)
         with closing(trials.each(missing, shares)) as each, progress("Scanning", len(missing) * len(shares)) as step:
             for row, amount, values in each:
                 if (row, amount) not in found.values:
@@ -88,8 +90,8 @@ def scan(
 
 
 class _Tester:
-    def __init__(self, context: ModelContext, gauge: Metric, baseline: float) -> None:
-        self._model, self._gauge = context.model, gauge
+    def __init__(self, context: ModelContext, metric: Metric, baseline: float) -> None:
+        self._model, self._metric = context.model, metric
         calibration = calibration_of(context)
         self._reuse: Reuse | None = Reuse(
             self._model, calibration.activation_budget if calibration else ACTIVATION_BUDGET
@@ -111,7 +113,7 @@ class _Tester:
 
     def _run(self, changed: Iterable[Tensor]) -> float:
         if self._reuse is not None:
-            value = self._gauge(self._model, within=self._reuse.before(changed))
+            value = self._metric(self._model, within=self._reuse.before(changed))
             if self._reuse.saw_changes:
                 return value
-        return self._gauge(self._model)
+        return self._metric(self._model)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.analysis.calibration.sweep import Sweep
-from workbench.analysis.calibration.use_tracing import find_sites
+from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.channels import choosing
 from workbench.analysis.channels.grouping import CoupledGroup
 from workbench.analysis.channels.listing import analyse, as_target
@@ -19,8 +19,8 @@ from workbench.analysis.channels.planning import groups_for
 from workbench.analysis.channels.scores import magnitudes
 from workbench.analysis.channels.tracing.fields import Indices
 from workbench.analysis.measure.calibration_data import calibration_of, require_calibration
-from workbench.analysis.solvers.regression import REFIT_CAUTION, Regression
-from workbench.analysis.solvers.sparse import Goal
+from workbench.analysis.solvers.regression import REFIT_RIDGE, Regression
+from workbench.analysis.solvers.sparse import SparsityTarget
 from workbench.base.errors import WorkbenchError
 from workbench.model.running.context import ModelContext
 from workbench.model.running.snapshot import Snapshot
@@ -81,17 +81,17 @@ class LayerTrials:
 
     def _from_inputs(self, method: FromInputs, rows: Sequence[str], amounts: Sequence[float]) -> Generator[Trial]:
         snapshot = Snapshot(self._context.model)
-        route = find_sites(snapshot, {name: self._slots[name].tensor for name in rows}, self._calibration)
-        sweep = Sweep(snapshot, route, self._calibration, [])
-        with sweep.sites(None) as sites:
-            for site in sites:
-                moments, weight = sweep.moments(site, gram=method.needs_gram), site.weight.detach()
+        execution = trace_weight_uses(snapshot, {name: self._slots[name].tensor for name in rows}, self._calibration)
+        sweep = Sweep(snapshot, execution, self._calibration, [])
+        with sweep.uses(None) as uses:
+            for use in uses:
+                moments, weight = sweep.moments(use, gram=method.needs_gram), use.weight.detach()
                 for amount in amounts:
-                    goal = Goal(round(amount * weight.numel()), None, site.layout.matrices(weight == 0))
-                    zeros_goi, values = method.solve(Task(site, copy.deepcopy(moments), goal, None))
-                    (_, new), *others = values or [(site.weight, weight)]
-                    new = new.masked_fill(site.layout.weight(zeros_goi), 0)
-                    yield Trial(site.name, amount, [(site.weight, new), *others])
+                    sparsity = SparsityTarget(round(amount * weight.numel()), None, use.layout.matrices(weight == 0))
+                    zeros_goi, values = method.solve(Task(use, copy.deepcopy(moments), sparsity, None))
+                    (_, new), *others = values or [(use.weight, weight)]
+                    new = new.masked_fill(use.layout.weight(zeros_goi), 0)
+                    yield Trial(use.name, amount, [(use.weight, new), *others])
 
 
 class GroupTrials:
@@ -100,7 +100,7 @@ class GroupTrials:
     def __init__(self, context: ModelContext, target: Target | None, repair: bool) -> None:
         tree = context.tree()
         self._analysis = analyse(context, tree, check=True)
-        # A scan only compares groups, which is not worth the time of made-up batches.
+        # A scan only compares groups, which is not worth the time of synthetic batches.
         self._calibration = replace(require_calibration(context, "repair=True"), augment=False) if repair else None
         self._groups = {g.name: g for g in groups_for(self._analysis, tree, context.spec(as_target(target)))}
         if not self._groups:
@@ -128,20 +128,20 @@ class GroupTrials:
         self, repairer: Repairer, cuts: dict[CoupledGroup, dict[float, Indices]]
     ) -> Generator[tuple[CoupledGroup, dict[float, Values]]]:
         """Each group as soon as the last layer that reads it has been passed."""
-        readers = [site for site in repairer.route.sites if site in repairer.readers and not site.is_foreign]
-        last = {group: site for site in readers for group, _ in repairer.readers[site]}
+        readers = [use for use in repairer.execution.uses if use in repairer.readers and not use.has_other_readers]
+        last = {group: use for use in readers for group, _ in repairer.readers[use]}
         found: dict[CoupledGroup, dict[float, Values]] = defaultdict(lambda: defaultdict(list))
         sweep = repairer.sweep(readers)
-        with sweep.sites(None) as sites:
-            for site in sites:
-                regression = Regression(site, sweep.moments(site), REFIT_CAUTION)
-                for group, axis in repairer.readers[site]:
-                    owners = repairer.column_owners(site, group, axis)
+        with sweep.uses(None) as uses:
+            for use in uses:
+                regression = Regression(use, sweep.moments(use), REFIT_RIDGE)
+                for group, axis in repairer.readers[use]:
+                    owners = repairer.column_owners(use, group, axis)
                     for amount, gone in cuts[group].items():
-                        columns = torch.from_numpy(np.flatnonzero(~np.isin(owners, gone))).to(site.weight.device)
+                        columns = torch.from_numpy(np.flatnonzero(~np.isin(owners, gone))).to(use.weight.device)
                         found[group][amount] += regression.tensors(regression.solve_with(columns))
                 del regression
-                yield from ((group, found.pop(group)) for group, _ in repairer.readers[site] if last[group] is site)
+                yield from ((group, found.pop(group)) for group, _ in repairer.readers[use] if last[group] is use)
 
     def _trials(
         self, group: CoupledGroup, cuts: dict[float, Indices], refitted: dict[float, Values]

@@ -74,57 +74,57 @@ class Shrink(Edit):
     def apply(self, context: ModelContext, journal: Journal) -> ShrinkReport:
         by_parameters = self.keep_params is not None
         options = {"multiple_of": self.multiple_of, "blocks": self.blocks, "inexact": self.inexact}
-        shop = ShrinkSearch(context, journal, self.target, by_parameters=by_parameters, **options)  # type: ignore[arg-type]
-        curve = Curve(shop.gauge.name, "params" if by_parameters else "flops", fingerprint(context))
-        search = _Search(shop, journal, curve, self.max_drop)
-        design = self._design(shop, search)
+        search = ShrinkSearch(context, journal, self.target, by_parameters=by_parameters, **options)  # type: ignore[arg-type]
+        curve = Curve(search.metric.name, "params" if by_parameters else "flops", fingerprint(context))
+        explorer = _CurveExplorer(search, journal, curve, self.max_drop)
+        design = self._design(search, explorer)
         context.attachment(KeptCurve).curve = curve
         for share in _other_shares(design.asked, self.points) if self._budget else ():
-            search.explore(shop.design(share))
+            explorer.explore(search.design(share))
         with journal.atomic():
-            built = search.note(design, shop.build(design))
-            if search.is_acceptable(built.point):
+            built = explorer.note(design, search.build(design))
+            if explorer.is_acceptable(built.point):
                 curve.chosen = built.point
-                return self._report(shop, built, curve)
-            journal.roll_back(search.start)
-        best = search.furthest(design.share)
+                return self._report(search, built, curve)
+            journal.roll_back(explorer.start)
+        best = explorer.furthest(design.share)
         drop = (
             f"the {curve.metric} goes from {_change(curve, built.point)}, which is more than max_drop={self.max_drop:g}"
         )
-        raise WorkbenchError(f"Nothing was changed. At {self._goal}, {drop}. {search.advice(best)}")
+        raise WorkbenchError(f"Nothing was changed. At {self._request}, {drop}. {explorer.advice(best)}")
 
     @property
     def _budget(self) -> tuple[str, float] | None:
         return next(((name, getattr(self, name)) for name in _NOUNS if getattr(self, name) is not None), None)
 
     @property
-    def _goal(self) -> str:
+    def _request(self) -> str:
         return f"{self._budget[1]:.0%} of the {_NOUNS[self._budget[0]]}" if self._budget else "that size"
 
-    def _design(self, shop: ShrinkSearch, search: "_Search") -> Design:
+    def _design(self, search: ShrinkSearch, explorer: "_CurveExplorer") -> Design:
         if self._budget is None:
-            if (best := search.furthest(shop.design(0).share, halvings=_DROP_HALVINGS + 1)) is None:
-                raise WorkbenchError(f"Nothing was changed. {search.advice(None)}")
+            if (best := explorer.furthest(search.design(0).share, halvings=_DROP_HALVINGS + 1)) is None:
+                raise WorkbenchError(f"Nothing was changed. {explorer.advice(None)}")
             return best
         name, share = self._budget
-        design = shop.design(0 if name == "keep_latency" and share < 1 else share)
-        reached = shop.latency_of(design) if name == "keep_latency" and share < 1 else design.share
+        design = search.design(0 if name == "keep_latency" and share < 1 else share)
+        reached = search.latency_of(design) if name == "keep_latency" and share < 1 else design.share
         if reached > share:
             hint = " Time is measured on the example inputs, so give some of a real size." * (name == "keep_latency")
             raise WorkbenchError(
-                f"Nothing was changed: {self._goal} is out of reach. With every group at its narrowest, the model "
-                f"keeps {math.ceil(reached * 1000) / 10:g}%.{hint} {' '.join(dict.fromkeys(shop.notes))}".rstrip()
+                f"Nothing was changed: {self._request} is out of reach. With every group at its narrowest, the model "
+                f"keeps {math.ceil(reached * 1000) / 10:g}%.{hint} {' '.join(dict.fromkeys(search.notes))}".rstrip()
             )
         low, high = design.share, 1.0
         for _ in range(_LATENCY_HALVINGS if name == "keep_latency" and share < 1 else 0):
-            candidate = shop.design(middle := round((low + high) / 2, 3))
-            if shop.latency_of(candidate) <= share * _LATENCY_MARGIN:
+            candidate = search.design(middle := round((low + high) / 2, 3))
+            if search.latency_of(candidate) <= share * _LATENCY_MARGIN:
                 design, low = candidate, middle
             else:
                 high = middle
         return design
 
-    def _report(self, shop: ShrinkSearch, built: Built, curve: Curve) -> ShrinkReport:
+    def _report(self, search: ShrinkSearch, built: Built, curve: Curve) -> ShrinkReport:
         point, slimmed, removed, refitted = built
         blocks = removed.changed if removed else []
         cuts = [f"narrowed {counted(len(slimmed.sizes), 'group')}"] * bool(slimmed.sizes)
@@ -134,7 +134,7 @@ class Shrink(Edit):
             f"{', '.join(cuts)} and refitted {refitted}. "
             f"It runs {1 / point.latency:.2f}× as fast. The {curve.metric} went from {_change(curve, point)}."
         )
-        notes = [*slimmed.notes, *(removed.notes if removed else []), *shop.notes]
+        notes = [*slimmed.notes, *(removed.notes if removed else []), *search.notes]
         if self.keep_latency is not None and point.latency > self.keep_latency and cuts:
             notes.append("It met the budget when it was chosen, but not when it was timed again: timing here is noisy.")
         result = {"slim": slimmed.result, "remove": removed.result if removed else None, "refitted": refitted.names}
@@ -146,7 +146,7 @@ class Shrink(Edit):
             flops=point.flops,
             params=point.params,
             latency=point.latency,
-            metric=(shop.baseline, point.value),
+            metric=(search.baseline, point.value),
             sizes=slimmed.sizes,
             blocks=blocks,
             _curve=curve,
@@ -161,22 +161,22 @@ class Shrink(Edit):
             Remove.replay({}, dict(removed), context, journal, callables)
 
 
-class _Search:
+class _CurveExplorer:
     """Builds models on trial, and keeps the curve of them."""
 
-    def __init__(self, shop: ShrinkSearch, journal: Journal, curve: Curve, max_drop: float | None) -> None:
-        self._shop, self._journal, self._curve, self._max_drop = shop, journal, curve, max_drop
-        self._sign = 1 if max_drop is None or shop.higher_is_better() else -1
+    def __init__(self, search: ShrinkSearch, journal: Journal, curve: Curve, max_drop: float | None) -> None:
+        self._search, self._journal, self._curve, self._max_drop = search, journal, curve, max_drop
+        self._sign = 1 if max_drop is None or search.higher_is_better() else -1
         self._tried: dict[float, tuple[Design, Point]] = {}
         self.start = len(journal.changes)
 
     def is_acceptable(self, point: Point) -> bool:
-        return self._max_drop is None or self._sign * (self._shop.baseline - point.value) <= self._max_drop + 1e-12
+        return self._max_drop is None or self._sign * (self._search.baseline - point.value) <= self._max_drop + 1e-12
 
     def note(self, design: Design, built: Built) -> Built:
         self._tried[design.share] = (design, built.point)
         points = [point for _, (_, point) in sorted(self._tried.items(), reverse=True)]
-        whole = Point(1.0, 1.0, 1.0, built.point.seconds / built.point.latency, self._shop.baseline)
+        whole = Point(1.0, 1.0, 1.0, built.point.seconds / built.point.latency, self._search.baseline)
         self._curve.points = points if 1 in self._tried else [whole, *points]
         self._curve.asked = {whole: 1.0} | {point: design.asked for design, point in self._tried.values()}
         return built
@@ -184,7 +184,7 @@ class _Search:
     def explore(self, design: Design) -> Point:
         if design.share not in self._tried:
             with self._journal.trial():
-                self.note(design, self._shop.build(design))
+                self.note(design, self._search.build(design))
         return self._tried[design.share][1]
 
     def furthest(self, floor: float, halvings: int = _DROP_HALVINGS - 1) -> Design | None:
@@ -194,7 +194,7 @@ class _Search:
         high = best.share if best else 1.0
         low = max([floor, *(share for share in self._tried if share < high)])
         for _ in range(halvings):
-            design = self._shop.design(middle := round((low + high) / 2, 3))
+            design = self._search.design(middle := round((low + high) / 2, 3))
             if self.is_acceptable(self.explore(design)):
                 best, high = design, design.share
             else:

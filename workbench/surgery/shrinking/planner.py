@@ -71,9 +71,6 @@ class Planner:
         cuts = (choosing.lowest(group, costs, float(count), multiple) for count in counts)
         return list({len(cut): cut for cut in cuts}.values())
 
-    def smallest(self) -> Choice:
-        return self._at(_LOG_PRICES[1], None)
-
     def choose(self, share: float) -> Choice:
         """The mildest choice that keeps at most this share, or else the smallest."""
         blocks = self._search(share, None).blocks

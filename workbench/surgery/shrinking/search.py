@@ -11,7 +11,7 @@ from workbench.analysis.channels.listing import analyse
 from workbench.analysis.channels.planning import CutPlan, groups_for, plan
 from workbench.analysis.measure.calibration_data import require_calibration
 from workbench.analysis.measure.latency import Timing, time_beside
-from workbench.analysis.measure.metric import gauge_of
+from workbench.analysis.measure.metric import metric_or_drift
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
@@ -64,10 +64,10 @@ class ShrinkSearch:
         self._calibration = require_calibration(context, "Shrinking")
         self._example = context.require_example("Shrinking")
         self.notes: list[str] = []
-        self.gauge = gauge_of(context)
+        self.metric = metric_or_drift(context)
         self.baseline = self._quality()
         if not math.isfinite(self.baseline):
-            raise WorkbenchError(f"The {self.gauge.name} is {self.baseline} before any cut, so it cannot guide one.")
+            raise WorkbenchError(f"The {self.metric.name} is {self.baseline} before any cut, so it cannot guide one.")
         self.size = self._size()
         if not self.size[self._measure]:
             raise WorkbenchError("The model has nothing to save: no multiply-adds were counted on the example inputs.")
@@ -84,7 +84,7 @@ class ShrinkSearch:
         costs = self._repairer.unit_costs() if groups else {}
         if unseen := [group.name for group in groups if group not in costs]:
             self.notes.append(f"Left {quoted(unseen)} alone: no plain layer reads them on the calibration data.")
-        known = self._repairer.influence.blocks if groups else {}
+        known = self._repairer.fisher.blocks if groups else {}
         damage = {block: float(known[block.module]) for block in candidates if block.module in known}
         self._planner = Planner(self._analysis, costs, damage, by_parameters=by_parameters, multiple_of=multiple_of)
         self._removable: set[Layer] = set()
@@ -133,9 +133,12 @@ class ShrinkSearch:
 
     def _can_remove(self, block: Layer) -> bool:
         if block not in self._removable:
-            with suppress(WorkbenchError), self._journal.trial():
-                Remove(block.path).apply(self._context, self._journal)
+            try:
+                with self._journal.trial():
+                    Remove(block.path).apply(self._context, self._journal)
                 self._removable.add(block)
+            except WorkbenchError as error:
+                self.notes.append(f"Kept the block {block.path!r}, and cut elsewhere. {error}")
         return block in self._removable
 
     def _cut(self, design: Design) -> tuple[SlimReport, Report | None]:
@@ -163,15 +166,15 @@ class ShrinkSearch:
 
     def higher_is_better(self) -> bool:
         """If the user did not say, worse is the way that the metric moves when the weights are shuffled."""
-        if self.gauge.higher_is_better is not None:
-            return self.gauge.higher_is_better
+        if self.metric.higher_is_better is not None:
+            return self.metric.higher_is_better
         with self._journal.trial():
             for weight in self._repairer.weights.values():
                 self._journal.write(weight, weight.detach().flip(0).roll(1, 1))
             return self._quality() <= self.baseline
 
     def _quality(self) -> float:
-        return self._calibration.averaged(self.gauge(self._context.model))
+        return self._calibration.averaged(self.metric(self._context.model))
 
     def _size(self) -> tuple[int, int]:
         tree = self._context.tree()

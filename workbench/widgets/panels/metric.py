@@ -21,13 +21,13 @@ class MetricPanel(MeasuringPanel):
 
     def draw(self) -> Iterator[Block | None]:
         monitor = monitor_of(editor := self.live.editor)
-        if monitor.gauge is None:
+        if monitor.metric is None:
             yield blocks.text("Nothing is measured yet", "heading")
             yield blocks.button("Follow the drift", "follow", hint="Compare the outputs with those before the edits")
         else:
-            yield from self._history(monitor.gauge.name, monitor.readings(editor, go_back=False))
+            yield from self._history(monitor.metric.name, monitor.readings(editor, go_back=False))
             yield blocks.text(monitor.problem, "warning") if monitor.problem else None
-        if monitor.gauge is None or monitor.gauge.name == DRIFT:
+        if monitor.metric is None or monitor.metric.name == DRIFT:
             data = "calibration data, so it flatters edits fitted to that" if self.is_calibrated else "example inputs"
             about = f"Drift is how far the outputs have moved on the {data}."
             yield blocks.text(f"{about} To follow a figure of your own, run wb.set_metric(fn).", "muted")

@@ -1,6 +1,6 @@
-"""How much the model's output depends on each position and each channel of a layer's output.
+"""The Fisher information at each position and each channel of a layer's output.
 
-A backward pass of a random probe estimates the Fisher information at every layer. It needs no labels, and it trains
+A backward pass of a random probe estimates it at every layer. It needs no labels, and it trains
 nothing. The estimate is kept as a product of a weight for each position and one for each channel, or pair of channels.
 """
 
@@ -25,32 +25,32 @@ from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
 
 # One probe is noisy, so a position's weight is held to these bounds, relative to the mean, and its root is taken.
-_LEAST, _MOST = 0.1, 30.0
-_PAIRS_BELIEVED = 0.8  # how far the correlations between a layer's outputs are trusted
+_MIN_WEIGHT, _MAX_WEIGHT = 0.1, 30.0
+_CORRELATION_WEIGHT = 0.8  # shrinks the correlations between a layer's outputs towards zero
 _PAIRS_SHARE = 0.25  # of the statistics budget
 _CHUNK = 1 << 19  # scores at a time, which stay in the cache
 
 
 @dataclass
-class Influence:
+class OutputFisher:
     """By the id of each weight. An error's damage is the sum of channel weight times its mean square."""
 
     channels: dict[int, Tensor] = field(default_factory=dict)  # (groups, outputs)
-    positions: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)  # by weight, batch and use
+    positions: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)  # by weight, batch and call
     blocks: dict[nn.Module, Tensor] = field(default_factory=dict)  # the damage of skipping each
     # (3, input channels): the sums of the input's squared gradient, times 1, the input, and its square
     inputs: dict[int, Tensor] = field(default_factory=dict)
     pairs: dict[int, Tensor] = field(default_factory=dict)  # (outputs, outputs), with `channels` as its diagonal
 
-    def weigher(self, site: WeightUse) -> Callable[[Tensor], Tensor]:
-        """Mixes rows of the site's weight so that the plain square of an error in their outputs is its damage."""
-        channels_go = self.channels.get(id(site.weight))
-        if channels_go is None or channels_go.shape != (site.layout.groups, site.layout.outputs):  # cut since
+    def whitener(self, use: WeightUse) -> Callable[[Tensor], Tensor]:
+        """Mixes rows of the weight so that the plain square of an error in their outputs is its damage."""
+        channels_go = self.channels.get(id(use.weight))
+        if channels_go is None or channels_go.shape != (use.layout.groups, use.layout.outputs):  # cut since
             return lambda rows_goi: rows_goi.div(rows_goi.norm().clamp_min(1e-20))
         sizes_go1 = channels_go.sqrt()[:, :, None]
-        if (pairs_oo := self.pairs.get(id(site.weight))) is not None:
+        if (pairs_oo := self.pairs.get(id(use.weight))) is not None:
             sizes_o = pairs_oo.diagonal().sqrt().clamp_min(1e-18)
-            correlations_oo = (pairs_oo / sizes_o / sizes_o[:, None]).mul_(_PAIRS_BELIEVED).fill_diagonal_(1)
+            correlations_oo = (pairs_oo / sizes_o / sizes_o[:, None]).mul_(_CORRELATION_WEIGHT).fill_diagonal_(1)
             factor_oo, failure = torch.linalg.cholesky_ex(correlations_oo)
             if not failure:
                 return lambda rows_goi: factor_oo.mT.to(rows_goi) @ (rows_goi * sizes_go1)
@@ -59,19 +59,19 @@ class Influence:
 
 @interrupt_safe()
 @torch.inference_mode(False)  # the backward pass could not add to sums that were made in that mode
-def measure_influence(
+def estimate_fisher(
     snapshot: Snapshot,
-    sites: Sequence[WeightUse],
+    uses: Sequence[WeightUse],
     calibration: Calibration,
     notes: list[str],
     blocks: Collection[nn.Module] = (),
     readers: Collection[WeightUse] = (),
-) -> Influence:
+) -> OutputFisher:
     """Of the `readers`, the input channels and the pairs of outputs are weighed too."""
-    probe = _Probe(snapshot, sites, blocks, readers, int(_PAIRS_SHARE * calibration.statistics_budget))
+    probe = _Probe(snapshot, uses, blocks, readers, int(_PAIRS_SHARE * calibration.statistics_budget))
     problem = ""
-    batches = [batch for batch in calibration.batches if batch.origin != "written"]  # weighing those gains nothing
-    with progress("Weighing layers", len(batches)) as step:
+    batches = [batch for batch in calibration.batches if batch.origin != "generated"]  # weighing those gains nothing
+    with progress("Estimating Fisher information", len(batches)) as step:
         for batch in batches:
             try:
                 probe.run(batch)
@@ -93,57 +93,57 @@ def measure_influence(
             "Every layer's error was given the same weight, since a backward pass from the output failed "
             f"({problem or 'the gradient is zero or not finite'})."
         )
-        return Influence()
+        return OutputFisher()
     for (key, _, _), weights in found.positions.items():
         mean = float(found.channels[key].sum()) / max(float(probe.counts[key]), 1)
-        weights.div_(mean or 1).clamp_(max=_MOST).add_(_LEAST).sqrt_()
+        weights.div_(mean or 1).clamp_(max=_MAX_WEIGHT).add_(_MIN_WEIGHT).sqrt_()
     if all(each.isfinite().all() for each in probe.totals.values()):
-        _restore_totals(found, probe.totals)
+        _undo_normalisation(found, probe.totals)
     return found
 
 
-def _restore_totals(found: Influence, totals: Mapping[Any, Tensor]) -> None:
-    """Even samples serve within a layer. Between layers they mislead: the steep ones are steep in the early layers."""
-    for key, (plain, evened) in totals.items():
+def _undo_normalisation(found: OutputFisher, totals: Mapping[Any, Tensor]) -> None:
+    """Undo the per-sample gradient normalisation, so that layers are comparable."""
+    for key, (plain, normalised) in totals.items():
         for sums in (found.blocks,) if isinstance(key, nn.Module) else (found.channels, found.inputs, found.pairs):
-            if key in sums and evened > 0:
-                sums[key] *= plain / evened
+            if key in sums and normalised > 0:
+                sums[key] *= plain / normalised
 
 
 class _Probe:
     def __init__(
         self,
         snapshot: Snapshot,
-        sites: Sequence[WeightUse],
+        uses: Sequence[WeightUse],
         blocks: Collection[nn.Module],
         readers: Collection[WeightUse],
         bytes_for_pairs: int,
     ) -> None:
-        self.found = Influence()
+        self.found = OutputFisher()
         self.counts: dict[int, Tensor] = {}
         self._snapshot = snapshot
-        for site in sites:
-            shape, device = (site.layout.groups, site.layout.outputs), site.weight.device
-            self.found.channels[id(site.weight)] = torch.zeros(shape, device=device)
-            self.counts[id(site.weight)] = torch.zeros((), device=device)
-        for site in readers:
-            channels = site.layout.groups * site.layout.channels
-            self.found.inputs[id(site.weight)] = torch.zeros(3, channels, device=site.weight.device)
-        for site in sorted(readers, key=lambda site: (site.layout.outputs, site.name)):
-            outputs = site.layout.outputs
-            if site.layout.groups == 1 and (bytes_for_pairs := bytes_for_pairs - 4 * outputs**2) >= 0:
-                self.found.pairs[id(site.weight)] = torch.zeros(outputs, outputs, device=site.weight.device)
+        for use in uses:
+            shape, device = (use.layout.groups, use.layout.outputs), use.weight.device
+            self.found.channels[id(use.weight)] = torch.zeros(shape, device=device)
+            self.counts[id(use.weight)] = torch.zeros((), device=device)
+        for use in readers:
+            channels = use.layout.groups * use.layout.channels
+            self.found.inputs[id(use.weight)] = torch.zeros(3, channels, device=use.weight.device)
+        for use in sorted(readers, key=lambda use: (use.layout.outputs, use.name)):
+            outputs = use.layout.outputs
+            if use.layout.groups == 1 and (bytes_for_pairs := bytes_for_pairs - 4 * outputs**2) >= 0:
+                self.found.pairs[id(use.weight)] = torch.zeros(outputs, outputs, device=use.weight.device)
         self.found.blocks = {block: torch.zeros((), device=next(block.parameters()).device) for block in blocks}
-        # By weight or block: the sum of the squared gradient at its output, before and after the samples are evened.
+        # By weight or block: the sum of the squared gradient at its output, before and after per-sample normalisation.
         owners: dict[Any, Tensor] = {**self.counts, **self.found.blocks}
         self.totals = {key: each.new_zeros(2) for key, each in owners.items()}
-        self._layouts = {id(site.weight): site.layout for site in sites}
+        self._layouts = {id(use.weight): use.layout for use in uses}
 
     def run(self, batch: Batch) -> None:
         root = self._snapshot.root
         self._batch, self._anchor = batch, torch.zeros((), requires_grad=True)
-        self._uses: dict[int, int] = defaultdict(int)
-        self._energies: Tensor | None = None  # of each sample's gradient, while only they are being summed
+        self._call_counts: dict[int, int] = defaultdict(int)
+        self._squared_norms: Tensor | None = None  # of each sample's gradient, while only they are being summed
         instance = self._snapshot.instance(dict.fromkeys(self.found.blocks, self._watch_block))
         with observing(instance, gradients=True):
             with batch.blamed(), Intercepting(self._snapshot.owners, self._layouts, self._watch_product):
@@ -154,34 +154,34 @@ class _Probe:
                 raise RuntimeError("the output has no gradient")
             probes = [_direction(each, generator) for each in made]
             outputs = [each.rows for each in made]
-            self._is_evened = all(each.are_scores and len(each.rows) == batch.samples for each in made)
-            if self._is_evened:
-                probes = self._evened(outputs, probes)
+            self._is_normalised = all(each.are_scores and len(each.rows) == batch.samples for each in made)
+            if self._is_normalised:
+                probes = self._normalised(outputs, probes)
             torch.autograd.grad(outputs, self._anchor, probes, allow_unused=True)
 
-    def _evened(self, outputs: list[Tensor], probes: list[Tensor]) -> list[Tensor]:
-        """Gives each sample the same say. A classifier is so steep at a few samples that they would drown the rest."""
-        self._energies = energies = torch.zeros(self._batch.samples, device=probes[0].device)
+    def _normalised(self, outputs: list[Tensor], probes: list[Tensor]) -> list[Tensor]:
+        """Normalises each sample's gradient. In a classifier, a few large ones would otherwise dominate."""
+        self._squared_norms = squared_norms = torch.zeros(self._batch.samples, device=probes[0].device)
         torch.autograd.grad(outputs, self._anchor, probes, allow_unused=True, retain_graph=True)
-        self._energies = None
-        scales = energies.rsqrt().where(energies > 0, 1)[:, None]
+        self._squared_norms = None
+        scales = squared_norms.rsqrt().where(squared_norms > 0, 1)[:, None]
         return [(probe * scales.to(probe.device)).to(probe.dtype) for probe in probes]
 
     def _add_total(self, key: object, gradient: Tensor) -> None:
-        if self._is_evened:
-            self.totals[key][int(self._energies is None)] += torch.linalg.vector_norm(gradient.float()).square()
+        if self._is_normalised:
+            self.totals[key][int(self._squared_norms is None)] += torch.linalg.vector_norm(gradient.float()).square()
 
-    def _add_energies(self, energies: Tensor, gradient: Tensor) -> None:
+    def _add_squared_norms(self, squared_norms: Tensor, gradient: Tensor) -> None:
         for axis in (1, 0) if self._batch.padding.sequence_first and gradient.ndim == 3 else (0,):
             # A leading axis may also hold the positions or the windows of one sample after another.
-            if gradient.ndim > 1 and gradient.shape[axis] % len(energies) == 0:
-                by_sample = gradient.movedim(axis, 0).reshape(len(energies), -1)
-                energies += torch.linalg.vector_norm(by_sample.float(), dim=1).square().to(energies)
+            if gradient.ndim > 1 and gradient.shape[axis] % len(squared_norms) == 0:
+                by_sample = gradient.movedim(axis, 0).reshape(len(squared_norms), -1)
+                squared_norms += torch.linalg.vector_norm(by_sample.float(), dim=1).square().to(squared_norms)
                 return
 
     def _watch_product(self, product: Product, compute: Callable[[], Tensor]) -> Tensor:
         output, key = compute(), id(product.weight)
-        place, self._uses[key] = (key, self._batch.number, self._uses[key]), self._uses[key] + 1
+        place, self._call_counts[key] = (key, self._batch.number, self._call_counts[key]), self._call_counts[key] + 1
         if not torch.is_grad_enabled() or product.layout != self._layouts[key]:
             return output
         is_whole = product.options is not None or product.layout.groups == 1
@@ -191,8 +191,8 @@ class _Probe:
 
         def note(gradient: Tensor) -> None:
             self._add_total(key, gradient)
-            if self._energies is not None:
-                return self._add_energies(self._energies, gradient)
+            if self._squared_norms is not None:
+                return self._add_squared_norms(self._squared_norms, gradient)
             rows = product.output_rows(gradient).float()
             if key in self.found.pairs:
                 self.found.pairs[key].addmm_(rows.T, rows)
@@ -210,7 +210,7 @@ class _Probe:
         values, version = product.input.detach(), product.input._version
 
         def note(gradient: Tensor) -> None:
-            if self._energies is None and values._version == version:
+            if self._squared_norms is None and values._version == version:
                 term, rows = product.output_rows(gradient).float().square(), product.output_rows(values)
                 sums[0] += term.sum(0)
                 sums[1] += term.mul_(rows).sum(0)
@@ -227,7 +227,7 @@ class _Probe:
 
             def note(gradient: Tensor) -> None:
                 self._add_total(block, gradient)
-                if self._energies is None:
+                if self._squared_norms is None:
                     self.found.blocks[block] += (gradient.float() * change).square().sum()
 
             after.register_hook(note)
@@ -250,8 +250,10 @@ def _direction(made: Predictions, generator: torch.Generator) -> Tensor:
         return (signs(rows) / rows.float().std(correction=0).clamp_min(1e-12)).to(rows.dtype)
     found, step = torch.empty_like(rows), max(1, _CHUNK // rows.shape[1])
     for scores, into in zip(rows.split(step), found.split(step), strict=True):
-        shares = scores.float().softmax(1).add_(1e-4 / rows.shape[1])  # or a sure prediction would have no direction
-        noise = shares.sqrt().mul_(signs(shares))
-        noise.addcmul_(shares, noise.sum(1, keepdim=True) / shares.sum(1, keepdim=True), value=-1)
+        probabilities = (
+            scores.float().softmax(1).add_(1e-4 / rows.shape[1])
+        )  # or a confident prediction would have no direction
+        noise = probabilities.sqrt().mul_(signs(probabilities))
+        noise.addcmul_(probabilities, noise.sum(1, keepdim=True) / probabilities.sum(1, keepdim=True), value=-1)
         into.copy_(noise.div_(noise.norm(dim=1, keepdim=True).clamp_min(1e-12)))
     return found

@@ -1,4 +1,4 @@
-"""Sees the step of an attention that averages the values, and repeats it for other values."""
+"""Recognises the product of attention probabilities and values, and repeats it for other values."""
 
 import re
 from collections.abc import Collection
@@ -15,24 +15,24 @@ _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.b
 
 
 @dataclass
-class Mixing:
-    """Axes: batch, heads, queries, sources, channels. The first two may be one, until `by_head`."""
+class AttentionCall:
+    """Axes: batch, heads, queries, sources (keys), channels. The first two may be one, until `by_head`."""
 
     values_bhsc: Tensor
     result_bhqc: Tensor
-    shares_bhqs: Tensor | None = None
-    fused: dict[str, Any] | None = None  # the other arguments of PyTorch's kernel, which never gives the shares
+    probabilities_bhqs: Tensor | None = None
+    fused: dict[str, Any] | None = None  # the other arguments of PyTorch's kernel, which hides the probabilities
 
-    def by_head(self, width: int) -> "Mixing | None":
+    def by_head(self, width: int) -> "AttentionCall | None":
         """Splits the heads from the batch, if they share an axis. Side by side, the heads are this wide."""
         if self.values_bhsc.ndim == 4:
             return self
         heads, rest = divmod(width, self.values_bhsc.shape[-1])
-        if self.shares_bhqs is None or rest or not heads or len(self.values_bhsc) % heads:
+        if self.probabilities_bhqs is None or rest or not heads or len(self.values_bhsc) % heads:
             return None
-        tensors = self.values_bhsc, self.result_bhqc, self.shares_bhqs.expand(len(self.values_bhsc), -1, -1)
-        values, result, shares = (torch.unflatten(each, 0, (-1, heads)) for each in tensors)
-        return Mixing(values, result, shares)
+        tensors = self.values_bhsc, self.result_bhqc, self.probabilities_bhqs.expand(len(self.values_bhsc), -1, -1)
+        values, result, probabilities = (torch.unflatten(each, 0, (-1, heads)) for each in tensors)
+        return AttentionCall(values, result, probabilities)
 
     def of(self, head: int, values_bsc: Tensor) -> Tensor:
         """What this head would make of these values, of any width."""
@@ -45,21 +45,21 @@ class Mixing:
             return argument.to(values_bsc) if argument.is_floating_point() else argument
 
         if self.fused is None:
-            return torch.matmul(own(self.shares_bhqs), values_bsc)
+            return torch.matmul(own(self.probabilities_bhqs), values_bsc)
         return F.scaled_dot_product_attention(
             value=values_bsc, **{name: own(each) for name, each in self.fused.items()}
         )
 
 
-def recognise_mixing(function: Any, args: Any, kwargs: Any, result: Any) -> Mixing | None:
+def recognise_attention(function: Any, args: Any, kwargs: Any, result: Any) -> AttentionCall | None:
     """None also where heads share their values, since those cannot be fitted one by one."""
     found = None
     if function is F.scaled_dot_product_attention:
         fused = dict(zip(_FUSED, args, strict=False)) | kwargs
         fused.pop("enable_gqa", None)
-        found = Mixing(fused.pop("value"), result, fused=fused)
+        found = AttentionCall(fused.pop("value"), result, fused=fused)
     elif function in _PRODUCTS and len(args) == 2 and isinstance(args[1], Tensor):
-        found = Mixing(args[1], result, args[0])
+        found = AttentionCall(args[1], result, args[0])
     elif function is torch.einsum and len(args) == 3 and isinstance(args[0], str):
         found = _in_einsum(args[0], [args[1], args[2], result])
     if found is None or result.is_nested or result.ndim not in (3, 4):
@@ -67,36 +67,36 @@ def recognise_mixing(function: Any, args: Any, kwargs: Any, result: Any) -> Mixi
     return found if found.values_bhsc.shape[:-2] == found.result_bhqc.shape[:-2] else None
 
 
-def _in_einsum(equation: str, tensors: list[Tensor]) -> Mixing | None:
+def _in_einsum(equation: str, tensors: list[Tensor]) -> AttentionCall | None:
     """If it is a product of matrices. The values are the operand that gives the result its last axis."""
     terms = re.split(",|->", equation.replace(" ", "").replace("...", "0123"[: max(0, tensors[2].ndim - 2)]))
     if [len(set(term)) for term in terms] != [each.ndim for each in tensors] or len(set(map(len, terms))) > 1:
         return None
-    (shares, shares_axes), (values, values_axes) = sorted(
+    (probabilities, probabilities_axes), (values, values_axes) = sorted(
         zip(tensors[:2], terms, strict=False), key=lambda pair: terms[2][-1:] in pair[1]
     )
-    lead = [axis for axis in terms[2] if axis in shares_axes and axis in values_axes]
+    lead = [axis for axis in terms[2] if axis in probabilities_axes and axis in values_axes]
     queries, sources, channels = (
         [axis for axis in one if axis in other and axis not in lead]
-        for one, other in ((shares_axes, terms[2]), (shares_axes, values_axes), (values_axes, terms[2]))
+        for one, other in ((probabilities_axes, terms[2]), (probabilities_axes, values_axes), (values_axes, terms[2]))
     )
     if not len(queries) == len(sources) == len(channels) == len(terms[2]) - len(lead) - 1 == 1:
         return None
-    return Mixing(
+    return AttentionCall(
         values.permute([values_axes.index(axis) for axis in lead + sources + channels]),
         tensors[2].permute([terms[2].index(axis) for axis in lead + queries + channels]),
-        shares.permute([shares_axes.index(axis) for axis in lead + queries + sources]),
+        probabilities.permute([probabilities_axes.index(axis) for axis in lead + queries + sources]),
     )
 
 
-class Listening(TorchFunctionMode):
+class AttentionRecorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.last: Mixing | None = None
+        self.last: AttentionCall | None = None
 
     def __torch_function__(self, func: Any, types: Collection[type], args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.last = recognise_mixing(func, args, kwargs or {}, result) or self.last
+        self.last = recognise_attention(func, args, kwargs or {}, result) or self.last
         return result
 
 
