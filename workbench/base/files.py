@@ -19,7 +19,7 @@ from pathlib import Path
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
-from workbench.base.interrupts import uninterrupted
+from workbench.base.interrupts import interrupt_safe, uninterrupted
 
 PathLike = str | os.PathLike[str]
 _STAGING, _COMMIT = ".workbench.partial", ".workbench.commit"
@@ -90,7 +90,7 @@ def atomic_write(path: PathLike, rule: OverwriteRule | None = None) -> Iterator[
     final = as_path(path)
     prefix = f".{final.name[:50]}."
     staging = final.parent / f"{prefix}{secrets.token_hex(4)}.partial"
-    with writing_errors(final):
+    with interrupt_safe(), writing_errors(final):
         if rule is not None:
             rule.check(final)
         for other in final.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.partial"):
@@ -113,7 +113,7 @@ def atomic_folder(
     `remove` names the files of an earlier save, which go in the same commit. Other files stay. If `resumable`, the
     folder that is yielded holds what an interrupted run left. Readers of `path` call `finish_commit` first.
     """
-    with writing_errors(as_path(path)):
+    with interrupt_safe(), writing_errors(as_path(path)):
         final, staging = as_path(path).resolve(), staging_folder(path)
         if final.exists() and not final.is_dir():
             raise WorkbenchError(f"Cannot write '{path}': it is a file, and a folder is needed. Choose another path.")

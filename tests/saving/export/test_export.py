@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import workbench
+from tests.disasters import fails_cleanly_on_full_disk
 from tests.zoo import ZOO
 from workbench import Workbench, WorkbenchError
 
@@ -134,3 +135,23 @@ def test_what_cannot_be_exported_is_refused(tmp_path):
         Workbench(model, example).export(tmp_path / "file" / "model.pt2")
     with pytest.raises(WorkbenchError, match="meta device"):
         Workbench(model.to("meta"), example).export(tmp_path / "model.pt2")
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "model.onnx"])
+def test_only_an_earlier_export_is_replaced_and_a_full_disk_keeps_it(tmp_path, name):
+    model, example, path = nn.Linear(8, 4000), torch.randn(2, 8), tmp_path / name
+    path.write_text("someone's notes")
+    with pytest.raises(WorkbenchError, match="overwrite=True"):
+        workbench.export(model, example, path)
+    workbench.export(model, example, path, overwrite=True)
+    workbench.export(model, example, path)
+    before = path.read_bytes()
+    assert fails_cleanly_on_full_disk(50_000, lambda: workbench.export(model, example, path))
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {name: before}
+
+
+def test_a_program_that_pytorch_exported_is_not_ours(tmp_path):
+    model, example = nn.Linear(8, 4), torch.randn(2, 8)
+    torch.export.save(torch.export.export(model, (example,)), tmp_path / "model.pt2")
+    with pytest.raises(WorkbenchError, match="overwrite=True"):
+        Workbench(model, example).export(tmp_path / "model.pt2")

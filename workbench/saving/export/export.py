@@ -4,8 +4,8 @@ import importlib.util
 import io
 import itertools
 import logging
-import tempfile
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error, quoted
-from workbench.base.files import PathLike, as_path
+from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_write
 from workbench.base.formatting import short_number
 from workbench.base.torch_private import pytree
 from workbench.model.running.context import ModelContext
@@ -29,6 +29,7 @@ from workbench.tensors.chunks import require_values
 from workbench.tensors.shards import is_sharded
 
 Runner = Callable[[ExportCall], list[Tensor]]
+_MARK = "exported_by_workbench"  # in each file, so that the next export may replace it
 _DEPTH_ALLOWANCE = 10  # rounding adds up over a whole model's layers
 
 
@@ -41,15 +42,25 @@ class ExportReport(Report):
 
 
 def export(
-    model: nn.Module, inputs: Any, path: PathLike, *, dynamic_batch: bool = False, tolerance: float | None = None
+    model: nn.Module,
+    inputs: Any,
+    path: PathLike,
+    *,
+    dynamic_batch: bool = False,
+    tolerance: float | None = None,
+    overwrite: bool = False,
 ) -> ExportReport:
     """Write the model in eval mode to a `.pt2` or `.onnx` file, and check it by running it. See `Workbench.export`."""
-    return export_context(ModelContext(model, inputs), path, dynamic_batch, tolerance)
+    return export_context(ModelContext(model, inputs), path, dynamic_batch, tolerance, overwrite)
 
 
-def export_context(context: ModelContext, path: PathLike, dynamic_batch: bool, tolerance: float | None) -> ExportReport:
+def export_context(
+    context: ModelContext, path: PathLike, dynamic_batch: bool, tolerance: float | None, overwrite: bool
+) -> ExportReport:
     final, tree, example = as_path(path), context.tree(), context.require_example("Exporting")
     is_onnx = _is_onnx(final)
+    # The weights of a large ONNX file are ours if that file is.
+    rule = OverwriteRule("an exported model", lambda _: final.is_file() and _is_marked(final, is_onnx), overwrite)
     tolerance = None if tolerance is None else arguments.number("tolerance", tolerance)
     for name, slot in tree.tensors.items():
         if slot.tensor.is_meta or nn.parameter.is_lazy(slot.tensor) or is_sharded(slot.tensor):
@@ -64,7 +75,7 @@ def export_context(context: ModelContext, path: PathLike, dynamic_batch: bool, t
 
     dropped: list[str] = []
     leaves = (Tensor,) if is_onnx else (Tensor, int, float)
-    with observing(context.model), unfused_attention(), _quiet(), _staging(final) as staged:
+    with observing(context.model), unfused_attention(), _quiet(), atomic_write(final, rule) as staged:
         output = example.call(model)
         if not (names := list(named_tensors(plain(output, leaves, dropped)))):
             raise WorkbenchError("The model returns no tensor, so there is nothing to export.")
@@ -119,9 +130,44 @@ def _capture(module: nn.Module, call: ExportCall, batched: list[bool] | None) ->
     return torch.export.export(module, call.args, call.kwargs, dynamic_shapes=shapes if batched else None)
 
 
+def _is_marked(path: Path, is_onnx: bool) -> bool:
+    if not is_onnx:
+        if not zipfile.is_zipfile(path):
+            return False
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith(f"/{_MARK}") for name in archive.namelist())
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        return any(entry.key == _MARK for entry in onnx.load(path, load_external_data=False).metadata_props)
+    except DecodeError:
+        return False
+
+
+class _ErrorOnClose(io.FileIO):
+    """If a write raises, PyTorch's archive writer fails again in its destructor, which aborts the process."""
+
+    _error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        left = whole = memoryview(data).cast("B")
+        try:
+            while left and self._error is None:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self._error = error.with_traceback(None)
+        return len(whole)
+
+    def __exit__(self, *raised: Any) -> None:
+        super().__exit__(*raised)
+        if self._error is not None:
+            raise self._error
+
+
 def _write_program(program: torch.export.ExportedProgram, path: Path) -> Runner:
-    with path.open("wb") as stream:
-        torch.export.save(program, stream)
+    with _ErrorOnClose(path, "wb") as stream:
+        torch.export.save(program, stream, extra_files={_MARK: ""})
     with path.open("rb") as stream:
         loaded = torch.export.load(stream).module()
     return lambda call: list(named_tensors(call.run(loaded)).values())
@@ -134,6 +180,7 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, output_names:
     names = [f"{name}_out" if name in taken else name for name in output_names]
     converted = torch.onnx.export(program, output_names=names, verbose=False)
     assert converted is not None
+    converted.model.metadata_props[_MARK] = "1"
     converted.save(path)
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
@@ -147,19 +194,6 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, output_names:
         return [torch.as_tensor(array) for array in session.run(names, feed)]
 
     return run
-
-
-@contextmanager
-def _staging(final: Path) -> Iterator[Path]:
-    """A path with the final name in a temporary folder, since a large ONNX file names its weights after itself."""
-    try:
-        final.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f".{final.name}.", final.parent) as folder:
-            yield Path(folder) / final.name
-            for file in sorted(Path(folder).iterdir(), key=lambda file: file.name == final.name):
-                file.replace(final.parent / file.name)
-    except OSError as error:
-        raise WorkbenchError(f"Cannot write '{final}': {error.strerror or error}. Choose another path.") from error
 
 
 @contextmanager

@@ -144,3 +144,18 @@ def test_denormalize_undoes_torchvisions_normalize():
     assert_close(training.denormalize(normalized[0], channels_last=True), images[0].permute(1, 2, 0))
     with pytest.raises(WorkbenchError, match="3 values, but the images have 1 channel"):
         training.denormalize(images[:, :1])
+
+
+@pytest.mark.parametrize(("suffix", "save"), [(".npy", np.save), (".npz", np.savez)])
+def test_an_export_replaces_its_own_files_and_writes_none_if_one_is_someone_elses(tmp_path, suffix, save):
+    def read(name):
+        loaded = np.load(tmp_path / f"{name}{suffix}")
+        return (loaded if suffix == ".npy" else loaded["arr_0"]).tolist()
+
+    save(tmp_path / f"outputs{suffix}", np.ones(3))
+    with pytest.raises(WorkbenchError, match="overwrite=True"):
+        training.export_run(nn.ReLU(), torch.zeros(2), tmp_path, suffix=suffix)
+    assert (len(list(tmp_path.iterdir())), read("outputs")) == (1, [1, 1, 1])
+    training.export_run(nn.ReLU(), torch.tensor(0.0), tmp_path, suffix=suffix, overwrite=True)
+    training.export_run(nn.ReLU(), torch.tensor([[-1.0, 2.0]]), tmp_path, suffix=suffix)
+    assert (read("inputs"), read("outputs")) == ([[-1, 2]], [[0, 2]])
