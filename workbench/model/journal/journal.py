@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.base.errors import WorkbenchError
-from workbench.base.interrupts import uninterrupted
+from workbench.base.interrupts import interrupt_safe, raise_pending_interrupt, uninterrupted
 from workbench.model.journal import changes
 from workbench.model.journal.changes import ABSENT, Change
 from workbench.model.state.constraints import CONSTRAINTS, Constraint, Stored, V
@@ -46,9 +46,10 @@ class Journal:
     def atomic(self) -> Iterator[None]:
         """Roll back what was done in this block if it raises or is interrupted."""
         start, self._tree = len(self.changes), None
-        with editing_mode(self.model):
+        with interrupt_safe(), editing_mode(self.model):
             try:
                 yield
+                raise_pending_interrupt()
             except BaseException:
                 self.roll_back(start)
                 raise
@@ -56,12 +57,13 @@ class Journal:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """Roll back what was done in this block, always."""
-        start, reversible, self._reversible = len(self.changes), self._reversible, True
-        try:
-            yield
-        finally:
-            self.roll_back(start)
-            self._reversible = reversible
+        with interrupt_safe():
+            start, reversible, self._reversible = len(self.changes), self._reversible, True
+            try:
+                yield
+            finally:
+                self.roll_back(start)
+                self._reversible = reversible
 
     def roll_back(self, start: int = 0) -> None:
         with uninterrupted():
