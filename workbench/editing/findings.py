@@ -13,6 +13,7 @@ from workbench.model.state import held_norms
 from workbench.model.state.masks import MASKS
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree
+from workbench.surgery.edit import EDITS
 from workbench.surgery.rates.groups import build_groups
 from workbench.tensors.bitmask import marked_values
 from workbench.tensors.chunks import has_values, shape_of
@@ -51,7 +52,7 @@ class Findings(list[Finding]):
 def check(editor: Editor) -> Findings:
     tree = editor.context.tree()
     findings = Findings([*_values(tree), *_masks(tree), *_drifting_norms(tree, editor), *_optimizer(tree, editor)])
-    findings += _stale_config(tree, editor)
+    _check_configs(editor, findings)
     example = editor.context.example
     if tree.parameters and not any(parameter.requires_grad for parameter in tree.parameters.values()):
         findings.append(Finding("nothing_trainable", (), "Every parameter is frozen, so training would do nothing."))
@@ -71,14 +72,14 @@ def check(editor: Editor) -> Findings:
     return findings
 
 
-def _stale_config(tree: Tree, editor: Editor) -> Iterator[Finding]:
-    verdicts = [step.result["from_pretrained"] for step in editor.recipe() if "from_pretrained" in step.result]
-    if verdicts and not verdicts[-1]:
-        message = "The config cannot describe the cut model, so from_pretrained would not load it. Use wb.save()."
-        yield Finding("stale_config", (), message)
-    elif editor.history.done and (names := [n for each in configs.configured(tree) for n in configs.undescribed(each)]):
-        message = f"The config does not describe {quoted(names)}, so from_pretrained would not bring back this model."
-        yield Finding("stale_config", tuple(names), f"{message} Use wb.save().")
+def _check_configs(editor: Editor, findings: Findings) -> None:
+    if not any(EDITS[step.edit].changes_structure for step in (*editor.earlier, *editor.recipe())):
+        return
+    for verdict in configs.verdicts(editor.context):
+        if verdict.obstacle:
+            findings.append(Finding("stale_config", verdict.names, verdict.note()))
+        elif not verdict.compared_outputs:
+            findings.skipped += (verdict.note(),)
 
 
 def _values(tree: Tree) -> Iterator[Finding]:

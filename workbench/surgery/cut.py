@@ -10,9 +10,10 @@ from torch import nn
 
 from workbench.analysis.channels.analysis import Kept
 from workbench.base.errors import WorkbenchError, did_you_mean
+from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.journal.changes import SetClass
-from workbench.model.running.sandbox import caches
+from workbench.model.running.instance import caches
 from workbench.model.state.attention import SlimMultiheadAttention
 from workbench.model.structure.layer_sizes import Shape, needs_drop_in
 from workbench.model.structure.size_attributes import Sizes, as_attributes, is_settings, is_size, without_numpy
@@ -91,7 +92,7 @@ def repeat_cut(result: object, tree: Tree, journal: Journal) -> None:
     if not isinstance(result, Mapping):
         damaged("a cut must be a mapping")
     Cut.from_data(result).apply(tree, journal)
-    set_config(checked_sizes(result.get("config", {}), any_list=True), tree, journal)
+    configs.replay(result, tree, journal)
 
 
 def damaged(cause: str) -> NoReturn:
@@ -102,29 +103,21 @@ def _are_counts(values: object) -> bool:
     return isinstance(values, list) and all(type(value) is int and 0 <= value < _LARGEST_SIZE for value in values)
 
 
-def checked_sizes(data: object, *, any_list: bool = False) -> dict[str, Sizes]:
-    """Sizes by module path, as read from a recipe. `any_list` is for configs, which hold ratios and other lists."""
+def checked_sizes(data: object) -> dict[str, Sizes]:
+    """Sizes by module path, as read from a recipe."""
     if not isinstance(data, dict) or not all(isinstance(sizes, dict) for sizes in data.values()):
         damaged("sizes must be listed by layer and then by name")
     for path, sizes in data.items():
         for name, value in sizes.items():
-            if not _is_plain_name(name, "_" if any_list else "__"):
+            if not _is_plain_name(name):
                 damaged(f"{name!r}, of {path!r}, is not the name of a size")
-            if any_list and (isinstance(value, list) or _is_ratio(value)):
-                continue
             if not is_size(value) or max(map(abs, value if isinstance(value, list) else [value])) >= _LARGEST_SIZE:
                 damaged(f"{name!r}, of {path!r}, must be a whole number or a list of them")
     return data
 
 
-def _is_ratio(value: object) -> bool:
-    return type(value) is float and 0 < value < _LARGEST_SIZE
-
-
-def _is_plain_name(name: object, reserved: str) -> bool:
-    return isinstance(name, str) and all(
-        part.isidentifier() and not part.startswith(reserved) for part in name.split(".")
-    )
+def _is_plain_name(name: object) -> bool:
+    return isinstance(name, str) and all(part.isidentifier() and part[:2] != "__" for part in name.split("."))
 
 
 def _like(path: str, name: str, present: Any, value: Any) -> Any:
@@ -152,31 +145,11 @@ def set_sizes(sizes_by_path: Mapping[str, Sizes], tree: Tree, journal: Journal) 
             journal.set_attribute(module, name, value)
 
 
-def set_config(values_by_path: Mapping[str, Mapping[str, Any]], tree: Tree, journal: Journal) -> None:
-    """Change the configs themselves, which several modules may share. A dotted name reaches a nested config."""
-    for path, values in values_by_path.items():
-        for name, value in values.items():
-            *route, last = name.split(".")
-            owner = vars(tree.layer(path).module).get("config")
-            for part in route:
-                owner = vars(owner).get(part) if is_settings(owner) else None
-            present = getattr(owner, last, None)
-            if not is_settings(owner) or not _may_become(present, value):
-                raise WorkbenchError(
-                    f"The recorded edit sets {name!r} in the config of {path!r}, which this model lacks. "
-                    "Build the architecture that the edit was made on."
-                )
-            if (fitted := tuple(value) if isinstance(present, tuple) else value) != present:
-                journal.set_attribute(owner, last, fitted)
-
-
-def _may_become(present: Any, value: Any) -> bool:
-    """A recipe can set a number, or shorten a list. It cannot put text into a config, where text can name code."""
-    if isinstance(present, list | tuple) and isinstance(value, list | tuple):
-        return all(type(item) is int or item in present for item in value)
-    if type(present) is float:
-        return _is_ratio(value)
-    return type(value) is int and (present is None or type(present) is int)
+def report_verdicts(verdicts: list[configs.Verdict], result: dict[str, Any]) -> list[str]:
+    """Record whether `from_pretrained` loads the edited model. Returns a note on each config."""
+    if verdicts:
+        result["from_pretrained"] = all(verdict.fits for verdict in verdicts)
+    return [verdict.note(result.get("config")) for verdict in verdicts]
 
 
 def refit(names: list[str], tree: Tree, journal: Journal) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
+from workbench.integrations import configs
 from workbench.model.journal import Journal, wrapping
 from workbench.model.journal.handover import hand_over_constraints
 from workbench.model.journal.sharing import check_sizes_are_own
@@ -177,6 +178,9 @@ def perform(
         check_sizes_are_own(context.model, journal.changes[start:])
         if check and resolved.changes_structure:
             check_it_runs(context)
+            # The edits that resize a config have already said what came of it.
+            if len(journal.changes) > start and not any("from_pretrained" in note for note in report.notes):
+                report.notes += [verdict.note() for verdict in configs.verdicts(context) if not verdict.fits]
         report.result = as_data(report.result)
         report.dry_run, report.code = dry_run, resolved.code(request, report.result)
     wrapping.follow(context.model, journal.changes[start:])

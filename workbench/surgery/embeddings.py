@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
+from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.journal.growing import grow
 from workbench.model.running.context import ModelContext
@@ -54,7 +55,8 @@ class ResizeEmbedding(Edit):
             return Report(f"Nothing changed: '{embedding.path}' has {old:,} rows already.", result={"layers": []})
         layers = _scoring_the_same_tokens(embedding, tree)
         names = self._resize(layers, tree, journal)
-        report = Report(f"Resized {quoted(each.path for each in layers)} from {old:,} to {new:,} tokens.", names)
+        notes = configs.follow_size(layers, old, new, journal, _SIZE_NAMES)
+        report = Report(f"Resized {quoted(each.path for each in layers)} from {old:,} to {new:,} tokens.", names, notes)
         report.result = {"layers": [layer.path for layer in layers], "from": old}
         if new > old and not self.train_new and not embedding.module.get_parameter("weight").requires_grad:
             report.notes.append("The new rows are frozen like the old. To train them alone, use train_new=True.")
@@ -97,8 +99,9 @@ class ResizeEmbedding(Edit):
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         tree, edit = context.tree(), cls.from_step({**request, "target": None}, result, callables).resolve(context)
         layers = [tree.layer(path) for path in result["layers"]]
-        if layers and len(layers[0].module.get_parameter("weight")) != edit.num_tokens:
+        if layers and (old := len(layers[0].module.get_parameter("weight"))) != edit.num_tokens:
             edit._resize(layers, tree, journal)
+            configs.follow_size(layers, old, edit.num_tokens, journal, _SIZE_NAMES, refuse=False)
 
 
 def find_embedding(context: ModelContext, target: Target | None, tree: Tree) -> Layer:
@@ -172,14 +175,11 @@ def _token_axes(layers: list[Layer], count: int, tree: Tree) -> dict[Tensor, int
 
 def _update_sizes(layers: list[Layer], old: int, new: int, journal: Journal) -> None:
     for layer in layers:
-        holders: list[tuple[Any, tuple[str, ...]]] = [(layer.module, ("num_embeddings", "out_features", "nf"))]
-        for above in layer.ancestors():
-            config = vars(above.module).get("config")
-            holders += [(each, _SIZE_NAMES) for each in (above.module, config, getattr(config, "text_config", None))]
-        for holder, names in holders:
+        above = [(each.module, _SIZE_NAMES) for each in layer.ancestors()]
+        for module, names in [(layer.module, ("num_embeddings", "out_features", "nf")), *above]:
             for name in names:
-                if type(value := getattr(holder, "__dict__", {}).get(name)) is int and value == old:
-                    journal.set_attribute(holder, name, new)
+                if type(value := vars(module).get(name)) is int and value == old:
+                    journal.set_attribute(module, name, new)
 
 
 def resize_embedding(

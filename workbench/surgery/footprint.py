@@ -1,13 +1,11 @@
 """What an edit records about the tensors that it touches, so that it can be repeated on a checkpoint with no model."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
+from workbench.integrations import configs
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Layer, Slot, Tree, is_saved
-
-_SIZE = re.compile(r"dim|size|head|width|embd|inner|channel|layer|^(d|n|num)_")
 
 
 def footprint(tree: Tree, slots: Iterable[Slot], *, with_config: bool = False) -> dict[str, Any]:
@@ -32,7 +30,7 @@ def footprint(tree: Tree, slots: Iterable[Slot], *, with_config: bool = False) -
         while layer is not None and layer not in above:
             above[layer], layer = None, layer.parent
     found["blocks"] = {layer.path: count for layer in above if (count := _saved_blocks(layer, tree))}
-    found["config"] = _sizes(vars(tree.root.module).get("config")) if with_config else {}
+    found["config"] = configs.sizes_to_record(tree.root.module) if with_config else {}
     return {key: part for key, part in found.items() if part}
 
 
@@ -45,12 +43,3 @@ def _saved_blocks(layer: Layer, tree: Tree) -> int:
             return 0
         count += bool(slots)
     return count
-
-
-def _sizes(config: object, prefix: str = "") -> dict[str, int]:
-    found = {}
-    for name, value in vars(config).items() if hasattr(config, "from_dict") and prefix.count(".") < 4 else ():
-        if type(value) is int and name[0] != "_" and _SIZE.search(name):
-            found[prefix + name] = value
-        found |= _sizes(value, f"{prefix}{name}.")
-    return found

@@ -13,6 +13,8 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
 from workbench.base.torch_private import pytree
+from workbench.integrations import configs
+from workbench.integrations.configs import declared_layers
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import keeping_random_state
@@ -49,13 +51,6 @@ def adapt_input_weight(weight: Tensor, channels: int, packing: Packing) -> Tenso
     else:
         split = split[:, :, torch.arange(channels, device=weight.device) % present] * (present / channels)
     return (split.transpose(1, 2) if packing.channel_major else split).flatten(1, 2).contiguous().to(weight.dtype)
-
-
-def declared_layers(tree: Tree, role: str) -> list[Layer]:
-    """The layers that a timm-style `pretrained_cfg` gives as "first_conv" or "classifier"."""
-    config = getattr(tree.root.module, "pretrained_cfg", None)
-    paths = (config.get(role) if isinstance(config, Mapping) else None) or ()
-    return [tree.layers[path] for path in ([paths] if isinstance(paths, str) else paths) if path in tree.layers]
 
 
 def find_stems(tree: Tree, traced: Trace | None) -> list[Layer]:
@@ -133,8 +128,7 @@ class SetInputChannels(Edit):
         present = _channel_count(stems[0], packings[stems[0].path])
         if all(_channel_count(stem, packings[stem.path]) == self.channels for stem in stems):
             return Report(f"Nothing changed: the model already takes {counted(self.channels, 'channel')}.")
-        for stem in stems:
-            _adapt(stem, self.channels, packings[stem.path], journal)
+        _adapt_all({stem: packings[stem.path] for stem in stems}, self.channels, journal)
         notes = []
         if context.example is not None:
             inputs = _adapted_inputs(context.example.inputs, present, self.channels)
@@ -170,8 +164,8 @@ class SetInputChannels(Edit):
     @classmethod
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         channels = arguments.whole_number("channels", request["channels"], low=1)
-        for path, packing in result.get("layers", {}).items():
-            _adapt(context.tree().layer(path), channels, Packing(*packing), journal)
+        tree, recorded = context.tree(), result.get("layers", {})
+        _adapt_all({tree.layer(path): Packing(*packing) for path, packing in recorded.items()}, channels, journal)
 
 
 def set_input_channels(
@@ -185,7 +179,14 @@ def _channel_count(stem: Layer, packing: Packing) -> int:
     return int(getattr(stem.module, "in_channels", 0)) // packing.blocks
 
 
-def _adapt(stem: Layer, channels: int, packing: Packing, journal: Journal) -> None:
+def _adapt_all(packings: Mapping[Layer, Packing], channels: int, journal: Journal) -> None:
+    counts = {stem: _adapt(stem, channels, packing, journal) for stem, packing in packings.items()}
+    for old in dict.fromkeys(counts.values()):
+        configs.follow_size([stem for stem in counts if counts[stem] == old], old, channels, journal, _COUNT_NAMES)
+
+
+def _adapt(stem: Layer, channels: int, packing: Packing, journal: Journal) -> int:
+    """Returns the count that it had."""
     conv, weight = stem.module, stem.module._parameters.get("weight")
     if not isinstance(conv, _Conv) or conv.groups != 1 or weight is None:
         raise WorkbenchError(
@@ -202,12 +203,11 @@ def _adapt(stem: Layer, channels: int, packing: Packing, journal: Journal) -> No
             kept = adapt_input_weight((~mask.dense()).float(), channels, packing)
             journal.set_mask(tensor, BitMask.from_dense(kept == 0))
     journal.set_attribute(conv, "in_channels", channels * packing.blocks)
-    for layer in stem.ancestors():  # models check their input against these, and save them in their config
-        for owner in (layer.module, getattr(layer.module, "config", None)):
-            for name in _COUNT_NAMES:
-                value = getattr(owner, "__dict__", {}).get(name)
-                if type(value) is int and value == present:
-                    journal.set_attribute(owner, name, channels)
+    for layer in stem.ancestors():  # models check their input against these
+        for name in _COUNT_NAMES:
+            if type(value := vars(layer.module).get(name)) is int and value == present:
+                journal.set_attribute(layer.module, name, channels)
+    return present
 
 
 def _adapted_inputs(inputs: Any, present: int, channels: int) -> Any:

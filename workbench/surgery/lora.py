@@ -9,6 +9,7 @@ from torch import nn
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted, percent, short_number
+from workbench.integrations import configs
 from workbench.model.journal import Journal, hooks
 from workbench.model.running.context import ModelContext
 from workbench.model.state import lora_layer
@@ -23,7 +24,7 @@ from workbench.surgery import parts
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.freezing import Freeze, Unfreeze
 from workbench.surgery.low_rank import Factorized
-from workbench.surgery.replacing.fitting import leave_nested_tensors, seeded, settle_in, untie_in_config
+from workbench.surgery.replacing.fitting import leave_nested_tensors, seeded, settle_in
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import element_count, shape_of
 
@@ -204,7 +205,7 @@ def merge(layers: list[Layer], tree: Tree, journal: Journal) -> list[str]:
             journal.set_attribute(layer.module, lora.key, nn.Parameter(merged, weight.requires_grad))
             untied.append(layer.path)
             if any(kinds.is_embedding(slot.module) for slot in tree.aliases[id(weight)]):
-                untie_in_config(tree, journal)
+                configs.untie_embeddings(layer, journal)
         elif not weight.is_meta:
             journal.write(weight, merged)
         journal.set_children(layer.module, {key: each for key, each in layer.module._modules.items() if key != CHILD})

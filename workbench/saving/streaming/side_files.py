@@ -1,7 +1,6 @@
 """What lies beside a checkpoint's weights: the config, which follows the edits, and files that are only copied."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,9 @@ from workbench.checkpoints.downloads import HUB_ADDRESS, HubRepository
 from workbench.checkpoints.formats.paths import WEIGHT_SUFFIXES, usual_choice
 from workbench.checkpoints.formats.shards import read_json
 from workbench.checkpoints.reader import CheckpointReader
-from workbench.checkpoints.stored import StoredTensor, dtype_name
-from workbench.editing.recipe import Recipe, Step, naming_step
-from workbench.surgery.cut import checked_sizes
+from workbench.checkpoints.stored import StoredTensor
+from workbench.editing.recipe import Recipe, naming_step
+from workbench.integrations import configs
 
 CONFIG = "config.json"
 _OTHER_WEIGHTS = (*WEIGHT_SUFFIXES, ".index.json", ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite", ".distcp")
@@ -64,45 +63,6 @@ def files_to_copy(checkpoint: CheckpointReader) -> list[Path]:
     ]
 
 
-def _follow(config: dict[str, Any], step: Step) -> None:
-    """Make the changes that the step made to the model's own config."""
-    changes = checked_sizes(step.result.get("config", {}), any_list=True).get("", {})
-    if step.edit == "replace_head" and "architectures" in config:
-        labels = {str(index): f"LABEL_{index}" for index in range(step.request["num_classes"])}
-        if len(config.get("id2label", "01")) != len(labels):
-            config |= {"id2label": labels, "label2id": {label: int(index) for index, label in labels.items()}}
-        config["tie_word_embeddings"] = False
-    if not changes:
-        return
-    for name, size in checked_sizes({"": step.result.get("expects", {}).get("config", {})})[""].items():
-        owner, last = _owner(config, name)
-        owner[last] = size if owner.get(last) is None else owner[last]
-    for name, value in changes.items():
-        owner, last = _owner(config, name)
-        present = owner.get(last)
-        # A recipe can set numbers and shorten lists. It cannot put in text, which in a config can name code.
-        for item in value if isinstance(value, list) else ():
-            known = item in present if isinstance(present, list) else re.fullmatch(r"\w*", str(item))
-            if not isinstance(item, int | float) and not known:
-                raise WorkbenchError(f"It puts {item!r} into {name!r} of the config, which does not have it there.")
-        owner[last] = value
-
-
-def _owner(config: dict[str, Any], name: str) -> tuple[dict[str, Any], str]:
-    *route, last = name.split(".")
-    for part in route:
-        config = config.setdefault(part, {})
-    return config, last
-
-
-def _set_dtype(config: dict[str, Any], dtype: torch.dtype) -> None:
-    for name, value in config.items():
-        if name in ("dtype", "torch_dtype") and isinstance(value, str):
-            config[name] = dtype_name(dtype)
-        elif name.endswith("_config") and name != "quantization_config" and isinstance(value, dict):
-            _set_dtype(value, dtype)
-
-
 def weightless_model(config: dict[str, Any] | None) -> nn.Module | None:
     """The model that a transformers config describes, if that library is here and has it. No remote code runs."""
     names = (config or {}).get("architectures")
@@ -130,10 +90,10 @@ def updated_config(
         return None
     for number, step in enumerate(recipe, 1):
         with naming_step(number, step, recipe, recipe.model):
-            _follow(config, step)
+            configs.follow_in_json(config, step.edit, step.request, step.result)
     floats = [tensor for tensor in tensors.values() if tensor.dtype.is_floating_point]
     if was_cast and floats:
-        _set_dtype(config, max(floats, key=lambda tensor: tensor.numel).dtype)
+        configs.set_json_dtype(config, max(floats, key=lambda tensor: tensor.numel).dtype)
     return config
 
 

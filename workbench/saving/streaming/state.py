@@ -11,6 +11,7 @@ from workbench.editing.recipe import Step
 from workbench.model.structure.targets import renamed
 from workbench.model.structure.tree import is_within
 from workbench.surgery.cut import Cut, damaged
+from workbench.surgery.depth.following import kept_slices
 from workbench.surgery.edit import Data
 from workbench.surgery.pruning.deferred import Remasked, prune_later
 from workbench.surgery.pruning.edit import Prune
@@ -99,6 +100,9 @@ class State:
         self.tensors = dict(kept)
         if len(self.tensors) != len(kept):
             raise ValueError("its renamings give two tensors one name")
+        shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
+        for name, indices in kept_slices(step.result.get("slices", {}), shapes).items():
+            self.tensors[name] = Kept(self.tensors[name], indices)
         self.frozen, self.held_norms = (
             {new for name in names if (new := renamed(name, moves)) is not None}
             for names in (self.frozen, self.held_norms)

@@ -9,13 +9,17 @@ from torch import nn
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
+from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
+from workbench.model.running.probing import with_inputs
+from workbench.model.structure.reordering import Reordering
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, is_within, join
 from workbench.surgery import parts
-from workbench.surgery.cut import checked_sizes, set_config
-from workbench.surgery.depth.deepening import Deepening, follow_in_configs, follow_in_layers
+from workbench.surgery.cut import report_verdicts
+from workbench.surgery.depth.bypass import Bypass
+from workbench.surgery.depth.following import follow_depth, replay_depth, unchecked_slices
 from workbench.surgery.depth.saving_copies import save_copies
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.inserting import insert_all
@@ -41,27 +45,47 @@ class Duplicate(Edit):
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         names = [block.path for block in parts.outermost_layers(context.select(self.target), "duplicate")]
         trace = context.trace_if_it_runs(context.tree())
-        copies, deepenings = self._add_copies(names, context, journal)
-        values, notes = follow_in_configs(deepenings, context.tree(), journal, shared=self.share)
+        result: Data = {"blocks": names}
+        start = len(journal.changes)
+        paths, reorderings = self._deepen(names, context, journal, result)
+        if "slices" in result:  # with the copies bypassed, the model must equal the original
+            if (runnable := with_inputs(context)) is None:
+                raise WorkbenchError(unchecked_slices("duplicate", names, result))
+            bypass = Bypass(runnable, list(map(context.tree().layer, paths)))
+            journal.roll_back(start)
+            if objection := bypass.objection():
+                raise WorkbenchError(f"Cannot duplicate {quoted(names)}: {objection}.")
+            paths, reorderings = self._deepen(names, context, journal, result)
         tree = context.tree()
-        paths = [tree.places[id(each)][0] for each in copies]
         after = context.trace_if_it_runs(tree) if trace else None
         if trace and after and set(names) <= set(trace.run_order):
-            inside = [[path for path in trace.run_order if is_within(path, name)] for name in names]
-            if len(after.run_order) < len(trace.run_order) + self.times * sum(map(len, inside)):
+            inside = [{path for path in trace.run_order if is_within(path, name)} for name in names]
+            if len(set(after.run_order)) < len(set(trace.run_order)) + self.times * sum(map(len, inside)):
                 raise WorkbenchError(
                     f"Cannot duplicate {quoted(names)}: the model's code runs a fixed number of blocks, so one would "
                     "be left out. Use wb.insert() to put a layer after it."
                 )
-        if any(deepening.renamed for deepening in deepenings):
+        verdicts = configs.verdicts(context, configs.owners(map(tree.layer, paths)))
+        notes = report_verdicts(verdicts, result)
+        if self.share and any(verdict.fits for verdict in verdicts):
+            notes.append("from_pretrained gives each copy parameters of its own.")
+        if any(_moves(each) for each in reorderings):
             notes.insert(0, "The blocks after it have moved down, so their keys have changed.")
         how = "share its parameters" if self.share else "start from its weights"
         summary = f"Added {counted(len(paths), 'copy', 'copies')} of {quoted(names)}, to {how}: {quoted(paths)}."
-        return Report(summary, paths, notes, {"blocks": names, "config": values})
+        return Report(summary, paths, notes, result)
+
+    def _deepen(
+        self, names: list[str], context: ModelContext, journal: Journal, result: Data
+    ) -> tuple[list[str], list[Reordering]]:
+        copies, reorderings = self._add_copies(names, context, journal)
+        tree = context.tree()
+        follow_depth(reorderings, tree, journal, result)
+        return [tree.places[id(each)][0] for each in copies], reorderings
 
     def _add_copies(
         self, names: list[str], context: ModelContext, journal: Journal
-    ) -> tuple[list[nn.Module], list[Deepening]]:
+    ) -> tuple[list[nn.Module], list[Reordering]]:
         tree = context.tree()
         blocks = [tree.layer(name) for name in names]
         for block in blocks:
@@ -78,18 +102,16 @@ class Duplicate(Edit):
         containers = sorted(
             {block.parent for block in listed if block.parent}, key=lambda each: (-each.path.count("."), each.path)
         )
-        deepenings = [_lengthen(container, copies, context, journal) for container in containers]
+        reorderings = [_lengthen(container, copies, context, journal) for container in containers]
         added = [each for block in blocks for each in copies[block]]
         if self.share:
             save_copies(added, context.tree(), journal)
-        return added, deepenings
+        return added, reorderings
 
     def _copy(self, block: Layer, tree: Tree) -> nn.Module:
         """What the block has in common with the rest of the model, such as a config or a tied weight, stays common."""
-        memo: dict[int, Any] = {}
+        memo = configs.shared_configs(block.module)
         for layer in block.walk():
-            if "config" in vars(layer.module):
-                memo[id(layer.module.config)] = layer.module.config
             for slot in layer.tensors:
                 if not all(is_within(other.path, block.path) for other in tree.aliases[id(slot.tensor)]):
                     memo[id(slot.tensor)] = slot.tensor
@@ -98,29 +120,40 @@ class Duplicate(Edit):
     @classmethod
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         edit = cls.from_step({**request, "target": result["blocks"]}, result, callables).resolve(context)
-        edit._add_copies(result["blocks"], context, journal)
-        set_config(checked_sizes(result["config"], any_list=True), context.tree(), journal)
+        _, reorderings = edit._add_copies(result["blocks"], context, journal)
+        tree = context.tree()
+        for each in reorderings:  # recipes of version 0.1 do not record these
+            if (owner := tree.places[id(each.owner.module)][0]) not in result["config"]:
+                configs.set_values({owner: configs.plain_config_values(each)}, tree, journal)
+        replay_depth(result, tree, journal)
 
 
 def _lengthen(
     container: Layer, copies: dict[Layer, list[nn.Module]], context: ModelContext, journal: Journal
-) -> Deepening:
-    members: list[tuple[int, nn.Module | None]] = []
+) -> Reordering:
+    sources, blocks = [], []
     for position, child in enumerate(container.children):
-        members += [(position, each) for each in (container.module._modules[child.name], *copies.get(child, ()))]
-    sources = [position for position, _ in members]
-    old_keys = [child.name for child in container.children]
-    keys = _keys(old_keys, sources)
-    moves = {
-        join(container.path, key): join(container.path, keys[sources.index(position)])
-        for position, key in enumerate(old_keys)
-        if key != keys[sources.index(position)]
-    }
-    journal.set_children(container.module, {key: module for key, (_, module) in zip(keys, members, strict=True)})
-    context.note_moves(dict(moves), journal)
-    deepening = Deepening(container, sources, renamed=bool(moves))
-    follow_in_layers(deepening, journal)
-    return deepening
+        for block in (container.module.get_submodule(child.name), *copies.get(child, ())):
+            sources.append(position)
+            blocks.append(block)
+    reordering = Reordering(container, sources)
+    keys = _keys([child.name for child in container.children], sources)
+    journal.set_children(container.module, dict(zip(keys, blocks, strict=True)))
+    context.note_moves(_moves(reordering), journal)
+    owner = reordering.owner.module
+    for module, values in (
+        reordering.renumbered(blocks) | {owner: reordering.counts(owner) | reordering.lists(owner)}
+    ).items():
+        for name, value in values.items():
+            journal.set_attribute(module, name, value)
+    return reordering
+
+
+def _moves(reordering: Reordering) -> dict[str, str]:
+    path, old = reordering.container.path, [child.name for child in reordering.container.children]
+    keys = _keys(old, reordering.sources)
+    new = [keys[reordering.sources.index(position)] for position in range(len(old))]
+    return {join(path, key): join(path, moved) for key, moved in zip(old, new, strict=True) if key != moved}
 
 
 def _keys(old: list[str], sources: list[int]) -> list[str]:

@@ -10,15 +10,15 @@ from workbench.base.formatting import short_number
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing
 from workbench.model.running.probing import with_inputs
-from workbench.model.running.sandbox import RunnableModel
-from workbench.model.structure.targets import Target, renamed
-from workbench.model.structure.tree import Layer, Tree, is_within
-from workbench.surgery.cut import checked_sizes, damaged, set_config, set_sizes
-from workbench.surgery.depth import block_counts, containers
+from workbench.model.structure.reordering import LISTS, Reordering
+from workbench.model.structure.size_attributes import Sizes
+from workbench.model.structure.targets import Target
+from workbench.model.structure.tree import Layer, Tree
+from workbench.surgery.cut import damaged, report_verdicts, set_sizes
+from workbench.surgery.depth import containers
 from workbench.surgery.depth.bypass import Bypass
-from workbench.surgery.depth.containers import Thinning
+from workbench.surgery.depth.following import follow_depth, replay_depth, unchecked_slices
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.footprint import footprint
 from workbench.surgery.report import Report
@@ -40,49 +40,48 @@ class Remove(Edit):
         blocks = [tree.layers[name] for name in names]
         containers.check_removable(blocks)
         bypass = _bypass(context, blocks)
-        thinnings = containers.thinnings(blocks)
-        sizes = {module: own for each in thinnings for module, own in containers.renumbered_positions(each).items()}
-        for thinning in thinnings:
-            sizes.setdefault(thinning.owner.module, {}).update(block_counts.counts(thinning.owner.module, thinning))
+        reorderings = containers.without(blocks)
+        sizes: dict[nn.Module, Sizes] = {}
+        for each in reorderings:
+            sizes |= each.renumbered([each.container.children[source].module for source in each.sources])
+            sizes.setdefault(each.owner.module, {}).update(each.counts(each.owner.module))
         before = _parameter_count(tree)
         expects = footprint(
             tree, (s for block in blocks for part in block.walk() for s in part.tensors), with_config=True
         )
+        configured = [layer.module for layer in configs.owners(block.parent for block in blocks if block.parent)]
         moves = containers.take_out(blocks, tree, journal)
         context.note_moves(moves, journal)
 
         tree = context.tree()
-        result: Data = {"removed": names, "lengths": {each.container.path: each.length for each in thinnings}}
+        result: Data = {"removed": names, "lengths": {each.container.path: each.length for each in reorderings}}
         result["expects"] = expects
         result["renamed"] = {old: new for old, new in moves.items() if new is not None}
         result["sizes"] = {tree.places[id(m)][0]: own for m, own in sizes.items() if own and id(m) in tree.places}
         set_sizes(result["sizes"], tree, journal)
-        result["lists"] = _shorten_lists(thinnings, journal, named=True)
-        updates = _update_configs(thinnings, moves, tree, journal, result)
+        result["lists"] = _shorten_lists(reorderings, journal, named=True)
+        follow_depth(reorderings, tree, journal, result)
+        if "slices" in result and bypass is None:
+            raise WorkbenchError(unchecked_slices("remove", names, result))
         if bypass and (objection := bypass.objection()):
             # Perhaps the blocks' owner keeps something for each of them under a name that does not say so.
-            extra = _shorten_lists(thinnings, journal, named=False)
+            extra = _shorten_lists(reorderings, journal, named=False)
             if not extra or bypass.objection():
                 raise WorkbenchError(_refusal(names, bypass, objection))
             result["lists"] += extra
 
-        notes = []
-        for layer, update in updates:
-            if bypass and not update.obstacle:
-                with observing(context.model):
-                    update.obstacle = configs.disagreement(RunnableModel.of(bypass.context, tree, ""), layer, {})
-            notes.append(configs.note(layer, update))
-            result["from_pretrained"] = result.get("from_pretrained", True) and not update.obstacle
+        verdicts = configs.verdicts(context, [each for each in configs.configured(tree) if each.module in configured])
+        notes = report_verdicts(verdicts, result)
+        if "slices" in result:
+            notes.append(f"Each block's own part of {quoted(result['slices'])} went with it.")
         if shifted := [f"{old!r} is now {new!r}" for old, new in moves.items() if new is not None]:
             notes.append(f"Later blocks moved up: {shifted[0]}{', and so on' if len(shifted) > 1 else ''}.")
-        if left := [
-            block.path for block in blocks if block.parent and not isinstance(block.parent.module, containers.LISTS)
-        ]:
+        if left := [block.path for block in blocks if block.parent and not isinstance(block.parent.module, LISTS)]:
             notes.append(f"An nn.Identity stands in for {quoted(left)}, which the model's code calls by name.")
         summary = (
             f"Removed {quoted(names)}. Parameters: {short_number(before)} → {short_number(_parameter_count(tree))}."
         )
-        return Report(f"{summary} {_verdict(bypass, names)}", changed=names, notes=notes, result=result)
+        return Report(f"{summary} {_what_was_checked(bypass, names)}", changed=names, notes=notes, result=result)
 
     @classmethod
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
@@ -106,13 +105,13 @@ class Remove(Edit):
             )
         blocks = [tree.layer(name) for name in dict.fromkeys(map(str, names))]
         containers.check_removable(blocks)
-        for thinning in containers.thinnings(blocks):
-            candidates = [name for named in (True, False) for name in _list_names(thinning, named)]
-            _shorten(thinning, [name for name in candidates if [thinning.container.path, name] in lists], journal)
+        for each in containers.without(blocks):
+            owner = each.owner.module
+            for name, values in (each.lists(owner) | each.lists(owner, named=False)).items():
+                if [each.container.path, name] in lists:
+                    journal.set_attribute(owner, name, values)
         context.note_moves(containers.take_out(blocks, tree, journal), journal)
-        tree = context.tree()
-        set_sizes(checked_sizes(result.get("sizes", {})), tree, journal)
-        set_config(checked_sizes(result.get("config", {}), any_list=True), tree, journal)
+        replay_depth(result, context.tree(), journal)
 
 
 def _parameter_count(tree: Tree) -> int:
@@ -132,41 +131,13 @@ def _bypass(context: ModelContext, blocks: list[Layer]) -> Bypass | None:
         ) from error
 
 
-def _list_names(thinning: Thinning, named: bool) -> list[str]:
-    return block_counts.lists_by_block(thinning.owner.module, thinning, named=named)
-
-
-def _shorten(thinning: Thinning, names: list[str], journal: Journal) -> None:
-    for name in names:
-        values = getattr(thinning.owner.module, name)
-        journal.set_attribute(thinning.owner.module, name, type(values)(block_counts.shortened(values, thinning)))
-
-
-def _shorten_lists(thinnings: list[Thinning], journal: Journal, *, named: bool) -> list[list[str]]:
+def _shorten_lists(reorderings: list[Reordering], journal: Journal, *, named: bool) -> list[list[str]]:
     done = []
-    for thinning in thinnings:
-        _shorten(thinning, names := _list_names(thinning, named), journal)
-        done += [[thinning.container.path, name] for name in names]
+    for each in reorderings:
+        for name, values in each.lists(each.owner.module, named=named).items():
+            journal.set_attribute(each.owner.module, name, values)
+            done.append([each.container.path, name])
     return done
-
-
-def _update_configs(
-    thinnings: list[Thinning], moves: dict[str, str | None], tree: Tree, journal: Journal, result: Data
-) -> list[tuple[Layer, configs.ConfigUpdate]]:
-    updates, covered = [], []
-    values: Data = {}
-    for layer in configs.configured(tree):
-        if any(is_within(path, layer.path) for path in moves):
-            covered += (own := block_counts.inside(layer, thinnings))
-            with observing(layer.module):
-                updates.append((layer, block_counts.describe_depth(layer, own)))
-            values |= updates[-1][1].values
-    for thinning in thinnings:
-        if thinning not in covered:
-            values |= {renamed(path, moves) or "": own for path, own in block_counts.plain_config(thinning).items()}
-    set_config(values, tree, journal)
-    result["config"] = values
-    return updates
 
 
 def _refusal(names: list[str], bypass: Bypass, objection: str) -> str:
@@ -178,7 +149,7 @@ def _refusal(names: list[str], bypass: Bypass, objection: str) -> str:
     return f"Cannot remove {quoted(names)}: {objection}. Pick another block, or use wb.replace()."
 
 
-def _verdict(bypass: Bypass | None, names: list[str]) -> str:
+def _what_was_checked(bypass: Bypass | None, names: list[str]) -> str:
     if bypass is None:
         return "Not checked, since the model could not be run: it needs example inputs."
     if any(output.is_meta for output in bypass.outputs):

@@ -9,6 +9,7 @@ from torch import nn
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.torch_private import BatchNorm, DropoutNd
+from workbench.integrations import configs
 from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
 from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure import kinds
@@ -104,8 +105,7 @@ def _reset(path: str, module: nn.Module) -> list[str]:
 
 def _clean_copy(old: nn.Module) -> nn.Module:
     """A copy with free parameters, which shares the original's config objects as its siblings do."""
-    configs = {id(vars(each)["config"]): vars(each)["config"] for each in old.modules() if "config" in vars(each)}
-    new = copy.deepcopy(old, configs)
+    new = copy.deepcopy(old, configs.shared_configs(old))
     for each in new.modules():
         for kind in parameter_constraints():
             kind.put(each, {})

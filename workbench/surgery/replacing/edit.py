@@ -13,6 +13,7 @@ from torch import nn
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.formatting import counted
+from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.state import held_norms
@@ -20,11 +21,13 @@ from workbench.model.structure import kinds
 from workbench.model.structure.heads import find_heads
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.targets import Target
-from workbench.model.structure.tree import Layer, Tree, is_within
+from workbench.model.structure.tree import Layer, Tree, is_within, unwrap
+from workbench.surgery.depth.saving_copies import save_copies
 from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
 from workbench.surgery.python_code import Code, call, literal, target_code
 from workbench.surgery.replacing import blueprints, built_in, notes  # noqa: F401  (built_in registers itself)
-from workbench.surgery.replacing.fitting import put_in_place, seeded, untie_in_config
+from workbench.surgery.replacing.fitting import put_in_place, seeded
+from workbench.surgery.replacing.grafting import fitted_to, follow_replacements
 from workbench.surgery.replacing.registry import find_replacement
 from workbench.surgery.report import Report
 
@@ -79,11 +82,28 @@ class Replace(Edit):
 
         heads = [head.path for head in find_heads(tree, before.run_order if before else ())]
         stay_frozen = [path for path, new in made.items() if _inherits_freeze(tree, path, new, heads)]
-        for path, new in made.items():
-            put_in_place(tree.layers[path], new, tree, journal)
+        fitted: dict[int, nn.Module] = {}  # a module under several parents stays one module
+        for path, given in made.items():
+            if (key := id(tree.layers[path].module)) not in fitted:
+                fitted[key] = fitted_to(tree.layers[path], given, journal)
+            put_in_place(tree.layers[path], new := fitted[key], tree, journal)
             _carry_freeze(tree.layers[path].module, new, journal, parameters=path in stay_frozen)
-        if _has_tied_head(tree) and not _has_tied_head(context.tree()):
-            untie_in_config(tree, journal)
+        now = context.tree()
+        if copied := [path for path, given in made.items() if now.layers[path].module is not unwrap(given)]:
+            report.notes.append(
+                f"To take the layer index and config of its place, {quoted(copied)} is a copy of the given module. "
+                "The two share their parameters."
+            )
+            tied = [
+                path
+                for path in copied
+                if any(len(now.aliases[id(s.tensor)]) > 1 for s in now.layers[path].parameters())
+            ]
+            save_copies([now.layers[path].module for path in tied], now, journal)
+        if _has_tied_head(tree) and not _has_tied_head(now):
+            for path in made:
+                configs.untie_embeddings(tree.layers[path], journal)
+        report.notes += follow_replacements(tree, now, made, journal, report.result)
         if stay_frozen:
             report.notes.append(f"Frozen, like the layers before them: {quoted(stay_frozen)}.")
         if before is None:

@@ -74,13 +74,6 @@ def leave_nested_tensors(layer: Layer, journal: Journal) -> None:
             journal.set_attribute(above.module, "use_nested_tensor", False)
 
 
-def untie_in_config(tree: Tree, journal: Journal) -> None:
-    """transformers would otherwise tie the head to the embedding again."""
-    config = getattr(tree.root.module, "config", None)
-    if getattr(config, "tie_word_embeddings", False):
-        journal.set_attribute(config, "tie_word_embeddings", False)
-
-
 def _inherit_placement(old: nn.Module, new: nn.Module) -> None:
     """In a model that accelerate has spread over devices, a hook on the layer brings its inputs to its device."""
     hook, hooks = vars(old).get("_hf_hook"), sys.modules.get("accelerate.hooks")

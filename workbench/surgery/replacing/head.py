@@ -7,6 +7,7 @@ from torch import nn
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
+from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure import kinds
@@ -15,7 +16,7 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, is_within
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.replacing import blueprints, notes
-from workbench.surgery.replacing.fitting import put_in_place, seeded, untie_in_config
+from workbench.surgery.replacing.fitting import put_in_place, seeded
 from workbench.surgery.report import Report
 from workbench.tensors.deferred import Given, deferred_of
 
@@ -122,26 +123,26 @@ def _install(layers: Data, num_classes: int, seed: int, tree: Tree, journal: Jou
         put_in_place(head, made[path], tree, journal)
         for tensor, values in drawn:
             journal.defer(tensor, values)
-        _update_counts(head, num_classes, tree, journal)
+    heads = [tree.layer(path) for path in layers]
+    for width in dict.fromkeys(map(_width, heads)):
+        _update_counts([head for head in heads if _width(head) == width], width, num_classes, journal)
+    for head in heads:
+        if any(not is_within(s.path, head.path) for slot in head.tensors for s in tree.aliases[id(slot.tensor)]):
+            configs.untie_embeddings(head, journal)
     return made
 
 
-def _update_counts(head: Layer, num_classes: int, tree: Tree, journal: Journal) -> None:
-    """Class counts that the model remembers, and that its own loss and `save_pretrained` rely on."""
-    width = 0 if isinstance(head.module, nn.Identity) else output_width(head.module)
-    for owner in (above.module for above in head.ancestors()):
+def _width(head: Layer) -> int:
+    return 0 if isinstance(head.module, nn.Identity) else output_width(head.module)
+
+
+def _update_counts(heads: list[Layer], old: int, new: int, journal: Journal) -> None:
+    """The class counts in attributes and configs, which the model's own loss and `save_pretrained` rely on."""
+    for owner in (above.module for head in heads for above in head.ancestors()):
         for name in _COUNTS:
-            if type(vars(owner).get(name)) is int and vars(owner)[name] == width != num_classes:
-                journal.set_attribute(owner, name, num_classes)
-    config = getattr(tree.root.module, "config", None)
-    if getattr(config, "num_labels", None) == width != num_classes and hasattr(config, "id2label"):
-        labels = {index: f"LABEL_{index}" for index in range(num_classes)}
-        journal.set_attribute(config, "id2label", labels)
-        journal.set_attribute(config, "label2id", {label: index for index, label in labels.items()})
-        if (width == 1) != (num_classes == 1):  # transformers fixes regression or classification at the first loss
-            journal.set_attribute(config, "problem_type", None)
-    if any(not is_within(s.path, head.path) for slot in head.tensors for s in tree.aliases[id(slot.tensor)]):
-        untie_in_config(tree, journal)
+            if type(vars(owner).get(name)) is int and vars(owner)[name] == old != new:
+                journal.set_attribute(owner, name, new)
+    configs.follow_size(heads, old, new, journal, _COUNTS, refuse=False)
 
 
 def _short(layer: nn.Module) -> str:

@@ -3,12 +3,9 @@
 from workbench.analysis.channels.analysis import Analysis
 from workbench.analysis.channels.planning import CutPlan
 from workbench.integrations import configs
-from workbench.integrations.config_widths import describe_widths
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing
-from workbench.model.structure.tree import is_within
-from workbench.surgery.cut import Cut, set_config, set_sizes
+from workbench.surgery.cut import Cut, report_verdicts, set_sizes
 from workbench.surgery.edit import Data
 from workbench.surgery.footprint import footprint
 from workbench.surgery.slimming.report import SlimReport, summarise
@@ -27,28 +24,30 @@ def make_cut(analysis: Analysis, outcome: CutPlan, context: ModelContext, journa
     report.result["expects"] = footprint(tree, (tree.tensors[name] for name in cut.kept), with_config=True)
     cut.apply(tree, journal)
 
-    config: Data = {}
-    for layer in configs.configured(tree):
-        if not any(is_within(name, layer.path) for name in cut.kept):
-            continue
-        with observing(context.model):
-            update = describe_widths(specimen, layer, cut.sizes)
-        report.notes.append(configs.note(layer, update))
-        set_config(update.values, tree, journal)
-        set_sizes(update.sizes, tree, journal)
-        config |= update.values
-        for path, sizes in update.sizes.items():
-            cut.sizes[path] = cut.sizes.get(path, {}) | sizes
-        report.result["from_pretrained"] = report.result.get("from_pretrained", True) and not update.obstacle
+    report.notes += follow_cut(cut, context, journal, report.result)
 
     report.removed = {group.name: positions.tolist() for group, positions in outcome.removal.items()}
     report.sizes = {group.name: (group.size, group.size - len(gone)) for group, gone in outcome.removal.items()}
     report.kept = {name: {dim: indices.tolist() for dim, indices in axes.items()} for name, axes in cut.kept.items()}
     report.changed, report.checks, report.error = list(cut.kept), proof.checks, proof.error
     report.summary = summarise(report, list(outcome.removal))
-    report.result |= {"groups": report.sizes, "checks": proof.checks, **cut.to_data(tree), "config": config}
+    report.result |= {"groups": report.sizes, "checks": proof.checks, **cut.to_data(tree)}
     if analysis.trace.training_error:
         report.notes.append(
             f"Only eval mode was checked: in training mode, the example inputs give {analysis.trace.training_error}"
         )
     return report
+
+
+def follow_cut(cut: Cut, context: ModelContext, journal: Journal, result: Data) -> list[str]:
+    """Bring the configs up to date, and record that in `cut` and `result`. Returns a note on each."""
+    tree, verdicts, result["config"] = context.tree(), [], {}
+    for layer in configs.owners(tree.layers[tree.tensors[name].path] for name in cut.kept):
+        update, verdict = configs.plan_widths(layer, cut.kept, cut.sizes, context)
+        configs.set_values(update.values, tree, journal)
+        set_sizes(update.sizes, tree, journal)
+        result["config"] |= update.values
+        for path, sizes in update.sizes.items():
+            cut.sizes[path] = cut.sizes.get(path, {}) | sizes
+        verdicts.append(verdict)
+    return report_verdicts(verdicts, result)

@@ -15,9 +15,9 @@ from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.formatting import counted, short_number
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing
+from workbench.model.running.observing import observing
 from workbench.model.running.probing import with_inputs
-from workbench.model.running.sandbox import RunnableModel, sandbox
+from workbench.model.running.runnable import RunnableModel
 from workbench.model.structure import size_attributes
 from workbench.model.structure.heads import find_heads
 from workbench.model.structure.layer_sizes import Shape, ShapeOf, has_stock_forward, layer_sizes, shapes_after
@@ -25,7 +25,7 @@ from workbench.model.structure.tree import Layer, Tree
 from workbench.surgery.cut import Cut, damaged, repeat_cut
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.report import Report
-from workbench.surgery.slimming.committing import make_cut
+from workbench.surgery.slimming.committing import follow_cut, make_cut
 from workbench.surgery.slimming.wanted_shapes import wanted_shapes
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -54,7 +54,9 @@ class ResizeTo(Edit):
         if rest := {name: shape for name, shape in self.source.items() if tree.tensors[name].tensor.shape != shape}:
             cut = _direct_cut(tree, rest)
             cut.apply(tree, journal)
-            report.result["cuts"].append(cut.to_data(tree))
+            recorded: Data = {}
+            report.notes = follow_cut(cut, runnable or context, journal, recorded)
+            report.result["cuts"].append(recorded | cut.to_data(tree))
             if runnable and runnable is not context:
                 _check_it_runs(runnable)
         if not runnable:
@@ -172,7 +174,7 @@ def _refuse_to_guess_heads(layer: Layer, shape_of: ShapeOf) -> None:
 def _check_it_runs(context: ModelContext) -> None:
     specimen = RunnableModel.of(context, context.tree(), "")
     try:
-        with observing(context.model), sandbox(specimen, {}):
+        with observing(specimen.instance()):
             specimen.run()
     except Exception as error:
         raise WorkbenchError(

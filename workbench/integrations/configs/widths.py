@@ -1,4 +1,4 @@
-"""Finds the widths and head counts that make a transformers config describe a model that has been cut.
+"""Finds the widths and head counts that make a config describe a model that has been cut.
 
 It compares the model with the one that its config builds now, so it does not matter how many cuts lie between them.
 """
@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from workbench.integrations import configs
-from workbench.integrations.configs import ConfigUpdate
-from workbench.model.running.sandbox import RunnableModel
+from workbench.integrations.configs import generation
+from workbench.integrations.configs.building import Layout
+from workbench.integrations.configs.fields import config_of, fields, is_transformers, nested
+from workbench.integrations.configs.search import ConfigUpdate, adopt, search
+from workbench.integrations.configs.verdicts import Verdict, judge, rejected, unbuildable
+from workbench.model.running.context import ModelContext
 from workbench.model.structure.size_attributes import Sizes, counts_heads, is_size, looks_like_width, own_sizes
-from workbench.model.structure.tree import Layer, Tree, join
+from workbench.model.structure.tree import Layer, join
 
 _HEAD_SIZE = re.compile(r"(?<!all_)head_?([qkv]+_)?(dim|size)|dim_head|d_kv")
 _FILLED_IN_LATER = re.compile(r"inner|intermediate|ffn|head_dim|key_value_heads")
@@ -24,7 +27,7 @@ _RATIOS = re.compile(r"(mlp|ffn?|expand|expansion)_?(ratio|factor|mult\w*)$|^exp
 
 
 class Pair(NamedTuple):
-    """One axis of a tensor, or one remembered size."""
+    """One axis of a tensor, or one integer attribute."""
 
     name: str
     axis: int | None
@@ -33,37 +36,52 @@ class Pair(NamedTuple):
     in_attention: bool
 
 
-def describe_widths(specimen: RunnableModel, layer: Layer, sizes: Mapping[str, Sizes]) -> ConfigUpdate:
-    """Find the config of a layer that has just been cut. Use it inside `observing`."""
-    ours = Tree(layer.module)
-    own = {path: sizes.get(join(layer.path, path).rstrip("."), {}) for path in ours.layers}
-    try:
-        twin = configs.rebuild(layer.module, {})
-    except Exception as error:
-        return ConfigUpdate(obstacle=configs.rejection(error))
-    if other := sorted(ours.tensors.keys() ^ Tree(twin).tensors.keys()):
-        return ConfigUpdate(obstacle=f"it and the model do not both have {other[0]!r}")
-    pairs = list(_pairs(ours, twin, own))
+def plan_widths(
+    layer: Layer, kept: Mapping[str, Mapping[int, Any]], sizes: Mapping[str, Sizes], context: ModelContext
+) -> tuple[ConfigUpdate, Verdict]:
+    """For a configured layer that has just been cut to the `kept` indices, with these new attributes.
+
+    The widths in its config change only if it then describes the model.
+    """
+    update, verdict = _plan(layer, sizes, context)
+    if values := generation.after_cut(layer, kept):
+        update.values.setdefault(layer.path, {}).update(values)
+    return update, verdict
+
+
+def _plan(layer: Layer, sizes: Mapping[str, Sizes], context: ModelContext) -> tuple[ConfigUpdate, Verdict]:
+    ours = Layout(layer.module)
+    own = {path: sizes.get(join(layer.path, each.path).rstrip("."), {}) for path, each in ours.layers.items()}
+    _, _, present, error = search(layer, {}, lambda _: 0)
+    if present is None:
+        assert error is not None
+        return ConfigUpdate(), unbuildable(layer, error)
+    if other := sorted(ours.shapes.keys() ^ present.shapes.keys()):
+        return ConfigUpdate(), Verdict(layer.path, f"it and the model do not both have {other[0]!r}")
+    pairs = list(_pairs(ours, present, own))
     if uneven := _uneven(pairs):
-        return ConfigUpdate(obstacle=uneven)
+        return ConfigUpdate(), Verdict(layer.path, uneven)
 
-    def mismatch(candidate: nn.Module) -> tuple[float, str]:
-        wrong = [pair for pair in _pairs(ours, candidate, own) if pair.built != pair.ours]
-        if not wrong:
-            return 0, ""
+    def wrong(built: Layout) -> list[Pair]:
+        return [pair for pair in _pairs(ours, built, own) if pair.built != pair.ours]
+
+    def distance(built: Layout) -> float:
         # Ratios tell the search that a field has come nearer, where a count of mismatches would not.
-        distance = sum(0.1 + abs(math.log(max(pair.built, 1) / max(pair.ours, 1))) for pair in wrong)
-        return distance, f"none of its fields makes {wrong[0].name!r} {wrong[0].ours} wide while the rest still fits"
+        return sum(0.1 + abs(math.log(max(pair.built, 1) / max(pair.ours, 1))) for pair in wrong(built))
 
-    choices, start = _candidates(layer.module, pairs)
-    values, obstacle = configs.search(layer, choices, start, mismatch)
-    if obstacle := obstacle or configs.disagreement(specimen, layer, values):
-        return ConfigUpdate(obstacle=obstacle)
-    return configs.adopt(layer, configs.rebuild(layer.module, values), values)
+    choices, likely = _candidates(layer.module, pairs)
+    found = search(layer, choices, distance, likely)
+    if found.distance > 0:
+        if found.error:
+            return ConfigUpdate(), rejected(layer, found.error)
+        first = wrong(found.built or present)[0]
+        obstacle = f"none of its fields makes {first.name!r} {first.ours} wide while the rest still fits"
+        return ConfigUpdate(), Verdict(layer.path, obstacle)
+    verdict = judge(layer, found.values, context, layout_fits=True)
+    return adopt(layer, found, lambda *_: True) if verdict.fits else ConfigUpdate(), verdict
 
 
-def _pairs(ours: Tree, twin: nn.Module, sizes: Mapping[str, Sizes]) -> Iterator[Pair]:
-    built = Tree(twin)
+def _pairs(ours: Layout, built: Layout, sizes: Mapping[str, Sizes]) -> Iterator[Pair]:
     attention = {path for path, layer in ours.layers.items() if any("head" in name for name in own_sizes(layer.module))}
     for name, slot in built.tensors.items():
         if name in ours.tensors:
@@ -97,24 +115,24 @@ def _uneven(pairs: list[Pair]) -> str:
     return ""
 
 
-def _candidates(model: nn.Module, pairs: list[Pair]) -> tuple[dict[str, list[Any]], dict[str, int]]:
-    """For each field that may hold a size: its value and then what it could become, and the likeliest of those."""
-    fates: dict[int, Counter[int]] = defaultdict(Counter)
+def _candidates(model: nn.Module, pairs: list[Pair]) -> tuple[dict[str, list[Any]], list[str]]:
+    """For each field that may hold a size: its value and then what it could become, and those likely to change."""
+    outcomes: dict[int, Counter[int]] = defaultdict(Counter)
     for pair in pairs:
-        fates[pair.built][pair.ours] += 1
+        outcomes[pair.built][pair.ours] += 1
     changed = Counter((pair.built, pair.ours) for pair in pairs if pair.built != pair.ours)
     of_heads = Counter((pair.built, pair.ours) for pair in pairs if pair.built != pair.ours and pair.in_attention)
     head_sizes = list({pair.ours: None for pair in pairs if pair.axis is None and _HEAD_SIZE.search(pair.name)})
 
     def likeliest(size: int) -> int:
-        return fates[size].most_common(1)[0][0] if size in fates else size
+        return outcomes[size].most_common(1)[0][0] if size in outcomes else size
 
     def scaled(size: int, changes: Counter[tuple[int, int]]) -> list[int]:
         ranked = sorted(changes, key=lambda change: (change[0] != size, -changes[change]))
         return [size * new // old for old, new in ranked if size > 1 and old % size == 0 and size * new % old == 0]
 
-    choices, start = {}, {}
-    for name, value in (*configs.config_fields(model.config), *_optional_fields(model)):
+    choices, likely_fields = {}, []
+    for name, value in (*fields(config_of(model)).items(), *_optional_fields(model)):
         last = name.rpartition(".")[2]
         others: list[Any] = []
         likely = False
@@ -128,13 +146,14 @@ def _candidates(model: nn.Module, pairs: list[Pair]) -> tuple[dict[str, list[Any
             others = [ratio for (old, new), _ in changed.most_common() if (ratio := _scaled_ratio(value, old, new))]
         elif is_size(value) and (looks_like_width(last) or _OTHER_WIDTHS.search(last) or _HEAD_SIZE.search(last)):
             if isinstance(value, int):
-                others = [new for new, _ in fates.get(value, Counter()).most_common()]
+                others = [new for new, _ in outcomes.get(value, Counter()).most_common()]
                 likely = likeliest(value) != value and not _HEAD_SIZE.search(last)
             elif isinstance(value, list | tuple):
                 others, likely = [type(value)(map(likeliest, value))], True
         if others := [other for position, other in enumerate(others) if other not in (value, *others[:position])]:
-            choices[name], start[name] = [value, *others[:3]], int(likely)
-    return choices, start
+            choices[name] = [value, *others[:3]]
+            likely_fields += [name] if likely else []
+    return choices, likely_fields
 
 
 def _scaled_ratio(ratio: float, old: int, new: int) -> float | None:
@@ -146,13 +165,11 @@ def _scaled_ratio(ratio: float, old: int, new: int) -> float | None:
 
 def _optional_fields(model: nn.Module) -> Iterator[tuple[str, None]]:
     """Fields that a config lacks but that the code would use, as in `getattr(config, "head_dim", default)`."""
-    owners = {type(model.config): ""} | {
-        type(value): f"{name}." for name, value in vars(model.config).items() if hasattr(value, "from_dict")
-    }
+    owners = {type(each): prefix for prefix, each in nested(config_of(model)) if is_transformers(each)}
     found: dict[str, None] = {}
     for module in model.modules():
-        config, code = vars(module).get("config"), getattr(type(module).__init__, "__code__", None)
+        config, code = config_of(module), getattr(type(module).__init__, "__code__", None)
         for name in own_sizes(module) if type(config) in owners else ():
-            if name in getattr(code, "co_consts", ()) and not hasattr(config, name):
+            if name in getattr(code, "co_consts", ()) and name not in vars(config) and not hasattr(config, name):
                 found[owners[type(config)] + name] = None
     yield from found.items()

@@ -1,0 +1,93 @@
+"""Whether `save_pretrained` and `from_pretrained` bring the edited model back: yes, no, or could not tell."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.base.errors import describe_error, quoted
+from workbench.integrations.configs.building import Layout, build, reloaded_config
+from workbench.integrations.configs.fields import config_of, configured, fields
+from workbench.integrations.configs.outputs import can_compare, gives_same_output
+from workbench.model.running.context import ModelContext
+from workbench.model.running.probing import with_inputs
+from workbench.model.structure.tree import Layer, join
+
+_ADVICE = "save it with wb.save() and load it with workbench.restore()"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    path: str  # of the layer that holds the config
+    obstacle: str = ""  # why the config does not describe the model
+    doubt: str = ""  # why that could not be told
+    names: tuple[str, ...] = ()  # the layers, tensors and attributes that differ
+    compared_outputs: bool = False
+    has_adapters: bool = False
+
+    @property
+    def fits(self) -> bool:
+        return not self.obstacle and not self.doubt
+
+    def note(self, values: Mapping[str, Mapping[str, Any]] | None = None) -> str:
+        """For a report. `values` are the fields that the edit has set."""
+        config = f"config of {self.path!r}" if self.path else "config"
+        if self.obstacle:
+            outcome = f"Plain from_pretrained will not load it, so {_ADVICE}."
+            return f"The {config} cannot describe this model: {self.obstacle}. {outcome}"
+        if self.doubt:
+            outcome = f"To be sure, {_ADVICE}."
+            return f"Could not tell whether from_pretrained loads this model from the {config}: {self.doubt}. {outcome}"
+        changed = ", ".join(f"{name}={_short(value)}" for name, value in (values or {}).get(self.path, {}).items())
+        state = f"The {config} {f'now has {changed}' if changed else 'still fits'}"
+        if not self.compared_outputs:
+            return (
+                f"{state}, and builds these layers and shapes. That from_pretrained also gives the same output was not "
+                "checked: that needs example inputs, and whole weights in memory."
+            )
+        once = ", once merge_and_unload() has taken off peft's adapters" if self.has_adapters else ""
+        return f"{state}, so plain from_pretrained loads this model{once}."
+
+
+def _short(value: object) -> str:
+    return text if len(text := str(value)) <= 80 else f"{text[:80]}…"
+
+
+def verdicts(context: ModelContext, layers: Iterable[Layer] | None = None) -> list[Verdict]:
+    """One for each configured layer, or for each of these, from the model and the config as they are now."""
+    return [judge(layer, {}, context) for layer in (configured(context.tree()) if layers is None else layers)]
+
+
+def rejected(layer: Layer, error: BaseException) -> Verdict:
+    return Verdict(layer.path, f"it rejects the new sizes ({describe_error(error.__cause__ or error)})")
+
+
+def unbuildable(layer: Layer, error: BaseException) -> Verdict:
+    return Verdict(layer.path, doubt=f"building the model from it alone fails ({describe_error(error)})")
+
+
+def judge(layer: Layer, values: Mapping[str, Any], context: ModelContext, *, layout_fits: bool = False) -> Verdict:
+    """On the config with these values. `layout_fits` is for a caller that has compared the layers itself."""
+    model = layer.module
+    if fields(config_of(model)).get("quantization_config") is not None:
+        return Verdict(layer.path, doubt="loading quantises the layers that it builds")
+    try:
+        config = reloaded_config(model, values)
+    except Exception as error:
+        return rejected(layer, error)
+    ours = Layout(model)
+    has_values = can_compare(ours)
+    try:
+        built = Layout(build(model, config, buffers=has_values))
+    except Exception as error:
+        return unbuildable(layer, error)
+    if differences := ours.resized(built) if layout_fits else ours.differences(built):
+        names = tuple(join(layer.path, name) for name in differences)
+        return Verdict(layer.path, f"the model that it builds differs in {quoted(names, 3)}", names=names)
+    if not has_values or (runnable := with_inputs(context)) is None:
+        return Verdict(layer.path)
+    try:
+        same = gives_same_output(runnable, ours, built)
+    except Exception as error:
+        return Verdict(layer.path, doubt=f"comparing the outputs fails ({describe_error(error)})")
+    obstacle = "" if same else "the model that it builds gives another output from the same weights"
+    return Verdict(layer.path, obstacle, compared_outputs=True, has_adapters=bool(ours.adapted))
