@@ -19,7 +19,8 @@ class Checkpoint(CheckpointReader):
     """A checkpoint's weights. Each lookup reads that tensor from the file, and keeps no copy.
 
     As the last line of a cell it shows an explorer. `key` says where in the file the weights were, `other_keys` where
-    there are more, and `extras` holds everything else.
+    there are more, and `extras` holds everything else. A lookup gives a tensor as it is stored, without its scales or
+    other companions; statistics, `diff` and loading apply those.
     """
 
     def __init__(self, reader: CheckpointReader) -> None:
@@ -52,7 +53,8 @@ class Diff(Comparison):
     """How `b` differs from `a`. As the last line of a cell it shows a tree coloured by change.
 
     `added`, `removed`, `reshaped`, `changed` and `unchanged` are lists of names: those of `b`, except for removed
-    tensors. `renamed` maps old names to new ones, and `rules` says the same in short.
+    tensors. `renamed` maps old names to new ones, and `rules` says the same in short. `unreadable` says why, for each
+    tensor whose values could not be compared.
     """
 
     def __init__(self, comparison: Comparison) -> None:

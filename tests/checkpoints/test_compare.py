@@ -21,7 +21,7 @@ def test_every_kind_of_change_is_told_apart(tmp_path):
     torch.save({"model": a}, tmp_path / "a")
     safetensors.torch.save_file(b, tmp_path / "b")
     found = diff(tmp_path / "a", tmp_path / "b")
-    assert (found.unchanged, found.changed, found.reshaped) == (["same"], ["moved"], ["grown"])
+    assert (found.unchanged, found.changed, found.reshaped) == (["same", "new"], ["moved"], ["grown"])
     assert (found.added, found.removed, found.renamed) == (["extra"], ["gone"], {"old": "new"})
     assert not found.identical
     assert diff(a, tmp_path / "a").identical
@@ -65,6 +65,21 @@ def test_fine_tuning_is_traced_to_its_layers_through_a_renaming_and_not_to_runni
     found = diff(before, nn.DataParallel(nn.ModuleDict({"backbone": after})))
     assert list(found.most_moved()) == ["backbone.2.0", "backbone.1.0"]
     assert (found.rules, found.added, found.removed) == ({"^": "backbone"}, [], [])
+
+
+def test_what_only_gained_a_prefix_is_unchanged_and_not_identical():
+    found = diff(network(), nn.ModuleDict({"backbone": network()}))
+    assert found.unchanged == [f"backbone.{name}" for name in network().state_dict()]
+    assert not found.identical
+
+
+def test_the_counts_of_a_diff_add_up_and_keep_statistics_apart():
+    after = network()
+    with torch.no_grad():
+        after(torch.randn(4, 16))
+        after[2][0].weight *= 1.5
+    headline = repr(diff(network(), nn.ModuleDict({"backbone": after}))).splitlines()[0]
+    assert headline.endswith("1 changed · 9 statistics moved · 11 unchanged · 21 of these renamed")
 
 
 def test_values_settle_a_renaming_that_names_cannot():

@@ -5,16 +5,18 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from workbench.checkpoints.companions.adapters import LORA
+from workbench.checkpoints.companions.combining import combined, unwrapped
+from workbench.checkpoints.companions.group import Group, form_of
 from workbench.checkpoints.delta import Delta, fingerprint, measure_delta
 from workbench.checkpoints.ordering import depth_guess, keeps_order
-from workbench.checkpoints.pruned_pairs import fold_masks
 from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint, weights_of
 from workbench.checkpoints.renaming import find_renaming
 from workbench.checkpoints.rule_summary import summarise
 from workbench.checkpoints.rules import Rules, apply_rules, as_rules
-from workbench.checkpoints.stored import StoredTensor, dtype_name
+from workbench.checkpoints.stored import StoredTensor
 
-Status = Literal["added", "removed", "renamed", "reshaped", "changed", "unchanged"]
+Status = Literal["added", "removed", "renamed", "reshaped", "changed", "unchanged", "unreadable"]
 _Tensors = dict[str, StoredTensor]
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _PROBE_COSINE = 0.5  # unrelated weights are near 0, and fine-tuned ones near 1
@@ -26,16 +28,25 @@ class TensorDiff:
     old_name: str | None
     before: StoredTensor | None
     after: StoredTensor | None
-    change: Delta | None  # only when the shapes agree
+    change: Delta | None  # only when the shapes agree, and both have values
+    same_codes: bool | None = None  # for two weights that are packed alike, in a layout that we cannot decode
+
+    @property
+    def problem(self) -> str | None:
+        problems = (side.problem for side in (self.before, self.after) if side and self.same_codes is None)
+        return next(filter(None, problems), None)
 
     @property
     def status(self) -> Status:
         """A renamed tensor whose values also differ counts as changed or reshaped."""
         if self.before is None or self.after is None:
             return "added" if self.before is None else "removed"
-        if self.change is None:
+        if self.problem:
+            return "unreadable"
+        if self.change is None and self.same_codes is None:
             return "reshaped"
-        if self.change.differing or self.before.dtype != self.after.dtype:
+        differs = self.change.differing if self.change else not self.same_codes
+        if differs or form_of(self.before) != form_of(self.after):
             return "changed"
         return "unchanged" if self.old_name is None else "renamed"
 
@@ -62,8 +73,8 @@ class TensorDiff:
             "old_name": self.old_name,
             "shape_before": before and before.shape,
             "shape_after": after and after.shape,
-            "dtype_before": before and dtype_name(before.dtype),
-            "dtype_after": after and dtype_name(after.dtype),
+            "dtype_before": before and form_of(before),
+            "dtype_after": after and form_of(after),
             "relative_change": change and change.relative,
             "cosine": change and change.cosine,
             "max_change": change and change.largest_step,
@@ -77,21 +88,26 @@ class TensorDiff:
 class Comparison:
     """How `b` differs from `a`. `workbench.Diff` adds the table, plot and tree."""
 
-    def __init__(self, a: str, b: str, entries: list[TensorDiff], rules: dict[str, str]) -> None:
-        self.a, self.b, self.rules = a, b, rules
+    def __init__(
+        self, first: CheckpointReader, second: CheckpointReader, entries: list[TensorDiff], rules: dict[str, str]
+    ) -> None:
+        self.a, self.b, self.rules = _title(first, second), _title(second, first), rules
+        self.is_ema = first.is_ema, second.is_ema
+        self.notes = [f"{side.name}: {side.ema_note}" for side in (first, second) if side.ema_note]
         self._entries = entries
         self.added, self.removed = self._named("added"), self._named("removed")
         self.reshaped, self.changed = self._named("reshaped"), self._named("changed")
-        self.unchanged = self._named("unchanged")
+        self.unchanged = self._named("unchanged", "renamed")
+        self.unreadable = {entry.name: problem for entry in entries if (problem := entry.problem)}
         self.renamed = {entry.old_name: entry.name for entry in entries if entry.old_name is not None}
 
-    def _named(self, status: Status) -> list[str]:
-        return [entry.name for entry in self._entries if entry.status == status]
+    def _named(self, *statuses: Status) -> list[str]:
+        return [entry.name for entry in self._entries if entry.status in statuses]
 
     @property
     def identical(self) -> bool:
-        """Whether the names, shapes, dtypes and values are all the same."""
-        return len(self.unchanged) == len(self._entries)
+        """Whether the names, shapes, dtypes and values were all compared, and are the same."""
+        return len(self.unchanged) == len(self._entries) and not self.renamed
 
     def _layer_changes(self) -> dict[str, Delta]:
         """The change of each layer's learned tensors, in order of depth."""
@@ -109,7 +125,7 @@ class Comparison:
 
 def compare(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = None) -> Comparison:
     first, second = read_checkpoint(a, ema=ema), read_checkpoint(b, ema=ema)
-    old, new = fold_masks(weights_of(first)), fold_masks(weights_of(second))
+    old, new = _comparable(first, second), _comparable(second, first)
     pairs = _pair(old, new, apply_rules(as_rules(rename), old, first.name))
     origins = {after: before for before, after in pairs.items()}
     measured: dict[Hashable, Delta] = {}
@@ -118,18 +134,50 @@ def compare(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = N
         if name not in origins:
             return TensorDiff(name, None, None, new[name], None)
         before, after = old[origins[name]], new[name]
+        old_name = None if origins[name] == name else origins[name]
+        if before.problem or after.problem:
+            return TensorDiff(name, old_name, before, after, None, _same_codes(before, after))
         key = before.view, after.view  # tied tensors are read once
         if before.shape == after.shape and key not in measured:
             measured[key] = measure_delta(before, after)
-        return TensorDiff(name, None if origins[name] == name else origins[name], before, after, measured.get(key))
+        return TensorDiff(name, old_name, before, after, measured.get(key))
 
     entries = [entry(name) for name in _by_depth(first, second, (pairs[name] for name in old if name in pairs), new)]
     entries += [TensorDiff(name, None, old[name], None, None) for name in old if name not in pairs]
-    names = [
-        f"{side.name} ({side.key})" if first.key != second.key and first.name == second.name else side.name
-        for side in (first, second)
+    return Comparison(first, second, entries, summarise(pairs, (name for name in old if name not in pairs)))
+
+
+def _title(side: CheckpointReader, other: CheckpointReader) -> str:
+    if side.is_ema != other.is_ema:
+        return f"{side.name} ({'averaged' if side.is_ema else 'not averaged'})"
+    return f"{side.name} ({side.key})" if side.key != other.key and side.name == other.name else side.name
+
+
+def _comparable(side: CheckpointReader, other: CheckpointReader) -> _Tensors:
+    """Groups as the weights that they stand for. Parts that are real numbers stay if that cannot be worked out.
+
+    LoRA factors stay in any case. They are merged as well unless both sides scale them alike, so that a diff of two
+    stages of training shows whether the base weights have moved.
+    """
+    scales = [[group.settings for group in each._groups if group.kind == LORA] for each in (side, other)]
+    merges = None not in scales[0] + scales[1] and set(scales[0]) != set(scales[1])
+    groups = [
+        group for group in side._groups if (merges if group.kind == LORA else group.is_quantized or not group.problem)
     ]
-    return Comparison(names[0], names[1], entries, summarise(pairs, (name for name in old if name not in pairs)))
+    stored = weights_of(side)
+    factors = {name: stored[name] for group in groups for name in group.optional}
+    return unwrapped(combined(stored, groups)) | factors
+
+
+def _same_codes(before: StoredTensor, after: StoredTensor) -> bool | None:
+    if not (isinstance(before, Group) and isinstance(after, Group) and before.is_quantized):
+        return None
+    if before.kind != after.kind or len(before.parts) != len(after.parts):
+        return None
+    pairs = list(zip(before.parts.values(), after.parts.values(), strict=True))
+    if any(a.problem or b.problem or (a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
+        return None
+    return all(fingerprint(a) == fingerprint(b) for a, b in pairs)
 
 
 def _by_depth(first: CheckpointReader, second: CheckpointReader, carried: Iterable[str], new: _Tensors) -> list[str]:
@@ -164,7 +212,7 @@ def _equal_values(left: _Tensors, right: _Tensors) -> dict[str, str]:
     groups: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for index, side in enumerate((left, right)):
         for name, tensor in side.items():
-            if (tensor.shape, tensor.dtype) in kinds[1 - index] and tensor.numel > 1:
+            if (tensor.shape, tensor.dtype) in kinds[1 - index] and tensor.numel > 1 and not tensor.problem:
                 digest, varies = fingerprint(tensor)
                 if varies:
                     groups[tensor.shape, tensor.dtype, digest][index].append(name)
@@ -175,7 +223,7 @@ def _borne_out(pairs: dict[str, str], left: _Tensors, right: _Tensors, proven: s
     """The pairs of those layers whose largest tensors point the same way."""
     layers = defaultdict(list)
     for name in pairs:
-        if left[name].shape == right[pairs[name]].shape:
+        if left[name].shape == right[pairs[name]].shape and not (left[name].problem or right[pairs[name]].problem):
             layers[name.rpartition(".")[0] or name].append(name)
     known = {name.rpartition(".")[0] for name, _ in proven} - {""}
     kept: dict[str, str] = {}

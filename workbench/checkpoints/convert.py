@@ -1,16 +1,19 @@
 """Rename, drop and cast a checkpoint's tensors and write them as safetensors, with no model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import OverwriteRule, PathLike, atomic_write
-from workbench.checkpoints.reader import Source, read_checkpoint, weights_of
+from workbench.checkpoints.companions.combining import after_dropping, combined
+from workbench.checkpoints.companions.converting import dequantized_by, require_whole_after_renaming
+from workbench.checkpoints.companions.group import Group, Tensors
+from workbench.checkpoints.reader import Source, droppable, read_checkpoint, weights_of
 from workbench.checkpoints.rules import Patterns, Rules, apply_rules, as_patterns, as_rules, matching
 from workbench.checkpoints.sharded.writer import KIND, metadata_of, write_safetensors
-from workbench.checkpoints.stored import StoredTensor, dtype_name
+from workbench.checkpoints.stored import StoredTensor, dtype_name, refusal
 from workbench.tensors.casting import can_hold
 
 DType = torch.dtype | str
@@ -42,19 +45,42 @@ class _Cast(StoredTensor):
             yield chunk.to(self.dtype)
 
 
-def cast_tensors(
-    tensors: Mapping[str, StoredTensor], dtype: DType | Mapping[str, DType] | None, place: str
-) -> dict[str, StoredTensor]:
-    kept = dict(tensors)
+def _goals(
+    tensors: Tensors, dtype: DType | Mapping[str, DType] | None, place: str, codes: Container[str] = ()
+) -> dict[str, torch.dtype]:
+    """The dtype asked for each tensor that can take it. `codes` count as the floats that they stand for."""
+    goals = {}
     casts = dtype if isinstance(dtype, Mapping) else {} if dtype is None else {"*": dtype}
     for pattern, wanted in casts.items():
         goal = _as_dtype(wanted)
-        for name in matching(str(pattern), kept, place):
+        for name in matching(str(pattern), tensors, place):
             present = tensors[name].dtype
-            is_real = present.is_floating_point or str(present).startswith("torch.q")
+            is_real = present.is_floating_point or str(present).startswith("torch.q") or name in codes
             if is_real or (isinstance(dtype, Mapping) and not goal.is_floating_point):
-                kept[name] = tensors[name] if goal == present else _Cast(name, tensors[name], goal)
-    return kept
+                goals[name] = goal
+    return goals
+
+
+def _cast(tensors: Tensors, goals: Mapping[str, torch.dtype]) -> dict[str, StoredTensor]:
+    return {
+        name: tensor if goals.get(name, tensor.dtype) == tensor.dtype else _Cast(name, tensor, goals[name])
+        for name, tensor in tensors.items()
+    }
+
+
+def cast_tensors(tensors: Tensors, dtype: DType | Mapping[str, DType] | None, place: str) -> dict[str, StoredTensor]:
+    return _cast(tensors, _goals(tensors, dtype, place))
+
+
+def _cast_with_companions(
+    tensors: Tensors, groups: list[Group], dtype: DType | Mapping[str, DType] | None, place: str
+) -> tuple[Tensors, list[Group]]:
+    """A cast of codes writes the weight that they stand for, and no scales. Also gives the groups that are left."""
+    goals = _goals(tensors, dtype, place, {group.main for group in groups if group.is_quantized})
+    plain = dequantized_by(goals, groups)
+    goals |= {group.name: goals[group.main] for group in plain}
+    result, gone = _cast(combined(tensors, plain), goals), set(plain)
+    return result, [group for group in groups if group not in gone]
 
 
 def convert(
@@ -70,12 +96,17 @@ def convert(
 ) -> None:
     checkpoint = read_checkpoint(source, ema=ema, key=key)
     tensors = weights_of(checkpoint)
-    dropped = {name for pattern in as_patterns(drop) for name in matching(pattern, tensors, checkpoint.name)}
-    kept = {name: tensor for name, tensor in tensors.items() if name not in dropped}
+    known = dict.fromkeys(droppable(checkpoint))
+    dropped = {name for pattern in as_patterns(drop) for name in matching(pattern, known, checkpoint.name)}
+    kept, groups = after_dropping(tensors, checkpoint._groups, dropped)
     if not kept:
         raise WorkbenchError(f"drop={drop!r} leaves no tensor of '{checkpoint.name}'. Narrow it.")
-    kept = cast_tensors(kept, dtype, checkpoint.name)
+    for name, tensor in kept.items():
+        if tensor.problem:
+            raise refusal(name, tensor.problem)
+    kept, groups = _cast_with_companions(kept, groups, dtype, checkpoint.name)
     names = apply_rules(as_rules(rename), kept, checkpoint.name)
+    require_whole_after_renaming(kept, groups, names)
     # What marks the source as part of a saved model is not true of the result.
     metadata = {k: v for k, v in checkpoint.metadata.items() if isinstance(v, str) and not k.startswith("workbench")}
     kind = "a converted checkpoint"

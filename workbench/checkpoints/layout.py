@@ -1,7 +1,8 @@
 """Find the weights among everything that a checkpoint holds, and give them their usual names."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,35 +11,23 @@ import torch
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints import limits
+from workbench.checkpoints.averages import EMA_KEYS, average_within, is_swapped_by_mmengine
 from workbench.checkpoints.formats.numpy_files import torch_dtype
 from workbench.checkpoints.limits import OverLimit
 from workbench.checkpoints.placeholder import Placeholder, label
 from workbench.checkpoints.stored import StoredTensor, in_memory
+from workbench.checkpoints.unreadable import is_unknown_tensor, unknown_object, with_partitioned_marked
+from workbench.model.structure.wrappers import without_wrappers
 
 WEIGHT_KEYS = (
     *("state_dict", "model", "model_state_dict", "module", "model_state", "model_weights", "model_dict"),
     *("net", "net_state_dict", "network", "network_weights", "weights", "params"),
 )
-EMA_KEYS = (
-    *("state_dict_ema", "model_ema", "ema_state_dict", "model_ema_state_dict", "ema_model_state_dict"),
-    *("ema_model", "ema", "params_ema", "net_ema"),
-)
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _TRAINING_STATE = re.compile(
     r"(?i)(^|_)(optim|optimi[sz]ers?|opt|schedulers?|scaler|rng|random_states?|callbacks|loops|args|config|cfg|"
     r"hyper_parameters|metrics?|loss|losses|history)($|_)"
 )
-WRAPPER_PARTS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-
-
-def without_wrappers(names: Iterable[str]) -> dict[str, str]:
-    """Each name without the parts that wrappers add. If that would merge two names, none changes."""
-    clean = {name: WRAPPER_PARTS.sub("", name) if "_mod" in name else name for name in names}
-    # `module` is also an ordinary name, so it goes only when it leads every name. AveragedModel adds one buffer.
-    while (inner := [name for name in clean.values() if name != "n_averaged"]) and all(
-        name.startswith("module.") for name in inner
-    ):
-        clean = {name: short.removeprefix("module.") for name, short in clean.items()}
-    return clean if len(set(clean.values())) == len(clean) else {name: name for name in clean}
 
 
 def children(value: Any) -> Mapping[Any, Any] | None:
@@ -69,17 +58,19 @@ def as_stored(value: Any) -> StoredTensor | None:
         return None if torch.nn.parameter.is_lazy(value) else in_memory(value)
     if isinstance(value, np.ndarray) and value.dtype.kind != "V" and (dtype := torch_dtype(value.dtype)):
         return StoredTensor(value.shape, dtype, lambda: torch.from_numpy(value.astype(value.dtype.name, order="C")))
-    return None
+    return unknown_object(value) if is_unknown_tensor(value) else None
 
 
 @dataclass
 class Layout:
     key: str = ""  # where the weights were found; empty when they are the whole file
     is_ema: bool = False
+    ema_note: str | None = None  # what a user who asked for the average should know
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     extras: dict[Any, Any] = field(default_factory=dict)
     other_keys: list[str] = field(default_factory=list)
     objects: dict[str, Any] = field(default_factory=dict)  # entries of the state dict that are not tensors
+    other_copy: dict[str, StoredTensor] = field(default_factory=dict)  # left out of a state dict that has an average
 
 
 class _Search:
@@ -99,7 +90,7 @@ class _Search:
         )
 
     def holds_tensors(self, value: Any, depth: int = 0) -> bool:
-        if isinstance(value, StoredTensor | torch.Tensor | np.ndarray):
+        if isinstance(value, StoredTensor | torch.Tensor | np.ndarray) or is_unknown_tensor(value):
             return True
         if isinstance(value, str | int | float | None):
             return False
@@ -117,6 +108,7 @@ class _Search:
             key
             for key, value in entries.items()
             if not isinstance(value, StoredTensor | torch.Tensor | np.ndarray)
+            and not is_unknown_tensor(value)
             and not _is_training_state(key, value)
             and self.holds_tensors(value)
         ]
@@ -167,8 +159,33 @@ def _search_for(root: Any) -> _Search:
     return _Search()
 
 
+def _count_entries(root: Any) -> None:
+    pending, seen, count = [root], set(), 0
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Placeholder):
+            value = [vars(value), value._arguments, value._state, value._elements]
+        else:
+            count += len(value) if isinstance(value, _CONTAINERS) else 0
+        if count > limits.ENTRIES:
+            raise OverLimit("its number of entries", limits.ENTRIES, "entries")
+        for item in value.values() if isinstance(value, dict) else value if isinstance(value, _CONTAINERS) else ():
+            if isinstance(item, (*_CONTAINERS, Placeholder)) and id(item) not in seen:
+                seen.add(id(item))
+                pending.append(item)
+
+
+def tensors_in(entries: Mapping[Any, Any]) -> dict[str, StoredTensor]:
+    """Every tensor at any depth, by dotted name."""
+    search, found = _Search(), dict[str, StoredTensor]()
+    for key, value in entries.items():
+        search.flatten(label(key), value, found)
+    return found
+
+
 def find_weights(root: Any, name: str, *, ema: bool = False, key: str | None = None) -> Layout:
-    search, layout = _search_for(root), Layout()
+    _count_entries(root)
+    search, layout, is_swapped = _search_for(root), Layout(), is_swapped_by_mmengine(root)
     route: list[str] = []
     wanted = key
     value = root
@@ -177,13 +194,16 @@ def find_weights(root: Any, name: str, *, ema: bool = False, key: str | None = N
         entries = {"tensor" if as_stored(root) else "value": root}
     while len(route) < limits.NESTING and (wanted or (key is None and not _is_module(value))):
         groups = search.groups(entries)
-        step = search.step_to(wanted, entries, name, groups) if wanted else _usual_step(entries, groups, ema, route)
+        if wanted:
+            step = search.step_to(wanted, entries, name, groups)
+        else:
+            step = _usual_step(entries, groups, ema and not is_swapped, route)
         if step is None:
             break
         wanted = wanted and wanted[len(label(step)) + 1 :]
         layout.other_keys += [".".join([*route, label(other)]) for other in groups if other != step]
         layout.extras |= {other: item for other, item in entries.items() if other != step}
-        layout.is_ema |= step in EMA_KEYS
+        layout.is_ema |= step == "state_dict" if is_swapped else step in EMA_KEYS
         route.append(label(step))
         value = entries[step]
         entries = search.children(value) or {}
@@ -201,16 +221,51 @@ def find_weights(root: Any, name: str, *, ema: bool = False, key: str | None = N
             search.flatten(label(entry), item, tensors)
         if stored is None and isinstance(entry, str) and "_" in entry:  # `_extra_state`, `_packed_params`
             layout.objects[entry] = item
-        if len(tensors) == before and not _is_module(value):
+        if len(tensors) == before and _stands_for_a_weight(entry, item):
+            tensors[entry] = unknown_object(item)
+            layout.objects.pop(entry, None)
+        elif len(tensors) == before and not _is_module(value):
             layout.extras.setdefault(entry, item)
-    if ema and not layout.is_ema and key is None:
-        tensors = _prefer_flat_ema(tensors, layout)
+    if is_swapped and route == ["ema_state_dict"] and "steps" in tensors:
+        layout.extras.setdefault("steps", tensors.pop("steps"))
+        layout.ema_note = "mmengine keeps the raw weights under 'ema_state_dict', and the average under 'state_dict'."
+    elif ema and key is None:
+        tensors = _prefer_average(tensors, layout, root, name)
+    if ema and not layout.is_ema and not layout.ema_note:
+        layout.ema_note = _no_average(layout, key)
+    tensors = with_partitioned_marked(tensors)
     short = without_wrappers([*tensors, *(name for name in layout.objects if "." in name)])
     layout.tensors = {short[name]: tensor for name, tensor in tensors.items()}
     layout.objects = {short.get(name, name): item for name, item in layout.objects.items()}
     if "n_averaged" in layout.tensors and (layout.is_ema or layout.tensors.keys() != tensors.keys()):
         layout.extras.setdefault("n_averaged", layout.tensors.pop("n_averaged"))
     return layout
+
+
+def _stands_for_a_weight(key: Any, value: Any) -> bool:
+    """Whether it is an object under a name that a state dict would give a tensor."""
+    if not isinstance(value, Placeholder) or _is_module(value) or not isinstance(key, str):
+        return False
+    return ("." in key or key in ("weight", "bias")) and not key.endswith(("_extra_state", "_packed_params"))
+
+
+def _prefer_average(tensors: dict[str, StoredTensor], layout: Layout, root: Any, name: str) -> dict[str, StoredTensor]:
+    short = without_wrappers(tensors)
+    average = average_within({short[each]: tensor for each, tensor in tensors.items()}, root, name)
+    if average is None:
+        return tensors
+    kept = set(average.tensors.values())
+    layout.other_copy = {each: tensor for each, tensor in tensors.items() if tensor not in kept}
+    layout.is_ema, layout.ema_note = True, average.note
+    layout.key = ".".join(filter(None, (layout.key, average.key)))
+    return average.tensors
+
+
+def _no_average(layout: Layout, key: str | None) -> str:
+    if key is not None:
+        return f"These are the weights under {key!r}, as key= asks, and not known to be an average."
+    others = f" If {quoted(layout.other_keys, last='or')} holds some, name it with key=." if layout.other_keys else ""
+    return f"The checkpoint has no averaged weights in a usual place, so these are the plain ones.{others}"
 
 
 def _is_note(key: Any, tensor: StoredTensor) -> bool:
@@ -227,13 +282,3 @@ def _usual_step(entries: Mapping[Any, Any], groups: list[Any], ema: bool, route:
     tensors = {key: stored for key, item in entries.items() if (stored := as_stored(item))}
     alone = len(groups) == 1 and all(_is_note(key, tensor) for key, tensor in tensors.items())
     return groups[0] if alone and not route and "." not in label(groups[0]) else None
-
-
-def _prefer_flat_ema(tensors: dict[str, StoredTensor], layout: Layout) -> dict[str, StoredTensor]:
-    """A training module that owns both copies saves them in one state dict, as `model.*` and `model_ema.*`."""
-    for key in EMA_KEYS:
-        averaged = {name[len(key) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{key}.")}
-        if averaged and 3 * len(averaged) >= len(tensors):  # a small part is a layer that happens to be called `ema`
-            layout.is_ema, layout.key = True, f"{layout.key}.{key}".lstrip(".")
-            return averaged
-    return tensors

@@ -44,10 +44,11 @@ class CheckpointReader(Mapping[str, Tensor]):
         self.metadata = contents.metadata
         self.key = layout.key
         self.other_keys = layout.other_keys
-        self.is_ema = layout.is_ema
+        self.is_ema, self.ema_note = layout.is_ema, layout.ema_note
         self.extras = Extras(layout.extras, name)
         self._stored = layout.tensors
         self._objects = Extras(layout.objects, name)
+        self._other_copy = layout.other_copy
         self._contents = contents
         self._opened_with: dict[str, Any] = {"ema": ema, "key": key}
 
@@ -145,7 +146,7 @@ def read_checkpoint(
     if isinstance(source, Mapping):
         return CheckpointReader(Contents("state dict", source, []), "the state dict", ema=ema, key=key)
     if isinstance(model, nn.Module):
-        return CheckpointReader(Contents("model", model, []), type(model).__name__)
+        return CheckpointReader(Contents("model", model, []), type(model).__name__, ema=ema)
     if not isinstance(source, str | os.PathLike):
         raise WorkbenchError(
             f"Cannot open a checkpoint from {type(source).__name__}. Pass a path, a URL, a state dict or a model."

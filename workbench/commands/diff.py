@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.compare import Comparison, compare
 from workbench.views import terminal
 from workbench.views.diff_outline import DiffOutline
@@ -28,14 +29,22 @@ def run(options: argparse.Namespace) -> int:
         terminal.write_json(_as_data(difference))
     else:
         terminal.write(DiffOutline(difference).listing(options.depth).text())
+    if options.exit_code and difference.unreadable and not _differ(difference):
+        raise WorkbenchError(
+            f"It is not known whether they differ, since {quoted(difference.unreadable)} cannot be read."
+        )
     return _DIFFERENT if options.exit_code and not difference.identical else 0
+
+
+def _differ(difference: Comparison) -> bool:
+    return any((difference.added, difference.removed, difference.renamed, difference.reshaped, difference.changed))
 
 
 def _as_data(difference: Comparison) -> dict[str, Any]:
     fields = ("a", "b", "identical", "added", "removed", "renamed", "reshaped", "changed", "unchanged", "rules")
     return {
         "version": _JSON_VERSION,
-        **{name: getattr(difference, name) for name in fields},
+        **{name: getattr(difference, name) for name in (*fields, "unreadable", "is_ema", "notes")},
         "most_moved": difference.most_moved(),
         "tensors": [entry.record() for entry in difference._entries],
     }

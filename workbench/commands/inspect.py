@@ -1,9 +1,11 @@
 """Show what a checkpoint holds, without running any code from it."""
 
 import argparse
+import math
 from typing import Any
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.progress import progress
 from workbench.checkpoints.extras import Extras
 from workbench.checkpoints.reader import read_checkpoint
 from workbench.views import terminal
@@ -25,21 +27,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     checkpoint = read_checkpoint(options.source, ema=options.ema, key=options.key)
     outline = CheckpointOutline(checkpoint)
     is_read = checkpoint.nbytes <= READ_UNASKED if options.values is None else options.values
     if is_read:
-        with tqdm(total=checkpoint.nbytes, unit="B", unit_scale=True, leave=False, delay=1, disable=None) as bar:
-            outline.read(range(len(checkpoint)), bar.update)
+        with progress("Reading", checkpoint.nbytes, unit="B") as advance:
+            outline.read(range(len(checkpoint)), advance)
+        outline.read_the_rest(math.inf if options.values else READ_UNASKED)
     if options.json:
         terminal.write_json(_as_data(outline, is_read))
     else:
         hint = "" if is_read or options.values is False else "\nTo count zeros, NaN and Inf, add --values."
         terminal.write(outline.listing(options.depth).text() + hint)
-    if outline.problems:
-        raise WorkbenchError(outline.problem_text())
+    if outline.failures:
+        raise WorkbenchError(outline.failure_text())
 
 
 def _as_data(outline: CheckpointOutline, is_read: bool) -> dict[str, Any]:
@@ -52,6 +53,8 @@ def _as_data(outline: CheckpointOutline, is_read: bool) -> dict[str, Any]:
         "key": checkpoint.key,
         "other_keys": checkpoint.other_keys,
         "is_ema": checkpoint.is_ema,
+        "unreadable": outline.unreadable,
+        "notes": outline.notes(),
         "values": checkpoint.numel,
         "bytes": checkpoint.nbytes,
         "values_read": is_read,

@@ -1,20 +1,23 @@
 """A checkpoint as rows: what its explorer, its table and its text form all show."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.base.formatting import counted, short_number
+from workbench.base.formatting import bytes_text, counted, percent, short_number
+from workbench.checkpoints.companions.group import Group
+from workbench.checkpoints.datafile import reading
+from workbench.checkpoints.layout import tensors_in
 from workbench.checkpoints.ordering import in_depth_order
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor, dtype_name
 from workbench.checkpoints.summary import Summary, summarise_values
-from workbench.views.listing import Listing, bytes_text, chosen_rows
+from workbench.views.listing import Listing, chosen_rows
 from workbench.views.name_tree import NameTree
-from workbench.views.outline import percent, shape_text, sharing_text
+from workbench.views.outline import shape_text, sharing_text
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -25,14 +28,22 @@ _VALUE_FIELDS = ("zeros", "sparsity", "nans", "infinities", "min", "max", "mean"
 
 
 class CheckpointOutline:
-    """An item is the index of a tensor. Totals count a tied tensor once, and no values are read until `read`."""
+    """An item is the index of a tensor. Totals count a tied tensor once, and no values are read until `read`.
+
+    Sizes are those of what is stored. The values of a group's main tensor are those of the weight that it stands for.
+    """
 
     def __init__(self, checkpoint: CheckpointReader, *, histograms: bool = False) -> None:
         self.checkpoint = checkpoint
         self.names = in_depth_order(checkpoint)
         self.tensors = [checkpoint._stored[name] for name in self.names]
         self.groups = {name: group for group in checkpoint.shared for name in group}
-        self.problems: dict[str, str] = {}  # by the name of each tensor that could not be read
+        self.unreadable = checkpoint.unreadable
+        self.failures: dict[str, str] = {}  # by the name of each tensor whose reading went wrong
+        groups = {group.main: group for group in checkpoint._groups if group.is_quantized or not group.problem}
+        self.weights = [groups.get(name, tensor) for name, tensor in zip(self.names, self.tensors, strict=True)]
+        self._companions = {name for group in groups.values() for name in group.parts} - groups.keys()
+        self._not_finite_elsewhere: dict[str, str] | None = None
         self._histograms = histograms
         self._summaries: dict[Hashable, Summary] = {}
 
@@ -45,30 +56,57 @@ class CheckpointOutline:
 
     def to_look_at(self, items: list[int]) -> list[int]:
         """The weight matrices, or else everything: variances and counters would squeeze a histogram into a spike."""
-        return [item for item in items if _is_matrix(self.names[item], self.tensors[item])] or items
+        weights = (item for item in items if self.names[item] not in self._companions)
+        return [item for item in weights if _is_matrix(self.names[item], self.tensors[item])] or items
 
     def unread_bytes(self, items: Iterable[int]) -> int:
-        return sum(tensor.nbytes for tensor in self.distinct(items) if tensor.view not in self._summaries)
+        unread = (item for item in items if self.weights[item].view not in self._summaries)
+        return sum(tensor.nbytes for tensor in self.distinct(unread))
 
     def read(self, items: Iterable[int], progress: Callable[[int], object] = int) -> None:
         """Measure these tensors, telling `progress` the bytes of each. One that cannot be read counts as empty."""
         for item in items:
-            tensor = self.tensors[item]
-            if tensor.view not in self._summaries:
+            weight = self.weights[item]
+            if weight.view not in self._summaries:
                 try:
-                    self._summaries[tensor.view] = summarise_values(tensor, histogram=self._histograms)
+                    found = Summary() if weight.problem else summarise_values(weight, histogram=self._histograms)
                 except WorkbenchError as error:
-                    self._summaries[tensor.view], self.problems[self.names[item]] = Summary(), str(error)
-                progress(tensor.nbytes)
+                    found, self.failures[self.names[item]] = Summary(), str(error)
+                self._summaries[weight.view] = found
+                progress(self.tensors[item].nbytes)
+
+    @functools.cached_property
+    def _elsewhere(self) -> dict[str, StoredTensor]:
+        """The file's other arrays of floats, such as an average or Adam's moments. A lone Inf is a best loss so far."""
+        with reading(self.checkpoint.name):
+            found = tensors_in(self.checkpoint.extras._entries) | self.checkpoint._other_copy
+        return {name: each for name, each in found.items() if each.problem or (each.shape and _is_float(each))}
+
+    def read_the_rest(self, most_bytes: float) -> None:
+        """Look for NaN and Inf outside the weights, unless that means reading more than this."""
+        if self._not_finite_elsewhere is not None or sum(each.nbytes for each in self._elsewhere.values()) > most_bytes:
+            return
+        found = {}
+        for name, tensor in self._elsewhere.items():
+            try:
+                found[name] = not_finite_text(summarise_values(tensor))
+            except WorkbenchError as error:
+                found[name] = str(error)
+        self._not_finite_elsewhere = {name: text for name, text in found.items() if text}
 
     def summaries(self, items: Iterable[int]) -> list[Summary] | None:
         """None unless all of them have been read."""
-        views = [tensor.view for tensor in self.distinct(items)]
+        views = dict.fromkeys(self.weights[item].view for item in items)
         return [self._summaries[view] for view in views] if all(view in self._summaries for view in views) else None
 
     def total(self, items: Iterable[int]) -> Summary | None:
         summaries = self.summaries(items)
         return None if summaries is None else sum(summaries, Summary())
+
+    def count_unreadable(self, items: Iterable[int]) -> int:
+        if not self.unreadable and not self.failures:
+            return 0
+        return sum(self.names[item] in self.unreadable or self.names[item] in self.failures for item in items)
 
     def shared_with(self, item: int, most: int | None = None) -> list[str]:
         group = self.groups.get(self.names[item], [])
@@ -90,14 +128,20 @@ class CheckpointOutline:
         kinds = {tensor.dtype for tensor in tensors if tensor.shape}
         dtype = max(by_dtype, key=by_dtype.__getitem__, default="") + " +" * (len(kinds) > 1)
         shape = "" if item is None else shape_text(self.tensors[item].shape)
+        if item is not None and self.tensors[item].problem and not self.tensors[item].numel:
+            return "", "", "", ""
         return dtype, shape, short_number(sum(tensor.numel for tensor in tensors)), bytes_text(sum(by_dtype.values()))
 
     def headline(self) -> list[str]:
         checkpoint, total = self.checkpoint, self.total(range(len(self.names)))
         parts = [checkpoint.name, checkpoint.format, counted(len(checkpoint), "tensor")]
         parts += [f"{short_number(checkpoint.numel)} values", bytes_text(checkpoint.nbytes)]
-        if total is not None and total.size and not self.problems:
-            parts += [f"{percent(total.sparsity)} zero", not_finite_text(total) or "no NaN or Inf"]
+        if missed := len(self.unreadable) + len(self.failures):
+            return [*parts, f"{missed:,} unreadable", *filter(None, [total and not_finite_text(total)])]
+        if total is not None and total.size:
+            is_all_finite = not self._elsewhere or self._not_finite_elsewhere == {}
+            finite = "no NaN or Inf" if is_all_finite else "finite weights"
+            parts += [f"{percent(total.sparsity)} zero", not_finite_text(total) or finite]
         return parts
 
     def notes(self) -> list[str]:
@@ -106,12 +150,21 @@ class CheckpointOutline:
             notes.append(f"These are the {'averaged ' * checkpoint.is_ema}weights under {checkpoint.key!r}.")
         if checkpoint.other_keys:
             notes.append(f"There are more under {quoted(checkpoint.other_keys)}.")
-        if self.problems:
-            notes.append(self.problem_text())
-        return notes
+        notes += [checkpoint.ema_note] if checkpoint.ema_note else []
+        if groups := [each for each in self.weights if isinstance(each, Group) and not each.problem]:
+            kinds = ", ".join(dict.fromkeys(group.kind for group in groups))
+            notes.append(
+                f"The values of {quoted(each.main for each in groups)} are read with their companions ({kinds})."
+            )
+        if found := self._not_finite_elsewhere:
+            shown = [f"{name!r} ({text})" for name, text in list(found.items())[:3]]
+            more = f" and {len(found) - 3:,} more" if len(found) > 3 else ""
+            notes.append(f"Outside these weights, check {', '.join(shown)}{more}.")
+        notes += [unreadable_text(self.unreadable)] if self.unreadable else []
+        return notes + ([self.failure_text()] if self.failures else [])
 
-    def problem_text(self) -> str:
-        return f"The values of {quoted(self.problems)} are not readable. {next(iter(self.problems.values()))}"
+    def failure_text(self) -> str:
+        return f"The values of {quoted(self.failures)} are not readable. {next(iter(self.failures.values()))}"
 
     def listing(self, depth: int | None = None) -> Listing:
         rows, notes = chosen_rows(self.tree, depth)
@@ -119,6 +172,8 @@ class CheckpointOutline:
         for row in rows:
             total = self.total(self.tree.under(row))
             zero, broken = (percent(total.sparsity), not_finite_text(total)) if total and total.size else ("", "")
+            if self.count_unreadable(self.tree.under(row)):
+                zero, broken = "", broken or "unreadable"
             cells.append([*self.sizes(row), zero, broken, self.sharing_text(row)])
         notes += [" ".join(about)] if (about := self.notes()) else []
         extras = [f"  {key}: {text}" for key, text in self.checkpoint.extras.previews().items()]
@@ -129,13 +184,20 @@ class CheckpointOutline:
 
     def record(self, item: int) -> dict[str, Any]:
         """Its figures about values are None if it has not been read."""
-        tensor, found = self.tensors[item], self._summaries.get(self.tensors[item].view)
+        tensor, weight = self.tensors[item], self.weights[item]
+        found = self._summaries.get(weight.view)
         record: dict[str, Any] = {"name": self.names[item], "shape": tensor.shape, "dtype": dtype_name(tensor.dtype)}
         record |= {"values": tensor.numel, "bytes": tensor.nbytes, "shared_with": self.shared_with(item, 100)}
-        if found is None or found.size != tensor.numel:
+        record["read_as"] = weight.kind if isinstance(weight, Group) else None
+        record["unreadable"] = weight.problem or self.failures.get(self.names[item])
+        if found is None or record["unreadable"]:
             return record | dict.fromkeys(_VALUE_FIELDS)
         figures = (found.zeros, found.sparsity, found.nans, found.infinities, found.low, found.high, found.mean)
         return record | dict(zip(_VALUE_FIELDS, (*figures, found.deviation), strict=True))
+
+
+def _is_float(tensor: StoredTensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 def _is_matrix(name: str, tensor: StoredTensor) -> bool:
@@ -148,10 +210,17 @@ def tensor_table(checkpoint: CheckpointReader, *, values: bool) -> "DataFrame":
 
     outline, items = CheckpointOutline(checkpoint), range(len(checkpoint))
     outline.read(items if values else ())
-    if outline.problems:
-        raise WorkbenchError(outline.problem_text())
+    if outline.failures:
+        raise WorkbenchError(outline.failure_text())
     columns = ["name", "shape", "dtype", "values", "bytes", *(_VALUE_FIELDS if values else ()), "shared_with"]
+    columns += ["read_as", "unreadable"] * bool(checkpoint._groups or outline.unreadable)
     return pd.DataFrame(map(outline.record, items), columns=columns).set_index("name")
+
+
+def unreadable_text(problems: Mapping[str, str]) -> str:
+    name, problem = next(iter(problems.items()))
+    others = f" and {len(problems) - 1:,} more" if len(problems) > 1 else ""
+    return f"Cannot read {name!r}{others}: {problem}."
 
 
 def not_finite_text(summary: Summary) -> str:

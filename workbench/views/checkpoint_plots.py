@@ -14,14 +14,14 @@ from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.rules import Patterns, as_patterns, matching
 from workbench.checkpoints.summary import histogram_of
 from workbench.views import plots
-from workbench.views.checkpoint_outline import CheckpointOutline
+from workbench.views.checkpoint_outline import CheckpointOutline, unreadable_text
 from workbench.views.diff_outline import LOOKS, DiffOutline, change_text
 from workbench.views.listing import printable
 
 _MOST_SECTIONS = 30
 _MOST_BARS = 200
 _NAMED = 3
-_MARKERS = {"added": "P", "removed": "X", "reshaped": "D"}
+_MARKERS = {"added": "P", "removed": "X", "reshaped": "D", "unreadable": "s"}
 
 
 def plot_weights(checkpoint: CheckpointReader, target: Patterns | None, ax: Axes | None) -> Figure:
@@ -29,8 +29,10 @@ def plot_weights(checkpoint: CheckpointReader, target: Patterns | None, ax: Axes
     wanted = {name for pattern in patterns or ["*"] for name in matching(pattern, checkpoint, checkpoint.name)}
     items = outline.to_look_at([item for item, name in enumerate(outline.names) if name in wanted])
     outline.read(items)
-    if outline.problems:
-        raise WorkbenchError(outline.problem_text())
+    if outline.failures:
+        raise WorkbenchError(outline.failure_text())
+    if problems := {name: outline.unreadable[name] for name in outline.unreadable if name in wanted}:
+        raise WorkbenchError(unreadable_text(problems))
     title = quoted(patterns, 3).replace("'", "") or checkpoint.name
     return plots.plot_weights(histogram_of(outline.summaries(items) or ()), printable(title), ax)
 

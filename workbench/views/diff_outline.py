@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from workbench.base.formatting import percent
+from workbench.checkpoints.companions.group import form_of
 from workbench.checkpoints.compare import Comparison, TensorDiff
 from workbench.checkpoints.delta import Delta
-from workbench.checkpoints.stored import dtype_name
 from workbench.surgery.loading.report import rules_text
+from workbench.views.checkpoint_outline import unreadable_text
 from workbench.views.listing import Listing, chosen_rows
 from workbench.views.name_tree import NameTree
 from workbench.views.outline import shape_text
@@ -27,6 +28,7 @@ LOOKS = {
     "added": DiffStyle("+", 2, "#009E7326"),
     "reshaped": DiffStyle("◆", 3, "#CC79A726"),
     "changed": DiffStyle("●", 1, "#E69F0026"),
+    "unreadable": DiffStyle("?", 5, ""),
     "renamed": DiffStyle("→", 4, "#56B4E926"),
     "statistics": DiffStyle("○", 1, ""),
 }
@@ -37,6 +39,7 @@ class Tally(NamedTuple):
 
     kinds: Counter[str]
     change: Delta
+    renamed: int  # whatever else happened to them
 
     @property
     def kind(self) -> str:
@@ -48,12 +51,21 @@ class Tally(NamedTuple):
         return "changed" if is_partial else next(iter(found), "unchanged")
 
     @property
+    def counts(self) -> list[str]:
+        """Each tensor counts once, by what happened to its values. Names are a matter apart."""
+        kinds = self.kinds + Counter(unchanged=self.kinds["renamed"])
+        words = {
+            kind: kind for kind in ("changed", "statistics", "reshaped", "added", "removed", "unreadable", "unchanged")
+        }
+        words["statistics"] = "statistics moved"
+        parts = [f"{kinds[kind]:,} {word}" for kind, word in words.items() if kinds[kind]]
+        return parts + [f"{self.renamed:,} of these renamed"] * bool(self.renamed)
+
+    @property
     def text(self) -> str:
-        if self.kind == "statistics":
+        if self.kind == "statistics" and not self.renamed:
             return "statistics only"
-        counts = self.kinds + Counter(changed=self.kinds["statistics"])
-        kinds = [kind for kind in (*LOOKS, "unchanged") if counts[kind] and kind != "statistics"]
-        return kinds[0] if len(kinds) == 1 else ", ".join(f"{counts[kind]:,} {kind}" for kind in kinds)
+        return self.kind if len(self.kinds) == 1 and self.kind != "statistics" else ", ".join(self.counts)
 
     def figures(self) -> tuple[str, str, str]:
         """The relative change, the cosine and the mask change, each empty if there is nothing to say."""
@@ -75,9 +87,10 @@ class DiffOutline:
         items = list(items)
         entries = [self.entries[item] for item in items]
         counted = [entry for entry in entries if entry.is_learned or len(entries) == 1]
+        renamed = sum(entry.old_name is not None for entry in entries)
         # A tied tensor's names share one Change.
         changes = {id(entry.change): entry.change for entry in counted if entry.change is not None}
-        return Tally(Counter(self._kinds[item] for item in items), sum(changes.values(), Delta()))
+        return Tally(Counter(self._kinds[item] for item in items), sum(changes.values(), Delta()), renamed)
 
     def layers(self, items: Iterable[int] | None = None) -> dict[str, Tally]:
         """The layers that have learned tensors, in order of depth."""
@@ -89,12 +102,15 @@ class DiffOutline:
 
     def headline(self) -> list[str]:
         found = self.difference
-        counts = Counter(entry.status for entry in self.entries) | Counter(renamed=len(found.renamed))
-        parts = [f"{counts[kind]:,} {kind}" for kind in (*reversed(LOOKS), "unchanged") if counts[kind]]
-        return [f"{found.a} → {found.b}", *(["identical"] if found.identical else parts)]
+        return [
+            f"{found.a} → {found.b}",
+            *(["identical"] if found.identical else self.tally(self.tree.under(0)).counts),
+        ]
 
     def notes(self) -> list[str]:
-        found, notes = self.difference, []
+        found, notes = self.difference, list(self.difference.notes)
+        if found.unreadable:
+            notes.append(unreadable_text(found.unreadable))
         if found.rules:
             notes.append(f"Renamed {rules_text(found.rules)}.")
         if broken := sum(entry.change.newly_nonfinite for entry in self.entries if entry.change):
@@ -135,6 +151,8 @@ def detail_text(entry: TensorDiff) -> str:
     before, after = entry.before, entry.after
     shapes = dict.fromkeys(shape_text(side.shape) for side in (before, after) if side)
     parts = [" → ".join(shapes)] if entry.change is None else []
-    if before and after and before.dtype != after.dtype:
-        parts.append(f"{dtype_name(before.dtype)} → {dtype_name(after.dtype)}")
+    if entry.problem or entry.same_codes is not None:
+        parts = [] if entry.same_codes else ["cannot be read" if entry.problem else "other codes"]
+    elif before and after and form_of(before) != form_of(after):
+        parts.append(f"{form_of(before)} → {form_of(after)}")
     return ", ".join([*parts, *([f"was {entry.old_name}"] if entry.old_name else [])])

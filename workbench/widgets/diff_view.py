@@ -15,6 +15,7 @@ from workbench.widgets.screen import output_bundle
 from workbench.widgets.tree_view import Badge, Column
 
 _MOST_MOVED = 8
+_LARGEST_SHARE = 1e300  # JSON has no infinity
 
 
 def _change_tree(outline: DiffOutline) -> NamesView:
@@ -23,9 +24,9 @@ def _change_tree(outline: DiffOutline) -> NamesView:
     changes, cosines, masks = zip(*(tally.figures() for tally in tallies), strict=True)
     # Bars are scaled to the layer that moved most. A bias or a running mean may go past that.
     scale = _largest(outline.layers())
-    shares = [0.0 if t.kind == "statistics" else min(t.change.relative / scale, 1.0) for t in tallies]
+    shares = [None if t.kind == "statistics" else min(t.change.relative, _LARGEST_SHARE) for t in tallies]
     columns = [Column("Status", 96, [_word(tally) for tally in tallies], right=False, spare=2)]
-    columns += [Column("Change", 84, changes, shares), Column("Cosine", 58, cosines, spare=1)]
+    columns += [Column("Change", 84, changes, shares, full_bar=scale), Column("Cosine", 58, cosines, spare=1)]
     columns += [Column("Mask", 54, masks, spare=3)] if any(masks) else []
     view = NamesView(tree)
     view.show_columns(columns, [_marks(tally) for tally in tallies])

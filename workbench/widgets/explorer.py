@@ -39,10 +39,10 @@ class _TensorTree(NamesView):
 
     def _marks(self) -> list[tuple[Badge, ...]]:
         outline, tree = self.outline, self.names
-        troubled = set()
+        troubled, unread = set(), outline.unreadable | outline.failures
         for row, item in enumerate(tree.items):
             found = None if item is None else outline.total([item])
-            if item is not None and found is not None and found.finite < outline.tensors[item].numel:
+            if item is not None and (outline.names[item] in unread or (found and found.finite < found.size)):
                 while row > 0 and row not in troubled:
                     troubled.add(row)
                     row = tree.parents[row]
@@ -56,7 +56,8 @@ class _TensorTree(NamesView):
         return marks
 
     def late_cells(self, row: int) -> Sequence[tuple[str, float | None]]:
-        total = self.outline.total(self.names.under(row))
+        items = self.names.under(row)
+        total = None if self.outline.count_unreadable(items) else self.outline.total(items)
         return [(percent(total.sparsity), total.sparsity) if total and total.size else ("", None)]
 
 
@@ -88,6 +89,8 @@ class _ValuesPanel(PickedPanel):
             return
         self.read()
         total = contents.total(items) or Summary()
+        if missed := contents.count_unreadable(items):
+            yield blocks.text(f"This leaves out {counted(missed, 'unreadable tensor')}.")
         if not total.size:
             yield blocks.text("There are no values to show.", "muted")
             return
@@ -129,6 +132,8 @@ class _ValuesPanel(PickedPanel):
 
         try:
             contents.read(items, progress)
+            if len(items) == len(contents.names):
+                contents.read_the_rest(READ_UNASKED)
         finally:  # what was read before an interrupt is kept
             self._tensor_tree.show()
             self._header.show(contents.headline(), contents.notes())
@@ -160,6 +165,7 @@ class CheckpointExplorer(Browser):
         self.outline = CheckpointOutline(read_checkpoint(source), histograms=True)
         if self.outline.checkpoint.nbytes <= _READ_FOR_STATIC_FORMS and len(self.outline.names) <= _MANY_TENSORS:
             self.outline.read(range(len(self.outline.names)))
+            self.outline.read_the_rest(_READ_FOR_STATIC_FORMS)
         header = Headline()
         super().__init__(header, _ValuesPanel(_TensorTree(self.outline), header))
 

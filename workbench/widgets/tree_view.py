@@ -14,7 +14,8 @@ from workbench.widgets.component import Component
 class Column(NamedTuple):
     """A text for each row, or with `texts=None` a cell that is asked for once its row is in view.
 
-    `shares`, from 0 to 1, draw a bar behind the text. In a narrow pane, columns with a higher `spare` go first.
+    `shares` draw a bar behind the text, which is full at `full_bar`. Folded repeats show their mean, so a text in
+    percent must be its share. In a narrow pane, columns with a higher `spare` go first.
     """
 
     title: str
@@ -23,6 +24,7 @@ class Column(NamedTuple):
     shares: Sequence[float | None] | None = None
     right: bool = True
     spare: int = 0
+    full_bar: float = 1.0
 
 
 class Badge(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.checkpoints.datafile import reading
-from workbench.checkpoints.stored import Shape, StoredTensor, refusal
+from workbench.checkpoints.stored import Shape, StoredTensor, dtype_name, refusal
 
 Tensors = Mapping[str, StoredTensor]
 
@@ -58,6 +58,11 @@ class Group(StoredTensor):
     @property
     def main(self) -> str:
         return next(iter(self.parts))
+
+
+def form_of(tensor: StoredTensor) -> str:
+    """Its dtype; or, for a quantized weight, how it is stored."""
+    return tensor.kind if isinstance(tensor, Group) and tensor.is_quantized else dtype_name(tensor.dtype)
 
 
 def present(tensors: Tensors, *names: str) -> dict[str, StoredTensor]:

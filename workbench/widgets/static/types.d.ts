@@ -120,6 +120,7 @@ export interface Column {
   shares: (number | null)[] | null;
   right: boolean;
   spare: number;
+  full_bar: number;
 }
 
 /** `late` is its place among the columns whose cells are asked for, or -1. */

@@ -1,7 +1,7 @@
 // The elements of a tree's heading and rows.
 
 import { html } from "../dom.js";
-import { percent } from "../format.js";
+import { percent, short } from "../format.js";
 import { at } from "./rows.js";
 
 /** @import { Cell, Column, Badge, ShownColumn } from "../types" */
@@ -23,7 +23,7 @@ export function fitting(columns, width) {
 
 /** @param {Column} column @param {string} text @param {number | null} share */
 function cell(column, text, share = null) {
-  const style = `width: ${column.width}px; --wb-share: ${100 * (share ?? 0)}%`;
+  const style = `width: ${column.width}px; --wb-share: ${100 * Math.min((share ?? 0) / column.full_bar, 1)}%`;
   return html("span", { class: column.right ? "wb-cell wb-right" : "wb-cell", style, title: text }, text);
 }
 
@@ -45,7 +45,12 @@ function merged(column, twins, lateCells) {
   if (!cells.length) return cell(column, "");
   if (cells.every(([text]) => text === cells[0][0])) return cell(column, cells[0][0], cells[0][1]);
   const mean = cells.reduce((sum, [, share]) => sum + (share ?? 0), 0) / cells.length;
-  return cells[0][0].endsWith("%") ? cell(column, `~${percent(mean)}`, mean) : cell(column, "varies", mean);
+  // Without shares there is nothing to average, and a text such as "NaN/Inf" has no place in a mean.
+  if (!cells.every(([text, share]) => text === "" || (share !== null && text.endsWith("%")))) {
+    return cell(column, "varies", mean);
+  }
+  const isSmall = mean < 0.0995 && cells.some(([text]) => /[.e]/.test(text));
+  return cell(column, `~${isSmall ? `${short(100 * mean, 2)}%` : percent(mean)}`, mean);
 }
 
 /**
