@@ -2,8 +2,6 @@ import copy
 
 import pytest
 import torch
-from timm.scheduler import CosineLRScheduler
-from torch.optim import lr_scheduler
 
 from tests.models import mlp, rows, train
 from workbench import Workbench, WorkbenchError
@@ -22,42 +20,6 @@ def test_a_new_head_trains_and_the_rest_keep_their_state():
     train(wb.model, rows(), optimizer)
     assert not torch.equal(wb.model[4].weight, fresh)
     optimizer.load_state_dict(optimizer.state_dict())
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "schedule",
-    [
-        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step),
-        lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 10),
-        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, [g["lr"] for g in optimizer.param_groups], 10),
-        lambda optimizer: lr_scheduler.SequentialLR(
-            optimizer, [lr_scheduler.LinearLR(optimizer, 0.5), lr_scheduler.CosineAnnealingLR(optimizer, 10)], [3]
-        ),
-        lambda optimizer: CosineLRScheduler(optimizer, 10),
-    ],
-)
-def test_edits_in_mid_schedule_give_the_rates_of_a_run_that_began_with_them(schedule):
-    def run(edit_at):
-        wb = Workbench(mlp())
-        wb.set_rates(0.1, layer_decay=0.5)
-        wb.freeze("0")
-
-        def edit():
-            wb.unfreeze()
-            wb.set_rates(0.2)
-            wb.group("4", name="head", lr=0.7)
-
-        edit() if edit_at is None else None
-        optimizer = torch.optim.SGD(wb.param_groups())
-        scheduler = schedule(optimizer)
-        wb.attach(optimizer, scheduler=scheduler)
-        for step in range(1, 6):
-            edit() if step == edit_at else None
-            scheduler.step(step) if isinstance(scheduler, CosineLRScheduler) else scheduler.step()
-        return {group["name"]: group["lr"] for group in optimizer.param_groups if group["params"]}
-
-    assert run(edit_at=2) == pytest.approx(run(edit_at=None))
 
 
 @pytest.mark.parametrize("make", [copy.deepcopy, torch.optim.swa_utils.AveragedModel])

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.base.errors import WorkbenchError
-from workbench.model.journal.changes import Change, Resize
+from workbench.model.journal.changes import Change
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import Tree
 from workbench.surgery.rates.groups import build_groups
 from workbench.training import saved_groups, schedulers
+from workbench.training.optimizer_probe import Admission
+from workbench.training.optimizer_state import StateKeeper
 from workbench.training.optimizers import require_model_parameters, unwrapped
 
 
@@ -25,7 +27,7 @@ class _Wanted(NamedTuple):
 
 
 class OptimizerFollower:
-    """Puts every trainable parameter in one group, and keeps its state.
+    """Puts each trainable parameter that the optimizer can take in one group, and keeps its state.
 
     Groups are never removed or reordered, because schedulers go by position. Until the user sets rates on the
     workbench, an optimizer that was not built from `param_groups()` keeps its own grouping.
@@ -69,7 +71,10 @@ class OptimizerFollower:
         for name, parameter in tree.parameters.items():
             if id(parameter) in index_of or parameter.requires_grad:
                 self._home[parameter] = self._home_by_name[name] = index_of.get(id(parameter))
-        self._resting: Any = WeakIdKeyDictionary()  # the state of parameters that are frozen or out of the model
+        self._names: Any = WeakIdKeyDictionary({parameter: name for name, parameter in tree.parameters.items()})
+        self._state = StateKeeper(optimizer)
+        members = [tree.tensors[name] for name, parameter in tree.parameters.items() if id(parameter) in index_of]
+        self._admission = Admission(optimizer, members)
         self._context = weakref.ref(context)
         if isinstance(optimizer, torch.optim.Optimizer):
             self._hook_into_saving(optimizer)
@@ -97,7 +102,7 @@ class OptimizerFollower:
             return  # the state was edited after it was saved
         if saved_groups.regroup(self.optimizer, self.scheduler, context.tree(), saved["names"]):
             self._set = [(lr, decay) for lr, decay in saved["asked"]]
-            self._resting.clear()
+            self._state.forget_resting()
 
     def own_settings(self) -> tuple[float, float]:
         """The highest rate and weight decay that the optimizer came with."""
@@ -107,33 +112,49 @@ class OptimizerFollower:
         return (self._ours or context.rates.chosen) and not isinstance(self.optimizer, torch.optim.LBFGS)
 
     def follow(self, context: ModelContext, changes: Sequence[Change]) -> None:
-        for change in changes:
-            if isinstance(change, Resize):
-                self._resize_state(change)
+        self._state.follow_values(changes)
         tree, groups = context.tree(), self.optimizer.param_groups
         self._set += [  # groups that the user has added by hand
             (schedulers.base_rate(group), group.get("weight_decay", 0.0)) for group in groups[len(self._set) :]
         ]
         own = self._own_grouping(tree)
         if self.follows_plan(context):
-            planned = build_groups(tree, context.rates)
-            wanted = self._assign([_Wanted(g.name, g.lr, g.weight_decay, [*g.parameters.values()]) for g in planned])
+            planned = (
+                _Wanted(g.name, g.lr, g.weight_decay, [p for n, p in g.parameters.items() if self._is_member(tree, n)])
+                for g in build_groups(tree, context.rates)
+            )
+            wanted = self._assign([each for each in planned if each.parameters])
         else:
             wanted = dict(enumerate(own))
         self._set_rates(wanted)
 
-        names = {id(parameter): name for name, parameter in tree.parameters.items()}
         before = [parameter for group in groups for parameter in group["params"]]
+        labels = self._labels(tree)
         for index, group in enumerate(groups):
             foreign = [parameter for parameter in group["params"] if self._is_foreign(parameter)]
             members = (wanted[index].parameters if index in wanted else []) + foreign
-            if set(map(id, members)) == set(map(id, group["params"])):
-                continue
+            if set(map(id, members)) != set(map(id, group["params"])):
+                group["params"][:] = members
             if "param_names" in group:
-                known = dict(zip(map(id, group["params"]), group["param_names"], strict=False)) | names
-                group["param_names"] = [known[id(parameter)] for parameter in members]
-            group["params"][:] = members
-        self._move_state(before, any(isinstance(change, Resize) for change in changes))
+                group["param_names"] = [labels[id(parameter)] for parameter in group["params"]]
+        self._state.follow_members(before, changes)
+
+    def _labels(self, tree: Tree) -> dict[int, str]:
+        """For `param_names`. One that ends in its parameter's name keeps its prefix, and follows a renaming."""
+        labels = {}
+        for group in self.optimizer.param_groups:
+            labels |= dict(zip(map(id, group["params"]), group.get("param_names", ()), strict=False))
+        for name, parameter in tree.parameters.items():
+            old, label = self._names.get(parameter, name), labels.get(id(parameter))
+            if label is None or label.endswith(old):
+                labels[id(parameter)] = (label or "").removesuffix(old) + name
+            self._names[parameter] = name
+        return labels
+
+    def _is_member(self, tree: Tree, name: str) -> bool:
+        """What the user left out of an optimizer of their own stays out: another may be stepping it."""
+        slot = tree.tensors[name]
+        return (self._ours or self._home[slot.tensor] is not None) and self._admission.takes(slot)
 
     def _is_foreign(self, parameter: Tensor) -> bool:
         """A parameter that was never in the model, such as a loss's own. It stays where it is."""
@@ -142,13 +163,16 @@ class OptimizerFollower:
     def _own_grouping(self, tree: Tree) -> list[_Wanted]:
         wanted = [_Wanted(name, lr, decay, []) for name, lr, decay in self._own]
         latest: dict[bool, int] = {}  # by whether it is a matrix: optimizers often keep vectors in a group of their own
+        left_out = {p.ndim > 1 for p in tree.parameters.values() if p in self._home and self._home[p] is None}
         for parameter in reversed(tree.parameters.values()):
             if (home := self._home.get(parameter)) is not None:
                 latest[parameter.ndim > 1] = home
         for name, parameter in tree.parameters.items():
             if parameter not in self._home:
-                like = self._home_by_name.get(name)
-                self._home[parameter] = latest.get(parameter.ndim > 1, 0) if like is None else like
+                nearest = latest.get(parameter.ndim > 1, None if (parameter.ndim > 1) in left_out else 0)
+                like = self._home_by_name.get(name, nearest)
+                self._home[parameter] = like if self._admission.takes(tree.tensors[name]) else None
+                self._home_by_name.setdefault(name, self._home[parameter])
             if (home := self._home[parameter]) is not None:
                 latest[parameter.ndim > 1] = self._home_by_name[name] = home
                 if parameter.requires_grad:
@@ -182,6 +206,7 @@ class OptimizerFollower:
             by_plateau = running and "initial_lr" not in groups[index]
             old = self._set[index][0] if by_plateau else schedulers.base_rate(groups[index])
             schedulers.set_base_rate(self.optimizer, running, index, old, wanted[index].lr)
+            self._set[index] = (wanted[index].lr, self._set[index][1])  # the next new group starts from this one
         for index, group in enumerate(groups):
             if index not in wanted:
                 continue
@@ -190,26 +215,3 @@ class OptimizerFollower:
                 group["weight_decay"] = weight_decay
             self._set[index] = (lr, weight_decay)
             group.update({"name": name}) if name is not None else group.pop("name", None)
-
-    def _move_state(self, before: list[Tensor], resized: bool) -> None:
-        state = self.optimizer.state
-        after = {id(parameter): parameter for group in self.optimizer.param_groups for parameter in group["params"]}
-        for parameter in before:
-            if id(parameter) not in after and parameter in state:
-                self._resting[parameter] = state.pop(parameter)
-        for parameter in after.values():
-            if parameter in self._resting:
-                state[parameter] = self._resting.pop(parameter)
-        if isinstance(self.optimizer, torch.optim.LBFGS) and (resized or set(map(id, before)) != set(after)):
-            state.clear()  # its history is one flat vector of all the parameters
-            self.optimizer._numel_cache = None
-
-    def _resize_state(self, change: Resize) -> None:
-        parameter = change.tensor
-        state = self.optimizer.state.get(parameter) or self._resting.get(parameter) or {}
-        for key, value in list(state.items()):
-            if isinstance(value, Tensor) and value.ndim and not isinstance(self.optimizer, torch.optim.LBFGS):
-                if (carried := change.carry((id(self), key), value)) is None:
-                    state.clear()  # there is no telling which moments belong to the new shape
-                    return
-                state[key] = carried

@@ -9,9 +9,10 @@ from workbench.model.structure.tree import Tree
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """The optimizer itself, also from inside the wrappers of Lightning and Accelerate."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and isinstance(optimizer, Optimizer):
-        optimizer = inner
+    """The optimizer itself, also from inside the wrappers of Lightning and Accelerate, and timm's Lookahead."""
+    for attribute in ("optimizer", "_base_optimizer"):
+        if isinstance(optimizer, Optimizer) and isinstance(inner := getattr(optimizer, attribute, None), Optimizer):
+            return unwrapped(inner)
     return optimizer
 
 

@@ -3,7 +3,9 @@
 Schedulers keep a list with an item for each group. A new group would crash them, and they would revert an edited rate.
 """
 
+import bisect
 import gc
+import math
 from typing import Any
 
 import torch
@@ -12,17 +14,16 @@ from workbench.training.optimizers import unwrapped
 
 SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr")  # the rates that schedulers add to a group
 _RATE_KEYS = ("lr", *SCHEDULE_KEYS)
-_RATE_LISTS = ("base_lrs", "max_lrs", "_last_lr", "base_values")  # the last is timm's
+_RATE_LISTS = ("base_lrs", "max_lrs", "_last_lr", "base_values", "restore_lr")  # the last two are timm's
 _OTHER_LISTS = ("min_lrs", "lr_lambdas", "base_momentums", "max_momentums", "warmup_steps")
 
 
 def schedulers_of(optimizer: torch.optim.Optimizer, attached: Any) -> list[Any]:
     """The attached scheduler and those inside it. If one is at work and was not attached, it is looked for."""
     if attached is not None:
-        inner = getattr(attached, "_schedulers", ())
-        return [attached, *(each for scheduler in inner for each in schedulers_of(optimizer, scheduler))]
+        return [attached, *(each for scheduler in _inside(attached) for each in schedulers_of(optimizer, scheduler))]
     if not any("initial_lr" in group for group in optimizer.param_groups):
-        return []
+        return []  # ReduceLROnPlateau leaves no sign, and keeps nothing that a new rate would outdate
     candidates = (each for each in gc.get_objects() if _is_scheduler_class(type(each)))
     return [each for each in candidates if unwrapped(getattr(each, "optimizer", None)) is optimizer]
 
@@ -68,12 +69,38 @@ def set_base_rate(optimizer: torch.optim.Optimizer, schedulers: list[Any], index
     def scaled(value: Any) -> Any:
         return value * 0 + new if not old or value == old else value * (new / old)
 
+    def above(floor: float, value: Any) -> Any:
+        """A floor is shared by all groups, so only the part above it scales."""
+        return floor + (value - floor) * ((new - floor) / (old - floor)) if floor and old != floor else scaled(value)
+
+    now, floor = groups[source]["lr"], _floor(_outermost(schedulers))
     groups[index].update({key: scaled(groups[source][key]) for key in _RATE_KEYS if key in groups[source]})
+    groups[index]["lr"] = above(floor, now)
     for scheduler in schedulers:
         for name in _RATE_LISTS:
             items = getattr(scheduler, name, None)
             if isinstance(items, list) and len(items) == len(groups):
                 setattr(scheduler, name, [*items[:index], scaled(items[source]), *items[index + 1 :]])
-        if getattr(scheduler, "warmup_t", 0) and hasattr(scheduler, "warmup_steps"):
-            start = scheduler.warmup_lr_init
-            scheduler.warmup_steps[index] = (scheduler.base_values[index] - start) / scheduler.warmup_t
+        if getattr(scheduler, "warmup_t", 0) and hasattr(scheduler, "warmup_steps"):  # timm's linear warm-up
+            start, length, slope = scheduler.warmup_lr_init, scheduler.warmup_t, scheduler.warmup_steps[source]
+            scheduler.warmup_steps[index] = (above(floor, start + slope * length) - start) / length
+            done = float(now - start) / slope if slope else -1  # these schedulers do not keep the time
+            if 0 <= round(done) < length and math.isclose(done, round(done), abs_tol=1e-9):
+                groups[index]["lr"] = start + round(done) * scheduler.warmup_steps[index]
+
+
+def _floor(scheduler: Any) -> float:
+    """The rate that the schedule is now going towards, whatever a group's base rate is."""
+    if milestones := getattr(scheduler, "_milestones", None):  # of SequentialLR
+        return _floor(scheduler._schedulers[bisect.bisect(milestones, scheduler.last_epoch)])
+    return float(getattr(scheduler, "eta_min", 0) or getattr(scheduler, "lr_min", 0))
+
+
+def _outermost(schedulers: list[Any]) -> Any:
+    inner = [each for scheduler in schedulers for each in _inside(scheduler)]
+    return next((scheduler for scheduler in schedulers if scheduler not in inner), None)
+
+
+def _inside(scheduler: Any) -> list[Any]:
+    """The parts of PyTorch's SequentialLR and ChainedScheduler, and of timm's PlateauLRScheduler."""
+    return [*getattr(scheduler, "_schedulers", ()), *filter(None, [getattr(scheduler, "lr_scheduler", None)])]
