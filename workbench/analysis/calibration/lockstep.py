@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from greenlet import GreenletExit, greenlet
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from workbench.analysis.measure.calibration_data import Batch
+from workbench.base.torch_private import pytree
 from workbench.model.running.example import output_tensors
 from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot

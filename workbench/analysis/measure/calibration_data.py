@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from workbench.analysis.measure.padding import Padding, find_padding
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.formatting import counted
 from workbench.base.interrupts import interrupt_safe
+from workbench.base.torch_private import pytree
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import keeping_random_state, observing

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from workbench.analysis.measure.drift import DriftBaseline
 from workbench.base.errors import WorkbenchError, describe_error
+from workbench.base.formatting import percent
 from workbench.model.running.context import ModelContext, structure_signature
 from workbench.model.running.observing import observing
 from workbench.tensors.checksum import checksums
@@ -64,5 +65,7 @@ def fingerprint(context: ModelContext) -> Hashable:
 def value_text(name: str, value: float, *, signed: bool = False) -> str:
     if value != value:
         return "–"
-    text = f"{abs(value):.1%}" if name == DRIFT else f"{abs(value):,.0f}" if abs(value) >= 1e3 else f"{abs(value):.4g}"
+    text = (
+        percent(abs(value), 1) if name == DRIFT else f"{abs(value):,.0f}" if abs(value) >= 1e3 else f"{abs(value):.4g}"
+    )
     return ("−" if value < 0 else "+" if signed else "") + text

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.base.torch_private import ConvNd
 from workbench.model.running.context import ModelContext
 from workbench.model.running.nested import tensors_in
 from workbench.model.running.observing import observing
@@ -31,7 +32,7 @@ def with_inputs(context: ModelContext) -> ModelContext | None:
 
 def _guesses(model: nn.Module) -> Iterator[Any]:
     generator = torch.Generator().manual_seed(0)
-    kinds = nn.modules.conv._ConvNd | nn.Linear | nn.Embedding
+    kinds = ConvNd | nn.Linear | nn.Embedding
     first = next((module for module in model.modules() if isinstance(module, kinds)), None)
     if isinstance(first, nn.Embedding):
         tokens = torch.randint(first.num_embeddings, (2, 8), generator=generator, device="cpu")

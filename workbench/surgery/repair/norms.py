@@ -18,6 +18,7 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
 from workbench.base.interrupts import interrupt_safe
 from workbench.base.progress import progress
+from workbench.base.torch_private import BatchNorm
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import output_tensors
@@ -56,7 +57,7 @@ class ReestimateNorms(Edit):
 
 
 def keeps_statistics(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None
+    return isinstance(module, BatchNorm) and module.running_mean is not None
 
 
 @interrupt_safe()

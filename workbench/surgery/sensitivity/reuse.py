@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from workbench.base.torch_private import pytree
 from workbench.model.running.example import output_tensors
 from workbench.model.running.instance import wrap_forward
 from workbench.tensors.checksum import checksums
