@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.analysis.measure.feeders import feeders_by_order, feeders_by_running
-from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.formatting import counted, percent
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
@@ -22,6 +22,8 @@ from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.replacing.fitting import put_in_place
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import has_values
+
+_NOT_LINEAR = "the layer before it adapts, quantises or standardises its weight"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,8 +74,13 @@ def is_batch_norm(module: nn.Module) -> bool:
 def _obstacle(feeder: Layer, norm: Layer, tree: Tree) -> str:
     module: Any = feeder.module
     weight = module._parameters.get("weight")
-    if weight is None or feeder.children or module._forward_hooks or not _scales_with_its_weight(module):
-        return "the layer before it adapts, quantises or standardises its weight"
+    if weight is None or feeder.children or module._forward_hooks:
+        return _NOT_LINEAR
+    try:
+        if not _scales_with_its_weight(module):
+            return _NOT_LINEAR
+    except Exception as error:
+        return f"the layer before it could not be tested for being linear in its weight ({describe_error(error)})"
     if any(slot.module is not module for own in feeder.tensors for slot in tree.aliases[id(own.tensor)]):
         return "the layer before it shares its weight with another"
     return "hooks on it would be lost" if norm.module._forward_hooks or norm.module._forward_pre_hooks else ""
@@ -85,13 +92,10 @@ def _scales_with_its_weight(module: Any) -> bool:
         return True
     width = getattr(module, "in_channels", None) or module.weight.shape[kinds.input_axis(module)]
     probe = module.weight.new_ones(2, width, *(size * 4 for size in module.weight.shape[2:]))
-    try:
-        with observing(module):
-            probe = torch.randn_like(probe)
-            doubled = {name: 2 * tensor for name, tensor in module.named_parameters() if name in ("weight", "bias")}
-            return torch.allclose(torch.func.functional_call(module, doubled, probe), 2 * module(probe), 1e-3, 1e-5)
-    except Exception:
-        return False
+    with observing(module):
+        probe = torch.randn_like(probe)
+        doubled = {name: 2 * tensor for name, tensor in module.named_parameters() if name in ("weight", "bias")}
+        return torch.allclose(torch.func.functional_call(module, doubled, probe), 2 * module(probe), 1e-3, 1e-5)
 
 
 @torch.no_grad()

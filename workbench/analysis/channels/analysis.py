@@ -22,9 +22,9 @@ Cost = tuple[int, list[Field]]
 class Analysis:
     """Build and use it inside `observing`. It describes the model until its structure changes."""
 
-    def __init__(self, specimen: RunnableModel) -> None:
-        self.specimen = specimen
-        self.trace = trace(specimen)
+    def __init__(self, runnable: RunnableModel) -> None:
+        self.runnable = runnable
+        self.trace = trace(runnable)
         self.units = Units(self.trace.ledger)
         self.groups = find_groups(self.trace, self.units)
 
@@ -62,7 +62,7 @@ class Analysis:
         labels = defaultdict(list)
         for axis in self.trace.ledger.axes:
             labels[axis.tensor].append(np.arange(axis.start, axis.stop, dtype=np.int32))
-        tensors = self.specimen.tensors.items()
+        tensors = self.runnable.tensors.items()
         return [(tensor.numel(), labels[name]) for name, tensor in tensors if isinstance(tensor, nn.Parameter)]
 
     @property

@@ -138,7 +138,7 @@ def lock_what_fails(analysis: Analysis) -> None:
     for group, positions in choose(groups).items():
         if not len(positions):
             group.lock = "it is divided into parts that must lose equally, and no such cut exists"
-    with observing(analysis.specimen.model):
+    with observing(analysis.runnable.model):
         failed = plan(analysis, groups, choose).failed
     for group, reason in failed.items():
         group.lock = reason

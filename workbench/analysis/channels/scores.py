@@ -24,7 +24,7 @@ def magnitudes(analysis: Analysis, groups: Iterable[CoupledGroup]) -> dict[Coupl
     squares = np.zeros(analysis.units.count)
     sums: dict[str, list[Scores]] = {}
     for axis in dict.fromkeys(axis for group in groups for axis in group.members):
-        tensor = analysis.specimen.tensors[axis.tensor]
+        tensor = analysis.runnable.tensors[axis.tensor]
         if not isinstance(tensor, nn.Parameter) or (tensor.is_meta and not deferred_of(tensor)):
             continue
         if axis.dim > 1:

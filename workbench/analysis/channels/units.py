@@ -13,7 +13,7 @@ class Units:
         self.ledger = ledger
         self.of: Field = np.arange(ledger.count, dtype=np.int32)
         self._merge()
-        self._settle_meetings()
+        self._settle_deferred_joins()
         self._settle_grids()
         self.count = int(self.of.max()) + 1
         # The first lock explains best: later ones often follow from it.
@@ -32,14 +32,14 @@ class Units:
             edges = coo_array((np.ones(int(apart.sum()), bool), (left[apart], right[apart])), shape=(count, count))
             self.of = connected_components(edges, directed=False)[1].astype(np.int32)[self.of]
 
-    def _settle_meetings(self) -> None:
+    def _settle_deferred_joins(self) -> None:
         """Heads go first: a grid that meets both them and a head size has to shrink along the heads."""
         is_head = np.zeros(self.ledger.count, bool)
         for field, _ in self.ledger.heads:
             is_head[self.of[field]] = True
-        with_heads = [bool(is_head[self.of[narrow]].all()) for _, narrow, _ in self.ledger.meetings]
+        with_heads = [bool(is_head[self.of[narrow]].all()) for _, narrow, _ in self.ledger.deferred_joins]
         for turn in (True, False):
-            for (wide, narrow, reason), heads in zip(self.ledger.meetings, with_heads, strict=True):
+            for (wide, narrow, reason), heads in zip(self.ledger.deferred_joins, with_heads, strict=True):
                 if heads != turn:
                     continue
                 if set(varying(compact(self.of[wide]))).isdisjoint(varying(narrow)):

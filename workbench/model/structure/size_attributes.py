@@ -91,7 +91,7 @@ def own_sizes(module: nn.Module) -> Sizes:
     return {name: size for name, value in vars(module).items() if is_size(size := without_numpy(value))}
 
 
-def guess(module: nn.Module, changes: SizeChanges) -> Sizes:
+def certain_updates(module: nn.Module, changes: SizeChanges) -> Sizes:
     """The attributes whose name and value leave no doubt. They are updated even if `forward` never reads them."""
     found: Sizes = {}
     for name, value in own_sizes(module).items():
@@ -107,7 +107,7 @@ def guess(module: nn.Module, changes: SizeChanges) -> Sizes:
     return found
 
 
-def mirrored(modules: Iterable[nn.Module], shape_of: ShapeOf) -> dict[nn.Module, Sizes]:
+def matching_axes(modules: Iterable[nn.Module], shape_of: ShapeOf) -> dict[nn.Module, Sizes]:
     """Attributes that equal the same axis of the same tensor in every instance of a class follow that axis."""
     by_class: dict[type, list[nn.Module]] = defaultdict(list)
     for module in modules:
@@ -143,7 +143,7 @@ def is_settings(value: object) -> bool:
     return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor | types.ModuleType)
 
 
-def options(module: nn.Module, changes: SizeChanges) -> dict[str, list[Any]]:
+def candidates(module: nn.Module, changes: SizeChanges) -> dict[str, list[Any]]:
     """For each size that the module's code may read: its present value, then what it could become."""
     read = names_in_code(module)
     # One that the code does not mention may be read from elsewhere. It counts if it equals a size that changes.
@@ -164,8 +164,8 @@ def options(module: nn.Module, changes: SizeChanges) -> dict[str, list[Any]]:
         if isinstance(value, int):
             others: list[Any] = changes.possible(value)
         else:
-            fates = {item: [*changes.changed.get(item, []), item] for item in value}
-            picks = (dict(zip(fates, pick, strict=True)) for pick in itertools.product(*fates.values()))
+            outcomes = {item: [*changes.changed.get(item, []), item] for item in value}
+            picks = (dict(zip(outcomes, pick, strict=True)) for pick in itertools.product(*outcomes.values()))
             others = [type(value)([pick[item] for item in value]) for pick in itertools.islice(picks, 8)]
         if others := [other for other in others if other != value]:
             found[name] = [value, *others[:8]]

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -191,10 +190,17 @@ def _input_candidates(context: ModelContext, parts: list[Part]) -> list[Any]:
         if given := [*args, *kwargs.values()]:
             found.setdefault(id(module), given[0].clone() if isinstance(given[0], Tensor) else given[0])
 
-    with observing(context.model), unfused_attention(), suppress(Exception):
+    with observing(context.model), unfused_attention():
         for path in paths:
             tree.layers[path].module.register_forward_pre_hook(note, with_kwargs=True)
-        context.example.call(tree.root.module)
+        try:
+            context.example.call(tree.root.module)
+        except Exception as error:
+            if paths and id(tree.layers[paths[-1]].module) not in found:  # a later failure does not concern the parts
+                raise WorkbenchError(
+                    f"The model fails on the example inputs before it reaches {paths[-1]!r} ({describe_error(error)}), "
+                    "so the parts cannot be checked. Pass inputs= for the new model."
+                ) from error
     seen = [found[id(module)] for path in paths if id(module := tree.layers[path].module) in found]
     return [each if isinstance(each, Tensor) else (each,) for each in seen]
 

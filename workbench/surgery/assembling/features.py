@@ -25,8 +25,8 @@ from workbench.surgery.parts import copied
 _running = threading.local()  # by the token of each model that is being called in this thread, what it has collected
 
 
-class _Enough(Exception):
-    """Ends the forward pass once every output is in."""
+class _StopForward(Exception):
+    """Ends the forward pass once every output is collected."""
 
 
 class Tap:
@@ -45,7 +45,7 @@ class Tap:
             is_last = len(outputs) == len(calls) - 1
             outputs[self.index] = tensors[0] if is_last else tensors[0].clone()  # a later layer may work in place
             if is_last:
-                raise _Enough
+                raise _StopForward
 
 
 class FeatureModel(nn.Module):
@@ -65,7 +65,7 @@ class FeatureModel(nn.Module):
         outputs: dict[int, Tensor] = {}
         setattr(_running, self._token, ([0] * len(self.paths), outputs))
         try:
-            with _leaving_no_module_open(), suppress(_Enough):
+            with _leaving_no_module_open(), suppress(_StopForward):
                 self.model(*args, **kwargs) if self._call is None else self._call(self.model, *args, **kwargs)
         finally:
             setattr(_running, self._token, None)

@@ -1,4 +1,4 @@
-"""What a model without some blocks must equal: the whole model, with those blocks handing on their input."""
+"""What a model without some blocks must equal: the whole model, with those blocks returning their input."""
 
 from typing import Any
 
@@ -20,22 +20,22 @@ class Bypass:
         self.context = context
         self.reshaping: list[str] = []  # blocks whose output does not look like their input, and so has no stand-in
         self.ran: set[str] = set()
-        specimen = RunnableModel.of(context, context.tree(), "")
-        self.outputs = self._run(specimen, blocks, silent=False)
+        runnable = RunnableModel.of(context, context.tree(), "")
+        self.outputs = self._run(runnable, blocks, zeros=False)
         # A loop may add each block to a running sum. Without the block, the sum then gains nothing.
         listed = not self.reshaping and all(
             block.parent and type(block.parent.module) is nn.ModuleList for block in blocks
         )
-        self.references = [self.outputs, *([self._run(specimen, blocks, silent=True)] if listed else [])]
-        self.limit = tolerance({output.dtype for output in self.outputs}, specimen.tensors.values())
+        self.references = [self.outputs, *([self._run(runnable, blocks, zeros=True)] if listed else [])]
+        self.limit = tolerance({output.dtype for output in self.outputs}, runnable.tensors.values())
 
-    def _run(self, specimen: RunnableModel, blocks: list[Layer], *, silent: bool) -> list[Tensor]:
-        with observing(specimen.instance()):
+    def _run(self, runnable: RunnableModel, blocks: list[Layer], *, zeros: bool) -> list[Tensor]:
+        with observing(runnable.instance()):
             for block in blocks:
-                self._install(block, silent)
-            return tensors_in(specimen.run(), objects=True)
+                self._install(block, zeros)
+            return tensors_in(runnable.run(), objects=True)
 
-    def _install(self, block: Layer, silent: bool) -> None:
+    def _install(self, block: Layer, zeros: bool) -> None:
         assert block.parent is not None
         parent, original = block.parent.module, block.parent.module._modules[block.name]
         assert original is not None
@@ -44,11 +44,9 @@ class Bypass:
         vars(twin).update(vars(original))
         vars(parent)["_modules"] = {**parent._modules, block.name: twin}
 
-        def hand_on(module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def pass_through(module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             self.ran.add(block.path)
-            given = [
-                torch.zeros_like(tensor) if silent else tensor.clone() for tensor in tensors_in((args, kwargs))[:1]
-            ]
+            given = [torch.zeros_like(tensor) if zeros else tensor.clone() for tensor in tensors_in((args, kwargs))[:1]]
             # It still runs, so that if later blocks rely on anything else that it gives, the check shows it.
             result = forward(*args, **kwargs)
             main = result[0] if type(result) in (tuple, list) and result else result
@@ -57,18 +55,18 @@ class Bypass:
                 return result
             return given[0] if main is result else type(result)([given[0], *result[1:]])
 
-        wrap_forward(twin, hand_on)
+        wrap_forward(twin, pass_through)
 
-    def objection(self) -> str:
-        """How the model, as it is now, falls short of the bypassed one. Empty if it does not."""
-        specimen = RunnableModel.of(self.context, self.context.tree(), "")
+    def mismatch(self) -> str:
+        """How the model, as it is now, differs from the bypassed one. Empty if it does not."""
+        runnable = RunnableModel.of(self.context, self.context.tree(), "")
         try:
-            with observing(specimen.instance()):
-                outputs = tensors_in(specimen.run(), objects=True)
+            with observing(runnable.instance()):
+                outputs = tensors_in(runnable.run(), objects=True)
         except Exception as error:
             return f"the model then fails ({describe_error(error)})"
-        objections = [self._difference(outputs, reference) for reference in self.references]
-        return objections[0] if all(objections) else ""
+        mismatches = [self._difference(outputs, reference) for reference in self.references]
+        return mismatches[0] if all(mismatches) else ""
 
     def _difference(self, outputs: list[Tensor], reference: list[Tensor]) -> str:
         if reference and not outputs:

@@ -53,8 +53,8 @@ class Duplicate(Edit):
                 raise WorkbenchError(unchecked_slices("duplicate", names, result))
             bypass = Bypass(runnable, list(map(context.tree().layer, paths)))
             journal.roll_back(start)
-            if objection := bypass.objection():
-                raise WorkbenchError(f"Cannot duplicate {quoted(names)}: {objection}.")
+            if mismatch := bypass.mismatch():
+                raise WorkbenchError(f"Cannot duplicate {quoted(names)}: {mismatch}.")
             paths, reorderings = self._deepen(names, context, journal, result)
         tree = context.tree()
         after = context.trace_if_it_runs(tree) if trace else None

@@ -63,11 +63,11 @@ class Remove(Edit):
         follow_depth(reorderings, tree, journal, result)
         if "slices" in result and bypass is None:
             raise WorkbenchError(unchecked_slices("remove", names, result))
-        if bypass and (objection := bypass.objection()):
+        if bypass and (mismatch := bypass.mismatch()):
             # Perhaps the blocks' owner keeps something for each of them under a name that does not say so.
             extra = _shorten_lists(reorderings, journal, named=False)
-            if not extra or bypass.objection():
-                raise WorkbenchError(_refusal(names, bypass, objection))
+            if not extra or bypass.mismatch():
+                raise WorkbenchError(_refusal(names, bypass, mismatch))
             result["lists"] += extra
 
         verdicts = configs.verdicts(context, [each for each in configs.configured(tree) if each.module in configured])
@@ -126,7 +126,7 @@ def _bypass(context: ModelContext, blocks: list[Layer]) -> Bypass | None:
         if context.trace_if_it_runs(context.tree()) is None:
             return None  # in the middle of a transaction, which is checked as a whole
         raise WorkbenchError(
-            f"Cannot remove {quoted(block.path for block in blocks)}: the model fails if its input is handed on in "
+            f"Cannot remove {quoted(block.path for block in blocks)}: the model fails if its input is passed on in "
             f"place of its output ({describe_error(error)}). Use wb.replace() to put something else there."
         ) from error
 
@@ -140,13 +140,13 @@ def _shorten_lists(reorderings: list[Reordering], journal: Journal, *, named: bo
     return done
 
 
-def _refusal(names: list[str], bypass: Bypass, objection: str) -> str:
+def _refusal(names: list[str], bypass: Bypass, mismatch: str) -> str:
     if bypass.reshaping:
         return (
-            f"Cannot remove {bypass.reshaping[0]!r}: its output has another shape than its input, and {objection}. "
+            f"Cannot remove {bypass.reshaping[0]!r}: its output has another shape than its input, and {mismatch}. "
             "Pick a block that keeps the shape, or use wb.replace()."
         )
-    return f"Cannot remove {quoted(names)}: {objection}. Pick another block, or use wb.replace()."
+    return f"Cannot remove {quoted(names)}: {mismatch}. Pick another block, or use wb.replace()."
 
 
 def _what_was_checked(bypass: Bypass | None, names: list[str]) -> str:

@@ -49,16 +49,16 @@ class Repairer:
     ) -> None:
         self.analysis, self.groups, self._given = analysis, list(groups), calibration
         self._notes, self._blocks = notes, blocks
-        tensors = analysis.specimen.tensors
+        tensors = analysis.runnable.tensors
         names = dict.fromkeys(axis.tensor for group in self.groups for axis in group.members)
         self.weights = {name: tensors[name] for name in names if tensors[name].ndim > 1}
-        self.snapshot = Snapshot(analysis.specimen.model)
+        self.snapshot = Snapshot(analysis.runnable.model)
         self.execution = trace_weight_uses(self.snapshot, self.weights, calibration)
         self.readers = self._find_readers()
 
     @functools.cached_property
     def calibration(self) -> Calibration:
-        return augmented(self.analysis.specimen.model, self.execution, self._given, self._notes)
+        return augmented(self.analysis.runnable.model, self.execution, self._given, self._notes)
 
     @functools.cached_property
     def fisher(self) -> OutputFisher:
@@ -128,10 +128,10 @@ class Repairer:
         return np.tile(positions[self.analysis.units_along(axis)], use.layout.inputs // use.layout.channels)
 
     def teacher(self, kept: Kept) -> Teacher:
-        tensors = self.analysis.specimen.tensors
+        tensors = self.analysis.runnable.tensors
         self.fisher  # noqa: B018  # it is that of the uncut model
         by_id = {id(tensors[name]): {d: torch.from_numpy(i) for d, i in axes.items()} for name, axes in kept.items()}
-        return Teacher(Snapshot(self.analysis.specimen.model), by_id)
+        return Teacher(Snapshot(self.analysis.runnable.model), by_id)
 
     def refit(self, teacher: Teacher, weights: Mapping[str, Tensor], journal: Journal) -> Refitted:
         """Fit each of these weights that is still there to the teacher's activations."""

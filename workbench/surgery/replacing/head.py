@@ -96,7 +96,7 @@ def _blueprint(head: Layer, num_classes: int) -> blueprints.Blueprint:
 
 
 def _for_headless(head: Layer, num_classes: int) -> blueprints.Blueprint:
-    """A timm model made with `num_classes=0` has an Identity there, and remembers the width."""
+    """A timm model made with `num_classes=0` has an Identity there, and keeps the width in an attribute."""
     owners = [above.module for above in head.ancestors()]
     sizes = [getattr(owner, name, None) for name in ("head_hidden_size", "num_features") for owner in owners[::-1]]
     width = next((size for size in sizes if isinstance(size, int)), None)

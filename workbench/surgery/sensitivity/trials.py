@@ -150,7 +150,7 @@ class GroupTrials:
             values = {id(tensor): (tensor, new) for tensor, new in refitted.get(amount, [])}
             gone = self._analysis.gone({group: positions})
             for axis in group.readers:
-                tensor = self._analysis.specimen.tensors[axis.tensor]
+                tensor = self._analysis.runnable.tensors[axis.tensor]
                 indices = torch.from_numpy(np.flatnonzero(gone[axis.start : axis.stop])).to(tensor.device)
                 present = values.get(id(tensor), (tensor, tensor.detach()))[1]
                 values[id(tensor)] = (tensor, present.index_fill(axis.dim, indices, 0))

@@ -63,7 +63,7 @@ class Planner:
         self._block_saving = {block: self._total * (1 - self._share({}, [block])) for block in self.blocks}
 
     def _legal_cuts(self, group: CoupledGroup, costs: Scores, multiple_of: int | None) -> list[Indices]:
-        multiple = multiple_of or fast_multiple(self._analysis.specimen.tensors[group.members[0].tensor])
+        multiple = multiple_of or fast_multiple(self._analysis.runnable.tensors[group.members[0].tensor])
         while multiple_of is None and multiple > 1 and group.size < _STEPS * multiple:
             multiple //= 2
         solved = len(group.constraints) > 0

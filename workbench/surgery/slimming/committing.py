@@ -1,4 +1,4 @@
-"""Carries out a proved plan on the model itself, and reports it."""
+"""Applies a checked cut to the model itself, and reports it."""
 
 from workbench.analysis.channels.analysis import Analysis
 from workbench.analysis.channels.planning import CutPlan
@@ -12,15 +12,15 @@ from workbench.surgery.slimming.report import SlimReport, summarise
 
 
 def make_cut(analysis: Analysis, outcome: CutPlan, context: ModelContext, journal: Journal) -> SlimReport:
-    """Carry out a proved plan on the model itself, and bring its config up to date."""
-    specimen, proof, tree = analysis.specimen, outcome.proof, context.tree()
+    """Apply a checked plan, and bring its config up to date."""
+    runnable, proof, tree = analysis.runnable, outcome.proof, context.tree()
     before, after = analysis.totals(), analysis.totals(analysis.gone(outcome.removal))
     report = SlimReport(parameters=(before[0], after[0]), multiply_adds=(before[1], after[1]))
     if proof is None:
         report.result = Cut().to_data(tree)
         return report
-    shapes = {name: tuple(specimen.tensors[name].shape) for name in proof.kept}
-    cut = Cut(shapes, proof.kept, {specimen.paths[module]: sizes for module, sizes in proof.sizes.items()})
+    shapes = {name: tuple(runnable.tensors[name].shape) for name in proof.kept}
+    cut = Cut(shapes, proof.kept, {runnable.paths[module]: sizes for module, sizes in proof.sizes.items()})
     report.result["expects"] = footprint(tree, (tree.tensors[name] for name in cut.kept), with_config=True)
     cut.apply(tree, journal)
 

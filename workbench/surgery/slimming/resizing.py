@@ -47,7 +47,7 @@ class ResizeTo(Edit):
         tree, runnable = context.tree(), with_inputs(context)
         before = sum(parameter.numel() for parameter in tree.parameters.values())
         report = Report(changed=list(self.source), result={"cuts": []})
-        # A traced cut also finds the sizes that the code remembers. What it cannot explain is resized directly.
+        # A traced cut also finds attributes such as num_heads. What it cannot explain is resized directly.
         if runnable and (traced := _cut_by_groups(runnable, self.source, journal)):
             report.result["cuts"].append(traced.result)
             report.notes += traced.notes
@@ -93,7 +93,7 @@ def _removal_that_gives(analysis: Analysis, wanted: Mapping[str, Shape]) -> Remo
         numbers, counts = np.unique(analysis.group_of_label[axis.start : axis.stop], return_counts=True)
         groups = [(analysis.groups[n], count) for n, count in zip(numbers, counts.tolist(), strict=True) if n >= 0]
         shares = {group: count / group.size for group, count in groups if not group.lock}
-        slot_is_saved = axis.tensor in wanted or isinstance(analysis.specimen.tensors[axis.tensor], nn.Parameter)
+        slot_is_saved = axis.tensor in wanted or isinstance(analysis.runnable.tensors[axis.tensor], nn.Parameter)
         if shares and slot_is_saved:
             equations.append((size - wanted[axis.tensor][axis.dim] if axis.tensor in wanted else 0, shares))
     lost: dict[CoupledGroup, float] = {}
@@ -115,7 +115,7 @@ def _removal_that_gives(analysis: Analysis, wanted: Mapping[str, Shape]) -> Remo
     removal = {g: choosing.lowest(g, -np.arange(g.size, dtype=float), count) for g, count in lost.items() if count > 0}
     kept = analysis.kept(analysis.gone(removal))
     for name, axes in kept.items():
-        tensor = analysis.specimen.tensors[name]
+        tensor = analysis.runnable.tensors[name]
         if name not in wanted and not isinstance(tensor, nn.Parameter):
             continue
         if any(len(indices) != wanted.get(name, tensor.shape)[dim] for dim, indices in axes.items()):
@@ -137,14 +137,16 @@ def _direct_cut(tree: Tree, wanted: Mapping[str, Shape]) -> Cut:
             for old, new in zip(slot.tensor.shape, shape_of(slot.tensor), strict=True):
                 changes.setdefault(layer, size_attributes.SizeChanges()).add(old, new)
             layer = layer.parent
-    mirrored = size_attributes.mirrored({layer.module for layer in changes}, shape_of)
+    by_axis = size_attributes.matching_axes({layer.module for layer in changes}, shape_of)
     classifiers = [head.tensors[0].tensor for head in find_heads(tree) if head.tensors]
     for layer, own in changes.items():
         module = layer.module
         if not own.changed:
             continue
         _refuse_to_guess_heads(layer, shape_of)
-        sizes = {} if has_stock_forward(module) else size_attributes.guess(module, own) | mirrored.get(module, {})
+        sizes = (
+            {} if has_stock_forward(module) else size_attributes.certain_updates(module, own) | by_axis.get(module, {})
+        )
         sizes |= layer_sizes(module, shape_of)
         for weight in classifiers[:1] if layer.parent is None else []:
             for name, size in (("num_classes", 0), ("num_features", 1), ("head_hidden_size", 1)):
@@ -172,10 +174,10 @@ def _refuse_to_guess_heads(layer: Layer, shape_of: ShapeOf) -> None:
 
 
 def _check_it_runs(context: ModelContext) -> None:
-    specimen = RunnableModel.of(context, context.tree(), "")
+    runnable = RunnableModel.of(context, context.tree(), "")
     try:
-        with observing(specimen.instance()):
-            specimen.run()
+        with observing(runnable.instance()):
+            runnable.run()
     except Exception as error:
         raise WorkbenchError(
             f"At those widths the model no longer runs ({describe_error(error)}), so nothing was changed. "

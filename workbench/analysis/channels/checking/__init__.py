@@ -1,1 +1,1 @@
-"""Tries a cut on stand-in tensors, finds the sizes that the code remembers, and proves the result."""
+"""Tries a cut on stand-in tensors, finds new values for attributes such as `num_heads`, and checks the result."""

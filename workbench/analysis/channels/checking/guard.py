@@ -1,4 +1,4 @@
-"""Keeping a wrong guess at a remembered size from ending the process."""
+"""Keeps a wrong trial value for an attribute such as `num_heads` from crashing the process."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -7,11 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from workbench.analysis.channels.analysis import Analysis, Kept, Removal
-from workbench.analysis.channels.checking.reference import MaskedReference, Recorder, livened, select, silenced
-from workbench.analysis.channels.checking.rehearsal import Draft, Failure, Lessons, Rehearsal
+from workbench.analysis.channels.checking.reference import (
+    MaskedReference,
+    Recorder,
+    perturbed_constants,
+    select,
+    with_units_zeroed,
+)
+from workbench.analysis.channels.checking.trial_run import CandidateCut, Failure, SearchMemo, TrialRun
 from workbench.analysis.channels.grouping import HEADS, KEY_VALUE_GROUPS, CoupledGroup
 from workbench.analysis.channels.tracing.fields import Flags, survivors
-from workbench.analysis.channels.tracing.trace import Pass
+from workbench.analysis.channels.tracing.trace import ForwardPass
 from workbench.model.structure import size_attributes
 from workbench.model.structure.layer_sizes import (
     has_stock_forward,
@@ -37,10 +43,10 @@ class Proof:
 
 class Prover:
     def __init__(self, analysis: Analysis) -> None:
-        self.analysis, self.specimen, self.trace = analysis, analysis.specimen, analysis.trace
-        self.limit = tolerance(self.trace.dtypes, self.specimen.tensors.values())
-        self.lively = livened(self.specimen.tensors)
-        self.lessons = Lessons()
+        self.analysis, self.runnable, self.trace = analysis, analysis.runnable, analysis.trace
+        self.limit = tolerance(self.trace.dtypes, self.runnable.tensors.values())
+        self.perturbed = perturbed_constants(self.runnable.tensors)
+        self.memo = SearchMemo()
 
     def prove(self, removal: Removal) -> Proof | dict[CoupledGroup, str]:
         """A proof, or at least one group that has to be left alone, with the reason."""
@@ -48,64 +54,66 @@ class Prover:
         kept = self.analysis.kept(gone)
         evaluation, *others = self.trace.passes
         reference = self._reference(evaluation, removal, gone)
-        if self.lively and not _is_finite(reference):  # some constants are meant to be, such as a zero exponent
-            self.lively = {}
+        if self.perturbed and not _is_finite(reference):  # some constants are meant to be, such as a zero exponent
+            self.perturbed = {}
             reference = self._reference(evaluation, removal, gone)
         if not _is_finite(reference):
             return dict.fromkeys(removal, "the model's output is NaN on the example inputs, so no cut can be checked")
-        draft = self._draft(gone, kept)
-        failures = Rehearsal(self.specimen, evaluation, reference, draft, self.lessons, self.limit).run()
+        candidate = self._candidate(gone, kept)
+        failures = TrialRun(self.runnable, evaluation, reference, candidate, self.memo, self.limit).run()
         outputs = reference.outputs
         for training in others if not failures else []:
             takes_new_branch = not {call.module for call in training.calls} <= reference.calls.keys()
             reference = self._reference(training, removal, gone) if takes_new_branch else MaskedReference()
             limit = self.limit if _NOISE.isdisjoint(training.operators) else None
-            failures = Rehearsal(self.specimen, training, reference, draft, self.lessons, limit).run()
+            failures = TrialRun(self.runnable, training, reference, candidate, self.memo, limit).run()
         if failures:
-            return {group: why for failure in failures for group, why in self._blame(failure, removal).items()}
+            return {
+                group: why for failure in failures for group, why in self._groups_at_fault(failure, removal).items()
+            }
 
         checks = ["shapes"] if any(output.is_meta for output in outputs) else ["zeroing"]
         if inexact := [group for group in removal if group.inexact and checks != ["shapes"]]:
-            if failed := self._unpermutable(inexact, removal, draft, outputs):
+            if failed := self._unpermutable(inexact, removal, candidate, outputs):
                 return dict.fromkeys(failed, "reordering its channels changes the model's output")
             checks = ["zeroing"] * (len(inexact) < len(removal)) + ["renormalised zeroing", "permutation"]
-        modules = dict.fromkeys([*draft.layer_sizes, *draft.sizes])
-        sizes = {module: draft.sizes.get(module, {}) | draft.layer_sizes.get(module, {}) for module in modules}
-        return Proof(kept, {module: own for module, own in sizes.items() if own}, draft.error, checks)
+        modules = dict.fromkeys([*candidate.layer_sizes, *candidate.sizes])
+        sizes = {module: candidate.sizes.get(module, {}) | candidate.layer_sizes.get(module, {}) for module in modules}
+        return Proof(kept, {module: own for module, own in sizes.items() if own}, candidate.error, checks)
 
     def _values(self) -> dict[str, Tensor]:
         """Stand-ins for one run, with fresh copies of the parameters that the model writes to."""
-        own = self.specimen.tensors
-        return self.lively | {
-            name: self.lively.get(name, own[name]).detach().clone() for name in self.trace.overwritten
+        own = self.runnable.tensors
+        return self.perturbed | {
+            name: self.perturbed.get(name, own[name]).detach().clone() for name in self.trace.overwritten
         }
 
-    def _reference(self, record: Pass, removal: Removal, gone: Flags) -> MaskedReference:
-        stand_ins = silenced(self.analysis, removal, self._values())
+    def _reference(self, record: ForwardPass, removal: Removal, gone: Flags) -> MaskedReference:
+        stand_ins = with_units_zeroed(self.analysis, removal, self._values())
         return Recorder(self.analysis, record, gone).run(stand_ins, inexact=any(group.inexact for group in removal))
 
     def _narrowed(self, kept: Kept) -> dict[str, Tensor]:
         values = self._values()
         for name, axes in kept.items():
-            values[name] = select(values.get(name, self.specimen.tensors[name]).detach(), axes)
+            values[name] = select(values.get(name, self.runnable.tensors[name]).detach(), axes)
         return values
 
-    def _draft(self, gone: Flags, kept: Kept) -> Draft:
-        modules = [module for module in self.specimen.paths if not isinstance(module, torch.jit.ScriptModule)]
-        shape_of = shapes_after(self.specimen.tensors, kept)
-        draft = Draft(self._narrowed(kept), {}, size_attributes.mirrored(modules, shape_of), {}, [])
+    def _candidate(self, gone: Flags, kept: Kept) -> CandidateCut:
+        modules = [module for module in self.runnable.paths if not isinstance(module, torch.jit.ScriptModule)]
+        shape_of = shapes_after(self.runnable.tensors, kept)
+        candidate = CandidateCut(self._narrowed(kept), {}, size_attributes.matching_axes(modules, shape_of), {}, [])
         for module in modules:
             fixed = layer_sizes(module, shape_of)
             if changed := {name: value for name, value in fixed.items() if getattr(module, name) != value}:
-                draft.layer_sizes[module] = changed
+                candidate.layer_sizes[module] = changed
             if needs_drop_in(module, shape_of):
-                draft.drop_ins.append(module)
+                candidate.drop_ins.append(module)
             stock = has_stock_forward(module) and (fixed or not is_watched(module))
             if not stock and (changes := self._size_changes(module, gone)).changed:
-                draft.changes[module] = changes
-                guessed = size_attributes.guess(module, changes) | draft.sizes.get(module, {})
-                draft.sizes[module] = {name: value for name, value in guessed.items() if name not in fixed}
-        return draft
+                candidate.changes[module] = changes
+                guessed = size_attributes.certain_updates(module, changes) | candidate.sizes.get(module, {})
+                candidate.sizes[module] = {name: value for name, value in guessed.items() if name not in fixed}
+        return candidate
 
     def _size_changes(self, module: nn.Module, gone: Flags) -> SizeChanges:
         changes, units, seen = SizeChanges(), self.analysis.units, set()
@@ -125,17 +133,17 @@ class Prover:
                     changes.add(size, int(stays[axis].sum()) if axis in stays else size, heads=heads)
         return changes
 
-    def _blame(self, failure: Failure, removal: Removal) -> dict[CoupledGroup, str]:
+    def _groups_at_fault(self, failure: Failure, removal: Removal) -> dict[CoupledGroup, str]:
         """The groups that the failing module handled last, those that it split or reshaped first."""
         events = [
             event for event in failure.record.events.get(failure.module, []) if event.position <= failure.position
         ]
         suspects: list[CoupledGroup] = []
         events.reverse()  # of two that tie, the later comes first
-        for event in sorted(events, key=lambda event: (-event.position, -event.suspicion)):
+        for event in sorted(events, key=lambda event: (-event.position, -event.size_dependence)):
             if suspects := [group for group in self.analysis.groups_in(event.fields) if group in removal]:
                 break
-        path = self.specimen.paths[failure.module]
+        path = self.runnable.paths[failure.module]
         where = f"the code of {path!r}" if path else "the model's own forward"
         reasons = {}
         for group in suspects or removal:
@@ -146,7 +154,7 @@ class Prover:
         return reasons
 
     def _unpermutable(
-        self, groups: list[CoupledGroup], removal: Removal, draft: Draft, outputs: list[Tensor]
+        self, groups: list[CoupledGroup], removal: Removal, candidate: CandidateCut, outputs: list[Tensor]
     ) -> list[CoupledGroup]:
         """Those of the groups whose remaining units cannot be shuffled without changing the output."""
         units, generator = self.analysis.units, np.random.default_rng(0)
@@ -162,17 +170,17 @@ class Prover:
                 own = self.analysis.units_along(axis)[indices]
                 # The n-th position of each unit takes the n-th position of the unit that replaces it.
                 indices[np.argsort(source[own], kind="stable")] = indices[np.argsort(own, kind="stable")]
-        shuffled = Draft(self._narrowed(kept), draft.layer_sizes, draft.sizes, {}, draft.drop_ins)
-        rehearsal = Rehearsal(self.specimen, self.trace.passes[0], MaskedReference(), shuffled, self.lessons, None)
+        shuffled = CandidateCut(self._narrowed(kept), candidate.layer_sizes, candidate.sizes, {}, candidate.drop_ins)
+        trial_run = TrialRun(self.runnable, self.trace.passes[0], MaskedReference(), shuffled, self.memo, None)
         limit = min(self.limit * _WHOLE_MODEL_SLACK, 0.15)
-        if not rehearsal.run():
-            pairs = zip(rehearsal.outputs, outputs, strict=True)
+        if not trial_run.run():
+            pairs = zip(trial_run.outputs, outputs, strict=True)
             if all(relative_error(actual, expected) <= limit for actual, expected in pairs):
                 return []
         if len(groups) == 1:
             return groups
         halves = groups[: len(groups) // 2], groups[len(groups) // 2 :]
-        return [group for half in halves for group in self._unpermutable(half, removal, draft, outputs)] or groups
+        return [group for half in halves for group in self._unpermutable(half, removal, candidate, outputs)] or groups
 
 
 def _is_finite(reference: MaskedReference) -> bool:

@@ -1,4 +1,4 @@
-"""What a cut must equal: the model at full size, with the removed units silenced."""
+"""What a cut must equal: the model at full size, with the removed units zeroed."""
 
 from collections import Counter, defaultdict
 from contextlib import nullcontext
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from workbench.analysis.channels.analysis import Analysis, Removal
 from workbench.analysis.channels.tracing.fields import Field, Flags, Indices, survivors
 from workbench.analysis.channels.tracing.rules.reductions import LAYER_NORMS, MIXING, STATISTICS
-from workbench.analysis.channels.tracing.trace import Pass
+from workbench.analysis.channels.tracing.trace import ForwardPass
 from workbench.model.running.instance import wrap_forward
 from workbench.model.running.nested import tensors_in
 from workbench.model.running.observing import observing
@@ -43,7 +43,7 @@ def select(tensor: Tensor, kept: dict[int, Indices]) -> Tensor:
     return tensor
 
 
-def livened(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def perturbed_constants(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Noisy stand-ins for parameters that are still constant. Behind a zero weight, any wrong cut would pass."""
     generator = torch.Generator().manual_seed(0)
     found = {}
@@ -59,16 +59,16 @@ def livened(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return found
 
 
-def silenced(analysis: Analysis, removal: Removal, values: dict[str, Tensor]) -> dict[str, Tensor]:
+def with_units_zeroed(analysis: Analysis, removal: Removal, values: dict[str, Tensor]) -> dict[str, Tensor]:
     """`values`, with zeros in the weights that read the removed units.
 
-    What makes those units is left alone, so if they reach the output by any other way, it shows.
+    The weights that produce those units are left alone, so if they reach the output by any other way, it shows.
     """
     gone = analysis.gone(removal)
     tensors = dict(values)
     copied = set()
     for axis in dict.fromkeys(axis for group in removal for axis in group.readers):
-        tensor = tensors.get(axis.tensor, analysis.specimen.tensors[axis.tensor]).detach()
+        tensor = tensors.get(axis.tensor, analysis.runnable.tensors[axis.tensor]).detach()
         if tensor.is_floating_point() and (lost := gone[axis.start : axis.stop]).any():
             shape = [-1 if dim == axis.dim else 1 for dim in range(tensor.ndim)]
             stays = torch.from_numpy(~lost).to(tensor).view(shape)
@@ -78,25 +78,25 @@ def silenced(analysis: Analysis, removal: Removal, values: dict[str, Tensor]) ->
 
 
 class Recorder:
-    """Runs the silenced model, and keeps what each module took and gave, less the removed units."""
+    """Runs the zeroed model, and keeps what each module took and gave, less the removed units."""
 
-    def __init__(self, analysis: Analysis, record: Pass, gone: Flags) -> None:
-        self.specimen, self.record, self.gone = analysis.specimen, record, gone
+    def __init__(self, analysis: Analysis, record: ForwardPass, gone: Flags) -> None:
+        self.runnable, self.record, self.gone = analysis.runnable, record, gone
         self.reference = MaskedReference(defaultdict(list))
         self.traced: dict[nn.Module, list[int]] = defaultdict(list)
         for position, call in enumerate(record.calls):
             self.traced[call.module].append(position)
-        self.scopes = [self.specimen.model]
+        self.scopes = [self.runnable.model]
         self.begun: list[nn.Module] = []
         self.mixings: Counter[nn.Module] = Counter()
         self.last: dict[int, tuple[Tensor, int, Tensor | None]] = {}
 
     def run(self, stand_ins: dict[str, Tensor], *, inexact: bool) -> MaskedReference:
-        with observing(self.specimen.instance(stand_ins, training=self.record.training)):
-            for module in filter(is_watched, self.specimen.paths):
+        with observing(self.runnable.instance(stand_ins, training=self.record.training)):
+            for module in filter(is_watched, self.runnable.paths):
                 wrap_forward(module, self._call)
             with Intercept(self._operator) if inexact else nullcontext():
-                self.reference.outputs = tensors_in(self.specimen.run(), objects=True)
+                self.reference.outputs = tensors_in(self.runnable.run(), objects=True)
         return self.reference
 
     def _call(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

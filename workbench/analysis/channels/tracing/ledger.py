@@ -16,7 +16,7 @@ class Role(Enum):
     PRODUCED = auto()  # the output axis of a weight
     READ = auto()  # the input axis of a weight
     SHARED_COLUMN = auto()  # the input axis of a grouped convolution, where one index stands for many channels
-    SUMMED = auto()  # added up without a weight, so zeroing its readers does not silence it
+    SUMMED = auto()  # added up without a weight, so zeroing its readers does not remove its effect
     CONVOLVED = auto()
     KEY_VALUE = auto()  # one head that serves several query heads
 
@@ -43,7 +43,7 @@ class Ledger:
         self.roles: dict[Role, list[Field]] = defaultdict(list)
         self.balances: list[list[Field]] = []
         self.grids: list[Field] = []
-        self.meetings: list[tuple[Field, Field, str]] = []
+        self.deferred_joins: list[tuple[Field, Field, str]] = []
 
     @property
     def owned(self) -> int:
@@ -109,6 +109,6 @@ class Ledger:
         if len(varying(field)) > 1:
             self.grids.append(field)
 
-    def meet(self, wide: Field, narrow: Field) -> None:
+    def defer_join(self, wide: Field, narrow: Field) -> None:
         """A grid meets a field over fewer axes. They are joined only if the grid turns out to shrink along those."""
-        self.meetings.append((wide, narrow, self.here("every head shares it")))
+        self.deferred_joins.append((wide, narrow, self.here("every head shares it")))

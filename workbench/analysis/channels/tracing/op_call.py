@@ -14,7 +14,7 @@ BY_POSITION = "the code picks it out by position"
 
 
 @dataclass(slots=True)
-class Flow:
+class TracedTensor:
     """What the trace knows about a tensor."""
 
     fields: list[Field]
@@ -32,7 +32,7 @@ class OpCall:
     kwargs: dict[str, Any]
     inputs: list[Tensor]
     outputs: list[Tensor]
-    flows: dict[int, Flow]  # of the inputs, from before the operator ran
+    traced_inputs: dict[int, TracedTensor]  # of the inputs, from before the operator ran
     ledger: Ledger
     given: dict[int, list[Field]] = field(default_factory=dict)
     sizes: list[Field] = field(default_factory=list)  # stretches of an axis whose length is one of the arguments
@@ -45,17 +45,17 @@ class OpCall:
         return argument(self.operator, self.args, self.kwargs, name)
 
     def fields(self, tensor: Tensor) -> list[Field]:
-        flow = self.flows.get(id(tensor))
-        return flow.fields if flow else []
+        traced = self.traced_inputs.get(id(tensor))
+        return traced.fields if traced else []
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         """Its shape before the operator ran, which an in-place view changes."""
-        flow = self.flows.get(id(tensor))
-        return flow.shape if flow else tuple(tensor.shape)
+        traced = self.traced_inputs.get(id(tensor))
+        return traced.shape if traced else tuple(tensor.shape)
 
     def is_weight(self, tensor: Tensor) -> bool:
-        flow = self.flows.get(id(tensor))
-        return flow is not None and flow.weight
+        traced = self.traced_inputs.get(id(tensor))
+        return traced is not None and traced.weight
 
     def axes(self, dims: int | Iterable[int] | None, tensor: Tensor) -> list[int]:
         """Axis numbers counted from the front. As in PyTorch, none at all means every axis."""
@@ -93,7 +93,11 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def lock_everything(step: OpCall) -> None:
+def lock_everything(op: OpCall) -> None:
     """The rule for an operator that has none."""
-    for tensor in step.inputs:
-        step.ledger.lock(step.fields(tensor), f"no rule can follow it through the operator {step.name!r}")
+    lock_inputs(op, f"no rule can follow it through the operator {op.name!r}")
+
+
+def lock_inputs(op: OpCall, reason: str) -> None:
+    for tensor in op.inputs:
+        op.ledger.lock(op.fields(tensor), reason)

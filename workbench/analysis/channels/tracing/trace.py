@@ -10,8 +10,8 @@ from workbench.analysis.channels.tracing.fields import Field
 from workbench.analysis.channels.tracing.ledger import Ledger
 
 
-class Suspicion(IntEnum):
-    """How likely an operator is to depend on a size that the code has written down."""
+class SizeDependence(IntEnum):
+    """How likely an operator is to depend on a size that is hard-coded, or held in an attribute."""
 
     NONE = 0
     RESHAPE = 1
@@ -23,7 +23,7 @@ class Event:
     """Fields that a module's own code handled."""
 
     position: int  # how many watched calls had begun by then
-    suspicion: Suspicion
+    size_dependence: SizeDependence
     fields: list[Field]
     shape: tuple[int, ...]
     sealed: bool  # it passed between the layers of a Sequential, out of the reach of that code
@@ -37,7 +37,7 @@ class ModuleCall:
 
 
 @dataclass
-class Pass:
+class ForwardPass:
     """One run, in eval or in training mode."""
 
     training: bool
@@ -52,7 +52,7 @@ class Pass:
 @dataclass
 class ChannelTrace:
     ledger: Ledger = field(default_factory=Ledger)
-    passes: list[Pass] = field(default_factory=list)  # eval first; training only if it ran differently
+    passes: list[ForwardPass] = field(default_factory=list)  # eval first; training only if it ran differently
     used: dict[str, int] = field(default_factory=dict)  # the tensors that were read, with the order of first use
     overwritten: set[str] = field(default_factory=set)  # parameters that the model's own code writes to
     dtypes: set[torch.dtype] = field(default_factory=set)

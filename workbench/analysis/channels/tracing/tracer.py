@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from workbench.analysis.channels.tracing.fields import Field, varying
-from workbench.analysis.channels.tracing.op_call import Flow, OpCall, Rule, lock_everything
+from workbench.analysis.channels.tracing.op_call import OpCall, Rule, TracedTensor, lock_inputs
 from workbench.analysis.channels.tracing.rules import rule_for
 from workbench.analysis.channels.tracing.rules.reductions import MIXING
-from workbench.analysis.channels.tracing.trace import ChannelTrace, Event, ModuleCall, Pass, Suspicion
+from workbench.analysis.channels.tracing.trace import ChannelTrace, Event, ForwardPass, ModuleCall, SizeDependence
 from workbench.analysis.channels.tracing.unseen import lock_scripted, lock_unseen
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.model.running.instance import wrap_forward
@@ -30,12 +30,12 @@ IN_THE_OUTPUT = "it is part of the model's output"
 _TAKES_SIZES = frozenset({"view", "_unsafe_view", "expand", "repeat", "zeros", "ones", "empty", "new_zeros", "full"})
 
 
-def trace(specimen: RunnableModel) -> ChannelTrace:
+def trace(runnable: RunnableModel) -> ChannelTrace:
     """Trace eval mode, and training mode too, since it may take other branches. The model is left as it was."""
     result = ChannelTrace()
-    fields = {name: result.ledger.label(tensor.shape, name) for name, tensor in specimen.tensors.items()}
+    fields = {name: result.ledger.label(tensor.shape, name) for name, tensor in runnable.tensors.items()}
     try:
-        result.passes.append(_Tracer(specimen, result, fields, training=False).run())
+        result.passes.append(_Tracer(runnable, result, fields, training=False).run())
     except WorkbenchError:
         raise
     except Exception as error:
@@ -49,15 +49,15 @@ def trace(specimen: RunnableModel) -> ChannelTrace:
             "Pass forward= a function that calls the model and returns its output tensors."
         )
     try:
-        idle = any(isinstance(own, nn.Parameter) and name not in result.used for name, own in specimen.tensors.items())
-        if idle or any(map(asks_for_its_mode, specimen.paths)):
-            training = _Tracer(specimen, result, fields, training=True).run()
+        idle = any(isinstance(own, nn.Parameter) and name not in result.used for name, own in runnable.tensors.items())
+        if idle or any(map(asks_for_its_mode, runnable.paths)):
+            training = _Tracer(runnable, result, fields, training=True).run()
             if training.operators != result.passes[0].operators:
                 result.passes.append(training)
     except Exception as error:  # many models need labels to train; what did not run is protected below
         result.training_error = describe_error(error)
-    lock_scripted(specimen, result)
-    lock_unseen(specimen, result)
+    lock_scripted(runnable, result)
+    lock_unseen(runnable, result)
     return result
 
 
@@ -68,65 +68,70 @@ def _describe(operator: Operator) -> tuple[str, Rule, list[int]]:
 
 class _Tracer:
     def __init__(
-        self, specimen: RunnableModel, trace: ChannelTrace, fields: dict[str, list[Field]], *, training: bool
+        self, runnable: RunnableModel, trace: ChannelTrace, fields: dict[str, list[Field]], *, training: bool
     ) -> None:
-        self.specimen, self.trace, self.ledger, self.labelled = specimen, trace, trace.ledger, fields
-        self.record = Pass(training)
-        self.scopes = [specimen.model]
+        self.runnable, self.trace, self.ledger, self.labelled = runnable, trace, trace.ledger, fields
+        self.record = ForwardPass(training)
+        self.scopes = [runnable.model]
         self.sealed: set[nn.Module] = set()  # scopes that are in the middle of a call of a Sequential
-        self.flows: dict[int, tuple[Callable[[], Tensor | None], Flow]] = {}
+        self.traced_tensors: dict[int, tuple[Callable[[], Tensor | None], TracedTensor]] = {}
         self.names: dict[int, str] = {}
         self.storages: dict[int, str] = {}
         self.backups: dict[str, Tensor] = {}
 
-    def run(self) -> Pass:
-        specimen = self.specimen
-        own = specimen.tensors.items()
+    def run(self) -> ForwardPass:
+        runnable = self.runnable
+        own = runnable.tensors.items()
         copies = {name: tensor.detach().clone() for name, tensor in own if not isinstance(tensor, nn.Parameter)}
-        for name, tensor in {**specimen.tensors, **copies}.items():
+        for name, tensor in {**runnable.tensors, **copies}.items():
             # No weak reference here: one would stop the tensor from being resized in place.
-            self.flows[id(tensor)] = (lambda held=tensor: held, Flow(self.labelled[name], tuple(tensor.shape), True))  # type: ignore[misc]
+            self.traced_tensors[id(tensor)] = (
+                lambda held=tensor: held,
+                TracedTensor(self.labelled[name], tuple(tensor.shape), True),
+            )  # type: ignore[misc]
             self.names[id(tensor)] = name
             if name not in copies and (address := _address(tensor)):
                 self.storages[address] = name
         self.ledger.place = ""
-        with observing(specimen.instance(copies, training=self.record.training)), ExitStack() as stack:
+        with observing(runnable.instance(copies, training=self.record.training)), ExitStack() as stack:
             stack.callback(self._restore_weights)
-            for module in specimen.paths:
+            for module in runnable.paths:
                 if type(module) is nn.MultiheadAttention:
                     vars(module)["forward"] = types.MethodType(SlimMultiheadAttention.forward, module)
                 wrap_forward(module, self._watched if is_watched(module) else self._named)
             with Intercept(self._operator):
-                outputs = tensors_in(specimen.run(), objects=True)
+                outputs = tensors_in(runnable.run(), objects=True)
         # These go first: whatever else holds a channel, this is the reason that no other input would change.
         self.ledger.locks[:0] = [(field, IN_THE_OUTPUT) for output in outputs for field in self._fields(output)]
-        for flow in filter(None, map(self._flow, outputs)):
-            self.ledger.locks += [(field, "the model's output holds positions in it") for field in flow.positions_in]
-            self._note_use(flow)
+        for traced in filter(None, map(self._traced, outputs)):
+            self.ledger.locks += [(field, "the model's output holds positions in it") for field in traced.positions_in]
+            self._note_use(traced)
         if any(not output.is_meta for output in outputs):
-            _refuse_offloaded(specimen)
+            _refuse_offloaded(runnable)
         self.record.output_shapes = [tuple(output.shape) for output in outputs]
         return self.record
 
     def _restore_weights(self) -> None:
         for name, backup in self.backups.items():
-            self.specimen.tensors[name].data.copy_(backup)
+            self.runnable.tensors[name].data.copy_(backup)
 
-    def _flow(self, tensor: Tensor) -> Flow | None:
-        entry = self.flows.get(id(tensor))
+    def _traced(self, tensor: Tensor) -> TracedTensor | None:
+        entry = self.traced_tensors.get(id(tensor))
         return entry[1] if entry and entry[0]() is tensor else None
 
-    def _note_use(self, flow: Flow) -> None:
+    def _note_use(self, traced: TracedTensor) -> None:
         """A statistic that is thrown away harms nothing. `nn.MultiheadAttention` takes one over its heads."""
-        self.ledger.inexact += flow.inexact
-        flow.inexact.clear()
+        self.ledger.inexact += traced.inexact
+        traced.inexact.clear()
 
     def _fields(self, tensor: Tensor) -> list[Field]:
-        flow = self._flow(tensor)
-        return flow.fields if flow else []
+        traced = self._traced(tensor)
+        return traced.fields if traced else []
 
-    def _note(self, scope: nn.Module, suspicion: Suspicion, fields: list[Field], shape: tuple[int, ...]) -> None:
-        event = Event(len(self.record.calls), suspicion, fields, shape, scope in self.sealed)
+    def _note(
+        self, scope: nn.Module, size_dependence: SizeDependence, fields: list[Field], shape: tuple[int, ...]
+    ) -> None:
+        event = Event(len(self.record.calls), size_dependence, fields, shape, scope in self.sealed)
         self.record.events.setdefault(scope, []).append(event)
 
     def _note_border(self, tensors: list[Tensor]) -> list[list[Field]]:
@@ -134,11 +139,11 @@ class _Tracer:
         found = [self._fields(tensor) for tensor in tensors]
         for tensor, fields in zip(tensors, found, strict=True):
             for scope in self.scopes[-2:]:
-                self._note(scope, Suspicion.NONE, fields, tuple(tensor.shape))
+                self._note(scope, SizeDependence.NONE, fields, tuple(tensor.shape))
         return found
 
     def _named(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        outer, self.ledger.place = self.ledger.place, self.specimen.paths[module]
+        outer, self.ledger.place = self.ledger.place, self.runnable.paths[module]
         try:
             if isinstance(module, nn.RNNBase):  # the fused kernels hide the gates
                 with torch.backends.mkldnn.flags(False, allow_tf32=None), torch.backends.cudnn.flags(enabled=False):
@@ -157,7 +162,7 @@ class _Tracer:
         finally:
             self.sealed.discard(scope)
         for tensor in taken + tensors_in(output):
-            self._note(scope, Suspicion.NONE, self._fields(tensor), tuple(tensor.shape))
+            self._note(scope, SizeDependence.NONE, self._fields(tensor), tuple(tensor.shape))
         return output
 
     def _watched(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -179,59 +184,59 @@ class _Tracer:
         inputs = (
             _flat(args) + _flat([value for key, value in kwargs.items() if key != "out"]) if kwargs else _flat(args)
         )
-        flows = {}
+        traced_inputs = {}
         for tensor in inputs:
-            if flow := self._flow(tensor):
-                flows[id(tensor)] = flow
-                self.ledger.lock(flow.positions_in, "positions in it are used")
-                self._note_use(flow)
+            if traced := self._traced(tensor):
+                traced_inputs[id(tensor)] = traced
+                self.ledger.lock(traced.positions_in, "positions in it are used")
+                self._note_use(traced)
                 if owner := self.names.get(id(tensor)):
                     self.trace.used.setdefault(owner, len(self.trace.used))
-        step = OpCall(operator, name, args, kwargs, inputs, _flat([result]), flows, self.ledger)
+        op = OpCall(operator, name, args, kwargs, inputs, _flat([result]), traced_inputs, self.ledger)
         try:
-            rule(step)
-        except (IndexError, ValueError, TypeError, AttributeError):  # an overload that the rule does not expect
-            step.given.clear()
-            lock_everything(step)
-        self._keep(step)
+            rule(op)
+        except (IndexError, ValueError, TypeError, AttributeError) as error:  # an overload unknown to the rule
+            op.given.clear()
+            lock_inputs(op, f"the rule for the operator {name!r} fails ({describe_error(error)})")
+        self._keep(op)
         return result
 
-    def _keep(self, step: OpCall) -> None:
+    def _keep(self, op: OpCall) -> None:
         record = self.record
-        record.operators.append(step.name)
-        record.costs += step.costs
-        if step.name in MIXING:
-            record.mixed.setdefault(self.scopes[-1], []).append(step.mixed)
-        weight = all(step.is_weight(tensor) for tensor in step.inputs if tensor.ndim) and (
-            any(tensor.ndim for tensor in step.inputs) and not step.name.startswith("new_")
+        record.operators.append(op.name)
+        record.costs += op.costs
+        if op.name in MIXING:
+            record.mixed.setdefault(self.scopes[-1], []).append(op.mixed)
+        weight = all(op.is_weight(tensor) for tensor in op.inputs if tensor.ndim) and (
+            any(tensor.ndim for tensor in op.inputs) and not op.name.startswith("new_")
         )
-        for position, output in enumerate(step.outputs):
-            fields, shape = step.given.get(position, []), tuple(output.shape)
+        for position, output in enumerate(op.outputs):
+            fields, shape = op.given.get(position, []), tuple(output.shape)
             if id(output) not in self.names:
-                self.flows[id(output)] = (
+                self.traced_tensors[id(output)] = (
                     weakref.ref(output),
-                    Flow(fields, shape, weight, step.positions_in * position, step.inexact),
+                    TracedTensor(fields, shape, weight, op.positions_in * position, op.inexact),
                 )
             if fields:
                 self.trace.dtypes.add(output.dtype)
-                suspicion = Suspicion.NONE
-                if step.name in _TAKES_SIZES:
+                size_dependence = SizeDependence.NONE
+                if op.name in _TAKES_SIZES:
                     regrouped = any(len(varying(field)) > 1 or _repeats(field) for field in fields)
-                    suspicion = Suspicion.SPLIT if regrouped else Suspicion.RESHAPE
-                self._note(self.scopes[-1], suspicion, fields, shape)
-        for labels in step.sizes:
-            self._note(self.scopes[-1], Suspicion.SPLIT, [labels], labels.shape)
+                    size_dependence = SizeDependence.SPLIT if regrouped else SizeDependence.RESHAPE
+                self._note(self.scopes[-1], size_dependence, fields, shape)
+        for labels in op.sizes:
+            self._note(self.scopes[-1], SizeDependence.SPLIT, [labels], labels.shape)
 
     def _protect(self, written: Any) -> None:
-        """Some models rescale their own weights as they run. Looking at them must not."""
+        """Some models rescale their own weights as they run. Tracing them must not."""
         name = self.storages.get(_address(written)) if isinstance(written, Tensor) else None
         if name is not None and name not in self.backups:
-            self.backups[name] = self.specimen.tensors[name].detach().clone()
+            self.backups[name] = self.runnable.tensors[name].detach().clone()
             self.trace.overwritten.add(name)
 
 
-def _refuse_offloaded(specimen: RunnableModel) -> None:
-    for name, tensor in specimen.tensors.items():
+def _refuse_offloaded(runnable: RunnableModel) -> None:
+    for name, tensor in runnable.tensors.items():
         if tensor.is_meta and isinstance(tensor, nn.Parameter):
             raise WorkbenchError(
                 f"{name!r} is on the meta device while the model runs with real values, as offloading leaves it, so it "

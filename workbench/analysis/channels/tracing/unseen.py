@@ -11,16 +11,16 @@ from workbench.analysis.channels.tracing.trace import ChannelTrace
 from workbench.model.running.runnable import RunnableModel
 
 
-def lock_unseen(specimen: RunnableModel, trace: ChannelTrace) -> None:
+def lock_unseen(runnable: RunnableModel, trace: ChannelTrace) -> None:
     """An unused tensor can only be reached by the nearest enclosing code that ran. Lock what it would fit there."""
     ran = {module for record in trace.passes for module in record.events}
     idle: dict[nn.Module, list[str]] = defaultdict(list)
-    for name, tensor in specimen.tensors.items():
+    for name, tensor in runnable.tensors.items():
         if name not in trace.used and tensor.numel() > 1:
             path = name.rpartition(".")[0]
-            while path and specimen.modules.get(path) not in ran:
+            while path and runnable.modules.get(path) not in ran:
                 path = path.rpartition(".")[0]
-            idle[specimen.modules[path] if path else specimen.model].append(name)
+            idle[runnable.modules[path] if path else runnable.model].append(name)
 
     for scope, names in idle.items():
         visible: dict[int, list[Field]] = defaultdict(list)
@@ -31,23 +31,23 @@ def lock_unseen(specimen: RunnableModel, trace: ChannelTrace) -> None:
                         visible[field.shape[axis]].append(field)
         fitted: dict[int, str] = {}
         for name in names:
-            for size in specimen.tensors[name].shape[:2] + specimen.tensors[name].shape[-1:]:
+            for size in runnable.tensors[name].shape[:2] + runnable.tensors[name].shape[-1:]:
                 if size in visible:
                     fitted.setdefault(size, name)
         if not fitted:
             # Nothing fits as it is, so an idle layer may read several tensors joined, or one flattened.
             for name in names:
-                if isinstance(tensor := specimen.tensors[name], nn.Parameter) and tensor.ndim > 1:
+                if isinstance(tensor := runnable.tensors[name], nn.Parameter) and tensor.ndim > 1:
                     fitted.update(dict.fromkeys(_summands(tensor.shape[1], list(visible)), name))
         for size, name in fitted.items():
             reason = f"{name!r} was not used on the example inputs, and may depend on it"
             trace.ledger.locks += [(field, reason) for field in visible[size]]
 
 
-def lock_scripted(specimen: RunnableModel, trace: ChannelTrace) -> None:
+def lock_scripted(runnable: RunnableModel, trace: ChannelTrace) -> None:
     """TorchScript keeps its tensors and sizes where no stand-in can take their place."""
     for axis in trace.ledger.axes:
-        if isinstance(specimen.modules.get(path := axis.tensor.rpartition(".")[0]), torch.jit.ScriptModule):
+        if isinstance(runnable.modules.get(path := axis.tensor.rpartition(".")[0]), torch.jit.ScriptModule):
             labels = np.arange(axis.start, axis.stop, dtype=np.int32)
             trace.ledger.locks.append((labels, f"{path!r} is compiled by TorchScript, which fixes its sizes"))
 

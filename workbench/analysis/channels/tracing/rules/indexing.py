@@ -11,40 +11,40 @@ from workbench.analysis.channels.tracing.rules.pointwise import Operand, align, 
 _INDEXED = "it is looked up by index"
 
 
-def _lock_indices(step: OpCall, indices: list[Tensor]) -> None:
+def _lock_indices(op: OpCall, indices: list[Tensor]) -> None:
     for index in indices:
-        step.ledger.lock(step.fields(index), "it is used as an index")
+        op.ledger.lock(op.fields(index), "it is used as an index")
 
 
 @rule("embedding")
-def embedding(step: OpCall) -> None:
-    table, indices = step.args[:2]
-    _lock_indices(step, [indices])
-    columns = step.pin(table, [0], _INDEXED)
-    step.ledger.mark(Role.PRODUCED, columns)
-    step.give([padded(field.ravel(), step.outputs[0].ndim) for field in columns])
+def embedding(op: OpCall) -> None:
+    table, indices = op.args[:2]
+    _lock_indices(op, [indices])
+    columns = op.pin(table, [0], _INDEXED)
+    op.ledger.mark(Role.PRODUCED, columns)
+    op.give([padded(field.ravel(), op.outputs[0].ndim) for field in columns])
 
 
 @rule("_embedding_bag _embedding_bag_forward_only")
-def embedding_bag(step: OpCall) -> None:
-    _lock_indices(step, step.inputs[1:])
-    columns = step.pin(step.inputs[0], [0], _INDEXED)
-    step.ledger.mark(Role.PRODUCED, columns)
-    step.give(columns, 0)
+def embedding_bag(op: OpCall) -> None:
+    _lock_indices(op, op.inputs[1:])
+    columns = op.pin(op.inputs[0], [0], _INDEXED)
+    op.ledger.mark(Role.PRODUCED, columns)
+    op.give(columns, 0)
 
 
 @rule("index_select")
-def index_select(step: OpCall) -> None:
-    source, dim, index = step.args[:3]
-    _lock_indices(step, [index])
-    step.give(step.pin(source, step.axes(dim, source), _INDEXED))
+def index_select(op: OpCall) -> None:
+    source, dim, index = op.args[:3]
+    _lock_indices(op, [index])
+    op.give(op.pin(source, op.axes(dim, source), _INDEXED))
 
 
-def _looked_up(step: OpCall) -> tuple[list[Field], int, list[int]]:
+def _looked_up(op: OpCall) -> tuple[list[Field], int, list[int]]:
     """For `source[indices]`: its fields, its number of axes, and the axes that the indices make."""
-    source, indices = step.args[:2]
+    source, indices = op.args[:2]
     given = [index for index in indices if index is not None]
-    _lock_indices(step, given)
+    _lock_indices(op, given)
     taken: list[int] = []
     axis = made = 0
     for index in indices:
@@ -57,64 +57,64 @@ def _looked_up(step: OpCall) -> tuple[list[Field], int, list[int]]:
     # As in NumPy, the new axes replace the indexed ones if those are adjacent, and otherwise come first.
     start = taken[0] if taken[-1] - taken[0] == len(taken) - 1 else 0
     new_axes = list(range(start, start + made))
-    fields = [np.expand_dims(field.squeeze(tuple(taken)), new_axes) for field in step.pin(source, taken, _INDEXED)]
+    fields = [np.expand_dims(field.squeeze(tuple(taken)), new_axes) for field in op.pin(source, taken, _INDEXED)]
     return fields, source.ndim - len(taken) + made, new_axes
 
 
 @rule("index _unsafe_index")
-def index(step: OpCall) -> None:
-    step.give(_looked_up(step)[0])
+def index(op: OpCall) -> None:
+    op.give(_looked_up(op)[0])
 
 
 @rule("index_put _index_put_impl")
-def index_put(step: OpCall) -> None:
-    target, _, values = step.args[:3]
-    fields, ndim, new_axes = _looked_up(step)
+def index_put(op: OpCall) -> None:
+    target, _, values = op.args[:3]
+    fields, ndim, new_axes = _looked_up(op)
     if values.ndim > ndim:
-        step.ledger.lock([*fields, *step.fields(values)], _INDEXED)
+        op.ledger.lock([*fields, *op.fields(values)], _INDEXED)
         return
     shape = [2] * ndim  # any size above 1 says that an axis without a field is fixed
-    written = operand(step, values, ndim)
+    written = operand(op, values, ndim)
     align(
-        step.ledger,
-        [Operand(shape, fields), Operand(written.shape, step.ledger.pin(written.fields, new_axes, _INDEXED))],
+        op.ledger,
+        [Operand(shape, fields), Operand(written.shape, op.ledger.pin(written.fields, new_axes, _INDEXED))],
     )
-    step.give(step.fields(target))
+    op.give(op.fields(target))
 
 
 @rule("index_add index_copy index_fill")
-def index_write(step: OpCall) -> None:
-    target, dim, indices, *rest = step.args
-    _lock_indices(step, [indices])
-    axes = step.axes(dim, target)
+def index_write(op: OpCall) -> None:
+    target, dim, indices, *rest = op.args
+    _lock_indices(op, [indices])
+    axes = op.axes(dim, target)
     tensors = [target, *[value for value in rest[:1] if isinstance(value, Tensor) and value.ndim]]
-    step.give(align(step.ledger, [Operand(tensor.shape, step.pin(tensor, axes, _INDEXED)) for tensor in tensors]))
+    op.give(align(op.ledger, [Operand(tensor.shape, op.pin(tensor, axes, _INDEXED)) for tensor in tensors]))
 
 
 @rule("gather scatter scatter_add scatter_reduce")
-def gather(step: OpCall) -> None:
-    source, dim, indices = step.args[:3]
-    axes = step.axes(dim, source)
+def gather(op: OpCall) -> None:
+    source, dim, indices = op.args[:3]
+    axes = op.axes(dim, source)
     # An index may be smaller than its source on any axis. It then takes the leading positions.
-    axes += [axis for axis in range(source.ndim) if len({tensor.shape[axis] for tensor in step.inputs}) > 1]
+    axes += [axis for axis in range(source.ndim) if len({tensor.shape[axis] for tensor in op.inputs}) > 1]
     operands = []
-    for tensor in step.inputs:
-        shape, fields = operand(step, tensor, indices.ndim)
-        operands.append(Operand(shape, step.ledger.pin(fields, axes, _INDEXED)))
-    step.give(align(step.ledger, operands))
+    for tensor in op.inputs:
+        shape, fields = operand(op, tensor, indices.ndim)
+        operands.append(Operand(shape, op.ledger.pin(fields, axes, _INDEXED)))
+    op.give(align(op.ledger, operands))
 
 
 @rule("masked_scatter")
-def masked_scatter(step: OpCall) -> None:
+def masked_scatter(op: OpCall) -> None:
     """Models use this to write whole rows, such as image features among token embeddings."""
-    target, mask, rows = step.args[:3]
-    shape, fields = operand(step, mask, target.ndim)
+    target, mask, rows = op.args[:3]
+    shape, fields = operand(op, mask, target.ndim)
     if not (target.ndim and rows.ndim and shape[-1] == 1 and rows.shape[-1] == target.shape[-1]):
-        step.ledger.lock([field for tensor in step.inputs for field in step.fields(tensor)], _INDEXED)
+        op.ledger.lock([field for tensor in op.inputs for field in op.fields(tensor)], _INDEXED)
         return
-    step.ledger.lock(fields, _INDEXED)
+    op.ledger.lock(fields, _INDEXED)
     operands = []
     for tensor in (target, rows):
-        columns = step.pin(tensor, range(tensor.ndim - 1), _INDEXED)
+        columns = op.pin(tensor, range(tensor.ndim - 1), _INDEXED)
         operands.append(Operand([tensor.shape[-1]], [field.ravel() for field in columns]))
-    step.give([padded(field, target.ndim) for field in align(step.ledger, operands)])
+    op.give([padded(field, target.ndim) for field in align(op.ledger, operands)])

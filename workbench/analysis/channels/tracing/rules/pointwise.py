@@ -1,4 +1,4 @@
-"""Operators that combine the elements at the same position, and those that make a tensor from nothing."""
+"""Operators that combine the elements at the same position, and tensor factories."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -19,12 +19,12 @@ class Operand(NamedTuple):
     fields: list[Field]
 
 
-def operand(step: OpCall, tensor: Tensor, ndim: int) -> Operand:
+def operand(op: OpCall, tensor: Tensor, ndim: int) -> Operand:
     """A tensor as broadcasting sees it. An axis that was only expanded fits any size, so it counts as 1."""
     shape = list(tensor.shape)
     if tensor.layout is torch.strided and 0 in (strides := tensor.stride()):
         shape = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
-    return Operand([1] * (ndim - len(shape)) + shape, [padded(field, ndim) for field in step.fields(tensor)])
+    return Operand([1] * (ndim - len(shape)) + shape, [padded(field, ndim) for field in op.fields(tensor)])
 
 
 def align(ledger: Ledger, operands: Sequence[Operand]) -> list[Field]:
@@ -64,11 +64,11 @@ def _absorb(ledger: Ledger, earlier: list[Field], field: Field) -> tuple[list[Fi
                 stay.append(other)
                 kept = []
         elif axes < others:
-            ledger.meet(other, field)
+            ledger.defer_join(other, field)
             stay.append(other)
             kept = []
         elif others < axes:
-            ledger.meet(field, other)
+            ledger.defer_join(field, other)
         else:
             ledger.lock([field, other], _TANGLED)
             kept = []
@@ -85,22 +85,22 @@ def untangle(ledger: Ledger, fields: list[Field], axes: Collection[int]) -> list
     return fields
 
 
-def channel_vector(step: OpCall, tensor: Tensor, axis: int) -> tuple[Field, list[Field]]:
+def channel_vector(op: OpCall, tensor: Tensor, axis: int) -> tuple[Field, list[Field]]:
     """The labels along one axis (0 where there are none), and the tensor's other fields."""
     on_axis, others = [], []
-    for field in untangle(step.ledger, step.fields(tensor), [axis]):
+    for field in untangle(op.ledger, op.fields(tensor), [axis]):
         if field.shape[axis] > 1 and field.size == field.shape[axis]:
             on_axis.append(field)
         else:
-            others += step.ledger.pin([field], [axis], _TANGLED)
+            others += op.ledger.pin([field], [axis], _TANGLED)
     return on_axis[0].ravel() if on_axis else np.zeros(tensor.shape[axis], np.int32), others
 
 
-def per_channel(step: OpCall, tensor: Tensor, axis: int, ndim: int) -> Operand:
+def per_channel(op: OpCall, tensor: Tensor, axis: int, ndim: int) -> Operand:
     """A vector, such as a bias, that is applied along `axis`."""
     shape = [1] * ndim
     shape[axis] = tensor.numel()
-    return Operand(shape, [along(field, axis, ndim) for field in step.fields(tensor)])
+    return Operand(shape, [along(field, axis, ndim) for field in op.fields(tensor)])
 
 
 # Operators that PyTorch tags as pointwise come here without being listed.
@@ -108,16 +108,16 @@ def per_channel(step: OpCall, tensor: Tensor, axis: int, ndim: int) -> Operand:
     "add sub rsub mul div copy fill masked_fill where lerp pow addcmul addcdiv floor_divide and or xor iand ior ixor "
     "_prelu_kernel rrelu_with_noise complex polar eq ne lt le gt ge"
 )
-def pointwise(step: OpCall) -> None:
-    sources = [tensor for tensor in step.inputs if tensor.ndim]
-    if len(sources) == 1 and sources[0].ndim == step.outputs[0].ndim:
-        step.give(step.fields(sources[0]))
+def pointwise(op: OpCall) -> None:
+    sources = [tensor for tensor in op.inputs if tensor.ndim]
+    if len(sources) == 1 and sources[0].ndim == op.outputs[0].ndim:
+        op.give(op.fields(sources[0]))
         return
-    ndim = step.outputs[0].ndim
-    fields = align(step.ledger, [operand(step, tensor, ndim) for tensor in sources])
-    if step.name not in ("mul", "div") and all(step.is_weight(tensor) for tensor in sources):
-        step.ledger.mark(Role.SUMMED, fields)
-    step.give(fields)
+    ndim = op.outputs[0].ndim
+    fields = align(op.ledger, [operand(op, tensor, ndim) for tensor in sources])
+    if op.name not in ("mul", "div") and all(op.is_weight(tensor) for tensor in sources):
+        op.ledger.mark(Role.SUMMED, fields)
+    op.give(fields)
 
 
 @rule(
@@ -125,22 +125,22 @@ def pointwise(step: OpCall) -> None:
     "randn_like zero bernoulli uniform normal exponential native_dropout hardswish hardsigmoid hardtanh hardshrink "
     "softshrink leaky_relu elu celu gelu silu mish relu softplus threshold log_sigmoid_forward _conj _neg_view"
 )
-def unchanged(step: OpCall) -> None:
-    if len(step.inputs) != 1:
-        pointwise(step)
+def unchanged(op: OpCall) -> None:
+    if len(op.inputs) != 1:
+        pointwise(op)
     else:
-        step.give(step.fields(step.inputs[0]), 0)
+        op.give(op.fields(op.inputs[0]), 0)
 
 
 @rule(
     "zeros ones empty full rand randn empty_strided new_zeros new_ones new_empty new_full new_empty_strided "
     "scalar_tensor"
 )
-def blank(step: OpCall) -> None:
-    """A blank tensor is as large as the code asks, so its axes may shrink with whatever they meet."""
-    step.give(step.ledger.label(step.outputs[0].shape))
+def tensor_factory(op: OpCall) -> None:
+    """A new tensor is as large as the code asks, so its axes may shrink with those that they are combined with."""
+    op.give(op.ledger.label(op.outputs[0].shape))
 
 
 @rule("_local_scalar_dense is_same_size _assert_async _assert_tensor_metadata")
-def harmless(step: OpCall) -> None:
-    """Nothing flows through these."""
+def no_dataflow(op: OpCall) -> None:
+    """No channel passes from their inputs to their outputs."""

@@ -1,6 +1,6 @@
 """One run of the cut model, in which each module is compared with the reference as it finishes.
 
-A module that fails is run again, alone, with other values for the sizes that it remembers. So the search costs one
+A module that fails is run again, alone, with other values for its integer attributes. So the search costs one
 pass over the model however deep it is, and a failure is known to lie in one module's own code.
 """
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from workbench.analysis.channels.checking.guard import guarded_attention
 from workbench.analysis.channels.checking.reference import Expected, MaskedReference
-from workbench.analysis.channels.tracing.trace import Pass
+from workbench.analysis.channels.tracing.trace import ForwardPass
 from workbench.base.errors import describe_error
 from workbench.base.torch_private import ConvNd
 from workbench.model.running.instance import wrap_forward
@@ -29,7 +29,7 @@ from workbench.model.structure.layer_sizes import has_stock_forward, is_watched
 from workbench.model.structure.size_attributes import SizeChanges, Sizes
 from workbench.tensors.comparing import relative_error
 
-_HOPELESS = 2  # after this many instances of a class fail every attempt, the others are not searched
+_MAX_FAILED_SEARCHES = 2  # after this many instances of a class fail every attempt, the others are not searched
 
 
 @dataclass
@@ -37,12 +37,12 @@ class Failure:
     module: nn.Module
     position: int  # how far the run had come, counted as the trace counts
     cause: str
-    record: Pass
+    record: ForwardPass
 
 
 @dataclass
-class Draft:
-    """A cut that is being tried. Rehearsing it fills in `sizes`."""
+class CandidateCut:
+    """A cut that is being tried. A trial run fills in `sizes`."""
 
     tensors: dict[str, Tensor]
     layer_sizes: dict[nn.Module, Sizes]  # follow from the shapes
@@ -54,34 +54,34 @@ class Draft:
 
 
 @dataclass
-class Lessons:
-    """What searching has taught about each class."""
+class SearchMemo:
+    """The outcome of the attribute search for each class, so that its other instances try that first."""
 
     solutions: dict[type, dict[str, int]] = field(default_factory=dict)  # which option each attribute took
-    defeats: Counter[type] = field(default_factory=Counter)
+    failed_searches: Counter[type] = field(default_factory=Counter)
 
 
 class _MismatchError(Exception):
     pass
 
 
-class _GiveUp(BaseException):
+class _StopForward(BaseException):
     """Ends the run. It is no Exception, so that neither the model's code nor a caller's search swallows it."""
 
 
-class Rehearsal:
+class TrialRun:
     def __init__(
         self,
-        specimen: RunnableModel,
-        record: Pass,
+        runnable: RunnableModel,
+        record: ForwardPass,
         reference: MaskedReference,
-        draft: Draft,
-        lessons: Lessons,
+        candidate: CandidateCut,
+        memo: SearchMemo,
         limit: float | None,
     ) -> None:
         """`limit` is the relative error to allow, or None to compare only shapes."""
-        self.specimen, self.record, self.reference = specimen, record, reference
-        self.draft, self.lessons, self.limit = draft, lessons, limit
+        self.runnable, self.record, self.reference = runnable, record, reference
+        self.candidate, self.memo, self.limit = candidate, memo, limit
         self.failures: list[Failure] = []
         self.outputs: list[Tensor] = []
         self.begun: list[nn.Module] = []
@@ -91,30 +91,30 @@ class Rehearsal:
         self.verified: tuple[Tensor, int, Tensor] | None = None
 
     def run(self) -> list[Failure]:
-        draft = self.draft
-        with observing(self.specimen.instance(draft.tensors, training=self.record.training)), guarded_attention():
-            for module, sizes in draft.layer_sizes.items():
+        candidate = self.candidate
+        with observing(self.runnable.instance(candidate.tensors, training=self.record.training)), guarded_attention():
+            for module, sizes in candidate.layer_sizes.items():
                 vars(module).update(sizes)
-            for module in draft.drop_ins:
+            for module in candidate.drop_ins:
                 vars(module)["forward"] = types.MethodType(SlimMultiheadAttention.forward, module)
-            for module, sizes in draft.sizes.items():
+            for module, sizes in candidate.sizes.items():
                 self._set(module, sizes)
-            for module in filter(is_watched, self.specimen.paths):
+            for module in filter(is_watched, self.runnable.paths):
                 wrap_forward(module, self._call)
             try:
-                self.outputs = tensors_in(self.specimen.run(), objects=True)
+                self.outputs = tensors_in(self.runnable.run(), objects=True)
                 # Where shapes depend on values, as a detector's do, only the reference says what they must be.
                 shapes = [tuple(output.shape) for output in self.reference.outputs] or self.record.output_shapes
                 if [tuple(output.shape) for output in self.outputs] != shapes:
                     raise _MismatchError("the model's output changes its shape")
                 self._compare(self.outputs, list(self.reference.outputs) or None, "the model's output")
-            except _GiveUp:
+            except _StopForward:
                 pass
             except (MemoryError, torch.OutOfMemoryError):  # no fault of the cut's
                 raise
             except Exception as error:
                 if not self.failures:
-                    self.failures.append(Failure(self.specimen.model, self.position, _cause(error), self.record))
+                    self.failures.append(Failure(self.runnable.model, self.position, _cause(error), self.record))
         return self.failures
 
     def _set(self, module: nn.Module, sizes: Sizes) -> None:
@@ -136,29 +136,29 @@ class Rehearsal:
             if self.limit is not None:
                 if (error := relative_error(tensor, expected)) > self.limit:
                     raise _MismatchError(f"{what} differs from the zeroed model's by {error:.2g} of its size")
-                self.draft.error = max(self.draft.error, error)
+                self.candidate.error = max(self.candidate.error, error)
             self.verified = (tensor, tensor._version, expected)
 
     def _call(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         calls, count = self.reference.calls.get(module, []), self.counts[module]
         expected = calls[count] if count < len(calls) else None
         inputs = tensors_in((args, kwargs))
-        if expected:  # a wrong input is the caller's doing, so this error goes to the caller
-            self._compare(inputs, expected.inputs, f"the input of {self.specimen.paths[module]!r}")
+        if expected:  # the caller made a wrong input, so this error goes to the caller
+            self._compare(inputs, expected.inputs, f"the input of {self.runnable.paths[module]!r}")
             self.position = expected.position + 1
         self._begin([module])
-        changes = self.draft.changes.get(module)
+        changes = self.candidate.changes.get(module)
         if changes is None and has_stock_forward(module) and not module._modules:
             return self._checked(module, forward(*args, **kwargs), expected)
 
-        searching = changes is not None and module not in self.draft.settled
+        searching = changes is not None and module not in self.candidate.settled
         rewind = self._checkpoint((args, kwargs) if searching else (), inputs, expected)
-        start, furthest, first_error = self.draft.sizes.get(module, {}), 0, None
-        error_so_far = self.draft.error
+        start, furthest, first_error = self.candidate.sizes.get(module, {}), 0, None
+        error_so_far = self.candidate.error
         for sizes in self._attempts(module, start, changes) if changes and searching else [start]:
             if first_error:
                 rewind()
-                self.draft.error = error_so_far
+                self.candidate.error = error_so_far
             if sizes is not start or first_error:
                 self._set(module, sizes)
             try:
@@ -169,15 +169,15 @@ class Rehearsal:
                 if self.position > furthest or not first_error:
                     furthest, first_error = self.position, _cause(error)
                 continue
-            self.draft.settled.add(module)
+            self.candidate.settled.add(module)
             if sizes != start and changes:
-                self._learn(module, sizes, changes)
+                self._memoize(module, sizes, changes)
             return result
 
         self.failures.append(Failure(module, furthest, str(first_error), self.record))
-        self.lessons.defeats[type(module)] += searching
+        self.memo.failed_searches[type(module)] += searching
         if expected is None or type(expected.result) not in (Tensor, tuple, list):
-            raise _GiveUp
+            raise _StopForward
         # Carry on from the right answer, to find the other failures in the same run.
         rewind()
         self._begin(expected.inside)
@@ -217,27 +217,29 @@ class Rehearsal:
         return rewind
 
     def _attempts(self, module: nn.Module, start: Sizes, changes: SizeChanges) -> Iterator[Sizes]:
-        lesson = self.lessons.solutions.get(type(module))
-        if lesson is None:
+        solution = self.memo.solutions.get(type(module))
+        if solution is None:
             yield start
-        choices = self._options(module, changes)
-        if lesson is not None:
-            picked = {name: values[lesson.get(name, 0) % len(values)] for name, values in choices.items()}
+        choices = self._candidates(module, changes)
+        if solution is not None:
+            picked = {name: values[solution.get(name, 0) % len(values)] for name, values in choices.items()}
             yield {name: v for name, v in (start | picked).items() if name not in choices or v != choices[name][0]}
             yield start
-        hopeless = self.lessons.defeats[type(module)] >= _HOPELESS and lesson is None
-        yield from itertools.islice(size_attributes.attempts(start, choices), 3 if hopeless else None)
+        cut_short = self.memo.failed_searches[type(module)] >= _MAX_FAILED_SEARCHES and solution is None
+        yield from itertools.islice(size_attributes.attempts(start, choices), 3 if cut_short else None)
 
-    def _options(self, module: nn.Module, changes: SizeChanges) -> dict[str, list[Any]]:
+    def _candidates(self, module: nn.Module, changes: SizeChanges) -> dict[str, list[Any]]:
         self._set(module, {})
-        fixed = self.draft.layer_sizes.get(module, {})
-        return {name: values for name, values in size_attributes.options(module, changes).items() if name not in fixed}
+        fixed = self.candidate.layer_sizes.get(module, {})
+        return {
+            name: values for name, values in size_attributes.candidates(module, changes).items() if name not in fixed
+        }
 
-    def _learn(self, module: nn.Module, sizes: Sizes, changes: SizeChanges) -> None:
-        choices = self._options(module, changes)
+    def _memoize(self, module: nn.Module, sizes: Sizes, changes: SizeChanges) -> None:
+        choices = self._candidates(module, changes)
         self._set(module, sizes)
-        self.draft.sizes[module] = sizes
-        self.lessons.solutions[type(module)] = {
+        self.candidate.sizes[module] = sizes
+        self.memo.solutions[type(module)] = {
             name: values.index(sizes[name]) for name, values in choices.items() if sizes.get(name) in values
         }
 
