@@ -89,7 +89,7 @@ class Given(Deferred):
         return sample_of(self._values)
 
 
-class Kept(Derived):
+class IndexSelected(Derived):
     """Only these indices along these axes."""
 
     def __init__(self, parent: Deferred, kept: Mapping[int, Tensor]) -> None:

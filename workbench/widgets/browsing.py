@@ -62,8 +62,8 @@ class PickedPanel(Panel):
 
     def heading(self, about: str = "") -> Block:
         known = [path for path in self.tree.selected if path and path in self.tree.names.row_of]
-        context = quoted(known, 2).replace("'", "") or "Everything"
-        return blocks.text(f"{context}: {about}", "heading")
+        subject = quoted(known, 2).replace("'", "") or "Everything"
+        return blocks.text(f"{subject}: {about}", "heading")
 
 
 class Browser(Frame):

@@ -76,8 +76,8 @@ class Panel(Component):
     def heading(self, about: str = "") -> Block:
         """A first line that says what the panel is working on."""
         roots = self.selection.roots
-        context = "The whole model" if roots == [""] else quoted(roots, 2).replace("'", "")
-        return blocks.text(f"{context}: {about}" if about else context, "heading")
+        subject = "The whole model" if roots == [""] else quoted(roots, 2).replace("'", "")
+        return blocks.text(f"{subject}: {about}" if about else subject, "heading")
 
     def redraw(self) -> None:
         if self._in_drawing or not self.watched:

@@ -20,7 +20,7 @@ from workbench.model.state.masks import MASKS
 from workbench.model.state.parameter_constraints import ParameterConstraint, parameter_constraints
 from workbench.model.structure.tree import Slot, Tree
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
-from workbench.tensors.deferred import Deferred, Kept, deferred_of
+from workbench.tensors.deferred import Deferred, IndexSelected, deferred_of
 from workbench.tensors.resizing import keep_indices
 
 _OUTDATE_TREE = (changes.SetChild, changes.SetChildren, changes.SetParameter, changes.SetBuffer, changes.SetItem)
@@ -177,7 +177,7 @@ class Journal:
         """Keep only these indices along these axes. Constraints, optimizer moments and an EMA copy are cut alike."""
         indices = {axis: torch.as_tensor(chosen, dtype=torch.long, device="cpu") for axis, chosen in kept.items()}
         constraints, deferred = self.constraints(tensor), deferred_of(tensor)
-        self.defer(tensor, deferred and Kept(deferred, indices))
+        self.defer(tensor, deferred and IndexSelected(deferred, indices))
         self.record(changes.Resize(self._place(tensor), keep_indices(tensor, indices), indices))
         for kind, value in constraints.items():
             self.constrain(kind, tensor, kind.cut(value, indices))

@@ -15,7 +15,7 @@ from workbench.surgery.depth.following import kept_slices
 from workbench.surgery.edit import Data
 from workbench.surgery.pruning.deferred import Remasked, prune_later
 from workbench.surgery.pruning.edit import Prune
-from workbench.tensors.deferred import Deferred, Kept
+from workbench.tensors.deferred import Deferred, IndexSelected
 
 _ADVICE = "Use the checkpoint of the model that the recipe was made on."
 
@@ -85,7 +85,7 @@ class State:
             if self.tensors[each[0]].dtype.itemsize == 1 and name.endswith("weight"):
                 raise WorkbenchError(f"{name!r} is quantised, and its scales would not be cut. Use the float weights.")
             kept = {axis: torch.from_numpy(indices) for axis, indices in cut.kept[name].items()}
-            self.tensors |= dict.fromkeys(each, Kept(self.tensors[each[0]], kept))
+            self.tensors |= dict.fromkeys(each, IndexSelected(self.tensors[each[0]], kept))
 
     def _remove(self, step: Step) -> None:
         for name, each in self.expected(step.result).items():  # a tie may be saved only under the name that goes
@@ -102,7 +102,7 @@ class State:
             raise ValueError("its renamings give two tensors one name")
         shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
         for name, indices in kept_slices(step.result.get("slices", {}), shapes).items():
-            self.tensors[name] = Kept(self.tensors[name], indices)
+            self.tensors[name] = IndexSelected(self.tensors[name], indices)
         self.frozen, self.held_norms = (
             {new for name in names if (new := renamed(name, moves)) is not None}
             for names in (self.frozen, self.held_norms)

@@ -97,7 +97,7 @@ class RatesPanel(Panel):
         ]
         yield blocks.stack(
             _chart(future, lambda members: follow(lambda decay: [rate(group, decay) for group in members])),
-            blocks.table(["ParamGroup", "Params", "Rate", "Weight decay"], rows, label="Preview, until you apply it"),
+            blocks.table(["Group", "Params", "Rate", "Weight decay"], rows, label="Preview, until you apply it"),
             hidden=blocks.following("layer_decay", decays, as_applied),
         )
 
@@ -119,9 +119,7 @@ class RatesPanel(Panel):
             for group in groups[:MOST_ROWS]
         ]
         label = counted(len(groups), "param group") + (f", the first {MOST_ROWS}" if len(groups) > MOST_ROWS else "")
-        return blocks.table(
-            ["ParamGroup", "Params", "Rate", *["Now"] * bool(now), "Weight decay", ""], rows, label=label
-        )
+        return blocks.table(["Group", "Params", "Rate", *["Now"] * bool(now), "Weight decay", ""], rows, label=label)
 
     @action
     def apply(self) -> Report:

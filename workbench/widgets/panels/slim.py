@@ -82,7 +82,7 @@ class SlimPanel(Panel):
             yield _widths(allowed[:MOST_ROWS], positions)
         if left := [group for group in wanted if group not in set(allowed)]:
             rows = [[g.name, blocks.text(g.lock or f"inexact: {g.inexact}", "muted")] for g in left[:MOST_ROWS]]
-            table = blocks.table(["CoupledGroup", "Why"], rows, label="Groups left alone", left=2)
+            table = blocks.table(["Group", "Why"], rows, label="Groups left alone", left=2)
             yield blocks.details(f"{counted(len(left), 'group')} left alone", table)
 
     def _figures(self, analysis: Analysis, positions: list[Position]) -> Block:

@@ -10,7 +10,7 @@ from workbench.model.journal import Journal
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Slot
 from workbench.surgery.pruning.deferred.thresholds import Ranked, Ranking, Smallest
-from workbench.surgery.pruning.deferred.tiles import Blocks, SomeOfEach
+from workbench.surgery.pruning.deferred.tiles import Blocks, NMPruned
 from workbench.tensors.bitmask import BitMask, zero_marked
 from workbench.tensors.deferred import DEFERRED, Deferred, Derived, Values
 
@@ -36,7 +36,7 @@ def prune_later(
         ranking = Ranking(tensors, amount)
         return {name: Ranked(tensor, ranking, number) for number, (name, tensor) in enumerate(tensors.items())}
     if pattern and pattern.kept:
-        return {name: SomeOfEach(name, tensor, pattern, input_axes[name]) for name, tensor in tensors.items()}
+        return {name: NMPruned(name, tensor, pattern, input_axes[name]) for name, tensor in tensors.items()}
     if pattern:
         return {name: Blocks(name, each, amount, pattern, input_axes[name]) for name, each in tensors.items()}
     return {name: Smallest(name, tensor, amount) for name, tensor in tensors.items()}

@@ -61,7 +61,7 @@ def _later_members(count: int, size: int, stride: int) -> Array:
     return np.tile(np.arange(size, dtype=np.min_scalar_type(size))[::-1].repeat(stride), count // (size * stride))
 
 
-class SomeOfEach(Pruned):
+class NMPruned(Pruned):
     """N:M. Tiles are ranked apart, so a band of whole tiles needs no other."""
 
     def __init__(self, name: str, parent: Deferred, pattern: Pattern, input_axis: int) -> None:
