@@ -11,16 +11,32 @@ from types import ModuleType
 from typing import Any
 
 import workbench
-import workbench.widgets
+from workbench.widgets.panel import Panel
 
 MODULES = (workbench, workbench.surgery, workbench.training, workbench.widgets)
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 INTRODUCTION = """# API reference
 
-These are all the public names. Anything else, such as a deeper module, may change. This page is generated from the
-docstrings by `python -m scripts.api_reference`."""
+These are the public names. The [architecture page](architecture.md) has those for adding an edit or a panel. Anything
+else, such as a deeper module, may change. This page is generated from the docstrings by
+`python -m scripts.api_reference`."""
 # Widgets have many methods for the browser's use. Their public face is their traits.
 _WIDGET_MEMBERS = {"panel"}
+# Users get these from the package and never construct them, so their constructors are not public.
+RECEIVED = (
+    workbench.ChannelGroup,
+    workbench.ChannelGroups,
+    workbench.Checkpoint,
+    workbench.Diff,
+    workbench.FeatureModel,
+    workbench.Placeholder,
+    workbench.Resumed,
+    workbench.Selection,
+    workbench.surgery.PruningLayer,
+    workbench.training.Sample,
+    workbench.training.Watcher,
+    *workbench.Report.__subclasses__(),  # a custom edit does construct a plain Report
+)
 
 
 def public_objects() -> Iterator[tuple[ModuleType, str, Any]]:
@@ -33,7 +49,7 @@ def public_objects() -> Iterator[tuple[ModuleType, str, Any]]:
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:
-    if not inspect.isclass(value):
+    if not inspect.isclass(value) or issubclass(value, Panel):  # a panel's traits are the fields of its form
         return []
     own = [base for base in reversed(value.__mro__) if base.__module__.startswith("workbench.")]
     found = {key: inspect.getattr_static(value, key) for base in own for key in vars(base) if not key.startswith("_")}
@@ -47,9 +63,11 @@ def _members(value: Any) -> list[tuple[str, Any]]:
 
 
 def parameters(value: Any) -> list[inspect.Parameter] | None:
-    """What a call takes, without `self` and annotations. None for what is not called."""
+    """What a call takes, without `self` and annotations. None for what users do not call."""
     function = getattr(value, "__func__", value)
     if inspect.isclass(function):
+        if issubclass(function, RECEIVED):
+            return None
         function = function.__init__
     if not inspect.isfunction(function):
         return None

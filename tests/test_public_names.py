@@ -3,24 +3,71 @@
 After adding one, run `python -m tests.test_public_names` and `python -m scripts.api_reference`.
 """
 
+import inspect
 import json
+import pkgutil
+import re
 from pathlib import Path
 
 from scripts import api_reference
 from workbench.cli import build_parser
+from workbench.widgets import blocks
 
 SNAPSHOT = Path(__file__).with_name("public_names.json")
+ROOT = Path(__file__).parents[1]
+# What the architecture page shows for adding an edit or a panel.
+EXTENSION_POINTS = [
+    "workbench.surgery.edit.Edit",
+    "workbench.surgery.report.Report",
+    "workbench.widgets.panel.Panel",
+    "workbench.widgets.panel.action",
+    *(
+        f"{blocks.__name__}.{name}"
+        for name, value in inspect.getmembers(blocks, inspect.isfunction)
+        if value.__module__ == blocks.__name__ and name != "as_json_data"
+    ),
+]
+# How the manual abbreviates.
+PREFIXES = {
+    "workbench": "workbench",
+    "wb": "workbench.Workbench",
+    "surgery": "workbench.surgery",
+    "training": "workbench.training",
+    "widgets": "workbench.widgets",
+    "blocks": "workbench.widgets.blocks",
+}
 
 
 def current():
+    objects = {f"{module.__name__}.{name}": value for module, name, value in api_reference.public_objects()}
     names = {}
-    for module, name, value in api_reference.public_objects():
+    for name, value in (objects | {name: pkgutil.resolve_name(name) for name in EXTENSION_POINTS}).items():
         taken = api_reference.parameters(value) or []
-        names[f"{module.__name__}.{name}"] = [f"{'*' * (each.kind == each.KEYWORD_ONLY)}{each}" for each in taken]
+        names[name] = [f"{'*' * (each.kind == each.KEYWORD_ONLY)}{each}" for each in taken]
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
         flags = [f"*{flag}=" for action in parser._actions for flag in action.option_strings]
         names[f"workbench {command}"] = [action.dest for action in parser._actions if not action.option_strings] + flags
     return names
+
+
+def manual():
+    """The pages, examples and notebook cells, without the generated reference."""
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")]:
+        if path != api_reference.PAGE:
+            yield path.read_text(encoding="utf-8")
+    for path in ROOT.glob("notebooks/*.ipynb"):
+        yield from ("".join(cell["source"]) for cell in json.loads(path.read_text(encoding="utf-8"))["cells"])
+
+
+def shown_names():
+    """The dotted names and the imports in the manual, in full."""
+    text = "\n".join(manual())
+    dotted = re.findall(
+        rf"(?<![\w./\"'-])({'|'.join(PREFIXES)})((?:\.(?!(?:md|py|json|safetensors)\b)[A-Za-z]\w*)+)", text
+    )
+    imports = re.findall(r"^ *from (workbench[\w.]*) import ([\w, ]+)", text, re.M)
+    imported = {f"{module}.{name.split()[0]}" for module, names in imports for name in names.split(",")}
+    return imported | {PREFIXES[prefix] + rest for prefix, rest in dotted}
 
 
 def accepts_all_calls_of(old, new):
@@ -41,6 +88,20 @@ def test_nothing_public_has_gone_or_changed():
 
 def test_the_snapshot_has_every_public_name():
     assert current() == json.loads(SNAPSHOT.read_text(encoding="utf-8"))
+
+
+def test_the_snapshot_covers_what_the_manual_shows():
+    known = json.loads(SNAPSHOT.read_text(encoding="utf-8"))
+    modules = {name.rpartition(".")[0] for name in known}
+    # As in `wb.model.fc`, what follows a property belongs to its value.
+    shown = {re.sub(r"^(workbench\.Workbench\.\w+).*", r"\1", name) for name in shown_names()}
+    assert "workbench.widgets.TrainPanel" in shown
+    assert shown - known.keys() - modules == set()
+
+
+def test_the_manual_constructs_no_class_whose_constructor_is_left_out():
+    received = "|".join(each.__name__ for each in api_reference.RECEIVED)
+    assert re.findall(rf"\b(?:{received})\(", "\n".join(manual())) == []
 
 
 def test_the_reference_is_current():
