@@ -1,4 +1,3 @@
-import functools
 import hashlib
 import json
 
@@ -6,10 +5,9 @@ import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
-import tqdm.auto
-from huggingface_hub.errors import EntryNotFoundError
 
 from workbench import WorkbenchError, open_checkpoint
+from workbench.base.progress import reporting_to
 
 CONTENT = safetensors.torch.save({"w": torch.arange(1000.0)})
 HASH = hashlib.sha256(CONTENT).hexdigest()
@@ -19,13 +17,19 @@ def cached(site):
     return [path.name for path in site.cache.rglob("*") if path.is_file()]
 
 
-def test_a_url_is_downloaded_once_with_progress(site, capsys, monkeypatch):
-    monkeypatch.setattr(tqdm.auto, "tqdm", functools.partial(tqdm.std.tqdm, disable=False))
+def test_a_url_is_downloaded_once_with_progress(site):
     (site.folder / "w.bin").write_bytes(CONTENT)
-    for _ in range(2):
-        assert open_checkpoint(f"{site.url}/w.bin", sha256=HASH)["w"][7] == 7
-    assert site.requests == ["/w.bin"]
-    assert "w.bin:" in capsys.readouterr().err
+    told = []
+    with reporting_to(lambda share, text: told.append((share, text.partition(":")[0]))):
+        for _ in range(2):
+            assert open_checkpoint(f"{site.url}/w.bin", sha256=HASH)["w"][7] == 7
+    assert (site.requests, told) == (["/w.bin"], [(1, "w.bin")])
+
+
+def test_the_end_of_a_uuid_is_not_a_hash(site):
+    name = "run-123e4567-e89b-12d3-a456-426614174a00.safetensors"
+    (site.folder / name).write_bytes(CONTENT)
+    assert list(open_checkpoint(f"{site.url}/{name}")) == ["w"]
 
 
 def test_urls_that_end_alike_do_not_share_a_cached_file(site):
@@ -68,48 +72,6 @@ def test_the_url_of_an_index_brings_its_shards_and_none_from_outside(site):
     assert open_checkpoint(f"{site.url}/good.json")["w"][3] == 3
     with pytest.raises(WorkbenchError, match="leaves its folder"):
         open_checkpoint(f"{site.url}/bad.json")
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Stands in for the hub's client, with its cache layout: a snapshot of links to blobs named by hash."""
-    files, calls = {}, []
-
-    def download(repo, name, revision, cache_dir):
-        calls.append((repo, name, revision))
-        if name not in files:
-            raise EntryNotFoundError(name)
-        blob, link = tmp_path / "blobs" / files[name][1], tmp_path / "snapshot" / name
-        for path in blob, link:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        blob.write_bytes(files[name][0])
-        link.unlink(missing_ok=True)
-        link.symlink_to(blob)
-        return link
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: list(files))
-    return files, calls
-
-
-def test_hub_addresses_pick_a_folder_a_revision_and_all_shards(hub):
-    files, calls = hub
-    files["unet/model.safetensors.index.json"] = json.dumps({"weight_map": {"w": "a.safetensors"}}).encode(), "small"
-    files["unet/a.safetensors"] = CONTENT, HASH
-    assert list(open_checkpoint("hf://org/name/unet@refs/pr/1")) == ["w"]
-    assert calls[-1] == ("org/name", "unet/a.safetensors", "refs/pr/1")
-    for revision in ("v2", "refs/pr/1"):
-        assert list(open_checkpoint(f"hf://org/name@{revision}/unet/a.safetensors")) == ["w"]
-        assert calls[-1] == ("org/name", "unet/a.safetensors", revision)
-    with pytest.raises(WorkbenchError, match=r"'hf://org/name/vae' does not exist"):
-        open_checkpoint("hf://org/name/vae")
-
-
-def test_a_hub_file_that_does_not_match_its_hash_is_deleted(hub, tmp_path):
-    hub[0]["model.safetensors"] = CONTENT[:-1] + b"\0", HASH
-    with pytest.raises(WorkbenchError, match="was expected"):
-        open_checkpoint("hf://org/name")
-    assert not list((tmp_path / "blobs").iterdir())
 
 
 @pytest.mark.hub

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,11 +15,12 @@ from workbench.base.files import PathLike
 from workbench.checkpoints.companions.combining import Weights, after_dropping, find_groups, fitted
 from workbench.checkpoints.companions.group import Group, Origin
 from workbench.checkpoints.datafile import DataFile, reading
-from workbench.checkpoints.downloads import fetch
+from workbench.checkpoints.downloads import fetch, locate
 from workbench.checkpoints.extras import Extras
 from workbench.checkpoints.formats.detect import Contents
 from workbench.checkpoints.formats.paths import read_path
 from workbench.checkpoints.formats.shards import read_json
+from workbench.checkpoints.hub import HubSource, NotCached
 from workbench.checkpoints.layout import find_weights
 from workbench.checkpoints.stored import Shape, StoredTensor, refusal
 
@@ -33,7 +35,9 @@ class UnknownTensor(WorkbenchError, KeyError):
 class CheckpointReader(Mapping[str, Tensor]):
     """A checkpoint's weights, each read on demand. `workbench.Checkpoint` adds the tables, plots and explorer."""
 
-    def __init__(self, contents: Contents, name: str, *, ema: bool = False, key: str | None = None) -> None:
+    def __init__(
+        self, contents: Contents, name: str, *, ema: bool = False, key: str | None = None, hub: HubSource | None = None
+    ) -> None:
         if key is not None and not isinstance(key, str):
             raise WorkbenchError(f"key={key!r} is not text. Name the entry that holds the weights, as in key='model'.")
         with reading(name):
@@ -49,7 +53,7 @@ class CheckpointReader(Mapping[str, Tensor]):
         self._stored = layout.tensors
         self._objects = Extras(layout.objects, name)
         self._other_copy = layout.other_copy
-        self._contents = contents
+        self._contents, self._hub = contents, hub
         self._opened_with: dict[str, Any] = {"ema": ema, "key": key}
 
     def __getitem__(self, name: str) -> Tensor:
@@ -89,6 +93,9 @@ class CheckpointReader(Mapping[str, Tensor]):
         return find_groups(self._stored, origin)
 
     def _side_config(self, name: str) -> dict[str, Any]:
+        if self._hub is not None:
+            with suppress(NotCached):  # whatever needs the file is then refused, with the reason
+                self._hub.beside(name)
         path = self.files[0].with_name(name) if self.files else None
         if path is None or not path.is_file():
             return {}
@@ -140,8 +147,9 @@ def read_checkpoint(
         else:
             warnings.warn("sha256= was not checked, since the source is not one file.", stacklevel=2)
     if isinstance(source, CheckpointReader):
-        unchanged = key is None and (source.is_ema or not ema)
-        return source if unchanged else CheckpointReader(source._contents, source.name, ema=ema, key=key)
+        if key is None and (source.is_ema or not ema):
+            return source
+        return CheckpointReader(source._contents, source.name, ema=ema, key=key, hub=source._hub)
     model = source if isinstance(source, nn.Module) else getattr(source, "model", None)  # a Workbench has one
     if isinstance(source, Mapping):
         return CheckpointReader(Contents("state dict", source, []), "the state dict", ema=ema, key=key)
@@ -151,9 +159,11 @@ def read_checkpoint(
         raise WorkbenchError(
             f"Cannot open a checkpoint from {type(source).__name__}. Pass a path, a URL, a state dict or a model."
         )
-    contents = read_path(fetch(source, sha256=sha256, cache_dir=cache_dir))
+    path, hub = locate(source, sha256, cache_dir)
     name = str(source)
-    return CheckpointReader(contents, name.partition("?")[0] if "://" in name else name, ema=ema, key=key)
+    return CheckpointReader(
+        read_path(path), name.partition("?")[0] if "://" in name else name, ema=ema, key=key, hub=hub
+    )
 
 
 def weights_of(checkpoint: CheckpointReader) -> dict[str, StoredTensor]:

@@ -64,6 +64,14 @@ def sniff(file: DataFile) -> tuple[str, bytes]:
     return "other", start
 
 
+def refuse_foreign(file: DataFile) -> None:
+    """Raise if the file is empty, a Git LFS pointer, an error page or the like, whatever it was meant to be."""
+    kind, start = sniff(file)
+    for pattern, explanation in _OTHER_FILES if kind in ("other", "tar") else ():
+        if re.match(pattern, start):
+            raise WorkbenchError(f"'{file.path}' {explanation}")
+
+
 def read_file(file: DataFile) -> Contents:
     with reading(file.path):
         kind, start = sniff(file)
@@ -78,9 +86,7 @@ def read_file(file: DataFile) -> Contents:
             return Contents("torch (tar)", read_tar(file, starts), [file.path])
         if kind == "npy":
             return Contents(kind, read_array(Blob(file, file.size)), [file.path])
-    for pattern, explanation in _OTHER_FILES:
-        if re.match(pattern, start):
-            raise WorkbenchError(f"'{file.path}' {explanation}")
+    refuse_foreign(file)
     raise WorkbenchError(
         f"'{file.path}' is not a checkpoint, or is corrupt or truncated: it starts with {start[:40]!r}. "
         "Open a file from torch.save, safetensors, TorchScript or numpy.savez, or a folder of shards."

@@ -5,38 +5,52 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
+from workbench.base.files import finish_commit
 from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.formats.detect import Contents, read_file, sniff
-from workbench.checkpoints.formats.distributed import is_metadata, read_distributed
+from workbench.checkpoints.formats.distributed import is_metadata, read_distributed, read_unindexed
 from workbench.checkpoints.formats.shards import read_sharded
 
-_USUAL_NAMES = (
-    ".metadata",
-    *(
-        f"{stem}{index}"
-        for stem in (
-            "model.safetensors",
-            "diffusion_pytorch_model.safetensors",
-            "pytorch_model.bin",
-            "diffusion_pytorch_model.bin",
-            "open_clip_model.safetensors",
-            "adapter_model.safetensors",
-        )
-        for index in ("", ".index.json")
-    ),
+_MODEL_STEMS = (
+    *("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin", "diffusion_pytorch_model.bin"),
+    *("open_clip_model.safetensors", "open_clip_pytorch_model.bin"),
 )
-_ONE_OF_MANY = re.compile(r"-\d+-of-0*(?!1\b)[1-9]\d*\b|\.distcp$")
+MODEL_FILES = tuple(f"{stem}{index}" for stem in _MODEL_STEMS for index in ("", ".index.json"))
+_USUAL_NAMES = (".metadata", "__0.metadata", *MODEL_FILES, "adapter_model.safetensors", "adapter_model.bin")
+# A variant goes before the last suffix: model.fp16.safetensors, model.safetensors.index.fp16.json.
+_VARIANT = re.compile(r"(.+?)\.(\w+)(\.safetensors|\.bin|\.json|\.index\.json)")
+_ONE_OF_MANY = re.compile(r"-\d+-of-0*(?!1\b)[1-9]\d*\b|\.distcp$|^__\d+\.metadata$")
+_OF_A_TRAINER = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)")
+INDEX_NAME = re.compile(r".+\.index(\.\w+)?\.json")
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".npz", ".pth.tar")
 
 
 def usual_choice(names: Iterable[str]) -> str | None:
-    """The file that a model's folder or repository is opened by, when its name says so."""
+    """The file that a model's folder or repository is opened by, when its name says so.
+
+    A variant, such as fp16, is chosen only if there is no plain file and no other variant.
+    """
     present = set(names)
-    indexes = [name for name in present if name.endswith(".index.json")]
-    return next((name for name in _USUAL_NAMES if name in present), indexes[0] if len(indexes) == 1 else None)
+    if plain := next((name for name in _USUAL_NAMES if name in present), None):
+        return plain
+    varied = [found for name in present if (found := _VARIANT.fullmatch(name)) and found[1] + found[3] in MODEL_FILES]
+    if varied:
+        first = min(varied, key=lambda found: MODEL_FILES.index(found[1] + found[3]))
+        return first[0] if len({found[2] for found in varied}) == 1 else None
+    indexes = [name for name in present if INDEX_NAME.fullmatch(name)]
+    return indexes[0] if len(indexes) == 1 else None
 
 
 def only_choice(names: list[str], place: object) -> str:
+    """Of checkpoint files and indexes."""
+    if any(map(INDEX_NAME.fullmatch, names)):
+        names = [name for name in names if not _ONE_OF_MANY.search(name)]
+    names = [name for name in names if not _OF_A_TRAINER.fullmatch(name)] or names
+    if len(names) > 1 and any("zero_pp_rank_" in name for name in names):
+        raise WorkbenchError(
+            f"'{place}' is a DeepSpeed ZeRO checkpoint, whose weights are partitioned over ranks. Gather them with its "
+            "zero_to_fp32.py, or name a file that holds them whole, such as 'mp_rank_00_model_states.pt'."
+        )
     if not names:
         raise WorkbenchError(f"'{place}' holds no checkpoint. Name a file, or the folder that holds the weights.")
     if all(_ONE_OF_MANY.search(name) for name in names):
@@ -64,17 +78,24 @@ def _choose_file(folder: Path) -> Path:
     usual = usual_choice(entry.name for entry in entries)
     if usual is not None:
         return folder / usual
-    for entry in entries:
-        if not entry.name.startswith("."):
-            kind, start = sniff(DataFile.at(entry))
-            if kind == "json" and b'"weight_map"' in start:
-                return entry
-    return folder / only_choice([entry.name for entry in entries if looks_like_checkpoint(entry)], folder)
+    indexes = [entry.name for entry in entries if not entry.name.startswith(".") and _is_index(entry)]
+    if len(indexes) == 1:
+        return folder / indexes[0]
+    return folder / only_choice(indexes or [entry.name for entry in entries if looks_like_checkpoint(entry)], folder)
+
+
+def _is_index(path: Path) -> bool:
+    kind, start = sniff(DataFile.at(path))
+    return kind == "json" and b'"weight_map"' in start
 
 
 def read_path(path: Path) -> Contents:
     with reading(path):
+        finish_commit(path if path.is_dir() else path.parent)
         if path.is_dir():
+            names = [entry.name for entry in path.iterdir()]
+            if usual_choice(names) in (None, "__0.metadata") and (gathered := read_unindexed(path, names)):
+                return gathered
             path = _choose_file(path)
         if not path.exists():
             beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -88,4 +109,4 @@ def read_path(path: Path) -> Contents:
     if sniff(file)[0] == "json":
         return read_sharded(file)
     contents = read_file(file)
-    return read_distributed(file.path, contents.root) if is_metadata(contents.root) else contents
+    return read_distributed({file.path: contents.root}) if is_metadata(contents.root) else contents

@@ -7,7 +7,7 @@ from typing import Any
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints import limits
 from workbench.checkpoints.datafile import DataFile, reading
-from workbench.checkpoints.formats.detect import Contents, read_file
+from workbench.checkpoints.formats.detect import Contents, read_file, refuse_foreign, sniff
 from workbench.checkpoints.limits import OverLimit
 from workbench.checkpoints.placeholder import preview
 
@@ -35,6 +35,7 @@ def shard_files(names: list[Any], index: Path) -> dict[str, DataFile]:
 
 
 def read_json(file: DataFile) -> Any:
+    refuse_foreign(file)
     with file.open() as stream:
         if file.size > limits.JSON_BYTES:
             raise OverLimit("its JSON", limits.JSON_BYTES, "bytes")
@@ -54,6 +55,13 @@ def read_weight_map(file: DataFile) -> tuple[dict[str, str], dict[str, Any]]:
             shard_name(name, file.path)
     metadata = index.get("metadata")
     return weight_map, metadata if isinstance(metadata, dict) else {}
+
+
+def shards_listed_in(path: Path) -> list[str]:
+    """Empty, unless the file is an index."""
+    file = DataFile.at(path)
+    names = read_weight_map(file)[0].values() if sniff(file)[0] == "json" else ()
+    return [str(shard_name(name, path)) for name in dict.fromkeys(names)]
 
 
 def read_sharded(index: DataFile) -> Contents:

@@ -4,42 +4,51 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import torch
 from torch import nn
 
-from workbench.base.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.datafile import DataFile, reading
-from workbench.checkpoints.downloads import HUB_ADDRESS, HubRepository
-from workbench.checkpoints.formats.paths import WEIGHT_SUFFIXES, usual_choice
+from workbench.checkpoints.formats.paths import INDEX_NAME, WEIGHT_SUFFIXES, usual_choice
 from workbench.checkpoints.formats.shards import read_json
+from workbench.checkpoints.hub import NotCached
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor
 from workbench.editing.recipe import Recipe, naming_step
 from workbench.integrations import configs
 
 CONFIG = "config.json"
-_OTHER_WEIGHTS = (*WEIGHT_SUFFIXES, ".index.json", ".h5", ".msgpack", ".ot", ".onnx", ".gguf", ".tflite", ".distcp")
-_USUAL_FILES: tuple[str, ...] = (CONFIG, "generation_config.json", "preprocessor_config.json", "chat_template.jinja")
-_USUAL_FILES += ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_OTHER_WEIGHTS = (*WEIGHT_SUFFIXES, ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite", ".distcp")
 _LARGEST_COPY = 100 << 20  # a tokenizer is smaller, and anything larger is probably weights in another format
 
 
-def fetch_from_hub(checkpoint: CheckpointReader) -> None:
-    """Opening an hf:// address downloads only the weights. This puts the usual other files beside them."""
-    if (address := HUB_ADDRESS.fullmatch(checkpoint.name)) and not address["file"]:
-        repository = HubRepository(address["repo"], address["revision"] and unquote(address["revision"]), None)
-        for name in _USUAL_FILES:
-            repository.get(name)
+def fetch_from_hub(checkpoint: CheckpointReader) -> list[str]:
+    """Opening an hf:// address downloads only the weights. This puts the other files beside them, and gives notes."""
+    if (hub := checkpoint._hub) is None or not _is_the_folders_model(checkpoint):
+        return []
+    try:
+        missing = quoted(hub.fetch_small(filter(_is_side_file, hub.names()), _LARGEST_COPY), 8)
+    except NotCached:
+        missing = "the files that are not in its cache, such as a tokenizer"
+    return [f"The hub cannot be reached, so the result lacks {missing}."] if missing else []
+
+
+def _is_side_file(name: str) -> bool:
+    return not (name.startswith(".") or name.endswith(_OTHER_WEIGHTS) or INDEX_NAME.fullmatch(name))
+
+
+def _is_the_folders_model(checkpoint: CheckpointReader) -> bool:
+    hub = checkpoint._hub
+    is_folder = Path(checkpoint.name).expanduser().is_dir() if hub is None else hub.folder == hub.path
+    return is_folder or usual_choice([checkpoint.files[0].name]) is not None
 
 
 def model_folder(checkpoint: CheckpointReader) -> Path | None:
     """The folder, if the checkpoint is its model and not just one file among others."""
-    main = checkpoint.files[0] if checkpoint.files else None
-    if main is None or not (main.parent / CONFIG).is_file():
+    if not checkpoint.files or not (checkpoint.files[0].parent / CONFIG).is_file():
         return None
-    return main.parent if usual_choice([main.name]) or Path(checkpoint.name).expanduser().is_dir() else None
+    return checkpoint.files[0].parent if _is_the_folders_model(checkpoint) else None
 
 
 def read_config(checkpoint: CheckpointReader) -> dict[str, Any] | None:
@@ -58,7 +67,7 @@ def files_to_copy(checkpoint: CheckpointReader) -> list[Path]:
     return [
         file
         for file in (sorted(folder.iterdir()) if folder else ())
-        if file.is_file() and not file.name.startswith(".") and not file.name.endswith(_OTHER_WEIGHTS)
+        if file.is_file() and _is_side_file(file.name)
         if file not in checkpoint.files and file.stat().st_size <= _LARGEST_COPY
     ]
 
