@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workbench.checkpoints.stored import Shape, StoredTensor
+from workbench.checkpoints.stored import Shape, StoredTensor, Unreadable
 from workbench.integrations.key_conversions import Conversion, ConversionPlan, plan_to_files, plan_to_modules
 from workbench.model.structure.tree import Tree, is_saved
 
@@ -49,8 +49,12 @@ def converted(tensors: Mapping[str, StoredTensor], plan: ConversionPlan) -> Conv
             new = plan.renames.get(name, name)
             result.tensors[new], result.sources[new] = tensor, [name]
         elif name == conversion.inputs[0]:
+            problem = next(filter(None, (tensors[each].problem for each in conversion.inputs)), None)
             for new, meta in conversion.outputs.items():
-                result.tensors[new] = StoredTensor(tuple(meta.shape), meta.dtype, partial(runner.read, conversion, new))
+                shape, read = tuple(meta.shape), partial(runner.read, conversion, new)
+                result.tensors[new] = (
+                    Unreadable(shape, meta.dtype, problem) if problem else StoredTensor(shape, meta.dtype, read)
+                )
                 result.sources[new] = conversion.inputs
                 result.rearranged.add(new)
     return result

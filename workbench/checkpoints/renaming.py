@@ -4,7 +4,6 @@ Only names are evidence: equal names, a known synonym, or a changed prefix befor
 the same shape, or nothing but its shape to go by, is left to the user as a proposal.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 from workbench.checkpoints.layer_matching import Layers, indices, layers_of, match_layers, natural, template, words
 from workbench.checkpoints.stored import Shape
 from workbench.model.structure.tree import is_within
+from workbench.model.structure.wrappers import ANY_WRAPPER_PART
 
 Pairs = dict[str, str]
 _SYNONYMS = {
@@ -20,7 +20,6 @@ _SYNONYMS = {
     "weight_g": "parametrizations.weight.original0",
     "weight_v": "parametrizations.weight.original1",
 }
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _MOST_RIVALS = 64  # an ending that more names than this share, such as `weight`, says nothing
 
 
@@ -33,7 +32,7 @@ class Renaming:
 
 
 def _canonical(name: str) -> str:
-    parent, dot, leaf = _WRAPPERS.sub("", name).rpartition(".")
+    parent, dot, leaf = ANY_WRAPPER_PART.sub("", name).rpartition(".")
     return parent + dot + _SYNONYMS.get(leaf, leaf)
 
 
@@ -53,10 +52,19 @@ def find_renaming(old: Mapping[str, Shape], new: Mapping[str, Shape], optional: 
         pass
     search.by_layers()
     search.by_leaf()
-    if not search.old and len(moves := search.prefix_changes()) == 1 and "" in moves.pop():
+    if not search.old and len(moves := prefix_changes(search.pairs)) == 1 and "" in moves.pop():
         certain = search.pairs
     proposals = [_merged(option, search.guesses) for option in search.alternatives or [{}]]
     return Renaming(search.pairs, [found for found in map(search.still_open, proposals) if found], certain)
+
+
+def prefix_changes(pairs: Pairs) -> set[tuple[str, str]]:
+    """What is left of each pair of names without their common ending."""
+    changes = set()
+    for before, after in pairs.items():
+        prefixes = {ending: prefix for prefix, ending in _splits(after)}
+        changes.add(next(((p, prefixes[end]) for p, end in _splits(before) if end in prefixes), (before, after)))
+    return changes
 
 
 def _merged(first: Pairs, second: Pairs) -> Pairs:
@@ -85,14 +93,6 @@ class _Search:
     def propose(self, pairs: Pairs) -> None:
         self.guesses = _merged(self.guesses, pairs)
         self.disputed.update(pairs)
-
-    def prefix_changes(self) -> set[tuple[str, str]]:
-        """What is left of each pair of names without their common ending."""
-        changes = set()
-        for before, after in self.pairs.items():
-            prefixes = {ending: prefix for prefix, ending in _splits(after)}
-            changes.add(next(((p, prefixes[end]) for p, end in _splits(before) if end in prefixes), (before, after)))
-        return changes
 
     def by_spelling(self) -> None:
         targets = _unique_by(_canonical, self.new)
@@ -197,7 +197,7 @@ class _Search:
                 if leaf in new[after]
             }
 
-        changes = self.prefix_changes() | {("", "")}
+        changes = prefix_changes(self.pairs) | {("", "")}
 
         def names_agree(before: str, after: str) -> bool:
             if len(old) == 1 and not self.pairs and (_ends_with(before, after) or _ends_with(after, before)):

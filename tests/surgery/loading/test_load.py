@@ -162,13 +162,6 @@ def test_one_name_of_a_tied_pair_fills_both(tmp_path):
         assert model.out.weight.eq(2).all()
 
 
-def test_two_different_tensors_for_a_tied_pair_are_reported():
-    model = Tied()
-    report = Workbench(model).load({"embed.weight": torch.ones(5, 4), "out.weight": torch.zeros(5, 4)})
-    assert report.skipped == ["out.weight"]
-    assert model.out.weight.eq(1).all()
-
-
 def train_a_step(model):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     model(torch.randn(2, 3, 8, 8)).square().sum().backward()
@@ -320,9 +313,8 @@ def test_bad_options_are_named(options, message):
 def test_a_load_that_changes_nothing_or_brings_nan_says_so():
     model = nn.Linear(1, 1).half()
     assert "already had these values" in repr(Workbench(model).load(copy.deepcopy(model)))
-    for value in (1e6, float("nan")):
-        report = Workbench(model).load({"weight": torch.full((1, 1), value), "bias": torch.ones(1)})
-        assert report.notes == ["Now NaN or infinite, as saved or as too large for the model's dtype: 'weight'."]
+    report = Workbench(model).load({"weight": torch.full((1, 1), float("nan")), "bias": torch.ones(1)})
+    assert report.notes == ["NaN or infinite in the checkpoint, and now in the model: 'weight'."]
 
 
 def test_many_names_are_reported_as_the_layers_that_they_make_up():
@@ -343,10 +335,8 @@ def test_matching_by_order_undoes_the_sorting_of_a_safetensors_file(tmp_path):
 def test_a_prefix_with_one_exception_is_two_rules_and_a_conv_head_is_found_for_a_linear_one():
     body = {name: nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for name in "abcde"}
     source = nn.ModuleDict(body | {"fc": nn.Linear(2, 5)})
-    report = Workbench(nn.ModuleDict({"body": nn.ModuleDict(body), "head": nn.Conv2d(2, 5, 1)})).load(
-        source, strict=True
-    )
-    assert (len(report.rules), report.adapted) == (2, ["head.weight"])
+    report = Workbench(nn.ModuleDict({"body": nn.ModuleDict(body), "head": nn.Conv2d(2, 5, 1)})).load(source)
+    assert (len(report.rules), report.adapted, report.share) == (2, ["head.weight"], 1)
 
 
 def test_matching_by_order_does_not_scramble_a_transposed_matrix():

@@ -6,7 +6,7 @@ from timm.models import adapt_input_conv
 from torch import nn
 
 from workbench import WorkbenchError, save_shapes
-from workbench.surgery.loading import pretrained
+from workbench.checkpoints import reader
 from workbench.surgery.loading.building import build_model
 from workbench.surgery.loading.pretrained import load_pretrained
 from workbench.surgery.slimming.edit import slim
@@ -42,8 +42,8 @@ def test_file_then_url_then_hub_unless_source_picks_one(site, tmp_path, monkeypa
         torch.save({"weight": torch.full((1, 1), value)}, path)
         return path
 
-    on_hub, real_load, model = weights(3.0, tmp_path / "hub.pth"), pretrained.load, nn.Linear(1, 1, bias=False)
-    monkeypatch.setattr(pretrained, "load", lambda m, s, **o: real_load(m, on_hub if s == "hf://o/n/f@v" else s, **o))
+    on_hub, real_fetch, model = weights(3.0, tmp_path / "hub.pth"), reader.fetch, nn.Linear(1, 1, bias=False)
+    monkeypatch.setattr(reader, "fetch", lambda s, **o: real_fetch(on_hub if s == "hf://o/n/f@v" else s, **o))
     weights(2.0, site.folder / "w.pth")
     config = {
         "file": weights(1.0, tmp_path / "w.pth"),
@@ -70,7 +70,8 @@ def test_file_then_url_then_hub_unless_source_picks_one(site, tmp_path, monkeypa
 def test_a_stem_that_cannot_be_adapted_is_skipped_and_reported(saved):
     model = Net(10)
     model.a = nn.Conv2d(1, 8, 5)
-    report = load_pretrained(model, saved[1])
+    with pytest.warns(UserWarning, match="Skipped"):
+        report = load_pretrained(model, saved[1], min_share=0.1)
     assert report.skipped == ["a.weight"]
     assert "stem cannot be adapted" in report.reasons["a.weight"]
 
@@ -81,7 +82,7 @@ def test_custom_load_functions(saved):
             self.a.bias.copy_(torch.load(path)["b.bias"])
 
     for model, options in (Own(), {"custom_load": True}), (Net(), {"load_fn": Own.load_pretrained}):
-        assert load_pretrained(model, saved[1], **options).loaded == ["a.bias"]
+        assert load_pretrained(model, saved[1], min_share=0, **options).loaded == ["a.bias"]
         assert torch.equal(model.a.bias, saved[0].b.bias)
 
 
@@ -106,8 +107,8 @@ def test_the_builder_turns_the_config_into_arguments(saved):
     grey = build_model(Net, saved[1], in_chans=1, num_classes=2)
     assert grey.img_size is None
     assert torch.equal(grey.b.weight, adapt_input_conv(1, saved[0].b.weight))
-    with pytest.warns(UserWarning, match=r"Missing from the checkpoint: 'a\.weight'"):
-        build_model(Net, saved[1], load_options={"drop": "a"})
+    with pytest.warns(UserWarning, match=r"Missing from the checkpoint: 'b\.weight'"):
+        build_model(Net, saved[1], load_options={"drop": "b"})
     assert build_model(torchvision.models.squeezenet1_1, saved[1], pretrained=False).num_classes == 10
 
 

@@ -3,13 +3,16 @@
 import torch
 
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint, weights_of
+from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint, weights_for
 from workbench.checkpoints.sharded.files import InFile
+from workbench.integrations.key_conversions import never_saved
 from workbench.model.running.context import ModelContext
 from workbench.model.state import held_norms
 from workbench.model.structure.tree import is_saved
 from workbench.saving.streaming.state import State
 from workbench.surgery.loading.adaptations import Adaptations
+from workbench.surgery.loading.checks import check_ties, keep_together
+from workbench.surgery.loading.fusing import groups_in_checkpoint
 from workbench.surgery.loading.places import places_of
 from workbench.surgery.loading.plan import FILLED, make_plan
 from workbench.surgery.loading.report import describe, proposal_text
@@ -33,18 +36,29 @@ def pair(context: ModelContext, source: Source) -> None:
             "wb.load(path), or build the model inside `with torch.device('meta'):`."
         )
     checkpoint = read_checkpoint(source)
-    saved = weights_of(checkpoint)
-    as_they_are = Adaptations(False, False, 0, None, None, None)
-    plan = make_plan(saved, places_of(tree, None), checkpoint.name, adaptations=as_they_are)
-    if problems := describe(plan.steps.values(), ("skipped", "missing")):
+    places = places_of(tree, None)
+    saved, companions = weights_for(checkpoint, places)
+    plan = make_plan(
+        saved,
+        places,
+        tree,
+        checkpoint.name,
+        adaptations=Adaptations(enabled=False),
+        saved_groups=groups_in_checkpoint(checkpoint),
+    )
+    keep_together(plan, companions)
+    left_out = never_saved(tree)
+    needed = [step for name, step in plan.steps.items() if name not in left_out]
+    if problems := describe([*needed, *plan.leftovers], ("unreadable", "skipped", "missing")):
         advice = f" A load with {proposal_text(plan.proposals)} would match more." if plan.proposals else ""
         raise WorkbenchError(
             f"'{checkpoint.name}' does not hold this model's weights. {' '.join(problems)}{advice} "
             "Build the architecture that it was saved from, or rename its tensors with convert_checkpoint."
         )
-    for step in reversed(plan.steps.values()):  # of a tie, the first name wins
-        if step.status in FILLED and step.source is not None:
-            tensor, stored = tree.tensors[step.name].tensor, saved[step.source]
+    check_ties(plan, places, {}, checkpoint.name)
+    for step in plan.steps.values():
+        if step.status in FILLED and step.stored is not None:
+            tensor, stored = tree.tensors[step.name].tensor, step.stored
             if tensor.is_meta:
                 DEFERRED[tensor] = InFile(stored)
             else:
@@ -71,7 +85,7 @@ def state_of(context: ModelContext) -> State:
                 state.tensors[slot.name] = values
             else:
                 unknown.append(slot.name)
-    if unknown:
+    if unknown := sorted(set(unknown) - never_saved(tree), key=unknown.index):
         raise WorkbenchError(
             f"The values of {quoted(unknown)} cannot be worked out from the checkpoint one tensor at a time. "
             "Undo the edit that made them, and apply it when the model is in memory."

@@ -15,7 +15,7 @@ from workbench.surgery.loading import positions
 from workbench.surgery.loading.places import Place
 from workbench.surgery.loading.positions import Grid
 
-Status = Literal["loaded", "adapted", "skipped", "missing", "unused", "dropped"]
+Status = Literal["loaded", "adapted", "skipped", "missing", "unreadable", "unused", "dropped"]
 
 
 class Fit(NamedTuple):
@@ -43,13 +43,21 @@ def _size(shape: Shape) -> str:
 
 
 def find_fit(
-    name: str, saved_name: str, saved: Mapping[str, StoredTensor], places: Mapping[str, Place], options: Adaptations
+    name: str,
+    saved_name: str,
+    tensor: StoredTensor,
+    saved: Mapping[str, StoredTensor],
+    places: Mapping[str, Place],
+    options: Adaptations,
 ) -> Fit:
-    place, tensor = places[name], saved[saved_name]
+    """`tensor` is what `saved_name` has become on its way to `name`."""
+    place = places[name]
     old, new = tensor.shape, place.shape
+    if tensor.problem:
+        return Fit("skipped", "it is unreadable in the checkpoint")
     if _loses_meaning(tensor, place):
         return Fit("skipped", f"the checkpoint has {dtype_name(tensor.dtype)} and the model {dtype_name(place.dtype)}")
-    if options.enabled and place.positions and (fit := _position_fit(name, saved_name, saved, places, options)):
+    if options.enabled and place.positions and (fit := _position_fit(name, saved_name, old, saved, places, options)):
         return fit
     if old == new:
         return Fit("loaded")
@@ -121,9 +129,14 @@ def _head_fit(old: Shape, place: Place, options: Adaptations) -> Fit | None:
 
 
 def _position_fit(
-    name: str, saved_name: str, saved: Mapping[str, StoredTensor], places: Mapping[str, Place], options: Adaptations
+    name: str,
+    saved_name: str,
+    old: Shape,
+    saved: Mapping[str, StoredTensor],
+    places: Mapping[str, Place],
+    options: Adaptations,
 ) -> Fit | None:
-    known, old, new = places[name].positions, saved[saved_name].shape, places[name].shape
+    known, new = places[name].positions, places[name].shape
     assert known is not None
     if len(old) == len(new) == 4:
         return None if old == new else _image_fit(old, new)

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,11 +9,8 @@ import torch
 from torch import nn
 
 from workbench.base.errors import WorkbenchError, describe_error, did_you_mean
-from workbench.checkpoints.rules import as_patterns
 from workbench.model.running.context import ModelContext
 from workbench.model.running.trace import RunError
-from workbench.model.structure.heads import find_heads
-from workbench.model.structure.tree import Tree, is_within
 from workbench.surgery.loading.pretrained import load_pretrained
 from workbench.surgery.loading.pretrained_config import Config, resolve_config
 
@@ -46,7 +42,7 @@ def build_model(
     """Call `constructor` with the config's class count, channels and image size, and load the config's weights.
 
     `arguments` go to the constructor and win over the config. `load_options` are keywords of `wb.load`, such as
-    `filter_fn`. The model gets the config as `pretrained_cfg`. It warns if more than a head is left as it was built.
+    `filter_fn`. The model gets the config as `pretrained_cfg`. It warns and refuses as `load_pretrained` does.
 
     `shape_file` narrows the model first, as `resize_to` does. `features_only=True` returns what `wb.features` would,
     for the stages or layers in `out_indices`. Both run the model on `inputs`, or on an image of the config's size.
@@ -66,10 +62,7 @@ def build_model(
     if shape_file is not None:
         resize_to(model, shape_file, inputs)
     if pretrained:
-        report = load_pretrained(model, resolved, **{"in_chans": _given("in_chans", arguments), **(load_options or {})})
-        heads = [*as_patterns(resolved.get("classifier")), *(head.path for head in find_heads(Tree(model)))]
-        if any(not any(is_within(name, head) for head in heads) for name in report.skipped + report.missing):
-            warnings.warn(repr(report), stacklevel=2)
+        load_pretrained(model, resolved, **{"in_chans": _given("in_chans", arguments), **(load_options or {})})
     if not features_only:
         return model
     features = build_features(ModelContext(model, inputs), out_indices, as_dict=False, share=True)

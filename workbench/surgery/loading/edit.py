@@ -10,24 +10,24 @@ from torch import Tensor, nn
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.base.files import PathLike
-from workbench.checkpoints.delta import measure_delta
 from workbench.checkpoints.downloads import fetch
 from workbench.checkpoints.formats.detect import Contents
 from workbench.checkpoints.ordering import depth_guess, keeps_order
-from workbench.checkpoints.pruned_pairs import fold_masks
-from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint, weights_of
+from workbench.checkpoints.reader import CheckpointReader, Source, droppable, read_checkpoint, weights_for, weights_of
 from workbench.checkpoints.rules import Patterns, Rules, as_patterns, as_rules, matching
-from workbench.checkpoints.stored import StoredTensor
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import Data, Edit, perform_once
 from workbench.surgery.loading.adaptations import Adaptations
-from workbench.surgery.loading.own_loaders import load_computed_state, run_filter, run_loader
-from workbench.surgery.loading.places import places_of
-from workbench.surgery.loading.plan import FILLED, MATCHES, LoadPlan, Transfer, make_plan
+from workbench.surgery.loading.adapters import for_own_adapters, settle_adapters
+from workbench.surgery.loading.checks import check_ties, count_masked_out, keep_together
+from workbench.surgery.loading.fusing import groups_in_checkpoint
+from workbench.surgery.loading.own_loaders import computed_places, load_computed_state, run_filter, run_loader
+from workbench.surgery.loading.places import Place, places_of
+from workbench.surgery.loading.plan import MATCHES, LoadPlan, Transfer, make_plan
 from workbench.surgery.loading.positions import Grid, as_grid
-from workbench.surgery.loading.report import LoadReport, describe, make_report, proposal_text
+from workbench.surgery.loading.report import LoadReport, make_report, problems_text
 from workbench.surgery.loading.writing import write_steps
 
 
@@ -121,37 +121,46 @@ class Load(Edit):
         tree = context.tree()
         traced = context.trace_if_it_runs(tree)
         places = places_of(tree, traced, as_patterns(self.first_conv), as_patterns(self.classifier), self.in_chans)
+        computed = computed_places(tree)
         checkpoint = self._open(tree)
-        everything = weights_of(checkpoint)
+        origin = checkpoint.name
+        known = dict.fromkeys([*droppable(checkpoint), *checkpoint._objects])
+        gone = {name for pattern in as_patterns(self.drop) for name in matching(pattern, known, origin)}
+        dropped = {name: tensor for name, tensor in weights_of(checkpoint).items() if name in gone}
+        saved, companions = weights_for(checkpoint, [*places, *computed], gone)
+        saved = for_own_adapters(saved, tree, origin)
         # A pickle's order is taken at its word when the user asks to match by it.
         is_guessed = not keeps_order(checkpoint) and (self.match != "order" or "safetensors" in checkpoint.format)
-        everything = (
-            {name: everything[name] for name in sorted(everything, key=depth_guess)} if is_guessed else everything
+        saved = {name: saved[name] for name in sorted(saved, key=depth_guess)} if is_guessed else saved
+        computed_steps = load_computed_state(tree, checkpoint, saved, gone.__contains__, journal)
+        plan = make_plan(
+            saved,
+            places,
+            tree,
+            origin,
+            rename=self.rename,
+            match="certain" if self.strict and self.match == "auto" else self.match,
+            adaptations=Adaptations(
+                self.adapt, self.match == "order", self.label_offset, self.grid, self.model_grid, self.input_size
+            ),
+            saved_groups=groups_in_checkpoint(checkpoint),
         )
-        # A model that torch.nn.utils.prune has pruned takes the pairs as they are.
-        takes_pairs = any(f"{name.removesuffix('_mask')}_orig" in places for name in places if name.endswith("_mask"))
-        kept = {name for name in everything if takes_pairs and name.removesuffix("_orig") not in places}
-        saved = fold_masks(everything, keep=kept)
-        known = dict.fromkeys([*saved, *checkpoint._objects])
-        gone = {name for pattern in as_patterns(self.drop) for name in matching(pattern, known, checkpoint.name)}
-        dropped = [name for name in saved if name in gone]
-        saved = {name: tensor for name, tensor in saved.items() if name not in gone}
-        computed = load_computed_state(tree, checkpoint, saved, gone.__contains__, journal)
-        adaptations = Adaptations(
-            self.adapt, self.match == "order", self.label_offset, self.grid, self.model_grid, self.input_size
-        )
-        plan = make_plan(saved, places, checkpoint.name, rename=self.rename, match=self.match, adaptations=adaptations)
-        _skip_conflicting_ties(plan, saved, tree)
-        share, own_steps = plan.share(places), list(plan.steps.values())
-        plan.steps |= computed
-        origin = repr(checkpoint.name) if checkpoint.files else checkpoint.name
-        report = make_report(plan, dropped, share, origin, journal.dry_run)
-        self._require_enough(plan, checkpoint.name, report)
-        report.notes += write_steps(own_steps, saved, tree, journal)
+        settle_adapters(plan, checkpoint._groups, tree, origin)
+        keep_together(plan, companions)
+        check_ties(plan, places, dropped, origin)
+        count_masked_out(plan, places, tree, journal)
+        own_steps, places = list(plan.steps.values()), places | computed
+        plan.steps |= computed_steps
+        plan.leftovers += [Transfer(name, "dropped", [name]) for name in dropped]
         if is_guessed and self.match == "order":
-            report.notes.append("The file has lost the model's order, so that was guessed from names. Check .table().")
-        if self.ema and not checkpoint.is_ema:
-            report.notes.append("The checkpoint has no averaged weights, so these are the plain ones.")
+            plan.notes.append("The file has lost the model's order, so that was guessed from names. Check .table().")
+        plan.notes += filter(None, [checkpoint.ema_note])
+        named = repr(origin) if checkpoint.files else origin
+        if self.ema or checkpoint.is_ema:
+            named = f"the {'averaged' if checkpoint.is_ema else 'plain'} weights of {named}"
+        report = make_report(plan, plan.share(places), named, is_ema=checkpoint.is_ema, dry_run=journal.dry_run)
+        self._require_enough(plan, places, origin, report)
+        report.notes += write_steps(own_steps, saved, tree, journal)
         return report
 
     def _open(self, tree: Tree) -> CheckpointReader:
@@ -174,21 +183,20 @@ class Load(Edit):
             return checkpoint
         filtered = run_filter(self.filter_fn, dict(checkpoint), tree.root.module)
         result = CheckpointReader(Contents(checkpoint.format, filtered, checkpoint.files), checkpoint.name)
-        result.is_ema = checkpoint.is_ema
+        result.is_ema, result.ema_note = checkpoint.is_ema, checkpoint.ema_note
         return result
 
-    def _require_enough(self, plan: LoadPlan, origin: str, report: LoadReport) -> None:
-        steps = [*plan.steps.values(), *(Transfer(name, "unused", name) for name in plan.unused)]
-        problems = " ".join(describe(steps, ("skipped", "missing", "unused")))
-        advice = f" This would match more: {proposal_text(plan.proposals)}." if plan.proposals else ""
-        if not any(step.status in FILLED for step in steps):
-            advice = advice or " Check that it is for this model, or use rename=, key= or match='order'."
-            error = NothingFits(f"Nothing in '{origin}' fits the model. {problems}{advice.replace(' more:', ':')}")
+    def _require_enough(self, plan: LoadPlan, places: Mapping[str, Place], origin: str, report: LoadReport) -> None:
+        problems = problems_text(plan)
+        if not report.changed:
+            needs_advice = not plan.proposals and not report.unreadable
+            advice = " Check that it is for this model, or use rename=, key= or match='order'." * needs_advice
+            error = NothingFits(f"Nothing in '{origin}' fits the model. {problems}{advice}")
             error.report = report
             raise error
         if self.strict and problems:
             raise WorkbenchError(
-                f"'{origin}' does not fit the model exactly, so nothing was loaded. {problems}{advice} "
+                f"'{origin}' does not fit the model exactly, so nothing was loaded. {problems} "
                 "To load what fits, use strict=False."
             )
 
@@ -204,18 +212,6 @@ def _through_loader(function: Callable[[nn.Module, str], Any], tree: Tree, path:
             f"The custom load function wrote no tensor from '{path}'. It must fill the model in place."
         )
     return CheckpointReader(Contents("custom", written, [path]), str(path))
-
-
-def _skip_conflicting_ties(plan: LoadPlan, saved: Mapping[str, StoredTensor], tree: Tree) -> None:
-    """Two saved tensors for one tied tensor of the model have to agree. This is all that planning reads."""
-    first: dict[int, tuple[str, StoredTensor]] = {}
-    for name, step in plan.steps.items():
-        if step.status in FILLED and step.source is not None:
-            tensor = saved[step.source]
-            winner, kept = first.setdefault(id(tree.tensors[name].tensor), (name, tensor))
-            if kept.view != tensor.view and (kept.shape != tensor.shape or measure_delta(kept, tensor).differing):
-                reason = f"it is tied to {winner!r} in the model, but has other values in the checkpoint"
-                plan.steps[name] = Transfer(name, "skipped", step.source, reason)
 
 
 def load(

@@ -16,6 +16,7 @@ from workbench.checkpoints.stored import StoredTensor
 from workbench.model.journal import Journal
 from workbench.model.journal.changes import Change
 from workbench.model.structure.tree import Tree, join
+from workbench.surgery.loading.places import Place
 from workbench.surgery.loading.plan import Transfer
 
 
@@ -40,7 +41,7 @@ def computed_state(tree: Tree) -> dict[str, dict[str, Any]]:
     return found
 
 
-class _SetComputedState(Change):
+class SetComputedState(Change):
     def __init__(self, module: nn.Module, state: dict[str, Any]) -> None:
         self.module, self.other = module, state
 
@@ -59,6 +60,17 @@ class _SetComputedState(Change):
         self.module._load_from_state_dict(state, "", {"version": self.module._version}, False, [], [], errors)
         if errors:
             raise ValueError(errors[0])
+
+
+def computed_places(tree: Tree) -> dict[str, Place]:
+    """A quantized layer's weights are computed entries, and count as its parameters."""
+    return {
+        join(path, key): Place((sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor)),))
+        for path, state in computed_state(tree).items()
+        for key, value in state.items()
+        for leaves in [value if isinstance(value, tuple) else [value]]
+        if key != "_extra_state"
+    }
 
 
 def load_computed_state(
@@ -81,16 +93,16 @@ def load_computed_state(
             del saved[name]
         if has_placeholder(state):
             reason = "it holds an object that only running the file's code could rebuild"
-            steps |= {name: Transfer(name, "skipped", name, reason) for name in names.values()}
+            steps |= {name: Transfer(name, "skipped", [name], reason) for name in names.values()}
             continue
         try:
-            journal.record(_SetComputedState(tree.layers[path].module, copy.deepcopy(state)))
+            journal.record(SetComputedState(tree.layers[path].module, copy.deepcopy(state)))
         except Exception as error:
             raise WorkbenchError(
                 f"The layer {path!r} rejects its state from '{checkpoint.name}' ({describe_error(error)}). "
                 "Leave it out with drop=."
             ) from error
-        steps |= {name: Transfer(name, "loaded", name) for name in names.values()}
+        steps |= {name: Transfer(name, "loaded", [name]) for name in names.values()}
     return steps
 
 

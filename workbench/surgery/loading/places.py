@@ -1,15 +1,18 @@
 """A model as the load planner sees it: a shape and a role for each name in its state dict."""
 
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from workbench.checkpoints.stored import Shape
+from workbench.base.torch_private import ConvNd
+from workbench.checkpoints.stored import Shape, in_memory
+from workbench.integrations import configs
 from workbench.model.running.trace import Trace
 from workbench.model.structure.heads import find_heads
-from workbench.model.structure.tree import Slot, Tree, is_within, join
-from workbench.surgery.input_channels import Packing, declared_layers, find_stems, packing_of
+from workbench.model.structure.tree import Slot, Tree, is_saved, is_within, join
+from workbench.surgery.input_channels import Packing, find_stems, packing_of
 from workbench.surgery.loading.positions import Positions, positions_of
 from workbench.tensors.chunks import require_values
 
@@ -26,6 +29,20 @@ class Place:
     positions: Positions | None = None
 
 
+def ties_of(places: Mapping[str, Place]) -> dict[Hashable, list[str]]:
+    """The names of each tensor."""
+    ties: dict[Hashable, list[str]] = defaultdict(list)
+    for name, place in places.items():
+        ties[name if place.identity is None else place.identity].append(name)
+    return ties
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
+    """Two parameters over the same memory are as tied as one."""
+    view = in_memory(tensor).view
+    return view if isinstance(view, tuple) else id(tensor)
+
+
 def is_sparse_buffer(slot: Slot) -> bool:
     return not slot.is_parameter and str(slot.tensor.layout).startswith("torch.sparse")
 
@@ -38,24 +55,24 @@ def places_of(
     in_chans: int | None = None,
 ) -> dict[str, Place]:
     """`first_conv` and `classifier` name those layers, when finding them is not left to us."""
-    slots = [slot for slot in tree.tensors.values() if slot.key not in slot.module._non_persistent_buffers_set]
+    slots = [slot for slot in tree.tensors.values() if is_saved(slot)]
     for slot in slots:
         if not slot.tensor.is_meta and not is_sparse_buffer(slot):
             require_values(slot.name, slot.tensor)
     stems = {
         join(layer.path, "weight"): packing_of(tree, layer, traced, in_chans)
         for layer in [tree.layer(path) for path in first_conv] or find_stems(tree, traced)
-        if isinstance(layer.module, torch.nn.modules.conv._ConvNd) and layer.module.groups == 1
+        if isinstance(layer.module, ConvNd) and layer.module.groups == 1
     }
     heads = [tree.layer(path) for path in classifier] or [
-        *declared_layers(tree, "classifier"),
+        *configs.declared_layers(tree, "classifier"),
         *find_heads(tree, traced.run_order if traced else ()),
     ]
     return {
         slot.name: Place(
             tuple(slot.tensor.shape),
             slot.tensor.dtype,
-            id(slot.tensor),
+            _identity(slot.tensor),
             slot.is_parameter,
             any(is_within(slot.name, head.path) for head in heads),
             slot.name in stems,

@@ -1,140 +1,142 @@
 """The plan of a load: which saved tensor goes where, and how. It is made from names and shapes, and reads no values."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError
+from workbench.checkpoints.companions.group import Group
+from workbench.checkpoints.companions.reparametrized import MaskedTensor
 from workbench.checkpoints.layer_matching import COUNTER
-from workbench.checkpoints.renaming import Pairs, find_renaming
 from workbench.checkpoints.rule_summary import summarise
 from workbench.checkpoints.rules import Rules, apply_rules
 from workbench.checkpoints.stored import StoredTensor
+from workbench.integrations.fused_projections import groups_by_config
+from workbench.integrations.key_conversions import never_saved
+from workbench.model.structure.tree import Tree
 from workbench.surgery.loading.adaptations import Adaptations, Fit, Status, find_fit
-from workbench.surgery.loading.places import Place
+from workbench.surgery.loading.fusing import Groups
+from workbench.surgery.loading.matching import Matching, match_by_name
+from workbench.surgery.loading.places import Place, ties_of
 
 MATCHES = ("auto", "exact", "order")
 FILLED = ("loaded", "adapted")
 
 
 class Transfer(NamedTuple):
-    name: str  # in the model; in the checkpoint for a tensor that is unused or dropped
+    name: str  # in the model; in the checkpoint for a tensor that is unused, unreadable or dropped
     status: Status
-    source: str | None = None
+    sources: Sequence[str] = ()  # names in the checkpoint
     reason: str = ""
+    stored: StoredTensor | None = None  # what fills it, unless that happens through a tie
     convert: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 @dataclass
 class LoadPlan:
     steps: dict[str, Transfer]  # by the model's names
-    unused: list[str]
+    leftovers: list[Transfer]  # the checkpoint's tensors that go nowhere
     rules: dict[str, str] = field(default_factory=dict)
     proposals: list[dict[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    masked_out: dict[str, int] = field(default_factory=dict)  # how many saved values a mask keeps out of a tensor
+
+    @property
+    def unused(self) -> list[str]:
+        return [step.name for step in self.leftovers if step.status == "unused"]
 
     def share(self, places: Mapping[str, Place]) -> float:
         """Of the model's parameters, each counted once; of its buffers, if it has no parameters."""
-        counted = {name: place for name, place in places.items() if place.is_parameter} or places
-        sizes = {_identity(name, place): math.prod(place.shape) for name, place in counted.items()}
-        filled = {_identity(step.name, places[step.name]) for step in self.steps.values() if step.status in FILLED}
-        return sum(size for identity, size in sizes.items() if identity in filled) / max(sum(sizes.values()), 1)
-
-
-def _identity(name: str, place: Place) -> Hashable:
-    return name if place.identity is None else place.identity
+        expected = {name: place for name, place in places.items() if name in self.steps}
+        counted = {name: place for name, place in expected.items() if place.is_parameter} or expected
+        filled = total = 0
+        for names in ties_of(counted).values():
+            total += (size := math.prod(places[names[0]].shape))
+            if any(self.steps[name].status in FILLED for name in names):
+                filled += size - max(self.masked_out.get(name, 0) for name in names)
+        return filled / total if total else float(all(step.status in FILLED for step in self.steps.values()))
 
 
 def make_plan(
     saved: Mapping[str, StoredTensor],
     places: Mapping[str, Place],
+    tree: Tree,
     origin: str,
     *,
     rename: Rules | None = None,
     match: str = "auto",
     adaptations: Adaptations | None = None,
+    saved_groups: Groups = lambda name: groups_by_config(name, {}),
 ) -> LoadPlan:
+    """`match` may also be "certain", which infers nothing. `saved_groups` gives the order of a fused projection."""
     options = adaptations or Adaptations()
-    ties: dict[Hashable, list[str]] = defaultdict(list)
-    for name, place in places.items():
-        ties[_identity(name, place)].append(name)
     if match == "order":
-        pairs, proposals = _pairs_by_order(saved, places, ties, origin, options), list[Pairs]()
+        matching = _match_by_order(saved, places, origin, options)
     else:
-        pairs, proposals = _pairs_by_name(saved, places, ties, apply_rules(rename or {}, saved, origin), match)
-
-    sources = {name: source for source, name in pairs.items()}
-    fits = {name: find_fit(name, source, saved, places, options) for name, source in sources.items()}
+        ruled = apply_rules(rename or {}, saved, origin)
+        matching = match_by_name(saved, ruled, places, tree, origin, evidence=match, saved_groups=saved_groups)
+    sources = matching.sources
+    fits = {
+        name: find_fit(name, sources[name][0], each, saved, places, options) for name, each in matching.tensors.items()
+    }
     for name, fit in list(fits.items()):  # a saved bias means nothing beside a head's fresh weight
         weight = fits.get(f"{name.removesuffix('bias')}weight") if places[name].is_head else None
         if weight and weight.status == "skipped" and fit.status != "skipped":
             fits[name] = Fit("skipped", "the head's weight is skipped")
+    computed = {name for name in never_saved(tree) if name in places and not tree.tensors[name].tensor.is_meta}
+    tied = {name: names for names in ties_of(places).values() for name in names}
     steps = {}
-    for name, place in places.items():
-        twins = [other for other in ties[_identity(name, place)] if other in fits and fits[other].status in FILLED]
+    for name in places:
+        twins = [other for other in tied[name] if other in fits and fits[other].status in FILLED]
         if name in fits and (fits[name].status in FILLED or not twins):
-            steps[name] = Transfer(name, fits[name].status, sources[name], *fits[name][1:])
+            status, reason, convert = fits[name]
+            reason = reason or matching.conversions.get(name) or _decoding(matching.tensors[name])
+            steps[name] = Transfer(name, status, sources[name], reason, matching.tensors[name], convert)
         elif twins and name not in fits:
-            steps[name] = Transfer(name, fits[twins[0]].status, None, f"tied to {twins[0]!r}")
+            steps[name] = Transfer(name, fits[twins[0]].status, (), f"tied to {twins[0]!r}")
         elif twins:
             steps[name] = Transfer(name, "skipped", sources[name], f"{fits[name].reason}; tied to {twins[0]!r}")
-        elif skipped := [other for other in ties[_identity(name, place)] if other in fits]:
-            steps[name] = Transfer(name, "skipped", None, f"tied to {skipped[0]!r}")
-        elif not name.endswith(COUNTER):
+        elif skipped := [other for other in tied[name] if other in fits]:
+            steps[name] = Transfer(name, "skipped", (), f"tied to {skipped[0]!r}")
+        elif not name.endswith(COUNTER) and name not in computed:
             steps[name] = Transfer(name, "missing")
-
-    def rules_for(chosen: Pairs) -> dict[str, str]:
-        return summarise(chosen, (name for name in saved if name not in chosen))
-
-    # A counter has no place in a frozen BatchNorm, and is no loss there.
-    layers = {source.rpartition(".")[0] for source in pairs}
-    unused = [name for name in saved if name not in pairs]
-    unused = [name for name in unused if not (name.endswith(COUNTER) and name.rpartition(".")[0] in layers)]
-    return LoadPlan(steps, unused, rules_for(pairs), [rules_for(pairs | proposal) for proposal in proposals])
+    return LoadPlan(steps, _leftovers(saved, matching), matching.rules, matching.proposals, matching.notes)
 
 
-def _pairs_by_name(
-    saved: Mapping[str, StoredTensor],
-    places: Mapping[str, Place],
-    ties: Mapping[Hashable, list[str]],
-    renamed: Pairs,
-    match: str,
-) -> tuple[Pairs, list[Pairs]]:
-    original = {new: old for old, new in renamed.items()}
-    # A name is not looking for a partner when it is tied to one that has its own.
-    served = {name for names in ties.values() if any(other in original for other in names) for name in names}
-    found = find_renaming(
-        {new: saved[old].shape for old, new in renamed.items()},
-        {name: place.shape for name, place in places.items() if name in original or name not in served},
-        optional=(name for names in ties.values() for name in names[1:]),
-    )
-    pairs = {original[old]: new for old, new in found.pairs.items()}
-    proposals = [{original[old]: new for old, new in proposal.items()} for proposal in found.proposals]
-    if match == "auto":
-        return pairs, proposals
-    exact = {old: new for old, new in renamed.items() if new in places}
-    return exact, [pairs | proposal for proposal in proposals] or ([pairs] if pairs != exact else [])
+def _decoding(tensor: StoredTensor) -> str:
+    if isinstance(tensor, Group) and not isinstance(tensor, MaskedTensor):
+        return f"computed from several saved ones ({tensor.kind})"
+    return ""
 
 
-def _pairs_by_order(
-    saved: Mapping[str, StoredTensor],
-    places: Mapping[str, Place],
-    ties: Mapping[Hashable, list[str]],
-    origin: str,
-    options: Adaptations,
-) -> Pairs:
+def _leftovers(saved: Mapping[str, StoredTensor], matching: Matching) -> list[Transfer]:
+    used = {source for sources in matching.sources.values() for source in sources}
+    layers = {source.rpartition(".")[0] for source in used}
+    found = []
+    for name, tensor in saved.items():
+        if tensor.problem:
+            found.append(Transfer(name, "unreadable", [name], tensor.problem))
+        # A counter has no place in a frozen BatchNorm, and is no loss there.
+        elif name not in used and not (name.endswith(COUNTER) and name.rpartition(".")[0] in layers):
+            found.append(Transfer(name, "unused", [name], matching.why_unused.get(name, ""), tensor))
+    return found
+
+
+def _match_by_order(
+    saved: Mapping[str, StoredTensor], places: Mapping[str, Place], origin: str, options: Adaptations
+) -> Matching:
     def uncounted(names: list[str]) -> list[str]:
         return [name for name in names if not name.endswith(COUNTER)]
 
-    everything, untied = list(places), [names[0] for names in ties.values()]
+    everything, untied = list(places), [names[0] for names in ties_of(places).values()]
     listings = [(list(saved), names) for names in (everything, untied)]
     listings += [(uncounted(sources), uncounted(names)) for sources, names in listings]
     sources, names = next((pair for pair in listings if len(pair[0]) == len(pair[1])), listings[0])
     for index, (source, name) in enumerate(zip(sources, names, strict=False)):
-        fit = find_fit(name, source, saved, places, options)
+        fit = find_fit(name, source, saved[source], saved, places, options)
         is_other_head = places[name].is_head and len(saved[source].shape) == len(places[name].shape)
         if fit.status == "skipped" and not (is_other_head and len(sources) == len(names)):
             raise WorkbenchError(
@@ -147,4 +149,9 @@ def _pairs_by_order(
             f"'{origin}' has {len(sources):,} tensors and the model has {len(names):,}, so they cannot be matched "
             "by order. Use drop= for tensors that the model lacks, or match by name."
         )
-    return dict(zip(sources, names, strict=True))
+    pairs = dict(zip(sources, names, strict=True))
+    return Matching(
+        {name: saved[source] for source, name in pairs.items()},
+        {name: [source] for source, name in pairs.items()},
+        rules=summarise(pairs, (name for name in saved if name not in pairs)),
+    )

@@ -1,13 +1,12 @@
 """What a load did with each tensor."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from workbench.base.errors import quoted
-from workbench.base.formatting import counted
+from workbench.base.formatting import counted, percent
 from workbench.checkpoints.layer_matching import template
 from workbench.checkpoints.rules import covering, paths_to
 from workbench.surgery.loading.adaptations import Status
@@ -19,41 +18,46 @@ if TYPE_CHECKING:
 
 _RULES_SHOWN = 10
 _NAMES_SHOWN = 4
+_OF_THE_CHECKPOINT = ("unreadable", "unused", "dropped")
+STATUSES: tuple[Status, ...] = get_args(Status)
 
 
 @dataclass(repr=False)
 class LoadReport(Report):
-    """`loaded`, `adapted`, `skipped` and `missing` hold the model's names; `unused` and `dropped`, the checkpoint's.
+    """`loaded`, `adapted`, `skipped` and `missing` hold the model's names; the other lists, the checkpoint's.
 
-    `share` is the part of the model's parameters that was loaded or adapted. `rules` say how names were changed. Each
-    of `proposals` is a fuller set of rules that might be right: pass it as `rename=`.
+    `share` is the part of the model's parameters that now holds saved values. `rules` say how names were changed. Each
+    of `proposals` is a fuller set of rules that might be right: pass it as `rename=`. `is_ema` is true if the weights
+    are averaged ones.
     """
 
     loaded: list[str] = field(default_factory=list)
     adapted: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)
     share: float = 0.0
     rules: dict[str, str] = field(default_factory=dict)
     proposals: list[dict[str, str]] = field(default_factory=list)
+    is_ema: bool = False
     _steps: list[Transfer] = field(default_factory=list)
+    _unfilled_body: list[str] = field(default_factory=list)  # skipped or missing, and not part of a head
+    _cautions: list[str] = field(default_factory=list)  # the notes that no list of tensors shows
+
+    @property
+    def complete(self) -> bool:
+        """Whether every tensor of the model holds its saved values as they are, and nothing was unreadable."""
+        return not (self.adapted or self.skipped or self.missing or self.unreadable)
 
     def table(self) -> "pd.DataFrame":
         """One row for each tensor: its status, its name in the checkpoint, and the reason."""
         import pandas as pd
 
-        rows = [(step.name, step.status, step.source, step.reason) for step in self._steps]
+        rows = [(step.name, step.status, ", ".join(step.sources) or None, step.reason) for step in self._steps]
         return pd.DataFrame(rows, columns=["name", "status", "source", "reason"]).set_index("name")
-
-
-def percent(share: float) -> str:
-    """Never rounded up to all or down to none."""
-    if share in (0, 1):
-        return f"{share:.0%}"
-    return f"{max(math.floor(share * 1000), 1) / 10}%" if share >= 0.001 else "under 0.1%"
 
 
 def rules_text(rules: dict[str, str], limit: int = _RULES_SHOWN) -> str:
@@ -70,10 +74,10 @@ def _names_text(names: list[str], steps: Collection[Transfer], status: Status) -
     """Many names as the layers that they make up, with `*` where every block has the same."""
     if len(names) <= _NAMES_SHOWN:
         return quoted(names)
-    if status in ("unused", "dropped"):
-        others = {step.source for step in steps if step.source} - set(names)
+    if status in _OF_THE_CHECKPOINT:
+        others = {source for step in steps for source in step.sources} - set(names)
     else:
-        others = {step.name for step in steps if step.status not in ("unused", "dropped")} - set(names)
+        others = {step.name for step in steps if step.status not in _OF_THE_CHECKPOINT} - set(names)
     paths = covering(names, others)
     counts = Counter(map(template, paths))
     elsewhere = {path for name in others for path in paths_to(template(name))}
@@ -89,6 +93,7 @@ def describe(steps: Collection[Transfer], statuses: Iterable[Status]) -> list[st
     for step in steps:
         groups[step.status, step.reason].append(step.name)
     lead = {"missing": "Missing from the checkpoint:", "unused": "Not used by the model:", "dropped": "Dropped:"}
+    lead["unreadable"] = "Cannot read"
     sentences = []
     for wanted in statuses:
         found = [(reason, names) for (status, reason), names in groups.items() if status == wanted]
@@ -101,25 +106,39 @@ def describe(steps: Collection[Transfer], statuses: Iterable[Status]) -> list[st
     return sentences
 
 
-def make_report(plan: LoadPlan, dropped: list[str], share: float, origin: str, dry_run: bool) -> LoadReport:
-    steps = [*plan.steps.values(), *(Transfer(name, "unused", name) for name in plan.unused)]
-    steps += [Transfer(name, "dropped", name) for name in dropped]
-    report = LoadReport(share=share, rules=plan.rules, proposals=plan.proposals, _steps=steps)
+def problems_text(plan: LoadPlan) -> str:
+    """What keeps a load from being exact, with the proposals that might mend it. Empty if nothing does."""
+    masked = (plan.steps[name] for name in plan.masked_out)
+    steps = [*plan.steps.values(), *plan.leftovers]
+    problems = describe(steps, ("unreadable", "skipped", "missing", "unused")) + describe(list(masked), ["adapted"])
+    advice = [f"This would match more: {proposal_text(plan.proposals)}."] if problems and plan.proposals else []
+    return " ".join(problems + advice)
+
+
+def make_report(plan: LoadPlan, share: float, origin: str, *, is_ema: bool, dry_run: bool) -> LoadReport:
+    steps = [*plan.steps.values(), *plan.leftovers]
+    report = LoadReport(share=share, rules=plan.rules, proposals=plan.proposals, is_ema=is_ema)
+    report._steps, report._cautions = steps, plan.notes
     for step in steps:
         getattr(report, step.status).append(step.name)
     report.reasons = {step.name: step.reason for step in steps if step.reason}
     report.changed = [*report.loaded, *report.adapted]
-    statuses = ("loaded", "adapted", "skipped", "missing", "unused", "dropped")
-    counts = {status: len(getattr(report, status)) for status in statuses}
-    tally = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
+    counts = {status: len(getattr(report, status)) for status in STATUSES}
+    tally = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count and status != "loaded")
     verb = "Would load" if dry_run else "Loaded"
-    report.summary = f"{verb} {percent(share)} of the parameters from {origin}. Tensors: {tally}."
+    # Tensors are counted too, since all the norms of a model may be under 0.1% of its parameters.
+    tensors = f"{len(report.changed):,} of {counted(len(plan.steps), 'tensor')}"
+    report.summary = f"{verb} {percent(share, 1)} of the parameters and {tensors} from {origin}."
+    report.summary += f" Tensors: {tally}." if tally else ""
     report.notes = [f"Renamed {rules_text(plan.rules)}."] if plan.rules else []
-    report.notes += describe(steps, ("adapted", "skipped", "missing", "unused", "dropped"))
+    report.notes += plan.notes
+    conversions = Counter(step.reason for step in steps if step.status == "loaded" and step.sources and step.reason)
+    report.notes += [f"{counted(count, 'tensor')} {how}." for how, count in conversions.items()]
+    report.notes += describe(steps, STATUSES[1:])
     for index, proposal in enumerate(plan.proposals[:3]):
         fresh = {old: new for old, new in proposal.items() if plan.rules.get(old) != new}
         report.notes.append(
             f"Not sure enough to rename {rules_text(fresh)}. If that is right, pass rename=report.proposals[{index}]."
         )
-    report.result = {"share": share, "rules": plan.rules, "counts": counts}
+    report.result = {"share": share, "rules": plan.rules, "counts": counts, "is_ema": is_ema}
     return report

@@ -9,19 +9,28 @@ from typing import Any
 import traitlets
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.formatting import percent
 from workbench.checkpoints.reader import CheckpointReader, read_checkpoint
 from workbench.checkpoints.rules import covering, rename_one
 from workbench.facade.methods import WorkbenchMethods
 from workbench.model.structure.tree import is_within
 from workbench.surgery.loading.edit import NothingFits
 from workbench.surgery.loading.plan import FILLED, Transfer
-from workbench.surgery.loading.report import LoadReport, percent, rules_text
+from workbench.surgery.loading.report import LoadReport, rules_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import Panel, action
 
 _MATCHES = {"auto": "by name, finding renamings", "exact": "by name and my rules only", "order": "by order"}
-_STATUSES = ("skipped", "missing", "unused", "adapted", "dropped", "loaded")  # what needs a look comes first
+_STATUSES = (
+    "unreadable",
+    "skipped",
+    "missing",
+    "unused",
+    "adapted",
+    "dropped",
+    "loaded",
+)  # what needs a look comes first
 
 
 class LoadPanel(Panel):
@@ -72,7 +81,9 @@ class LoadPanel(Panel):
         self.live.highlight(report.skipped + report.missing)
         counts = Counter[str](step.status for step in report._steps)
         figures = {status: f"{counts[status]:,}" for status in reversed(_STATUSES) if counts[status]}
-        yield blocks.facts({"of the parameters": percent(report.share), **figures})
+        filled = f"{len(report.changed):,} of {len(report.changed + report.skipped + report.missing):,}"
+        yield blocks.facts({"of the parameters": percent(report.share, 1), "tensors filled": filled, **figures})
+        yield from (blocks.text(note, "warning") for note in report._cautions)
         yield blocks.row(
             blocks.button("Load", "load", primary=True, disabled=not report.changed),
             blocks.button("Leave out picked", "leave_picked", disabled=not self.target, hint="They stay as they are"),
@@ -87,7 +98,7 @@ class LoadPanel(Panel):
             yield blocks.row(blocks.text(f"Renamed {rules_text(report.rules)}."), change)
         for number, proposal in enumerate(report.proposals[:3], 1):
             fresh = {old: new for old, new in proposal.items() if report.rules.get(old) != new}
-            accept = blocks.button(f"Accept proposal {number}", "use_rules", list(proposal.items()))
+            accept = blocks.button(f"Accept proposal {number}", "accept", list(proposal.items()))
             yield blocks.row(blocks.text(f"Perhaps {rules_text(fresh)}."), accept)
 
     def _form(self) -> Iterator[Block]:
@@ -123,8 +134,9 @@ class LoadPanel(Panel):
             groups.setdefault((_STATUSES.index(step.status), _layer(step.name)), []).append(step)
         rows = []
         for (_, layer), steps in sorted(groups.items(), key=lambda group: group[0][0])[:MOST_ROWS]:
-            first, sources = steps[0], [step.source for step in steps if step.source and step.status in FILLED]
-            origin = f" from {_layer(first.source)}" if first.source and _layer(first.source) != layer else ""
+            first, sources = steps[0], _filling(steps)
+            saved_layer = _layer(first.sources[0]) if first.sources else layer
+            origin = f" from {saved_layer}" if saved_layer != layer else ""
             about = f"{first.status}{origin}{first.reason and ': '}{first.reason}"
             control = blocks.button("Leave out", "leave_out", sources) if sources else ""
             rows.append([first.name.removesuffix(".weight") if len(steps) == 1 else layer, about, control])
@@ -180,6 +192,10 @@ class LoadPanel(Panel):
         self.match, self.rename = "exact", dict(rules)
 
     @action
+    def accept(self, rules: list[tuple[str, str]]) -> None:
+        self.rename = dict(rules)
+
+    @action
     def add_rule(self) -> None:
         if not self.rule_from.strip() and not self.rule_to.strip():
             raise WorkbenchError("Type a part of a name in the checkpoint, and what the model calls it.")
@@ -204,15 +220,20 @@ class LoadPanel(Panel):
     def leave_picked(self) -> None:
         steps, roots = self._plan()[1]._steps, self.selection.roots
         picked = [step for step in steps if any(is_within(step.name, root) for root in roots)]
-        if not (sources := [step.source for step in picked if step.source and step.status in FILLED]):
+        if not (sources := _filling(picked)):
             raise WorkbenchError("The plan loads nothing into what is picked, so there is nothing to leave out.")
         self.leave_out(sources)
 
     @action
     def leave_out(self, sources: list[str]) -> None:
         """Drop these tensors of the checkpoint, in as few paths as cover them, and the rules that only they used."""
-        steps = self._plan()[1]._steps
-        kept = {step.source for step in steps if step.source and step.status != "dropped"} - set(sources)
+        steps, tensors = self._plan()[1]._steps, self.live.editor.context.tree().tensors
+        # A tied tensor stays as it is only if all its names are left out.
+        chosen = set(sources)
+        shared = {step.name: id(tensors[step.name].tensor) for step in steps if step.name in tensors}
+        staying = {shared.get(step.name) for step in steps if not chosen.isdisjoint(step.sources)} - {None}
+        sources = [*sources, *_filling([step for step in steps if shared.get(step.name) in staying])]
+        kept = {source for step in steps if step.status != "dropped" for source in step.sources} - set(sources)
         used: set[str] = set()
         for name in kept:
             rename_one(name, self.rename, used)
@@ -223,6 +244,10 @@ class LoadPanel(Panel):
     def retire(self, reason: str) -> None:
         super().retire(reason)
         self._planned = self._downloaded = None
+
+
+def _filling(steps: list[Transfer]) -> list[str]:
+    return list(dict.fromkeys(source for step in steps if step.status in FILLED for source in step.sources))
 
 
 def _layer(name: str) -> str:
