@@ -4,6 +4,7 @@ from workbench.analysis.channels.listing import ChannelGroup, ChannelGroups
 from workbench.base.errors import WorkbenchError
 from workbench.base.moved_classes import register_old_paths
 from workbench.bench import Workbench
+from workbench.checkpoints.fingerprints import fingerprint
 from workbench.checkpoints.placeholder import Placeholder
 from workbench.editing.recipe import Recipe
 from workbench.exploring import Checkpoint, Diff, convert_checkpoint, diff, open_checkpoint
@@ -23,9 +24,10 @@ from workbench.surgery.shrinking.report import ShrinkReport
 from workbench.surgery.slimming.report import SlimReport
 from workbench.surgery.slimming.resizing import resize_to
 from workbench.surgery.slimming.shape_files import save_shapes
+from workbench.training.resuming.folder import CheckpointFolder
 from workbench.training.resuming.latest import latest_checkpoint
 from workbench.training.resuming.resuming import Resumed, resume
-from workbench.training.resuming.saving import CheckpointFolder, save_checkpoint
+from workbench.training.resuming.saving import save_checkpoint
 from workbench.training.resuming.sharded_saving import save_distributed
 
 register_old_paths()
@@ -54,6 +56,7 @@ __all__ = [
     "convert_checkpoint",
     "diff",
     "export",
+    "fingerprint",
     "latest_checkpoint",
     "load_pretrained",
     "open_checkpoint",

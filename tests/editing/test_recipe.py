@@ -36,8 +36,7 @@ def applied(tmp_path, content):
         CLEAN.replace("0.001", "'1e-3'"),
         CLEAN.replace("'", ""),
         f"```yaml\r\n{CLEAN}```\r\n",
-        CLEAN.replace(" ", "\xa0"),
-        "// my recipe\n" + CLEAN,
+        f"\ufeff```yaml\r\n{CLEAN}```\r\n".encode("utf-16-be"),
         f"---\n{CLEAN}\n\n...\n",
         '\ufeff{"version": 1, "steps": [{"edit": "set_rates", "request": {"lr": 1e-3, "layer_decay": 0.5}},\r\n'
         '\t{"edit": "prune", "request": {"target": "2", "pattern": "2:4"}}]}',
@@ -60,6 +59,8 @@ def test_a_recipe_as_people_type_it_reads_like_a_clean_one(tmp_path, typed):
         (CLEAN.replace("'2'", "*.weight"), "in quotes"),
         (CLEAN.replace("'2'", "!!python/object/apply:os.getcwd []"), "plain data"),
         (CLEAN.replace("  ", "\t"), "no tabs"),
+        (CLEAN.replace(" ", "\xa0"), "no-break spaces"),
+        ("// my recipe\n" + CLEAN, "comment with #"),
         (CLEAN + "      pattern: '1:4'\n", "twice"),
         ("[" * 100_000, "nested more than 64"),
         ('{"a":' * 100_000, "nested more than 64"),
@@ -133,6 +134,50 @@ def test_odd_names_stay_text_in_code_and_recipes(tmp_path):
     wb.recipe.save(tmp_path / "recipe.yaml")
     other.apply(tmp_path / "recipe.yaml")
     assert other.recipe == names["wb"].recipe == wb.recipe
+
+
+def saved(path):
+    wb = Workbench(mlp())
+    wb.freeze("0"), wb.set_rates(0.125), wb.group("2", name="h\u00e9ad \U0001f600")
+    wb.recipe.save(path)
+    return wb.recipe
+
+
+@pytest.mark.parametrize("name", ["r.yaml", "r.json"])
+def test_a_saved_recipe_that_is_cut_at_any_byte_is_refused(tmp_path, name):
+    recipe, whole = saved(tmp_path / name), (tmp_path / name).read_bytes()
+    assert Recipe.load(tmp_path / name) == recipe
+    for count in range(len(whole) - 1):
+        (tmp_path / name).write_bytes(whole[:count])
+        with pytest.raises(WorkbenchError, match="Cannot read the recipe"):
+            Recipe.load(tmp_path / name)
+
+
+def test_a_saved_recipe_can_be_edited_by_hand(tmp_path):
+    saved(path := tmp_path / "r.yaml")
+    head, _, *rest = path.read_text(encoding="utf-8").replace("0.125", "0.5").split("- edit: ")
+    edited = "- edit: ".join([head, *rest]) + "- {edit: freeze, request: {target: 2}}  # mine\n"
+    path.write_text(edited, encoding="utf-16", newline="\r\n")
+    steps = Recipe.load(path).steps
+    assert ([step.edit for step in steps], steps[0].request["lr"]) == (["set_rates", "group", "freeze"], 0.5)
+
+
+@pytest.mark.parametrize("content", [CLEAN, "format: workbench-recipe\nmodel: Net\n" + CLEAN, "lr: 1", "PK\3\4"])
+def test_saving_replaces_another_file_only_if_told_to(tmp_path, content):
+    (path := tmp_path / "r.yaml").write_text(content)
+    with pytest.raises(WorkbenchError, match="overwrite=True"):
+        saved(path)
+    assert path.read_text() == content
+    Recipe().save(path, overwrite=True)
+    assert saved(path) == Recipe.load(path)
+
+
+def test_saving_replaces_a_released_recipe_but_not_that_of_a_saved_model(tmp_path):
+    (tmp_path / "r.yaml").write_bytes((Path(__file__).parents[1] / "saving/data/saved-v1/recipe.yaml").read_bytes())
+    assert saved(tmp_path / "r.yaml") == Recipe.load(tmp_path / "r.yaml")
+    Workbench(mlp()).save(tmp_path / "model")
+    with pytest.raises(WorkbenchError, match="stand-alone"):
+        saved(tmp_path / "model" / "recipe.yaml")
 
 
 def test_a_version_1_recipe_still_applies():

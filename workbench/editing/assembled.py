@@ -1,6 +1,6 @@
 """The editor of a model that was assembled from another. Its recipe and its code start from the original."""
 
-from workbench.editing import lineage
+from workbench.editing import lineage, provenance
 from workbench.editing.baseline import Baseline
 from workbench.editing.editor import Editor
 from workbench.editing.recipe import Recipe, Step
@@ -14,7 +14,8 @@ from workbench.surgery.report import Report
 class AssembledEditor(Editor):
     def __init__(self, context: ModelContext, parent: Editor, edit: Assemble, assembly: Assembly) -> None:
         super().__init__(context, budget=parent.history.budget)
-        step = Step(edit.kind, edit.request(), assembly.result, edit.callables())
+        weights, given = provenance.record(edit, parent.context, lambda: [step.weights for step in parent.recipe()])
+        step = Step(edit.kind, edit.request(), assembly.result, edit.callables() | given, weights)
         earlier = parent._origin if isinstance(parent, AssembledEditor) else []
         self._origin: list[list[Step]] = [*earlier, *(entry.steps for entry in parent.history.done), [step]]
         self.earlier = parent.earlier
@@ -35,4 +36,18 @@ class AssembledEditor(Editor):
         done = [
             n for n, step in enumerate(steps, 1) if step.edit == Assemble.kind and step.result.get("parts") == parts
         ]
-        return super().apply_recipe(Recipe(steps[done[-1] :]) if done else recipe, callables, dry_run=dry_run)
+        if done:
+            recipe = Recipe([*self._adapter_weights(steps[done[-1] - 1], callables), *steps[done[-1] :]])
+        return super().apply_recipe(recipe, callables, dry_run=dry_run)
+
+    def _adapter_weights(self, assembly: Step, callables: Callables) -> list[Step]:
+        """A load of the weights that the recipe's adapters were given with, where this assembly has others."""
+        own = {(record["at"][-1], record.get("fingerprint")) for record in self._origin[-1][0].weights}
+        paths, state = assembly.result["parts"], {}
+        for record in assembly.weights:
+            if "fingerprint" in record and (record["at"][-1], record["fingerprint"]) not in own:
+                values = provenance.given_values(record, {**assembly._callables, **callables})
+                for path in (path for path, entry in paths if entry == f"+{record['at'][-1]}"):
+                    state |= {f"{path}.{key}": value for key, value in values.items()}
+        request = {"source": {"callable": "state_dict"}, "match": "exact", "adapt": False}
+        return [Step("load", request, _callables={"state_dict": state})] if state else []  # type: ignore[dict-item]

@@ -13,7 +13,8 @@ import torch
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted
 from workbench.base.interrupts import interrupt_safe, raise_pending_interrupt, uninterrupted
-from workbench.editing import lineage
+from workbench.editing import lineage, provenance
+from workbench.editing.autosave import Autosave
 from workbench.editing.history import DEFAULT_BUDGET, Entry, History
 from workbench.editing.recipe import Recipe, Step, naming_step
 from workbench.editing.script import entry_code, script
@@ -52,7 +53,7 @@ class Editor:
         self.ema: EmaFollower | None = None
         self.listeners: list[Callable[[EditorEvent], None]] = []
         self.lock = threading.RLock()  # a kernel may handle widget messages on another thread than cells
-        self._autosave = autosave
+        self._autosave = None if autosave is None else Autosave(autosave)
         self._open: tuple[Journal, list[Step]] | None = None
         self._followed = 0  # how many of the open journal's changes the followers have been told of
 
@@ -74,14 +75,30 @@ class Editor:
 
     def apply(self, edit: Edit, *, dry_run: bool = False) -> Report:
         """Apply an edit, wholly or not at all, as a step of undo or as part of the open transaction."""
-        alone = not self.in_transaction
         if dry_run:
             with self.lock:
-                return perform(edit, self.context, Journal(self.context.model), dry_run=True, check=alone)[1]
+                journal = Journal(self.context.model)
+                return perform(edit, self.context, journal, dry_run=True, check=not self.in_transaction)[1]
+        return self._apply(edit)
+
+    def replay(self, step: Step, callables: Callables) -> Report:
+        """Apply a recipe's step, with the weights that it had. It refuses if those cannot be had."""
+        callables = {**step._callables, **callables}
+        edit = provenance.replayed(step.edit, step.request, step.result, step.weights, callables, self.context)
+        report = self._apply(edit, step)
+        report.notes += provenance.unrecorded(step.request, step.result, step.weights)
+        return report
+
+    def _apply(self, edit: Edit, replayed: Step | None = None) -> Report:
+        alone = not self.in_transaction
         with self._scope(check=False) as (journal, steps):
+            weights, given = provenance.record(edit, self.context, lambda: [step.weights for step in self.recipe()])
+            if replayed is not None:
+                weights = provenance.checked(replayed.request, replayed.weights, weights)
             start = len(journal.changes)
             resolved, report = perform(edit, self.context, journal, check=alone)
-            steps.append(Step(resolved.kind, resolved.request(), report.result, resolved.callables()))
+            steps.append(Step(resolved.kind, resolved.request(), report.result, resolved.callables() | given, weights))
+            report.code = steps[-1].code
             self._follow(journal.changes[start:])
         return report
 
@@ -135,8 +152,7 @@ class Editor:
         with suppress(_RollBack), self.transaction():
             for number, step in enumerate(recipe, 1):
                 with naming_step(number, step, recipe, self.model_name):
-                    edit = EDITS[step.edit].from_step(step.request, step.result, {**step._callables, **callables})
-                    reports.append(self.apply(edit))
+                    reports.append(self.replay(step, callables))
             whole = Report(
                 f"Applied {counted(len(reports), 'step')}." if reports else "Nothing changed: the recipe has no steps.",
                 list(dict.fromkeys(name for report in reports for name in report.changed)),
@@ -208,7 +224,7 @@ class Editor:
         self.history.keep_to_budget()
         if self._autosave is not None:
             try:
-                self.recipe().save(self._autosave)
+                self._autosave.follow(self.history.done, self.model_name)
             except WorkbenchError as error:  # the edit itself has succeeded
                 warnings.warn(f"The recipe was not saved. {error}", stacklevel=2)
         self.announce(code)

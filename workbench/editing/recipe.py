@@ -6,29 +6,39 @@ import html
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import WorkbenchError, describe_error, did_you_mean, quoted
-from workbench.base.files import PathLike, as_path, atomic_write
-from workbench.editing import recipe_text
+from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_write, finish_commit
+from workbench.editing import provenance, recipe_text
 from workbench.surgery.edit import EDITS, Data
 
 FORMAT = "workbench-recipe"
 VERSION = 1
+_IN_SAVED_MODEL, _SAVED_MODEL_FILES = "recipe.yaml", ("surgery.safetensors", "surgery.json")
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """`request` is what was asked, with every default resolved. `result` is what came of it on that model."""
+    """`request` is what was asked, with every default resolved. `result` is what came of it on that model.
+
+    `weights` records the values that the step took from a module or a checkpoint.
+    """
 
     edit: str
     request: Data
     result: Data = dataclasses.field(default_factory=dict)
     _callables: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    weights: Sequence[Data] = dataclasses.field(default=(), repr=False)
 
     @property
     def code(self) -> str:
-        return EDITS[self.edit].code(self.request, self.result)
+        return provenance.call_code(self.edit, self.request, self.result, self.weights)
+
+    def to_dict(self) -> Data:
+        weights = {"weights": list(self.weights)} if self.weights else {}
+        return {"edit": self.edit, "request": self.request, "result": self.result, **weights}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,21 +56,25 @@ class Recipe:
 
     def to_dict(self) -> Data:
         """The recipe as plain data, in the layout of its file."""
-        steps = [{"edit": step.edit, "request": step.request, "result": step.result} for step in self.steps]
+        steps = [step.to_dict() for step in self.steps]
         return copy.deepcopy({"format": FORMAT, "version": VERSION, "model": self.model, "steps": steps})
 
     def to_yaml(self) -> str:
         """The text of a YAML file."""
-        return recipe_text.to_yaml(self.to_dict())
+        return recipe_text.FIRST_LINE + recipe_text.to_yaml(self.to_dict()) + recipe_text.LAST_LINE
 
     def to_json(self) -> str:
         """The text of a JSON file."""
         return json.dumps(self.to_dict(), indent=2) + "\n"
 
-    def save(self, path: PathLike) -> None:
-        """Write JSON if the name ends in .json, and YAML otherwise."""
-        text = self.to_json() if as_path(path).suffix.lower() == ".json" else self.to_yaml()
-        with atomic_write(path) as partial:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write JSON if the name ends in .json, and YAML otherwise.
+
+        It replaces a recipe that was saved before. Any other file, a typed recipe included, needs `overwrite=True`.
+        """
+        text = self.to_json() if is_json(as_path(path)) else self.to_yaml()
+        sources = [file for step in self.steps for file in provenance.source_files(step.weights)]
+        with atomic_write(path, overwrite_rule(overwrite, sources)) as partial:
             partial.write_text(text, encoding="utf-8", newline="\n")
 
     @staticmethod
@@ -68,11 +82,9 @@ class Recipe:
         """Read a YAML or JSON file, or the recipe in a folder that `Workbench.save` wrote."""
         file = as_path(path)
         try:
-            with (file / "recipe.yaml" if file.is_dir() else file).open("rb") as opened:
-                raw = opened.read(recipe_text.MAX_BYTES + 1)
-            if len(raw) > recipe_text.MAX_BYTES:
-                raise WorkbenchError(f"it is over the limit of {recipe_text.MAX_BYTES >> 20} MB.")
-            return _from_data(recipe_text.parse(raw))
+            inside = file / _IN_SAVED_MODEL if file.is_dir() else file
+            finish_commit(inside.parent)
+            return _from_data(_read(inside))
         except (OSError, WorkbenchError) as error:
             cause = f"{error.strerror}." if isinstance(error, OSError) else error
             raise WorkbenchError(f"Cannot read the recipe '{file}': {cause}") from error
@@ -93,15 +105,38 @@ class Recipe:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
+def is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def overwrite_rule(overwrite: bool = False, sources: Sequence[Path] = ()) -> OverwriteRule:
+    return OverwriteRule("a stand-alone recipe", _is_ours, overwrite, sources)
+
+
+def _is_ours(path: Path) -> bool:
+    """A saved recipe has every key, and a typed step has no result. A saved model needs its recipe to restore."""
+    if path.name == _IN_SAVED_MODEL and any(path.with_name(name).exists() for name in _SAVED_MODEL_FILES):
+        return False
+    try:
+        data = _read(path)
+    except recipe_text.CutShort:
+        return True
+    _from_data(data)
+    return {"format", "model"} <= data.keys() and all("result" in step for step in data["steps"])
+
+
+def _read(path: Path) -> Any:
+    with path.open("rb") as file:
+        raw = file.read(recipe_text.MAX_BYTES + 1)
+    if len(raw) > recipe_text.MAX_BYTES:
+        raise WorkbenchError(f"it is over the limit of {recipe_text.MAX_BYTES >> 20} MB.")
+    return recipe_text.parse(raw)
+
+
 def _outline(step: Step) -> str:
     try:
         return step.code
-    except (
-        WorkbenchError,
-        LookupError,
-        TypeError,
-        AttributeError,
-    ):  # typed by hand, and `apply` will say what is wrong
+    except (WorkbenchError, LookupError, TypeError, AttributeError):  # mistyped, and `apply` will say how
         return f"{step.edit} {step.request}"
 
 
@@ -131,14 +166,17 @@ def _from_data(data: Any) -> Recipe:
 def _step(number: int, data: Any) -> Step:
     if not isinstance(data, Mapping) or not isinstance(data.get("edit"), str):
         raise WorkbenchError(f"step {number} should be a mapping with an 'edit' and its 'request'.")
-    _only_keys(data, ("edit", "request", "result"), f"step {number}")
+    _only_keys(data, ("edit", "request", "result", "weights"), f"step {number}")
     if data["edit"] not in EDITS:
         hint = did_you_mean(data["edit"], EDITS) or f" The edits are {quoted(sorted(EDITS), 30)}."
         raise WorkbenchError(f"step {number} is the unknown edit {data['edit']!r}.{hint}")
     parts: list[Any] = [{} if data.get(key) is None else data[key] for key in ("request", "result")]
     if not all(isinstance(part, Mapping) for part in parts):
         raise WorkbenchError(f"the 'request' and 'result' of step {number} should be mappings.")
-    return Step(data["edit"], dict(parts[0]), dict(parts[1]))
+    weights = data.get("weights") or []
+    if not isinstance(weights, list) or not all(isinstance(record, dict) for record in weights):
+        raise WorkbenchError(f"the 'weights' of step {number} should be a list of mappings, as it was saved.")
+    return Step(data["edit"], dict(parts[0]), dict(parts[1]), weights=tuple(weights))
 
 
 def _only_keys(data: Mapping[str, Any], known: Sequence[str], context: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -11,8 +12,14 @@ from workbench.base.errors import WorkbenchError
 MAX_BYTES = 64 << 20
 MAX_NESTING = 64
 
+# Comments, and not a count or a hash, so that a recipe can be edited by hand.
+FIRST_LINE = '# A workbench recipe. Keep its "end of recipe" line, which shows that the file is whole.\n'
+LAST_LINE = "# end of recipe\n"
+UNFINISHED = "# unfinished write\n"  # autosave appends behind this line, and then overwrites it
+
 # A large model's cuts hold millions of indices. A node for each would take a minute and a gigabyte.
-_LONG_LIST, _AS_IT_IS = 256, "!text"
+# PyYAML's emitter is as slow on the base64 of stored weights.
+_LONG, _AS_IT_IS = 256, "!text"
 # In a request, `target: 1.10` is a path and not a number. The first set holds at any depth, the second for options.
 _TEXT_KEYS = {"target", "name", "select", "exclude", "pattern"}
 _TEXT_OPTIONS = {
@@ -28,23 +35,32 @@ _TEXT_OPTIONS = {
     "sha256",
 }
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]+=*")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NULLS = ("", "~", "null", "none")
+_NULLS = ("", "~", "null")
 _SPECIAL_FLOATS = {".inf": float("inf"), "-.inf": float("-inf"), ".nan": float("nan")}
+
+
+class CutShort(WorkbenchError):
+    """The file starts as ours do, and lacks their last line."""
 
 
 def parse(raw: bytes) -> Any:
     try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
+        text = yaml.reader.Reader(raw).prefix(len(raw)).strip("\ufeff\0")
+    except yaml.reader.ReaderError as error:
         raise WorkbenchError("it is not UTF-8 or UTF-16 text. Is it a checkpoint, or in another encoding?") from error
-    text = _as_typed(text)
+    text = re.split(rf"\n{UNFINISHED.strip()}\r?\n", text, maxsplit=1)[0]
+    text = re.sub(r"^```\w*[ \t]*(?=\r?$)", "", text, flags=re.M)  # a Markdown fence
+    if FIRST_LINE.strip() in text and not re.search(rf"^[ \t]*{LAST_LINE.strip()}", text, re.M):
+        raise CutShort(
+            f"it was cut short: it lacks the line {LAST_LINE.strip()!r} that it was saved with. Copy or save it "
+            "again. If you removed that line yourself, put it back at the end."
+        )
     try:
-        if text.lstrip().startswith("{"):
-            try:
+        if text.lstrip().startswith("{"):  # YAML reads neither JSON's surrogate pairs nor its Infinity
+            with suppress(ValueError):  # YAML reads JSON with comments, and gives the better message otherwise
                 return _checked(json.loads(text, object_pairs_hook=_unique), 0)
-            except ValueError:
-                pass  # YAML reads JSON with comments or trailing commas, and gives the better message otherwise
         return _Reader(text).document()
     except RecursionError as error:
         raise WorkbenchError(f"it is nested more than {MAX_NESTING} deep.") from error
@@ -55,15 +71,11 @@ def parse(raw: bytes) -> Any:
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         hint = " Put a pattern that starts with * in quotes." if "alias" in str(error) else ""
         hint += " Indent with spaces: YAML allows no tabs." if re.search(r"^ *\t", text, re.M) else ""
+        hint += " Retype its no-break spaces as ordinary ones." if "\xa0" in text else ""
+        hint += " Start a comment with #, not //." if re.search(r"^[ \t]*//", text, re.M) else ""
         raise WorkbenchError(
             f"it is not valid YAML or JSON{where}: {getattr(error, 'problem', error)}.{hint}"
         ) from error
-
-
-def _as_typed(text: str) -> str:
-    """Without what an editor or a paste adds: a Markdown fence, `//` comment lines, and no-break spaces as spacing."""
-    text = re.sub(r"^(```\w*[ \t]*|[ \t]*//.*?)(?=\r?$)", "", text, flags=re.M)
-    return re.sub(r"(^|[:,-]) *\xa0[\xa0 ]*", lambda found: found[0].replace("\xa0", " "), text, flags=re.M)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -129,7 +141,7 @@ def _is_text(keys: tuple[str, ...]) -> bool:
 
 def _scalar(text: str, as_text: bool) -> Any:
     word = text.lower()
-    if word in _NULLS and not (as_text and text == "none"):
+    if word in _NULLS:
         return None
     if not as_text and _NUMBER.match(text) and len(text) < 400:
         digits = text.replace("_", "")
@@ -152,10 +164,12 @@ class _Writer(yaml.SafeDumper):
             super().process_scalar()
 
     def represent_text(self, text: str) -> yaml.Node:
+        if len(text) > _LONG and _BASE64.fullmatch(text) and _scalar(text, False) == text:
+            return self.represent_scalar(_AS_IT_IS, text)
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if _scalar(text, False) == text else "'")
 
     def represent_items(self, items: list[Any]) -> yaml.Node:
-        if len(items) > _LONG_LIST and all(type(item) is int for item in items):
+        if len(items) > _LONG and all(type(item) is int for item in items):
             return self.represent_scalar(_AS_IT_IS, str(items))
         flat = not any(isinstance(item, dict | list) for item in items)
         return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=flat)

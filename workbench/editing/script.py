@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from workbench.editing import provenance
 from workbench.editing.recipe import Step
 from workbench.model.running.example import Example
 from workbench.surgery.edit import EDITS
@@ -15,16 +16,16 @@ from workbench.surgery.python_code import Code, call, identifier, literal
 
 def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
     """Python that repeats the steps on a variable `model`. Each inner sequence is one step of undo."""
-    lines = [entry_code(steps) for steps in entries]
+    lines = [_as_one_step([_with_weights(step) for step in steps]) for steps in entries]
     calibrated = [any(EDITS[step.edit].needs_calibration(step.request) for step in steps) for steps in entries]
     if any(calibrated):  # no earlier, since calibration changes what `slim` does by default
         lines.insert(calibrated.index(True), "wb.calibrate(batches)")
     body = "\n".join(lines)
     steps = [step for steps in entries for step in steps]
     setup = []
-    own = {
-        name for step in steps for name in map(identifier, step._callables) if re.search(rf"(?<![.\w]){name}\b", body)
-    }
+    named = {identifier(name) for step in steps for name in step._callables}
+    own = {name for name in named if re.search(rf"(?<![.\w/+\"]){name}\b", body)}
+    own -= set(re.findall(r"^ *(\w+) = ", body, re.M))
     if any(EDITS[step.edit].relied_on_inputs(step.result) for step in steps) and example is not None:
         made = None if example.forward else _inputs_code(example.inputs)
         setup += [f"inputs = {made}"] if made else []
@@ -39,7 +40,9 @@ def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
     imports = [
         line
         for line, used in (
+            ("import base64", "base64."),
             ("from collections import OrderedDict", "OrderedDict("),
+            ("import safetensors.torch", "safetensors.torch."),
             ("import torch", "torch."),
             ("import workbench", ""),
             ("from torch import nn", "nn."),
@@ -50,8 +53,16 @@ def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
 
 
 def entry_code(steps: Sequence[Step]) -> str:
-    lines = "\n".join(step.code for step in steps)
-    return lines if len(steps) == 1 else f"with wb.transaction():\n{textwrap.indent(lines, '    ')}"
+    return _as_one_step([step.code for step in steps])
+
+
+def _with_weights(step: Step) -> str:
+    return "\n".join([*provenance.setup_code(step.request, step.weights), step.code])
+
+
+def _as_one_step(codes: Sequence[str]) -> str:
+    lines = "\n".join(codes)
+    return lines if len(codes) == 1 else f"with wb.transaction():\n{textwrap.indent(lines, '    ')}"
 
 
 def _inputs_code(value: Any) -> str | None:

@@ -131,7 +131,10 @@ class Insert(Edit):
             if blueprint is None or blueprint != next(iter(layers.values())):
                 return False
             with seeded(self.seed or 0, path):
-                pairs = zip(blueprints.build(blueprint).parameters(), made[path].parameters(), strict=True)
+                pairs = zip(
+                    *(m.state_dict(keep_vars=True).values() for m in (blueprints.build(blueprint), made[path])),
+                    strict=True,
+                )
             if not all(b.is_cpu and not nn.parameter.is_lazy(b) and torch.equal(a.to(b), b) for a, b in pairs):
                 return False
         return True

@@ -18,10 +18,10 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
-from workbench import Workbench, WorkbenchError, open_checkpoint, surgery
+from workbench import CheckpointFolder, Workbench, WorkbenchError, open_checkpoint, surgery
 from workbench.training.resuming.latest import latest_checkpoint
 from workbench.training.resuming.resuming import resume
-from workbench.training.resuming.saving import CheckpointFolder, save_checkpoint
+from workbench.training.resuming.saving import save_checkpoint
 
 
 def network(seed=0, classes=3):

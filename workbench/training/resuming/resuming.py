@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,16 @@ from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoi
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.state.constraints import Stored, value_kinds
+from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import perform
 from workbench.surgery.loading.edit import Load
 from workbench.surgery.loading.report import LoadReport
+from workbench.training.resuming import runs
 from workbench.training.resuming import training_state as parts
-from workbench.training.resuming.latest import is_checkpoint_folder, latest_checkpoint, recorded_number
-from workbench.training.resuming.sharded_resuming import is_distributed_run, resume_run
+from workbench.training.resuming.latest import is_checkpoint_folder, latest_whole, read_folder, verify
+from workbench.training.resuming.runs import recorded_number
+from workbench.training.resuming.sharded_resuming import resume_run
+from workbench.training.saved_groups import Names, names_by_group
 
 _KEYS = {
     "optimizer": ("optimizer", "optimizer_state_dict", "optimizer_state", "optim", "opt", "optimizer_states"),
@@ -72,14 +77,18 @@ def resume(
     With `finetune=True` only the weights are taken, adapted as by `wb.load`, into the model and the EMA copy. With
     `missing_ok=True`, a path with no checkpoint yet starts at epoch 0.
     """
-    others, found = parts.by_name("others", others), _locate(source, missing_ok)
+    others, (found, is_verified) = parts.by_name("others", others), _locate(source, missing_ok)
     if found is None:
         return Resumed()
     checkpoint = read_checkpoint(found)
     result = Resumed(path=found if isinstance(found, Path) else None, extras=checkpoint.extras)
     owners = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
-    if is_distributed_run(checkpoint) and not finetune:
+    position = None if finetune else runs.recorded_position(checkpoint)
+    if position is not None and checkpoint.format == "distributed":
+        if not is_verified:  # PyTorch reads shards straight into the model, and looks at no checksum
+            verify(checkpoint, collective=True)
         run, restored = resume_run(checkpoint, model, ema, owners, others)
+        runs.set_position(model, position)
         return Resumed(run.get("epoch", -1) + 1, run.get("step"), None, result.path, restored, run["extras"])
     ours = {} if finetune else _our_section(checkpoint)
     with ExitStack() as undo:
@@ -93,19 +102,21 @@ def resume(
             result.best_metric = _best_metric(checkpoint)
             result.restored += _load_states(checkpoint, owners, others, model, ours, undo)
         undo.pop_all()
+    runs.set_position(model, position)
     return result
 
 
-def _locate(source: Source, missing_ok: bool) -> Source | None:
+def _locate(source: Source, missing_ok: bool) -> tuple[Source | None, bool]:
+    """The checkpoint, and whether its checksums were verified on the way."""
     if not isinstance(source, str | os.PathLike) or "://" in str(source):
-        return source
+        return source, False
     path = as_path(source)
     if not path.is_dir() or is_checkpoint_folder(path):
-        return None if missing_ok and not path.exists() else path
-    latest = latest_checkpoint(path)
+        return None if missing_ok and not path.exists() else path, False
+    latest = latest_whole(read_folder(path), resuming=True)
     if latest is None and not missing_ok:
-        raise WorkbenchError(f"'{path}' holds no readable checkpoint. To start afresh then, pass missing_ok=True.")
-    return latest
+        raise WorkbenchError(f"'{path}' holds no checkpoint. To start afresh then, pass missing_ok=True.")
+    return latest.path if latest else None, True
 
 
 def _our_section(checkpoint: CheckpointReader) -> dict[str, Any]:
@@ -199,6 +210,8 @@ def _load_states(
         try:
             parts.set_state(owner, _without_placeholders(state, present, name, checkpoint.name))
             _check_moments(owner)
+            if name == "optimizer" and ours.get("optimizer_names") and hasattr(owner, "param_groups"):
+                _check_order(ours["optimizer_names"], names_by_group(owner, Tree(model)))
         except Exception as error:
             raise WorkbenchError(
                 f"The {name} in '{checkpoint.name}' does not fit the one given ({describe_error(error)}). Nothing was "
@@ -238,6 +251,13 @@ def _without_placeholders(state: Any, present: Any, name: str, origin: str) -> A
     if not callable(present):
         warnings.warn(f"The {name} in '{origin}' holds {state!r:.80}, which is not rebuilt from a file.", stacklevel=2)
     return present
+
+
+def _check_order(saved: Names, present: Names) -> None:
+    """Parameters of one shape would swap their moments unnoticed."""
+    for before, now in zip(chain(*saved), chain(*present), strict=True):
+        if before and now and before != now:
+            raise ValueError(f"it has {now!r} where the saved one had {before!r}")
 
 
 def _check_moments(owner: Any) -> None:

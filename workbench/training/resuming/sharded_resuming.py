@@ -22,14 +22,11 @@ from workbench.model.state.constraints import value_kinds
 from workbench.model.structure.tree import Tree
 from workbench.tensors.shards import is_sharded, reshard
 from workbench.training.resuming import training_state as parts
-from workbench.training.resuming.sharded_saving import RUN, VERSION, dcp_errors, model_tensors, with_extra_state
+from workbench.training.resuming.runs import SHARDED_STATE
+from workbench.training.resuming.sharded_saving import VERSION, dcp_errors, model_tensors, with_extra_state
 from workbench.training.saved_groups import names_by_group
 
 _ALLOWED = {("torch", "Size"), ("torch.serialization", "_get_layout")}
-
-
-def is_distributed_run(checkpoint: CheckpointReader) -> bool:
-    return checkpoint.format == "distributed" and RUN in checkpoint.extras
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -139,12 +136,13 @@ def resume_run(
 
 
 def _read_run(checkpoint: CheckpointReader) -> dict[str, Any]:
-    try:
-        stream = io.BytesIO(checkpoint.extras[RUN].numpy().tobytes())
-        run: dict[str, Any] = torch.load(stream, "cpu", weights_only=True)
+    with reading(checkpoint.name):
+        stream = io.BytesIO(checkpoint.extras[SHARDED_STATE].numpy().tobytes())
+        try:
+            run: dict[str, Any] = torch.load(stream, "cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise ValueError(error) from error
         version = run["version"]
-    except Exception as error:
-        raise WorkbenchError(f"'{checkpoint.name}' is damaged ({describe_error(error)}). Use another.") from error
     if version != VERSION:
         raise WorkbenchError(f"'{checkpoint.name}' was saved by a newer version of this package. Upgrade it.")
     return run

@@ -1,9 +1,8 @@
 """Saving a run through torch.distributed.checkpoint: each rank writes its own shards, and any number can read them."""
 
 import io
-import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from warnings import catch_warnings, filterwarnings
@@ -13,15 +12,16 @@ from torch import Tensor, nn
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error
-from workbench.base.files import PathLike, as_path
+from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_folder, finish_commit, writing_errors
 from workbench.model.structure.tree import Tree
 from workbench.tensors.ranks import from_all_ranks
 from workbench.tensors.shards import reshard
+from workbench.training.resuming import runs
 from workbench.training.resuming import training_state as parts
 from workbench.training.saved_groups import names_by_group
 
 VERSION = 1
-RUN = "workbench_run"  # all that is small, as the bytes of one torch.save
+_METADATA = ".metadata"
 
 
 def save_distributed(
@@ -36,11 +36,13 @@ def save_distributed(
     step: int | None = None,
     others: Mapping[str, Any] | None = None,
     extras: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
 ) -> Path:
     """As `save_checkpoint`, for a model that may be sharded. Every rank must call it, on a disk that all can reach.
 
     `resume` reads the folder with any number of processes, and with any wrapper or none. The folder appears only when
-    it is whole, and replaces an earlier checkpoint of the same name.
+    it is whole, and replaces an earlier checkpoint of the same name. Any other folder that holds files needs
+    `overwrite=True`.
     """
     import torch.distributed.checkpoint as dcp
 
@@ -66,15 +68,18 @@ def save_distributed(
     if optimizer is not None:
         run["optimizer"] = _without_moments(parts.state_of("optimizer", optimizer), tensors)
         run["optimizer_names"] = names_by_group(optimizer, tree)
-    content = _nested(tensors) | counts | {RUN: _as_bytes(run)}
+    position = runs.Position(from_all_ranks(runs.run_of(model))[0], runs.Progress(**counts))
+    content = _nested(tensors) | counts | {runs.SHARDED_STATE: _as_bytes(run), runs.ORIGIN: {"run": position.run}}
 
-    staging = final.parent / f".{final.name}.partial"
-    _on_rank_zero(final, lambda: _prepare(final, staging))
-    with dcp_errors(f"Cannot save '{final}'", "Any earlier checkpoint is intact. Check the disk's space."):
-        # Of what every rank has, such as extras and running statistics, rank 0's counts. By default any rank's would.
-        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # type: ignore[attr-defined]
-        dcp.save(content, storage_writer=dcp.FileSystemWriter(staging), planner=planner)  # type: ignore[attr-defined]
-    _on_rank_zero(final, lambda: _put_in_place(staging, final))
+    arguments.flag("overwrite", overwrite)
+    with ExitStack() as commit:
+        staging = _on_rank_zero(lambda: commit.enter_context(_replacing(final, overwrite)))
+        with dcp_errors(f"Cannot save '{final}'", "Any earlier checkpoint is intact. Check the disk's space."):
+            # Of what every rank has, such as extras and running statistics, rank 0's counts. By default any would.
+            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # type: ignore[attr-defined]
+            dcp.save(content, storage_writer=dcp.FileSystemWriter(staging), planner=planner)  # type: ignore[attr-defined]
+        _on_rank_zero(commit.close)
+    runs.set_position(model, position)
     return final
 
 
@@ -125,32 +130,34 @@ def _as_bytes(run: dict[str, Any]) -> Tensor:
     return torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
 
 
-def _prepare(final: Path, staging: Path) -> None:
-    if final.exists() and not (final / ".metadata").is_file() and (final.is_file() or any(final.iterdir())):
-        raise FileExistsError(0, "it exists, and is not a distributed checkpoint")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
+@contextmanager
+def _replacing(final: Path, overwrite: bool) -> Iterator[Path]:
+    """The shards of an earlier save go, since it may have had more ranks. Other files stay."""
+    finish_commit(final)
+    with writing_errors(final):
+        names = (
+            [file.name for file in final.iterdir() if not file.name.startswith(".workbench")] if final.is_dir() else []
+        )
+        is_ours = _METADATA in names and runs.SHARDED_STATE.encode() in (final / _METADATA).read_bytes()
+    if names and not is_ours and not overwrite:
+        raise WorkbenchError(
+            f"'{final}' already exists, and is not a distributed checkpoint that workbench wrote. "
+            "Choose another path, or pass overwrite=True to save there."
+        )
+    rule = OverwriteRule("a distributed checkpoint", lambda _: is_ours, overwrite)
+    with atomic_folder(final, rule, remove=[name for name in names if name.endswith(".distcp")]) as staging:
+        yield staging
 
 
-def _put_in_place(staging: Path, final: Path) -> None:
-    earlier = final.parent / f".{final.name}.earlier"
-    if final.exists():
-        shutil.rmtree(earlier, ignore_errors=True)
-        final.rename(earlier)
-    staging.rename(final)
-    shutil.rmtree(earlier, ignore_errors=True)
-
-
-def _on_rank_zero(final: Path, work: Callable[[], None]) -> None:
-    """The other ranks wait, and raise too if it fails."""
-    failure = ""
+def _on_rank_zero(work: Callable[[], Any]) -> Any:
+    """The other ranks wait, and get its result or its error."""
     try:
-        if parts.rank() == 0:
-            work()
-    except OSError as error:
-        failure = str(error.strerror or error)
-    if failure := from_all_ranks(failure)[0]:
-        raise WorkbenchError(f"Cannot save '{final}': {failure}. Choose another path.")
+        outcome = work() if parts.rank() == 0 else None
+    except WorkbenchError as error:
+        outcome = error
+    if isinstance(outcome := from_all_ranks(outcome)[0], WorkbenchError):
+        raise outcome
+    return outcome
 
 
 @contextmanager
@@ -163,4 +170,5 @@ def dcp_errors(what: str, advice: str) -> Iterator[None]:
             yield
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
+        cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
         raise WorkbenchError(f"{what} ({describe_error(cause)}). {advice}") from error
