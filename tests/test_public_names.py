@@ -7,6 +7,8 @@ import inspect
 import json
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 from scripts import api_reference
@@ -97,6 +99,14 @@ def test_the_snapshot_covers_what_the_manual_shows():
     shown = {re.sub(r"^(workbench\.Workbench\.\w+).*", r"\1", name) for name in shown_names()}
     assert "workbench.widgets.TrainPanel" in shown
     assert shown - known.keys() - modules == set()
+
+
+def test_every_public_name_is_reachable_after_a_bare_import():
+    names = [name for name in json.loads(SNAPSHOT.read_text(encoding="utf-8")) if " " not in name]
+    script = "\n".join(
+        ["import workbench", *sorted({".".join(name.split(".")[:3]) for name in names if name.split(".")[1].islower()})]
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 def test_the_manual_constructs_no_class_whose_constructor_is_left_out():

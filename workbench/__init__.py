@@ -1,5 +1,9 @@
 """A workbench for operating on PyTorch models."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from workbench.analysis.channels.listing import ChannelGroup, ChannelGroups
 from workbench.base.errors import WorkbenchError
 from workbench.base.moved_classes import register_old_paths
@@ -31,6 +35,17 @@ from workbench.training.resuming.saving import save_checkpoint
 from workbench.training.resuming.sharded_saving import save_distributed
 
 register_old_paths()
+
+if TYPE_CHECKING:
+    from workbench import widgets as widgets
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`workbench.widgets` is imported on first use, so that a script loads no display library."""
+        if name != "widgets":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")
+
 
 __all__ = [
     "ApplyReport",
