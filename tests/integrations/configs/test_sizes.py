@@ -1,6 +1,7 @@
 """Configs follow new widths, vocabularies, classes and input channels."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -98,3 +99,20 @@ def test_a_model_that_is_narrowed_with_no_inputs_reloads(tmp_path):
     model, thin = decoder("llama"), decoder("llama", intermediate_size=24)
     workbench.resize_to(model, thin.state_dict())
     assert assert_reloads(model, (TOKENS,), tmp_path).config.intermediate_size == 24
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_plain_config_follows_by_name(frozen, tmp_path):
+    settings = dataclasses.make_dataclass("Settings", ["n_layer", "num_classes", "patience"], frozen=frozen)
+
+    def build():
+        model = nn.Sequential(*(nn.Linear(4, width) for width in (4, 4, 3)))
+        model.config = settings(3, 3, 3)
+        return model
+
+    wb = Workbench(build(), torch.randn(2, 4))
+    wb.duplicate("0", times=2)
+    wb.remove("1")
+    wb.replace_head(7)
+    wb.save(tmp_path)
+    assert wb.model.config == workbench.restore(tmp_path, build()).config == settings(4, 7, 3)

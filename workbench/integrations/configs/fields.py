@@ -75,7 +75,7 @@ def fields(config: Any) -> dict[str, Any]:
     for prefix, each in nested(config):
         overrides = vars(each).get(_OVERRIDES)
         by_layer = overrides.per_layer_attributes if overrides else ()
-        for name, value in (each if isinstance(each, Mapping) else vars(each)).items():
+        for name, value in vars(each).items():  # diffusers' dict repeats its items as attributes
             if name[0] != "_" and name not in by_layer and not is_transformers(value):
                 found[prefix + name] = value
         if overrides:
@@ -100,9 +100,16 @@ def set_values(values_by_path: Mapping[str, Mapping[str, Any]], tree: Tree, jour
 
 
 def set_fields(module: nn.Module, values: Mapping[str, Any], journal: Journal) -> None:
-    """Change the config itself, which other modules may share."""
+    """Change the config itself, which other modules may share. One that is frozen is replaced."""
+    if not values:
+        return
+    config = config_of(module)
     if is_diffusers(module):
-        journal.set_attribute(module, _DIFFUSERS, with_values(config_of(module), values))
+        journal.set_attribute(module, _DIFFUSERS, with_values(config, values))
+    elif getattr(getattr(config, "__dataclass_params__", None), "frozen", False):
+        changed = copy.copy(config)
+        vars(changed).update({name: _like(getattr(config, name, None), value) for name, value in values.items()})
+        journal.set_attribute(module, "config", changed)
     else:
         _assign(values, functools.partial(holder_of, module), journal.set_attribute)
 

@@ -65,11 +65,11 @@ class Reordering:
 
     def lists(self, holder: object, *, named: bool = True) -> dict[str, Any]:
         """New values for lists with an entry for each block or stage: those named after blocks, or else the others."""
-        found = {}
+        found, is_a_stage = {}, self.container.parent is not self.owner
         for name, value in vars(holder).items():
             if name[0] == "_" or bool(ABOUT_DEPTH.search(name)) != named or type(value) not in (list, tuple):
                 continue
-            if named and is_size(value) and self.stage_depths(value) != value:
+            if named and is_a_stage and is_size(value) and self.stage_depths(value) != value:
                 found[name] = self.stage_depths(value)
             elif self.has_entry_per_block(value):
                 found[name] = self.reordered(value)
