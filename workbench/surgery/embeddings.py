@@ -20,7 +20,7 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, unwrap
 from workbench.surgery import parts
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
-from workbench.surgery.freezing_rows import rows_at_rest, set_frozen_rows
+from workbench.surgery.freezing_rows import set_frozen_rows, untrained_rows
 from workbench.surgery.replacing.blueprints import MAX_ELEMENTS
 from workbench.surgery.report import Report
 
@@ -53,7 +53,7 @@ class ResizeEmbedding(Edit):
         old, new = len(embedding.module.get_parameter("weight")), self.num_tokens
         if old == new:
             return Report(f"Nothing changed: '{embedding.path}' has {old:,} rows already.", result={"layers": []})
-        layers = _scoring_the_same_tokens(embedding, tree)
+        layers = _vocabulary_layers(embedding, tree)
         names = self._resize(layers, tree, journal)
         notes = configs.follow_size(layers, old, new, journal, _SIZE_NAMES)
         report = Report(f"Resized {quoted(each.path for each in layers)} from {old:,} to {new:,} tokens.", names, notes)
@@ -73,14 +73,14 @@ class ResizeEmbedding(Edit):
             if tensor.numel() // old * new > MAX_ELEMENTS:
                 raise WorkbenchError(f"With {new:,} tokens, '{name}' would have over {MAX_ELEMENTS:,} values.")
             by_rows = axis == 0 and slot.is_parameter and (self.train_new or FROZEN_ROWS.of(tree, tensor) is not None)
-            at_rest = rows_at_rest(tree, tensor) if by_rows else None
+            untrained = untrained_rows(tree, tensor) if by_rows else None
             if new < old:
                 journal.keep(tensor, {axis: range(new)})
             else:
                 grow(tensor, axis, self._new_entries(tensor, axis, name, isinstance(slot.module, LoRA)), journal)
-            if at_rest is not None:
-                fresh = at_rest.new_full((max(new - old, 0),), not (self.train_new or tensor.requires_grad))
-                set_frozen_rows(tensor, torch.cat([at_rest[:new], fresh]), journal)
+            if untrained is not None:
+                fresh = untrained.new_full((max(new - old, 0),), not (self.train_new or tensor.requires_grad))
+                set_frozen_rows(tensor, torch.cat([untrained[:new], fresh]), journal)
         _update_sizes(layers, old, new, journal)
         return [tree.first_name(tensor) for tensor in tensors]
 
@@ -114,7 +114,7 @@ def _embeddings(layers: Any) -> list[Layer]:
 
 
 def _main_embedding(tree: Tree) -> Layer:
-    if (stated := _stated(tree, "get_input_embeddings")) and _embeddings([stated]):
+    if (stated := _from_accessor(tree, "get_input_embeddings")) and _embeddings([stated]):
         return stated
     if not (found := _embeddings(tree.layers.values())):
         raise WorkbenchError("The model has no embedding to resize.")
@@ -135,17 +135,20 @@ def _named_embedding(context: ModelContext, target: Target, tree: Tree) -> Layer
     return found[0]
 
 
-def _stated(tree: Tree, method: str) -> Layer | None:
+def _from_accessor(tree: Tree, method: str) -> Layer | None:
     try:
         return tree.layers[tree.places[id(unwrap(getattr(tree.root.module, method)()))][0]]
     except (AttributeError, NotImplementedError, KeyError):
         return None
 
 
-def _scoring_the_same_tokens(embedding: Layer, tree: Tree) -> list[Layer]:
+def _vocabulary_layers(embedding: Layer, tree: Tree) -> list[Layer]:
     """The embedding, what is tied to it, and a head with one output for each of its tokens."""
     weight = embedding.module.get_parameter("weight")
-    stated_input, stated_output = _stated(tree, "get_input_embeddings"), _stated(tree, "get_output_embeddings")
+    stated_input, stated_output = (
+        _from_accessor(tree, "get_input_embeddings"),
+        _from_accessor(tree, "get_output_embeddings"),
+    )
     heads = [] if stated_input else find_heads(tree)
     if stated_output:  # its last linear layer, should an edit have made several of it
         heads = [each for each in stated_output.walk() if kinds.is_linear(each.module)][-1:]

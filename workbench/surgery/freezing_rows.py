@@ -48,7 +48,7 @@ class _RowEdit(Edit):
         selection = context.select(self.target)
         tree, changed, result = selection._tree, {}, {}
         for name, tensor in tensors_with_rows(selection).items():
-            before, chosen = rows_at_rest(tree, tensor), as_flags(self.rows, len(tensor), name)
+            before, chosen = untrained_rows(tree, tensor), as_flags(self.rows, len(tensor), name)
             after = before | chosen if self.freezes else before & ~chosen
             if not torch.equal(before, after):
                 set_frozen_rows(tensor, after, journal)
@@ -85,7 +85,7 @@ class UnfreezeRows(_RowEdit):
     freezes = False
 
 
-def rows_at_rest(tree: Tree, tensor: Tensor) -> Tensor:
+def untrained_rows(tree: Tree, tensor: Tensor) -> Tensor:
     """True for each row that does not train, whether it is frozen by itself or with the whole tensor."""
     rows = FROZEN_ROWS.of(tree, tensor) if tensor.requires_grad else None
     return torch.full((len(tensor),), not tensor.requires_grad, device="cpu") if rows is None else rows

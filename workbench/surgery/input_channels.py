@@ -14,7 +14,6 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
 from workbench.base.torch_private import pytree
 from workbench.integrations import configs
-from workbench.integrations.configs import declared_layers
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import keeping_random_state
@@ -55,7 +54,7 @@ def adapt_input_weight(weight: Tensor, channels: int, packing: Packing) -> Tenso
 
 def find_stems(tree: Tree, traced: Trace | None) -> list[Layer]:
     """The first convolution, and each other that takes as many channels and that no earlier layer could feed."""
-    declared = [layer for layer in declared_layers(tree, "first_conv") if isinstance(layer.module, _Conv)]
+    declared = [layer for layer in configs.declared_layers(tree, "first_conv") if isinstance(layer.module, _Conv)]
     order = dict.fromkeys([*(traced.run_order if traced else ()), *tree.layers])
     convs = [(tree.layers[path], conv) for path in order if isinstance(conv := tree.layers[path].module, _Conv)]
     if not convs:

@@ -23,7 +23,7 @@ from workbench.surgery import parts, python_code
 from workbench.surgery.adapters import called, make_adapter
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.replacing import blueprints
-from workbench.surgery.replacing.fitting import leave_fused_path, seeded, settle_in
+from workbench.surgery.replacing.fitting import leave_fused_path, match_placement, seeded
 from workbench.surgery.report import Report
 
 
@@ -199,7 +199,7 @@ def insert_all(
     tree, paths, moved = context.tree(), [], {}
     for path, new in made.items():
         place = tree.layer(path)
-        settle_in(new, place, tree)
+        match_placement(new, place, tree)
         leave_fused_path(place, journal)
         wanted = name or type(new).__name__.lower()
         in_a_row = place.parent is not None and runs_in_order(place.parent.module)

@@ -24,7 +24,7 @@ from workbench.surgery import parts
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.freezing import Freeze, Unfreeze
 from workbench.surgery.low_rank import Factorized
-from workbench.surgery.replacing.fitting import leave_nested_tensors, seeded, settle_in
+from workbench.surgery.replacing.fitting import leave_nested_tensors, match_placement, seeded
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import element_count, shape_of
 
@@ -69,7 +69,7 @@ class AddLora(Edit):
         if not layers:
             why = "has LoRA already" if found else "holds no linear, conv, attention or embedding layer to adapt"
             raise WorkbenchError(f"The target, {quoted(selection.roots)}, {why}.")
-        lenders = {layer.path: _lender(layer, trace.run_order if trace else None) for layer in layers}
+        lenders = {layer.path: _caller_of_weight(layer, trace.run_order if trace else None) for layer in layers}
         if self.freeze and (rest := _rest_of(tree, trained)):
             Freeze(rest).apply(context, journal)
         if trained:
@@ -103,7 +103,7 @@ class AddLora(Edit):
                 raise WorkbenchError(f"'{path}' has no weight for LoRA to adapt.")
             with seeded(self.seed or 0, path):
                 lora = LoRA(layer.module, key, self.rank, self.alpha or 0.0, self.dropout, lent=lender is not None)
-            journal.set_children(layer.module, {**layer.module._modules, CHILD: settle_in(lora, layer, tree)})
+            journal.set_children(layer.module, {**layer.module._modules, CHILD: match_placement(lora, layer, tree)})
             leave_nested_tensors(layer, journal)
             if lender is None:
                 hooks.set_forward_hook(layer.module, _ADDING, lora_layer.add_update, journal)
@@ -145,7 +145,7 @@ def adaptable(selection: Selection) -> list[Layer]:
     return [each for each in found if not kinds.is_embedding(each.module) or each.path in roots]
 
 
-def _lender(layer: Layer, run_order: list[str] | None) -> str | None:
+def _caller_of_weight(layer: Layer, run_order: list[str] | None) -> str | None:
     module = layer.module
     above = (each for each in layer.ancestors() if not isinstance(each.module, Factorized))  # it may be only read too
     if caller := next((each for each in above if parts.is_callable_layer(each.module)), None):

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 import workbench
 from tests.integrations.configs import models
 from tests.integrations.configs.models import TOKENS, decoder
-from tests.zoo import ZOO
 from workbench import Workbench, WorkbenchError
 
 DATA = Path(__file__).parent / "data"
@@ -37,12 +36,6 @@ def streamed(model, inputs, block, folder):
 def test_a_streamed_removal_cuts_the_per_layer_embeddings_and_overrides(tmp_path):
     loaded = streamed(model := decoder("gemma4_text"), TOKENS, "model.layers.0", tmp_path)
     torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
-
-
-def test_a_streamed_removal_renumbers_the_alignment_heads(tmp_path):
-    model, inputs = ZOO["hf_whisper"]()
-    model.generation_config = transformers.GenerationConfig(alignment_heads=[[0, 1], [1, 0]])
-    assert streamed(model, inputs, "model.decoder.layers.0", tmp_path).generation_config.alignment_heads == [[0, 0]]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def build(model: nn.Module, config: Any, *, buffers: bool = False) -> nn.Module:
     return built
 
 
-class Layout:
+class Architecture:
     """A model's layers and tensors under the names that its library gives them, which leaves out peft's adapters."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -88,10 +88,10 @@ class Layout:
         for child in layer.children:
             self._add(join(path, child.name), child)
 
-    def resized(self, built: "Layout") -> list[str]:
+    def resized(self, built: "Architecture") -> list[str]:
         return [name for name, shape in self.shapes.items() if built.shapes.get(name, shape) != shape]
 
-    def differences(self, built: "Layout") -> list[str]:
+    def differences(self, built: "Architecture") -> list[str]:
         """The layers, tensors and attributes of blocks that only one of the two has, or that are not alike."""
         names = []
         for path in {**self.layers, **built.layers}:

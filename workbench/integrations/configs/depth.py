@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from workbench.integrations.configs import generation
-from workbench.integrations.configs.building import Layout
+from workbench.integrations.configs.building import Architecture
 from workbench.integrations.configs.fields import config_of, fields, nested, owners, set_fields
 from workbench.integrations.configs.search import ConfigUpdate, adopt, search
 from workbench.model.journal import Journal
@@ -45,7 +45,7 @@ def plain_config_values(reordering: Reordering) -> dict[str, Any]:
 
 
 def _plan(layer: Layer, places: dict[Reordering, Layer]) -> ConfigUpdate:
-    ours, config = Layout(layer.module), config_of(layer.module)
+    ours, config = Architecture(layer.module), config_of(layer.module)
     # An encoder and a decoder may be equally deep. Only the configs held around a list are likely to be about it.
     held = {type(config_of(each.module)) for place in places.values() for each in (*place.walk(), *place.ancestors())}
     near = {prefix for prefix, each in nested(config) if type(each) in held}
@@ -81,11 +81,11 @@ def _plan(layer: Layer, places: dict[Reordering, Layer]) -> ConfigUpdate:
     return update
 
 
-def _length(layout: Layout, path: str) -> int:
-    return len(layout.layers[path].children) if path in layout.layers else 0
+def _length(built: Architecture, path: str) -> int:
+    return len(built.layers[path].children) if path in built.layers else 0
 
 
-def _distance(ours: Layout, built: Layout) -> int:
+def _distance(ours: Architecture, built: Architecture) -> int:
     """After a cut every shape may differ from the config's, so a missing block must weigh more than that."""
     return len(ours.differences(built)) + 4 * len(ours.shapes.keys() ^ built.shapes.keys())
 
@@ -108,7 +108,9 @@ def _candidates(name: str, value: Any, reorderings: list[Reordering]) -> list[An
     return [each for position, each in enumerate(found) if each not in (value, *found[:position])]
 
 
-def _slices(layer: Layer, ours: Layout, built: Layout, lists: dict[str, Reordering]) -> dict[str, dict[str, Any]]:
+def _slices(
+    layer: Layer, ours: Architecture, built: Architecture, lists: dict[str, Reordering]
+) -> dict[str, dict[str, Any]]:
     """Tensors outside the lists that the config sizes by the number of blocks, as Gemma's per-layer embeddings."""
     found = {}
     for name in ours.resized(built):
@@ -130,7 +132,7 @@ def follow_block(places: Sequence[Layer], donors: Sequence[nn.Module], journal: 
     given = [fields(each) for donor in donors for part in donor.modules() if (each := config_of(part)) is not None]
     changed: dict[str, Any] = {}
     for layer in owners(places) if given else ():
-        ours = Layout(layer.module)
+        ours = Architecture(layer.module)
         if (built := search(layer, {}, lambda _: 0).built) is None:
             continue
         wrong = [join(layer.path, name) for name in ours.differences(built)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.torch_private import pytree
-from workbench.integrations.configs.building import Layout
+from workbench.integrations.configs.building import Architecture
 from workbench.model.running.context import ModelContext
 from workbench.model.running.nested import tensors_in
 from workbench.model.running.observing import observing
@@ -18,14 +18,14 @@ from workbench.tensors.comparing import relative_error
 _SAME = 1e-6  # the same operators on the same weights
 
 
-def can_compare(ours: Layout) -> bool:
+def can_compare(ours: Architecture) -> bool:
     """Not with weights that are absent, offloaded, sharded or packed."""
     return all(
         type(slot.tensor) in (Tensor, nn.Parameter) and not slot.tensor.is_meta for slot in ours.tensors.values()
     )
 
 
-def gives_same_output(context: ModelContext, ours: Layout, built: Layout) -> bool:
+def gives_same_output(context: ModelContext, ours: Architecture, built: Architecture) -> bool:
     """Whether the whole model's output stays when `built`, given our weights, runs in the place of `ours`."""
     twin = built.layers[""].module.eval()
     for name, slot in built.tensors.items():

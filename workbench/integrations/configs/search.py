@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from workbench.integrations.configs.building import Layout, build, changed_config
+from workbench.integrations.configs.building import Architecture, build, changed_config
 from workbench.integrations.configs.fields import Values, config_of, fields, nested
 from workbench.model.structure.size_attributes import Sizes, own_sizes
 from workbench.model.structure.tree import Layer, join
@@ -25,14 +25,14 @@ class ConfigUpdate:
 class Found(NamedTuple):
     values: dict[str, Any]
     distance: float
-    built: Layout | None  # None if no config that was tried could be built
+    built: Architecture | None  # None if no config that was tried could be built
     error: Exception | None  # from building with the values that the search started from
 
 
 def search(
     layer: Layer,
     choices: Mapping[str, list[Any]],
-    distance_to: Callable[[Layout], float],
+    distance_to: Callable[[Architecture], float],
     likely: Collection[str] = (),
     favoured: Collection[str] = (),
 ) -> Found:
@@ -47,7 +47,7 @@ def search(
         key, values = tuple(picks.values()), {name: choices[name][pick] for name, pick in picks.items() if pick}
         if key not in tried and len(tried) < _MAX_BUILDS:
             try:
-                built = Layout(build(layer.module, changed_config(layer.module, values)))
+                built = Architecture(build(layer.module, changed_config(layer.module, values)))
             except Exception as error:  # the library rejects these values
                 tried[key] = Found(values, math.inf, None, error)
             else:
@@ -80,7 +80,7 @@ def adopt(layer: Layer, found: Found, wanted: Callable[[str, str, Any, Any], boo
     `wanted(path, name, ours, theirs)` picks among those differences.
     """
     update = ConfigUpdate({layer.path: dict(found.values)} if found.values else {})
-    ours, seen = Layout(layer.module), {id(config) for _, config in nested(config_of(layer.module))}
+    ours, seen = Architecture(layer.module), {id(config) for _, config in nested(config_of(layer.module))}
     for path, theirs in found.built.layers.items() if found.built else ():
         if path not in ours.layers:
             continue

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from workbench.integrations.configs import generation
-from workbench.integrations.configs.building import Layout, reloaded_config
+from workbench.integrations.configs.building import Architecture, reloaded_config
 from workbench.integrations.configs.fields import (
     GENERATION,
     config_of,
@@ -43,7 +43,7 @@ def follow_size(
 
 
 def _follow(owner: Layer, old: int, new: int, journal: Journal, names: Collection[str]) -> None:
-    ours, config = Layout(owner.module), config_of(owner.module)
+    ours, config = Architecture(owner.module), config_of(owner.module)
     present = fields(config) | ({"num_labels": config.num_labels} if is_transformers(config) else {})
     choices: dict[str, list[Any]] = {name: [old, new] for name, v in present.items() if type(v) is int and v == old}
     likely = [name for name in choices if name.rpartition(".")[2] in names]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.base.errors import describe_error, quoted
-from workbench.integrations.configs.building import Layout, build, reloaded_config
+from workbench.integrations.configs.building import Architecture, build, reloaded_config
 from workbench.integrations.configs.fields import config_of, configured, fields
 from workbench.integrations.configs.outputs import can_compare, gives_same_output
 from workbench.model.running.context import ModelContext
@@ -65,8 +65,8 @@ def unbuildable(layer: Layer, error: BaseException) -> Verdict:
     return Verdict(layer.path, doubt=f"building the model from it alone fails ({describe_error(error)})")
 
 
-def judge(layer: Layer, values: Mapping[str, Any], context: ModelContext, *, layout_fits: bool = False) -> Verdict:
-    """On the config with these values. `layout_fits` is for a caller that has compared the layers itself."""
+def judge(layer: Layer, values: Mapping[str, Any], context: ModelContext, *, layers_fit: bool = False) -> Verdict:
+    """On the config with these values. `layers_fit` is for a caller that has compared the layers itself."""
     model = layer.module
     if fields(config_of(model)).get("quantization_config") is not None:
         return Verdict(layer.path, doubt="loading quantises the layers that it builds")
@@ -74,13 +74,13 @@ def judge(layer: Layer, values: Mapping[str, Any], context: ModelContext, *, lay
         config = reloaded_config(model, values)
     except Exception as error:
         return rejected(layer, error)
-    ours = Layout(model)
+    ours = Architecture(model)
     has_values = can_compare(ours)
     try:
-        built = Layout(build(model, config, buffers=has_values))
+        built = Architecture(build(model, config, buffers=has_values))
     except Exception as error:
         return unbuildable(layer, error)
-    if differences := ours.resized(built) if layout_fits else ours.differences(built):
+    if differences := ours.resized(built) if layers_fit else ours.differences(built):
         names = tuple(join(layer.path, name) for name in differences)
         return Verdict(layer.path, f"the model that it builds differs in {quoted(names, 3)}", names=names)
     if not has_values or (runnable := with_inputs(context)) is None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from workbench.integrations.configs import generation
-from workbench.integrations.configs.building import Layout
+from workbench.integrations.configs.building import Architecture
 from workbench.integrations.configs.fields import config_of, fields, is_transformers, nested
 from workbench.integrations.configs.search import ConfigUpdate, adopt, search
 from workbench.integrations.configs.verdicts import Verdict, judge, rejected, unbuildable
@@ -50,7 +50,7 @@ def plan_widths(
 
 
 def _plan(layer: Layer, sizes: Mapping[str, Sizes], context: ModelContext) -> tuple[ConfigUpdate, Verdict]:
-    ours = Layout(layer.module)
+    ours = Architecture(layer.module)
     own = {path: sizes.get(join(layer.path, each.path).rstrip("."), {}) for path, each in ours.layers.items()}
     _, _, present, error = search(layer, {}, lambda _: 0)
     if present is None:
@@ -62,10 +62,10 @@ def _plan(layer: Layer, sizes: Mapping[str, Sizes], context: ModelContext) -> tu
     if uneven := _uneven(pairs):
         return ConfigUpdate(), Verdict(layer.path, uneven)
 
-    def wrong(built: Layout) -> list[Pair]:
+    def wrong(built: Architecture) -> list[Pair]:
         return [pair for pair in _pairs(ours, built, own) if pair.built != pair.ours]
 
-    def distance(built: Layout) -> float:
+    def distance(built: Architecture) -> float:
         # Ratios tell the search that a field has come nearer, where a count of mismatches would not.
         return sum(0.1 + abs(math.log(max(pair.built, 1) / max(pair.ours, 1))) for pair in wrong(built))
 
@@ -77,11 +77,11 @@ def _plan(layer: Layer, sizes: Mapping[str, Sizes], context: ModelContext) -> tu
         first = wrong(found.built or present)[0]
         obstacle = f"none of its fields makes {first.name!r} {first.ours} wide while the rest still fits"
         return ConfigUpdate(), Verdict(layer.path, obstacle)
-    verdict = judge(layer, found.values, context, layout_fits=True)
+    verdict = judge(layer, found.values, context, layers_fit=True)
     return adopt(layer, found, lambda *_: True) if verdict.fits else ConfigUpdate(), verdict
 
 
-def _pairs(ours: Layout, built: Layout, sizes: Mapping[str, Sizes]) -> Iterator[Pair]:
+def _pairs(ours: Architecture, built: Architecture, sizes: Mapping[str, Sizes]) -> Iterator[Pair]:
     attention = {path for path, layer in ours.layers.items() if any("head" in name for name in own_sizes(layer.module))}
     for name, slot in built.tensors.items():
         if name in ours.tensors:

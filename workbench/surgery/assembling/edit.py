@@ -24,7 +24,7 @@ from workbench.surgery.edit import Callables, Data, Edit, as_data, from_data
 from workbench.surgery.freezing import Freeze
 from workbench.surgery.parts import copied
 from workbench.surgery.replacing import blueprints
-from workbench.surgery.replacing.fitting import seeded, settle_in
+from workbench.surgery.replacing.fitting import match_placement, seeded
 from workbench.surgery.report import Report
 
 
@@ -174,7 +174,7 @@ def _chained(parts: list[Part], modules: list[Any], tree: Tree, memo: dict[int, 
         is_original = id(module) in tree.places
         parent._modules[last] = copied(module, memo, share=share and is_original)
         if not is_original:
-            settle_in(parent._modules[last], beside, tree)
+            match_placement(parent._modules[last], beside, tree)
     return model
 
 

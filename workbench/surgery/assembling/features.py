@@ -19,7 +19,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import observing
 from workbench.model.structure.tree import Layer, Tree
-from workbench.surgery.assembling.stages import stage_paths, stated_stages, tapped_layer
+from workbench.surgery.assembling.stages import feature_info_stages, stage_paths, tapped_layer
 from workbench.surgery.parts import copied
 
 _running = threading.local()  # by the token of each model that is being called in this thread, what it has collected
@@ -108,7 +108,7 @@ def build_features(context: ModelContext, target: Any, *, as_dict: bool, share: 
         earlier_calls = sum(tree.layers[path].module is layer.module for path in before)
         twin.layers[layer.path].module.register_forward_hook(Tap(features._token, index, earlier_calls))
     if context.example is None or trace is None:
-        stated = [stated_stages(tree).get(path, {}) for path in paths]
+        stated = [feature_info_stages(tree).get(path, {}) for path in paths]
         features.channels = [each.get("num_chs") for each in stated]
         features.strides = [each.get("reduction") for each in stated]
         return features

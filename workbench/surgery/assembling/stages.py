@@ -13,7 +13,7 @@ from workbench.model.structure.tree import Layer, Tree
 from workbench.surgery.parts import is_callable_layer
 
 
-def stated_stages(tree: Tree) -> dict[str, Mapping[str, Any]]:
+def feature_info_stages(tree: Tree) -> dict[str, Mapping[str, Any]]:
     """What a model says of its own stages in a timm-style `feature_info`, by path."""
     info = getattr(tree.root.module, "feature_info", None)
     listed = getattr(info, "info", info)
@@ -29,7 +29,7 @@ def stated_stages(tree: Tree) -> dict[str, Mapping[str, Any]]:
 def stage_paths(context: ModelContext) -> list[str]:
     """The stages that the model states. Else the last layer at each resolution, or, with only one, each block."""
     tree = context.tree()
-    if stated := stated_stages(tree):
+    if stated := feature_info_stages(tree):
         return list(stated)
     context.require_example("Finding the stages of this model")
     trace = context.trace(tree)

@@ -8,7 +8,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.model.journal import Journal
 from workbench.model.structure.reordering import LISTS, Reordering
 from workbench.model.structure.tree import Layer, Tree, join
-from workbench.surgery.replacing.fitting import leave_fused_path, settle_in
+from workbench.surgery.replacing.fitting import leave_fused_path, match_placement
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]*)")
 
@@ -38,7 +38,7 @@ def take_out(blocks: list[Layer], tree: Tree, journal: Journal) -> dict[str, str
     for block in blocks:
         if block.parent is not None and not isinstance(block.parent.module, LISTS):
             # The parent's code calls it by name, so something has to answer.
-            stand_in = settle_in(nn.Identity(), block, tree)
+            stand_in = match_placement(nn.Identity(), block, tree)
             leave_fused_path(block, journal, stand_in)
             journal.set_child(block.parent.module, block.name, stand_in)
     for reordering in without(blocks):

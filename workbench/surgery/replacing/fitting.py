@@ -1,4 +1,4 @@
-"""Making a new layer at home in the place of an old one, or beside it."""
+"""Giving a new layer the dtype, device and mode of the one that it replaces or joins."""
 
 import copy
 import sys
@@ -34,14 +34,14 @@ def put_in_place(layer: Layer, new: nn.Module, tree: Tree, journal: Journal) -> 
         raise WorkbenchError("The model itself cannot be replaced in place. Name a layer inside it.")
     if not {id(above.module) for above in layer.ancestors()}.isdisjoint(map(id, new.modules())):
         raise WorkbenchError(f"The replacement for '{layer.path}' contains its own parent.")
-    settle_in(new, layer, tree)
+    match_placement(new, layer, tree)
     if id(new) not in tree.places:
         _inherit_placement(layer.module, new)
     leave_fused_path(layer, journal, new)
     journal.set_child(layer.holder, layer.key, new)
 
 
-def settle_in(new: nn.Module, beside: Layer, tree: Tree) -> nn.Module:
+def match_placement(new: nn.Module, beside: Layer, tree: Tree) -> nn.Module:
     """Give what is new in a module the dtype, device and mode of a layer."""
     like, mode = nearest_float(beside), held_norms.asked_mode(beside.module)
     for module in new.modules():

@@ -17,9 +17,9 @@ from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
+from workbench.model.structure.reordering import LISTS
 from workbench.model.structure.selection import Spec
 from workbench.model.structure.tree import Layer
-from workbench.surgery.depth import containers
 from workbench.surgery.depth.removing import Remove
 from workbench.surgery.repair.refitting import Refitted
 from workbench.surgery.repair.repairer import Repairer
@@ -97,7 +97,7 @@ class ShrinkSearch:
             return [
                 block
                 for block in blocks_among(self._context.select(target))
-                if block.parent and isinstance(block.parent.module, containers.LISTS)
+                if block.parent and isinstance(block.parent.module, LISTS)
                 if block.path in traced.run_order
             ]
         return []

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from workbench.analysis.channels.analysis import Analysis, Kept, Removal
 from workbench.analysis.channels.checking.reference import (
     MaskedReference,
-    Recorder,
+    ReferenceRecorder,
     perturbed_constants,
     select,
     with_units_zeroed,
@@ -90,7 +90,9 @@ class Prover:
 
     def _reference(self, record: ForwardPass, removal: Removal, gone: Flags) -> MaskedReference:
         stand_ins = with_units_zeroed(self.analysis, removal, self._values())
-        return Recorder(self.analysis, record, gone).run(stand_ins, inexact=any(group.inexact for group in removal))
+        return ReferenceRecorder(self.analysis, record, gone).run(
+            stand_ins, inexact=any(group.inexact for group in removal)
+        )
 
     def _narrowed(self, kept: Kept) -> dict[str, Tensor]:
         values = self._values()

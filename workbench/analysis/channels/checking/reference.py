@@ -77,7 +77,7 @@ def with_units_zeroed(analysis: Analysis, removal: Removal, values: dict[str, Te
     return tensors
 
 
-class Recorder:
+class ReferenceRecorder:
     """Runs the zeroed model, and keeps what each module took and gave, less the removed units."""
 
     def __init__(self, analysis: Analysis, record: ForwardPass, gone: Flags) -> None:

@@ -86,9 +86,9 @@ class _Tracer:
         for name, tensor in {**runnable.tensors, **copies}.items():
             # No weak reference here: one would stop the tensor from being resized in place.
             self.traced_tensors[id(tensor)] = (
-                lambda held=tensor: held,
+                lambda held=tensor: held,  # type: ignore[misc]
                 TracedTensor(self.labelled[name], tuple(tensor.shape), True),
-            )  # type: ignore[misc]
+            )
             self.names[id(tensor)] = name
             if name not in copies and (address := _address(tensor)):
                 self.storages[address] = name

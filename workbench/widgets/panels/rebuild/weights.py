@@ -16,7 +16,7 @@ from workbench.model.state.lora_layer import lora_of
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.tree import Layer
 from workbench.surgery import embeddings, folding, lora, low_rank
-from workbench.surgery.freezing_rows import as_ranges, rows_at_rest, tensors_with_rows
+from workbench.surgery.freezing_rows import as_ranges, tensors_with_rows, untrained_rows
 from workbench.surgery.report import Report
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -177,7 +177,7 @@ class WeightTools(Tools):
             tensor = next(iter(tensors_with_rows(self.selection).values()))
         except WorkbenchError as error:
             raise NothingPicked(f"Pick one layer, or one of its parameters, to freeze rows of. {error}") from error
-        at_rest = rows_at_rest(tree, tensor)
+        at_rest = untrained_rows(tree, tensor)
         yield self.heading(counted(len(tensor), "row"))
         yield blocks.facts({"frozen": f"{int(at_rest.sum()):,}", "trainable": f"{int((~at_rest).sum()):,}"})
         if spans := as_ranges(at_rest)["ranges"]:
