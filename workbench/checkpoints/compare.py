@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from workbench.checkpoints.common_layout import in_common_layout
 from workbench.checkpoints.companions.adapters import LORA
 from workbench.checkpoints.companions.combining import combined, unwrapped
 from workbench.checkpoints.companions.group import Group, form_of
@@ -125,8 +126,14 @@ class Comparison:
 
 def compare(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = None) -> Comparison:
     first, second = read_checkpoint(a, ema=ema), read_checkpoint(b, ema=ema)
-    old, new = _comparable(first, second), _comparable(second, first)
-    pairs = _pair(old, new, apply_rules(as_rules(rename), old, first.name))
+    stored = _comparable(first, second)
+    ruled = apply_rules(as_rules(rename), stored, first.name)
+    layout = in_common_layout(first, {ruled[name]: stored[name] for name in stored}, second, _comparable(second, first))
+    # What only the rules renamed is still shown under its name in `a`.
+    unruled = {goal: name for name, goal in ruled.items() if layout.old.sources.get(goal) == [goal]}
+    goals = {unruled.get(goal, goal): goal for goal in layout.old.tensors}
+    old, new = {name: layout.old.tensors[goal] for name, goal in goals.items()}, layout.new.tensors
+    pairs = _pair(old, new, goals)
     origins = {after: before for before, after in pairs.items()}
     measured: dict[Hashable, Delta] = {}
 
@@ -144,7 +151,9 @@ def compare(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = N
 
     entries = [entry(name) for name in _by_depth(first, second, (pairs[name] for name in old if name in pairs), new)]
     entries += [TensorDiff(name, None, old[name], None, None) for name in old if name not in pairs]
-    return Comparison(first, second, entries, summarise(pairs, (name for name in old if name not in pairs)))
+    comparison = Comparison(first, second, entries, summarise(pairs, (name for name in old if name not in pairs)))
+    comparison.notes += layout.notes
+    return comparison
 
 
 def _title(side: CheckpointReader, other: CheckpointReader) -> str:

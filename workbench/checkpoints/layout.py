@@ -44,11 +44,39 @@ def children(value: Any) -> Mapping[Any, Any] | None:
         if isinstance(fields, dict) and isinstance(fields.get("_modules"), dict):
             hidden = fields.get("_non_persistent_buffers_set") or ()
             buffers = {name: item for name, item in fields.get("_buffers", {}).items() if name not in hidden}
-            found = {**fields.get("_parameters", {}), **buffers, **fields["_modules"]}
+            found = {
+                **fields.get("_parameters", {}),
+                **buffers,
+                **_quantized_entries(value, fields),
+                **fields["_modules"],
+            }
             return {name: item for name, item in found.items() if item is not None}
     if isinstance(value._state, list | tuple):
         return children(value._state)
     return vars(value) or children(value._elements)
+
+
+def _quantized_entries(module: Placeholder, fields: dict[str, Any]) -> dict[str, Any]:
+    """PyTorch's quantized layers keep these as plain attributes, and add them to their state dict."""
+    if not module.type_name.startswith("torch.ao.nn."):
+        return {}
+    numbers = (key for key in ("scale", "zero_point") if isinstance(fields.get(key), int | float))
+    found = {key: torch.tensor(fields[key]) for key in numbers}
+    scripts = (key for key, item in fields.items() if getattr(item, "type_name", "") == "torch.ScriptObject")
+    return found | {key: (children(fields[key]) or {}).get(0) for key in scripts}
+
+
+def _packed_objects(tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
+    """The entries that the state dict of a pickled model's quantized linear layers would have."""
+    found: dict[str, Any] = {}
+    for name, weight in tensors.items():
+        if name.endswith("_packed_params._packed_params.0"):
+            packed = name.removesuffix(".0")
+            found[packed] = weight, tensors.get(f"{packed}.1")
+            found[f"{packed.rpartition('.')[0]}.dtype"] = (
+                torch.float16 if weight.dtype.is_floating_point else weight.dtype
+            )
+    return found
 
 
 def as_stored(value: Any) -> StoredTensor | None:
@@ -234,6 +262,7 @@ def find_weights(root: Any, name: str, *, ema: bool = False, key: str | None = N
     if ema and not layout.is_ema and not layout.ema_note:
         layout.ema_note = _no_average(layout, key)
     tensors = with_partitioned_marked(tensors)
+    layout.objects = _packed_objects(tensors) | layout.objects
     short = without_wrappers([*tensors, *(name for name in layout.objects if "." in name)])
     layout.tensors = {short[name]: tensor for name, tensor in tensors.items()}
     layout.objects = {short.get(name, name): item for name, item in layout.objects.items()}

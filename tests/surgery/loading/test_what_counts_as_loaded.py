@@ -76,6 +76,42 @@ def stack():
     return nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(4)))
 
 
+@pytest.mark.parametrize(
+    ("edits", "origins"),
+    [
+        ([("remove", "0")], [1, 2, 3]),
+        ([("remove", "1"), ("remove", "1")], [0, 3]),
+        ([("remove", "3")], [0, 1, 2]),
+        ([("duplicate", "1")], [0, 1, None, 2, 3]),
+    ],
+)
+def test_each_block_gets_its_own_weights_after_blocks_have_moved(edits, origins):
+    source, wb = stack(), Workbench(stack(), torch.ones(1, 4))
+    for edit, target in edits:
+        getattr(wb, edit)(target)
+    later = {name: torch.randn_like(tensor) for name, tensor in wb.model.state_dict().items()}
+    Workbench(wb.model).load(source.state_dict(prefix="net."))
+    found = [
+        next((n for n, block in enumerate(source) if torch.equal(block[0].weight, own[0].weight)), None)
+        for own in wb.model
+    ]
+    assert found == origins
+    assert wb.load(later).complete
+    assert_same(wb.model, later)
+
+
+def test_a_checkpoint_that_could_be_from_before_or_after_a_move_is_refused_until_that_is_undone():
+    source, wb = stack(), Workbench(stack(), torch.ones(1, 4))
+    wb.remove("0")
+    wb.duplicate("2")
+    refused(wb.model, source, "before or after")
+    assert wb.load(source, match="exact", dry_run=True).complete
+    wb.undo()
+    wb.undo()
+    wb.load(source)
+    assert_same(wb.model, state(source))
+
+
 def test_pretrained_weights_that_fill_little_of_the_model_are_refused():
     model, saved = Net(), state(Net(seed=1))
     before, little = state(model), {"stem.bias": saved["stem.bias"]}
@@ -97,7 +133,7 @@ def test_the_report_says_whether_the_weights_are_averaged():
         assert (report.is_ema, f"the {word} weights" in report.summary) == (word == "averaged", True)
 
 
-@pytest.mark.parametrize("form", ["state dict", "live"])
+@pytest.mark.parametrize("form", ["state dict", "whole", "live"])
 def test_a_dynamically_quantized_model_has_a_true_share(tmp_path, form):
     with warnings.catch_warnings(action="ignore"):
         source, model = (torch.ao.quantization.quantize_dynamic(stack(), {nn.Linear}) for _ in range(2))
@@ -149,7 +185,9 @@ def test_lora_factors_are_merged_or_refused_and_never_ignored(tmp_path):
     tuned, plain = with_peft(1, modules_to_save=["lm_head"]), decoder("llama", seed=3)
     tuned.save_pretrained(tmp_path, save_embedding_layers=False)
     refused(plain, tmp_path, "LoRA adapter")
-    refused(plain, tuned.state_dict(), "does not record its alpha")
+    report = Workbench(plain).load(tuned.state_dict())
+    assert (len(report.skipped), len(report.unreadable), report.complete) == (4, 4, False)
+    assert "does not record its alpha" in repr(report)
     other_rank = Workbench(decoder("llama"))
     other_rank.add_lora(["*.q_proj", "*.v_proj"], rank=2)
     refused(other_rank.model, tmp_path, "the same rank")

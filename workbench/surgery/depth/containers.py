@@ -6,6 +6,7 @@ from torch import nn
 
 from workbench.base.errors import WorkbenchError
 from workbench.model.journal import Journal
+from workbench.model.journal.moves import record_move
 from workbench.model.structure.reordering import LISTS, Reordering
 from workbench.model.structure.tree import Layer, Tree, join
 from workbench.surgery.replacing.fitting import leave_fused_path, match_placement
@@ -54,7 +55,9 @@ def take_out(blocks: list[Layer], tree: Tree, journal: Journal) -> dict[str, str
 
     moves: dict[str, str | None] = {layer.path: new_path(layer) for layer in renames}
     moves |= {block.path: None for block in blocks}
-    return dict(sorted(moves.items(), key=lambda move: -move[0].count(".")))
+    moves = dict(sorted(moves.items(), key=lambda move: -move[0].count(".")))
+    record_move(tree, moves, journal)
+    return moves
 
 
 def _renumbered(keys: list[str], staying: list[str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
 from workbench.integrations import configs
 from workbench.model.journal import Journal
+from workbench.model.journal.moves import record_move
 from workbench.model.running.context import ModelContext
 from workbench.model.running.probing import with_inputs
 from workbench.model.structure.reordering import Reordering
@@ -138,6 +139,7 @@ def _lengthen(
             blocks.append(block)
     reordering = Reordering(container, sources)
     keys = _keys([child.name for child in container.children], sources)
+    record_move(context.tree(), _moves(reordering), journal)
     journal.set_children(container.module, dict(zip(keys, blocks, strict=True)))
     context.note_moves(_moves(reordering), journal)
     owner = reordering.owner.module

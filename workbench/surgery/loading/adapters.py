@@ -35,10 +35,10 @@ def for_own_adapters(saved: Mapping[str, StoredTensor], tree: Tree, origin: str)
         if tensor.settings is not None and any(path.endswith(ending) or ending.endswith(path) for path in adapted):
             result |= {name: tensor.parts[tensor.main]} if tensor.optional else {}
             result |= {join(layer, f"{CHILD}.{key}"): part for key, part in zip("AB", _factors(tensor), strict=False)}
-        elif tensor.problem:
+        elif tensor.problem and not tensor.optional:
             raise WorkbenchError(f"Cannot load {name!r} from '{origin}': {tensor.problem}. Nothing was loaded.")
         else:
-            result[name] = tensor  # merged as it is read
+            result[name] = tensor  # merged as it is read, or else unreadable
     return result
 
 
