@@ -8,12 +8,12 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import PathLike, as_path
 from workbench.checkpoints.reader import Source
-from workbench.editing.baseline import Baseline
 from workbench.editing.editor import Editor
 from workbench.editing.history import DEFAULT_BUDGET
 from workbench.facade.methods import Forward, WorkbenchMethods
 from workbench.model.running.context import ModelContext
 from workbench.saving.streaming.pairing import pair
+from workbench.surgery.lineage import lineage_of
 from workbench.views.outline import Outline
 
 
@@ -40,7 +40,7 @@ class Workbench(WorkbenchMethods):
         context.trace()
         if weights is not None:
             pair(context, weights)
-        context.attachment(Baseline).take(model)
+        context.rates = lineage_of(model).rates
         budget = arguments.whole_number("history_budget", history_budget)
         self._editor = Editor(
             context, budget=budget, autosave=None if autosave is None else as_path(autosave).absolute()

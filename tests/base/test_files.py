@@ -115,11 +115,14 @@ def test_a_full_disk_keeps_the_earlier_files(tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_second_writer_of_a_folder_is_refused(tmp_path):
+def test_a_second_run_of_a_long_job_is_refused(tmp_path):
     with atomic_folder(tmp_path / "out", rule()) as staging:
         (staging / "a").write_text("first")
-        with pytest.raises(WorkbenchError, match="Another run"):
-            write_folder(tmp_path / "out", {"a": "second"})
+        with (
+            pytest.raises(WorkbenchError, match="Another run"),
+            atomic_folder(tmp_path / "out", rule(), resumable=True),
+        ):
+            pass
     assert contents(tmp_path / "out") == {"a": "first"}
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import workbench
 from tests.models import convnet, gpt2, images, mlp, snapshot, tokens, train
+from tests.saving import stored_model
 from workbench import Workbench, WorkbenchError
 
 DATA = Path(__file__).parent / "data"
@@ -50,7 +51,7 @@ def cut_short(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (cut_short, "cut short"),
+        (cut_short, "truncated"),
         (lambda folder: (folder / "recipe.yaml").unlink(), "lacks 'recipe.yaml'"),
         (lambda folder: shutil.copy(DATA / "saved-v1/model.safetensors", folder), "different saves"),
     ],
@@ -92,12 +93,11 @@ def test_a_second_workbench_saves_for_the_original_and_for_what_it_was_given(tmp
         assert torch.equal(workbench.restore(tmp_path / "b", start)(images()), model(images()))
 
 
-def test_a_swap_outside_the_recipe_gets_a_warning(tmp_path):
-    model = mlp()
-    model[1] = nn.GELU()
-    Workbench(model).save(tmp_path)
-    with pytest.warns(UserWarning, match="'1', such as a GELU"):
-        workbench.restore(tmp_path, mlp())
+def test_version_1_knows_only_the_classes_of_layers_without_tensors_and_warns_of_another():
+    model = stored_model.build()
+    model.blocks[0][1] = nn.Tanh()
+    with pytest.warns(UserWarning, match="where this one has a Tanh"):
+        workbench.restore(DATA / "stored-v1/masks", model)
 
 
 def test_all_files_get_the_usual_permissions(tmp_path):

@@ -13,7 +13,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from workbench.base.interrupts import interrupt_safe, uninterrupted
 
 PathLike = str | os.PathLike[str]
 _STAGING, _COMMIT = ".workbench.partial", ".workbench.commit"
+_ADVICE = "Make room, or choose another path."
 _REMOVED = ".workbench-removed"  # ends the name of an empty file that stands for one to delete
 
 
@@ -111,31 +112,56 @@ def atomic_folder(
     """Yield an empty folder to write files in. If the block succeeds, they all appear in `path` at once.
 
     `remove` names the files of an earlier save, which go in the same commit. Other files stay. If `resumable`, the
-    folder that is yielded holds what an interrupted run left. Readers of `path` call `finish_commit` first.
+    folder that is yielded holds what an interrupted run left, and a second writer is refused where otherwise it would
+    wait. Readers of `path` call `finish_commit` first.
     """
-    with interrupt_safe(), writing_errors(as_path(path)):
-        final, staging = as_path(path).resolve(), staging_folder(path)
+    advice = "What is finished is kept: mend that, and run this again to carry on." if resumable else _ADVICE
+    with interrupt_safe(), writing_errors(as_path(path), advice):
+        final = as_path(path).resolve()
         if final.exists() and not final.is_dir():
             raise WorkbenchError(f"Cannot write '{path}': it is a file, and a folder is needed. Choose another path.")
         _keep_out_of_hub_cache(final)
-        finish_commit(final)
-        staging.mkdir(parents=True, exist_ok=True)
-        try:
-            with _locked(staging, wait=False):
+        with _own_staging(path, wait=not resumable) as staging:
+            finish_commit(final)
+            identity = staging.stat()
+            for left_over in () if resumable else list(staging.iterdir()):
+                shutil.rmtree(left_over) if left_over.is_dir() else left_over.unlink()
+            try:
+                yield staging
+                _commit(staging, final, rule, remove)
+            except BaseException as error:
+                # After a WorkbenchError the input is at fault, so a second run would get no further.
+                is_useless = not resumable or isinstance(error, WorkbenchError)
+                if is_useless and _is_still(staging, identity):
+                    shutil.rmtree(staging, ignore_errors=True)
+                raise
+
+
+@contextmanager
+def _own_staging(path: PathLike, *, wait: bool) -> Iterator[Path]:
+    """The writer that had it before may have renamed it meanwhile, and may have made the folder."""
+    while True:
+        (staging := staging_folder(path)).mkdir(parents=True, exist_ok=True)
+        with ExitStack() as held:
+            try:
                 identity = staging.stat()
-                for left_over in () if resumable else list(staging.iterdir()):
-                    shutil.rmtree(left_over) if left_over.is_dir() else left_over.unlink()
-                try:
+                held.enter_context(_locked(staging, wait=wait))
+            except FileNotFoundError:
+                continue
+            except BlockingIOError:
+                raise WorkbenchError(f"Another run is writing '{path}'. Wait for it, or name another folder.") from None
+            if _is_still(staging, identity):
+                if staging == staging_folder(path):
                     yield staging
-                    _commit(staging, final, rule, remove)
-                except BaseException as error:
-                    # After a WorkbenchError the input is at fault, so a second run would get no further.
-                    is_useless = not resumable or isinstance(error, WorkbenchError)
-                    if is_useless and staging.exists() and os.path.samestat(staging.stat(), identity):
-                        shutil.rmtree(staging, ignore_errors=True)
-                    raise
-        except BlockingIOError:
-            raise WorkbenchError(f"Another run is writing '{path}'. Wait for it, or name another folder.") from None
+                    return
+                shutil.rmtree(staging)
+
+
+def _is_still(path: Path, identity: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), identity)
+    except FileNotFoundError:
+        return False
 
 
 def staging_folder(path: PathLike) -> Path:
@@ -253,7 +279,7 @@ def _locked(folder: Path, *, wait: bool) -> Iterator[bool]:
 
 
 @contextmanager
-def writing_errors(path: Path, advice: str = "Make room, or choose another path.") -> Iterator[None]:
+def writing_errors(path: Path, advice: str = _ADVICE) -> Iterator[None]:
     try:
         yield
     except OSError as error:

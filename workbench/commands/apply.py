@@ -3,19 +3,21 @@
 import argparse
 
 from workbench.base.errors import WorkbenchError
-from workbench.saving.streaming.applying import SHARD_SIZE, apply_to_checkpoint
+from workbench.saving.streaming.applying import apply_to_checkpoint
+from workbench.saving.streaming.writing import SHARD_SIZE
 from workbench.views.terminal import write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML or JSON file, as wb.recipe.save() writes")
     parser.add_argument("source", metavar="SOURCE", help="a checkpoint's file or folder, which is only read")
-    parser.add_argument("out", metavar="OUT", help="a new folder; if a run is cut short, the same command carries on")
+    parser.add_argument("out", metavar="OUT", help="a folder; if a run is cut short, the same command carries on")
     rule = {"action": "append", "default": [], "metavar": "OLD=NEW"}
     parser.add_argument("--rename", help="turn the source's names into the recipe's; repeatable", **rule)  # type: ignore[arg-type]
     parser.add_argument("--rename-output", help="rename the result's tensors; repeatable", **rule)  # type: ignore[arg-type]
     parser.add_argument("--dtype", help="cast the result's floating-point tensors, as in bfloat16")
     parser.add_argument("--shard-size", default=SHARD_SIZE, metavar="SIZE", help="as in 500MB (default: 2GB)")
+    parser.add_argument("--overwrite", action="store_true", help="replace files in OUT that workbench did not write")
     parser.add_argument("--dry-run", action="store_true", help="check everything, and write nothing")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
 
@@ -30,6 +32,7 @@ def run(options: argparse.Namespace) -> None:
         dtype=options.dtype,
         shard_size=options.shard_size,
         progress=not options.quiet,
+        overwrite=options.overwrite,
         dry_run=options.dry_run,
     )
     write(repr(report))

@@ -1,28 +1,28 @@
 """The editor of a model that was assembled from another. Its recipe and its code start from the original."""
 
-from workbench.editing import lineage, provenance
-from workbench.editing.baseline import Baseline
+from workbench.editing import provenance
 from workbench.editing.editor import Editor
 from workbench.editing.recipe import Recipe, Step
 from workbench.editing.script import script
 from workbench.model.running.context import ModelContext
 from workbench.surgery.assembling.edit import Assemble, Assembly
 from workbench.surgery.edit import Callables
+from workbench.surgery.lineage import Lineage, lineage_of, set_lineage
 from workbench.surgery.report import Report
 
 
 class AssembledEditor(Editor):
     def __init__(self, context: ModelContext, parent: Editor, edit: Assemble, assembly: Assembly) -> None:
+        before = lineage_of(parent.context.model)
+        lineage = set_lineage(context.model, Lineage(before.baseline.for_copies(assembly.copies), list(before.steps)))
         super().__init__(context, budget=parent.history.budget)
         weights, given = provenance.record(edit, parent.context, lambda: [step.weights for step in parent.recipe()])
         step = Step(edit.kind, edit.request(), assembly.result, edit.callables() | given, weights)
         earlier = parent._origin if isinstance(parent, AssembledEditor) else []
         self._origin: list[list[Step]] = [*earlier, *(entry.steps for entry in parent.history.done), [step]]
-        self.earlier = parent.earlier
         self._original_name = parent.recipe().model
         self._original_example = getattr(parent, "_original_example", parent.context.example)
-        lineage.remember(context.model, (*self.earlier, *self.recipe()))
-        context.attachment(Baseline).inherit(parent.context.attachment(Baseline), assembly.copies)
+        lineage.extend([step])
 
     def recipe(self) -> Recipe:
         return Recipe((*(step for steps in self._origin for step in steps), *super().recipe()), self._original_name)

@@ -13,7 +13,7 @@ import torch
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted
 from workbench.base.interrupts import interrupt_safe, raise_pending_interrupt, uninterrupted
-from workbench.editing import lineage, provenance
+from workbench.editing import provenance
 from workbench.editing.autosave import Autosave
 from workbench.editing.history import DEFAULT_BUDGET, Entry, History
 from workbench.editing.recipe import Recipe, Step, naming_step
@@ -25,6 +25,7 @@ from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import unwrap
 from workbench.surgery.edit import EDITS, Callables, Edit, check_it_runs, perform
+from workbench.surgery.lineage import lineage_of
 from workbench.surgery.report import Report
 from workbench.training.ema_follower import EmaFollower
 from workbench.training.optimizer_follower import OptimizerFollower
@@ -47,7 +48,7 @@ class Editor:
     def __init__(self, context: ModelContext, *, budget: int = DEFAULT_BUDGET, autosave: Path | None = None) -> None:
         self._context: ModelContext | None = context
         self.history = History(budget)
-        self.earlier = lineage.steps_behind(context.model)  # made before this editor, and beyond its undo
+        lineage_of(context.model)  # it takes its baseline now, before any edit
         self.revision = 0
         self.optimizer: OptimizerFollower | None = None
         self.ema: EmaFollower | None = None
@@ -134,7 +135,7 @@ class Editor:
             if outermost and steps:
                 with uninterrupted():
                     self.history.add(Entry(steps, journal.changes, self.context.model))
-                    lineage.extend(self.context.model, steps)
+                    lineage_of(self.context.model).extend(steps)
                     self._changed(entry_code(steps))
 
     def _follow(self, changes: Sequence[Change]) -> None:
@@ -178,7 +179,8 @@ class Editor:
                 )
             with uninterrupted():
                 entry, changes = self._step_if_wrappers_allow(back, force)
-                (lineage.retract if back else lineage.extend)(context.model, entry.steps)
+                lineage = lineage_of(context.model)
+                (lineage.retract if back else lineage.extend)(entry.steps)
                 self._tell_followers(changes)
                 what = entry.steps[0].code if len(entry.steps) == 1 else counted(len(entry.steps), "edit")
                 code = f"wb.{'undo' if back else 'redo'}({'force=True' if force else ''})"

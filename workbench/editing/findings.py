@@ -14,6 +14,7 @@ from workbench.model.state.masks import MASKS
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import EDITS
+from workbench.surgery.lineage import lineage_of
 from workbench.surgery.rates.groups import build_groups
 from workbench.tensors.bitmask import marked_values
 from workbench.tensors.chunks import has_values, shape_of
@@ -73,7 +74,7 @@ def check(editor: Editor) -> Findings:
 
 
 def _check_configs(editor: Editor, findings: Findings) -> None:
-    if not any(EDITS[step.edit].changes_structure for step in (*editor.earlier, *editor.recipe())):
+    if not any(EDITS[step.edit].changes_structure for step in lineage_of(editor.context.model).steps):
         return
     for verdict in configs.verdicts(editor.context):
         if verdict.obstacle:

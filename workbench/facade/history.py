@@ -6,13 +6,12 @@ from typing import Any
 
 from workbench.base import arguments
 from workbench.base.files import PathLike
-from workbench.editing.baseline import Baseline
 from workbench.editing.recipe import Recipe, as_recipe
 from workbench.facade.base import Facade
 from workbench.saving.saved_model import save_model
 from workbench.saving.streaming.applying import save_paired
 from workbench.saving.streaming.pairing import is_paired
-from workbench.surgery.edit import Callables
+from workbench.surgery.edit import Callables, Edit
 from workbench.surgery.report import Report
 
 
@@ -48,24 +47,28 @@ class HistoryMethods(Facade):
 
     def apply(
         self,
-        recipe: Recipe | PathLike | Mapping[str, Any],
+        recipe: Recipe | Edit | PathLike | Mapping[str, Any],
         *,
         callables: Callables | None = None,
         dry_run: bool = False,
     ) -> Report:
-        """Repeat a recipe's requests on this model, as one step. `callables` gives the functions that it names."""
+        """Repeat a recipe's requests on this model, as one step. `callables` gives the functions that it names.
+
+        It also takes one `Edit`, such as an instance of your own subclass.
+        """
+        if isinstance(recipe, Edit):
+            return self._editor.apply(recipe, dry_run=dry_run)
         return self._editor.apply_recipe(as_recipe(recipe), callables or {}, dry_run=dry_run)
 
-    def save(self, folder: PathLike, *, changed_only: bool = False) -> None:
-        """Write the weights, masks, frozen flags and recipe, with no pickle, for `workbench.restore`.
+    def save(self, folder: PathLike, *, changed_only: bool = False, overwrite: bool = False) -> None:
+        """Write the weights, masks, frozen flags, modes, rates and recipe, with no pickle, for `workbench.restore`.
 
-        With `changed_only=True`, tensors that are as they were when the workbench was made are left out.
-        A model that was opened with `weights=` is written as a stream, to a new folder of shards.
+        With `changed_only=True`, tensors that are as they were before the model's first edit are left out.
+        A model that was opened with `weights=` is written as a stream, in shards.
+        It replaces an earlier save, other files only with `overwrite`, and never those that the model came from.
         """
         context = self._editor.context
-        tree, partial = context.tree(), arguments.flag("changed_only", changed_only)
-        if is_paired(context) and not partial:
-            return save_paired(context, self.recipe, folder)
-        if partial:
-            return save_model(tree, self.recipe, folder, unchanged=context.attachment(Baseline).unchanged_rows(tree))
-        save_model(tree, self.recipe, folder, earlier=self._editor.earlier)
+        if arguments.flag("changed_only", changed_only) or not is_paired(context):
+            save_model(context, self.recipe, folder, changed_only=changed_only, overwrite=overwrite)
+        else:
+            save_paired(context, self.recipe, folder, overwrite=overwrite)

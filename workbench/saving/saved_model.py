@@ -1,99 +1,94 @@
-"""Saving an edited model as safetensors and a recipe."""
+"""Saving a model that is in memory."""
 
-import hashlib
-import json
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path
-
-import safetensors
-import safetensors.torch
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.base.files import PathLike, as_path, atomic_write
-from workbench.base.interrupts import uninterrupted
-from workbench.editing.baseline import leave_out
-from workbench.editing.recipe import Recipe, Step
-from workbench.model.state import held_norms
+from workbench.base.files import PathLike
+from workbench.checkpoints.sharded.writer import KIND, write_safetensors
+from workbench.checkpoints.stored import in_memory
+from workbench.editing.provenance import source_files
+from workbench.editing.recipe import Recipe
+from workbench.integrations.origins import pretrained_paths
+from workbench.model.running.context import ModelContext
 from workbench.model.state.casts import half_dtype
-from workbench.model.state.held_rows import FROZEN_ROWS
-from workbench.model.state.masks import MASKS
+from workbench.model.state.constraints import stored_constraints
+from workbench.model.state.held_norms import asked_mode
 from workbench.model.structure.tree import Tree, is_saved
-from workbench.tensors.checksum import checksums
+from workbench.saving import objects
+from workbench.saving.changed_only import files_holding, leave_out
+from workbench.saving.destination import CHANGES, WHOLE, Destination, files_at, write_rest
+from workbench.saving.layers import describe_layers
+from workbench.saving.manifest import BUFFERS, EXTRAS, OBJECTS, WEIGHTS, Manifest
+from workbench.saving.rates import rates_as_data
+from workbench.surgery.baseline import in_rows
+from workbench.surgery.edit import EDITS
+from workbench.surgery.lineage import PastStep, lineage_of
+from workbench.surgery.loading.own_loaders import computed_state
 from workbench.tensors.chunks import require_values
 
-VERSION = 1
-WEIGHTS, STATE, RECIPE = "model.safetensors", "surgery.safetensors", "recipe.yaml"
+
+def save_model(context: ModelContext, recipe: Recipe, folder: PathLike, *, changed_only: bool, overwrite: bool) -> None:
+    tree, destination = context.tree(), Destination(folder, overwrite)
+    manifest = describe_model(context, recipe)
+    weights, extras = _tensors(tree, manifest)
+    # A whole save may replace the earlier one that the model was loaded from, since it needs nothing of that.
+    loaded = [file for step in recipe for file in source_files(step.weights)]
+    destination.sources += [*files_at(pretrained_paths(tree)), *(f for f in loaded if not destination.is_ours(f))]
+    if changed_only:
+        unchanged = lineage_of(tree.model).baseline.unchanged_rows(tree, may_move=bool(manifest.steps))
+        left_out = {name: in_rows(weights[name].detach())[:rows] for name, rows in unchanged.items() if name in weights}
+        destination.sources += files_holding(left_out, destination.path)
+        manifest.base = leave_out(weights, unchanged)
+    with destination.staging() as staging:
+        destination.check([EXTRAS])
+        stored, kind = {name: in_memory(each) for name, each in weights.items()}, CHANGES if changed_only else WHOLE
+        manifest.checksums[WEIGHTS] = write_safetensors(staging / WEIGHTS, stored, {KIND: kind})
+        write_rest(staging, manifest, recipe, extras, {})
 
 
-def save_model(
-    tree: Tree,
-    recipe: Recipe,
-    folder: PathLike,
-    *,
-    unchanged: Mapping[str, int] | None = None,
-    earlier: Sequence[Step] = (),
-) -> None:
-    """`unchanged` says, by name, how many of a tensor's first rows to leave out. `earlier` came before the recipe."""
-    weights, extras, ties = {}, {}, {}
+def describe_model(context: ModelContext, recipe: Recipe) -> Manifest:
+    """All that needs no values. A step is given by its place in the recipe, or whole if another editor made it."""
+    tree, lineage = context.tree(), lineage_of(context.model)
+    own = {id(step.request): number for number, step in enumerate(recipe)}
+    known = {id(step.request) for step in lineage.steps}
+    in_transaction = [PastStep(s.edit, s.request, s.result) for s in recipe if id(s.request) not in known]
+    steps = [step for step in (*lineage.steps, *in_transaction) if EDITS[step.edit].is_replayed()]
+    return Manifest(
+        frozen=[name for name, parameter in tree.parameters.items() if not parameter.requires_grad],
+        architecture=lineage.baseline.architecture,
+        steps=[own.get(id(step.request), step._asdict()) for step in steps],
+        layers=describe_layers(tree),
+        eval=[path for path, layer in tree.layers.items() if not asked_mode(layer.module)],
+        rates=rates_as_data(context.rates, tree),
+    )
+
+
+def _tensors(tree: Tree, manifest: Manifest) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
+    """The contents of the two tensor files. Ties, and what is no dense tensor, are noted in the manifest."""
+    weights, buffers, others, parts = {}, {}, {}, list[Tensor]()
     half = half_dtype(tree)  # a restored model has no casts between half-precision layers and float32 norms
     for name, slot in tree.tensors.items():
-        require_values(name, slot.tensor)
-        values = slot.tensor.detach().cpu().float() if slot.tensor.dtype == half else slot.tensor
         if tree.first_name(slot.tensor) != name:
-            ties[name] = tree.first_name(slot.tensor)
-        elif any(map(is_saved, tree.aliases[id(slot.tensor)])):
-            weights[name] = values
+            manifest.ties[name] = tree.first_name(slot.tensor)
+        elif objects.is_sparse_or_quantised(slot.tensor):
+            others[name] = objects.encode(slot.tensor, parts)
         else:
-            extras[f"buffer:{name}"] = values
-    if other := [key for key, value in tree.model.state_dict().items() if not _is_plain_entry(key, value)]:
-        raise WorkbenchError(f"The model has state that safetensors cannot hold: {quoted(other)}. Use torch.save.")
-    extras |= {f"mask:{name}": mask.bits for name, mask in MASKS.by_name(tree).items()}
-    for name, parameter in tree.parameters.items():
-        if (rows := FROZEN_ROWS.of(tree, parameter)) is not None:
-            extras[f"rows:{name}"] = rows
-    base = leave_out(weights, unchanged or {})
-    text = recipe.to_yaml()
-    # The two tensor files name each other, so that a mixture of two saves is noticed.
-    stamp = hashlib.sha256(repr((text, checksums([*weights.values(), *extras.values()]))).encode()).hexdigest()[:16]
-    state = {
-        "version": VERSION,
-        "ties": ties,
-        "frozen": [name for name, parameter in tree.parameters.items() if not parameter.requires_grad],
-        "held_norms": [path for path, layer in tree.layers.items() if held_norms.is_held(layer.module)],
-        "base": base,
-        "earlier": Recipe(earlier, recipe.model).to_dict(),
-        "stateless": stateless_layers(tree),
-    }
-    target = as_path(folder)
-    with ExitStack() as commit:
-        files = {name: commit.enter_context(atomic_write(target / name)) for name in (WEIGHTS, STATE, RECIPE)}
-        files[RECIPE].write_text(text, encoding="utf-8", newline="\n")
-        _write(weights, files[WEIGHTS], {"format": "pt", "workbench_save": stamp})
-        _write(extras, files[STATE], {"workbench": json.dumps(state), "workbench_save": stamp})
-        with uninterrupted():
-            commit.close()
-
-
-def _is_plain_entry(key: str, value: object) -> bool:
-    return isinstance(value, Tensor) and not key.endswith("_extra_state") and not value.is_quantized
-
-
-def _write(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
-    plain, storages = {}, set()
-    for name, tensor in tensors.items():
-        values = tensor.detach().cpu().contiguous()
-        shared = values.untyped_storage().data_ptr() in storages or values.untyped_storage().nbytes() != values.nbytes
-        storages.add(values.untyped_storage().data_ptr())
-        plain[name] = values.clone() if shared else values  # safetensors refuses views of one storage
-    try:
-        safetensors.torch.save_file(plain, path, metadata)
-    except safetensors.SafetensorError as error:
-        raise WorkbenchError(f"Cannot write to '{path.parent}': {error}") from error
-
-
-def stateless_layers(tree: Tree) -> dict[str, str]:
-    """The classes of the layers that leave no trace among the tensors, such as activations."""
-    bare = (layer for layer in tree.layers.values() if not layer.tensors and not layer.children)
-    return {layer.path: type(layer.module).__name__ for layer in bare}
+            require_values(name, slot.tensor)
+            values = slot.tensor.detach().cpu().float() if slot.tensor.dtype == half else slot.tensor
+            (weights if any(map(is_saved, tree.aliases[id(slot.tensor)])) else buffers)[name] = values
+    computed, states = computed_state(tree), {}
+    for path, state in computed.items():
+        try:
+            states[path] = objects.encode(state, parts)
+        except WorkbenchError as error:
+            raise WorkbenchError(
+                f"The state of {quoted([path])} cannot be saved without a pickle: {error}. Keep to tensors, numbers, "
+                "text, lists and dicts, or use torch.save."
+            ) from error
+    keys = {key for state in computed.values() for key in state}
+    entries = tree.model.state_dict().items()
+    if added := [k for k, value in entries if not isinstance(value, Tensor) and k.rpartition(".")[2] not in keys]:
+        raise WorkbenchError(f"The model has state that safetensors cannot hold: {quoted(added)}. Use torch.save.")
+    manifest.objects = {key: part for key, part in (("tensors", others), ("layers", states)) if part}
+    numbered = {str(number): part for number, part in enumerate(parts)}
+    return weights, {BUFFERS: buffers, OBJECTS: numbered, **stored_constraints(tree)}

@@ -7,6 +7,7 @@ from workbench.surgery.assembling.function import assemble
 from workbench.surgery.checkpointing import checkpoint_activations, keep_activations
 from workbench.surgery.depth.duplicating import duplicate
 from workbench.surgery.depth.removing import remove
+from workbench.surgery.edit import Edit
 from workbench.surgery.embeddings import resize_embedding
 from workbench.surgery.finalizing import finalize
 from workbench.surgery.folding import fold_norms
@@ -28,6 +29,7 @@ from workbench.surgery.repair.norms import reestimate_norms
 from workbench.surgery.replacing.edit import replace
 from workbench.surgery.replacing.head import replace_head
 from workbench.surgery.replacing.registry import register_replacement
+from workbench.surgery.report import Report
 from workbench.surgery.shrinking.edit import shrink
 from workbench.surgery.slimming.edit import slim
 from workbench.surgery.slimming.resizing import resize_to
@@ -35,8 +37,10 @@ from workbench.tensors.sparsity import density, kth_magnitude, sample, sparsity
 
 __all__ = [
     "JOIN_PREVIOUS",
+    "Edit",
     "FrozenBatchNorm",
     "PruningLayer",
+    "Report",
     "SlimMultiheadAttention",
     "add_lora",
     "adopt_masks",

@@ -18,6 +18,8 @@ from workbench.model.state.attention import SlimMultiheadAttention
 from workbench.model.structure.layer_sizes import Shape, needs_drop_in
 from workbench.model.structure.size_attributes import Sizes, as_attributes, is_settings, is_size, without_numpy
 from workbench.model.structure.tree import Tree, is_within
+from workbench.surgery.streaming import Stream
+from workbench.tensors import deferred
 
 _LARGEST_SIZE = 1 << 40
 
@@ -93,6 +95,21 @@ def repeat_cut(result: object, tree: Tree, journal: Journal) -> None:
         damaged("a cut must be a mapping")
     Cut.from_data(result).apply(tree, journal)
     configs.replay(result, tree, journal)
+
+
+def stream_cut(result: Mapping[str, Any], stream: Stream) -> None:
+    """Make a recorded cut on a checkpoint."""
+    if result.get("tensors") == {}:
+        return
+    names, cut = stream.expected(result), Cut.from_data(result)
+    for name, each in names.items():
+        tensor = stream.tensors[each[0]]
+        if tensor.shape != cut.shapes[name]:
+            raise ValueError(f"it gives {name!r} two shapes")
+        if tensor.dtype.itemsize == 1 and name.endswith("weight"):
+            raise WorkbenchError(f"{name!r} is quantised, and its scales would not be cut. Use the float weights.")
+        kept = {axis: torch.from_numpy(indices) for axis, indices in cut.kept[name].items()}
+        stream.tensors |= dict.fromkeys(each, deferred.IndexSelected(tensor, kept))
 
 
 def damaged(cause: str) -> NoReturn:

@@ -20,7 +20,9 @@ from workbench.model.running.example import observing, unfused_attention
 from workbench.model.running.trace import RunError
 from workbench.model.structure.tree import unwrap
 from workbench.surgery import python_code
+from workbench.surgery.lineage import PastStep, lineage_of
 from workbench.surgery.report import Report
+from workbench.surgery.streaming import Stream
 
 Callables = Mapping[str, Callable[..., Any]]
 Data = dict[str, Any]
@@ -32,7 +34,7 @@ EDITS: dict[str, type["Edit"]] = {}
 class Edit:
     """Subclass it with a `kind`, which is its name in recipes and the name of its `Workbench` method.
 
-    The fields are the arguments of that method, under the same names.
+    The fields are the arguments of that method, under the same names. An edit of your own goes through `wb.apply`.
     """
 
     kind: ClassVar[str]
@@ -40,6 +42,7 @@ class Edit:
     changes_structure: ClassVar[bool] = False  # if so, the model is run afterwards on the example inputs
     works_on_shards: ClassVar[bool] = False  # if so, it is allowed after fully_shard though it changes structure
     needs_inputs: ClassVar[bool] = False  # if so, generated code makes inputs of the example's shapes
+    changes_rates: ClassVar[bool] = False  # if so, it changes the rate plan and nothing of the model
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -61,6 +64,29 @@ class Edit:
 
         Values, masks and frozen flags are loaded afterwards, so an edit of only those has nothing to do here.
         """
+
+    @classmethod
+    def is_replayed(cls) -> bool:
+        return cls._overrides("replay")
+
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        """Repeat the edit from its recorded result on a checkpoint, with no model. Defining it allows streaming."""
+
+    @classmethod
+    def why_not_streamed(cls, request: Data) -> str:
+        """Empty if `stream` can repeat this request."""
+        if cls._overrides("stream") or cls.changes_rates:
+            return ""
+        able = sorted(kind for kind, edit in EDITS.items() if edit._overrides("stream"))
+        return (
+            f"It cannot be streamed, as it needs the model's code. Only rates, {quoted(able, 20)} can. "
+            "Take the step out, and apply it when the model is in memory."
+        )
+
+    @classmethod
+    def _overrides(cls, name: str) -> bool:
+        return getattr(cls, name).__func__ is not getattr(Edit, name).__func__
 
     @classmethod
     def needs_calibration(cls, request: Data) -> bool:
@@ -105,12 +131,14 @@ class Edit:
             del values["target"]
         elif "target" in values:
             values["target"] = python_code.target_code(values["target"])
-        positional = []
+        positional, named = [], dict(values)
         for name in cls.positional:
             if name not in values:
                 break
             positional.append(values.pop(name))
-        return python_code.call(f"wb.{cls.kind}", positional, values)
+        if cls.__module__.startswith("workbench."):
+            return python_code.call(f"wb.{cls.kind}", positional, values)
+        return python_code.call("wb.apply", [python_code.call(cls.__name__, (), named)])  # it has no method
 
 
 def _has_default(field: "dataclasses.Field[Any]") -> bool:
@@ -162,6 +190,10 @@ def perform(
     edit: Edit, context: ModelContext, journal: Journal, *, dry_run: bool = False, check: bool = True
 ) -> tuple[Edit, Report]:
     """Apply an edit wholly or not at all. Returns the resolved edit and its report."""
+    if not hasattr(edit, "kind"):
+        raise WorkbenchError(
+            f"{type(edit).__name__} has no name for recipes. Give the class one, as in kind = 'scale'."
+        )
     if edit.changes_structure and not edit.works_on_shards:
         wrapping.before_restructuring(context.model, edit.kind)
     resolved, start = edit.resolve(context), len(journal.changes)
@@ -205,5 +237,14 @@ def check_it_runs(context: ModelContext) -> None:
 
 def perform_once(edit: Edit, model: nn.Module, inputs: Any = None, *, dry_run: bool = False) -> Report:
     """Apply an edit with no history, for the plain functions of `workbench.surgery`."""
-    journal = Journal(model, reversible=edit.changes_structure)
-    return perform(edit, ModelContext(model, inputs), journal, dry_run=dry_run)[1]
+    return perform_in(edit, ModelContext(model, inputs), dry_run=dry_run)
+
+
+def perform_in(edit: Edit, context: ModelContext, *, dry_run: bool = False) -> Report:
+    """As `perform_once`. A change of structure is remembered, so that a later save restores from the original."""
+    lineage = lineage_of(context.model) if edit.is_replayed() and not dry_run else None
+    journal = Journal(context.model, reversible=edit.changes_structure)
+    resolved, report = perform(edit, context, journal, dry_run=dry_run)
+    if lineage is not None:
+        lineage.extend([PastStep(resolved.kind, resolved.request(), report.result)])
+    return report

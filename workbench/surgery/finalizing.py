@@ -16,8 +16,10 @@ from workbench.model.state.masks import MASKS
 from workbench.model.structure.tree import Tree
 from workbench.surgery import stripping
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.pruning.deferred import Remasked
 from workbench.surgery.replacing.fitting import put_in_place
 from workbench.surgery.report import Report
+from workbench.surgery.streaming import Stream
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,6 +54,12 @@ class Finalize(Edit):
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         stripping.strip(context.tree(), journal)
         _thaw_batch_norms(context.tree(), journal)
+
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        masked = [name for name, tensor in stream.tensors.items() if tensor.has_mask]
+        stream.derive(masked, lambda tensor: Remasked(tensor, zero_first=True))
+        stream.constraints.clear()
 
 
 def finalize(model: nn.Module, *, dry_run: bool = False) -> Report:

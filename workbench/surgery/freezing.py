@@ -11,12 +11,14 @@ from workbench.base.formatting import counted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.state import held_norms
+from workbench.model.state.held_norms import FROZEN_STATISTICS
 from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.structure import kinds
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.targets import Target
-from workbench.surgery.edit import Edit, perform_once
+from workbench.surgery.edit import Data, Edit, perform_once
 from workbench.surgery.report import Report
+from workbench.surgery.streaming import Stream
 from workbench.tensors.chunks import element_count
 
 
@@ -33,6 +35,11 @@ class Freeze(Edit):
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         return _set_frozen(context.select(self.target), journal, frozen=True, hold=self.statistics)
 
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        stream.frozen.update(result.get("parameters", ()))
+        stream.constrain(FROZEN_STATISTICS, result.get("norms", ()), True if request.get("statistics", True) else None)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Unfreeze(Edit):
@@ -41,6 +48,11 @@ class Unfreeze(Edit):
 
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         return _set_frozen(context.select(self.target), journal, frozen=False, hold=False)
+
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        stream.frozen.difference_update(result.get("parameters", ()))
+        stream.constrain(FROZEN_STATISTICS, result.get("norms", ()), None)
 
 
 def freeze(model: nn.Module, target: Target | None = None, *, statistics: bool = True, dry_run: bool = False) -> Report:

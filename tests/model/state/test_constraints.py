@@ -108,6 +108,12 @@ def test_a_training_run_brings_it_back(wb, save, tmp_path):
     assert stays_on_grid(model, model[1].weight, STEPS)
 
 
+def test_a_saved_model_brings_it_back(wb, tmp_path):
+    wb.save(tmp_path)
+    model = workbench.restore(tmp_path, build())
+    assert stays_on_grid(model, model[1].weight, STEPS)
+
+
 def test_finalize_strips_it_and_undo_brings_it_back(wb):
     report = wb.finalize()
     assert (report.summary.split(".")[0], report.notes) == ("Removed 1 grid", ["'1.weight' can leave the grid."])

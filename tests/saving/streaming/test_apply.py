@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, Llam
 import workbench
 from tests.saving.streaming.reading import assert_same_bits, read_folder
 from workbench import Workbench, WorkbenchError, apply_to_checkpoint
+from workbench.base.progress import reporting_to
 from workbench.checkpoints import stored
 from workbench.checkpoints.reader import weights_of
 from workbench.checkpoints.sharded.files import InFile
@@ -117,14 +118,14 @@ def test_the_command_cuts_removes_and_prunes_a_llama_that_transformers_then_load
     assert [p.requires_grad for p in restored.parameters()] == [p.requires_grad for p in model.parameters()]
 
 
-def test_progress_is_shown_for_ranking_and_writing(tmp_path, capsys, monkeypatch):
-    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+def test_progress_is_shown_for_ranking_and_writing(tmp_path):
     wb = Workbench(nn.Linear(4, 4))
     wb.prune(amount=0.5, scope="global")
     for progress in (True, False):
-        apply_to_checkpoint(wb.recipe, wb.model, tmp_path / str(progress), progress=progress)
-        shown = capsys.readouterr().err
-        assert ("Ranking" in shown, "Writing" in shown) == (progress, progress)
+        shown = {}
+        with reporting_to(lambda share, text, shown=shown: shown.update({text.partition(":")[0]: share})):
+            apply_to_checkpoint(wb.recipe, wb.model, tmp_path / str(progress), progress=progress)
+        assert (list(shown), shown.get("Writing")) == ((["Ranking", "Writing"], 1) if progress else ([], None))
 
 
 def test_a_tie_and_a_missing_prefix_as_in_gpt2s_own_checkpoint(tmp_path):

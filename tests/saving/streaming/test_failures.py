@@ -78,10 +78,11 @@ def disk_fills_up(monkeypatch):
 
     def write_until_full(path, tensors, *others):
         attempts.append(list(tensors))
-        write(path, tensors, *others)
+        checksums = write(path, tensors, *others)
         if len(attempts) == 2:
             os.truncate(path, 100)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return checksums
 
     monkeypatch.setattr(output, "write_safetensors", write_until_full)
     return attempts
@@ -98,8 +99,12 @@ def test_after_a_full_disk_only_the_unfinished_shards_are_written(job, tmp_path,
     assert disk_fills_up.count(disk_fills_up[0]) == 1
     assert_same_bits(read_folder(tmp_path / "out"), model.state_dict())
     assert "already wrote" in run().summary
-    with pytest.raises(WorkbenchError, match="already exists"):
-        run(dtype="float16")
+    shard = next((tmp_path / "out").glob("model-*"))
+    shard.write_bytes(shard.read_bytes()[:-8] + bytes(8))
+    assert run().summary.startswith("Wrote")
+    run(dtype="float16", shard_size="1MB")
+    assert_same_bits(read_folder(tmp_path / "out"), model.half().state_dict())
+    assert len(list((tmp_path / "out").glob("model-*"))) == 1
 
 
 def test_shards_made_from_another_source_are_not_kept(job, tmp_path, disk_fills_up):
@@ -127,9 +132,9 @@ def test_two_runs_do_not_write_one_folder(job, tmp_path, monkeypatch):
     write = output.write_safetensors
 
     def write_and_try_another_run(*arguments):
-        write(*arguments)
         with pytest.raises(WorkbenchError, match="Another run"):
             run()
+        return write(*arguments)
 
     monkeypatch.setattr(output, "write_safetensors", write_and_try_another_run)
     run()

@@ -125,10 +125,9 @@ def test_a_damaged_result_is_refused_and_the_model_is_untouched(damage, tmp_path
     model, inputs = ZOO["hf_vit"]()
     fresh, wb = copy.deepcopy(model), Workbench(model, inputs)
     wb.slim(amount=0.25)
+    damage(next(iter(wb.recipe)).result)  # before the save, so that the stamp agrees
     wb.save(tmp_path)
-    recipe, before = workbench.Recipe.load(tmp_path), oracle.state(fresh)
-    damage(next(iter(recipe)).result)
-    recipe.save(tmp_path / "recipe.yaml")
+    before = oracle.state(fresh)
     with pytest.raises(WorkbenchError, match="recorded"):
         workbench.restore(tmp_path, fresh)
     assert oracle.state(fresh) == before

@@ -7,15 +7,15 @@ from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoi
 from workbench.checkpoints.sharded.files import InFile
 from workbench.integrations.key_conversions import never_saved
 from workbench.model.running.context import ModelContext
-from workbench.model.state import held_norms
+from workbench.model.state.constraints import stored_constraints
 from workbench.model.structure.tree import is_saved
-from workbench.saving.streaming.state import State
 from workbench.surgery.loading.adaptations import Adaptations
 from workbench.surgery.loading.checks import check_ties, keep_together
 from workbench.surgery.loading.fusing import groups_in_checkpoint
 from workbench.surgery.loading.places import places_of
 from workbench.surgery.loading.plan import FILLED, make_plan
 from workbench.surgery.loading.report import describe, proposal_text
+from workbench.surgery.streaming import Stream
 from workbench.tensors.deferred import DEFERRED, Given, deferred_of
 
 
@@ -73,16 +73,16 @@ def is_paired(context: ModelContext) -> bool:
     return paired and any(slot.tensor.is_meta and is_saved(slot) for slot in context.tree().tensors.values())
 
 
-def state_of(context: ModelContext) -> State:
+def stream_of(context: ModelContext) -> Stream:
     """The paired model as it now is. A tied tensor goes under its first name."""
-    tree, state, unknown = context.tree(), State(), []
+    tree, stream, unknown = context.tree(), Stream(), []
     for slots in tree.aliases.values():
         for slot in [slot for slot in slots if is_saved(slot)][:1]:
             tensor = slot.tensor
             if slot.key == "num_batches_tracked" and tensor.is_meta and not deferred_of(tensor):  # older files lack it
                 tensor = torch.zeros_like(tensor, device="cpu")
             if values := deferred_of(tensor) if tensor.is_meta else Given(tensor):
-                state.tensors[slot.name] = values
+                stream.tensors[slot.name] = values
             else:
                 unknown.append(slot.name)
     if unknown := sorted(set(unknown) - never_saved(tree), key=unknown.index):
@@ -90,8 +90,8 @@ def state_of(context: ModelContext) -> State:
             f"The values of {quoted(unknown)} cannot be worked out from the checkpoint one tensor at a time. "
             "Undo the edit that made them, and apply it when the model is in memory."
         )
-    state.frozen = {name for name, parameter in tree.parameters.items() if not parameter.requires_grad}
-    state.held_norms = {path for path, layer in tree.layers.items() if held_norms.is_held(layer.module)}
+    stream.frozen = {name for name, parameter in tree.parameters.items() if not parameter.requires_grad}
+    stream.constraints = stored_constraints(tree)
     if unused := context.attachment(Pairing).unused:
-        state.notes.append(f"Left out {quoted(unused)}, which the model does not use.")
-    return state
+        stream.notes.append(f"Left out {quoted(unused)}, which the model does not use.")
+    return stream

@@ -1,12 +1,10 @@
 """What lies beside a checkpoint's weights: the config, which follows the edits, and files that are only copied."""
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import torch
-from torch import nn
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.datafile import DataFile, reading
@@ -17,8 +15,9 @@ from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor
 from workbench.editing.recipe import Recipe, naming_step
 from workbench.integrations import configs
+from workbench.surgery.edit import EDITS
 
-CONFIG = "config.json"
+CONFIG, _GENERATION = "config.json", "generation_config.json"
 _OTHER_WEIGHTS = (*WEIGHT_SUFFIXES, ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite", ".distcp")
 _LARGEST_COPY = 100 << 20  # a tokenizer is smaller, and anything larger is probably weights in another format
 
@@ -72,24 +71,16 @@ def files_to_copy(checkpoint: CheckpointReader) -> list[Path]:
     ]
 
 
-def weightless_model(config: dict[str, Any] | None) -> nn.Module | None:
-    """The model that a transformers config describes, if that library is here and has it. No remote code runs."""
-    names = (config or {}).get("architectures")
-    if config is None or not isinstance(names, list) or not names:
-        return None
-    try:
-        import transformers
-
-        kind = getattr(transformers, names[0])
-        if not issubclass(kind, transformers.PreTrainedModel):
-            return None
-        # Keys about attention can name a kernel to download.
-        settings = {key: value for key, value in config.items() if "implementation" not in key}
-        with torch.device("meta"):
-            model: nn.Module = kind(kind.config_class.from_dict(json.loads(json.dumps(settings)))).eval()
-    except Exception:  # the caller has its own error, which says what to do
-        return None
-    return model
+def updated_generation_config(checkpoint: CheckpointReader, recipe: Recipe) -> dict[str, str]:
+    """By file name, its new text if the steps change it, as when token ids move."""
+    if (folder := model_folder(checkpoint)) is None or not (folder / _GENERATION).is_file():
+        return {}
+    with reading(folder / _GENERATION):
+        before = dict(read_json(DataFile.at(folder / _GENERATION)))
+    after = copy.deepcopy(before)
+    for step in recipe:
+        configs.follow_in_generation_json(after, step.result)
+    return {} if after == before else {_GENERATION: json.dumps(after, indent=2) + "\n"}
 
 
 def updated_config(
@@ -111,7 +102,7 @@ def config_notes(config: dict[str, Any] | None, recipe: Recipe) -> list[str]:
     if config is None:
         changed = any(step.result.get("config") for step in recipe)
         return [f"The source has no {CONFIG} beside it to bring up to date. {advice}"] if changed else []
-    reshaping = [step for step in recipe if step.edit in ("slim", "remove") and step.result.get("expects")]
+    reshaping = [step for step in recipe if EDITS[step.edit].changes_structure and step.result.get("expects")]
     if reshaping and not reshaping[-1].result.get("from_pretrained"):
         return [f"{CONFIG} cannot describe the edited model. {advice}"]
     return []

@@ -1,6 +1,7 @@
 """The edit that removes whole blocks."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from torch import nn
@@ -18,10 +19,12 @@ from workbench.model.structure.tree import Layer, Tree
 from workbench.surgery.cut import damaged, report_verdicts, set_sizes
 from workbench.surgery.depth import containers
 from workbench.surgery.depth.bypass import Bypass
-from workbench.surgery.depth.following import follow_depth, replay_depth, unchecked_slices
+from workbench.surgery.depth.following import follow_depth, kept_slices, replay_depth, unchecked_slices
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.footprint import footprint
 from workbench.surgery.report import Report
+from workbench.surgery.streaming import Stream
+from workbench.tensors.deferred import IndexSelected
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,6 +85,19 @@ class Remove(Edit):
             f"Removed {quoted(names)}. Parameters: {short_number(before)} → {short_number(_parameter_count(tree))}."
         )
         return Report(f"{summary} {_what_was_checked(bypass, names)}", changed=names, notes=notes, result=result)
+
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        for name, each in stream.expected(result).items():  # a tie may be saved only under the name that goes
+            others = result["expects"].get("also", {}).get(name, ())
+            stream.tensors |= {other: stream.tensors[each[0]] for other in others if other not in stream.tensors}
+        moves, removed = result["renamed"], result["removed"]
+        if not isinstance(removed, list) or not all(isinstance(path, str) for path in (*removed, *moves.values())):
+            damaged("'removed' and 'renamed' must hold paths")
+        stream.move(moves | dict.fromkeys(removed))
+        shapes = {name: tensor.shape for name, tensor in stream.tensors.items()}
+        for name, kept in kept_slices(result.get("slices", {}), shapes).items():
+            stream.derive([name], functools.partial(IndexSelected, kept=kept))
 
     @classmethod
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:

@@ -97,6 +97,10 @@ class Load(Edit):
             changes |= self.source._opened_with  # so that the recorded request opens the same weights
         return dataclasses.replace(self, **changes)
 
+    @classmethod
+    def why_not_streamed(cls, request: Data) -> str:
+        return "A load cannot be streamed. Take the step out, and give its checkpoint as the source."
+
     def _named_source(self) -> tuple[str, bool]:
         """The source's address and True; or, for weights in memory, the name of a variable and False."""
         if isinstance(self.source, CheckpointReader) and self.source.files:

@@ -17,17 +17,18 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure import kinds
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Slot
-from workbench.surgery.edit import Edit, perform
+from workbench.surgery.edit import Data, Edit, perform
 from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
 from workbench.surgery.pruning.calibrated import prune_in_order
 from workbench.surgery.pruning.choosing import choose, zeros_after
-from workbench.surgery.pruning.deferred import plan_pruning
+from workbench.surgery.pruning.deferred import plan_pruning, prune_later
 from workbench.surgery.pruning.gradient_scores import gradient_scores
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights, Weight
 from workbench.surgery.pruning.sharded import choose_sharded
 from workbench.surgery.pruning.weights import weights_to_prune
 from workbench.surgery.report import Report
+from workbench.surgery.streaming import Stream
 from workbench.tensors.bitmask import BitMask, marked_values
 from workbench.tensors.shards import is_sharded, local
 
@@ -105,6 +106,18 @@ class Prune(Edit):
         if not journal.dry_run:
             journal.zero([slot.tensor for slot in slots], masks)
         return report
+
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        names = stream.expected(result)
+        transposed = set(result["expects"].get("transposed", ()))
+        pruned = prune_later(
+            {name: stream.tensors[each[0]] for name, each in names.items()},
+            {name: int(name not in transposed) for name in names},
+            cls.from_step(request, result, {}).checked().request(),
+        )
+        for name, tensor in pruned.items():
+            stream.tensors |= dict.fromkeys(names[name], tensor)
 
     def _choose(
         self,

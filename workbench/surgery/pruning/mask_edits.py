@@ -13,10 +13,11 @@ from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.state.masks import MASKS
 from workbench.model.structure.targets import Target
-from workbench.surgery.edit import Edit, perform_once
+from workbench.surgery.edit import Data, Edit, perform_once
 from workbench.surgery.pruning.deferred import Remasked
 from workbench.surgery.pruning.weights import weights_to_prune
 from workbench.surgery.report import Report
+from workbench.surgery.streaming import Stream
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.chunks import require_values
 from workbench.tensors.deferred import deferred_of
@@ -42,6 +43,10 @@ class AdoptMasks(Edit):
         summary = f"Masks now hold {counted(sum(held.values()), 'zero')} in {counted(len(held), 'tensor')}."
         return Report(summary, list(held), notes, {"zeros": held})
 
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        stream.derive(result.get("zeros", ()), lambda tensor: Remasked(tensor, mask_zeros=True))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ReleaseMasks(Edit):
@@ -52,7 +57,7 @@ class ReleaseMasks(Edit):
         masked = []
         for name, parameter in context.select(self.target).parameters.items():
             if (planned := deferred_of(parameter)) and planned.has_mask:
-                journal.defer(parameter, Remasked(planned, self.kind))
+                journal.defer(parameter, Remasked(planned))
                 masked.append(name)
             elif journal.mask(parameter):
                 journal.set_mask(parameter, None)
@@ -61,6 +66,10 @@ class ReleaseMasks(Edit):
             return Report("Nothing changed: the target has no masks.")
         summary = f"Released the masks of {counted(len(masked), 'tensor')}. Their zeros stay until training moves them."
         return Report(summary, list(masked), result={"released": list(masked)})
+
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        stream.derive(result.get("released", ()), Remasked)
 
 
 def adopt_masks(model: nn.Module, target: Target | None = None, *, dry_run: bool = False) -> Report:

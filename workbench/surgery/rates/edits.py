@@ -28,6 +28,7 @@ class SetRates(Edit):
     """None keeps a setting as it is. The matcher "auto" goes back to the model's own depths."""
 
     kind = "set_rates"
+    changes_rates = True
     positional = ()
     lr: float | None = None
     layer_decay: float | None = None
@@ -75,6 +76,7 @@ class SetRates(Edit):
 @dataclasses.dataclass(frozen=True, eq=False)
 class PickGroup(Edit):
     kind = "group"
+    changes_rates = True
     target: Target | None = None
     name: str | None = None
     lr: float | None = None
@@ -132,6 +134,7 @@ class PickGroup(Edit):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ungroup(Edit):
     kind = "ungroup"
+    changes_rates = True
     positional = ("name",)
     name: str
 

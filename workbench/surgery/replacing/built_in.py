@@ -1,6 +1,5 @@
 """The replacements that come with the package."""
 
-import copy
 from typing import Literal
 
 import torch
@@ -13,6 +12,7 @@ from workbench.integrations import configs
 from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
 from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure import kinds
+from workbench.surgery.parts import copied
 from workbench.surgery.replacing.registry import register_replacement
 
 
@@ -105,7 +105,7 @@ def _reset(path: str, module: nn.Module) -> list[str]:
 
 def _clean_copy(old: nn.Module) -> nn.Module:
     """A copy with free parameters, which shares the original's config objects as its siblings do."""
-    new = copy.deepcopy(old, configs.shared_configs(old))
+    new = copied(old, configs.shared_configs(old))
     for each in new.modules():
         for kind in parameter_constraints():
             kind.put(each, {})

@@ -19,7 +19,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure.targets import Target
 from workbench.surgery.cut import damaged, repeat_cut
 from workbench.surgery.depth.removing import Remove
-from workbench.surgery.edit import Callables, Data, Edit, perform
+from workbench.surgery.edit import Callables, Data, Edit, perform_in
 from workbench.surgery.shrinking.report import BUDGETS, Curve, KeptCurve, Point, ShrinkReport
 from workbench.surgery.shrinking.search import Built, Design, ShrinkSearch
 
@@ -241,6 +241,6 @@ def shrink(
     context = calibrated_context(model, inputs, batches)
     set_metric(context, None if metric is None else Metric(metric, "metric"))
     edit = Shrink(target, keep_flops, keep_params, keep_latency, max_drop, multiple_of, blocks, inexact, points)
-    report = perform(edit, context, Journal(model), dry_run=dry_run)[1]
+    report = perform_in(edit, context, dry_run=dry_run)
     assert isinstance(report, ShrinkReport)
     return report

@@ -21,12 +21,13 @@ from workbench.model.running.observing import observing
 from workbench.model.running.runnable import RunnableModel
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
-from workbench.surgery.cut import repeat_cut
-from workbench.surgery.edit import Callables, Data, Edit, as_data, perform
+from workbench.surgery.cut import repeat_cut, stream_cut
+from workbench.surgery.edit import Callables, Data, Edit, as_data, perform_in
 from workbench.surgery.repair.allocation import counts_by_damage
 from workbench.surgery.repair.repairer import Repairer
 from workbench.surgery.slimming.committing import make_cut
 from workbench.surgery.slimming.report import SlimReport, skipped_notes
+from workbench.surgery.streaming import Stream
 from workbench.tensors.deferred import deferred_of
 
 SCOPES = ("group", "global")
@@ -183,6 +184,15 @@ class Slim(Edit):
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         repeat_cut(result, context.tree(), journal)
 
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        stream_cut(result, stream)
+
+    @classmethod
+    def why_not_streamed(cls, request: Data) -> str:
+        reason = "It cannot be streamed, as its repair runs the model. Record it with repair=False."
+        return reason if request.get("repair") else ""
+
 
 def _share(value: object) -> float:
     if (share := arguments.share("amount", value)) == 1:
@@ -222,6 +232,6 @@ def slim(
     `repair=False` turns both off.
     """
     edit = Slim(target, amount, scope, only, scores, indices, multiple_of, inexact, repair)
-    report = perform(edit, calibrated_context(model, inputs, batches), Journal(model), dry_run=dry_run)[1]
+    report = perform_in(edit, calibrated_context(model, inputs, batches), dry_run=dry_run)
     assert isinstance(report, SlimReport)
     return report

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from workbench.base.errors import WorkbenchError
-from workbench.base.files import PathLike, as_path, atomic_write
+from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_write
 from workbench.model.structure.layer_sizes import Shape
 from workbench.model.structure.tree import Tree
 
@@ -53,14 +53,23 @@ def parse_shapes(text: str, source: str) -> dict[str, Shape]:
     return shapes
 
 
-def save_shapes(model: nn.Module, path: PathLike) -> Path:
-    """Write the shapes of a model's tensors in timm's format, for `resize_to` or for timm itself."""
+def _is_ours(path: Path) -> bool:
+    """timm's format has no room for a mark, so this goes by the exact layout, with no line break anywhere."""
+    entries = (f"{name}:{list(shape)}" for name, shape in read_shapes(path).items())
+    return "***".join(entries).encode() == path.read_bytes()
+
+
+def save_shapes(model: nn.Module, path: PathLike, *, overwrite: bool = False) -> Path:
+    """Write the shapes of a model's tensors in timm's format, for `resize_to` or for timm itself.
+
+    It replaces an earlier file of its own, and any other only with `overwrite`.
+    """
     entries = []
     for name, slot in Tree(model).tensors.items():
         if slot.key not in slot.module._non_persistent_buffers_set:
             entries.append(f"{name}:{list(slot.tensor.shape)}")
             if "***" in name or not _ENTRY.fullmatch(entries[-1]):
                 raise WorkbenchError(f"A shape file cannot hold the name {name!r}. Use wb.save() for this model.")
-    with atomic_write(path) as partial:
+    with atomic_write(path, OverwriteRule("a shape file", _is_ours, overwrite)) as partial:
         partial.write_text("***".join(entries), encoding="utf-8")
     return as_path(path)

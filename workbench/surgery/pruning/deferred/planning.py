@@ -58,18 +58,18 @@ def plan_pruning(slots: list[Slot], request: Mapping[str, Any], journal: Journal
 
 
 class Remasked(Derived):
-    """After "adopt_masks", "release_masks" or "finalize". Masks decide which zeros, and so which −0.0, go first."""
+    """With no mask, or with its zeros as the mask. Masks decide which zeros, and so which −0.0, go first."""
 
-    def __init__(self, parent: Deferred, edit: str) -> None:
+    def __init__(self, parent: Deferred, *, zero_first: bool = False, mask_zeros: bool = False) -> None:
         super().__init__(parent)
-        self._edit = edit
+        self._zero_first, self._mask_zeros = zero_first, mask_zeros
 
     def read(self) -> Values:
         tensor, mask = self.parent.read()
-        if self._edit == "finalize" and mask is not None:
+        if self._zero_first and mask is not None:
             zero_marked([tensor], [mask])
         return Values(tensor, BitMask.from_dense(tensor == 0) if self.has_mask else None)
 
     @property
     def has_mask(self) -> bool:
-        return self._edit == "adopt_masks"
+        return self._mask_zeros

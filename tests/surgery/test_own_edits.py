@@ -1,0 +1,60 @@
+"""An edit that the package has never heard of is applied, undone, repeated, saved and streamed."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import workbench
+from workbench.surgery import Edit, Report
+from workbench.surgery.edit import EDITS
+from workbench.tensors.deferred import Given
+
+
+@pytest.fixture
+def fill():
+    @dataclasses.dataclass(frozen=True, eq=False)
+    class Fill(Edit):
+        kind = "fill"
+        target: str
+        value: float = 0.0
+
+        def apply(self, context, journal):
+            parameters = context.select(self.target).parameters
+            for parameter in parameters.values():
+                journal.write(parameter, torch.full_like(parameter, self.value))
+            return Report("Filled.", list(parameters), result={"filled": list(parameters)})
+
+        @classmethod
+        def stream(cls, request, result, stream):
+            stream.derive(result["filled"], lambda old: Given(torch.full(old.shape, request["value"])))
+
+    yield Fill
+    del EDITS["fill"]
+
+
+def build():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(2, 2))
+
+
+def test_apply_takes_an_edit_with_undo_code_and_streaming(fill, tmp_path):
+    wb = workbench.Workbench(build())
+    assert wb.apply(fill("0.bias", 2.0), dry_run=True).dry_run
+    assert not wb.can_undo
+    wb.apply(fill("0.bias", 2.0))
+    exec(wb.code(), names := {"model": build(), "Fill": fill})
+    workbench.apply_to_checkpoint(wb.recipe, build(), tmp_path)
+    for model in (wb.model, names["model"], workbench.restore(tmp_path, build())):
+        assert model[0].bias.tolist() == [2, 2]
+    wb.undo()
+    assert torch.equal(wb.model[0].bias, build()[0].bias)
+
+
+def test_an_edit_that_does_not_declare_streaming_is_refused(fill, tmp_path):
+    del fill.stream
+    wb = workbench.Workbench(build())
+    wb.apply(fill("0.bias"))
+    with pytest.raises(workbench.WorkbenchError, match=r"\(fill\): It cannot be streamed"):
+        workbench.apply_to_checkpoint(wb.recipe, build(), tmp_path)

@@ -1,0 +1,170 @@
+"""Writing a stream as a saved model in shards. A second run of the same job keeps the shards that were finished."""
+
+import dataclasses
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from workbench.base import arguments
+from workbench.base.errors import WorkbenchError
+from workbench.base.formatting import bytes_text, counted, short_number
+from workbench.base.progress import progress
+from workbench.checkpoints.convert import DType, cast_tensors
+from workbench.checkpoints.datafile import DataFile
+from workbench.checkpoints.reader import CheckpointReader
+from workbench.checkpoints.rules import Rules, apply_rules, as_rules
+from workbench.checkpoints.sharded.files import ToWrite
+from workbench.checkpoints.sharded.output import (
+    INDEX,
+    Shard,
+    index_text,
+    plan_shards,
+    require_room,
+    size_of,
+    write_shard,
+)
+from workbench.checkpoints.sharded.writer import KIND, checksum_of
+from workbench.checkpoints.stored import in_memory
+from workbench.editing.recipe import Recipe
+from workbench.saving.destination import WHOLE, Destination, put, write_rest
+from workbench.saving.manifest import EXTRAS, MANIFEST, RECIPE, Manifest, read_checked, read_fields, read_tensors
+from workbench.saving.streaming import side_files
+from workbench.surgery.pruning.deferred import rankings_of
+from workbench.surgery.report import Report
+from workbench.surgery.streaming import Stream
+from workbench.tensors.deferred import Derived, Given
+
+SHARD_SIZE = 2 * 10**9
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+
+
+@dataclasses.dataclass(repr=False)
+class ApplyReport(Report):
+    """`path` is the new folder. `values` counts those of all tensors before and after, and `nbytes` is the new size."""
+
+    path: Path = Path()
+    values: tuple[int, int] = (0, 0)
+    nbytes: int = 0
+
+    def _headline(self) -> str:
+        return f"Dry run, so nothing was written. {self.summary}" if self.dry_run else self.summary
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    rename: Rules | None = None
+    rename_output: Rules | None = None
+    dtype: DType | Mapping[str, DType] | None = None
+    shard_size: int | str = SHARD_SIZE
+    progress: bool = True
+    dry_run: bool = False
+
+
+def write_stream(
+    stream: Stream, recipe: Recipe, manifest: Manifest, source: CheckpointReader, out: Destination, options: Options
+) -> ApplyReport:
+    _keep_clear_of(source, out.path)
+    stored = cast_tensors({name: ToWrite(each) for name, each in stream.tensors.items()}, options.dtype, "the result")
+    names = apply_rules(as_rules(options.rename_output), stored, "the result")
+    shards = plan_shards({names[name]: each for name, each in stored.items()}, _as_bytes(options.shard_size))
+    copies = [file for file in side_files.files_to_copy(source) if file.name not in (MANIFEST, RECIPE)]
+    out.sources += [*source.files, *copies]
+    others: dict[str, str | Path] = {file.name: file for file in copies}
+    if (config := side_files.updated_config(source, recipe, stored, options.dtype is not None)) is not None:
+        others[side_files.CONFIG] = json.dumps(config, indent=2) + "\n"
+    others |= side_files.updated_generation_config(source, recipe)
+    others[INDEX] = index_text(shards)
+    extras = stream.constraints if any(stream.constraints.values()) else None
+    manifest.frozen = sorted(stream.frozen)
+    manifest.masked = [name for name, tensor in stream.tensors.items() if tensor.has_mask]
+    manifest.renamed = {new: old for old, new in names.items() if new != old}
+    layout = [(name, each.shape, each.dtype) for name, each in stored.items()]
+    work = (_identity(source, copies), _values_in_memory(stream), as_rules(options.rename), layout, others)
+    manifest.job = hashlib.sha256(repr((work, recipe.to_dict(), manifest)).encode()).hexdigest()
+
+    report = ApplyReport(path=out.path, dry_run=arguments.flag("dry_run", options.dry_run), notes=stream.notes)
+    report.values = source.numel, sum(tensor.numel for tensor in set(stream.tensors.values()))
+    report.nbytes = sum(tensor.nbytes for tensor in stored.values())
+    report.changed = [names[name] for name, tensor in stream.tensors.items() if isinstance(tensor, Derived)]
+    report.notes += side_files.config_notes(config, recipe)
+    verb = "Would write" if options.dry_run else "Wrote"
+    if out.earlier.job == manifest.job and _is_intact(out):
+        verb = "An earlier run already wrote"
+    else:
+        out.check([*shards, *others, *([EXTRAS] if extras else [])])
+        require_room(out.path, shards, sum(len(x) if isinstance(x, str) else x.stat().st_size for x in others.values()))
+        if not options.dry_run:
+            held = {names[name]: tensor.held_bytes for name, tensor in stream.tensors.items()}
+            with out.staging(resumable=True) as staging:
+                manifest.checksums = _write_shards(stream, shards, held, staging, manifest.job, options.progress)
+                write_rest(staging, manifest, recipe, extras, others)
+    before, after = map(short_number, report.values)
+    report.summary = (
+        f"{verb} '{out.path}': {bytes_text(report.nbytes)} in {counted(len(shards), 'shard')}, by "
+        f"{counted(len(recipe), 'step')}. Values: {before if before == after else f'{before} → {after}'}."
+    )
+    return report
+
+
+def _write_shards(
+    stream: Stream, shards: Mapping[str, Shard], held: Mapping[str, int], staging: Path, job: str, shown: bool
+) -> dict[str, dict[str, str]]:
+    """Until the manifest is written, a stub in its place says which job the staged shards belong to."""
+    is_same_job = (staging / MANIFEST).is_file() and read_fields(staging / MANIFEST).get("job") == job
+    finished = [name for name in shards if is_same_job and (staging / name).is_file()]
+    kept = {MANIFEST, *finished} if finished else set()
+    for file in sorted(staging.iterdir(), reverse=True):  # the stub and the index go before the shards
+        if file.name not in kept:
+            file.unlink()
+    put(staging / MANIFEST, json.dumps({"job": job}))
+    if finished:
+        stream.notes.append(f"Carried on from an earlier run, which had finished {counted(len(finished), 'shard')}.")
+    rankings = dict.fromkeys(ranking for each in stream.tensors.values() for ranking in rankings_of(each))
+    for ranking in rankings if len(finished) < len(shards) else ():
+        with progress("Ranking" if shown else None, sum(each.nbytes for each in ranking.tensors), unit="B") as advance:
+            ranking.cutoff(advance)
+    checksums = {}
+    with progress("Writing" if shown else None, sum(map(size_of, shards.values())), unit="B") as advance:
+        for name, shard in shards.items():
+            if name in finished:
+                checksums[name] = {key: checksum_of(each) for key, each in read_tensors(staging / name)[0].items()}
+                advance(size_of(shard))
+            else:
+                checksums[name] = write_shard(staging / name, shard, {KIND: WHOLE}, held, advance)
+    return checksums
+
+
+def _is_intact(out: Destination) -> bool:
+    try:
+        read_checked(out.path, out.earlier)
+    except WorkbenchError:  # so it is written again
+        return False
+    return all((out.path / name).is_file() for name in out.earlier.files)
+
+
+def _keep_clear_of(source: CheckpointReader, out: Path) -> None:
+    folder = Path(source.name).expanduser()
+    if source.files and folder.is_dir() and out.resolve().is_relative_to(folder.resolve()):
+        raise WorkbenchError(f"'{out}' would change the source, '{source.name}'. Name a folder outside it.")
+
+
+def _identity(source: CheckpointReader, copies: Sequence[Path]) -> object:
+    """Equal only while the source's files are untouched. Weights in memory can change unseen, so they never are."""
+    stamps = [(file.resolve(), DataFile.at(file).stamp) for file in (*source.files, *copies)]
+    return (stamps, source.key, source.is_ema) if stamps else secrets.token_hex()
+
+
+def _values_in_memory(stream: Stream) -> object:
+    given = [checksum_of(ToWrite(tensor)) for tensor in stream.tensors.values() if isinstance(tensor, Given)]
+    held = [(name, checksum_of(in_memory(each))) for kind in stream.constraints.values() for name, each in kind.items()]
+    return given, held
+
+
+def _as_bytes(size: object) -> int:
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d*)?)\s*([kmgt]?|[kmg]i)b?\s*", str(size).lower())
+    if not match or (count := int(float(match[1]) * _UNITS[match[2]])) < 1:
+        raise WorkbenchError(f"shard_size must be a number of bytes or a size such as '500MB', but it is {size!r}.")
+    return count

@@ -1,0 +1,115 @@
+"""A model as it was first seen: its architecture, and checksums by which a save can leave out what has not changed."""
+
+import dataclasses
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from workbench.model.state.constraints import CONSTRAINTS, value_kinds
+from workbench.model.state.lora_layer import LoRA
+from workbench.model.structure.heads import find_heads
+from workbench.model.structure.tree import Tree, is_saved
+from workbench.tensors.checksum import checksums
+from workbench.tensors.chunks import element_count, has_values, shape_of
+
+# Of a model with very many tensors, the small ones are always saved, so that making a workbench stays quick.
+_MANY, _LEAST_OF_MANY = 5000, 1 << 14
+_SMALL_HEAD = 1 << 20  # values
+
+
+class _Mark(NamedTuple):
+    owner: weakref.ref[nn.Module]  # since another module may get its id later
+    name: str
+    rows: int
+    device: torch.device  # a checksum is made in another way on each kind of device
+    checksum: Hashable
+
+
+@dataclasses.dataclass(frozen=True)
+class Baseline:
+    """`marks` are by module and key, so that they follow layers that are renumbered."""
+
+    architecture: str
+    marks: Mapping[tuple[int, str], _Mark]
+
+    @staticmethod
+    def of(model: nn.Module) -> "Baseline":
+        """It cannot wait until a save asks for it: nothing tells of training, or of a write by hand, beforehand."""
+        tree = Tree(model)
+        least, own = _LEAST_OF_MANY if len(tree.tensors) > _MANY else 0, _already_changed(tree)
+        slots = [
+            slot
+            for slot in tree.tensors.values()
+            if id(slot.tensor) not in own and element_count(slot.tensor) >= least and has_values(slot.tensor)
+        ]
+        tensors = {id(slot.tensor): in_rows(slot.tensor) for slot in slots}
+        dense = {key: tensor for key, tensor in tensors.items() if tensor.is_contiguous()}
+        sums = dict(zip(dense, checksums(list(dense.values())), strict=True))
+        # One copy at a time, or a channels-last model would need its size again.
+        sums |= {key: checksums([tensor.contiguous()])[0] for key, tensor in tensors.items() if key not in dense}
+        marks = {
+            (id(module), key): _Mark(
+                weakref.ref(module), name, len(tensors[id(tensor)]), tensor.device, sums[id(tensor)]
+            )
+            for name, module, _, key, tensor, _ in reversed(slots)  # of a shared module, the first name wins
+        }
+        return Baseline(architecture_of(tree), marks)
+
+    def for_copies(self, copies: Mapping[int, Any]) -> "Baseline":
+        """The baseline of a model that is made from copies of this one's layers."""
+        marks = {
+            (id(copies[owner]), key): mark._replace(owner=weakref.ref(copies[owner]))
+            for (owner, key), mark in self.marks.items()
+            if owner in copies and mark.owner() is not None
+        }
+        return Baseline(self.architecture, marks)
+
+    def unchanged_rows(self, tree: Tree, *, may_move: bool) -> dict[str, int]:
+        """By name, how many of a tensor's first rows are as they were: all, or those from before it grew.
+
+        Unless a recorded step `may_move` layers, a tensor that has a new name was moved by hand, and counts as changed.
+        """
+        found = {}
+        # A model is often built with a fresh head on pretrained weights, and the next one would draw another.
+        heads = [slot.tensor for head in find_heads(tree) for slot in head.parameters()]
+        kept = {id(each) for each in heads if len(tree.aliases[id(each)]) == 1 and element_count(each) <= _SMALL_HEAD}
+        for slot, *_ in (slots for identity, slots in tree.aliases.items() if identity not in kept):
+            mark = self.marks.get((id(slot.module), slot.key))
+            if (
+                mark
+                and mark.owner() is slot.module
+                and has_values(slot.tensor)
+                and (may_move or mark.name == slot.name)
+            ):
+                head = in_rows(slot.tensor)[: mark.rows]
+                if checksums([head.to(mark.device).contiguous()]) == [mark.checksum]:
+                    found[slot.name] = mark.rows
+        return found
+
+
+def _already_changed(tree: Tree) -> set[int]:
+    """The ids of tensors that show surgery or fine-tuning from before now, so that no pretrained model has them."""
+    found = [tree.parameters[name] for kind in value_kinds() for name in CONSTRAINTS[kind].by_name(tree)]
+    for layer in tree.layers.values():
+        if isinstance(layer.module, LoRA):
+            found += layer.module.parameters()
+        for name in getattr(type(layer.module), "adapter_layer_names", ()):  # peft's
+            found += [slot.tensor for child in layer.children if child.name == name for slot in child.parameters()]
+    trainable = [parameter for parameter in tree.parameters.values() if parameter.requires_grad]
+    if 2 * sum(map(element_count, trainable)) < sum(map(element_count, tree.parameters.values())):
+        found += trainable  # a model that is mostly frozen is being fine-tuned
+    return set(map(id, found))
+
+
+def architecture_of(tree: Tree) -> str:
+    """A digest of the names and shapes in the state dict."""
+    shapes = [(name, [*(shape_of(slot.tensor) or ())]) for name, slot in tree.tensors.items() if is_saved(slot)]
+    return xxhash.xxh3_64_hexdigest(repr(shapes).encode())
+
+
+def in_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim else tensor.reshape(1)

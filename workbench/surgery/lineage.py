@@ -1,0 +1,68 @@
+"""What a model has been through, kept beyond any one workbench.
+
+A notebook makes a new workbench on an edited model whenever its cell runs again, a script uses `workbench.surgery`,
+and work goes on from `restore`. What is saved afterwards must still come back from the original architecture.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.model.structure.rate_plan import RatePlan
+from workbench.model.structure.tree import unwrap
+from workbench.surgery.baseline import Baseline
+
+
+class _Step(Protocol):
+    @property
+    def edit(self) -> str: ...
+    @property
+    def request(self) -> dict[str, Any]: ...
+    @property
+    def result(self) -> dict[str, Any]: ...
+
+
+class PastStep(NamedTuple):
+    """A step without its functions, which may refer to the model and would keep it alive."""
+
+    edit: str
+    request: dict[str, Any]
+    result: dict[str, Any]
+
+
+@dataclasses.dataclass
+class Lineage:
+    """`baseline` is the model as this package first saw it, and `steps` are all that it has done to it since."""
+
+    baseline: Baseline
+    steps: list[PastStep] = dataclasses.field(default_factory=list)
+    rates: RatePlan = dataclasses.field(default_factory=RatePlan)  # from `restore`, for the next workbench
+
+    def extend(self, steps: Iterable[_Step]) -> None:
+        self.steps += [PastStep(step.edit, step.request, step.result) for step in steps]
+        self.rates = RatePlan()  # its groups may name layers that have now moved
+
+    def retract(self, steps: Iterable[_Step]) -> None:
+        """They need not be the last: another workbench may have edited the model since."""
+        undone = {id(step.request) for step in steps}
+        self.steps = [step for step in self.steps if id(step.request) not in undone]
+
+
+_LINEAGES = WeakIdKeyDictionary()
+
+
+def lineage_of(model: nn.Module) -> Lineage:
+    """The first call takes the baseline, so it must come before any change."""
+    if (found := _LINEAGES.get(unwrap(model))) is None:
+        found = set_lineage(model, Lineage(Baseline.of(model)))
+    assert isinstance(found, Lineage)
+    return found
+
+
+def set_lineage(model: nn.Module, lineage: Lineage) -> Lineage:
+    """For a model that was made from another."""
+    _LINEAGES[unwrap(model)] = lineage
+    return lineage
