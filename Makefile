@@ -15,6 +15,7 @@ test: .venv/.has-test check-js
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup -rs --durations 15 --nbval --nbval-sanitize-with tests/nbval.cfg notebooks tests
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -p tests.stand_in.plugin -m accelerator
 
 # Checks the JavaScript against its JSDoc. Only this needs Node: the package ships the files as they are.
 check-js:

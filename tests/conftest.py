@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import workbench
+from tests.accelerator import IS_STAND_IN
 from workbench.analysis.measure import latency
 from workbench.surgery.pruning.methods import METHODS
 
@@ -68,3 +69,9 @@ def _own_methods_are_forgotten():
     yield
     for name in set(METHODS) - before:
         del METHODS[name]
+
+
+def pytest_runtest_setup(item):
+    needs_gpu = item.get_closest_marker("cuda") or (item.get_closest_marker("accelerator") and not IS_STAND_IN)
+    if needs_gpu and not torch.cuda.is_available():
+        pytest.skip("no GPU")

@@ -6,15 +6,15 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 
 import workbench
+from tests.accelerator import ACCELERATOR
 from workbench import Workbench, surgery, training
 from workbench.tensors.statistics import statistics
 
-needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 LAYOUTS = [
     pytest.param(("cpu", "cpu", "cpu"), id="cpu"),
-    pytest.param(("cuda", "cuda", "cuda"), id="gpu", marks=needs_gpu),
-    pytest.param(("cuda", "cuda", "cpu"), id="gpu-then-cpu", marks=needs_gpu),
-    pytest.param(("cpu", "cuda", "cuda"), id="cpu-then-gpu", marks=needs_gpu),
+    pytest.param((ACCELERATOR, ACCELERATOR, ACCELERATOR), id="gpu", marks=pytest.mark.accelerator),
+    pytest.param((ACCELERATOR, ACCELERATOR, "cpu"), id="gpu-then-cpu", marks=pytest.mark.accelerator),
+    pytest.param(("cpu", ACCELERATOR, ACCELERATOR), id="cpu-then-gpu", marks=pytest.mark.accelerator),
 ]
 INPUTS = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(1))
 
@@ -116,18 +116,18 @@ def test_a_model_on_the_gpu_exports(devices, suffix, tmp_path):
     assert workbench.export(network().to(devices[0]), INPUTS, tmp_path / f"model{suffix}").error < 1e-2
 
 
-@pytest.mark.parametrize("devices", LAYOUTS[1:2])
-def test_fsdp2_and_ddp_with_nccl_on_one_gpu(devices, tmp_path):
+@pytest.mark.cuda
+def test_fsdp2_and_ddp_with_nccl_on_one_gpu(tmp_path):
     from torch.distributed.fsdp import fully_shard
 
     torch.distributed.init_process_group("nccl", f"file://{tmp_path / 'store'}", rank=0, world_size=1)
     try:
         for wrap in (fully_shard, training.wrap_ddp):
-            ours, theirs = Workbench(wrap(network().cuda()), INPUTS), Workbench(network())
+            ours, theirs = Workbench(wrap(network().to(ACCELERATOR)), INPUTS), Workbench(network())
             for edit in EDITS[:8]:
                 edit(ours), edit(theirs)
             optimizer = torch.optim.AdamW(ours.param_groups())
-            ours.model(INPUTS.cuda()).square().mean().backward()
+            ours.model(INPUTS.to(ACCELERATOR)).square().mean().backward()
             optimizer.step()
             assert ours.sparsity().equals(theirs.sparsity())
             workbench.save_distributed(tmp_path / "run", ours.model, optimizer=optimizer)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import workbench
+from tests.accelerator import ACCELERATOR, IS_STAND_IN
 from tests.surgery.models import build, call, outputs, run, state, train
 from workbench import Workbench, training
 
@@ -144,15 +145,15 @@ def test_it_still_exports(label):
     torch.testing.assert_close(run(torch.export.export(model, inputs).module(), inputs), run(model, inputs))
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_it_trains_in_float16_and_only_what_changed_restores_on_the_cpu(case, tmp_path):
+@pytest.mark.accelerator
+def test_on_a_gpu_it_trains_in_half_precision_and_only_what_changed_restores_on_the_cpu(case, tmp_path):
     name, wb, inputs, edit = case
-    wb.model.cuda()
-    inputs = training.to_device(inputs, "cuda")
+    wb.model.to(ACCELERATOR)
+    inputs = training.to_device(inputs, ACCELERATOR)
     edit(wb)
-    assert {tensor.device.type for tensor in wb.model.state_dict().values()} == {"cuda"}
-    precision = training.MixedPrecision(wb.model, torch.optim.SGD(wb.param_groups()), flat=True)
+    assert {tensor.device.type for tensor in wb.model.state_dict().values()} == {ACCELERATOR}
+    dtype = torch.bfloat16 if IS_STAND_IN else torch.float16  # PyTorch's GradScaler needs float64
+    precision = training.MixedPrecision(wb.model, torch.optim.SGD(wb.param_groups()), dtype, flat=True)
     precision.backward(outputs(call(wb.model.train(), inputs))[0].sin().mean() / 1000)
     assert precision.step()
     precision.to_float32()

@@ -61,7 +61,7 @@ def _quantized_entries(module: Placeholder, fields: dict[str, Any]) -> dict[str,
     if not module.type_name.startswith("torch.ao.nn."):
         return {}
     numbers = (key for key in ("scale", "zero_point") if isinstance(fields.get(key), int | float))
-    found = {key: torch.tensor(fields[key]) for key in numbers}
+    found = {key: torch.tensor(fields[key], device="cpu") for key in numbers}
     scripts = (key for key, item in fields.items() if getattr(item, "type_name", "") == "torch.ScriptObject")
     return found | {key: (children(fields[key]) or {}).get(0) for key in scripts}
 

@@ -66,7 +66,7 @@ def files_holding(left_out: Mapping[str, Tensor], folder: Path) -> list[Path]:
 
 
 def _start(tensor: StoredTensor) -> Tensor:
-    return next(tensor.chunks(), torch.empty(0))[:_PROBE].clone()
+    return next(tensor.chunks(), torch.empty(0, device="cpu"))[:_PROBE].clone()
 
 
 def _starts_with(tensor: StoredTensor, values: Tensor) -> bool:

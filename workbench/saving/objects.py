@@ -79,7 +79,9 @@ def decode(data: Any, tensors: list[Tensor]) -> Any:
         case "quantised", codes, scales, zeros, axis, dtype, shape:
             return _quantised(codes, scales, zeros, axis, dtype, shape)
         case "coo", indices, values, shape, is_coalesced:
-            return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=is_coalesced)
+            return torch.sparse_coo_tensor(
+                indices, values, shape, check_invariants=True, is_coalesced=is_coalesced, device="cpu"
+            )
         case "compressed", compressed, plain, values, shape, layout:
             return torch.sparse_compressed_tensor(
                 compressed, plain, values, shape, layout=layout, check_invariants=True
@@ -90,9 +92,9 @@ def decode(data: Any, tensors: list[Tensor]) -> Any:
 def _quantised(codes: Tensor, scales: Any, zeros: Any, axis: int | None, dtype: torch.dtype, shape: Any) -> Tensor:
     """From the codes themselves: quantising their values again could round otherwise. 4-bit codes come in pairs."""
     if axis is None:
-        tensor = torch.quantize_per_tensor(torch.zeros(shape), scales, zeros, dtype)
+        tensor = torch.quantize_per_tensor(torch.zeros(shape, device="cpu"), scales, zeros, dtype)
     else:
-        tensor = torch.quantize_per_channel(torch.zeros(shape), scales, zeros, axis, dtype)
+        tensor = torch.quantize_per_channel(torch.zeros(shape, device="cpu"), scales, zeros, axis, dtype)
     storage = codes.untyped_storage()
     tensor.untyped_storage()[: storage.nbytes()].copy_(storage)
     return tensor

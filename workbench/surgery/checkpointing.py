@@ -1,6 +1,7 @@
 """The edits that turn activation checkpointing on and off."""
 
 import dataclasses
+import types
 from typing import Any, Self
 
 from torch import nn
@@ -8,10 +9,10 @@ from torch import nn
 from workbench.analysis.measure.kept_activations import kept_bytes
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.base.formatting import counted, short_number
+from workbench.base.formatting import bytes_text, counted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.state.recomputing import Recomputed, recomputed
+from workbench.model.state.recomputing import Recomputed, forward_attribute, recomputed
 from workbench.model.structure.kinds import runs_in_order
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer
@@ -57,7 +58,7 @@ class CheckpointActivations(Edit):
         what = counted(runs, "run of layers", "runs of layers") if self.every else counted(runs, "block")
         summary = f"Checkpointed {what}."
         if before and after is not None:
-            summary += f" Kept for the backward pass on the example: {short_number(before)}B → {short_number(after)}B."
+            summary += f" Kept for the backward pass on the example: {bytes_text(before)} → {bytes_text(after)}."
         notes = ["That saves nothing: too little lies within each."] if before and after and after >= before else []
         return Report(summary, paths, notes, {"layers": paths})
 
@@ -82,10 +83,13 @@ class CheckpointActivations(Edit):
 
     def _install(self, layers: list[Layer], journal: Journal) -> None:
         for layer in layers:
-            if "forward" in vars(layer.module) and not recomputed(layer.module):
+            name = forward_attribute(layer.module)
+            if getattr(vars(layer.module).get("_hf_hook"), "offload", False):
+                raise WorkbenchError(f"The weights of '{layer.path}' are offloaded, and gone when it would run again.")
+            if getattr(layer.module, name) != _own_forward(layer.module) and not recomputed(layer.module):
                 raise WorkbenchError(f"Something else has replaced the forward of '{layer.path}'. Name a layer in it.")
             forward = Recomputed(layer.module, self.every, self.flatten, self.skip_last and bool(self.every))
-            journal.set_attribute(layer.module, "forward", forward)
+            journal.set_attribute(layer.module, name, forward)
 
     @classmethod
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
@@ -123,10 +127,17 @@ class KeepActivations(Edit):
         stop_recomputing([tree.layer(path) for path in result["layers"]], journal)
 
 
+def _own_forward(module: nn.Module) -> types.MethodType:
+    return types.MethodType(type(module).forward, module)
+
+
 def stop_recomputing(layers: Any, journal: Journal) -> list[str]:
     chosen = parts.each_once(layer for layer in layers if recomputed(layer.module))
     for layer in chosen:
-        journal.delete_attribute(layer.module, "forward")
+        if (name := forward_attribute(layer.module)) == "forward":
+            journal.delete_attribute(layer.module, name)
+        else:
+            journal.set_attribute(layer.module, name, _own_forward(layer.module))
     return [layer.path for layer in chosen]
 
 

@@ -22,6 +22,7 @@ from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.replacing.fitting import put_in_place
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import has_values
+from workbench.tensors.devices import as_float64
 
 _NOT_LINEAR = "the layer before it adapts, quantises or standardises its weight"
 
@@ -103,10 +104,10 @@ def _fold_all(pairs: Data, tree: Tree, journal: Journal) -> None:
     for norm_path, path in pairs.items():
         norm: Any = tree.layer(norm_path).module
         layer: Any = tree.layer(path).module
-        scale = (norm.running_var.double() + getattr(norm, "eps", 1e-5)).rsqrt()
-        scale = scale if norm.weight is None else scale * norm.weight.double()
-        bias = ((0 if layer.bias is None else layer.bias.double()) - norm.running_mean.double()) * scale
-        bias = (bias if norm.bias is None else bias + norm.bias.double()).to(layer.weight)
+        scale = (as_float64(norm.running_var) + getattr(norm, "eps", 1e-5)).rsqrt()
+        scale = scale if norm.weight is None else scale * as_float64(norm.weight)
+        bias = ((0 if layer.bias is None else as_float64(layer.bias)) - as_float64(norm.running_mean)) * scale
+        bias = (bias if norm.bias is None else bias + as_float64(norm.bias)).to(layer.weight)
         if has_values(layer.weight):
             journal.write(layer.weight, _scaled(layer, scale).to(layer.weight.dtype) + 0.0)  # masks hold no −0.0
         if layer.bias is None:
@@ -121,7 +122,7 @@ def _fold_all(pairs: Data, tree: Tree, journal: Journal) -> None:
 
 
 def _scaled(layer: Any, scale: Tensor) -> Tensor:
-    weight: Tensor = layer.weight.double()
+    weight: Tensor = as_float64(layer.weight)
     if kinds.input_axis(layer) == 1:
         return weight * scale.view(-1, *[1] * (weight.ndim - 1))
     groups = getattr(layer, "groups", 1)  # (inputs, outputs of one group, ...)
@@ -141,8 +142,8 @@ def _checked_difference(before: list[Tensor], after: list[Tensor]) -> float:
     worst = 0.0
     for old, new in zip(before, after, strict=False):
         if old.shape == new.shape:  # a detector may keep one box more or less
-            size = float(old.double().nan_to_num(0, 0, 0).norm()) or 1.0
-            difference = float((new.double() - old.double()).nan_to_num(0, 0, 0).norm()) / size
+            size = float(as_float64(old).nan_to_num(0, 0, 0).norm()) or 1.0
+            difference = float((as_float64(new) - as_float64(old)).nan_to_num(0, 0, 0).norm()) / size
             if difference > max(2e-2, 30 * torch.finfo(old.dtype).eps):
                 raise WorkbenchError(
                     f"Folding would change the output by {percent(difference, 1)}, so one norm does more than "

@@ -63,7 +63,7 @@ class BitMask:
         return BitMask(pack(as_array(marked.reshape(-1))), marked.shape)
 
     def dense(self, device: torch.device | str = "cpu") -> Tensor:
-        return torch.as_tensor(unpack(self.bits.to(device), self.shape.numel())).view(self.shape)
+        return torch.as_tensor(unpack(self.bits.to(device), self.shape.numel()), device=device).view(self.shape)
 
     def count(self) -> int:
         return _count_bits(self.bits)
@@ -136,7 +136,7 @@ def marked_values(tensors: Sequence[Tensor], masks: Sequence[BitMask]) -> list[t
     """For each tensor, the marked positions that do not hold +0.0 yet, and their raw values on the CPU."""
     tensors, masks = _own_parts(tensors, masks)
     bits = [torch.empty_like(mask.bits) for mask in masks]
-    values: list[list[Tensor]] = [[as_integers(torch.empty(0, dtype=tensor.dtype))] for tensor in tensors]
+    values: list[list[Tensor]] = [[as_integers(torch.empty(0, dtype=tensor.dtype, device="cpu"))] for tensor in tensors]
 
     def gather(slab: Slab) -> Tensor:
         mask = masks[slab.number]

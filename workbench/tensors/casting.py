@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from workbench.tensors.devices import as_float64
 from workbench.tensors.threshold import Keys
 
 
@@ -11,7 +12,7 @@ def can_hold(dtype: torch.dtype, chunk: Tensor) -> bool:
     if dtype.is_complex or chunk.is_complex():
         return dtype.is_complex
     if not dtype.is_floating_point:
-        return torch.equal(chunk.to(dtype).double(), chunk.double())
+        return torch.equal(as_float64(chunk.to(dtype)), as_float64(chunk))
     if chunk.dtype in (torch.bfloat16, torch.float16, torch.float32):  # the usual case, in two quick passes
         keys = Keys([chunk.dtype])
         if keys.value(int(keys.of(chunk).max())) <= torch.finfo(dtype).max:

@@ -4,9 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
-from workbench.base.torch_private import DispatchKey, OpOverload, TorchDispatchMode, pytree
+from workbench.base.torch_private import DispatchKey, OpOverload, TorchDispatchMode
 
 Operator = OpOverload
 Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -25,10 +23,9 @@ class Intercept(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        # Autograd takes composite operators apart, but tensors that were made in inference mode go past it.
-        if _is_composite(func) and any(
-            isinstance(each, Tensor) and each.is_inference() for each in pytree.tree_leaves(args)
-        ):
+        # Autograd takes most composite operators apart, but not in inference mode, nor where a device has a kernel for
+        # the whole, as Apple's has for `linear`. Handlers see the same parts everywhere.
+        if _is_composite(func):
             with self:
                 return func.decompose(*args, **(kwargs or {}))
         return self.handler(func, args, kwargs or {})

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError
+from workbench.tensors.devices import widest_float
 from workbench.tensors.shards import whole
 
 
@@ -43,8 +44,12 @@ def average_over_ranks(value: Tensor | float) -> Tensor:
     """The mean over all ranks, as a new tensor with no gradient. Whole numbers become floats."""
     if not isinstance(value, Tensor | numbers.Real):
         raise WorkbenchError(f"average_over_ranks takes a tensor or a number, but got a {type(value).__name__}.")
-    tensor = whole(value.detach()) if isinstance(value, Tensor) else torch.tensor(float(value), dtype=torch.float64)
-    dtype = tensor.dtype if tensor.is_floating_point() or tensor.is_complex() else torch.float64
+    tensor = (
+        whole(value.detach())
+        if isinstance(value, Tensor)
+        else torch.tensor(float(value), dtype=torch.float64, device="cpu")
+    )
+    dtype = tensor.dtype if tensor.is_floating_point() or tensor.is_complex() else widest_float(tensor.device)
     if not is_distributed():
         return tensor.to(dtype, copy=True)
     # As "cpu:gloo,cuda:nccl". A group that was started with no backend named may serve the accelerator alone.

@@ -81,7 +81,9 @@ def local_indices(tensor: Any) -> dict[int, Tensor]:
 
     found, split = {}, _split_axes(tensor)
     for axis in sorted(set(split.values())):
-        positions = torch.arange(tensor.shape[axis]).view([-1 if each == axis else 1 for each in range(tensor.ndim)])
+        positions = torch.arange(tensor.shape[axis], device="cpu").view(
+            [-1 if each == axis else 1 for each in range(tensor.ndim)]
+        )
         placements = [each if split.get(n) == axis else Replicate() for n, each in enumerate(tensor.placements)]
         own = distribute_tensor(positions, tensor.device_mesh, placements, src_data_rank=None)
         found[axis] = own.to_local().flatten().cpu()

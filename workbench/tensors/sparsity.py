@@ -60,7 +60,7 @@ def sample(tensor: Tensor, size: int, dim: Axes | None = None, *, seed: int | No
     if not rows.shape[-1]:
         raise WorkbenchError(f"A tensor of shape {tuple(tensor.shape)} has no values to sample.")
     generator = torch.Generator().manual_seed(arguments.seed_or_new(seed))
-    picks = torch.randint(rows.shape[-1], (*rows.shape[:-1], size), generator=generator)
+    picks = torch.randint(rows.shape[-1], (*rows.shape[:-1], size), generator=generator, device="cpu")
     return rows.gather(-1, picks.to(rows.device))
 
 

@@ -116,7 +116,7 @@ def _of_slab(slab: Slab) -> Statistics:
             every += found  # type: ignore[assignment]
             if not floats.is_cpu or found[0] or found[_SIGN]:  # a zero would be in one of these two bins
                 zeros += count_true(as_array(floats) == 0)
-        dense = torch.as_tensor(every).cpu().numpy()
+        dense = torch.as_tensor(every, device="cpu").cpu().numpy()
         bins = np.flatnonzero(dense)
         counts = dense[bins]
     magnitude = bins & (_SIGN - 1)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
 from workbench.model.structure.tree import Tree
+from workbench.tensors.devices import as_float64
 from workbench.tensors.shards import whole
 
 
@@ -57,8 +58,8 @@ def _norms(gradients: list[Tensor], p: float) -> list[float]:
         if values.element_size() < 4:  # squares overflow in half precision
             values = values.float()
         if p > 2 and math.isfinite(p) and not values.is_complex():  # and high powers underflow in single
-            values = values.double()
+            values = as_float64(values)
         if math.isinf(p):  # a rank's shard may be empty, and then has no largest value
             values = whole(values)
-        norms.append(whole(torch.linalg.vector_norm(values, p)) if values.numel() else torch.zeros(()))
+        norms.append(whole(torch.linalg.vector_norm(values, p)) if values.numel() else values.new_zeros(()))
     return [float(norm) for norm in norms]  # only now, so that an accelerator is waited for once

@@ -20,7 +20,7 @@ def fresh_state(
     options |= {key: False for key in ("fused", "capturable") if options.get(key)}  # both depend on the device
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.device("cpu"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        parameter = nn.Parameter(torch.ones(tuple(shape), dtype=dtype))
+        parameter = nn.Parameter(torch.ones(tuple(shape), dtype=dtype, device="cpu"))
         parameter.grad = torch.randn_like(parameter).to_sparse(1) if sparse else torch.randn_like(parameter)
         try:
             twin = type(optimizer)([{**options, "params": [parameter]}])  # type: ignore[call-arg]

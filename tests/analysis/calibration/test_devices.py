@@ -7,13 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from torch import nn
 
+from tests.accelerator import ACCELERATOR
 from tests.calibrated_models import assert_state, calibrated, cnn, error, residual, state, transformer
 from workbench.analysis.calibration.moments import Moments
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 EDITS = {
     "wanda": lambda wb: wb.prune(amount=0.5, method="wanda"),
     "sparsegpt": lambda wb: wb.prune(pattern="2:4", method="sparsegpt"),
@@ -36,31 +35,32 @@ def test_two_ranks_with_different_data_make_the_model_that_one_makes_of_all_of_i
     assert done.returncode == 0, done.stderr[-6000:]
 
 
-@pytest.mark.cuda
-@needs_gpu
+@pytest.mark.accelerator
 @pytest.mark.parametrize("make", [cnn, residual, transformer])
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_a_gpu_does_its_own_arithmetic_and_is_as_good_as_the_cpu(make, edit, monkeypatch):
     model, batches = make()
-    on_cpu, on_gpu = calibrated(model, batches, loss=loss), calibrated(copy.deepcopy(model).cuda(), batches, loss=loss)
+    on_cpu, on_gpu = (
+        calibrated(model, batches, loss=loss),
+        calibrated(copy.deepcopy(model).to(ACCELERATOR), batches, loss=loss),
+    )
     before, devices, finish = state(on_gpu.model), set(), Moments.finish
     edit(on_cpu)
     monkeypatch.setattr(Moments, "finish", lambda m, *a, **k: (devices.add(m.mean_gi.device.type), finish(m, *a, **k)))
     edit(on_gpu)
-    assert devices == (set() if edit is EDITS["taylor"] else {"cuda"})
-    assert all(tensor.is_cuda for tensor in on_gpu.model.state_dict().values())
+    assert devices == (set() if edit is EDITS["taylor"] else {ACCELERATOR})
+    assert all((not tensor.is_cpu) for tensor in on_gpu.model.state_dict().values())
     result = copy.deepcopy(on_gpu.model).cpu()
     assert error(result, model, batches) == pytest.approx(error(on_cpu.model, model, batches), rel=0.15)
     on_gpu.undo()
     assert_state(on_gpu.model, before)
 
 
-@pytest.mark.cuda
-@needs_gpu
+@pytest.mark.accelerator
 def test_scans_scores_and_statistics_on_a_gpu_equal_those_on_the_cpu():
     found = []
     (blocks, rows), (convolutions, images) = residual(), cnn()
-    for device in ("cpu", "cuda"):
+    for device in ("cpu", ACCELERATOR):
         wb = calibrated(copy.deepcopy(blocks).to(device), rows)
         tables = [wb.sensitivity(), wb.sensitivity(method="sparsegpt"), wb.block_scores()]
         found.append([value for table in tables for value in table.select_dtypes("number").to_numpy().flat])
@@ -79,10 +79,9 @@ class To(nn.Module):
         return x.to(self.device)
 
 
-@pytest.mark.cuda
-@needs_gpu
+@pytest.mark.accelerator
 @pytest.mark.parametrize("name", ["best", "slim"])
-@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")])
+@pytest.mark.parametrize("devices", [("cpu", ACCELERATOR), (ACCELERATOR, "cpu")])
 def test_a_model_on_two_devices_stays_on_them(name, devices):
     model, batches = residual()
     model.blocks.insert(2, To("cpu"))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.accelerator import ACCELERATOR
 from tests.analysis.channels import oracle
 from tests.analysis.channels.networks import Net, conv, images
 from tests.zoo import ZOO
@@ -13,8 +14,6 @@ from workbench import Workbench, WorkbenchError
 from workbench.analysis.channels.listing import channel_groups
 from workbench.surgery.slimming.edit import slim
 from workbench.surgery.slimming.resizing import resize_to
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
 def shapes(model):
@@ -70,18 +69,17 @@ def test_the_fused_recurrent_cell_of_a_gpu_is_followed():
     assert kept["a.weight"][0] == [index for index in range(32) if index % 8 not in (0, 5)]
 
 
-@pytest.mark.cuda
-@needs_gpu
+@pytest.mark.accelerator
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["tv_resnet18", "tv_mobilenet_v2", "tv_vit", "hf_llama", "hf_gpt2", "hf_t5"])
 def test_a_gpu_gives_the_cut_that_the_cpu_gives(name, dtype):
     model, inputs = ZOO[name]()
-    on_gpu = copy.deepcopy(model).to("cuda", dtype)
+    on_gpu = copy.deepcopy(model).to(ACCELERATOR, dtype)
     expected = Workbench(model, inputs).slim(amount=0.25, inexact=True)
     typed = inputs if isinstance(inputs, dict) else tuple(value.to(dtype) for value in inputs)
     wb = Workbench(on_gpu, typed)
     assert wb.slim(amount=0.25, inexact=True).sizes == expected.sizes
-    assert {tensor.device.type for tensor in on_gpu.state_dict().values()} == {"cuda"}
+    assert {tensor.device.type for tensor in on_gpu.state_dict().values()} == {ACCELERATOR}
     wb.undo()
     wb.slim(indices=expected.removed, inexact=True)
     for key, value in model.state_dict().items():
@@ -89,24 +87,23 @@ def test_a_gpu_gives_the_cut_that_the_cpu_gives(name, dtype):
 
 
 @pytest.mark.cuda
-@needs_gpu
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_recurrent_layer_on_a_gpu_loses_hidden_units(kind):
-    model = Net(lambda net, x: net.b(net.rnn(x)[0]), rnn=kind(8, 16, 2), b=nn.Linear(16, 2)).cuda().eval()
-    original, x = copy.deepcopy(model), torch.randn(5, 2, 8, device="cuda")
+    model = Net(lambda net, x: net.b(net.rnn(x)[0]), rnn=kind(8, 16, 2), b=nn.Linear(16, 2)).to(ACCELERATOR).eval()
+    original, x = copy.deepcopy(model), torch.randn(5, 2, 8, device=ACCELERATOR)
     report = Workbench(model, x).slim(amount=0.25)
     assert model.rnn.hidden_size == 12
     assert oracle.distance(model, oracle.zeroed(original, report.kept), (x,)) < 5e-3
 
 
-@pytest.mark.cuda
-@needs_gpu
+@pytest.mark.accelerator
 def test_a_model_spread_over_devices_keeps_each_tensor_where_it_is():
     model, inputs = ZOO["hf_llama"]()
     original = copy.deepcopy(model)
-    block = model.model.layers[2].cuda()
+    block = model.model.layers[2].to(ACCELERATOR)
     block.register_forward_pre_hook(
-        lambda _, *given: torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, given), with_kwargs=True
+        lambda _, *given: torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(ACCELERATOR), given),
+        with_kwargs=True,
     )
     block.register_forward_hook(lambda _, args, output: output.cpu())
     wb = Workbench(model, inputs)
@@ -114,4 +111,4 @@ def test_a_model_spread_over_devices_keeps_each_tensor_where_it_is():
     assert report.result["from_pretrained"]
     assert oracle.distance(model, oracle.zeroed(original, report.kept), inputs) < 5e-3
     assert wb.remove("model.layers.0").result["from_pretrained"]
-    assert all(p.is_cuda == name.startswith("model.layers.1.") for name, p in model.named_parameters())
+    assert all((not p.is_cpu) == name.startswith("model.layers.1.") for name, p in model.named_parameters())

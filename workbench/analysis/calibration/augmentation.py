@@ -111,7 +111,7 @@ def _text_of(batch: Batch) -> _Text | None:
         each.is_floating_point() for each in output_tensors(inputs) if each.ndim > 2
     ):
         return None
-    real = next(iter(batch.padding.masks), torch.ones(ids.shape, dtype=torch.bool))
+    real = next(iter(batch.padding.masks), torch.ones(ids.shape, dtype=torch.bool, device="cpu"))
     return _Text(batch, ids.cpu(), real) if real.shape == ids.shape else None
 
 
@@ -135,7 +135,9 @@ def _templates(texts: Sequence[_Text], execution: ExecutionOrder, calibration: C
 def _spliced(shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.random.Generator) -> list[Tensor]:
     """Each row with the opening of another. Special tokens such as [SEP] stay in place, since models count them."""
     endings = Counter(int(row[-1]) for row in rows if len(row))
-    marks = torch.tensor([token for token, count in endings.items() if 2 * count > len(rows)], dtype=torch.long)
+    marks = torch.tensor(
+        [token for token, count in endings.items() if 2 * count > len(rows)], dtype=torch.long, device="cpu"
+    )
 
     def free_length(row: Tensor) -> int:
         at_mark = torch.isin(row[1:], marks).nonzero()

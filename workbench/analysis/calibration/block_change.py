@@ -54,7 +54,7 @@ def block_changes(context: ModelContext, selection: Selection) -> list[BlockChan
             after = output_tensors(result := forward(*args, **kwargs))[:1]
             own, block = sums[rows[module]], blocks[rows[module]]
             if before and after and before[0].shape == after[0].shape and before[0].ndim > 1:
-                old, new = (_rows(tensor, block, batch) for tensor in (before[0], after[0]))
+                old, new = (_rows(tensor, block, batch) for tensor in (before[0].to(after[0].device), after[0]))
                 own[0] += len(old)
                 own[1] += float((1 - F.cosine_similarity(old, new)).sum())
                 own[2] += float(((new - old).norm(dim=1) / old.norm(dim=1).clamp_min(1e-12)).sum())

@@ -53,7 +53,9 @@ def _generate(root: Any, prompts: list[Tensor], length: int, step: Callable[[], 
     """
     from transformers import GenerationConfig
 
-    prompts = [each.long() if len(each) else torch.zeros(1, dtype=torch.long) for each in prompts]  # all padding
+    prompts = [
+        each.long() if len(each) else torch.zeros(1, dtype=torch.long, device="cpu") for each in prompts
+    ]  # all padding
     given = pad_sequence(prompts, batch_first=True, padding_value=-1).to(device_of(root))
     start = given[:, : min(map(len, prompts))]
     for _ in range(start.shape[1]):

@@ -141,7 +141,7 @@ class _Probe:
 
     def run(self, batch: Batch) -> None:
         root = self._snapshot.root
-        self._batch, self._anchor = batch, torch.zeros((), requires_grad=True)
+        self._batch, self._anchor = batch, torch.zeros((), requires_grad=True, device="cpu")
         self._call_counts: dict[int, int] = defaultdict(int)
         self._squared_norms: Tensor | None = None  # of each sample's gradient, while only they are being summed
         instance = self._snapshot.instance(dict.fromkeys(self.found.blocks, self._watch_block))
@@ -242,7 +242,7 @@ def _direction(made: Predictions, generator: torch.Generator) -> Tensor:
 
     def signs(like: Tensor) -> Tensor:
         # Drawing is slow, so each byte that is drawn gives eight signs.
-        drawn = torch.randint(256, (like.numel() // 8 + 1,), generator=generator, dtype=torch.uint8)
+        drawn = torch.randint(256, (like.numel() // 8 + 1,), generator=generator, dtype=torch.uint8, device="cpu")
         bits = torch.from_numpy(np.unpackbits(drawn.numpy())[: like.numel()]).view(like.shape)
         return bits.to(like.device, torch.float32).mul_(2).sub_(1)
 

@@ -35,7 +35,7 @@ class ResidualScale:
 def gain_of(factor: object, axis: int, owners: Mapping[int, Tensor]) -> Tensor | None:
     """None unless the factor is a number, or a tensor of the model that varies only along this axis from the end."""
     if isinstance(factor, int | float):
-        return torch.tensor(float(factor))
+        return torch.tensor(float(factor), device="cpu")
     if not isinstance(factor, Tensor) or (own := owner_of(factor, owners)) is None or own.numel() != factor.numel():
         return None
     return own if factor.numel() == (factor.shape[axis] if factor.ndim >= -axis else 1) else None

@@ -196,7 +196,7 @@ class Sweep:
         if (kept := self._teacher.kept.get(id(use.weight), {}).get(1 - layout.input_axis)) is None:
             return None
         if layout.input_axis == 0:  # a transposed convolution has one index for a channel in each group
-            return (torch.arange(layout.groups)[:, None] * layout.outputs + kept).flatten()
+            return (torch.arange(layout.groups, device="cpu")[:, None] * layout.outputs + kept).flatten()
         first, last, _ = product.part.indices(layout.groups)
         return kept[(kept >= first * layout.outputs) & (kept < last * layout.outputs)] - first * layout.outputs
 
@@ -211,7 +211,9 @@ class Sweep:
             rows = real.nonzero()[:, 0]
         limit = max(_CONVOLUTION_ROWS[0], _CONVOLUTION_ROWS[1] * use.layout.inputs) // len(self._batches) + 1
         if product.options is not None and (available := count if rows is None else len(rows)) > limit:
-            picked = torch.randperm(available, generator=torch.Generator().manual_seed(batch.number))[:limit]
+            picked = torch.randperm(available, generator=torch.Generator().manual_seed(batch.number), device="cpu")[
+                :limit
+            ]
             rows = picked if rows is None else rows[picked]
         if batch.origin == "generated":
             return rows, torch.full((count,), _GENERATED_WEIGHT, device=product.input.device)
@@ -226,7 +228,7 @@ class Sweep:
         step = max(256, _CHUNK // (use.layout.inputs * use.layout.groups))
         chunks: Sequence[Tensor | None] = [None]
         if rows is not None or count > step:
-            chunks = (torch.arange(count) if rows is None else rows).to(patches.device).split(step)
+            chunks = (torch.arange(count, device="cpu") if rows is None else rows).to(patches.device).split(step)
         for chunk in chunks:
             picks = slice(None) if chunk is None else chunk
             y_gro = None if target is None else target[picks].unflatten(1, (-1, use.layout.outputs)).movedim(1, 0)

@@ -28,7 +28,7 @@ def kept_bytes(tree: Tree, example: Example | None) -> int | None:
         with observing(tree.model, training=True, gradients=True):
             for module in filter(kinds.has_running_statistics, tree.model.modules()):
                 module.training = False  # an example batch of one would fail
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0, device="cpu")):
                 example.call(tree.root.module)
         own = {slot.tensor.untyped_storage()._cdata for slot in tree.tensors.values()}
     except Exception:  # some models train only with labels

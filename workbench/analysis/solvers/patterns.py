@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError
+from workbench.tensors.devices import float64_host
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,12 @@ class Pattern:
         ]
         gains = [_sums(self.tiles(~z, axis), torch.int32) for z, axis in zip(zeros, input_axes, strict=True)]
         order = torch.cat([mean.flatten().cpu() for mean in means]).argsort(stable=True)
-        gained = torch.cat([torch.zeros(1, dtype=torch.long), torch.cat([g.flatten().cpu() for g in gains])[order]])
+        gained = torch.cat(
+            [torch.zeros(1, dtype=torch.long, device="cpu"), torch.cat([g.flatten().cpu() for g in gains])[order]]
+        )
         miss = (gained.cumsum(0) + sum(int(z.count_nonzero()) for z in zeros) - wanted).abs()
         count = int((miss == miss.min()).nonzero()[-1])  # the last, so that blocks which are all zero get a mask
-        chosen = torch.zeros(len(order), dtype=torch.bool)
+        chosen = torch.zeros(len(order), dtype=torch.bool, device="cpu")
         chosen[order[: min(count, -(-wanted // size))]] = True
         marked = []
         for part, mean, zero, axis in zip(
@@ -84,4 +87,4 @@ class Pattern:
 def _sums(tiles: Tensor, dtype: torch.dtype) -> Tensor:
     """A band of rows at a time, because PyTorch casts the whole of its input before it sums."""
     bands = tiles.split(max(1, (1 << 22) // tiles[0].numel()))
-    return torch.cat([band.sum((-2, -1), dtype=dtype) for band in bands])
+    return torch.cat([float64_host(band).sum((-2, -1), dtype=dtype) for band in bands])

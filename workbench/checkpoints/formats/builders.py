@@ -112,7 +112,7 @@ def _quantized(storage: Any, offset: Any, shape: Any, strides: Any, scheme: Any,
         if scheme[0] == torch.per_tensor_affine:
             return torch._make_per_tensor_quantized_tensor(integers.read(), float(scheme[1]), int(scheme[2]))
         scales, zeros = (
-            part.read() if isinstance(part, StoredTensor) else torch.tensor([+number for number in part])
+            part.read() if isinstance(part, StoredTensor) else torch.tensor([+number for number in part], device="cpu")
             for part in scheme[1:3]
         )
         axis = range(len(integers.shape))[scheme[3]]
@@ -130,7 +130,7 @@ def _sparse(layout: Any, parts: Any) -> StoredTensor:
     def make() -> torch.Tensor:
         tensors = [part.read() for part in parts[:count]]
         if layout == torch.sparse_coo:
-            return torch.sparse_coo_tensor(tensors[0], tensors[1], shape, check_invariants=True)
+            return torch.sparse_coo_tensor(tensors[0], tensors[1], shape, check_invariants=True, device="cpu")
         return torch.sparse_compressed_tensor(
             tensors[0], tensors[1], tensors[2], shape, layout=layout, check_invariants=True
         )

@@ -254,7 +254,7 @@ class Zero(TensorChange):
         if self.applied:
             words, values = map(as_integers, (tensor, self.values.to(tensor)))  # 8-bit floats cannot be scattered
             words.copy_(words.contiguous().masked_scatter(self.where.dense(tensor.device), values))
-            self.values = torch.empty(0)
+            self.values = torch.empty(0, device="cpu")
         else:
             [(where, self.values)] = marked_values([tensor], [self.where])
             zero_marked([tensor], [self.where])

@@ -6,7 +6,7 @@ are put back whole. An interrupt cannot land while they are being exchanged, nor
 
 import random
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -125,7 +125,7 @@ def keeping_random_state(model: nn.Module) -> Iterator[None]:
 def _forked_generators(devices: Collection[torch.device], seed: int | None = None) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
         for device in accelerators:
@@ -135,8 +135,9 @@ def _forked_generators(devices: Collection[torch.device], seed: int | None = Non
             np.random.seed(seed)
             torch.default_generator.manual_seed(seed)
             for device in accelerators:  # torch.manual_seed would also seed the devices that were not forked
-                state = torch.Generator(device).manual_seed(seed).get_state()
-                torch.get_device_module(device).set_rng_state(state, device)
+                with suppress(NotImplementedError):  # a backend with no generator of its own
+                    state = torch.Generator(device).manual_seed(seed).get_state()
+                    torch.get_device_module(device).set_rng_state(state, device)
         yield
 
 

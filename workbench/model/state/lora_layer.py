@@ -30,8 +30,8 @@ class LoRA(nn.Module):
         self.is_embedding = kinds.is_embedding(layer)
         self.transposed = self.is_embedding or kinds.is_transposed_linear(layer)
         outputs, *inputs = layer.get_parameter(key).shape[:: -1 if self.transposed else 1]
-        self.A = nn.Parameter(torch.empty(rank, *inputs))
-        self.B = nn.Parameter(torch.empty(outputs, rank, *[1] * (len(inputs) - 1)))
+        self.A = nn.Parameter(torch.empty(rank, *inputs, device="cpu"))
+        self.B = nn.Parameter(torch.empty(outputs, rank, *[1] * (len(inputs) - 1), device="cpu"))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -52,8 +52,13 @@ class Recomputed:
         return [layers[start : min(start + every, count)] for start in range(0, count, every)], layers[count:]
 
 
+def forward_attribute(module: nn.Module) -> str:
+    """Where a module's forward is overridden. accelerate's hooks take `forward`, and call the earlier one from it."""
+    return "_old_forward" if "_hf_hook" in vars(module) and "_old_forward" in vars(module) else "forward"
+
+
 def recomputed(module: nn.Module) -> Recomputed | None:
-    forward = vars(module).get("forward")
+    forward = vars(module).get(forward_attribute(module))
     return forward if isinstance(forward, Recomputed) else None
 
 

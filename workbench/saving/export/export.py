@@ -191,7 +191,7 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, output_names:
     def run(call: ExportCall) -> list[Tensor]:
         leaves = zip(program.graph_signature.user_inputs, pytree.tree_leaves((call.args, call.kwargs)), strict=True)
         feed = {wanted[name]: leaf.cpu().numpy() for name, leaf in leaves if name in wanted}
-        return [torch.as_tensor(array) for array in session.run(names, feed)]
+        return [torch.as_tensor(array, device="cpu") for array in session.run(names, feed)]
 
     return run
 

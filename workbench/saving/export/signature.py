@@ -54,7 +54,7 @@ class ExportCall(NamedTuple):
 
     def with_batch(self, size: int) -> "ExportCall":
         """The same examples, repeated or cut to that many."""
-        picks = torch.arange(size) % self.batch_size()
+        picks = torch.arange(size, device="cpu") % self.batch_size()
         return self.mapped(lambda tensor: tensor[picks.to(tensor.device)] if self.is_batched(tensor) else tensor)
 
 

@@ -109,6 +109,6 @@ def _quantiles(values: Tensor) -> np.ndarray:
     generator = torch.Generator().manual_seed(0)
     flat = values.flatten()
     if len(flat) > 256 * _QUANTILES:
-        flat = flat[torch.randint(len(flat), (256 * _QUANTILES,), generator=generator).to(flat.device)]
+        flat = flat[torch.randint(len(flat), (256 * _QUANTILES,), generator=generator, device="cpu").to(flat.device)]
     places = (2 * torch.arange(_QUANTILES, device=flat.device) + 1) * len(flat) // (2 * _QUANTILES)
     return flat.sort().values[places].cpu().numpy()

@@ -106,7 +106,7 @@ def compare_masks(before: Masks, after: Masks) -> dict[str, MaskChange]:
         raise WorkbenchError(
             "compare_masks takes two models, or two mappings from name to mask such as get_masks gives."
         )
-    old, new = ({name: torch.as_tensor(mask) for name, mask in side.items()} for side in (old, new))
+    old, new = ({name: torch.as_tensor(mask, device="cpu") for name, mask in side.items()} for side in (old, new))
     differences = {}
     for name, either in {**old, **new}.items():
         kept_before, kept_after = (

@@ -43,7 +43,11 @@ def choose_sharded(
         chosen, threshold = _smallest(group, scores, round(amount * sum(each.values.numel() for each in group)))
         masks += chosen
     zeros = list(map(zeros_after, weights, masks))
-    return masks, sum_over_shards(torch.tensor(zeros), [weight.values for weight in weights]).tolist(), threshold
+    return (
+        masks,
+        sum_over_shards(torch.tensor(zeros, device="cpu"), [weight.values for weight in weights]).tolist(),
+        threshold,
+    )
 
 
 def _gathered(weight: Weight) -> Weight:

@@ -28,6 +28,7 @@ from workbench.model.state import held_norms
 from workbench.model.structure.targets import Target
 from workbench.surgery.edit import Data, Edit, perform
 from workbench.surgery.report import Report
+from workbench.tensors.devices import widest_float
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,7 +114,7 @@ class _Sums(TorchFunctionMode):
     def __init__(self, running_mean: Tensor, *, stop: bool) -> None:
         super().__init__()
         self._running_mean, self._stop = running_mean, stop
-        exact = torch.float32 if running_mean.is_mps else torch.float64
+        exact = widest_float(running_mean.device)
         self._sums = running_mean.new_zeros(3, len(running_mean), dtype=exact)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -114,7 +114,7 @@ class Repairer:
         """Of holding each input at its mean: as the backward pass measured it, and as the regression assumes it."""
         layout = use.layout
         if (sums := self.fisher.inputs.get(id(use.weight))) is None:
-            return torch.zeros(2, layout.inputs)
+            return torch.zeros(2, layout.inputs, device="cpu")
         assumed_i = (weights_goi.square().sum(1) * moments.variance_gi).sum(0)
         plain, once, twice = sums.view(3, layout.groups, layout.channels)
         mean_gc = moments.mean_gi.view(layout.groups, -1, layout.channels).mean(1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.torch_private import pytree
 from workbench.model.state.constraints import stored_constraints, value_kinds
 from workbench.model.structure.tree import Tree, unwrap
 from workbench.model.structure.wrappers import EMA_ATTRIBUTES
@@ -90,10 +91,9 @@ def _accelerators(model: nn.Module) -> list[torch.device]:
 
 def random_state(model: nn.Module) -> dict[str, Any]:
     """Of Python, NumPy, PyTorch and the model's devices, in types that `torch.load(weights_only=True)` accepts."""
-    kind, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "numpy": pytree.tree_map_only(np.ndarray, np.ndarray.tolist, np.random.get_state(legacy=False)),
         "torch": torch.get_rng_state(),
         "devices": [(one.type, torch.get_device_module(one).get_rng_state(one)) for one in _accelerators(model)],
     }

@@ -52,7 +52,7 @@ class Blocks(Pruned):
 
     def sample(self) -> Tensor:
         sample = self.parent.sample()
-        return sample.masked_fill(torch.arange(len(sample)) % 100 < 100 * self._amount, 0)
+        return sample.masked_fill(torch.arange(len(sample), device="cpu") % 100 < 100 * self._amount, 0)
 
 
 @functools.lru_cache(maxsize=8)
