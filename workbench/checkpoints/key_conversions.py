@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.sharded.files import InFile
 from workbench.checkpoints.stored import Shape, StoredTensor, Unreadable
 from workbench.integrations.key_conversions import Conversion, ConversionPlan, plan_to_files, plan_to_modules
 from workbench.model.structure.tree import Tree, is_saved
@@ -71,7 +72,6 @@ class _Runner:
         with self._lock:
             if name not in self._unread:
                 self._unread.clear()
-                # Copies, since an output may be a view of its input, which may be a tensor that is about to be written.
-                values = [self._tensors[each].values().to("cpu", copy=True) for each in conversion.inputs]
+                values = [InFile(self._tensors[each]).read().tensor for each in conversion.inputs]
                 self._unread.update(conversion.run(values))
             return self._unread.pop(name)
