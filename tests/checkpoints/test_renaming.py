@@ -99,6 +99,7 @@ def test_renamings_that_names_show_are_applied_and_said_in_few_rules(substitutio
         [(r"\.q\.", ".query."), (r"\.k\.", ".key."), (r"\.v\.", ".value.")],
         [(r"norm(\d)", r"ln_\1")],
         [("token", "cls")],
+        [("norm1", "ln_1")],
         [("head", "rotation_head")],
     ],
 )

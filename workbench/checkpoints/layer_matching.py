@@ -54,6 +54,14 @@ def _signature(layer: Layer) -> Hashable:
     return frozenset((leaf, shape) for leaf, (_, shape) in layer.items() if leaf != COUNTER)
 
 
+def without_rivals(layers: Layers) -> set[str]:
+    """The layers whose shapes no other has, but for the same layer in other blocks."""
+    kinds: dict[Hashable, set[str]] = defaultdict(set)
+    for path, layer in layers.items():
+        kinds[_signature(layer)].add(template(path))
+    return {path for path, layer in layers.items() if len(kinds[_signature(layer)]) == 1}
+
+
 def match_layers(old: Layers, new: Layers) -> tuple[list[dict[str, str]], dict[str, str]]:
     """Groups of pairs that have no rival of the same shapes, and a guess at the rest by their words and order."""
     unrivalled: list[dict[str, str]] = []

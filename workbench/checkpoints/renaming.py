@@ -8,7 +8,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from workbench.checkpoints.layer_matching import Layers, indices, layers_of, match_layers, natural, template, words
+from workbench.checkpoints.layer_matching import (
+    Layers,
+    indices,
+    layers_of,
+    match_layers,
+    natural,
+    template,
+    without_rivals,
+    words,
+)
 from workbench.checkpoints.stored import Shape
 from workbench.model.structure.tree import is_within
 from workbench.model.structure.wrappers import ANY_WRAPPER_PART
@@ -205,8 +214,12 @@ class _Search:
             starts = (change for change in changes if is_within(before, change[0]))
             return any(words(f"{to}.{before[len(prefix) :]}") == words(after) for prefix, to in starts)
 
+        # A layer of the same shapes is a rival even if it is paired already.
+        lone = [without_rivals(layers_of(side, _canonical)) for side in self.spelled] if unrivalled else []
         for group in unrivalled:
-            if all(names_agree(*pair) for pair in group.items()):
+            if all(
+                before in lone[0] and after in lone[1] and names_agree(before, after) for before, after in group.items()
+            ):
                 self.accept(tensors(group))
             else:
                 self.propose(tensors(group))

@@ -73,10 +73,13 @@ def plan_to_modules(tree: Tree, saved: Tensors, shapes: Mapping[str, tuple[int, 
     for layer in _converting_models(tree):
         path = join(layer.path, "")
         own = {name.removeprefix(path): shape for name, shape in shapes.items() if name.startswith(path)}
-        if any(name.startswith(path) for name in saved):
-            _plan_for(layer.module, left, path, own, plan)
-        else:
-            _plan_for(layer.module, {name: left[name] for name in left if name not in shapes}, "", own, plan)
+        has_path = any(name.startswith(path) for name in saved)
+        candidates = left if has_path else {name: tensor for name, tensor in left.items() if name not in shapes}
+        # A training module may have saved every name under one more prefix, which stays on it here.
+        starts = {f"{name.partition('.')[0]}." for name in candidates}
+        for prefix in (path if has_path else "", *(starts if len(starts) == 1 else ())):
+            if _plan_for(layer.module, candidates, prefix, own, plan):
+                break
         taken = {*plan.renames, *(name for conversion in plan.conversions for name in conversion.inputs)}
         left = {name: tensor for name, tensor in left.items() if name not in taken}
     return plan
@@ -84,14 +87,15 @@ def plan_to_modules(tree: Tree, saved: Tensors, shapes: Mapping[str, tuple[int, 
 
 def _plan_for(
     model: Any, saved: Tensors, prefix: str, shapes: dict[str, tuple[int, ...]], plan: ConversionPlan
-) -> None:
+) -> bool:
+    """Add to the plan what converts the names under `prefix`. False if none of them is the model's."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
     tensors = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
     foreign = {key for key, tensor in tensors.items() if shapes.get(key) != tensor.shape}
     if not foreign:
-        return
+        return bool(tensors)
     transforms = get_model_conversion_mapping(model)
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
@@ -104,7 +108,7 @@ def _plan_for(
         if target in shapes:
             groups[target][key] = pattern
     if not any(key in foreign and (key != target or group[key]) for target, group in groups.items() for key in group):
-        return  # a state dict of the modules, which must not be converted a second time
+        return bool(groups)  # a state dict of the modules, which must not be converted a second time
     for target, group in groups.items():
         keys, patterns = list(group), list(group.values())
         if None in patterns:
@@ -117,6 +121,7 @@ def _plan_for(
             plan.conversions.append(Conversion(inputs, run([tensors[key] for key in keys]), run))
         except Exception as error:
             plan.failures |= dict.fromkeys(inputs, f"transformers cannot convert it ({describe_error(error)})")
+    return True
 
 
 def _convert(

@@ -14,6 +14,7 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
 from workbench.model.journal import Journal
+from workbench.model.journal.moves import record_move
 from workbench.model.running.context import ModelContext
 from workbench.model.state import held_norms
 from workbench.model.structure.kinds import runs_in_order
@@ -224,6 +225,7 @@ def insert_all(
                 moved[other.path] = join(other.path, "layer")
         paths.append(join(path, key))
     context.note_moves(moved, journal)
+    record_move(tree, moved, journal)
     return paths, moved
 
 

@@ -46,6 +46,14 @@ def test_a_folder_loads_into_a_part_of_a_larger_model_and_its_rules_can_be_passe
     assert_same(again.lm, source)
 
 
+def test_the_layout_of_the_files_is_converted_under_a_training_modules_prefix(tmp_path):
+    source, model = build("mixtral", seed=0), build("mixtral", seed=1)
+    source.save_pretrained(tmp_path)
+    saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    Workbench(model).load({f"policy.{name}": tensor for name, tensor in saved.items()}, strict=True)
+    assert_same(model, source)
+
+
 def test_fused_experts_are_not_loaded_when_one_is_absent(tmp_path):
     build("mixtral", seed=0).save_pretrained(tmp_path)
     report = Workbench(build("mixtral", seed=1)).load(tmp_path, drop="*.0.*.experts.2.w1")

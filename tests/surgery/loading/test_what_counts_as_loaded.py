@@ -100,6 +100,13 @@ def test_each_block_gets_its_own_weights_after_blocks_have_moved(edits, origins)
     assert_same(wb.model, later)
 
 
+def test_a_layer_that_insert_has_wrapped_gets_its_weights():
+    source, wb = Net(seed=1), Workbench(Net(), torch.ones(1, 3, 8, 8))
+    wb.insert(nn.ReLU(), after="stem")
+    assert wb.load(source, strict=True).complete
+    assert torch.equal(wb.model.stem.layer.weight, source.stem.weight)
+
+
 def test_a_checkpoint_that_could_be_from_before_or_after_a_move_is_refused_until_that_is_undone():
     source, wb = stack(), Workbench(stack(), torch.ones(1, 4))
     wb.remove("0")
