@@ -70,7 +70,9 @@ def streams(source, model, folder):
     out = folder.with_name("streamed")
     workbench.Workbench(planned, weights=folder).save(out)
     written = {
-        key: value for file in out.glob("*.safetensors") for key, value in safetensors.torch.load_file(file).items()
+        key: value
+        for file in out.glob("model*.safetensors")
+        for key, value in safetensors.torch.load_file(file).items()
     }
     return same(written, safetensors.torch.load_file(folder / "model.safetensors"))
 

@@ -56,6 +56,7 @@ def apply_to_checkpoint(
             if reason := EDITS[step.edit].why_not_streamed(step.request):
                 raise WorkbenchError(reason)
     notes = side_files.fetch_from_hub(checkpoint)
+    tree = None
     try:
         stream = _by_results(steps, checkpoint, as_rules(rename))
     except WorkbenchError as error:
@@ -66,9 +67,10 @@ def apply_to_checkpoint(
         except WorkbenchError as cause:
             raise WorkbenchError(f"{error} {cause}") from cause
         steps, stream = _by_model(steps, checkpoint, with_inputs(context) or context)
+        tree = context.tree()
     stream.notes += notes
     options = Options(rename, rename_output, dtype, shard_size, progress, dry_run)
-    return write_stream(stream, steps, Manifest(steps=list(range(len(steps)))), checkpoint, destination, options)
+    return write_stream(stream, steps, Manifest(steps=list(range(len(steps)))), checkpoint, destination, options, tree)
 
 
 def _by_results(recipe: Recipe, checkpoint: CheckpointReader, rename: Rules) -> Stream:
@@ -109,4 +111,4 @@ def save_paired(context: ModelContext, recipe: Recipe, folder: PathLike, *, over
     stream, manifest = stream_of(context), describe_model(context, recipe)
     for note in side_files.fetch_from_hub(checkpoint):  # `wb.save` has no report
         warnings.warn(note, stacklevel=3)
-    write_stream(stream, recipe, manifest, checkpoint, Destination(folder, overwrite), Options())
+    write_stream(stream, recipe, manifest, checkpoint, Destination(folder, overwrite), Options(), context.tree())

@@ -14,6 +14,7 @@ from workbench.base.formatting import bytes_text, counted, short_number
 from workbench.base.progress import progress
 from workbench.checkpoints.convert import DType, cast_tensors
 from workbench.checkpoints.datafile import DataFile
+from workbench.checkpoints.key_conversions import converted, in_file_layout
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.rules import Rules, apply_rules, as_rules
 from workbench.checkpoints.sharded.files import ToWrite
@@ -29,6 +30,8 @@ from workbench.checkpoints.sharded.output import (
 from workbench.checkpoints.sharded.writer import KIND, checksum_of
 from workbench.checkpoints.stored import in_memory
 from workbench.editing.recipe import Recipe
+from workbench.integrations.key_conversions import ConversionPlan
+from workbench.model.structure.tree import Tree
 from workbench.saving.destination import WHOLE, Destination, put, write_rest
 from workbench.saving.manifest import EXTRAS, MANIFEST, RECIPE, Manifest, read_checked, read_fields, read_tensors
 from workbench.saving.streaming import side_files
@@ -64,16 +67,29 @@ class Options:
 
 
 def write_stream(
-    stream: Stream, recipe: Recipe, manifest: Manifest, source: CheckpointReader, out: Destination, options: Options
+    stream: Stream,
+    recipe: Recipe,
+    manifest: Manifest,
+    source: CheckpointReader,
+    out: Destination,
+    options: Options,
+    tree: Tree | None,
 ) -> ApplyReport:
+    """With the `tree` of a model, the stream has that model's names. Otherwise it has those of its source."""
     _keep_clear_of(source, out.path)
     stored = cast_tensors({name: ToWrite(each) for name, each in stream.tensors.items()}, options.dtype, "the result")
-    names = apply_rules(as_rules(options.rename_output), stored, "the result")
-    shards = plan_shards({names[name]: each for name, each in stored.items()}, _as_bytes(options.shard_size))
+    config = side_files.updated_config(source, recipe, stored, options.dtype is not None)
+    files = converted(stored, ConversionPlan())
+    if tree is not None and config is not None:
+        files = files if options.rename_output else in_file_layout(tree, stored)
+        if any(group.is_quantized and not group.parts.keys() <= stored.keys() for group in source._groups):
+            config.pop("quantization_config", None)  # the model has taken them as floats
+    names = apply_rules(as_rules(options.rename_output), files.tensors, "the result")
+    shards = plan_shards({names[name]: each for name, each in files.tensors.items()}, _as_bytes(options.shard_size))
     copies = [file for file in side_files.files_to_copy(source) if file.name not in (MANIFEST, RECIPE)]
     out.sources += [*source.files, *copies]
     others: dict[str, str | Path] = {file.name: file for file in copies}
-    if (config := side_files.updated_config(source, recipe, stored, options.dtype is not None)) is not None:
+    if config is not None:
         others[side_files.CONFIG] = json.dumps(config, indent=2) + "\n"
     others |= side_files.updated_generation_config(source, recipe)
     others[INDEX] = index_text(shards)
@@ -81,14 +97,15 @@ def write_stream(
     manifest.frozen = sorted(stream.frozen)
     manifest.masked = [name for name, tensor in stream.tensors.items() if tensor.has_mask]
     manifest.renamed = {new: old for old, new in names.items() if new != old}
-    layout = [(name, each.shape, each.dtype) for name, each in stored.items()]
+    layout = [(name, each.shape, each.dtype) for name, each in files.tensors.items()]
     work = (_identity(source, copies), _values_in_memory(stream), as_rules(options.rename), layout, others)
     manifest.job = hashlib.sha256(repr((work, recipe.to_dict(), manifest)).encode()).hexdigest()
 
     report = ApplyReport(path=out.path, dry_run=arguments.flag("dry_run", options.dry_run), notes=stream.notes)
     report.values = source.numel, sum(tensor.numel for tensor in set(stream.tensors.values()))
     report.nbytes = sum(tensor.nbytes for tensor in stored.values())
-    report.changed = [names[name] for name, tensor in stream.tensors.items() if isinstance(tensor, Derived)]
+    origins = {names[name]: [stream.tensors[old] for old in olds] for name, olds in files.sources.items()}
+    report.changed = [name for name, tensors in origins.items() if any(isinstance(each, Derived) for each in tensors)]
     report.notes += side_files.config_notes(config, recipe)
     verb = "Would write" if options.dry_run else "Wrote"
     if out.earlier.job == manifest.job and _is_intact(out):
@@ -97,7 +114,8 @@ def write_stream(
         out.check([*shards, *others, *([EXTRAS] if extras else [])])
         require_room(out.path, shards, sum(len(x) if isinstance(x, str) else x.stat().st_size for x in others.values()))
         if not options.dry_run:
-            held = {names[name]: tensor.held_bytes for name, tensor in stream.tensors.items()}
+            held = {name: tensors[0].held_bytes for name, tensors in origins.items()}
+            held |= {name: 2 * sum(each.read_bytes for each in origins[name]) for name in files.rearranged}
             with out.staging(resumable=True) as staging:
                 manifest.checksums = _write_shards(stream, shards, held, staging, manifest.job, options.progress)
                 write_rest(staging, manifest, recipe, extras, others)
