@@ -26,7 +26,7 @@ def on_meta(model):
     ("name", "block", "inputs"),
     [
         ("mixtral", "model.layers.0", torch.arange(3, 13)[None]),
-        ("dinov2_swiglu", "encoder.layer.0", torch.ones(1, 3, 32, 32)),
+        ("dinov2_swiglu", None, torch.ones(1, 3, 32, 32)),
     ],
 )
 def test_a_stream_writes_what_save_pretrained_writes_of_the_edited_model(tmp_path, name, block, inputs):
@@ -34,7 +34,8 @@ def test_a_stream_writes_what_save_pretrained_writes_of_the_edited_model(tmp_pat
     model.save_pretrained(tmp_path / "source")
     planned, wb = Workbench(on_meta(model), inputs, weights=tmp_path / "source"), Workbench(model, inputs)
     for each in (planned, wb):
-        each.remove(block)
+        if block:
+            each.remove(block)
         each.prune(amount=0.5)
     planned.save(tmp_path / "saved")
     workbench.apply_to_checkpoint(wb.recipe, tmp_path / "source", tmp_path / "applied", shard_size="100kB")

@@ -104,6 +104,12 @@ class _Answers:
     def _without_values(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("its code reads a value that depends on the weights, and on the meta device it has none")
+        if operator.__name__.startswith("_grouped_mm") and args[0].dtype == torch.float32:
+            # Experts run in float32 on a real device, but the meta kernel takes only half precision.
+            halves = pytree.tree_map_only(
+                Tensor, lambda each: each.bfloat16() if each.is_floating_point() else each, args
+            )
+            return operator(*halves, **kwargs).float()
         try:
             question = (operator, _describe(args), _describe(list(kwargs.items())))
         except _Unknown:
