@@ -59,6 +59,7 @@ def test_a_recipe_as_people_type_it_reads_like_a_clean_one(tmp_path, typed):
         (CLEAN.replace("'2'", "*.weight"), "in quotes"),
         (CLEAN.replace("'2'", "!!python/object/apply:os.getcwd []"), "plain data"),
         (CLEAN.replace("  ", "\t"), "no tabs"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 5\n", "Git LFS pointer"),
         (CLEAN.replace(" ", "\xa0"), "no-break spaces"),
         ("// my recipe\n" + CLEAN, "comment with #"),
         (CLEAN + "      pattern: '1:4'\n", "twice"),

@@ -36,12 +36,12 @@ def fingerprint(source: Source, *, cache_dir: PathLike | None = None) -> str:
 
 
 def files_of(source: Source, cache_dir: PathLike | None = None) -> list[Path]:
-    """None for weights in memory. A single file may be in any format, since a user's own loader may read it."""
+    """Empty for weights in memory. A single file may be in any format, since a user's own loader may read it."""
     if not isinstance(source, str | os.PathLike):
         return source.files if isinstance(source, CheckpointReader) else []
     path = fetch(source, cache_dir=cache_dir)
     with reading(path):
-        is_single = path.is_file() and path.name != ".metadata" and sniff(DataFile.at(path))[0] != "json"
+        is_single = path.is_file() and not path.name.endswith(".metadata") and sniff(DataFile.at(path))[0] != "json"
     return [path] if is_single else read_path(path).files
 
 

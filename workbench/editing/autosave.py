@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from workbench.base.errors import WorkbenchError
 from workbench.base.files import atomic_write, writing_errors
 from workbench.editing import recipe_text
 from workbench.editing.history import Entry
@@ -22,7 +23,10 @@ _UNFINISHED = recipe_text.UNFINISHED.encode()
 
 class Autosave:
     def __init__(self, path: Path) -> None:
-        overwrite_rule().check(path)
+        try:
+            overwrite_rule().check(path)
+        except WorkbenchError as error:
+            raise WorkbenchError(str(error).replace("pass overwrite=True to replace it", "move that file")) from None
         self._path, self._is_json = path, is_json(path)
         self._ending = b"\n  ]\n}\n" if self._is_json else recipe_text.LAST_LINE.encode()
         width = len(self._ending + _UNFINISHED) - 1

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 
@@ -171,8 +172,11 @@ class History:
         for entry in (*self.undone, *self.done):
             if excess > 0 and entry.bytes_in_memory:
                 excess -= entry.bytes_in_memory
-                with suppress(OSError):  # with a full disk, using more memory is better than losing the undo
+                try:
                     entry.spill()
+                except OSError as error:  # using more memory is better than losing the undo
+                    warnings.warn(f"Undo data past history_budget stays in memory: {error.strerror}.", stacklevel=2)
+                    return
 
 
 class TrainedSince(WorkbenchError):

@@ -1,6 +1,7 @@
 """Follows the metric, or else the drift of the outputs, through a workbench's history."""
 
 import math
+import warnings
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -42,8 +43,13 @@ class Monitor:
         if metric is not None and math.isnan(value):
             raise WorkbenchError(f"The metric {metric.name!r} gives NaN on the model as it is.")
         if editor.history.done and metric is not None:
-            with suppress(WorkbenchError), rewound(editor, 0):
-                start = followed(editor.context.model)
+            try:
+                with suppress(TrainedSince), rewound(editor, 0):
+                    start = followed(editor.context.model)
+            except WorkbenchError as error:
+                warnings.warn(
+                    f"The metric fails on the unedited model, so changes count from now. {error}", stacklevel=3
+                )
         self.metric, self._start, self.problem = followed, start if metric else 0.0, ""
         self._readings.clear()
         self._earlier = weakref.WeakSet([*editor.history.done, *editor.history.undone])
@@ -110,7 +116,7 @@ class Monitor:
         for position, (entry, code) in enumerate(zip(editor.history.done, editor.history_lines()[0], strict=True), 1):
             if go_back and entry not in self._readings:
                 value = math.nan
-                with suppress(WorkbenchError), rewound(editor, position):
+                with suppress(TrainedSince), rewound(editor, position):
                     value = self._measure(editor)[0]
                 self._readings[entry] = value
             found.append(Reading(code, self._readings.get(entry, math.nan)))

@@ -11,6 +11,8 @@ from typing import Any
 
 from workbench.base.errors import WorkbenchError, describe_error, did_you_mean, quoted
 from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_write, finish_commit
+from workbench.checkpoints.datafile import DataFile
+from workbench.checkpoints.formats.detect import refuse_foreign
 from workbench.editing import provenance, recipe_text
 from workbench.surgery.edit import EDITS, Data
 
@@ -126,6 +128,8 @@ def _is_ours(path: Path) -> bool:
 
 
 def _read(path: Path) -> Any:
+    if path.is_file():  # a pipe can be read only once
+        refuse_foreign(DataFile.at(path))
     with path.open("rb") as file:
         raw = file.read(recipe_text.MAX_BYTES + 1)
     if len(raw) > recipe_text.MAX_BYTES:

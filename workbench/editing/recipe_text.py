@@ -159,7 +159,7 @@ class _Writer(yaml.SafeDumper):
 
     def process_scalar(self) -> None:
         if isinstance(self.event, yaml.ScalarEvent) and self.event.tag == _AS_IT_IS:
-            self.write_plain(self.event.value, split=False)
+            self.write_indicator(self.event.value, need_whitespace=True)  # write_plain visits each character
         else:
             super().process_scalar()
 

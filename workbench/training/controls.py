@@ -98,7 +98,7 @@ class OptimizerControls:
     def get(self, name: str, groups: Groups = None) -> list[float | None]:
         """A setting of each chosen group, or None where there is none. `groups` are positions, names or globs."""
         arguments.choice("The setting", name, _PLACES)
-        weight_decay.put_back(self.optimizer)
+        weight_decay.restore_setting(self.optimizer)
         return [read_setting(self.optimizer.param_groups[index], name) for index in self._chosen(groups)]
 
     def set(self, groups: Groups = None, **settings: Values) -> None:
@@ -107,7 +107,7 @@ class OptimizerControls:
         if not settings:
             raise WorkbenchError(f"Say what to set: {quoted(_PLACES, last='or')}.")
         checked = {name: self._checked(name, values, chosen) for name, values in settings.items()}
-        weight_decay.put_back(self.optimizer)
+        weight_decay.restore_setting(self.optimizer)
         running = schedulers.schedulers_of(self.optimizer, None) if "lr" in checked else []
         for name, values in checked.items():
             for index, value in zip(chosen, values, strict=True):
@@ -170,7 +170,7 @@ class OptimizerControls:
         given = list(groups) if isinstance(groups, Iterable) and not isinstance(groups, Tensor) else []
         if not given:
             raise WorkbenchError("rebuild needs a list of groups or of parameters, such as wb.param_groups().")
-        weight_decay.put_back(self.optimizer)
+        weight_decay.restore_setting(self.optimizer)
         described = given if all(isinstance(each, Mapping) for each in given) else [{"params": given}]
         new = self._build([self._completed(dict(group)) for group in described])
         for parameter in (each for group in new.param_groups for each in group["params"] if keep_state):

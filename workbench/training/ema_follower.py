@@ -1,4 +1,4 @@
-"""Keeping an averaged copy of a model in step with the surgery on the model."""
+"""Keeping an EMA copy of a model in step with the surgery on the model."""
 
 import copy
 from collections.abc import Callable, Sequence

@@ -117,17 +117,17 @@ class GradualUnfreezing(EditSchedule):
         return report
 
     def preview(self) -> dict[str, dict[str, list[float]]]:
-        """The share of the parameters that train at each step. Nothing is changed."""
+        """The fraction of the parameters that train at each step. Nothing is changed."""
         parameters = self._context.tree().parameters.values()
-        total, shares = max(sum(map(element_count, parameters)), 1), [0.0]
+        total, fractions = max(sum(map(element_count, parameters)), 1), [0.0]
         for position in range(max(self.stages) + 2):
             if position == 0 or position in self.stages:
                 due, waiting = (set(map(id, each.parameters.values())) for each in self._split(position))
                 training = (p for p in parameters if id(p) in due or (p.requires_grad and id(p) not in waiting))
-                shares.append(sum(map(element_count, training)) / total)
+                fractions.append(sum(map(element_count, training)) / total)
             else:
-                shares.append(shares[-1])
-        return {"trainable share": {"trainable": shares[1:]}}
+                fractions.append(fractions[-1])
+        return {"trainable share": {"trainable": fractions[1:]}}
 
 
 def _depths_from_the_top(context: ModelContext) -> list[Target]:
@@ -152,9 +152,9 @@ def _depths_from_the_top(context: ModelContext) -> list[Target]:
 
 
 class GradualPruning(EditSchedule):
-    """Prunes `every` so many steps, from the share `initial` at step `start` to `amount` at step `end`.
+    """Prunes `every` so many steps, from sparsity `initial` at step `start` to `amount` at step `end`.
 
-    The share follows Zhu and Gupta's cubic curve: fast at first, and slowly at the end. `options` go to `wb.prune`.
+    Sparsity follows Zhu and Gupta's cubic curve: fast at first, and slowly at the end. `options` go to `wb.prune`.
     """
 
     def __init__(
@@ -186,13 +186,13 @@ class GradualPruning(EditSchedule):
         first = self.initial or self.amount_at(self.start + self.every)
         if ":" in str(options.get("pattern")) and first < self.amount:
             raise WorkbenchError(
-                f"The pattern {options['pattern']!r} fixes the share of zeros, so it cannot be reached gradually. "
+                f"The pattern {options['pattern']!r} fixes the fraction of zeros, so it cannot be reached gradually. "
                 "Prune gradually with no pattern, or call wb.prune with it once."
             )
         self._catch_up(0)
 
     def amount_at(self, step: int) -> float:
-        """The share that has been pruned by a step."""
+        """The target sparsity at a step."""
         if step < self.start:
             return 0.0
         latest = self.end if step >= self.end else step - (step - self.start) % self.every
@@ -210,5 +210,5 @@ class GradualPruning(EditSchedule):
         return report
 
     def preview(self) -> dict[str, dict[str, list[float]]]:
-        """The pruned share at each step. Nothing is changed."""
+        """The target sparsity at each step. Nothing is changed."""
         return {"pruned share": {"pruned": [self.amount_at(step) for step in range(self.end + self.every + 1)]}}

@@ -35,7 +35,7 @@ class HalfModel:
             wanted = torch.float32 if id(slot.tensor) in in_norms or slot.key.endswith("inv_freq") else dtype
             if slot.tensor.is_floating_point() and slot.tensor.dtype != wanted:
                 if wanted == dtype:
-                    self.put_aside(slot.tensor, slot.tensor.detach())
+                    self.stash_float32(slot.tensor, slot.tensor.detach())
                 _convert(slot.tensor, slot.tensor.detach().to(wanted))
         for norm in norms:
             if not isinstance(norm, BatchNorm):  # which takes mixed types on every device
@@ -53,10 +53,10 @@ class HalfModel:
         values = half.detach()
         torch.where(exact.to(values.dtype) == values, exact, values, out=exact)
 
-    def put_aside(self, tensor: Tensor, exact: Tensor) -> None:
+    def stash_float32(self, tensor: Tensor, exact: Tensor) -> None:
         self._exact[tensor] = exact.to("cpu", torch.float32)
 
-    def take_exact(self, tensor: Tensor) -> Tensor:
+    def pop_float32(self, tensor: Tensor) -> Tensor:
         """A tensor's values in float32, as exactly as they are known."""
         exact: Tensor | None = self._exact.pop(tensor, None)
         if exact is None or exact.shape != tensor.shape:
@@ -68,7 +68,7 @@ class HalfModel:
     def to_float32(self) -> None:
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             if tensor.dtype == self.dtype:
-                _convert(tensor, self.take_exact(tensor))
+                _convert(tensor, self.pop_float32(tensor))
         for module in self.model.modules():  # a block that was duplicated meanwhile has copies of the hooks
             for hooks in (module._forward_pre_hooks, module._forward_hooks):
                 for key in [key for key, hook in hooks.items() if isinstance(hook, CastInputs | CastOutput)]:

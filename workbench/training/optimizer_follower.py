@@ -19,7 +19,7 @@ from workbench.training.optimizer_state import StateKeeper
 from workbench.training.optimizers import require_model_parameters, unwrapped
 
 
-class _Wanted(NamedTuple):
+class _PlannedGroup(NamedTuple):
     name: str | None
     lr: float
     weight_decay: float
@@ -120,7 +120,9 @@ class OptimizerFollower:
         own = self._own_grouping(tree)
         if self.follows_plan(context):
             planned = (
-                _Wanted(g.name, g.lr, g.weight_decay, [p for n, p in g.parameters.items() if self._is_member(tree, n)])
+                _PlannedGroup(
+                    g.name, g.lr, g.weight_decay, [p for n, p in g.parameters.items() if self._is_member(tree, n)]
+                )
                 for g in build_groups(tree, context.rates)
             )
             wanted = self._assign([each for each in planned if each.parameters])
@@ -160,8 +162,8 @@ class OptimizerFollower:
         """A parameter that was never in the model, such as a loss's own. It stays where it is."""
         return parameter not in self._home
 
-    def _own_grouping(self, tree: Tree) -> list[_Wanted]:
-        wanted = [_Wanted(name, lr, decay, []) for name, lr, decay in self._own]
+    def _own_grouping(self, tree: Tree) -> list[_PlannedGroup]:
+        wanted = [_PlannedGroup(name, lr, decay, []) for name, lr, decay in self._own]
         latest: dict[bool, int] = {}  # by whether it is a matrix: optimizers often keep vectors in a group of their own
         left_out = {p.ndim > 1 for p in tree.parameters.values() if p in self._home and self._home[p] is None}
         for parameter in reversed(tree.parameters.values()):
@@ -179,7 +181,7 @@ class OptimizerFollower:
                     wanted[home].parameters.append(parameter)
         return wanted
 
-    def _assign(self, wanted: list[_Wanted]) -> dict[int, _Wanted]:
+    def _assign(self, wanted: list[_PlannedGroup]) -> dict[int, _PlannedGroup]:
         """A position for each wanted group: its namesake's, one that it empties, or a new one at the end."""
         groups = self.optimizer.param_groups
         by_name = {group.get("name"): index for index, group in enumerate(groups)}
@@ -194,7 +196,7 @@ class OptimizerFollower:
         spare += range(len(groups), len(groups) + len(wanted))
         return placed | dict(zip(spare, (each for each in wanted if each.name not in by_name), strict=False))
 
-    def _set_rates(self, wanted: dict[int, _Wanted]) -> None:
+    def _set_rates(self, wanted: dict[int, _PlannedGroup]) -> None:
         groups = self.optimizer.param_groups
         stale = [index for index in sorted(wanted) if index >= len(groups) or wanted[index].lr != self._set[index][0]]
         running = schedulers.schedulers_of(self.optimizer, self.scheduler) if stale else []

@@ -118,7 +118,7 @@ class MixedPrecision:
             if named[name] in self._masters and self._masters[named[name]].shape == values.shape:
                 self._masters[named[name]].detach().copy_(values)
             else:  # it is frozen now, and may be unfrozen later in the resuming
-                self._half.put_aside(named[name], values.clone())
+                self._half.stash_float32(named[name], values.clone())
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 
@@ -141,14 +141,14 @@ class MixedPrecision:
         self._release(stale)
         for parameter, master in self._masters.items():
             HalfModel.reconcile(master.detach(), parameter)
-        new = {p: self._half.take_exact(p).requires_grad_() for p in wanted if p not in self._masters}
+        new = {p: self._half.pop_float32(p).requires_grad_() for p in wanted if p not in self._masters}
         self._masters |= new
         if self._flat and (new or stale):
             self._flatten()
 
     def _release(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
-            self._half.put_aside(parameter, self._masters.pop(parameter).detach().clone())
+            self._half.stash_float32(parameter, self._masters.pop(parameter).detach().clone())
             self._gradients.pop(parameter, None)
 
     def _flatten(self) -> None:

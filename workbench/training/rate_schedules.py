@@ -1,4 +1,4 @@
-"""Learning-rate schedules that multiply every group's own rate by one factor, and so keep the ratios between groups."""
+"""Learning-rate schedules that scale every group's base rate by one factor, and so keep the ratios between groups."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class RateSchedule(LRScheduler):
     steps: int
 
     def factor(self, step: int) -> float:
-        """What each group's own rate is multiplied by at a step."""
+        """What each group's base rate is multiplied by at a step."""
         raise NotImplementedError
 
     def momentum_at(self, step: int) -> float | None:
@@ -57,9 +57,9 @@ class RateSchedule(LRScheduler):
 
 
 class WarmupCosine(RateSchedule):
-    """Rises in a line for `warmup` steps to each group's own rate, then falls along a cosine until step `steps`.
+    """Linear warmup for `warmup` steps to each group's base rate, then cosine decay until step `steps`.
 
-    `start` and `floor` are shares of each group's own rate, so no group is ever lifted to the rate of another.
+    `start` and `floor` are fractions of each base rate, so no group is ever lifted to the rate of another.
     """
 
     def __init__(
@@ -79,9 +79,9 @@ class WarmupCosine(RateSchedule):
 
 
 class OneCycle(RateSchedule):
-    """Rises to each group's own rate over the share `rise` of the steps, then falls, both along cosines.
+    """Cosine warmup to each group's base rate over the fraction `rise` of the steps, then cosine annealing.
 
-    `start` and `floor` are shares of each group's own rate. `momentum` is its value at the peak and at the two ends,
+    `start` and `floor` are fractions of each base rate. `momentum` is its value at the peak and at the two ends,
     or None to leave it alone. The defaults are those of PyTorch's `OneCycleLR`.
     """
 

@@ -22,7 +22,7 @@ class _Decay:
         self.spare_norms_of: nn.Module | None = None
         self._hidden: list[tuple[dict[str, Any], Any]] = []
         optimizer.register_step_pre_hook(self._before_step)
-        optimizer.register_step_post_hook(lambda *_: self.put_back())
+        optimizer.register_step_post_hook(lambda *_: self.restore_setting())
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -38,7 +38,7 @@ class _Decay:
 
     @torch.no_grad()
     def _decay(self, optimizer: Optimizer) -> None:
-        self.put_back()
+        self.restore_setting()
         layers = () if self.spare_norms_of is None else self.spare_norms_of.modules()
         spared = {id(p) for layer in layers if layer._parameters and kinds.is_norm(layer) for p in layer.parameters()}
         overflowed = bool(getattr(optimizer, "found_inf", False))  # a fused step is called even then
@@ -50,7 +50,7 @@ class _Decay:
             if decay and stepping and not overflowed:
                 foreach_mul_(stepping, 1 - float(group["lr"]) * decay)
 
-    def put_back(self) -> None:
+    def restore_setting(self) -> None:
         for group, decay in self._hidden:
             group["weight_decay"] = group["weight_decay"] or decay
         self._hidden.clear()
@@ -71,10 +71,10 @@ def decouple_weight_decay(optimizer: Optimizer, *, spare_norms_of: nn.Module | N
     _decays[optimizer].spare_norms_of = spare_norms_of
 
 
-def put_back(optimizer: Optimizer) -> None:
+def restore_setting(optimizer: Optimizer) -> None:
     """Show the weight decay again, should a step have been interrupted."""
     if optimizer in _decays:
-        _decays[optimizer].put_back()
+        _decays[optimizer].restore_setting()
 
 
 def carry_over(old: Optimizer, new: Optimizer) -> None:

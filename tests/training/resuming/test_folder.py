@@ -134,6 +134,12 @@ def test_it_is_an_error_when_every_checkpoint_is_damaged(tmp_path):
             call(net())
 
 
+def test_a_new_run_starts_beside_data_that_is_no_checkpoint(tmp_path):
+    (tmp_path / "tokens.bin").write_bytes(bytes(range(256)))
+    with pytest.warns(UserWarning, match="tokens"):
+        assert CheckpointFolder(tmp_path).resume(net()).path is None
+
+
 def test_resuming_a_plain_folder_warns_if_a_later_file_is_less_far(tmp_path):
     os.utime(save_checkpoint(tmp_path / "e5.pth", net(), epoch=5), (0, 0))
     save_checkpoint(tmp_path / "e1.pth", net(), epoch=1)

@@ -166,16 +166,22 @@ def latest_whole(contents: FolderContents, *, resuming: bool = False) -> SavedCh
         else:
             found = each
             break
-    if resuming and damaged and found is None:
+    if resuming and found is None and (lost := [path for path in damaged if _is_named_like_checkpoint(path)]):
         raise WorkbenchError(
-            f"Every checkpoint in '{contents.path}' is damaged: {quoted(path.name for path in damaged)}. "
-            f"{[*damaged.values()][-1]} To start again from nothing, move them away or use another folder."
+            f"Every checkpoint in '{contents.path}' is damaged: {quoted(path.name for path in lost)}. "
+            f"{damaged[lost[-1]]} To start again from nothing, move them away or use another folder."
         )
-    for error_ in damaged.values():
-        warnings.warn(f"Passing over a damaged checkpoint. {error_}", stacklevel=3)
+    for cause in damaged.values():
+        warnings.warn(f"Passing over a damaged checkpoint. {cause}", stacklevel=3)
     if resuming and found is not None and not found.serial:
         _warn_of_later_saves(found, contents)
     return found
+
+
+def _is_named_like_checkpoint(path: Path) -> bool:
+    """A new run's folder may already hold code.zip or tokens.bin, which do not read as checkpoints either."""
+    suffixes = ("", ".pth", ".pt", ".ckpt", ".tar", ".safetensors")
+    return path.is_dir() or path.suffix in suffixes or re.search("checkpoint|ckpt|epoch|step", path.name) is not None
 
 
 def _warn_of_later_saves(found: SavedCheckpoint, contents: FolderContents) -> None:

@@ -57,7 +57,7 @@ class HistoryPanel(Panel):
         if self.path != self._saved_to and as_path(self.path).exists():
             self._saved_to = self.path
             raise WorkbenchError(f"'{self.path}' exists. Click Save again to overwrite it.")
-        self.wb.recipe.save(self.path)
+        self.wb.recipe.save(self.path, overwrite=True)  # confirmed above
         self._saved_to = self.path
         return f"Saved {counted(len(self.wb.recipe), 'step')} to '{self.path}'."
 
