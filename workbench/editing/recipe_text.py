@@ -52,7 +52,7 @@ def parse(raw: bytes) -> Any:
         raise WorkbenchError("it is not UTF-8 or UTF-16 text. Is it a checkpoint, or in another encoding?") from error
     text = re.split(rf"\n{UNFINISHED.strip()}\r?\n", text, maxsplit=1)[0]
     text = re.sub(r"^```\w*[ \t]*(?=\r?$)", "", text, flags=re.M)  # a Markdown fence
-    if FIRST_LINE.strip() in text and not re.search(rf"^[ \t]*{LAST_LINE.strip()}", text, re.M):
+    if FIRST_LINE.strip() in text and LAST_LINE.strip() not in text:
         raise CutShort(
             f"it was cut short: it lacks the line {LAST_LINE.strip()!r} that it was saved with. Copy or save it "
             "again. If you removed that line yourself, put it back at the end."

@@ -12,19 +12,19 @@ from workbench.model.structure.tree import Tree
 
 LARGEST_FILE = 64 << 20
 _ENTRY = re.compile(r"([^\s:\[\]]+)\s*:\s*\[\s*((?:[0-9]{1,12}\s*,\s*){0,15}(?:[0-9]{1,12}\s*)?)\]")
-_BEGINS_WITH_ENTRY = re.compile(rb"(\xef\xbb\xbf)?\s*[\w.\-]+\s*:\s*\[")
+_BEGINS_WITH_ENTRY = re.compile(r"\s*[\w.\-]+\s*:\s*\[", re.ASCII)
 
 
 def is_shape_file(path: Path) -> bool:
     try:
-        with path.open("rb") as file:
-            return path.suffix.lower() == ".txt" or bool(_BEGINS_WITH_ENTRY.match(file.read(4096)))
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return path.suffix.lower() == ".txt" or is_shape_text(file.read(4096))
     except OSError:
         return False  # a folder, a URL or a missing file: opening it as a checkpoint says which
 
 
 def is_shape_text(text: str) -> bool:
-    return bool(_BEGINS_WITH_ENTRY.match(text[:4096].encode(errors="replace")))
+    return bool(_BEGINS_WITH_ENTRY.match(text[:4096]))
 
 
 def read_shapes(path: Path) -> dict[str, Shape]:
