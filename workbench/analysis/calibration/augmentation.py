@@ -28,9 +28,7 @@ from workbench.model.structure.tree import unwrap
 _TOKENS_PER_INPUT = 16  # of the widest layer
 _MAX_SPLICED, _MAX_GENERATED = 2, 1  # times the calibration data. Generating takes a step for each token.
 _SHORTEST = 8  # on average; shorter rows of whole numbers are more likely records than text
-_PASSAGE = (
-    64  # tokens on one context. Many short passages teach more than a few long ones, and are quicker to generate.
-)
+_PASSAGE = 64  # tokens on one topic. Many short passages teach more than a few long ones, and are quicker to generate.
 _RARE = 1e-3  # a token that makes up less of the text than this is no part of its style
 _RENAMED = 0.5  # of the rare tokens of a prompt
 
@@ -153,7 +151,7 @@ def _spliced(shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.ran
 def _generated(
     model: nn.Module, shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.random.Generator
 ) -> list[Tensor]:
-    """Each passage starts like the row's own but with other rare words, to keep the style and change the context."""
+    """Each passage starts like the row's own but with other rare words, to keep the style and change the topic."""
     counts = torch.bincount(torch.cat(list(rows)))
     root: Any = unwrap(model)
     vocabulary = root.get_input_embeddings().weight.shape[0]
