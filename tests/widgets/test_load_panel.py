@@ -78,3 +78,16 @@ def test_nothing_is_downloaded_until_it_is_asked_for(site):
     assert plan(shown)["head"] == "skipped"
     shown.panel.grid = "big"
     assert "is not a grid" in shown.text
+
+
+def test_the_plan_shows_what_is_unreadable_and_leaves_out_a_tied_pair_together(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False), nn.Linear(4, 2))
+    model[1].weight = model[0].weight
+    saved = {name: torch.ones_like(tensor) for name, tensor in model.state_dict().items()}
+    torch.save(saved | {"aux.qweight": torch.ones(2, 2).int(), "aux.scales": torch.ones(1, 2)}, tmp_path / "w.pth")
+    before, shown = model[0].weight.clone(), Shown(LoadPanel(Workbench(model), source=tmp_path / "w.pth"))
+    assert plan(shown)["aux"] == "unreadable"
+    shown.act("leave_out", ["0.weight"])
+    shown.click("Load")
+    assert "2 of 4 tensors" in shown.message
+    assert torch.equal(model[1].weight, before)

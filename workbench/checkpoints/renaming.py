@@ -53,7 +53,7 @@ def _unique_by(key: Callable[[str], Hashable], names: Iterable[str]) -> dict[Has
 
 def find_renaming(old: Mapping[str, Shape], new: Mapping[str, Shape], optional: Iterable[str] = ()) -> Renaming:
     """Pair the names of `old` with those of `new`. The `optional` names of `new` need no partner."""
-    search = _Search(old, new, set(optional))
+    search = _PairSearch(old, new, set(optional))
     search.accept({name: name for name in old if name in new})
     search.by_spelling()
     certain = dict(search.pairs)
@@ -81,7 +81,7 @@ def _merged(first: Pairs, second: Pairs) -> Pairs:
     return first | {before: after for before, after in second.items() if before not in first and after not in taken}
 
 
-class _Search:
+class _PairSearch:
     def __init__(self, old: Mapping[str, Shape], new: Mapping[str, Shape], optional: set[str]) -> None:
         self.old, self.new, self.optional = dict(old), dict(new), optional  # the names that have no partner yet
         self.pairs: Pairs = {}

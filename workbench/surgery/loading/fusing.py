@@ -76,7 +76,9 @@ def _dividing(groups: int | None, sizes: list[int]) -> int:
 
 
 def _split(fused: StoredTensor, sizes: list[int], groups: int, index: int) -> Tensor:
-    parts = fused.values().unflatten(0, (groups, -1)).split([size // groups for size in sizes], dim=1)
+    parts: tuple[Tensor, ...] = (
+        fused.values().unflatten(0, (groups, -1)).split([size // groups for size in sizes], dim=1)
+    )
     return parts[index].flatten(0, 1)
 
 

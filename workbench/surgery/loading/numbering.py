@@ -23,7 +23,8 @@ def numberings(places: Mapping[str, Place], moves: Sequence[Move]) -> list[Numbe
     found = [Numbering(places, {name: name for name in places})]
     for move in reversed(moves if any(move.paths for move in moves) else ()):
         later = found[-1].present
-        present = {name: later[new] for name in move.shapes if (new := renamed(name, move.paths)) in later}
+        moved = {name: renamed(name, move.paths) for name in move.shapes}
+        present = {name: later[new] for name, new in moved.items() if new is not None and new in later}
         earlier = {name: places[present[name]] if name in present else Place(move.shapes[name]) for name in move.shapes}
         found.append(Numbering(earlier, present))
     return found
