@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 import workbench
-from tests.analysis.channels import oracle
+from tests.analysis.channels import architectures, oracle
 from tests.integrations.configs import models
 from tests.integrations.configs.models import TOKENS, assert_generates_and_reloads, decoder
 from tests.zoo import ZOO
@@ -136,3 +136,26 @@ def test_a_diffusion_transformer_reloads_at_its_new_depth(edit, depth, tmp_path)
     assert dict(model.config) == before
     wb.redo()
     assert len(models.assert_reloads(model, inputs, tmp_path / "theirs").transformer_blocks) == depth
+
+
+@pytest.mark.parametrize(("edit", "out_indices"), [("remove", [1, 3]), ("duplicate", [1, 5])])
+def test_a_backbone_keeps_tapping_the_same_blocks(edit, out_indices, tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 4, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    model = transformers.Dinov2Backbone(transformers.Dinov2Config(**sizes, out_indices=[1, 4])).eval()
+    original, images = copy.deepcopy(model), torch.randn(1, 3, 8, 8)
+    wb = Workbench(model, images)
+    getattr(wb, edit)("encoder.layer.1")
+    loaded = models.reloaded(model, tmp_path / "theirs")
+    assert (loaded.out_indices, loaded.channels) == (model.out_indices, model.channels) == (out_indices, [8, 8])
+    torch.testing.assert_close(loaded(images).feature_maps, model(images).feature_maps)
+    wb.save(tmp_path / "ours")
+    assert oracle.state(workbench.restore(tmp_path / "ours", copy.deepcopy(original))) == oracle.state(model)
+    wb.undo()
+    assert oracle.state(model) == oracle.state(original)
+
+
+def test_the_count_of_dense_blocks_follows_a_dense_donor(tmp_path):
+    model, inputs = architectures.from_transformers("deepseek_v3", num_hidden_layers=3)
+    Workbench(model, inputs).replace("model.layers.1", copy.deepcopy(model.model.layers[0]))
+    assert model.config.first_k_dense_replace == 2
+    models.assert_reloads(model, inputs, tmp_path)

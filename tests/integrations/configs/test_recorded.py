@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import workbench
 from tests.integrations.configs import models
 from tests.integrations.configs.models import TOKENS, decoder
+from tests.zoo import ZOO
 from workbench import Workbench, WorkbenchError
 
 DATA = Path(__file__).parent / "data"
@@ -38,6 +39,12 @@ def test_a_streamed_removal_cuts_the_per_layer_embeddings_and_overrides(tmp_path
     torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
 
 
+def test_a_streamed_removal_renumbers_the_alignment_heads(tmp_path):
+    model, inputs = ZOO["hf_whisper"]()
+    model.generation_config = transformers.GenerationConfig(alignment_heads=[[0, 1], [1, 0]])
+    assert streamed(model, inputs, "model.decoder.layers.0", tmp_path).generation_config.alignment_heads == [[0, 0]]
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -57,3 +64,10 @@ def test_damaged_slices_and_overrides_are_refused(damage, tmp_path):
     with pytest.raises(WorkbenchError, match="recorded"):
         workbench.restore(tmp_path, fresh)
     assert len(fresh.model.layers) == fresh.config.num_hidden_layers == 4
+
+
+def test_a_streamed_removal_keeps_the_stages_of_a_backbone_valid(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    model, images = transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).eval(), torch.randn(1, 3, 8, 8)
+    loaded = streamed(model, images, "encoder.layer.0", tmp_path)
+    torch.testing.assert_close(loaded(images).last_hidden_state, model(images).last_hidden_state)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from workbench.integrations.configs import generation
+from workbench.integrations.configs import backbones, generation
 from workbench.integrations.configs.building import Architecture
 from workbench.integrations.configs.fields import config_of, fields, nested, owners, set_fields
 from workbench.integrations.configs.search import ConfigUpdate, adopt, search
@@ -75,6 +75,11 @@ def _plan(layer: Layer, places: dict[Reordering, Layer]) -> ConfigUpdate:
 
         update = adopt(layer, found, follows_depth)
         update.slices = {join(layer.path, ours.tensors[name].name): each for name, each in slices.items()}
+    for holder in (each for each in layer.walk() if each.path in update.values):
+        for prefix, each in nested(config_of(holder.module)):
+            depth = update.values[holder.path].get(f"{prefix}num_hidden_layers")
+            if depth and (indices := backbones.moved_out_indices(each, depth, places)):
+                update.values[holder.path][prefix + backbones.OUT_INDICES] = indices
     for path, reordering in lists.items():
         if values := generation.after_reordering(layer.module, path, reordering):
             update.values.setdefault(layer.path, {}).update(values)
@@ -150,10 +155,13 @@ def follow_block(places: Sequence[Layer], donors: Sequence[nn.Module], journal: 
 def _entries_to_try(own: dict[str, Any], block: Layer, given: list[dict[str, Any]]) -> dict[str, list[Any]]:
     assert block.parent is not None
     position, choices = block.parent.children.index(block), {}
+    boundaries = {position, position + 1} - {len(block.parent.children)}
     for name, value in own.items():
         if Reordering(block.parent, []).has_entry_per_block(value):
             lists = [value, *(each.get(name.rpartition(".")[2]) for each in given)]
             entries = [value[position], *(item for each in lists if isinstance(each, list | tuple) for item in each)]
             distinct = {repr(entry): entry for entry in entries}.values()
             choices[name] = [type(value)([*value[:position], entry, *value[position + 1 :]]) for entry in distinct]
+        elif type(value) is int and ABOUT_DEPTH.search(name) and value in boundaries:
+            choices[name] = [value, 2 * position + 1 - value]  # as in "the first two are dense": move it past the block
     return choices

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from workbench.integrations.configs.backbones import OUT_INDICES, stage_fields
 from workbench.model.journal import Journal
 from workbench.model.structure.reading_code import names_in_code
 from workbench.model.structure.size_attributes import is_settings
@@ -112,6 +113,18 @@ def set_fields(module: nn.Module, values: Mapping[str, Any], journal: Journal) -
         journal.set_attribute(module, "config", changed)
     else:
         _assign(values, functools.partial(holder_of, module), journal.set_attribute)
+        if any(name.endswith(OUT_INDICES) for name in values):
+            _follow_stages(module, journal)
+
+
+def _follow_stages(model: nn.Module, journal: Journal) -> None:
+    """A backbone keeps the names of its stages, and the width of each, beside its config."""
+    for module in model.modules():
+        own, names = vars(module), getattr(config_of(module), "stage_names", None)
+        if names and own.get("stage_names", names) != names:
+            journal.set_attribute(module, "stage_names", names)
+            if isinstance(widths := own.get("num_features"), list):
+                journal.set_attribute(module, "num_features", widths[:1] * len(names))
 
 
 def with_values(config: Any, values: Mapping[str, Any]) -> Any:
@@ -138,12 +151,15 @@ def _like(present: Any, value: Any) -> Any:
 def _assign(
     values: Mapping[str, Any], find: Callable[[str], tuple[Any, str]], put: Callable[[Any, str, Any], None]
 ) -> None:
-    for name in sorted(values, key=lambda name: name.endswith(PER_LAYER)):  # those are checked against the new depth
+    for name in sorted(values, key=lambda name: name.endswith((PER_LAYER, OUT_INDICES))):  # these need the new depth
         (holder, last), value = find(name), values[name]
         if last == PER_LAYER:
             scratch = copy.copy(holder)
             scratch.per_layer_config = dict(enumerate(value))
             put(holder, _OVERRIDES, vars(scratch)[_OVERRIDES])
+        elif last == OUT_INDICES and f"_{OUT_INDICES}" in vars(holder):
+            for key, items in stage_fields(holder.num_hidden_layers, value).items():
+                put(holder, key if key == "stage_names" else f"_{key}", items)
         elif last == "num_labels" and is_transformers(holder):  # a property, through which undo would lose the names
             if (holder.num_labels == 1) != (value == 1):  # the first loss fixes regression or classification
                 put(holder, "problem_type", None)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from workbench.base.errors import WorkbenchError, describe_error
+from workbench.integrations.configs.backbones import OUT_INDICES, stage_fields
 from workbench.integrations.configs.fields import GENERATION, PER_LAYER, default_labels
 from workbench.integrations.configs.recorded import checked, is_numeric
 
@@ -31,6 +32,10 @@ def follow_in_json(config: Json, edit: str, request: Mapping[str, Any], result: 
             holder[last] = size
     for name, value in changes.items():
         _set(config, name, value)
+    for name, value in changes.items():
+        holder, last = _holder(config, name)
+        if last == OUT_INDICES and "out_features" in holder:
+            holder |= stage_fields(holder["num_hidden_layers"], value)
 
 
 def follow_in_generation_json(settings: Json, result: Mapping[str, Any]) -> None:
