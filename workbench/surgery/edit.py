@@ -16,7 +16,7 @@ from workbench.model.journal import Journal, wrapping
 from workbench.model.journal.handover import hand_over_constraints
 from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import observing, unfused_attention
+from workbench.model.running.observing import observing, unfused_attention
 from workbench.model.running.trace import RunError
 from workbench.model.structure.tree import unwrap
 from workbench.surgery import python_code

@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
 from workbench.base.torch_private import pytree
-from workbench.model.running.observing import observing as observing
-from workbench.model.running.observing import unfused_attention as unfused_attention
 from workbench.model.structure.tree import device_of
 
 
