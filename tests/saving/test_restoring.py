@@ -104,6 +104,21 @@ def test_a_change_before_the_workbench_comes_back_whether_or_not_it_is_made_agai
         assert_same(restore(tmp_path, start), model)
 
 
+class Parent(nn.Module):
+    def __init__(self, heads):
+        super().__init__()
+        self.inner = Scaled()
+        self.inner.heads = heads
+
+    def forward(self, x):
+        return x.unflatten(1, (self.inner.heads, -1)).softmax(2).flatten(1)
+
+
+def test_a_number_that_only_the_parent_reads_comes_back(tmp_path):
+    Workbench(Parent(2)).save(tmp_path)
+    assert_same(restore(tmp_path, Parent(4)), Parent(2))
+
+
 def test_edits_by_method_and_by_function_come_back_in_their_order(tmp_path):
     wb = Workbench(build(), X)
     wb.add_lora("blocks.2.fc", rank=2)

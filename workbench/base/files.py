@@ -179,8 +179,12 @@ def finish_commit(folder: Path) -> None:
     if not os.path.isdir(commit) or commit.is_symlink():  # Path.is_dir raises where it may not look
         return
     try:
+        if folder.stat().st_mode & stat.S_ISVTX and commit.stat().st_uid != os.getuid():
+            return  # in a shared folder such as /tmp, someone else's commit must not replace our files
         with _locked(folder, wait=True):  # its writer may be alive, and about to finish
             _move_into_place(commit)
+    except FileNotFoundError:
+        return  # it has finished
     except OSError as error:
         raise WorkbenchError(
             f"A save into '{folder}' was interrupted, and cannot be completed: {error.strerror}. "

@@ -91,6 +91,8 @@ def decode(data: Any, tensors: list[Tensor]) -> Any:
 
 def _quantised(codes: Tensor, scales: Any, zeros: Any, axis: int | None, dtype: torch.dtype, shape: Any) -> Tensor:
     """From the codes themselves: quantising their values again could round otherwise. 4-bit codes come in pairs."""
+    if shape.numel() > 4 * codes.numel():
+        raise ValueError("a quantised tensor has too few codes for its shape")
     if axis is None:
         tensor = torch.quantize_per_tensor(torch.zeros(shape, device="cpu"), scales, zeros, dtype)
     else:

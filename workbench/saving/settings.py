@@ -24,7 +24,9 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
     """As JSON. A function is {"function": its name}, and the numbers in a config have dotted names."""
     read, found = _read_only(type(module)), {}  # type: ignore[arg-type]
     for name, value in vars(module).items():
-        if name not in read and (name[0] == "_" or not is_stock(module)):
+        # A parent may read it, as with `num_heads`.
+        is_fixed = is_stock(module) or (type(value) in (int, float) and not _is_ever_written(type(module), name))
+        if name not in read and (name[0] == "_" or not is_fixed):
             continue
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
             found |= {} if hasattr(type(module), name) else {name: {"function": value.__name__}}
@@ -52,24 +54,36 @@ def _read_only(kind: type) -> frozenset[str]:
     read, written, pending = {"forward"}, set[str](), ["forward"]
     while pending:
         name = pending.pop()
-        members = (vars(base).get(name) for base in kind.__mro__ if base not in (nn.Module, object))
-        for member in members:
-            function = member.fget if isinstance(member, property) else member
-            codes = [inspect.unwrap(function).__code__] if _has_code(function) else []
-            for code in codes:
-                codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-                for instruction in dis.get_instructions(code):
-                    if instruction.opname == "STORE_ATTR":
-                        written.add(instruction.argval)
-                    elif instruction.opname.startswith("LOAD") and _names_attribute(instruction, read):
-                        read.add(instruction.argval)
-                        pending.append(instruction.argval)
+        for base in _own_bases(kind):
+            loads, stores = _attributes_in(vars(base).get(name))
+            pending += loads - read
+            read |= loads
+            written |= stores
     return frozenset(read - written)
 
 
-def _has_code(function: Any) -> bool:
-    return isinstance(function, types.FunctionType) and hasattr(inspect.unwrap(function), "__code__")
+@functools.lru_cache(maxsize=4096)
+def _is_ever_written(kind: type, name: str) -> bool:
+    """By any method but the constructor."""
+    methods = (member for base in _own_bases(kind) for key, member in vars(base).items() if key != "__init__")
+    return any(name in _attributes_in(method, only=name)[1] for method in methods)
 
 
-def _names_attribute(instruction: dis.Instruction, known: set[str]) -> bool:
-    return instruction.opname.endswith(("_ATTR", "_METHOD")) and instruction.argval not in known
+def _own_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if base not in (nn.Module, object)]
+
+
+def _attributes_in(member: Any, only: str = "") -> tuple[set[str], set[str]]:
+    """Those that a method or a property loads, and those that it stores. `only` skips code that lacks that name."""
+    function = member.fget if isinstance(member, property) else member
+    function = inspect.unwrap(function) if isinstance(function, types.FunctionType) else None
+    codes = [function.__code__] if isinstance(function, types.FunctionType) else []
+    loads, stores = set(), set()
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+        for instruction in dis.get_instructions(code) if not only or only in code.co_names else ():
+            if instruction.opname == "STORE_ATTR":
+                stores.add(instruction.argval)
+            elif instruction.opname.startswith("LOAD") and instruction.opname.endswith(("_ATTR", "_METHOD")):
+                loads.add(instruction.argval)
+    return loads, stores
