@@ -10,10 +10,13 @@ from workbench.base.errors import WorkbenchError
 from workbench.model.journal import Journal
 from workbench.model.running.example import Example
 from workbench.model.running.trace import Trace, trace
+from workbench.model.running.weight_axes import see_weights
+from workbench.model.structure.experts import SeenWeights
 from workbench.model.structure.rate_plan import RatePlan
 from workbench.model.structure.selection import Selection, Spec
 from workbench.model.structure.targets import Resolver, Target, renamed
 from workbench.model.structure.tree import Tree
+from workbench.model.structure.weights import Weights
 from workbench.tensors.chunks import shape_of
 from workbench.tensors.shards import reshard
 
@@ -31,6 +34,7 @@ class ModelContext:
         self.example = None if inputs is None and forward is None else Example(inputs, forward)
         self.rates = RatePlan()
         self._traced: tuple[Hashable, Example, Trace] | None = None
+        self._seen: tuple[Trace, SeenWeights] | None = None
         self._attachments: dict[type, Any] = {}
 
     def attachment(self, kind: type[T]) -> T:
@@ -43,6 +47,18 @@ class ModelContext:
     def tree(self) -> Tree:
         reshard(self.model)
         return Tree(self.model)
+
+    def weights(self, tree: Tree | None = None) -> Weights:
+        """What each weight is. The model is run on the example inputs if its classes leave that open."""
+        current = tree or self.tree()
+        return Weights(current, lambda: self._seen_weights(current))
+
+    def _seen_weights(self, tree: Tree) -> SeenWeights:
+        if self.example is None or (traced := self.trace_if_it_runs(tree)) is None:
+            return SeenWeights()
+        if self._seen is None or self._seen[0] is not traced:
+            self._seen = traced, see_weights(tree, self.example)
+        return self._seen[1]
 
     def resolver(self, tree: Tree | None = None) -> Resolver:
         current = tree or self.tree()
