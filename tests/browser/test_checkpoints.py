@@ -23,3 +23,11 @@ workbench.open_checkpoint("saved.pth")""")
     lab.click("Load")
     expect(lab.code_line).to_have_text('wb.load("saved.pth")')
     assert lab.value("torch.equal(wb.model[0].weight, saved[0].weight)")
+
+
+def test_folded_blocks_of_a_diff_show_their_mean_change(lab):
+    lab.show("""before = {f"blocks.{index}.fc.weight": torch.randn(8, 8) for index in range(4)}
+after = {name: tensor * factor for (name, tensor), factor in zip(before.items(), (1.001, 1.0014, 1.002, 1.0024))}
+workbench.diff(before, after)""")
+    lab.click("Fold repeats", within=lab.screen)
+    expect(lab.page.get_by_text("~0.17%").first).to_be_visible()

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from workbench import WorkbenchError, open_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-STATE = {"fc.weight": torch.arange(24.0).view(6, 4), "fc.bias": torch.arange(6.0), "step": torch.tensor(3.0)}
+STATE = {"fc.weight": torch.arange(24.0).view(6, 4), "fc.bias": torch.arange(6.0), "gain": torch.ones(1)}
 
 
 @pytest.mark.parametrize(

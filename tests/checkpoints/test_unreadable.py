@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from workbench import WorkbenchError, cli, convert_checkpoint, diff, open_checkpoint
+from workbench import Workbench, WorkbenchError, cli, convert_checkpoint, diff, open_checkpoint
 from workbench.checkpoints import limits
 
 
@@ -48,6 +48,12 @@ def test_a_tensor_of_an_unknown_class_is_listed_and_never_read(tmp_path, capsys,
     text = inspected(capsys, tmp_path / "a")
     assert "1 unreadable" in text
     assert "no NaN" not in text
+
+
+def test_a_custom_loader_is_not_handed_a_failed_download(tmp_path):
+    (tmp_path / "w.h5").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(WorkbenchError, match="Git LFS pointer"):
+        Workbench(nn.Linear(2, 2)).load(tmp_path / "w.h5", load_fn=lambda model, _: model.reset_parameters())
 
 
 def test_zero3_placeholders_are_not_weights():

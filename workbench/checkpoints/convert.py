@@ -5,11 +5,12 @@ from collections.abc import Container, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from workbench.base.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.files import OverwriteRule, PathLike, atomic_write
 from workbench.checkpoints.companions.combining import after_dropping, combined
 from workbench.checkpoints.companions.converting import dequantized_by, require_whole_after_renaming
-from workbench.checkpoints.companions.group import Group, Tensors
+from workbench.checkpoints.companions.group import Group, Origin, Tensors
+from workbench.checkpoints.companions.quantized import find_quantized
 from workbench.checkpoints.reader import Source, droppable, read_checkpoint, weights_of
 from workbench.checkpoints.rules import Patterns, Rules, apply_rules, as_patterns, as_rules, matching
 from workbench.checkpoints.sharded.writer import KIND, metadata_of, write_safetensors
@@ -69,7 +70,15 @@ def _cast(tensors: Tensors, goals: Mapping[str, torch.dtype]) -> dict[str, Store
 
 
 def cast_tensors(tensors: Tensors, dtype: DType | Mapping[str, DType] | None, place: str) -> dict[str, StoredTensor]:
-    return _cast(tensors, _goals(tensors, dtype, place))
+    """For a copy that keeps its names and its config, and so cannot dequantize."""
+    groups = list(find_quantized(tensors, Origin(lambda _: {}))) if dtype is not None else []
+    goals = _goals(tensors, dtype, place, {group.main for group in groups})
+    if found := dequantized_by(goals, groups):
+        raise WorkbenchError(
+            f"dtype= would cast the codes of {quoted(group.name for group in found)} without their scales. "
+            "Dequantize the source first, with convert_checkpoint(source, file, dtype=...)."
+        )
+    return _cast(tensors, goals)
 
 
 def _cast_with_companions(

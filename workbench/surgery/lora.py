@@ -197,6 +197,11 @@ def merge(layers: list[Layer], tree: Tree, journal: Journal) -> list[str]:
         if (lora := lora_of(layer.module)) is None:
             raise WorkbenchError(f"'{layer.path}' has no LoRA to merge.")
         weight: Any = layer.module.get_parameter(lora.key)
+        if type(weight).dequantize is not torch.Tensor.dequantize:  # a quantized subclass, such as torchao's
+            raise WorkbenchError(
+                f"The weight of '{layer.path}' is a quantized {type(weight).__name__}, which cannot take the update. "
+                "Keep the LoRA as it is, or merge it into the model before that is quantized."
+            )
         merged, mask = lora.updated(weight), journal.mask(weight)
         if mask is not None:
             merged = merged.masked_fill(mask.dense(merged.device), 0)

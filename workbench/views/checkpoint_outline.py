@@ -10,11 +10,11 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import bytes_text, counted, percent, short_number
 from workbench.checkpoints.companions.group import Group
 from workbench.checkpoints.datafile import reading
-from workbench.checkpoints.layout import tensors_in
 from workbench.checkpoints.ordering import in_depth_order
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor, dtype_name
 from workbench.checkpoints.summary import Summary, summarise_values
+from workbench.checkpoints.walking import tensors_in
 from workbench.views.listing import Listing, chosen_rows
 from workbench.views.name_tree import NameTree
 from workbench.views.outline import shape_text, sharing_text
@@ -137,7 +137,7 @@ class CheckpointOutline:
         parts = [checkpoint.name, checkpoint.format, counted(len(checkpoint), "tensor")]
         parts += [f"{short_number(checkpoint.numel)} values", bytes_text(checkpoint.nbytes)]
         if missed := len(self.unreadable) + len(self.failures):
-            return [*parts, f"{missed:,} unreadable", *filter(None, [total and not_finite_text(total)])]
+            return [*parts, f"{missed:,} unreadable", *filter(None, [not_finite_text(total or Summary())])]
         if total is not None and total.size:
             is_all_finite = not self._elsewhere or self._not_finite_elsewhere == {}
             finite = "no NaN or Inf" if is_all_finite else "finite weights"

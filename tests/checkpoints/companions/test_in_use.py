@@ -1,6 +1,7 @@
 """Diffs, statistics and conversions of weights that have companions."""
 
 import copy
+from collections import OrderedDict
 
 import pytest
 import safetensors.torch
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from workbench import Workbench, WorkbenchError, convert_checkpoint, diff, open_checkpoint
+from workbench import Workbench, WorkbenchError, apply_to_checkpoint, convert_checkpoint, diff, open_checkpoint
 
 
 def quantized(weight, dtype=torch.float8_e4m3fn):
@@ -108,6 +109,20 @@ def test_a_conversion_never_splits_a_group(tmp_path, saved, options, message):
     with pytest.raises(WorkbenchError, match=message):
         convert_checkpoint(saved, tmp_path / "w", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_streaming_neither_edits_nor_casts_codes_apart_from_their_scales(tmp_path):
+    saved = quantized(torch.randn(8, 16)) | {"head.weight": torch.randn(2, 8), "head.bias": torch.ones(2)}
+    safetensors.torch.save_file(saved, source := tmp_path / "w.safetensors")
+    layers = OrderedDict(fc=nn.Linear(16, 8), head=nn.Linear(8, 2))
+    slimmed, pruned = (Workbench(copy.deepcopy(nn.Sequential(layers)), torch.ones(1, 16)) for _ in range(2))
+    slimmed.slim(amount=0.5)
+    pruned.prune("head", amount=0.5)
+    for wb, dtype in (slimmed, None), (pruned, "float16"):
+        with pytest.raises(WorkbenchError, match="Dequantize the source first"):
+            apply_to_checkpoint(wb.recipe, source, tmp_path / "out", dtype=dtype, progress=False)
+    apply_to_checkpoint(pruned.recipe, source, tmp_path / "out", progress=False)
+    assert diff(source, tmp_path / "out").changed == ["head.weight"]
 
 
 def test_a_whole_group_is_copied_renamed_or_dropped(tmp_path):

@@ -14,7 +14,7 @@ from workbench.checkpoints.formats.torch_save import archive_root, read_archive,
 from workbench.checkpoints.formats.torch_tar import read_tar, tar_parts
 
 _UNPACK = "Unpack it, and open the checkpoint inside."
-_OTHER_FILES = (
+_FAILED_DOWNLOADS = (
     (rb"\Z", "is empty, like a download or a save that never started. Download or save it again."),
     (
         rb"version https://git-lfs",
@@ -26,11 +26,13 @@ _OTHER_FILES = (
         "Download it again from the link to the raw file.",
     ),
     (rb"\s*<\?xml", "is an XML error page, saved in place of the weights. Check the link, and download it again."),
+    (rb"\0+\Z", "starts with zeros, like a download that was reserved but not finished. Download it again."),
+)
+_OTHER_FORMATS = (
     (rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", f"is a compressed archive. {_UNPACK}"),
     (rb"(?s).{257}ustar", f"is a tar archive. {_UNPACK}"),
     (rb"GGUF", "is a GGUF file, which is not supported. Open the model's safetensors or PyTorch weights."),
     (rb"\x89HDF", "is an HDF5 file, as Keras writes, which is not supported. Export its arrays as .npz."),
-    (rb"\0+\Z", "starts with zeros, like a download that was reserved but not finished. Download it again."),
 )
 
 
@@ -67,7 +69,12 @@ def sniff(file: DataFile) -> tuple[str, bytes]:
 def refuse_foreign(file: DataFile) -> None:
     """Raise if the file is empty, a Git LFS pointer, an error page or the like, whatever it was meant to be."""
     kind, start = sniff(file)
-    for pattern, explanation in _OTHER_FILES if kind in ("other", "tar") else ():
+    if kind == "other":
+        _refuse_matching(_FAILED_DOWNLOADS, file, start)
+
+
+def _refuse_matching(table: tuple[tuple[bytes, str], ...], file: DataFile, start: bytes) -> None:
+    for pattern, explanation in table:
         if re.match(pattern, start):
             raise WorkbenchError(f"'{file.path}' {explanation}")
 
@@ -86,7 +93,7 @@ def read_file(file: DataFile) -> Contents:
             return Contents("torch (tar)", read_tar(file, starts), [file.path])
         if kind == "npy":
             return Contents(kind, read_array(Blob(file, file.size)), [file.path])
-    refuse_foreign(file)
+    _refuse_matching(_FAILED_DOWNLOADS + _OTHER_FORMATS, file, start)
     raise WorkbenchError(
         f"'{file.path}' is not a checkpoint, or is corrupt or truncated: it starts with {start[:40]!r}. "
         "Open a file from torch.save, safetensors, TorchScript or numpy.savez, or a folder of shards."

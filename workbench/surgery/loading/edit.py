@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.base.files import PathLike
+from workbench.checkpoints.datafile import DataFile
 from workbench.checkpoints.downloads import fetch
-from workbench.checkpoints.formats.detect import Contents
+from workbench.checkpoints.formats.detect import Contents, refuse_foreign
 from workbench.checkpoints.ordering import depth_guess, keeps_order
 from workbench.checkpoints.reader import CheckpointReader, Source, droppable, read_checkpoint, weights_for, weights_of
 from workbench.checkpoints.rules import Patterns, Rules, as_patterns, as_rules, matching
@@ -210,6 +211,8 @@ def use_own_loader(model: Any, path: str) -> None:
 
 
 def _through_loader(function: Callable[[nn.Module, str], Any], tree: Tree, path: Path) -> CheckpointReader:
+    if path.is_file():
+        refuse_foreign(DataFile.at(path))
     written = run_loader(function, tree, path)
     if not written:
         raise WorkbenchError(
