@@ -119,7 +119,7 @@ def test_streaming_neither_edits_nor_casts_codes_apart_from_their_scales(tmp_pat
     slimmed.slim(amount=0.5)
     pruned.prune("head", amount=0.5)
     for wb, dtype in (slimmed, None), (pruned, "float16"):
-        with pytest.raises(WorkbenchError, match="Dequantize the source first"):
+        with pytest.raises(WorkbenchError, match="scales"):
             apply_to_checkpoint(wb.recipe, source, tmp_path / "out", dtype=dtype, progress=False)
     apply_to_checkpoint(pruned.recipe, source, tmp_path / "out", progress=False)
     assert diff(source, tmp_path / "out").changed == ["head.weight"]

@@ -83,19 +83,7 @@ def _by_results(recipe: Recipe, checkpoint: CheckpointReader, rename: Rules) -> 
     for number, step in enumerate(recipe, 1):
         with naming_step(number, step, recipe, recipe.model):
             EDITS[step.edit].stream(step.request, step.result, stream)
-            _require_whole_groups(checkpoint, tensors, stream)
     return stream
-
-
-def _require_whole_groups(checkpoint: CheckpointReader, source: Mapping[str, object], stream: Stream) -> None:
-    """Codes that are cut apart from their scales are other weights."""
-    untouched = {id(tensor) for tensor in stream.tensors.values()}
-    for group in checkpoint._groups:
-        if group.is_quantized and len({id(source[name]) in untouched for name in group.parts}) > 1:
-            raise WorkbenchError(
-                f"It would change {group.name!r}, which is stored as {group.kind}, without its companions. "
-                "Dequantize the source first, with convert_checkpoint(source, file, dtype=...)."
-            )
 
 
 def _by_model(recipe: Recipe, checkpoint: CheckpointReader, context: ModelContext) -> tuple[Recipe, Stream]:
