@@ -134,8 +134,8 @@ def test_a_link_in_place_of_a_commit_moves_nothing(tmp_path):
 
 
 def test_another_users_commit_in_a_shared_folder_moves_nothing(tmp_path, monkeypatch):
-    write_folder(tmp_path / ".workbench.commit", {"a": "theirs"})
     write(tmp_path / "a")
+    write_folder(tmp_path / ".workbench.commit", {"a": "theirs"})
     tmp_path.chmod(0o1777)
     monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
     finish_commit(tmp_path)

@@ -133,7 +133,7 @@ def test_edits_by_method_and_by_function_come_back_in_their_order(tmp_path):
 @pytest.mark.parametrize(
     ("saved", "given", "message"),
     [
-        (build, lambda: build(width=5), "shapes differ for 'head.0.weight'"),
+        (build, lambda: build(width=5), "shapes differ for 'head.0.weight'.*'head.0' was saved with out_features=6"),
         (lambda: build(act=torch.tanh), build, "'blocks.0' was saved with act=tanh, and has act=relu"),
         (lambda: nn.Sequential(Block(), Scaled()), lambda: nn.Sequential(Block(), nn.ReLU()), "saved as a Scaled"),
     ],
@@ -159,6 +159,23 @@ class Scaled(nn.Module):
 
     def forward(self, x):
         return x * self.state["by"]
+
+
+def test_an_edit_that_builds_on_a_change_by_hand_needs_that_change_again(tmp_path):
+    wb, again = Workbench(build(), X), build(1)
+    for model in (wb.model, again):
+        OTHER_TENSORS["head"](model)
+    wb.slim("head.0", 0.5)
+    wb.save(tmp_path)
+    with pytest.raises(WorkbenchError, match="make the same change first"):
+        restore(tmp_path, build())
+    assert_same(restore(tmp_path, again), wb.model)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_a_scripted_model_comes_back_in_its_python_architecture(tmp_path):
+    Workbench(torch.jit.script(build().head)).save(tmp_path)
+    assert_same(restore(tmp_path, build(1).head), build().head)
 
 
 def test_a_reparametrisation_by_hand_is_refused_until_it_is_made_again(tmp_path):

@@ -1,5 +1,6 @@
 """Giving a model that has the saved structure its saved values, flags, modes and constraints."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from workbench.model.state.constraints import CONSTRAINTS
 from workbench.model.structure.tree import Slot, Tree, is_saved
 from workbench.saving import objects
 from workbench.saving.changed_only import fill_in
+from workbench.saving.layers import by_path, differences
 from workbench.saving.manifest import BUFFERS, OBJECTS, SavedModel
 from workbench.surgery.edit import EDITS, perform
 from workbench.surgery.loading.edit import Load
@@ -62,7 +64,7 @@ def check_fit(tree: Tree, saved: SavedModel, *, final: bool = True, reshape: boo
         ],
     }
     if found := [f"{problem} {quoted(names)}" for problem, names in problems.items() if names]:
-        raise misfit(saved, found)
+        raise misfit(saved, [*found, *itertools.islice(differences(by_path(manifest.layers), tree), 2)])
 
 
 def fill(context: ModelContext, saved: SavedModel, journal: Journal, *, reshape: bool) -> None:

@@ -37,12 +37,17 @@ def describe_layers(tree: Tree) -> dict[str, Any]:
 def _describe(layer: Layer) -> Description:
     module = layer.module
     return {
-        "class": module._get_name(),
+        "class": _class_of(module),
         "settings": settings_of(module),
         "children": [child.name for child in layer.children if child.name in module._modules],
         "tensors": {slot.key: slot.is_parameter for slot in layer.tensors if is_saved(slot)},
         "hooks": bool(module._forward_hooks or module._forward_pre_hooks),
     }
+
+
+def _class_of(module: nn.Module) -> str:
+    """The name that it prints, which tells a quantised Linear from a plain one. Scripting keeps it."""
+    return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else module._get_name()
 
 
 def _blueprint(module: nn.Module) -> blueprints.Blueprint | None:
@@ -92,14 +97,14 @@ class Mender:
     ) -> None:
         """`spare` are layers that have lost their place, and may have one among the children."""
         module, saved = unwrap(module), self._saved[path]
-        if module._get_name() != saved["class"]:
+        if _class_of(module) != saved["class"]:
             return
         self._set_settings(module, saved)
         # A child that is also an ancestor is no layer of the tree.
         above = (*above, module)
         present = {k: v for k, v in module._modules.items() if v is not None and not any(v is each for each in above)}
         wanted = {key: self._saved[join(path, key)] for key in saved.get("children", ())}
-        fitting = {k: v for k, v in present.items() if k in wanted and unwrap(v)._get_name() == wanted[k]["class"]}
+        fitting = {k: v for k, v in present.items() if k in wanted and _class_of(unwrap(v)) == wanted[k]["class"]}
         spare = [] if spare is None else spare
         spare += [child for key, child in present.items() if key not in fitting]
         children = {key: fitting[key] if key in fitting else self._found(each, spare) for key, each in wanted.items()}
@@ -118,7 +123,7 @@ class Mender:
 
     def _found(self, saved: Description, spare: list[nn.Module]) -> nn.Module | None:
         for index, module in enumerate(spare):
-            if unwrap(module)._get_name() == saved["class"]:
+            if _class_of(unwrap(module)) == saved["class"]:
                 return spare.pop(index)
         if "blueprint" not in saved:
             return None

@@ -85,7 +85,11 @@ def _rebuild(
     """If the model `is_original`, any tensor that differs after the steps was changed by hand, and is mended."""
     context, journal, manifest = ModelContext(model), Journal(model), saved.manifest
     with journal.atomic():
-        _replay(steps, context, journal, callables, with_rates=not manifest.rates)
+        try:
+            _replay(steps, context, journal, callables, with_rates=not manifest.rates)
+        except WorkbenchError as error:
+            advice = " If that step came after a change by hand, make the same change first." if is_original else ""
+            raise WorkbenchError(f"{error}{advice}") from error.__cause__
         with filling.blaming(saved):
             described = layers.by_path(manifest.layers)
             if not manifest.job and not is_original:
