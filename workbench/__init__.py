@@ -15,7 +15,8 @@ from workbench.exploring import Checkpoint, Diff, convert_checkpoint, diff, open
 from workbench.model.structure.selection import Selection
 from workbench.saving.export.export import ExportReport, export
 from workbench.saving.restoring import restore
-from workbench.saving.streaming.applying import ApplyReport, apply_to_checkpoint
+from workbench.saving.streaming.applying import apply_to_checkpoint
+from workbench.saving.streaming.writing import ApplyReport
 from workbench.surgery.adapters import register_adapter
 from workbench.surgery.assembling.features import FeatureModel
 from workbench.surgery.loading.building import build_model

@@ -1,5 +1,7 @@
 """The editor of a model that was assembled from another. Its recipe and its code start from the original."""
 
+from torch import Tensor
+
 from workbench.editing import provenance
 from workbench.editing.editor import Editor
 from workbench.editing.recipe import Recipe, Step
@@ -43,7 +45,7 @@ class AssembledEditor(Editor):
     def _adapter_weights(self, assembly: Step, callables: Callables) -> list[Step]:
         """A load of the weights that the recipe's adapters were given with, where this assembly has others."""
         own = {(record["at"][-1], record.get("fingerprint")) for record in self._origin[-1][0].weights}
-        paths, state = assembly.result["parts"], {}
+        paths, state = assembly.result["parts"], dict[str, Tensor]()
         for record in assembly.weights:
             if "fingerprint" in record and (record["at"][-1], record["fingerprint"]) not in own:
                 values = provenance.given_values(record, {**assembly._callables, **callables})

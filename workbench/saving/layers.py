@@ -24,7 +24,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 def describe_layers(tree: Tree) -> dict[str, Any]:
     numbers: dict[str, int] = {}
-    kinds, paths = [], {}
+    kinds, paths = list[Description](), {}
     for path, layer in tree.layers.items():
         description = _describe(layer)
         key = repr((description, [shape_of(slot.tensor) for slot in layer.tensors]))

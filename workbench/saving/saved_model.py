@@ -65,7 +65,7 @@ def describe_model(context: ModelContext, recipe: Recipe) -> Manifest:
 
 def _tensors(tree: Tree, manifest: Manifest) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
     """The contents of the two tensor files. Ties, and what is no dense tensor, are noted in the manifest."""
-    weights, buffers, others, parts = {}, {}, {}, list[Tensor]()
+    weights, buffers, others, parts = dict[str, Tensor](), dict[str, Tensor](), {}, list[Tensor]()
     half = half_dtype(tree)  # a restored model has no casts between half-precision layers and float32 norms
     for name, slot in tree.tensors.items():
         if tree.first_name(slot.tensor) != name:

@@ -22,14 +22,15 @@ def is_stock(module: nn.Module) -> bool:
 
 def settings_of(module: nn.Module) -> dict[str, Any]:
     """As JSON. A function is {"function": its name}, and the numbers in a config have dotted names."""
-    read, found = _read_only(type(module)), {}  # type: ignore[arg-type]
+    kind: type = type(module)
+    read, found = _read_only(kind), dict[str, Any]()
     for name, value in vars(module).items():
         # A parent may read it, as with `num_heads`.
-        is_fixed = is_stock(module) or (type(value) in (int, float) and not _is_ever_written(type(module), name))
+        is_fixed = is_stock(module) or (type(value) in (int, float) and not _is_ever_written(kind, name))
         if name not in read and (name[0] == "_" or not is_fixed):
             continue
         if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
-            found |= {} if hasattr(type(module), name) else {name: {"function": value.__name__}}
+            found |= {} if hasattr(kind, name) else {name: {"function": value.__name__}}
         elif _is_plain(value):
             found |= {} if isinstance(value, str) and name[0] == "_" else {name: _as_json(value)}
         elif is_settings(value) and not isinstance(value, dict):

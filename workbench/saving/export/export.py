@@ -137,7 +137,7 @@ def _is_marked(path: Path, is_onnx: bool) -> bool:
         with zipfile.ZipFile(path) as archive:
             return any(name.endswith(f"/{_MARK}") for name in archive.namelist())
     import onnx
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     try:
         return any(entry.key == _MARK for entry in onnx.load(path, load_external_data=False).metadata_props)
