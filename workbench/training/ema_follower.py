@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.journal.changes import Change, Resize, SetAttribute, SetBuffer, SetClass, TensorChange, Zero
-from workbench.model.journal.growing import Grow, overlaid
+from workbench.model.journal.growing import Grow
 from workbench.model.journal.hooks import SetHook
 from workbench.model.journal.wrapping import is_sharded_model
 from workbench.model.running.context import ModelContext
@@ -18,6 +18,7 @@ from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure.tree import Tree
 from workbench.model.structure.wrappers import EMA_ATTRIBUTES
 from workbench.tensors.chunks import has_values, shape_of
+from workbench.tensors.resizing import overlaid
 from workbench.tensors.shards import local, reshard
 
 _BOUND = ("forward", "save_pretrained")  # overrides that refer to the model itself, which a copy must not

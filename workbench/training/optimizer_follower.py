@@ -143,7 +143,7 @@ class OptimizerFollower:
 
     def _labels(self, tree: Tree) -> dict[int, str]:
         """For `param_names`. One that ends in its parameter's name keeps its prefix, and follows a renaming."""
-        labels = {}
+        labels: dict[int, Any] = {}
         for group in self.optimizer.param_groups:
             labels |= dict(zip(map(id, group["params"]), group.get("param_names", ()), strict=False))
         for name, parameter in tree.parameters.items():

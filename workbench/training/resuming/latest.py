@@ -154,13 +154,15 @@ def _stored_tensors(value: Any) -> Iterator[StoredTensor]:
         yield from _stored_tensors(item)
 
 
-def latest_whole(contents: FolderContents, *, resuming: bool = False) -> SavedCheckpoint | None:
+def latest_whole(
+    contents: FolderContents, *, resuming: bool = False, collective: bool = False
+) -> SavedCheckpoint | None:
     """It warns of each damaged file that it passes over. When `resuming`, it is an error if all are damaged."""
     damaged, found = dict(contents.damaged), None
     for each in contents.latest_first():
         try:
             checkpoint = read_checkpoint(each.path)
-            verify(checkpoint, collective=resuming and runs.is_training_checkpoint(checkpoint))
+            verify(checkpoint, collective=collective and runs.is_training_checkpoint(checkpoint))
         except WorkbenchError as error:
             damaged[each.path] = error
         else:

@@ -77,7 +77,7 @@ def resume(
     With `finetune=True` only the weights are taken, adapted as by `wb.load`, into the model and the EMA copy. With
     `missing_ok=True`, a path with no checkpoint yet starts at epoch 0.
     """
-    others, (found, is_verified) = parts.by_name("others", others), _locate(source, missing_ok)
+    others, (found, is_verified) = parts.by_name("others", others), _locate(source, missing_ok, finetune)
     if found is None:
         return Resumed()
     checkpoint = read_checkpoint(found)
@@ -106,14 +106,14 @@ def resume(
     return result
 
 
-def _locate(source: Source, missing_ok: bool) -> tuple[Source | None, bool]:
+def _locate(source: Source, missing_ok: bool, finetune: bool) -> tuple[Source | None, bool]:
     """The checkpoint, and whether its checksums were verified on the way."""
     if not isinstance(source, str | os.PathLike) or "://" in str(source):
         return source, False
     path = as_path(source)
     if not path.is_dir() or is_checkpoint_folder(path):
         return None if missing_ok and not path.exists() else path, False
-    latest = latest_whole(read_folder(path), resuming=True)
+    latest = latest_whole(read_folder(path), resuming=True, collective=not finetune)  # one rank may fine-tune alone
     if latest is None and not missing_ok:
         raise WorkbenchError(f"'{path}' holds no checkpoint. To start afresh then, pass missing_ok=True.")
     return latest.path if latest else None, True

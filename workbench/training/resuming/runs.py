@@ -22,7 +22,7 @@ class Progress(NamedTuple):
     def is_before(self, other: "Progress") -> bool:
         """By the counts that both have."""
         pairs = [(mine, theirs) for mine, theirs in zip(self, other, strict=True) if None not in (mine, theirs)]
-        return [mine for mine, _ in pairs] < [theirs for _, theirs in pairs]  # type: ignore[operator]
+        return [mine for mine, _ in pairs] < [theirs for _, theirs in pairs]
 
     def sort_key(self) -> tuple[float, float]:
         """With an epoch and no step, the epoch is over."""
