@@ -86,7 +86,7 @@ class Cut:
                     "Build the architecture that the cut was made on."
                 )
         set_sizes(self.sizes, tree, journal)
-        refit(list(self.kept), tree, journal)
+        _reset_derived_state(list(self.kept), tree, journal)
 
 
 def repeat_cut(result: object, tree: Tree, journal: Journal) -> None:
@@ -169,7 +169,7 @@ def report_verdicts(verdicts: list[configs.Verdict], result: dict[str, Any]) -> 
     return [verdict.note(result.get("config")) for verdict in verdicts]
 
 
-def refit(names: list[str], tree: Tree, journal: Journal) -> None:
+def _reset_derived_state(names: list[str], tree: Tree, journal: Journal) -> None:
     """Bring up to date what depends on the shapes of these tensors, apart from plain sizes."""
     paths = {slot.path for name in names for slot in tree.aliases[id(tree.tensors[name].tensor)]}
     for path in sorted(paths):

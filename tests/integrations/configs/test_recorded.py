@@ -60,7 +60,7 @@ def test_damaged_slices_and_overrides_are_refused(damage, tmp_path):
     wb.save(tmp_path)
     recipe = workbench.Recipe.load(tmp_path)
     damage(next(iter(recipe)).result)
-    recipe.save(tmp_path / "recipe.yaml")
+    recipe.save(tmp_path / "recipe.yaml", overwrite=True)
     with pytest.raises(WorkbenchError, match="recorded"):
         workbench.restore(tmp_path, fresh)
     assert len(fresh.model.layers) == fresh.config.num_hidden_layers == 4
