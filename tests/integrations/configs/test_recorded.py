@@ -57,11 +57,9 @@ def test_damaged_slices_and_overrides_are_refused(damage, tmp_path):
     model = decoder("gemma4_text")
     fresh, wb = copy.deepcopy(model), Workbench(model, TOKENS)
     wb.remove("model.layers.0")
+    damage(next(iter(wb.recipe)).result)  # before the save, so that the folder is consistent
     wb.save(tmp_path)
-    recipe = workbench.Recipe.load(tmp_path)
-    damage(next(iter(recipe)).result)
-    recipe.save(tmp_path / "recipe.yaml", overwrite=True)
-    with pytest.raises(WorkbenchError, match="recorded"):
+    with pytest.raises(WorkbenchError, match=r"slices of .* do not fit|sets .per_layer_config"):
         workbench.restore(tmp_path, fresh)
     assert len(fresh.model.layers) == fresh.config.num_hidden_layers == 4
 
