@@ -43,7 +43,9 @@ def save(name, folder):
         model = make(architecture, num_classes=10)
     source = randomised(copy.deepcopy(model), seed=0)
     if library == "timm":
-        timm.models.save_for_hf(source, folder, safe_serialization=True)
+        state = source.state_dict()  # timm cannot write tied tensors as safetensors
+        is_untied = len({tensor.data_ptr() for tensor in state.values()}) == len(state)
+        timm.models.save_for_hf(source, folder, safe_serialization=is_untied)
     else:
         folder.mkdir()
         torch.save(source.state_dict(), folder / "model.pth")
