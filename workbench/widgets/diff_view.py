@@ -61,7 +61,10 @@ class _ChangePanel(PickedPanel):
             yield blocks.facts({label: text for label, text in figures.items() if text})
         moved = {name: each.change for name, each in layers.items() if each.change.differing}
         if moved and len(layers) > 1:
-            percents = [100 * each.change.relative if each.change.count else None for each in layers.values()]
+            percents = [
+                100 * each.change.relative if each.change.count and not each.kinds["unreadable"] else None
+                for each in layers.values()
+            ]
             line = blocks.series("change in %", range(len(layers)), percents)  # type: ignore[arg-type]
             yield blocks.lines([line], x_label="layers by depth", y_label="Relative change, %", action="pick")
             top = sorted(moved, key=lambda name: -moved[name].relative)[:_MOST_MOVED]
