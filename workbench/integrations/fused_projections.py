@@ -66,6 +66,7 @@ def groups_in_model(name: str, tree: Tree) -> int | None:
     # Only the library's own code is known to follow its config.
     if type(attention.module).__module__.startswith("transformers.models."):
         for layer in (attention, *attention.ancestors()):
-            if hasattr(config := vars(layer.module).get("config"), "to_dict"):
+            config: Any = vars(layer.module).get("config")
+            if hasattr(config, "to_dict"):
                 return groups_by_config(name, config.to_dict())
     return groups_by_config(name, {})

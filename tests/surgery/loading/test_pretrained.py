@@ -6,7 +6,7 @@ from timm.models import adapt_input_conv
 from torch import nn
 
 from workbench import WorkbenchError, save_shapes
-from workbench.checkpoints import reader
+from workbench.surgery.loading import edit
 from workbench.surgery.loading.building import build_model
 from workbench.surgery.loading.pretrained import load_pretrained
 from workbench.surgery.slimming.edit import slim
@@ -42,8 +42,8 @@ def test_file_then_url_then_hub_unless_source_picks_one(site, tmp_path, monkeypa
         torch.save({"weight": torch.full((1, 1), value)}, path)
         return path
 
-    on_hub, real_fetch, model = weights(3.0, tmp_path / "hub.pth"), reader.fetch, nn.Linear(1, 1, bias=False)
-    monkeypatch.setattr(reader, "fetch", lambda s, **o: real_fetch(on_hub if s == "hf://o/n/f@v" else s, **o))
+    on_hub, read, model = weights(3.0, tmp_path / "hub.pth"), edit.read_checkpoint, nn.Linear(1, 1, bias=False)
+    monkeypatch.setattr(edit, "read_checkpoint", lambda s, **o: read(on_hub if s == "hf://o/n/f@v" else s, **o))
     weights(2.0, site.folder / "w.pth")
     config = {
         "file": weights(1.0, tmp_path / "w.pth"),
