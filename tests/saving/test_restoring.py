@@ -302,3 +302,15 @@ def test_weights_that_were_trained_under_an_earlier_workbench_are_among_the_chan
     nudge(model)
     Workbench(model).save(tmp_path, changed_only=True)
     assert_same(restore(tmp_path, build()), model)
+
+
+@pytest.mark.parametrize("how", ["pruned", "tuned"])
+def test_what_shows_surgery_at_first_sight_is_among_the_changes(tmp_path, how):
+    model = build()
+    if how == "pruned":
+        surgery.prune(model, "blocks.0", 0.5)
+    else:
+        model.requires_grad_(False).blocks[0].requires_grad_()
+        nudge(model)
+    Workbench(model).save(tmp_path, changed_only=True)
+    assert_same(restore(tmp_path, build()), model)

@@ -93,15 +93,19 @@ class Baseline:
 
 def _already_changed(tree: Tree) -> set[int]:
     """The ids of tensors that show surgery or fine-tuning from before now, so that no pretrained model has them."""
-    found = [tree.parameters[name] for kind in value_kinds() for name in CONSTRAINTS[kind].by_name(tree)]
+    found: list[Tensor] = []
+    kinds = [CONSTRAINTS[name] for name in value_kinds()]
     for layer in tree.layers.values():
+        for kind in kinds:
+            if keys := kind.on(layer.module):
+                found += [slot.tensor for slot in layer.tensors if slot.key in keys]
         if isinstance(layer.module, LoRA):
             found += layer.module.parameters()
         for name in getattr(type(layer.module), "adapter_layer_names", ()):  # peft's
             found += [slot.tensor for child in layer.children if child.name == name for slot in child.parameters()]
-    trainable = [parameter for parameter in tree.parameters.values() if parameter.requires_grad]
-    if 2 * sum(map(element_count, trainable)) < sum(map(element_count, tree.parameters.values())):
-        found += trainable  # a model that is mostly frozen is being fine-tuned
+    frozen = sum(element_count(each) for each in tree.parameters.values() if not each.requires_grad)
+    if frozen and 2 * frozen > sum(map(element_count, tree.parameters.values())):
+        found += [each for each in tree.parameters.values() if each.requires_grad]  # it is being fine-tuned
     return set(map(id, found))
 
 
