@@ -4,18 +4,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from workbench.integrations import configs
-from workbench.model.structure import kinds
 from workbench.model.structure.tree import Layer, Slot, Tree, is_saved
 
 
 def footprint(tree: Tree, slots: Iterable[Slot], *, with_config: bool = False) -> dict[str, Any]:
     """Taken before the edit, for the `expects` of its result. Parts that would be empty are left out.
 
-    `shapes` has the tensors that a checkpoint holds, `also` the other names of tied ones, `transposed` those whose
-    inputs run along the first axis, and `blocks` the length of each list that they are in. `config` has the config's
+    `shapes` has the tensors that a checkpoint holds, `also` the other names of tied ones, and `blocks` the length
+    of each list that they are in. `config` has the config's
     sizes, since a config.json may leave some to be derived from others, which the edit then changes.
     """
-    found: dict[str, Any] = {"shapes": {}, "also": {}, "transposed": []}
+    found: dict[str, Any] = {"shapes": {}, "also": {}}
     above: dict[Layer, None] = {}
     for slot in slots:
         aliases = tree.aliases[id(slot.tensor)]
@@ -24,8 +23,6 @@ def footprint(tree: Tree, slots: Iterable[Slot], *, with_config: bool = False) -
         found["shapes"][slot.name] = list(slot.tensor.shape)
         if others := [alias.name for alias in aliases if alias.name != slot.name and is_saved(alias)]:
             found["also"][slot.name] = others
-        if kinds.input_axis(slot.module) == 0:
-            found["transposed"].append(slot.name)
         layer = tree.layers[slot.path].parent
         while layer is not None and layer not in above:
             above[layer], layer = None, layer.parent

@@ -14,14 +14,18 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure import kinds
 from workbench.model.structure.heads import find_heads
 from workbench.model.structure.selection import Selection
+from workbench.model.structure.sparing import named_outright, spared_notes
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree
+from workbench.model.structure.weights import WeightInfo
 from workbench.surgery import parts
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.replacing import notes
 from workbench.surgery.replacing.fitting import put_in_place
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import require_values
+
+_STACKS = "fused experts are one parameter, which the model's own code multiplies by, so two layers cannot replace it"
 
 
 class Factorized(nn.Sequential):
@@ -75,13 +79,29 @@ def break_even(layer: Layer) -> int:
 
 
 def factorizable(selection: Selection) -> list[Layer]:
-    layers = (selection._tree.layers[path] for path in selection.modules)
-    found = parts.each_once(layer for layer in layers if kinds.is_quantizable(layer.module))
+    """Routers, constants and adapters have to be named."""
+    named, infos = named_outright(selection), _weights_of(selection)
+    for info in infos.values():
+        if info.packed:
+            raise WorkbenchError(f"'{info.slot.name}' {info.obstacle}. Factorise before quantising.")
+    found = parts.each_once(layer for layer, info in infos.items() if not info.spared or info.slot.name in named)
+    if not found and (stacks := _stacks(selection)):
+        raise WorkbenchError(f"Cannot factorise {quoted(stacks)}: {_STACKS}.")
     plain = [each for each in found if parts.computes_plainly(each.module) and not each.children]
     if not (plain := [each for each in plain if not getattr(each.module, "transposed", False) and each.parent]):
         why = f": {quoted(each.path for each in found)} is transposed, adapted or computed in another way" * bool(found)
         raise WorkbenchError(f"There is no plain linear or conv layer within {quoted(selection.roots)}{why}.")
     return plain
+
+
+def _weights_of(selection: Selection) -> dict[Layer, WeightInfo]:
+    layers = (selection._tree.layers[path] for path in selection.modules)
+    infos = {layer: selection._weights.of_layer(layer) for layer in layers if kinds.is_quantizable(layer.module)}
+    return {layer: info for layer, info in infos.items() if info is not None}
+
+
+def _stacks(selection: Selection) -> list[str]:
+    return [name for name in selection.parameters if selection._weights[name].role == "experts"]
 
 
 def _require_finite(layer: Layer) -> None:
@@ -130,6 +150,8 @@ class Factorize(Edit):
             ranks[layer.path], errors[layer.path] = rank, float((1 - kept[rank - 1]).clamp(min=0).sqrt())
         left_out = [f"Left out {quoted(too_large)}: the factors would be no smaller."] * bool(too_large)
         left_out += [f"Left out {quoted(tied)}: the weight is tied. Name such a layer alone."] * bool(tied)
+        left_out += spared_notes(info for layer, info in _weights_of(selection).items() if layer not in layers)
+        left_out += [f"Left out {quoted(_stacks(selection))}: {_STACKS}."] * bool(_stacks(selection))
         if not ranks:
             return Report("Nothing changed: no layer would get smaller.", notes=left_out, result={"ranks": {}})
 

@@ -13,8 +13,8 @@ from workbench.base import arguments
 from workbench.base.formatting import counted
 from workbench.model.journal.wrapping import is_sharded_model
 from workbench.model.state.step_hooks import uncompiled
-from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree, distinct
+from workbench.model.structure.weights import Weights
 from workbench.tensors.chunks import has_values
 from workbench.tensors.sparsity import count_zeros
 from workbench.training.controls import group_names
@@ -118,7 +118,8 @@ class Watcher:
 
 def _sparsity(model: nn.Module) -> float:
     tree = Tree(model)
-    slots = (slot for slot in tree.tensors.values() if kinds.is_prunable(slot, tree) and has_values(slot.tensor))
+    known = Weights(tree)
+    slots = (slot for slot in tree.tensors.values() if known[slot].is_prunable and has_values(slot.tensor))
     weights = list(distinct(slots).values())
     return sum(count_zeros(weights)) / max(sum(weight.numel() for weight in weights), 1)
 

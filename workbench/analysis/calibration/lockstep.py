@@ -48,12 +48,18 @@ class Run:
                 self._coroutine.switch()
         return self._call is not None and self._at is module
 
-    def call_pending(self, mode: AbstractContextManager[Any], *, keep_result: bool = False, copy: bool = True) -> None:
+    def call_pending(
+        self,
+        mode: AbstractContextManager[Any],
+        *,
+        keep_result: bool = False,
+        copy: Callable[[Tensor], Tensor] | None = torch.clone,
+    ) -> None:
         """Make the call that the run is waiting at, under `mode`. `keep_result` lets the run go on with its result."""
         assert self._call is not None
         forward, args, kwargs = self._call
         if copy:  # it may work in place
-            args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(Tensor, copy, (args, kwargs))
         self._in_pending_call = True
         try:
             with self._turn(), suppress(StopForward), mode:

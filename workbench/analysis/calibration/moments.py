@@ -38,7 +38,8 @@ class Moments:
     @property
     def rows(self) -> float:
         """How many rows of equal weight would say as much."""
-        return max(1.0, float((self.total_g.square() / self._squared_total_g).nan_to_num().min()))
+        rows_g = self.total_g.square() / self._squared_total_g
+        return max(1.0, float(rows_g.nan_to_num(torch.inf).min().nan_to_num(posinf=0)))
 
     @property
     def squares_gi(self) -> Tensor:
@@ -84,6 +85,7 @@ class Moments:
             self.covariance_gii.triu_().add_(self.covariance_gii.triu(1).mT)
             self.variance_gi.copy_(self.covariance_gii.diagonal(dim1=1, dim2=2))
         self.variance_gi.clamp_min_(0)
+        self.variance_gi[self.total_g == 0] = 1  # a group that saw no rows is ranked by its weights alone
         if not all(t is None or t.sum().isfinite() for t in (self.squares_gi, self.target_go, *self._spreads)):
             raise not_finite(name)
 

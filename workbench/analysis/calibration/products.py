@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from workbench.analysis.calibration.stacked_products import one_expert_at_a_time
+from workbench.model.structure.weights import Axes
+
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
 _ARGUMENTS: dict[Any, tuple[str, ...]] = {
@@ -32,6 +35,18 @@ class MatmulLayout:
     shape: tuple[int, ...]
     input_axis: int
     groups: int = 1
+    is_stack: bool = False  # the groups are experts on an axis of their own, which `shape` has merged with the next
+
+    @classmethod
+    def of(cls, shape: Sequence[int], axes: Axes) -> "MatmulLayout":
+        if 0 in axes:
+            return cls(tuple(shape), axes.inputs)
+        return cls((shape[0] * shape[1], shape[2]), axes.inputs - 1, shape[0], is_stack=True)
+
+    @property
+    def axes(self) -> Axes:
+        """Those of the weight itself."""
+        return Axes(self.input_axis + self.is_stack, 1 - self.input_axis + self.is_stack)
 
     @property
     def channels(self) -> int:
@@ -46,10 +61,12 @@ class MatmulLayout:
         return self.shape[0] // self.groups if self.input_axis else self.shape[1]
 
     def matrices(self, weight: Tensor) -> Tensor:
-        return torch.unflatten(weight, 0, (self.groups, -1)).movedim(self.input_axis + 1, -1).flatten(2)
+        grouped = weight if self.is_stack else torch.unflatten(weight, 0, (self.groups, -1))
+        return grouped.movedim(self.input_axis + 1, -1).flatten(2)
 
     def weight(self, matrices: Tensor) -> Tensor:
-        return torch.unflatten(matrices, 2, (*self.shape[2:], -1)).movedim(-1, self.input_axis + 1).flatten(0, 1)
+        grouped = torch.unflatten(matrices, 2, (*self.shape[2:], -1)).movedim(-1, self.input_axis + 1)
+        return grouped if self.is_stack else grouped.flatten(0, 1)
 
 
 @dataclass
@@ -141,9 +158,16 @@ def recognise(
         layout = MatmulLayout(shape, int(names is _CONVOLUTION), given.get("groups", 1))
         options = {name: value for name, value in given.items() if name not in ("input", "weight", "bias")}
         return Product(own, layout, everything, given["input"], given.get("bias"), options) if used is whole else None
-    if used.ndim != 2 or whole.ndim != 2:
+    if used.ndim != 2 or whole.ndim not in (2, 3):
         return None
     matrix = used if function is F.linear else used.T
+    if whole.ndim == 3:
+        expert, misaligned = divmod(int(matrix.storage_offset() - whole.storage_offset()), whole.stride(0))
+        for axes, view in ((Axes(2, 1), matrix), (Axes(1, 2), matrix.T)):
+            if not misaligned and (view.shape, view.stride()) == (shape[1:], whole.stride()[1:]):
+                layout = MatmulLayout.of(shape, axes)
+                return Product(own, layout, slice(expert, expert + 1), given["input"], given.get("bias"), None)
+        return None
     candidates = [(1, matrix), (0, matrix.T)]
     for axis, view in candidates:
         if view.stride() != whole.stride() or view.shape[1] != shape[1] or not view.numel() or shape[0] % len(view):
@@ -153,6 +177,22 @@ def recognise(
             layout = MatmulLayout(shape, axis, shape[0] // len(view))
             return Product(own, layout, slice(number, number + 1), given["input"], given.get("bias"), None)
     return None
+
+
+def unstacked(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    owners: Mapping[int, Tensor],
+    weights: Collection[int],
+) -> Callable[[], Tensor] | None:
+    """For a product with a whole stack among `weights`, the same as a product with each expert."""
+
+    def is_stack(tensor: object) -> bool:
+        own = owner_of(tensor, owners)
+        return own is not None and id(own) in weights and isinstance(tensor, Tensor) and tensor.ndim == own.ndim == 3
+
+    return one_expert_at_a_time(function, args, kwargs, is_stack)
 
 
 class Intercepting(TorchFunctionMode):
@@ -169,6 +209,9 @@ class Intercepting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Collection[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if (in_parts := unstacked(func, args, kwargs, self._owners, self._weights)) is not None:
+            with self:
+                return in_parts()
         product = recognise(func, args, kwargs, self._owners)
         if product is None or id(product.weight) not in self._weights:
             return func(*args, **kwargs)

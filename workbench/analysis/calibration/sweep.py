@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from workbench.analysis.calibration.attention_calls import AttentionCall, AttentionRecorder
 from workbench.analysis.calibration.fisher import OutputFisher
 from workbench.analysis.calibration.lockstep import Run, StopForward
-from workbench.analysis.calibration.moments import Moments, arithmetic_dtype, bytes_needed
+from workbench.analysis.calibration.moments import Moments, arithmetic_dtype, bytes_needed, not_finite
 from workbench.analysis.calibration.products import Intercepting, Product
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
 from workbench.analysis.measure.calibration_data import Batch, Calibration
@@ -108,15 +109,26 @@ class Sweep:
                 f"{use.name!r} was ranked by the size of its inputs alone, and not refitted. To refit it, calibrate "
                 f"with statistics_budget={needed}."
             )
-        moments = Moments(use.layout, use.weight, gram=gram, targets=self._teacher is not None)
+        moments = Moments(use.layout, use.weight, gram=gram, targets=self._has_targets(use))
         for visit in self.visits(use) if visits is None else visits:
             self._add(moments, use, visit)
         moments.finish(use.name, distributed=self.calibration.is_distributed)
+        if use.layout.is_stack and (idle := int((moments.total_g == 0).sum())):
+            self._notes.append(
+                f"No calibration token reaches {idle} of the {use.layout.groups} experts in {use.name!r}, so those "
+                "went by magnitudes and were not refitted."
+            )
         return moments
+
+    def _has_targets(self, use: WeightUse) -> bool:
+        return self._teacher is not None and (not use.layout.is_stack or id(use.weight) in self._teacher.kept)
 
     def visits(self, use: WeightUse, *, record_attention: bool = False) -> Iterator[Visit]:
         """Moves the runs on to the layer, so they can be asked for only once."""
         for run, teacher_run in self._runs:
+            if use.layout.is_stack:
+                yield from self._expert_visits(use, run, teacher_run)
+                continue
             with AttentionRecorder() if record_attention else nullcontext() as recorder:
                 calls = self._calls(run, self.student, use, outputs=False)
             if teacher_run is None or self._teacher is None:
@@ -128,6 +140,20 @@ class Sweep:
                     yield Visit(run, number, call.product, target, recorder.last if recorder else None)
         if use.residual in self._watchers:
             self._forget(use.residual)
+
+    def _expert_visits(self, use: WeightUse, run: Run, teacher_run: Run | None) -> Iterator[Visit]:
+        """Each expert's own tokens. The two runs route them differently, so inputs and targets come from one run."""
+        if teacher_run is None or self._teacher is None or not self._has_targets(use):
+            for number, call in enumerate(self._calls(run, self.student, use, outputs=False)):
+                yield Visit(run, number, replace(call.product, input=_routed_rows(call.product.input)))
+            return
+        kept, teacher = self._teacher.kept[id(use.weight)], self._teacher.snapshot
+        columns, rows = (kept.get(axis, slice(None)) for axis in use.layout.axes)
+        matrices = use.layout.matrices(teacher.values(use.weight))
+        for number, call in enumerate(self._calls(teacher_run, teacher, use, outputs=False)):
+            inputs = _routed_rows(call.product.input)
+            target = inputs @ matrices[call.product.part][0, rows].T.to(inputs)
+            yield Visit(run, number, replace(call.product, layout=use.layout, input=inputs[:, columns]), target)
 
     def error(self, use: WeightUse, visit: Visit) -> Tensor:
         """What a plain layer's output lacks of its target, with the weights as they are now."""
@@ -163,7 +189,8 @@ class Sweep:
 
         if run.reach(use.module, self._execution.order):
             mode = Intercepting(snapshot.owners, {id(use.weight)}, note)
-            run.call_pending(mode, keep_result=outputs and use.is_plain, copy=not use.is_plain)
+            copy = partial(_padding_marked, use, run.batch) if use.layout.is_stack else torch.clone
+            run.call_pending(mode, keep_result=outputs and use.is_plain, copy=None if use.is_plain else copy)
         return calls
 
     def _target(self, use: WeightUse, call: _Call, teacher_call: _Call, run: Run, teacher_run: Run) -> Tensor | None:
@@ -207,7 +234,7 @@ class Sweep:
         # Whatever its own layout, PyTorch's attention projects in with the batch first and out with it second.
         layout = "out_proj" in use.name if isinstance(use.module, nn.MultiheadAttention) else None
         real = batch.padding.real_rows(positions, in_decoder="decoder" in use.name, sequence_first=layout)
-        if real is not None and not real.all():
+        if real is not None and not real.all() and not use.layout.is_stack:
             rows = real.nonzero()[:, 0]
         limit = max(_CONVOLUTION_ROWS[0], _CONVOLUTION_ROWS[1] * use.layout.inputs) // len(self._batches) + 1
         if product.options is not None and (available := count if rows is None else len(rows)) > limit:
@@ -218,7 +245,7 @@ class Sweep:
         if batch.origin == "generated":
             return rows, torch.full((count,), _GENERATED_WEIGHT, device=product.input.device)
         weights = self.fisher.positions.get((id(use.weight), batch.number, visit.number))
-        return rows, weights if weights is not None and len(weights) == count else None
+        return rows, weights if weights is not None and len(weights) == count and not use.layout.is_stack else None
 
     def _add(self, moments: Moments, use: WeightUse, visit: Visit) -> None:
         product, target = visit.product, visit.target
@@ -241,6 +268,30 @@ class Sweep:
         if not self._watchers[module]:
             for run in (each for pair in self._runs for each in pair if each is not None):
                 run.inputs.pop(module, None)
+
+
+def _padding_marked(use: WeightUse, batch: Batch, tensor: Tensor) -> Tensor:
+    """A copy of an argument of the experts' module. Routing reorders the tokens, so padding is marked with NaN."""
+    if use.module is None or not tensor.is_floating_point() or tensor.ndim < 2:
+        return tensor.clone()
+    if any(each.ndim > 1 for child in use.module.children() for each in child.parameters()):  # it may mix tokens
+        return tensor.clone()
+    if tensor.isnan().any():
+        raise not_finite(use.name)
+    positions, experts = tensor.shape[:-1], use.layout.groups
+    real = batch.padding.real_rows(positions, in_decoder="decoder" in use.name)
+    if real is None and tensor.ndim == 2 and not len(tensor) % experts:  # every expert is given every token
+        real = batch.padding.real_rows([len(tensor) // experts], in_decoder="decoder" in use.name)
+        real = None if real is None else real.repeat(experts)
+    return (
+        tensor.clone() if real is None else tensor.masked_fill(~real.view(*positions, 1).to(tensor.device), torch.nan)
+    )
+
+
+def _routed_rows(inputs: Tensor) -> Tensor:
+    """Without padding, and without the rows of zeros that stand for the tokens of other experts."""
+    rows = inputs.flatten(0, -2) if inputs.ndim > 1 else inputs[None]
+    return rows[(rows != 0).any(1) & ~rows.isnan().all(1)]
 
 
 def bytes_while_waiting(batch: Batch, bytes_per_element: float) -> float:

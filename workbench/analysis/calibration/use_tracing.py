@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.analysis.calibration.products import Product, base_of, owner_of, recognise
+from workbench.analysis.calibration.products import Product, base_of, owner_of, recognise, unstacked
 from workbench.analysis.calibration.residual_scales import ResidualScale, gain_of
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse, agreed
 from workbench.analysis.measure.calibration_data import Batch, Calibration
@@ -115,6 +115,9 @@ class WeightUseTracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Collection[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if (in_parts := unstacked(func, args, kwargs, self._owners, self._names)) is not None:
+            with self:
+                return in_parts()
         stream = scaled = None
         if func in _ADDITIONS and len(args) == 2 and not kwargs and isinstance(args[1], Tensor):
             stream = self._note_addition(args[0], args[1]) or self._note_addition(args[1], args[0])
@@ -138,7 +141,9 @@ class WeightUseTracer(TorchFunctionMode):
 
     def _note_product(self, product: Product, output: Tensor) -> None:
         key, bias = id(product.weight), owner_of(product.bias, self._owners)
-        if bias is not None and bias.shape != (product.layout.groups * product.layout.outputs,):
+        if product.layout.is_stack or (
+            bias is not None and bias.shape != (product.layout.groups * product.layout.outputs,)
+        ):
             bias = None
         use = self._uses.setdefault(
             key, WeightUse(self._names[key], product.weight, product.layout, list(self._running), bias=bias)
@@ -150,7 +155,10 @@ class WeightUseTracer(TorchFunctionMode):
         use.bytes_per_element = max(use.bytes_per_element, max(product.input.nbytes, output.nbytes) / self._elements)
         use.outputs_per_element = max(use.outputs_per_element, output.numel() / self._elements)
         self._call_counts[use] += 1
-        self._outputs[base_of(output)] = _Output(use, output._version, len(self.calls))
+        if product.layout.is_stack:  # another batch may reach every expert
+            use.call_count = max(use.call_count, product.layout.groups)
+        else:
+            self._outputs[base_of(output)] = _Output(use, output._version, len(self.calls))
 
     def _made(self, tensor: object) -> _Output | None:
         """The output that this is, with nothing but a `ResidualScale` between."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError
+from workbench.model.structure.weights import Axes
 from workbench.tensors.devices import float64_host
 
 
@@ -39,34 +40,32 @@ class Pattern:
             "or a block of outputs by inputs, such as '4x4'."
         )
 
-    def fits(self, shape: Sequence[int], input_axis: int) -> bool:
-        return len(shape) >= 2 and not shape[input_axis] % self.inputs and not shape[1 - input_axis] % self.outputs
+    def fits(self, shape: Sequence[int], axes: Axes) -> bool:
+        return len(shape) >= 2 and not shape[axes.inputs] % self.inputs and not shape[axes.outputs] % self.outputs
 
-    def tiles(self, weight: Tensor, input_axis: int) -> Tensor:
-        """A view, of shape (rows, columns, *kernel, outputs, inputs). A conv is tiled at each kernel position."""
-        matrix = weight.transpose(0, 1) if input_axis == 0 else weight
+    def tiles(self, weight: Tensor, axes: Axes) -> Tensor:
+        """A view, of shape (rows, columns, *kernel, outputs, inputs). Each kernel position or expert is tiled apart."""
+        matrix = weight.movedim((axes.outputs, axes.inputs), (0, 1))
         return matrix.unfold(0, self.outputs, self.outputs).unfold(1, self.inputs, self.inputs)
 
-    def lowest_of_each(self, scores: Tensor, input_axis: int) -> Tensor:
+    def lowest_of_each(self, scores: Tensor, axes: Axes) -> Tensor:
         """Marks all but the `kept` best scores of each tile."""
         assert self.kept is not None
         marked = torch.zeros_like(scores, dtype=torch.bool, memory_format=torch.contiguous_format)
-        lowest = self.tiles(scores, input_axis).argsort(dim=-1, stable=True)[..., : self.inputs - self.kept]
-        self.tiles(marked, input_axis).scatter_(-1, lowest, True)
+        lowest = self.tiles(scores, axes).argsort(dim=-1, stable=True)[..., : self.inputs - self.kept]
+        self.tiles(marked, axes).scatter_(-1, lowest, True)
         return marked
 
     def lowest_blocks(
-        self, scores: Iterable[Tensor], zeros: Iterable[Tensor], input_axes: Sequence[int], wanted: int
+        self, scores: Iterable[Tensor], zeros: Iterable[Tensor], all_axes: Sequence[Axes], wanted: int
     ) -> list[Tensor]:
         """Marks the blocks of lowest mean score that bring the total of zeros nearest to `wanted`.
 
         `zeros` is gone through three times.
         """
         size = self.outputs * self.inputs
-        means = [
-            _sums(self.tiles(s, axis), torch.float64).div_(size) for s, axis in zip(scores, input_axes, strict=True)
-        ]
-        gains = [_sums(self.tiles(~z, axis), torch.int32) for z, axis in zip(zeros, input_axes, strict=True)]
+        means = [_sums(self.tiles(s, axes), torch.float64).div_(size) for s, axes in zip(scores, all_axes, strict=True)]
+        gains = [_sums(self.tiles(~z, axes), torch.int32) for z, axes in zip(zeros, all_axes, strict=True)]
         order = torch.cat([mean.flatten().cpu() for mean in means]).argsort(stable=True)
         gained = torch.cat(
             [torch.zeros(1, dtype=torch.long, device="cpu"), torch.cat([g.flatten().cpu() for g in gains])[order]]
@@ -76,11 +75,11 @@ class Pattern:
         chosen = torch.zeros(len(order), dtype=torch.bool, device="cpu")
         chosen[order[: min(count, -(-wanted // size))]] = True
         marked = []
-        for part, mean, zero, axis in zip(
-            chosen.split([m.numel() for m in means]), means, zeros, input_axes, strict=True
+        for part, mean, zero, axes in zip(
+            chosen.split([m.numel() for m in means]), means, zeros, all_axes, strict=True
         ):
             marked.append(torch.zeros_like(zero, memory_format=torch.contiguous_format))
-            self.tiles(marked[-1], axis).copy_(part.view(*mean.shape, 1, 1))
+            self.tiles(marked[-1], axes).copy_(part.view(*mean.shape, 1, 1))
         return marked
 
 

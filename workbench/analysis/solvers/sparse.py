@@ -7,6 +7,7 @@ from torch import Tensor
 
 from workbench.analysis.solvers.patterns import Pattern
 from workbench.analysis.solvers.regression import DAMPING, Regression, inverse
+from workbench.model.structure.weights import Axes
 from workbench.tensors.threshold import Magnitudes
 
 _COLUMNS = 128  # SparseGPT chooses zeros for this many columns at a time
@@ -21,6 +22,11 @@ class SparsityTarget:
     count: int
     pattern: Pattern | None
     zeros_goi: Tensor
+    evenly: bool = False  # each group takes its share. Or an expert that sees few tokens would lose all its weights.
+
+    def each_group(self) -> "list[SparsityTarget]":
+        groups = self.zeros_goi.split(1)
+        return [SparsityTarget((self.count + g) // len(groups), self.pattern, zeros) for g, zeros in enumerate(groups)]
 
     def is_met(self) -> bool:
         if self.pattern is None or self.pattern.kept is None:
@@ -29,6 +35,9 @@ class SparsityTarget:
 
     def lowest(self, scores_goi: Tensor, progress: float = 1.0) -> Tensor:
         """Marks the weights of least score. With `progress` below 1, only that share of the new zeros."""
+        if self.evenly:
+            pairs = zip(self.each_group(), scores_goi.split(1), strict=True)
+            return torch.cat([target.lowest(scores, progress) for target, scores in pairs])
         present = int(self.zeros_goi.sum())
         scores_goi = scores_goi.clamp_min(torch.finfo(scores_goi.dtype).tiny).masked_fill_(self.zeros_goi, 0)
         count = present + round(progress * max(self.count - present, 0))
@@ -36,9 +45,9 @@ class SparsityTarget:
             return _smallest(scores_goi, count)
         matrix, zeros = scores_goi.flatten(0, 1), self.zeros_goi.flatten(0, 1)
         if self.pattern.kept is None:
-            marked = self.pattern.lowest_blocks([matrix], [zeros], [1], count)[0]
+            marked = self.pattern.lowest_blocks([matrix], [zeros], [Axes()], count)[0]
         else:
-            marked = self.pattern.lowest_of_each(matrix, 1)
+            marked = self.pattern.lowest_of_each(matrix, Axes())
             if progress < 1:
                 marked = _smallest(matrix.masked_fill(~marked, torch.inf), count)
         return (marked | zeros).view_as(scores_goi)
@@ -59,6 +68,10 @@ def _smallest(scores: Tensor, count: int) -> Tensor:
 
 def sparsegpt(weights_goi: Tensor, gram_gii: Tensor, sparsity: SparsityTarget) -> tuple[Tensor, Tensor]:
     """Frantar and Alistarh, 2023. Columns are settled in order, and the later ones take up each one's error."""
+    if sparsity.evenly:
+        parts = zip(weights_goi.split(1), gram_gii.split(1), sparsity.each_group(), strict=True)
+        weights, zeros = zip(*(sparsegpt(*part) for part in parts), strict=True)
+        return torch.cat(weights), torch.cat(zeros)
     size = float(gram_gii.diagonal(dim1=1, dim2=2).mean()) or 1.0
     # Row j of this factor is row j of the inverse Hessian of the columns from j on, over the root of its diagonal.
     factor = _upper_factor(gram_gii / size)
@@ -111,6 +124,8 @@ def admm(regression: Regression, sparsity: SparsityTarget, row_weights_go: Tenso
 
     The zeros grow gradually and may still move while the penalty that ties the two together is low.
     """
+    if row_weights_go is not None:  # an expert that no token reached has none
+        row_weights_go = row_weights_go.where(row_weights_go.any(1, keepdim=True), 1)
     emphasis = 1 if row_weights_go is None else row_weights_go.sqrt()[:, :, None].to(regression.present_goi)
     if regression.hessian_gii is None:
         zeros = sparsity.lowest(regression.present_goi.abs() * emphasis)

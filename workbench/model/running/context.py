@@ -1,6 +1,7 @@
 """The model under surgery, with what is known about it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -51,7 +52,7 @@ class ModelContext:
     def weights(self, tree: Tree | None = None) -> Weights:
         """What each weight is. The model is run on the example inputs if its classes leave that open."""
         current = tree or self.tree()
-        return Weights(current, lambda: self._seen_weights(current))
+        return Weights(current, functools.partial(self._seen_weights, current))
 
     def _seen_weights(self, tree: Tree) -> SeenWeights:
         if self.example is None or (traced := self.trace_if_it_runs(tree)) is None:
@@ -62,7 +63,7 @@ class ModelContext:
 
     def resolver(self, tree: Tree | None = None) -> Resolver:
         current = tree or self.tree()
-        return Resolver(current, lambda: self.run_order(current))
+        return Resolver(current, lambda: self.run_order(current), self.weights(current))
 
     def select(self, *targets: Target | None, exclude: Target | None = None) -> Selection:
         return self.resolver().select(*targets, exclude=exclude)

@@ -18,7 +18,8 @@ from workbench.model.structure.tree import unwrap
 class Snapshot:
     """The attributes of every module, in eval mode, with stand-ins for its tensors that need no gradient.
 
-    Unless it is `faithful`, decoders keep no KV cache, and PyTorch's attention calls `F.linear` where we can see it.
+    Unless it is `faithful`, decoders keep no KV cache, and PyTorch's attention and transformers' fused experts call
+    `F.linear` where we can see it.
     """
 
     def __init__(self, model: nn.Module, *, faithful: bool = False) -> None:
@@ -39,6 +40,8 @@ class Snapshot:
                 state["config"] = configs[id(config)]
                 if not faithful and getattr(config, "use_cache", None) is True:
                     vars(configs[id(config)])["use_cache"] = False
+                if not faithful and "_experts_implementation_internal" in vars(config):
+                    vars(configs[id(config)])["_experts_implementation_internal"] = "eager"
             if not faithful and type(module).forward is nn.MultiheadAttention.forward:
                 state.setdefault("forward", types.MethodType(SlimMultiheadAttention.forward, module))
 

@@ -129,8 +129,14 @@ def _missing_formulas() -> dict[Any, Callable[..., int]]:
     def recurrent_stack(inputs: Shape, weights: list[Shape], *_: Any, **__: Any) -> int:
         return 2 * math.prod(inputs[:-1]) * sum(math.prod(shape) for shape in weights if len(shape) == 2)
 
+    def grouped_product(left: Shape, right: Shape, *_: Any, **__: Any) -> int:
+        return 2 * math.prod(left) * right[-1] // (left[0] if len(left) > len(right) else 1)
+
     aten = torch.ops.aten
+    # Fused experts. transformers defines its operator on import, for devices that lack PyTorch's.
+    grouped = getattr(aten, "_grouped_mm", None), getattr(torch.ops.transformers, "grouped_mm_fallback", None)
     return {
+        **{operator: grouped_product for operator in grouped if operator is not None},
         aten._scaled_dot_product_flash_attention_for_cpu: attention,
         aten.mkldnn_rnn_layer: recurrent_layer,
         aten._cudnn_rnn: recurrent_stack,

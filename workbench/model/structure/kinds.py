@@ -5,7 +5,7 @@ import re
 from torch import nn
 
 from workbench.base.torch_private import ConvNd, NormBase
-from workbench.model.structure.tree import Layer, Slot, Tree, class_names
+from workbench.model.structure.tree import Layer, Slot, class_names
 
 _NORM_NAME = re.compile(r"Norm([123]d|Act([123]d)?|Fp32|Gated)?$")
 _NORMS = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
@@ -80,21 +80,17 @@ def _is_machinery(layer: Layer | None) -> bool:
     return False
 
 
-def is_weight_matrix(slot: Slot) -> bool:
-    """A weight that multiplies activations, in a linear, conv, attention or recurrent layer."""
-    module = slot.module
-    if not slot.is_parameter:
-        return False
+def multiplies_by(module: nn.Module, key: str) -> bool:
+    """Whether this attribute is a weight matrix of a linear, conv, attention or recurrent layer."""
     if isinstance(module, nn.MultiheadAttention):
-        return slot.key.endswith("_proj_weight")
+        return key.endswith("_proj_weight")
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        return slot.key.startswith("weight_")
-    return slot.key in _MATRIX_KEYS and (is_quantizable(module) or isinstance(module, nn.Bilinear))
+        return key.startswith("weight_")
+    return key in _MATRIX_KEYS and (is_quantizable(module) or isinstance(module, nn.Bilinear))
 
 
-def is_prunable(slot: Slot, tree: Tree) -> bool:
-    """A weight matrix that is not also an embedding."""
-    return is_weight_matrix(slot) and not any(is_embedding(other.module) for other in tree.aliases[id(slot.tensor)])
+def is_weight_matrix(slot: Slot) -> bool:
+    return slot.is_parameter and multiplies_by(slot.module, slot.key)
 
 
 def input_axis(module: nn.Module) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
 from workbench.model.structure.tree import Layer, Slot, Tree, distinct
+from workbench.model.structure.weights import Weights
 from workbench.tensors.chunks import element_count
 
 # A target as plain data, as it stands in a recipe: a string, a list (a union), or
@@ -19,8 +20,9 @@ Spec = Any
 class Selection:
     """Layers and tensors picked from a model. Combine selections with `|`, `&` and `-`, and use one as any target."""
 
-    def __init__(self, tree: Tree, members: frozenset[str], spec: Spec) -> None:
+    def __init__(self, tree: Tree, members: frozenset[str], spec: Spec, weights: Weights | None = None) -> None:
         self._tree = tree
+        self._weights = weights or Weights(tree)
         self._members = members  # layer paths and tensor names; a layer's membership says nothing of its contents
         self._spec = spec
 
@@ -83,15 +85,15 @@ class Selection:
     def __or__(self, other: "Selection") -> "Selection":
         members = self._members | self._same_model(other)._members
         parts = [part for spec in (self._spec, other._spec) for part in (spec if isinstance(spec, list) else [spec])]
-        return Selection(self._tree, members, parts)
+        return Selection(self._tree, members, parts, self._weights)
 
     def __and__(self, other: "Selection") -> "Selection":
         members = self._members & self._same_model(other)._members
-        return Selection(self._tree, members, {"select": [self._spec, other._spec]})
+        return Selection(self._tree, members, {"select": [self._spec, other._spec]}, self._weights)
 
     def __sub__(self, other: "Selection") -> "Selection":
         members = self._members - self._same_model(other)._members
-        return Selection(self._tree, members, {"select": [self._spec], "exclude": other._spec})
+        return Selection(self._tree, members, {"select": [self._spec], "exclude": other._spec}, self._weights)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Selection):

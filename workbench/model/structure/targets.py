@@ -13,6 +13,7 @@ from workbench.model.structure import kinds
 from workbench.model.structure.heads import find_heads
 from workbench.model.structure.selection import Selection, Spec
 from workbench.model.structure.tree import Layer, Tree, class_names, is_within, qualified_name, unwrap
+from workbench.model.structure.weights import Weights
 
 Target = str | type | nn.Module | Tensor | Selection | Iterable[Any]
 MAX_NESTING = 30
@@ -32,8 +33,11 @@ KINDS = tuple(sorted([*_LAYER_KINDS, "head", "leaf", "prunable"]))
 class Resolver:
     """Resolves targets on one tree. `run_order` gives paths in the order that they run, where that is known."""
 
-    def __init__(self, tree: Tree, run_order: Callable[[], Sequence[str]] = tuple) -> None:
+    def __init__(
+        self, tree: Tree, run_order: Callable[[], Sequence[str]] = tuple, weights: Weights | None = None
+    ) -> None:
         self._tree = tree
+        self._weights = weights or Weights(tree)
         self._run_order = run_order
 
     def select(self, *targets: Target | None, exclude: Target | None = None) -> Selection:
@@ -42,7 +46,7 @@ class Resolver:
         spec: Spec = specs[0] if len(specs) == 1 and exclude is None else {"select": specs}
         if exclude is not None:
             spec["exclude"] = self.spec(exclude)
-        selection = Selection(self._tree, self._members(spec), spec)
+        selection = Selection(self._tree, self._members(spec), spec, self._weights)
         if not selection.roots:
             if spec == []:
                 raise WorkbenchError("The target is empty. Pick at least one layer.")
@@ -52,7 +56,7 @@ class Resolver:
     def lenient(self, names: Iterable[str]) -> Selection:
         """The named layers and tensors that still exist. It may be empty."""
         known = [name for name in names if name in self._tree.layers or name in self._tree.tensors]
-        return Selection(self._tree, self._members(known), known)
+        return Selection(self._tree, self._members(known), known, self._weights)
 
     def spec(self, target: object, depth: int = 0) -> Spec:
         """The target as plain data that means the same on this model, with or without example inputs."""
@@ -61,8 +65,8 @@ class Resolver:
         if target is None:
             return ""
         if isinstance(target, str):
-            depends_on_order = target == "kind:head" or target.startswith("before:")
-            return self._pinned(target, self._members(target)) if depends_on_order else target
+            depends_on_run = target in ("kind:head", "kind:prunable") or target.startswith("before:")
+            return self._pinned(target, self._members(target)) if depends_on_run else target
         if isinstance(target, type):
             name = f"class:{qualified_name(target)}"
             layers = [layer for layer in self._tree.layers.values() if isinstance(layer.module, target)]
@@ -121,6 +125,8 @@ class Resolver:
     def _matching(self, text: str) -> frozenset[str]:
         prefix, _, rest = text.partition(":")
         layers = self._tree.layers.values()
+        if text == "kind:prunable":
+            return self._prunable()
         if prefix == "kind":
             return _contents(self._of_kind(rest))
         if prefix == "class":
@@ -138,11 +144,18 @@ class Resolver:
             return find_heads(self._tree, self._run_order())
         if kind == "leaf":
             return [layer for layer in layers if kinds.is_leaf(layer)]
-        if kind == "prunable":
-            return [layer for layer in layers if any(kinds.is_prunable(slot, self._tree) for slot in layer.tensors)]
         if kind not in _LAYER_KINDS:
             raise WorkbenchError(f"There is no kind {kind!r}. The kinds are {quoted(KINDS, limit=20)}.")
         return [layer for layer in layers if _LAYER_KINDS[kind](layer.module)]
+
+    def _prunable(self) -> frozenset[str]:
+        """The layers that hold a prunable weight. Of one that holds a router as well, only that weight."""
+        members: set[str] = set()
+        for layer in self._tree.layers.values():
+            if names := [slot.name for slot in layer.tensors if self._weights[slot].is_prunable]:
+                routes = any(self._weights[slot].role == "router" for slot in layer.parameters())
+                members.update(names if routes else _contents([layer]))
+        return frozenset(members)
 
     def _before(self, name: str) -> frozenset[str]:
         """Everything that runs before a layer, or, where the order of running is unknown, is defined before it."""

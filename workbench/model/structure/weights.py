@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from workbench.model.structure import kinds
 from workbench.model.structure.constants import is_constant
@@ -23,6 +24,13 @@ _OUR_ADAPTERS = "workbench.model.state.lora_layer"
 _COMPUTATIONS = {"WeightNorm": "weight norm", "SpectralNorm": "spectral norm", "BasePruningMethod": "a pruning mask"}
 
 
+class Axes(NamedTuple):
+    """Those of a weight along which its inputs and its outputs run."""
+
+    inputs: int = 1
+    outputs: int = 0
+
+
 @dataclass(frozen=True)
 class WeightInfo:
     """A "matrix" is the weight of a linear, conv, attention or recurrent layer. "experts" are matrices on axis 0.
@@ -36,6 +44,19 @@ class WeightInfo:
     output_axis: int | None = None
     computed: str | None = None  # the layer's weight is made from this tensor by "weight norm", "a parametrization"...
     packed: bool = False  # it holds quantised codes, and not the weight's values
+
+    @property
+    def axes(self) -> Axes | None:
+        return None if self.input_axis is None or self.output_axis is None else Axes(self.input_axis, self.output_axis)
+
+    @property
+    def is_prunable(self) -> bool:
+        """A mask holds on `weight_v` and `weight_orig`, but not behind a parametrization."""
+        return self.is_matrix and not self.is_parametrized
+
+    @property
+    def is_parametrized(self) -> bool:
+        return isinstance(self.slot.module, ParametrizationList)
 
     @property
     def is_matrix(self) -> bool:
@@ -59,7 +80,8 @@ class Weights:
     """`weights[slot]` or `weights[name]`, for one tree. `seen` runs the model, and is called only if that can tell."""
 
     def __init__(self, tree: Tree, seen: Callable[[], SeenWeights] = SeenWeights) -> None:
-        self.tree, self._seen = tree, functools.cache(seen)
+        self.tree, self._run = tree, seen
+        self.seen: SeenWeights | None = None  # until a question needs the run
         self._known: dict[str, WeightInfo] = {}
 
     def __getitem__(self, item: Slot | str) -> WeightInfo:
@@ -75,6 +97,12 @@ class Weights:
         slots = self.tree.aliases.get(id(tensor), [])
         return next((self[slot] for slot in slots if self.owner(slot)[0] is layer), None)
 
+    def gain_of(self, slot: Slot) -> Slot | None:
+        """The `g` of weight norm, if this is its `v`."""
+        if self[slot].computed != "weight norm" or not slot.key.endswith(("_v", "original1")):
+            return None
+        return self.tree.tensors[slot.name[:-1] + ("g" if slot.key.endswith("_v") else "0")]
+
     def owner(self, slot: Slot) -> tuple[Layer, str]:
         """The layer that uses the tensor, and the attribute as which it does: 'weight' for `weight_v`."""
         layer = self.tree.layers[slot.path]
@@ -84,6 +112,11 @@ class Weights:
         is_part = suffix in ("orig", "mask", "g", "v", "u") and _computation(slot.module, stem)
         return layer, stem if is_part else slot.key
 
+    def _seen(self) -> SeenWeights:
+        if self.seen is None:
+            self.seen = self._run()
+        return self.seen
+
     @functools.cached_property
     def _mixtures(self) -> Mixtures:
         return Mixtures(self.tree, self._seen)
@@ -91,7 +124,8 @@ class Weights:
     def _describe(self, slot: Slot) -> WeightInfo:
         layer, key = self.owner(slot)
         module, computed = layer.module, _computation(layer.module, key) if key != slot.key else None
-        is_main = not computed or stored(module, key) is slot.tensor
+        is_gain = computed == "weight norm" and slot.key.endswith(("_g", "original0"))
+        is_main = not is_gain if computed == "weight norm" else not computed or stored(module, key) is slot.tensor
         packed = _is_packed(slot)
         role: Role = "other"
         axes: tuple[int, int] | None = None
@@ -107,7 +141,7 @@ class Weights:
             return "embedding", (0, 1)
         if id(tensor) in self._mixtures.stacks:
             return "experts", self._mixtures.axes(slot)
-        is_matrix = _multiplies(module, key)
+        is_matrix = kinds.multiplies_by(module, key)
         axes = (kinds.input_axis(module), 1 - kinds.input_axis(module)) if is_matrix else None
         is_stock = has_stock_forward(module) or kinds.is_conv(module) or kinds.is_transposed_linear(module)
         if not (is_matrix and is_stock) and len(shape_of(tensor) or ()) == 2:
@@ -119,14 +153,6 @@ class Weights:
         if is_matrix or (axes and is_named_expert(slot)):
             return "constant" if is_constant(tensor) else "matrix", axes
         return "other", axes
-
-
-def _multiplies(module: nn.Module, key: str) -> bool:
-    if isinstance(module, nn.MultiheadAttention):
-        return key.endswith("_proj_weight")
-    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        return key.startswith("weight_")
-    return key == "weight" and (kinds.is_quantizable(module) or isinstance(module, nn.Bilinear))
 
 
 def _computation(module: nn.Module, key: str) -> str | None:

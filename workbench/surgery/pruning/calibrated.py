@@ -61,7 +61,7 @@ def prune_in_order(
         for use in uses:
             old = journal.mask(use.weight)
             zeros = use.weight.detach() == 0 if old is None else (use.weight == 0) | old.dense(use.weight.device)
-            sparsity = SparsityTarget(counts[use], pattern, use.layout.matrices(zeros))
+            sparsity = SparsityTarget(counts[use], pattern, use.layout.matrices(zeros), use.layout.is_stack)
             values = [(use.weight, use.weight.detach())]
             if not sparsity.is_met():
                 moments = sweep.moments(use, gram=method.needs_gram)

@@ -48,10 +48,10 @@ def _structured(weights: Sequence[Weight], scores: Sequence[Tensor], wanted: int
         if score.isnan().any():
             raise WorkbenchError(f"'{weight.name}' holds NaN, so its weights cannot be ranked. Reload it first.")
     if pattern.kept is None:
-        zeros, axes = [weight.values == 0 for weight in weights], [weight.input_axis for weight in weights]
+        zeros, axes = [weight.values == 0 for weight in weights], [weight.axes for weight in weights]
         return pattern.lowest_blocks([score.abs() for score in scores], zeros, axes, wanted)
     return [
-        pattern.lowest_of_each(score.abs().masked_fill_(_masked(weight), -1), weight.input_axis)
+        pattern.lowest_of_each(score.abs().masked_fill_(_masked(weight), -1), weight.axes)
         for weight, score in zip(weights, scores, strict=True)
     ]
 

@@ -14,10 +14,10 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted, percent
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.structure import kinds
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Slot
-from workbench.surgery.edit import Data, Edit, perform
+from workbench.model.structure.weights import Axes
+from workbench.surgery.edit import Callables, Data, Edit, perform
 from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
 from workbench.surgery.pruning.calibrated import prune_in_order
@@ -26,7 +26,7 @@ from workbench.surgery.pruning.deferred import plan_pruning, prune_later
 from workbench.surgery.pruning.gradient_scores import gradient_scores
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights, Weight
 from workbench.surgery.pruning.sharded import choose_sharded
-from workbench.surgery.pruning.weights import weights_to_prune
+from workbench.surgery.pruning.weights import as_recorded, axes_of, depends_on_run, require_norms, weights_to_prune
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
 from workbench.tensors.bitmask import BitMask, marked_values
@@ -44,7 +44,10 @@ class Prune(Edit):
     seed: int | None = None
 
     def resolve(self, context: ModelContext) -> Self:
-        return dataclasses.replace(self.checked(), target=context.spec(self.target))
+        checked, target = self.checked(), context.spec(self.target)
+        if "_recorded" in vars(self):
+            target = as_recorded(context.select(target), vars(self)["_recorded"])
+        return dataclasses.replace(checked, target=target)
 
     def checked(self) -> Self:
         """With every option but the target resolved, which needs no model."""
@@ -73,13 +76,15 @@ class Prune(Edit):
         notes: list[str] = []
         selection, pattern = context.select(self.target), Pattern.parse(self.pattern)
         targeted = weights_to_prune(selection, notes)
-        slots = _fitting([slot for slot in targeted if slot.tensor.numel()], pattern, notes)
-        expects = footprint(selection._tree, slots)
+        axes = axes_of(selection, targeted, pattern)
+        slots = _fitting([slot for slot in targeted if slot.tensor.numel()], axes, pattern, notes)
+        result: Data = {"expects": footprint(selection._tree, slots)}
+        result["axes"] = {slot.name: axes[slot.name] for slot in slots if axes[slot.name] != Axes()}
+        if depends_on_run(selection, targeted):
+            result["from_run"] = True
         if any(slot.tensor.is_meta for slot in slots):
-            return Report(
-                plan_pruning(slots, self.request(), journal), [s.name for s in slots], notes, {"expects": expects}
-            )
-        weights = [_weight(slot, journal.mask(slot.tensor)) for slot in slots]
+            return Report(plan_pruning(slots, axes, self.request(), journal), [s.name for s in slots], notes, result)
+        weights = [_weight(slot, journal.mask(slot.tensor), axes[slot.name]) for slot in slots]
         together = self.scope == "global" and not (pattern and pattern.kept)
         if any(is_sharded(slot.tensor) for slot in slots):
             masks, zeros, threshold = choose_sharded(
@@ -88,6 +93,7 @@ class Prune(Edit):
         else:
             masks, zeros, threshold = self._choose(context, slots, weights, together, journal, notes)
 
+        require_norms(selection, slots, masks)
         changed = {}
         for slot, weight, mask in zip(slots, weights, masks, strict=True):
             if mask != weight.mask and mask.count():
@@ -97,10 +103,7 @@ class Prune(Edit):
                 changed[slot.name] = slot.tensor
         notes += tie_notes(selection, changed, "pruned") + self._warnings(slots, zeros, together)
         report = Report(self._summary(slots, zeros, len(changed)), list(changed), notes)
-        report.result = {
-            "zeros": {slot.name: count for slot, count in zip(slots, zeros, strict=True)},
-            "expects": expects,
-        }
+        report.result = {"zeros": {slot.name: count for slot, count in zip(slots, zeros, strict=True)}, **result}
         if together and threshold is not None and self.method == "magnitude":
             report.result["threshold"] = threshold
         if not journal.dry_run:
@@ -108,12 +111,24 @@ class Prune(Edit):
         return report
 
     @classmethod
+    def from_step(cls, request: Data, result: Data, callables: Callables) -> Self:
+        edit = super().from_step(request, result, callables)
+        if "axes" not in result and "expects" in result:
+            vars(edit)["_recorded"] = list(result["expects"].get("shapes", ()))
+        return edit
+
+    @classmethod
+    def relied_on_inputs(cls, result: Data) -> bool:
+        return bool(result.get("from_run"))
+
+    @classmethod
     def stream(cls, request: Data, result: Data, stream: Stream) -> None:
         names = stream.expected(result)
-        transposed = set(result["expects"].get("transposed", ()))
+        # The first release listed only the weights that are (inputs, outputs).
+        axes = result.get("axes") or dict.fromkeys(result["expects"].get("transposed", ()), (0, 1))
         pruned = prune_later(
             {name: stream.tensors[each[0]] for name, each in names.items()},
-            {name: int(name not in transposed) for name in names},
+            {name: Axes(*axes.get(name, ())) for name in names},
             cls.from_step(request, result, {}).checked().request(),
         )
         for name, tensor in pruned.items():
@@ -198,8 +213,8 @@ def prune(
     return perform(Prune(target, amount, method, scope, pattern, seed), context, journal, dry_run=dry_run)[1]
 
 
-def _fitting(slots: list[Slot], pattern: Pattern | None, notes: list[str]) -> list[Slot]:
-    fitting = [s for s in slots if pattern is None or pattern.fits(s.tensor.shape, kinds.input_axis(s.module))]
+def _fitting(slots: list[Slot], axes: dict[str, Axes], pattern: Pattern | None, notes: list[str]) -> list[Slot]:
+    fitting = [s for s in slots if pattern is None or pattern.fits(s.tensor.shape, axes[s.name])]
     left = {s.name for s in slots} - {s.name for s in fitting}
     if not fitting:
         why = f"the pattern '{pattern}' does not divide the shape of {quoted(sorted(left))}" if left else "it is empty"
@@ -209,8 +224,8 @@ def _fitting(slots: list[Slot], pattern: Pattern | None, notes: list[str]) -> li
     return fitting
 
 
-def _weight(slot: Slot, mask: BitMask | None) -> Weight:
+def _weight(slot: Slot, mask: BitMask | None, axes: Axes) -> Weight:
     values = slot.tensor.detach()
     if mask is not None and not is_sharded(values) and len(marked_values([values], [mask])[0][1]):
         values = values.where(~mask.dense(values.device), values.new_zeros(()))  # others were loaded under the mask
-    return Weight(slot.name, values, mask, kinds.input_axis(slot.module))
+    return Weight(slot.name, values, mask, axes)

@@ -14,6 +14,7 @@ from workbench.analysis.solvers.regression import Regression
 from workbench.analysis.solvers.sparse import SparsityTarget, admm, sparsegpt
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error
+from workbench.model.structure.weights import Axes
 from workbench.tensors.bitmask import BitMask
 
 
@@ -21,7 +22,7 @@ class Weight(NamedTuple):
     name: str
     values: Tensor  # zero wherever `mask` is marked
     mask: BitMask | None
-    input_axis: int
+    axes: Axes
 
 
 class Task(NamedTuple):
@@ -106,7 +107,8 @@ _BUILT_IN = frozenset(METHODS)
 class PruningLayer:
     """What a registered pruning method is given: the `name` of a weight, and the `weight` as (outputs, inputs).
 
-    A convolution has a column for each channel at each kernel position, and is given one group at a time.
+    A convolution has a column for each channel at each kernel position, and is given one group at a time. Fused
+    experts are given one at a time.
     """
 
     def __init__(self, name: str, weight: Tensor, moments: Moments | None = None, group: int = 0) -> None:
@@ -167,8 +169,8 @@ def register_pruning_method(
 
     def from_weights(weight: Weight, seed: int) -> Tensor:
         values = torch.atleast_2d(weight.values).to(arithmetic_dtype(weight.values), copy=True)
-        layout = MatmulLayout(tuple(values.shape), weight.input_axis)
-        scores = layout.weight(checked(PruningLayer(weight.name, layout.matrices(values)[0]))[None])
+        layout = MatmulLayout.of(values.shape, weight.axes)
+        scores = layout.weight(torch.stack([checked(PruningLayer(weight.name, m)) for m in layout.matrices(values)]))
         return scores.reshape(weight.values.shape).masked_fill(weight.values == 0, 0)
 
     def from_inputs(task: Task) -> Solution:

@@ -1,14 +1,18 @@
 """Which tensors of a target get pruned."""
 
-from torch.nn.utils import parametrize
+from collections.abc import Collection, Iterable, Sequence
 
+from workbench.analysis.solvers.patterns import Pattern
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.structure import kinds
 from workbench.model.structure.blocks import STEM_NAME
-from workbench.model.structure.selection import Selection
+from workbench.model.structure.selection import Selection, Spec
+from workbench.model.structure.sparing import named_outright, spared_notes
 from workbench.model.structure.targets import literal_names
 from workbench.model.structure.tree import Slot
-from workbench.tensors.chunks import element_count, shape_of
+from workbench.model.structure.weights import Axes
+from workbench.tensors.bitmask import BitMask
+from workbench.tensors.chunks import element_count, has_values, shape_of
 from workbench.tensors.deferred import require_readable
 
 
@@ -16,22 +20,22 @@ def prunable_slots(selection: Selection) -> list[Slot]:
     """The target's weight matrices, with any other parameter that it names outright. Each tensor is listed once.
 
     A target that holds no weight matrix gives its other matrices, such as embeddings, or else the parameters that were
-    picked without their layer, such as '*.bias'.
+    picked without their layer, such as '*.bias'. Routers, constants and adapters have to be named.
     """
-    tree = selection._tree
-    slots = [slot for slot in selection._slots() if slot.is_parameter]
+    tree, weights, wanted = selection._tree, selection._weights, named_outright(selection)
+    slots = [s for s in selection._slots() if s.is_parameter and (not weights[s].spared or s.name in wanted)]
     named = set(literal_names(selection._spec))
 
     def is_matrix(slot: Slot) -> bool:
-        return len(shape_of(slot.tensor) or ()) >= 2 and ".parametrizations." not in f".{slot.name}"
+        return len(shape_of(slot.tensor) or ()) >= 2 and not weights[slot].is_parametrized
 
     def is_named(slot: Slot) -> bool:
+        if weights[slot].spared and is_matrix(slot):
+            return True
         return slot.name in named or (slot.path in named and kinds.is_leaf(tree.layers[slot.path]) and is_matrix(slot))
 
-    if any(kinds.is_prunable(slot, tree) for slot in slots):
-        chosen = [
-            slot for slot in slots if kinds.is_prunable(slot, tree) or (is_named(slot) and slot.key != "weight_g")
-        ]
+    if any(weights[slot].is_prunable for slot in slots):
+        chosen = [slot for slot in slots if weights[slot].is_prunable or (is_named(slot) and slot.key != "weight_g")]
     else:
         alone = [slot for slot in slots if slot.path not in selection._members]
         chosen = [slot for slot in slots if is_matrix(slot) or slot.name in named] or alone
@@ -40,13 +44,19 @@ def prunable_slots(selection: Selection) -> list[Slot]:
 
 def weights_to_prune(selection: Selection, notes: list[str]) -> list[Slot]:
     """`prunable_slots`, which must exist and be readable. Adds a note on layers that had to be left."""
+    infos = [selection._weights[slot] for slot in selection._slots()]
     computed = [
-        layer.path
-        for layer in selection._layers()
-        if kinds.is_quantizable(layer.module) and parametrize.is_parametrized(layer.module, "weight")
+        selection._weights.owner(info.slot)[0].path for info in infos if info.is_matrix and not info.is_prunable
     ]
     why = "compute their weight from other tensors. Remove the parametrization to prune them"
     slots = prunable_slots(selection)
+    taken = {slot.name for slot in slots}
+    for info in infos:
+        if info.packed and (info.slot.name in taken or not info.slot.is_parameter or info.role == "other"):
+            raise WorkbenchError(
+                f"'{info.slot.name}' {info.obstacle}. Only floating-point weights can be pruned, so prune before "
+                "quantising."
+            )
     if not slots and computed:
         raise WorkbenchError(f"The target's layers ({quoted(computed)}) {why}.")
     if not slots:
@@ -55,7 +65,7 @@ def weights_to_prune(selection: Selection, notes: list[str]) -> list[Slot]:
         raise WorkbenchError(f"There is no weight matrix to prune in {quoted(selection.roots)}.{hint}")
     if computed:
         notes.append(f"Left out {quoted(computed)}: they {why}.")
-    notes += _large_leftovers(selection, slots)
+    notes += spared_notes(info for info in infos if info.slot.name not in taken) + _large_leftovers(selection, slots)
     for slot in slots:
         require_readable(slot.name, slot.tensor)
         if not slot.tensor.is_floating_point():
@@ -63,15 +73,64 @@ def weights_to_prune(selection: Selection, notes: list[str]) -> list[Slot]:
     return slots
 
 
+def axes_of(selection: Selection, slots: Iterable[Slot], pattern: Pattern | None) -> dict[str, Axes]:
+    """A matrix that multiplies nothing, such as an embedding, is tiled along its rows."""
+    found = {}
+    for slot in slots:
+        info = selection._weights[slot]
+        if (
+            pattern
+            and info.axes is None
+            and (info.role == "experts" or (len(shape_of(slot.tensor) or ()) == 3 and not kinds.is_conv(slot.module)))
+        ):
+            raise WorkbenchError(
+                f"The pattern '{pattern}' runs along a weight's inputs, and nothing shows which axis of "
+                f"'{slot.name}' those are. Give example inputs on which the model multiplies by it."
+            )
+        found[slot.name] = Axes() if info.axes is None or kinds.is_embedding(slot.module) else info.axes
+    return found
+
+
+def depends_on_run(selection: Selection, slots: list[Slot]) -> bool:
+    """Whether other weights or axes would have been taken without example inputs."""
+    if selection._weights.seen is None:
+        return False
+    blind = Selection(selection._tree, selection._members, selection._spec)
+    found = [(slot.name, blind._weights[slot].axes) for slot in prunable_slots(blind)]
+    return found != [(slot.name, selection._weights[slot].axes) for slot in slots]
+
+
+def as_recorded(selection: Selection, recorded: Collection[str]) -> Spec:
+    """The target of a step from the first release, which took routers, constants and peft's factors, but no experts."""
+    weights, spec, now = selection._weights, selection._spec, {slot.name for slot in prunable_slots(selection)}
+    old = set(recorded)
+    added = [name for name in now - old if not kinds.is_weight_matrix(weights[name].slot) and weights[name].is_matrix]
+    spared = [slot.name for slot in selection._slots() if slot.name in old - now and weights[slot].spared]
+    spec = {"select": [spec], "exclude": sorted(added)} if added else spec
+    return [spec, *spared] if spared else spec
+
+
+def require_norms(selection: Selection, slots: Sequence[Slot], masks: Sequence[BitMask]) -> None:
+    """Weight norm divides each slice of a weight by its length."""
+    for slot, mask in zip(slots, masks, strict=True):
+        gain = selection._weights.gain_of(slot)
+        if gain is not None and has_values(slot.tensor):
+            left = (slot.tensor != 0) & ~mask.dense(slot.tensor.device)
+            if not left.long().sum_to_size(gain.tensor.shape).all():
+                raise WorkbenchError(
+                    f"This would zero a whole channel of '{slot.name}', and weight norm would then divide by zero. "
+                    "Prune less, or remove the weight norm first."
+                )
+
+
 def _large_leftovers(selection: Selection, taken: list[Slot]) -> list[str]:
-    """A note on matrices that a custom layer holds itself, such as fused experts, if they are much of the target."""
-    tree, known = selection._tree, {id(slot.tensor) for slot in taken}
+    """A note on matrices that a custom layer holds itself, if they are much of the target."""
+    known = {id(slot.tensor) for slot in taken}
     left = {
         name: element_count(tensor)
         for name, tensor in selection.parameters.items()
         if id(tensor) not in known and len(shape_of(tensor) or ()) >= 2 and not STEM_NAME.search(name)
-        if "parametrizations." not in name
-        if not any(kinds.is_embedding(slot.module) for slot in tree.aliases[id(tensor)])
+        if selection._weights[name].role == "other" and not selection._weights[name].computed
     }
     if sum(left.values()) <= 0.1 * sum(element_count(slot.tensor) for slot in taken):
         return []

@@ -71,7 +71,7 @@ class Repairer:
         for group in self.groups:
             for axis in group.readers:
                 use = uses.get(axis.tensor)
-                if use and axis.dim == use.layout.input_axis and axis.stop - axis.start == use.layout.channels:
+                if use and axis.dim == use.layout.axes.inputs and axis.stop - axis.start == use.layout.channels:
                     found[use].append((group, axis))
         return dict(found)
 

@@ -24,12 +24,11 @@ from workbench.analysis.solvers.sparse import SparsityTarget
 from workbench.base.errors import WorkbenchError
 from workbench.model.running.context import ModelContext
 from workbench.model.running.snapshot import Snapshot
-from workbench.model.structure import kinds
 from workbench.model.structure.targets import Target
 from workbench.surgery.pruning.choosing import choose
 from workbench.surgery.pruning.gradient_scores import gradient_scores
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights, Task, Weight
-from workbench.surgery.pruning.weights import weights_to_prune
+from workbench.surgery.pruning.weights import axes_of, weights_to_prune
 from workbench.surgery.repair.repairer import Repairer
 
 Values = list[tuple[Tensor, Tensor]]
@@ -56,7 +55,9 @@ class Trials(Protocol):
 class LayerTrials:
     def __init__(self, context: ModelContext, target: Target | None, method: str) -> None:
         self._context, self._name, self._method = context, method, METHODS[method]
-        self._slots = {slot.name.removesuffix(".weight"): slot for slot in weights_to_prune(context.select(target), [])}
+        selection = context.select(target)
+        self._slots = {slot.name.removesuffix(".weight"): slot for slot in weights_to_prune(selection, [])}
+        self._axes = axes_of(selection, self._slots.values(), None)
         self.rows = {name: Row(slot.name) for name, slot in self._slots.items()}
         if not isinstance(self._method, FromWeights):
             self._calibration = require_calibration(context, f"A scan with method={method!r}")
@@ -67,7 +68,7 @@ class LayerTrials:
             for trial in self._from_inputs(method, rows, amounts):
                 slots.pop(trial.row, None)
                 yield trial
-        weights = [Weight(s.name, s.tensor.detach(), None, kinds.input_axis(s.module)) for s in slots.values()]
+        weights = [Weight(s.name, s.tensor.detach(), None, self._axes[s.name]) for s in slots.values()]
         ranked: Iterator[Tensor] = (
             method.score(weight, 0) if isinstance(method, FromWeights) else weight.values for weight in weights
         )
@@ -87,7 +88,8 @@ class LayerTrials:
             for use in uses:
                 moments, weight = sweep.moments(use, gram=method.needs_gram), use.weight.detach()
                 for amount in amounts:
-                    sparsity = SparsityTarget(round(amount * weight.numel()), None, use.layout.matrices(weight == 0))
+                    count, zeros_goi = round(amount * weight.numel()), use.layout.matrices(weight == 0)
+                    sparsity = SparsityTarget(count, None, zeros_goi, use.layout.is_stack)
                     zeros_goi, values = method.solve(Task(use, copy.deepcopy(moments), sparsity, None))
                     (_, new), *others = values or [(use.weight, weight)]
                     new = new.masked_fill(use.layout.weight(zeros_goi), 0)

@@ -7,8 +7,8 @@ from workbench.analysis.solvers.patterns import Pattern
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
 from workbench.model.journal import Journal
-from workbench.model.structure import kinds
 from workbench.model.structure.tree import Slot
+from workbench.model.structure.weights import Axes
 from workbench.surgery.pruning.deferred.thresholds import Ranked, Ranking, Smallest
 from workbench.surgery.pruning.deferred.tiles import Blocks, NMPruned
 from workbench.tensors.bitmask import BitMask, zero_marked
@@ -16,7 +16,7 @@ from workbench.tensors.deferred import DEFERRED, Deferred, Derived, Values
 
 
 def prune_later(
-    tensors: Mapping[str, Deferred], input_axes: Mapping[str, int], request: Mapping[str, Any]
+    tensors: Mapping[str, Deferred], axes: Mapping[str, Axes], request: Mapping[str, Any]
 ) -> dict[str, Deferred]:
     """What the tensors become under a prune request that has been checked. Nothing is read yet."""
     pattern, method, amount = Pattern.parse(request["pattern"]), request["method"], request["amount"]
@@ -30,23 +30,22 @@ def prune_later(
     for name, tensor in tensors.items():
         if not tensor.dtype.is_floating_point or tensor.dtype.itemsize < 2:
             raise WorkbenchError(f"'{name}' is {tensor.dtype}. Only floats of 16 bits or more can be pruned in a file.")
-        if pattern and not pattern.fits(tensor.shape, input_axes[name]):
+        if pattern and not pattern.fits(tensor.shape, axes[name]):
             raise WorkbenchError(f"The pattern '{pattern}' does not divide the shape of '{name}'.")
     if together:
         ranking = Ranking(tensors, amount)
         return {name: Ranked(tensor, ranking, number) for number, (name, tensor) in enumerate(tensors.items())}
     if pattern and pattern.kept:
-        return {name: NMPruned(name, tensor, pattern, input_axes[name]) for name, tensor in tensors.items()}
+        return {name: NMPruned(name, tensor, pattern, axes[name]) for name, tensor in tensors.items()}
     if pattern:
-        return {name: Blocks(name, each, amount, pattern, input_axes[name]) for name, each in tensors.items()}
+        return {name: Blocks(name, each, amount, pattern, axes[name]) for name, each in tensors.items()}
     return {name: Smallest(name, tensor, amount) for name, tensor in tensors.items()}
 
 
-def plan_pruning(slots: list[Slot], request: Mapping[str, Any], journal: Journal) -> str:
+def plan_pruning(slots: list[Slot], axes: Mapping[str, Axes], request: Mapping[str, Any], journal: Journal) -> str:
     """Prune a model whose weights are still in their checkpoint. Returns the report's summary."""
     if loaded := [slot.name for slot in slots if not slot.tensor.is_meta]:
         raise WorkbenchError(f"The target has weights in memory ({quoted(loaded)}) and others not. Prune them apart.")
-    axes = {slot.name: kinds.input_axis(slot.module) for slot in slots}
     pruned = prune_later({slot.name: DEFERRED[slot.tensor] for slot in slots}, axes, request)
     for slot in slots:
         journal.defer(slot.tensor, pruned[slot.name])

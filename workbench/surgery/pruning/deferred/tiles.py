@@ -10,6 +10,7 @@ from torch import Tensor
 
 from workbench.analysis.solvers.patterns import Pattern
 from workbench.base.errors import WorkbenchError
+from workbench.model.structure.weights import Axes
 from workbench.surgery.pruning.deferred.thresholds import Pruned
 from workbench.tensors.bitmask import BitMask, pack, zero_marked
 from workbench.tensors.chunks import Array, Slab, as_integers
@@ -32,9 +33,9 @@ class _Zeros:
 
 
 class Blocks(Pruned):
-    def __init__(self, name: str, parent: Deferred, amount: float, pattern: Pattern, input_axis: int) -> None:
+    def __init__(self, name: str, parent: Deferred, amount: float, pattern: Pattern, axes: Axes) -> None:
         super().__init__(parent)
-        self._name, self._amount, self._pattern, self._input_axis = name, amount, pattern, input_axis
+        self._name, self._amount, self._pattern, self._axes = name, amount, pattern, axes
         needed = 2 * self.numel + _BYTES_PER_BLOCK * self.numel // (pattern.outputs * pattern.inputs)
         if needed > 2 * self.nbytes + _SPARE_BYTES:
             raise WorkbenchError(f"'{name}' has too many {pattern} blocks to rank as a stream. Use larger blocks.")
@@ -42,11 +43,11 @@ class Blocks(Pruned):
     def _choose(self, values: Values) -> BitMask:
         if values.mask is not None:
             zero_marked([values.tensor], [values.mask])
-        axis, size = 1 - self._input_axis, self._pattern.outputs
+        axis, size = self._axes.outputs, self._pattern.outputs
         bands = values.tensor.split(size * max(1, _BAND * self.shape[axis] // (self.numel * size)), axis)
         if any(band.isnan().any() for band in bands):
             raise Keys.nan_error(self._name)
-        axes, wanted = [self._input_axis] * len(bands), round(self._amount * self.numel)
+        axes, wanted = [self._axes] * len(bands), round(self._amount * self.numel)
         marked = self._pattern.lowest_blocks(map(torch.abs, bands), _Zeros(bands), axes, wanted)
         return BitMask.from_dense(torch.cat(marked, axis))
 
@@ -64,10 +65,10 @@ def _later_members(count: int, size: int, stride: int) -> Array:
 class NMPruned(Pruned):
     """N:M. Tiles are ranked apart, so a band of whole tiles needs no other."""
 
-    def __init__(self, name: str, parent: Deferred, pattern: Pattern, input_axis: int) -> None:
+    def __init__(self, name: str, parent: Deferred, pattern: Pattern, axes: Axes) -> None:
         super().__init__(parent)
         self._name, self._pattern = name, pattern
-        self._stride = math.prod(self.shape[input_axis + 1 :])  # between the members of a tile
+        self._stride = math.prod(self.shape[axes.inputs + 1 :])  # between the members of a tile
 
     def _lowest(self, band: Tensor, masked: Array | None, stride: int) -> Array:
         """Each member's rank is how many others go before it. For a few members, that beats sorting many times over."""
