@@ -150,9 +150,9 @@ def test_weights_without_values_are_refused(layer, word):
 
 def test_the_report_names_large_matrices_of_custom_layers():
     model = mlp()
-    model.experts = nn.ParameterDict({"up": torch.randn(4, 16, 16)})
-    assert "Left out 1,024 weights in 'experts.up'" in repr(surgery.prune(model, amount=0.5))
-    assert surgery.prune(model, "*up", 0.5).changed == ["experts.up"]
+    model.tables = nn.ParameterDict({"up": torch.randn(4, 16, 16)})
+    assert "Left out 1,024 weights in 'tables.up'" in repr(surgery.prune(model, amount=0.5))
+    assert surgery.prune(model, "*up", 0.5).changed == ["tables.up"]
 
 
 @pytest.mark.parametrize("options", [{}, {"scope": "global"}, {"pattern": "2:4"}, {"pattern": "2x2"}])
