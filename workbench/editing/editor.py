@@ -24,9 +24,10 @@ from workbench.model.journal.journal import editing_mode
 from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import unwrap
-from workbench.surgery.edit import EDITS, Callables, Edit, check_it_runs, perform
+from workbench.surgery.edit import EDITS, Callables, Edit, perform
 from workbench.surgery.lineage import lineage_of
 from workbench.surgery.report import Report
+from workbench.surgery.use_checks import check_use
 from workbench.training.ema_follower import EmaFollower
 from workbench.training.optimizer_follower import OptimizerFollower
 
@@ -118,7 +119,7 @@ class Editor:
             try:
                 yield journal, steps
                 if outermost and check and any(EDITS[step.edit].changes_structure for step in steps):
-                    check_it_runs(self.context)
+                    check_use(self.context, journal)
                 raise_pending_interrupt()
             except BaseException:
                 with uninterrupted():
@@ -162,8 +163,8 @@ class Editor:
                 dry_run=dry_run,
             )
             if dry_run:
-                if any(EDITS[step.edit].changes_structure for step in recipe):
-                    check_it_runs(self.context)
+                if self._open and any(EDITS[step.edit].changes_structure for step in recipe):
+                    check_use(self.context, self._open[0])
                 raise _RollBack
         return whole
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,13 +16,11 @@ from workbench.model.journal import Journal, wrapping
 from workbench.model.journal.handover import hand_over_constraints
 from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
-from workbench.model.running.observing import observing, unfused_attention
-from workbench.model.running.trace import RunError
-from workbench.model.structure.tree import unwrap
 from workbench.surgery import python_code
 from workbench.surgery.lineage import PastStep, lineage_of
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
+from workbench.surgery.use_checks import check_use
 
 Callables = Mapping[str, Callable[..., Any]]
 Data = dict[str, Any]
@@ -209,7 +207,8 @@ def perform(
         wrapping.check_synchronised(context.model, journal.changes[start:])
         check_sizes_are_own(context.model, journal.changes[start:])
         if check and resolved.changes_structure:
-            check_it_runs(context)
+            report.checked, unchecked = check_use(context, journal, start)
+            report.notes += unchecked
             # The edits that resize a config have already said what came of it.
             if len(journal.changes) > start and not any("from_pretrained" in note for note in report.notes):
                 report.notes += [verdict.note() for verdict in configs.verdicts(context) if not verdict.fits]
@@ -217,22 +216,6 @@ def perform(
         report.dry_run, report.code = dry_run, resolved.code(request, report.result)
     wrapping.follow(context.model, journal.changes[start:])
     return resolved, report
-
-
-def check_it_runs(context: ModelContext) -> None:
-    context.forget_trace()
-    if context.example is None:
-        return
-    with suppress(Exception), observing(context.model), unfused_attention():
-        context.example.call(unwrap(context.model))
-        return
-    try:
-        context.trace()  # several times slower than a plain run, but it says in which layer
-    except RunError as error:
-        raise WorkbenchError(
-            f"This change does not fit: after it, the model fails on the example inputs {error.where}. "
-            "Nothing was changed. To make changes that only fit together, use `with wb.transaction():`."
-        ) from error
 
 
 def perform_once(edit: Edit, model: nn.Module, inputs: Any = None, *, dry_run: bool = False) -> Report:

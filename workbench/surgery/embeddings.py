@@ -12,12 +12,13 @@ from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.journal.growing import grow
 from workbench.model.running.context import ModelContext
+from workbench.model.running.token_ids import decoder_table, other_token_tables, stated_layer
 from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.state.lora_layer import LoRA, lora_of
 from workbench.model.structure import kinds
 from workbench.model.structure.heads import find_heads, output_width
 from workbench.model.structure.targets import Target
-from workbench.model.structure.tree import Layer, Tree, unwrap
+from workbench.model.structure.tree import Layer, Slot, Tree
 from workbench.surgery import parts
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.freezing_rows import set_frozen_rows, untrained_rows
@@ -54,20 +55,46 @@ class ResizeEmbedding(Edit):
         if old == new:
             return Report(f"Nothing changed: '{embedding.path}' has {old:,} rows already.", result={"layers": []})
         layers = _vocabulary_layers(embedding, tree)
-        names = self._resize(layers, tree, journal)
-        notes = configs.follow_size(layers, old, new, journal, _SIZE_NAMES)
-        report = Report(f"Resized {quoted(each.path for each in layers)} from {old:,} to {new:,} tokens.", names, notes)
-        report.result = {"layers": [layer.path for layer in layers], "from": old}
+        tables = other_token_tables(context, tree, layers, new, declared=self.target is None)
+        names, notes, paths = self._resize_all(layers, tables, tree, journal, refuse=True)
+        report = Report(f"Resized {quoted(paths)} from {old:,} to {new:,} tokens.", names, notes)
+        report.result = {
+            "layers": [layer.path for layer in layers],
+            "from": old,
+            **({"tables": tables} if tables else {}),
+        }
         if new > old and not self.train_new and not embedding.module.get_parameter("weight").requires_grad:
             report.notes.append("The new rows are frozen like the old. To train them alone, use train_new=True.")
         return report
 
-    def _resize(self, layers: list[Layer], tree: Tree, journal: Journal) -> list[str]:
-        old, new = len(layers[0].module.get_parameter("weight")), self.num_tokens
+    def _resize_all(
+        self, layers: list[Layer], tables: list[str], tree: Tree, journal: Journal, *, refuse: bool
+    ) -> tuple[list[str], list[str], list[str]]:
+        """`tables` names further tensors that token ids index. Returns the tensors' names, notes, and the layers."""
+        by_size: dict[int, tuple[list[Layer], list[Slot]]] = {_rows(layers[0]): (list(layers), [])}
+        for name in tables:
+            if (slot := tree.tensors.get(name)) is None or not slot.tensor.ndim:
+                raise WorkbenchError(f"The model has no table {name!r}.")
+            group, bare = by_size.setdefault(len(slot.tensor), ([], []))
+            if kinds.is_embedding(slot.module):
+                group += _vocabulary_layers(tree.layers[slot.path], tree)
+            else:
+                bare.append(slot)
+        names, notes, paths = [], [], []
+        for old, (group, bare) in by_size.items():
+            group = parts.each_once(group)
+            holders = [*group, *(tree.layers[slot.path] for slot in bare)]
+            names += self._resize(group, bare, old, tree, journal)
+            notes += configs.follow_size(holders, old, self.num_tokens, journal, _SIZE_NAMES, refuse=refuse)
+            paths += [each.path for each in group] + [slot.name for slot in bare]
+        return names, notes, paths
+
+    def _resize(self, layers: list[Layer], bare: list[Slot], old: int, tree: Tree, journal: Journal) -> list[str]:
+        new = self.num_tokens
         for layer in layers:
             if (padding := getattr(layer.module, "padding_idx", None)) is not None and padding >= new:
                 raise WorkbenchError(f"'{layer.path}' pads with token {padding}, which {new:,} tokens would cut off.")
-        tensors = _token_axes(layers, old, tree)
+        tensors = _token_axes(layers, old, tree) | {slot.tensor: 0 for slot in bare}
         for tensor, axis in tensors.items():
             name, slot = tree.first_name(tensor), tree.aliases[id(tensor)][0]
             if tensor.numel() // old * new > MAX_ELEMENTS:
@@ -99,9 +126,35 @@ class ResizeEmbedding(Edit):
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         tree, edit = context.tree(), cls.from_step({**request, "target": None}, result, callables).resolve(context)
         layers = [tree.layer(path) for path in result["layers"]]
-        if layers and (old := len(layers[0].module.get_parameter("weight"))) != edit.num_tokens:
-            edit._resize(layers, tree, journal)
-            configs.follow_size(layers, old, edit.num_tokens, journal, _SIZE_NAMES, refuse=False)
+        if layers and _rows(layers[0]) != edit.num_tokens:
+            edit._resize_all(layers, result.get("tables", []), tree, journal, refuse=False)
+
+
+def follow_head(
+    heads: list[Layer], num_tokens: int, seed: int, context: ModelContext, journal: Journal, *, refuse: bool
+) -> list[str]:
+    """For a head whose classes are tokens: resize the embeddings that read them back, if any, and the vocabulary."""
+    tree = context.tree()
+    head = next(each for head in heads for each in reversed(list(head.walk())) if kinds.is_quantizable(each.module))
+    if (old := output_width(head.module)) == num_tokens:
+        return []
+    model = Tree(configs.owners([head])[0].module)
+    stated = decoder_table(model)
+    if stated is None or _rows(stated) != old:  # as with CTC
+        return configs.drop_tokens(head, old, num_tokens, journal, refuse=refuse)
+    layers = [tree.layers[tree.places[id(each.module)][0]] for each in _vocabulary_layers(stated, model)]
+    tables = other_token_tables(context, tree, layers, num_tokens, declared=True)
+    edit = ResizeEmbedding(num_tokens, seed=seed)
+    _, notes, _ = edit._resize_all(parts.each_once([*layers, head]), tables, tree, journal, refuse=refuse)
+    return [
+        f"A language model's classes are its tokens, so '{layers[0].path}' went from {old:,} to {num_tokens:,} rows. "
+        f"To change the head alone, use target={head.path!r}.",
+        *notes,
+    ]
+
+
+def _rows(embedding: Layer) -> int:
+    return len(embedding.module.get_parameter("weight"))
 
 
 def find_embedding(context: ModelContext, target: Target | None, tree: Tree) -> Layer:
@@ -114,7 +167,7 @@ def _embeddings(layers: Any) -> list[Layer]:
 
 
 def _main_embedding(tree: Tree) -> Layer:
-    if (stated := _from_accessor(tree, "get_input_embeddings")) and _embeddings([stated]):
+    if (stated := stated_layer(tree, "get_input_embeddings")) and _embeddings([stated]):
         return stated
     if not (found := _embeddings(tree.layers.values())):
         raise WorkbenchError("The model has no embedding to resize.")
@@ -135,25 +188,15 @@ def _named_embedding(context: ModelContext, target: Target, tree: Tree) -> Layer
     return found[0]
 
 
-def _from_accessor(tree: Tree, method: str) -> Layer | None:
-    try:
-        return tree.layers[tree.places[id(unwrap(getattr(tree.root.module, method)()))][0]]
-    except (AttributeError, NotImplementedError, KeyError):
-        return None
-
-
 def _vocabulary_layers(embedding: Layer, tree: Tree) -> list[Layer]:
     """The embedding, what is tied to it, and a head with one output for each of its tokens."""
     weight = embedding.module.get_parameter("weight")
-    stated_input, stated_output = (
-        _from_accessor(tree, "get_input_embeddings"),
-        _from_accessor(tree, "get_output_embeddings"),
-    )
+    stated_input, stated_output = decoder_table(tree), stated_layer(tree, "get_output_embeddings")
     heads = [] if stated_input else find_heads(tree)
     if stated_output:  # its last linear layer, should an edit have made several of it
         heads = [each for each in stated_output.walk() if kinds.is_linear(each.module)][-1:]
     heads = [head for head in heads if kinds.is_linear(head.module) and output_width(head.module) == len(weight)]
-    if stated_input is not None and getattr(stated_input.module, "weight", None) is not weight:
+    if stated_input is not None and stated_input.module.weight is not weight:
         heads = []
     return parts.each_once([embedding, *(tree.layers[slot.path] for slot in tree.aliases[id(weight)]), *heads])
 

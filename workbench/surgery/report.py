@@ -12,7 +12,7 @@ class Report:
     """What an edit did, or with `dry_run=True` what it would do.
 
     `changed` names the layers or tensors. `notes` hold what might surprise. `code` repeats the edit. `result` is the
-    plain data that the recipe keeps.
+    plain data that the recipe keeps. `checked` lists what the model was seen to do after a change of structure.
     """
 
     summary: str = ""
@@ -21,17 +21,21 @@ class Report:
     result: dict[str, Any] = field(default_factory=dict)
     code: str = ""
     dry_run: bool = False
+    checked: list[str] = field(default_factory=list)
+
+    def _lines(self) -> list[str]:
+        return [*self.notes, f"Ran afterwards: {', '.join(self.checked)}."] if self.checked else self.notes
 
     def _headline(self) -> str:
         return f"Dry run, so the model is as it was. {self.summary}" if self.dry_run else self.summary
 
     def __repr__(self) -> str:
-        return "\n".join([self._headline(), *(f"  - {note}" for note in self.notes)])
+        return "\n".join([self._headline(), *(f"  - {note}" for note in self._lines())])
 
     def _repr_html_(self) -> str:
         parts = [f"<b>{html.escape(self._headline())}</b>"]
-        if self.notes:
-            parts.append(f"<ul>{''.join(f'<li>{html.escape(note)}</li>' for note in self.notes)}</ul>")
+        if lines := self._lines():
+            parts.append(f"<ul>{''.join(f'<li>{html.escape(note)}</li>' for note in lines)}</ul>")
         if self.changed:
             names = ", ".join(f"<code>{html.escape(name)}</code>" for name in self.changed[:200])
             more = " …" if len(self.changed) > 200 else ""

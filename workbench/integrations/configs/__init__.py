@@ -13,7 +13,7 @@ from workbench.integrations.configs.json_files import (
 )
 from workbench.integrations.configs.recorded import replay, sizes_to_record
 from workbench.integrations.configs.search import ConfigUpdate
-from workbench.integrations.configs.sizes import follow_size, untie_embeddings
+from workbench.integrations.configs.sizes import drop_tokens, follow_size, set_count, untie_embeddings
 from workbench.integrations.configs.timm_layers import declared_layers
 from workbench.integrations.configs.verdicts import Verdict, verdicts
 from workbench.integrations.configs.widths import plan_widths
@@ -24,6 +24,7 @@ __all__ = [
     "config_for",
     "configured",
     "declared_layers",
+    "drop_tokens",
     "follow_block",
     "follow_in_generation_json",
     "follow_in_json",
@@ -34,6 +35,7 @@ __all__ = [
     "plan_depth",
     "plan_widths",
     "replay",
+    "set_count",
     "set_json_dtype",
     "set_values",
     "shared_configs",

@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ _STOCHASTIC_DEPTH = re.compile(r"DropPath|StochasticDepth|^Identity$")  # the ra
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     level = logging.root.manager.disable
     try:
         logging.disable(logging.ERROR)
@@ -32,7 +32,7 @@ def _quietly() -> Iterator[None]:
 
 
 def changed_config(model: nn.Module, values: Mapping[str, Any]) -> Any:
-    with _quietly():
+    with quietly():
         return with_values(config_of(model), values)
 
 
@@ -41,7 +41,7 @@ def reloaded_config(model: nn.Module, values: Mapping[str, Any]) -> Any:
     config = changed_config(model, values)
     if is_diffusers(model):
         return config
-    with _quietly():
+    with quietly():
         loaded = type(config).from_dict(config.to_diff_dict())
     originals = dict(nested(config))
     for prefix, each in nested(loaded):
@@ -49,16 +49,22 @@ def reloaded_config(model: nn.Module, values: Mapping[str, Any]) -> Any:
     return loaded
 
 
-def build(model: nn.Module, config: Any, *, buffers: bool = False) -> nn.Module:
-    """A model of the same class, with its parameters on the meta device. `buffers` computes the buffers."""
+def build(
+    model: nn.Module, config: Any, *, buffers: bool = False, shapes: Collection[tuple[int, ...]] = ()
+) -> nn.Module:
+    """A model of the same class, with its parameters on the meta device.
+
+    `buffers` computes the buffers, and then the parameters of these `shapes` are initialised too.
+    """
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
-        return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
+        stays = parameter is None or parameter.is_meta or tuple(parameter.shape) in shapes
+        return None if parameter is None or stays else nn.Parameter(parameter.to("meta"), False)
 
     kind: Any = type(model)
     with (
         nn.modules.module.register_module_parameter_registration_hook(to_meta),
-        _quietly(),
+        quietly(),
         keeping_random_state(model),
         torch.device("cpu" if buffers else "meta"),
     ):

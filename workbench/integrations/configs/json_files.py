@@ -20,7 +20,7 @@ def follow_in_json(config: Json, edit: str, request: Mapping[str, Any], result: 
     """Make the changes that a recipe's step made to the model's own config."""
     if edit == "replace_head" and "architectures" in config:
         labels = default_labels(request["num_classes"])
-        if len(config.get("id2label", "01")) != len(labels):
+        if "config" not in result and len(config.get("id2label", "01")) != len(labels):  # or other fields count
             config["id2label"] = {str(index): label for index, label in labels.items()}
             config["label2id"] = {label: index for index, label in labels.items()}
         config["tie_word_embeddings"] = False

@@ -9,6 +9,7 @@ from workbench.integrations.configs.fields import (
     GENERATION,
     config_of,
     fields,
+    holder_of,
     is_transformers,
     nested,
     owners,
@@ -40,6 +41,19 @@ def follow_size(
         if shrunk := {key: each for key, each in _with_vocabulary(owner, new).items() if key in vocabularies}:
             notes += generation.drop_token_ids(_token_holders(owner, shrunk), range(new, old), journal, refuse=refuse)
     return notes
+
+
+def set_count(owner: Layer, names: Collection[str], count: int, journal: Journal) -> None:
+    """Set the fields that hold the number of classes. The labels keep their names if there are as many as before."""
+    stale = [name for name in names if getattr(*holder_of(owner.module, name)) != count]
+    set_fields(owner.module, dict.fromkeys(stale, count), journal)
+
+
+def drop_tokens(head: Layer, old: int, new: int, journal: Journal, *, refuse: bool) -> list[str]:
+    """Before a head that no embedding reads back, as in CTC, goes from `old` to `new` tokens. Returns notes."""
+    (owner,) = owners([head])
+    holders = _token_holders(owner, _with_vocabulary(owner, old))
+    return generation.drop_token_ids(holders, range(new, old), journal, refuse=refuse)
 
 
 def _follow(owner: Layer, old: int, new: int, journal: Journal, names: Collection[str]) -> None:

@@ -65,6 +65,22 @@ class Journal:
                 self.roll_back(start)
                 self._reversible = reversible
 
+    @contextmanager
+    def as_before(self, start: int) -> Iterator[None]:
+        """Inside, the model is as it was before the changes from `start` on. Make no change inside."""
+        taken_back: list[Change] = []
+        with interrupt_safe():
+            try:
+                with uninterrupted():
+                    for change in reversed(self.changes[start:]):
+                        self._swap(change)
+                        taken_back.append(change)
+                yield
+            finally:
+                with uninterrupted():
+                    for change in reversed(taken_back):
+                        self._swap(change)
+
     def roll_back(self, start: int = 0) -> None:
         with uninterrupted():
             while len(self.changes) > start:

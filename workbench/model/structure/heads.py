@@ -14,6 +14,10 @@ _HEAD_WORD = re.compile(
 _EXTRA_HEAD_WORD = re.compile(r"aux|dist", re.I)
 _TWIN_WORD = re.compile(r"aux|dist|classifier$", re.I)
 _INSIDE_BACKBONE = re.compile(r"pooler\.|[._](attn|attention|mlp|ffn|se)\.|(^|\.)pre_|_projection$", re.I)
+_BOX_WORD = re.compile(r"(^|[._])(b?box(es)?|loc|reg|regression)($|[._\d])", re.I)
+_CLASS_WORD = re.compile(r"(^|_)(class|classes|classif\w*|cls|conf|score)($|[_\d])", re.I)
+_YOLO_HEAD = re.compile(r"Detect$|YOLO\w*(Head|Layer)$|Yolo\w*(Head|Layer)$")
+_NOT_A_PREDICTION = re.compile(r"(^|\.)(rpn|backbone|\w*embeddings|box_head)\.|pos", re.I)
 
 
 def output_width(module: nn.Module) -> int:
@@ -21,15 +25,57 @@ def output_width(module: nn.Module) -> int:
 
 
 def find_heads(tree: Tree, run_order: Sequence[str] = ()) -> list[Layer]:
-    """The classifier, then its distillation and auxiliary twins. Empty when the model has none.
+    """The classifier, then its distillation and auxiliary twins, or a detector's class layers. Empty if none.
 
     `run_order` lists paths as they were called, for models that define their layers in another order.
     """
     if declared := _declared(tree):
         return declared
+    if box_layers(tree):
+        return _class_layers(tree)
     candidates = [layer for layer in tree.layers.values() if _could_classify(layer.module) and layer.parent]
     main = _last_layer(tree, candidates, run_order)
     return [main, *_twins(main, candidates)] if main else []
+
+
+def box_layers(tree: Tree) -> list[Layer]:
+    """The linear and conv layers that regress a detector's boxes. Empty unless other layers score its classes."""
+    found = [layer for layer in _predictors(tree) if _BOX_WORD.search(layer.path)]
+    if not any(output_width(layer.module) % 4 == 0 for layer in found) or not (classes := _class_layers(tree)):
+        return []
+    return [layer for layer in found if layer not in classes]
+
+
+def looks_like_detector(tree: Tree) -> bool:
+    """It regresses boxes beside its classes, or it is of the YOLO kind, where one layer gives both."""
+    names = (type(layer.module).__name__ for layer in tree.layers.values() if any(map(_is_conv, layer.walk())))
+    anchored = any(
+        "anchor" in name.rpartition(".")[2] and slot.tensor.shape[-1:] == (2,) for name, slot in tree.tensors.items()
+    )
+    return bool(box_layers(tree)) or anchored or any(map(_YOLO_HEAD.search, names))
+
+
+def _is_conv(layer: Layer) -> bool:
+    return kinds.is_conv(layer.module)
+
+
+def _predictors(tree: Tree) -> list[Layer]:
+    layers = tree.layers.values()
+    return [each for each in layers if kinds.is_quantizable(each.module) and not _NOT_A_PREDICTION.search(each.path)]
+
+
+def _class_layers(tree: Tree) -> list[Layer]:
+    """The last layer of each branch that is named for classes, or of each member of a list there."""
+    found = []
+    for layer in _predictors(tree):
+        chain = [layer, *layer.ancestors()]
+        if any(_CLASS_WORD.search(each.name) for each in chain):
+            listed = (each for each in chain if each.parent and isinstance(each.parent.module, nn.ModuleList))
+            named = next(each for each in chain if _CLASS_WORD.search(each.name))
+            branch = next((each for each in listed if is_within(each.path, named.path)), named)
+            if [each for each in branch.walk() if kinds.is_quantizable(each.module)][-1] is layer:
+                found.append(layer)
+    return found
 
 
 def _could_classify(module: nn.Module) -> bool:

@@ -26,6 +26,7 @@ from workbench.surgery.depth.saving_copies import save_copies
 from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
 from workbench.surgery.python_code import Code, call, literal, target_code
 from workbench.surgery.replacing import blueprints, built_in, notes  # noqa: F401  (built_in registers itself)
+from workbench.surgery.replacing.donors import copies_of_borrowed
 from workbench.surgery.replacing.fitting import put_in_place, seeded
 from workbench.surgery.replacing.grafting import fitted_to, follow_replacements
 from workbench.surgery.replacing.registry import find_replacement
@@ -69,6 +70,8 @@ class Replace(Edit):
         made = self._make_all(places, tree)
         if not made:
             return Report("Nothing changed: the factory returned each layer as it was.", result={"layers": {}})
+        borrowed = {} if isinstance(self.replacement, str) else copies_of_borrowed(made, tree)
+        made |= borrowed
         layers = {path: blueprints.describe(new, tree.layers[path].module) for path, new in made.items()}
         exact = not isinstance(self.replacement, str) and self._rebuilds_exactly(layers, made, tree)
         report = Report(_summary(tree, made), list(made), notes.side_effects(tree, made))
@@ -89,11 +92,14 @@ class Replace(Edit):
             put_in_place(tree.layers[path], new := fitted[key], tree, journal)
             _carry_freeze(tree.layers[path].module, new, journal, parameters=path in stay_frozen)
         now = context.tree()
+        if borrowed:
+            report.notes.append(f"{quoted(borrowed)} holds a copy of another model's weights. That model is untouched.")
         if copied := [path for path, given in made.items() if now.layers[path].module is not unwrap(given)]:
-            report.notes.append(
-                f"To take the layer index and config of its place, {quoted(copied)} is a copy of the given module. "
-                "The two share their parameters."
-            )
+            if sharing := [path for path in copied if path not in borrowed]:
+                report.notes.append(
+                    f"To take the layer index and config of its place, {quoted(sharing)} is a copy of the given "
+                    "module. The two share their parameters."
+                )
             tied = [
                 path
                 for path in copied

@@ -8,17 +8,20 @@ from torch import nn
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
 from workbench.integrations import configs
+from workbench.integrations.fresh_heads import ClassDependent, class_dependent, library_models
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
+from workbench.model.running.training_heads import training_only_heads
 from workbench.model.structure import kinds
-from workbench.model.structure.heads import find_heads, output_width
+from workbench.model.structure.heads import box_layers, find_heads, looks_like_detector, output_width
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, is_within
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.embeddings import follow_head
 from workbench.surgery.replacing import blueprints, notes
-from workbench.surgery.replacing.fitting import put_in_place, seeded
+from workbench.surgery.replacing.fitting import seeded
+from workbench.surgery.replacing.fresh_head import install, places_of, put_new_layer, resized
 from workbench.surgery.report import Report
-from workbench.tensors.deferred import Given, deferred_of
 
 _COUNTS = ("num_classes", "num_labels", "n_classes")
 
@@ -34,33 +37,102 @@ class ReplaceHead(Edit):
 
     def resolve(self, context: ModelContext) -> Self:
         num_classes = arguments.whole_number("num_classes", self.num_classes, low=1)
-        try:
-            target = context.spec("kind:head" if self.target is None else self.target)
-        except WorkbenchError as error:
-            hint = " Name the classifier, as in replace_head(10, target='fc')." if self.target is None else ""
-            raise WorkbenchError(f"{error}{hint}") from error
-        target = None if target == "kind:head" else target
+        target = None if self.target is None or self.target == "kind:head" else context.spec(self.target)
         return dataclasses.replace(self, num_classes=num_classes, target=target, seed=arguments.seed_or_new(self.seed))
 
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         assert self.seed is not None
         tree = context.tree()
-        if self.target is None:
-            heads = find_heads(tree)
+        heads = self._heads(context, tree)
+        model, found = self._ask_library(heads, tree)
+        if model is None:
+            layers = {head.path: _blueprint(head, self.num_classes) for head in self._plain(heads, context, tree)}
+            made = _install(layers, self.num_classes, self.seed, tree, journal)
+            result, remarks = {"layers": layers, "built": None}, list[str]()
         else:
-            heads = [tree.layer(name) for name in context.resolver(tree).select(self.target).roots]
-        layers = {head.path: _blueprint(head, self.num_classes) for head in heads}
-        made = _install(layers, self.num_classes, self.seed, tree, journal)
-        described = ", ".join(f"'{path}' is now {_short(new)}" for path, new in made.items())
-        report = Report(
-            f"New head for {self.num_classes:,} classes: {described}.", list(made), result={"layers": layers}
-        )
-        report.notes = notes.side_effects(tree, made)
+            made, remarks = _install_fresh(found, heads, self.num_classes, self.seed, context, journal)
+            layers = {path: blueprints.describe(new) or {} for path, new in made.items()}
+            result = {"layers": layers, "built": model.path}
+            if counts := {name: self.num_classes for name in found[0].fields if name != "num_labels"}:
+                result["config"] = {model.path: counts}
+        shown = [f"'{path}' is now {_short(new)}" for path, new in made.items()]
+        described = ", ".join(shown[:4]) + (f", and {len(shown) - 4} more" if len(shown) > 4 else "")
+        report = Report(f"New head for {self.num_classes:,} classes: {described}.", list(made), result=result)
+        report.notes = notes.side_effects(tree, made) + remarks
         return report
+
+    def _heads(self, context: ModelContext, tree: Tree) -> list[Layer]:
+        if self.target is None:
+            return find_heads(tree, context.run_order(tree))
+        return [tree.layer(name) for name in context.resolver(tree).select(self.target).roots]
+
+    def _ask_library(self, heads: list[Layer], tree: Tree) -> tuple[Layer | None, list[ClassDependent]]:
+        """The library's model that holds the head, and what depends on its classes. None where no library can tell."""
+        models = library_models(tree)
+        if heads:
+            models = [each for each in models if _overlap(each, heads[0]) or not each.path]
+        answers = []
+        for model in models:
+            try:
+                found = class_dependent(model, heads)
+                places = [each for part in found for listed in places_of(part, tree).values() for each in listed]
+            except WorkbenchError:
+                if self.target is None:
+                    raise
+                continue
+            if places and (self.target is None or _names_all(heads, places, found)):
+                answers.append((model, found))
+        if len(answers) > 1 or (self.target is None and answers and _has_other_detector(answers[0][0], tree)):
+            raise WorkbenchError("The model holds several models with classes. Name the one to change with target=.")
+        return answers[0] if answers else (None, [])
+
+    def _plain(self, heads: list[Layer], context: ModelContext, tree: Tree) -> list[Layer]:
+        """The layers to give one output for each class."""
+        if self.target is not None:
+            return heads
+        if looks_like_detector(tree):
+            raise WorkbenchError(
+                "This looks like a detector, and nothing says how its layers depend on the number of classes: they may "
+                "count anchors, boxes or a no-object class. Name each layer with the number of outputs that it needs, "
+                f"as in replace_head({self.num_classes}, target={heads[0].path if heads else 'class_embed'!r})."
+            )
+        return [*_require(heads), *training_only_heads(context, tree, heads)]
+
+    @classmethod
+    def from_step(cls, request: Data, result: Data, callables: Callables) -> Self:
+        edit = super().from_step(request, result, callables)
+        if "layers" in result and "built" not in result:
+            return _RecordedByName(edit.num_classes, edit.target, edit.seed)  # type: ignore[return-value]
+        return edit
 
     @classmethod
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
-        _install(result["layers"], request["num_classes"], 0, context.tree(), journal)
+        tree, count = context.tree(), arguments.whole_number("num_classes", request["num_classes"], low=1)
+        if result.get("built") is None:
+            _install(result["layers"], count, 0, tree, journal)
+            return
+        heads = [tree.layer(path) for path in result["layers"]]
+        if not (found := class_dependent(tree.layer(result["built"]), heads)):
+            raise WorkbenchError("This model has no classes. Build the architecture that the edit was made on.")
+        _install_fresh(found, heads, count, 0, context, journal, refuse=False)
+
+
+class _RecordedByName(ReplaceHead):
+    """A step that was recorded before libraries were asked. The same layers get the same weights as they did then."""
+
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
+        report = super().apply(context, journal)
+        del report.result["built"]
+        return report
+
+    def _ask_library(self, heads: list[Layer], tree: Tree) -> tuple[Layer | None, list[ClassDependent]]:
+        return None, []
+
+    def _heads(self, context: ModelContext, tree: Tree) -> list[Layer]:
+        return find_heads(tree) if self.target is None else super()._heads(context, tree)
+
+    def _plain(self, heads: list[Layer], context: ModelContext, tree: Tree) -> list[Layer]:
+        return heads if heads and not looks_like_detector(tree) else super()._plain(heads, context, tree)
 
 
 def replace_head(
@@ -76,23 +148,50 @@ def replace_head(
     return perform_once(ReplaceHead(num_classes, target, seed), model, inputs, dry_run=dry_run)
 
 
+def _require(heads: list[Layer]) -> list[Layer]:
+    if not heads:
+        raise WorkbenchError("No classifier was found. Name it, as in replace_head(10, target='fc').")
+    return heads
+
+
+def _overlap(one: Layer, other: Layer) -> bool:
+    return is_within(one.path, other.path) or is_within(other.path, one.path)
+
+
+def _names_all(named: list[Layer], places: list[Layer], found: list[ClassDependent]) -> bool:
+    """Whether a target means the whole head. Otherwise it gets just that many outputs, as a language model's does."""
+    if found[0].counts_tokens and any(kinds.is_embedding(each.module) for each in found[0].owner.walk()):
+        return any(is_within(found[0].owner.path, each.path) for each in named)
+    scoring = [place for place in places if any(kinds.is_quantizable(each.module) for each in place.walk())]
+    covers = all(any(_overlap(place, each) for each in named) for place in scoring)
+    return covers and all(any(_overlap(place, each) for place in places) for each in named)
+
+
+def _has_other_detector(model: Layer, tree: Tree) -> bool:
+    return bool(model.path) and any(not is_within(each.path, model.path) for each in box_layers(tree))
+
+
+def _install_fresh(
+    found: list[ClassDependent],
+    heads: list[Layer],
+    count: int,
+    seed: int,
+    context: ModelContext,
+    journal: Journal,
+    *,
+    refuse: bool = True,
+) -> tuple[dict[str, nn.Module], list[str]]:
+    remarks = follow_head(heads, count, seed, context, journal, refuse=refuse) if found[0].counts_tokens else []
+    tree, made = context.tree(), dict[str, nn.Module]()
+    if found[0].counts_tokens:
+        _untie([each for head in heads for each in tree.layer(head.path).walk()], tree, journal)
+    for part in found:
+        made |= install(part, count, seed, tree, journal)
+    return made, remarks
+
+
 def _blueprint(head: Layer, num_classes: int) -> blueprints.Blueprint:
-    old: Any = head.module
-    if isinstance(old, nn.Identity):
-        return _for_headless(head, num_classes)
-    if not kinds.is_quantizable(old) or getattr(old, "transposed", False):
-        raise WorkbenchError(f"'{head.path}' is a {type(old).__name__}. A head must be a linear or conv layer.")
-    if nn.parameter.is_lazy(old.weight):
-        raise WorkbenchError(f"'{head.path}' is lazy, so its input width is unknown. Run the model once first.")
-    bias = old.bias is not None
-    if kinds.is_linear(old):
-        width = old.weight.shape[kinds.input_axis(old)]
-        return {"layer": "Linear", "arguments": {"in_features": width, "out_features": num_classes, "bias": bias}}
-    options = {name: getattr(old, name) for name in ("in_channels", "kernel_size", "stride", "padding", "dilation")}
-    return {
-        "layer": f"Conv{len(old.kernel_size)}d",
-        "arguments": {**options, "out_channels": num_classes, "bias": bias},
-    }
+    return _for_headless(head, num_classes) if isinstance(head.module, nn.Identity) else resized(head, num_classes)
 
 
 def _for_headless(head: Layer, num_classes: int) -> blueprints.Blueprint:
@@ -118,18 +217,18 @@ def _install(layers: Data, num_classes: int, seed: int, tree: Tree, journal: Jou
             with seeded(seed, path):
                 by_old[id(head.module)] = blueprints.build(blueprint)
         made[path] = by_old[id(head.module)]
-        is_planned = any(map(deferred_of, tree.parameters.values()))
-        drawn = [(tensor, Given(tensor)) for tensor in made[path].parameters() if is_planned and not tensor.is_meta]
-        put_in_place(head, made[path], tree, journal)
-        for tensor, values in drawn:
-            journal.defer(tensor, values)
+        put_new_layer(head, made[path], tree, journal)
     heads = [tree.layer(path) for path in layers]
     for width in dict.fromkeys(map(_width, heads)):
         _update_counts([head for head in heads if _width(head) == width], width, num_classes, journal)
+    _untie(heads, tree, journal)
+    return made
+
+
+def _untie(heads: list[Layer], tree: Tree, journal: Journal) -> None:
     for head in heads:
         if any(not is_within(s.path, head.path) for slot in head.tensors for s in tree.aliases[id(slot.tensor)]):
             configs.untie_embeddings(head, journal)
-    return made
 
 
 def _width(head: Layer) -> int:
@@ -146,4 +245,6 @@ def _update_counts(heads: list[Layer], old: int, new: int, journal: Journal) -> 
 
 
 def _short(layer: nn.Module) -> str:
-    return f"{type(layer).__name__}({layer.weight.shape[1]} → {output_width(layer)})"  # type: ignore[index]
+    shape = layer.get_parameter("weight").shape
+    sizes = f"{shape[0]}, {shape[1]}" if kinds.is_embedding(layer) else f"{shape[1]} → {output_width(layer)}"
+    return f"{type(layer).__name__}({sizes})"

@@ -1,0 +1,52 @@
+"""Layers from another model are copied. The user's own new layers are not."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.integrations.configs.models import TOKENS, decoder
+from workbench import Workbench
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+
+
+def values(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("index", [1, 2])
+def test_pruning_a_grafted_block_leaves_the_donor_alone(index):
+    model, donor = decoder("llama"), decoder("llama", seed=1)
+    before, wb = values(donor), Workbench(model, TOKENS)
+    report = wb.replace("model.layers.1", donor.model.layers[index])
+    torch.testing.assert_close(values(model.model.layers[1]), values(donor.model.layers[index]))
+    assert "share" not in str(report)
+    assert model.model.layers[1].self_attn.config is model.config
+    wb.prune(amount=0.5)
+    wb.freeze()
+    torch.testing.assert_close(values(donor), before, rtol=0, atol=0)
+    assert all(parameter.requires_grad for parameter in donor.parameters())
+
+
+def test_of_a_wrapper_only_the_borrowed_part_is_copied():
+    model, donor, mine = network().double().eval(), network(), nn.Linear(4, 4)
+    old, before = model[0], values(donor)
+    Workbench(model).replace("0", lambda old: nn.Sequential(old, donor[1], mine))
+    assert model[0][0] is old
+    assert model[0][2] is mine
+    model.train()(torch.randn(3, 4).double())
+    torch.testing.assert_close(values(donor), before, rtol=0, atol=0)
+
+
+def test_a_new_layer_that_the_user_keeps_is_the_one_in_the_model():
+    model, kept = network(), nn.ModuleList([nn.Linear(4, 4)])
+    trainer = nn.Sequential(model, nn.Linear(4, 2))
+    wb = Workbench(model)
+    for _ in range(2):
+        wb.replace("0", kept[0])
+        assert model[0] is kept[0]
+        wb.undo()
+    wb.replace("2", trainer[1])
+    assert model[2] is trainer[1]

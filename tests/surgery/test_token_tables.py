@@ -1,0 +1,72 @@
+"""`resize_embedding` reaches every table that token ids index, and no other."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import workbench
+from tests.integrations.configs.models import SIZES, TOKENS, assert_reloads, decoder
+from workbench import Workbench
+
+
+def shapes(model):
+    return {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+
+def gemma(size):
+    return decoder("gemma4_text", vocab_size=size, vocab_size_per_layer_input=size)
+
+
+def t5_gemma(size):
+    half = SIZES | {"head_dim": 8, "vocab_size": size, "num_hidden_layers": 1}
+    config = transformers.T5GemmaConfig(encoder=half, decoder=half, vocab_size=size)
+    return transformers.T5GemmaForConditionalGeneration(config).eval()
+
+
+def untied_bart(size):
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.BartConfig(vocab_size=size, max_position_embeddings=62, tie_word_embeddings=False, **sizes)
+    return transformers.BartForConditionalGeneration(config).eval()
+
+
+@pytest.mark.parametrize("has_inputs", [False, True])
+@pytest.mark.parametrize("make", [gemma, t5_gemma, untied_bart])
+def test_transformers_gets_the_shapes_of_its_own_constructor(make, has_inputs, tmp_path):
+    model, names = make(64), ["input_ids"] if make is gemma else ["input_ids", "decoder_input_ids"]
+    wb = Workbench(model, dict.fromkeys(names, TOKENS) if has_inputs else None)
+    wb.resize_embedding(66)
+    assert shapes(model) == shapes(make(66))
+    assert_reloads(model, dict.fromkeys(names, torch.tensor([[3, 65]])), tmp_path / "theirs")
+    wb.save(tmp_path / "ours")
+    restored = workbench.restore(tmp_path / "ours", make(64))
+    assert (shapes(restored), restored.config.vocab_size) == (shapes(model), 66)
+
+
+class Tables(nn.Module):
+    """Each has eight rows, and the example's ids are the positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.values, self.places, self.target = (nn.Embedding(8, 4) for _ in range(4))
+        self.gain, self.scale = nn.Parameter(torch.ones(8, 1)), nn.Parameter(torch.ones(8, 1))
+
+    def forward(self, ids, other_ids):
+        hidden = self.words(ids) + self.values(ids) * self.gain[ids] + self.places(torch.arange(8))
+        return hidden * self.scale + self.target(other_ids)
+
+
+def test_a_run_tells_tables_of_tokens_from_others_of_the_same_length():
+    model, ids = Tables(), torch.arange(8)
+    original, wb = copy.deepcopy(model), Workbench(model, (ids, ids))
+    wb.resize_embedding(10, target="words")
+    assert {name for name, shape in shapes(model).items() if shape[0] == 10} == {
+        "words.weight",
+        "values.weight",
+        "gain",
+    }
+    assert torch.equal(model(ids, ids), original(ids, ids))
+    wb.undo()
+    assert shapes(model) == shapes(original)
