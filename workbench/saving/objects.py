@@ -38,7 +38,7 @@ def _taken_apart(value: Any) -> list[Any]:
         return ["bytes", base64.b64encode(value).decode()]
     if isinstance(value, torch.dtype | torch.layout):
         return ["constant", dtype_name(value)]  # type: ignore[arg-type]
-    if isinstance(value, torch.ScriptObject) and value._type().qualified_name().startswith(_PACKED):  # type: ignore[attr-defined]
+    if isinstance(value, torch.ScriptObject) and value._type().qualified_name().startswith(_PACKED):
         return ["packed", value.__getstate__()]
     if not isinstance(value, Tensor) or not is_sparse_or_quantised(value):
         raise WorkbenchError(f"it holds a {type(value).__name__}")

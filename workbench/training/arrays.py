@@ -92,7 +92,7 @@ def _write(files: dict[Path, Arrays], overwrite: bool) -> list[Path]:
 
 def _write_npy(path: Path, arrays: Arrays) -> None:
     with path.open("wb+") as file:
-        np.save(file, *arrays.values())
+        np.save(file, next(iter(arrays.values())))
         file.seek(0)
         header = file.read(_NPY_HEADER_BYTES).replace(_NPY_END, _MARKED_NPY_END, 1)
         file.seek(0)
