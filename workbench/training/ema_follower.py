@@ -21,7 +21,7 @@ from workbench.tensors.chunks import has_values, shape_of
 from workbench.tensors.resizing import overlaid
 from workbench.tensors.shards import local, reshard
 
-_BOUND = ("forward", "save_pretrained")  # overrides that refer to the model itself, which a copy must not
+_BOUND = ("forward", "_old_forward", "save_pretrained")  # they refer to the model itself, which a copy must not
 
 
 class EmaFollower:

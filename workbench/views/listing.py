@@ -75,11 +75,3 @@ def printable(text: str) -> str:
 
 def _cut(text: str) -> str:
     return text if len(text) <= _WIDEST else f"{text[: _WIDEST - 1]}…"
-
-
-def bytes_text(count: int) -> str:
-    """46,796,608 as "46.8 MB"."""
-    for size, unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
-        if count >= size * 0.9995:
-            return f"{count / size:.{0 if count >= size * 99.95 else 1}f} {unit}"
-    return f"{count} B"

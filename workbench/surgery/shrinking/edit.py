@@ -13,7 +13,7 @@ from workbench.analysis.measure.calibration_data import calibrated_context
 from workbench.analysis.measure.metric import Metric, fingerprint, set_metric, value_text
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.base.formatting import counted
+from workbench.base.formatting import counted, percent
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.targets import Target
@@ -99,7 +99,7 @@ class Shrink(Edit):
 
     @property
     def _request(self) -> str:
-        return f"{self._budget[1]:.0%} of the {_NOUNS[self._budget[0]]}" if self._budget else "that size"
+        return f"{percent(self._budget[1])} of the {_NOUNS[self._budget[0]]}" if self._budget else "that size"
 
     def _design(self, search: ShrinkSearch, explorer: "_CurveExplorer") -> Design:
         if self._budget is None:
@@ -130,7 +130,7 @@ class Shrink(Edit):
         cuts = [f"narrowed {counted(len(slimmed.sizes), 'group')}"] * bool(slimmed.sizes)
         cuts += [f"removed {quoted(blocks)}"] * bool(blocks)
         summary = (
-            f"Kept {point.flops:.0%} of the multiply-adds and {point.params:.0%} of the parameters: "
+            f"Kept {percent(point.flops)} of the multiply-adds and {percent(point.params)} of the parameters: "
             f"{', '.join(cuts)} and refitted {refitted}. "
             f"It runs {1 / point.latency:.2f}× as fast. The {curve.metric} went from {_change(curve, point)}."
         )
@@ -203,7 +203,8 @@ class _CurveExplorer:
 
     def advice(self, best: Design | None) -> str:
         if best is None:
-            return f"No cut that was tried, down from {max(self._tried):.0%}, stays within max_drop={self._max_drop:g}."
+            largest = percent(max(self._tried))
+            return f"No cut that was tried, down from {largest}, stays within max_drop={self._max_drop:g}."
         change = _change(self._curve, self._tried[best.share][1])
         return f"Within that drop it can get to keep_{self._curve.budget}={best.asked:g}, where it goes from {change}."
 

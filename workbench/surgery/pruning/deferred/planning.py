@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench.analysis.solvers.patterns import Pattern
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.base.formatting import counted
+from workbench.base.formatting import counted, percent
 from workbench.model.journal import Journal
 from workbench.model.structure.tree import Slot
 from workbench.model.structure.weights import Axes
@@ -51,8 +51,8 @@ def plan_pruning(slots: list[Slot], axes: Mapping[str, Axes], request: Mapping[s
         journal.defer(slot.tensor, pruned[slot.name])
     size = sum(tensor.numel for tensor in pruned.values())
     return (
-        f"Planned: {request['amount']:.1%} of the {size:,} weights in {counted(len(slots), 'tensor')} become zero as "
-        "they are read. Shapes and speed stay the same."
+        f"Planned: {percent(request['amount'], 1)} of the {size:,} weights in {counted(len(slots), 'tensor')} "
+        "become zero as they are read. Shapes and speed stay the same."
     )
 
 
