@@ -99,7 +99,7 @@ def _by_model(recipe: Recipe, checkpoint: CheckpointReader, context: ModelContex
                 edit.replay(step.request, step.result, context, Journal(context.model), {})
                 steps.append(step)
             else:
-                editor.apply(edit.from_step(step.request, step.result, {}))
+                editor.replay(step, {})
                 steps.append(editor.recipe().steps[-1])
     return Recipe(tuple(steps), editor.model_name), stream_of(context)
 
