@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from workbench.analysis.channels.analysis import Kept
-from workbench.base.errors import WorkbenchError, did_you_mean
+from workbench.analysis.channels.computed_weights import select
+from workbench.analysis.channels.tracing.fields import Indices
+from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.journal.changes import SetClass
@@ -17,7 +19,8 @@ from workbench.model.running.instance import caches
 from workbench.model.state.attention import SlimMultiheadAttention
 from workbench.model.structure.layer_sizes import Shape, needs_drop_in
 from workbench.model.structure.size_attributes import Sizes, as_attributes, is_settings, is_size, without_numpy
-from workbench.model.structure.tree import Tree, is_within
+from workbench.model.structure.tree import Slot, Tree, is_within
+from workbench.model.structure.weights import Weights
 from workbench.surgery.streaming import Stream
 from workbench.tensors import deferred
 
@@ -79,6 +82,7 @@ class Cut:
             tensor, before = tree.tensors[name].tensor, self.shapes[name]
             after = tuple(len(axes[dim]) if dim in axes else size for dim, size in enumerate(before))
             if tensor.shape == before:
+                _cut_computed_weight(tree.tensors[name], axes, tree, journal)
                 journal.keep(tensor, {dim: torch.from_numpy(indices) for dim, indices in axes.items()})
             elif tensor.shape != after:  # a model built from the updated config is already this narrow
                 raise WorkbenchError(
@@ -87,6 +91,13 @@ class Cut:
                 )
         set_sizes(self.sizes, tree, journal)
         _reset_derived_state(list(self.kept), tree, journal)
+
+
+def _cut_computed_weight(slot: Slot, axes: Mapping[int, Indices], tree: Tree, journal: Journal) -> None:
+    """The hooks of torch.nn.utils leave their result in an attribute, which would be stale until the next run."""
+    key = Weights(tree).owner(slot)[1]
+    if isinstance(weight := vars(slot.module).get(key), torch.Tensor) and weight.shape == slot.tensor.shape:
+        journal.set_attribute(slot.module, key, select(weight.detach(), axes))
 
 
 def repeat_cut(result: object, tree: Tree, journal: Journal) -> None:
@@ -101,6 +112,10 @@ def stream_cut(result: Mapping[str, Any], stream: Stream) -> None:
     """Make a recorded cut on a checkpoint."""
     if result.get("tensors") == {}:
         return
+    if result.get("rescaled"):
+        raise WorkbenchError(
+            f"It cannot be streamed, as it rescales {quoted(result['rescaled'])} for weight norm. Apply it in memory."
+        )
     names, cut = stream.expected(result), Cut.from_data(result)
     for name, each in names.items():
         tensor = stream.tensors[each[0]]

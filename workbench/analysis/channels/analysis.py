@@ -26,7 +26,7 @@ class Analysis:
         self.runnable = runnable
         self.trace = trace(runnable)
         self.units = Units(self.trace.ledger)
-        self.groups = find_groups(self.trace, self.units)
+        self.groups = find_groups(self.trace, self.units, runnable.weights)
 
     @functools.cached_property
     def group_of_label(self) -> Indices:

@@ -11,14 +11,19 @@ from workbench.analysis.channels.tracing.fields import Field, Flags, Indices
 from workbench.analysis.channels.tracing.ledger import Axis, Role
 from workbench.analysis.channels.tracing.trace import ChannelTrace
 from workbench.analysis.channels.units import Units
+from workbench.model.structure.weights import Weights
 
-CHANNELS, MLP_UNITS, HEADS, KEY_VALUE_GROUPS, MODEL_WIDTH = KINDS = (
+CHANNELS, MLP_UNITS, HEADS, KEY_VALUE_GROUPS, MODEL_WIDTH, LORA_RANKS = KINDS = (
     "channels",
     "MLP units",
     "heads",
     "key/value groups",
     "model width",
+    "LoRA ranks",
 )
+# A detector's heads are small MLPs too, but not the ones in its blocks, which its config sizes.
+BOX_HEAD = re.compile(r"(^|[._])(b?box(es)?|reg|regress\w+)([._]|$)")
+_PREDICTION_HEAD = re.compile(r"MLPPredictionHead$|MLPHead$")
 _WEIGHT = re.compile(r"\.(parametrizations\.weight\.original\d*|weight(_(orig|mask|[vg]|ih|ih_l0))?)$")
 Counts = npt.NDArray[np.int64]
 
@@ -36,13 +41,14 @@ class CoupledGroup:
     span: int = 1  # channels in one unit
     lock: str | None = None
     inexact: str | None = None
+    spared: str | None = None  # the router, constant or adapter for whose sake it is cut only by name
 
     @property
     def size(self) -> int:
         return len(self.units)
 
 
-def find_groups(trace: ChannelTrace, units: Units) -> list[CoupledGroup]:
+def find_groups(trace: ChannelTrace, units: Units, weights: Weights) -> list[CoupledGroup]:
     """Every group that some weight makes or reads, in the order in which the model first uses them."""
     axes = trace.ledger.axes
     owners = np.repeat(np.arange(len(axes)), [axis.stop - axis.start for axis in axes])
@@ -62,7 +68,7 @@ def find_groups(trace: ChannelTrace, units: Units) -> list[CoupledGroup]:
     own_rows = defaultdict(list)
     for row in rows:
         own_rows[int(group_of[row[0][0]])].append(row)
-    describer = _Describer(trace, units, group_of)
+    describer = _Describer(trace, units, group_of, weights)
     groups = [
         group
         for number, touched in members.items()
@@ -98,7 +104,8 @@ def _merge(family: Indices, rows: list[tuple[Indices, Counts]]) -> Indices:
 
 
 class _Describer:
-    def __init__(self, trace: ChannelTrace, units: Units, group_of: Indices) -> None:
+    def __init__(self, trace: ChannelTrace, units: Units, group_of: Indices, weights: Weights) -> None:
+        self.weights = weights
         self.trace, self.units, self.group_of = trace, units, group_of
         self.roles = {role: units.labels_with(role) for role in Role}
         self.unit_roles = {role: units.with_any(labels) for role, labels in self.roles.items()}
@@ -119,7 +126,11 @@ class _Describer:
         lock = _first(self.units.lock_reasons, self.units.lock[own])
         if not producers and (lock or not readers):
             return None  # a kernel's pixels, a table's rows or the model's own inputs
-        first = (producers or axes)[0]
+        # An adapter makes and reads the same channels as its layer, and does not change what they are.
+        own_producers, own_readers = (
+            [axis for axis in each if self.weights[axis.tensor].role != "adapter"] for each in (producers, readers)
+        )
+        first = (own_producers or producers or axes)[0]
         in_first = self.units.of[first.start : first.stop]
         inside = np.flatnonzero(self.group_of[in_first] == number)
         leading, where = np.unique(in_first[inside], return_index=True)
@@ -131,7 +142,9 @@ class _Describer:
 
         summed = bool(self.unit_roles[Role.SUMMED][own].any())
         only_read = set(readers).difference(producers)
-        group.makers = [axis for axis in group.members if axis not in only_read]
+        # Under weight norm, a transposed convolution has a gain for each channel that it reads.
+        gains = {(g.name, a.dim) for a in only_read if (g := self.weights.gain_of(self.weights[a.tensor].slot))}
+        group.makers = [a for a in group.members if a not in only_read and (a.tensor, a.dim) not in gains]
         group.readers = group.members if summed else readers
         group.inexact = _first(self.units.inexact_reasons, self.units.inexact[own])
         if not (lock or readers or summed or group.inexact):
@@ -141,14 +154,38 @@ class _Describer:
         group.span = max(1, min((count // len(own) for axis, count in touched if axis in weights), default=1))
         group.name = _layer_of(first)
         place = _first(self.units.head_places, self.units.head[own])
-        if place is not None and not group.inexact:
+        self._note_special_weights(group)
+        if all(self.weights[axis.tensor].role == "adapter" for axis in axes):
+            group.kind, group.spared = LORA_RANKS, first.tensor
+        elif place is not None and not group.inexact:
             group.kind = KEY_VALUE_GROUPS if self.unit_roles[Role.KEY_VALUE][own].any() else HEADS
             group.name = place or group.name
-        elif group.inexact and len(producers) > 1:
+        elif group.inexact and len(own_producers) > 1:
             group.kind = MODEL_WIDTH
         elif not self.unit_roles[Role.CONVOLVED][own].any() and readers:
-            group.kind = MLP_UNITS if len(readers) == 1 else CHANNELS
+            group.kind = MLP_UNITS if len(own_readers) == 1 and not self._is_in_detector_head(first) else CHANNELS
         return group
+
+    def _note_special_weights(self, group: CoupledGroup) -> None:
+        for axis in group.members:
+            info = self.weights[axis.tensor]
+            # A filter that is applied to each channel alone just follows the channels.
+            follows = axis != group.members[0] and info.slot.tensor.shape[1:2] == (1,) and info.slot.tensor.ndim > 2
+            if (info.role == "constant" and not follows) or (info.role == "router" and axis == group.members[0]):
+                group.spared = axis.tensor
+            if info.packed:
+                group.lock = group.lock or f"{axis.tensor!r} {info.obstacle}"
+            elif info.computed == "spectral norm":
+                group.lock = (
+                    f"{axis.tensor!r} is under spectral norm, so a cut would rescale every channel that stays. "
+                    "Remove the spectral norm first"
+                )
+
+    def _is_in_detector_head(self, axis: Axis) -> bool:
+        above = self.weights.tree.layers[self.weights[axis.tensor].slot.path].ancestors()
+        return bool(BOX_HEAD.search(axis.tensor)) or any(
+            _PREDICTION_HEAD.search(type(each.module).__name__) for each in above
+        )
 
 
 def _layer_of(axis: Axis) -> str:

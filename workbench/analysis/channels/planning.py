@@ -9,6 +9,7 @@ from workbench.analysis.channels.checking.proof import Proof, Prover
 from workbench.analysis.channels.grouping import MODEL_WIDTH, CoupledGroup
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.model.structure.selection import Spec
+from workbench.model.structure.sparing import named_outright
 from workbench.model.structure.targets import Resolver
 from workbench.model.structure.tree import Tree
 
@@ -50,21 +51,23 @@ def group_named(analysis: Analysis, tree: Tree, name: str) -> CoupledGroup:
     raise WorkbenchError(f"No channel group is named {name!r}.{did_you_mean(name, names)} See wb.channel_groups().")
 
 
-def groups_for(analysis: Analysis, tree: Tree, spec: Spec) -> list[CoupledGroup]:
+def groups_for(analysis: Analysis, tree: Tree, spec: Spec, *, with_spared: bool = False) -> list[CoupledGroup]:
     """The groups that a target names, or whose channels it makes. Those that it only reads are not among them."""
     if spec == "":
-        return analysis.groups
+        return [group for group in analysis.groups if with_spared or not group.spared]
     if isinstance(spec, list) and spec:
-        picked = {group for part in spec for group in _groups_of_part(analysis, tree, part)}
+        picked = {group for part in spec for group in _groups_of_part(analysis, tree, part, with_spared)}
         return [group for group in analysis.groups if group in picked]
-    return _groups_of_part(analysis, tree, spec)
+    return _groups_of_part(analysis, tree, spec, with_spared)
 
 
-def _groups_of_part(analysis: Analysis, tree: Tree, spec: Spec) -> list[CoupledGroup]:
+def _groups_of_part(analysis: Analysis, tree: Tree, spec: Spec, with_spared: bool) -> list[CoupledGroup]:
     if isinstance(spec, str) and (spec.startswith(GROUP_PREFIX) or ("@" in spec and spec not in tree.layers)):
         return [group_named(analysis, tree, spec)]
-    names = {tree.first_name(slot.tensor) for slot in Resolver(tree).select(spec)._slots()}
+    selection = Resolver(tree, weights=analysis.runnable.weights).select(spec)
+    names, named = {tree.first_name(slot.tensor) for slot in selection._slots()}, named_outright(selection)
     made = [group for group in analysis.groups if any(axis.tensor in names for axis in group.makers)]
+    made = [group for group in made if with_spared or not group.spared or group.spared in named]
     # Every block writes to the model's width, but who picks a block means what is inside it.
     inside = [group for group in made if group.kind != MODEL_WIDTH or group.members[0].tensor in names]
     return inside or made

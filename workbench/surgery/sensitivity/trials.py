@@ -1,7 +1,7 @@
 """The new values that pruning one layer, or slimming one group, would give some tensors."""
 
 import copy
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -13,6 +13,7 @@ from torch import Tensor
 from workbench.analysis.calibration.sweep import Sweep
 from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.channels import choosing
+from workbench.analysis.channels.computed_weights import silenced
 from workbench.analysis.channels.grouping import CoupledGroup
 from workbench.analysis.channels.listing import analyse, as_target
 from workbench.analysis.channels.planning import groups_for
@@ -151,11 +152,13 @@ class GroupTrials:
         for amount, positions in cuts.items():
             values = {id(tensor): (tensor, new) for tensor, new in refitted.get(amount, [])}
             gone = self._analysis.gone({group: positions})
+            runnable = self._analysis.runnable
             for axis in group.readers:
-                tensor = self._analysis.runnable.tensors[axis.tensor]
-                indices = torch.from_numpy(np.flatnonzero(gone[axis.start : axis.stop])).to(tensor.device)
-                present = values.get(id(tensor), (tensor, tensor.detach()))[1]
-                values[id(tensor)] = (tensor, present.index_fill(axis.dim, indices, 0))
+                device = runnable.tensors[axis.tensor].device
+                indices = torch.from_numpy(np.flatnonzero(gone[axis.start : axis.stop])).to(device)
+                present = ChainMap({runnable.names[key]: new for key, (_, new) in values.items()}, runnable.tensors)
+                for name, new in silenced(runnable.weights, axis.tensor, axis.dim, indices, present).items():
+                    values[id(runnable.tensors[name])] = (runnable.tensors[name], new)
             yield Trial(group.name, amount, list(values.values()) if len(positions) or not amount else None)
 
 

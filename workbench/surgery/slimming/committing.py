@@ -1,7 +1,9 @@
 """Applies a checked cut to the model itself, and reports it."""
 
 from workbench.analysis.channels.analysis import Analysis
+from workbench.analysis.channels.computed_weights import rescaled_gains
 from workbench.analysis.channels.planning import CutPlan
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
@@ -9,6 +11,7 @@ from workbench.surgery.cut import Cut, report_verdicts, set_sizes
 from workbench.surgery.edit import Data
 from workbench.surgery.footprint import footprint
 from workbench.surgery.slimming.report import SlimReport, summarise
+from workbench.tensors.deferred import deferred_of
 
 
 def make_cut(analysis: Analysis, outcome: CutPlan, context: ModelContext, journal: Journal) -> SlimReport:
@@ -22,14 +25,22 @@ def make_cut(analysis: Analysis, outcome: CutPlan, context: ModelContext, journa
     shapes = {name: tuple(runnable.tensors[name].shape) for name in proof.kept}
     cut = Cut(shapes, proof.kept, {runnable.paths[module]: sizes for module, sizes in proof.sizes.items()})
     report.result["expects"] = footprint(tree, (tree.tensors[name] for name in cut.kept), with_config=True)
+    gains = rescaled_gains(runnable.weights, proof.kept, runnable.tensors)
+    if unread := [name for name in gains if deferred_of(runnable.tensors[name])]:
+        raise WorkbenchError(f"This cut has to rescale {quoted(unread)} for weight norm. Load the weights first.")
     cut.apply(tree, journal)
+    for name, values in gains.items():
+        if not values.is_meta:
+            journal.write(runnable.tensors[name], values)
+    if gains:
+        report.result["rescaled"] = list(gains)
 
     report.notes += follow_cut(cut, context, journal, report.result)
 
     report.removed = {group.name: positions.tolist() for group, positions in outcome.removal.items()}
     report.sizes = {group.name: (group.size, group.size - len(gone)) for group, gone in outcome.removal.items()}
     report.kept = {name: {dim: indices.tolist() for dim, indices in axes.items()} for name, axes in cut.kept.items()}
-    report.changed, report.checks, report.error = list(cut.kept), proof.checks, proof.error
+    report.changed, report.checks, report.error = list(cut.kept | gains), proof.checks, proof.error
     report.summary = summarise(report, list(outcome.removal))
     report.result |= {"groups": report.sizes, "checks": proof.checks, **cut.to_data(tree)}
     if analysis.trace.training_error:

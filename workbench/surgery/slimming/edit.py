@@ -8,9 +8,9 @@ from torch import nn
 
 from workbench.analysis.channels import choosing
 from workbench.analysis.channels.analysis import Analysis, Removal
-from workbench.analysis.channels.grouping import KINDS, CoupledGroup
+from workbench.analysis.channels.grouping import BOX_HEAD, KINDS, LORA_RANKS, MLP_UNITS, CoupledGroup
 from workbench.analysis.channels.listing import as_target
-from workbench.analysis.channels.planning import Chooser, by_group, groups_for, plan
+from workbench.analysis.channels.planning import GROUP_PREFIX, Chooser, by_group, groups_for, plan
 from workbench.analysis.channels.scores import Scores, given_scores, magnitudes
 from workbench.analysis.measure.calibration_data import calibrated_context, calibration_of, require_calibration
 from workbench.base import arguments
@@ -125,14 +125,18 @@ class Slim(Edit):
 
     def _request(self, analysis: Analysis, tree: Tree) -> tuple[list[CoupledGroup], dict[str, dict[CoupledGroup, Any]]]:
         """The groups to cut, and the options that were given for each."""
-        targeted = groups_for(analysis, tree, self.target)
+        options = {"indices": self.indices, "amount": self.amount, "scores": self.scores}
+        by_name = any(isinstance(value, Mapping) for value in options.values())
+        targeted = groups_for(analysis, tree, self.target, with_spared=by_name)
+        if LORA_RANKS in (self.only or ()):
+            every = groups_for(analysis, tree, self.target, with_spared=True)
+            targeted = [group for group in every if group.kind == LORA_RANKS or group in targeted]
         if not (targeted := [group for group in targeted if self.only is None or group.kind in self.only]):
             what = "no channels of its own" if self.only is None else f"no {quoted(self.only, last='or')}"
             raise WorkbenchError(
                 f"{repr(self.target) if self.target else 'The model'} makes {what} on the example inputs. "
                 "wb.channel_groups() lists what can be cut."
             )
-        options = {"indices": self.indices, "amount": self.amount, "scores": self.scores}
         given = {
             name: by_group(analysis, tree, targeted, value, name)
             for name, value in options.items()
@@ -170,6 +174,16 @@ class Slim(Edit):
             return {group: choosing.lowest(group, scores[group], wanted[group], self.multiple_of) for group in groups}
 
         return choose
+
+    @classmethod
+    def from_step(cls, request: Data, result: Data, callables: Callables) -> Self:
+        """The first release cut LoRA ranks unasked, and took box heads for MLPs. Such a step keeps to its groups."""
+        names, only = list(result.get("groups", ())), request.get("only") or ()
+        took_ranks = LORA_RANKS not in only and any(".lora" in f".{name}" for name in names)
+        took_boxes = MLP_UNITS in only and any(map(BOX_HEAD.search, names))
+        if (took_ranks or took_boxes) and isinstance(request.get("amount"), float):
+            request = {**request, "target": [GROUP_PREFIX + name for name in names], "only": None}
+        return super().from_step(request, result, callables)
 
     @classmethod
     def needs_calibration(cls, request: Data) -> bool:

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from workbench.analysis.channels.analysis import Analysis, Kept, Removal
 from workbench.analysis.channels.checking.reference import (
     MaskedReference,
     ReferenceRecorder,
     perturbed_constants,
-    select,
     with_units_zeroed,
 )
 from workbench.analysis.channels.checking.trial_run import CandidateCut, Failure, SearchMemo, TrialRun
+from workbench.analysis.channels.computed_weights import rescaled_gains, select
 from workbench.analysis.channels.grouping import HEADS, KEY_VALUE_GROUPS, CoupledGroup
 from workbench.analysis.channels.tracing.fields import Flags, survivors
 from workbench.analysis.channels.tracing.trace import ForwardPass
@@ -58,7 +59,11 @@ class Prover:
             self.perturbed = {}
             reference = self._reference(evaluation, removal, gone)
         if not _is_finite(reference):
-            return dict.fromkeys(removal, "the model's output is NaN on the example inputs, so no cut can be checked")
+            is_sound = _is_finite(self._reference(evaluation, {}, self.analysis.gone({})))
+            when = (
+                "once these units are zeroed, so the cut cannot" if is_sound else "on the example inputs, so no cut can"
+            )
+            return dict.fromkeys(removal, f"the model's output is NaN {when} be checked")
         candidate = self._candidate(gone, kept)
         failures = TrialRun(self.runnable, evaluation, reference, candidate, self.memo, self.limit).run()
         outputs = reference.outputs
@@ -90,15 +95,16 @@ class Prover:
 
     def _reference(self, record: ForwardPass, removal: Removal, gone: Flags) -> MaskedReference:
         stand_ins = with_units_zeroed(self.analysis, removal, self._values())
-        return ReferenceRecorder(self.analysis, record, gone).run(
+        return ReferenceRecorder(self.analysis, record, removal, gone).run(
             stand_ins, inexact=any(group.inexact for group in removal)
         )
 
     def _narrowed(self, kept: Kept) -> dict[str, Tensor]:
         values = self._values()
+        gains = rescaled_gains(self.runnable.weights, kept, self.runnable.tensors | values)
         for name, axes in kept.items():
             values[name] = select(values.get(name, self.runnable.tensors[name]).detach(), axes)
-        return values
+        return values | gains
 
     def _candidate(self, gone: Flags, kept: Kept) -> CandidateCut:
         modules = [module for module in self.runnable.paths if not isinstance(module, torch.jit.ScriptModule)]
@@ -147,6 +153,9 @@ class Prover:
                 break
         path = self.runnable.paths[failure.module]
         where = f"the code of {path!r}" if path else "the model's own forward"
+        if isinstance(failure.module, ParametrizationList):
+            why = f"{path!r} computes a weight, and after a cut it gives the channels that stay other values"
+            return dict.fromkeys(suspects or removal, f"{why} ({failure.cause})")
         reasons = {}
         for group in suspects or removal:
             assumption = "heads × head size = width" if group.kind in (HEADS, KEY_VALUE_GROUPS) else "its size"

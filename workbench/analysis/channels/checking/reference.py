@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from workbench.analysis.channels.analysis import Analysis, Removal
+from workbench.analysis.channels.computed_weights import select
 from workbench.analysis.channels.tracing.fields import Field, Flags, Indices, survivors
+from workbench.analysis.channels.tracing.ledger import Axis
 from workbench.analysis.channels.tracing.rules.reductions import LAYER_NORMS, MIXING, STATISTICS
 from workbench.analysis.channels.tracing.trace import ForwardPass
 from workbench.model.running.instance import wrap_forward
@@ -37,12 +40,6 @@ class MaskedReference:
     outputs: list[Tensor] = field(default_factory=list)
 
 
-def select(tensor: Tensor, kept: dict[int, Indices]) -> Tensor:
-    for axis, indices in kept.items():
-        tensor = tensor.index_select(axis, torch.from_numpy(indices).to(tensor.device))
-    return tensor
-
-
 def perturbed_constants(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Noisy stand-ins for parameters that are still constant. Behind a zero weight, any wrong cut would pass."""
     generator = torch.Generator().manual_seed(0)
@@ -67,20 +64,47 @@ def with_units_zeroed(analysis: Analysis, removal: Removal, values: dict[str, Te
     gone = analysis.gone(removal)
     tensors = dict(values)
     copied = set()
-    for axis in dict.fromkeys(axis for group in removal for axis in group.readers):
+    for axis in _readers(analysis, removal, computed=False):
         tensor = tensors.get(axis.tensor, analysis.runnable.tensors[axis.tensor]).detach()
-        if tensor.is_floating_point() and (lost := gone[axis.start : axis.stop]).any():
-            shape = [-1 if dim == axis.dim else 1 for dim in range(tensor.ndim)]
-            stays = torch.from_numpy(~lost).to(tensor).view(shape)
+        if tensor.is_floating_point() and gone[axis.start : axis.stop].any():
+            stays = _stays(tensor, axis, gone)
             tensors[axis.tensor] = tensor.mul_(stays) if axis.tensor in copied else tensor * stays
             copied.add(axis.tensor)
     return tensors
 
 
+def _readers(analysis: Analysis, removal: Removal, *, computed: bool) -> list[Axis]:
+    """Zeros in the `v` of weight norm would rescale the rest, just as a wrong cut does. So the result is zeroed."""
+    weights, found = analysis.runnable.weights, []
+    for axis in dict.fromkeys(axis for group in removal for axis in group.readers):
+        info = weights[axis.tensor]
+        layer, key = weights.owner(info.slot)
+        is_weight = info.computed and (info.axes or weights.gain_of(info.slot))
+        if is_weight and (not info.is_parametrized or getattr(layer.module, key).shape == info.slot.tensor.shape):
+            found += [axis] * computed
+        elif info.computed != "weight norm":
+            found += [axis] * (not computed)
+    return found
+
+
+def _stays(weight: Tensor, axis: Axis, gone: Flags) -> Tensor:
+    shape = [-1 if dim == axis.dim else 1 for dim in range(weight.ndim)]
+    return torch.from_numpy(~gone[axis.start : axis.stop]).to(weight).view(shape)
+
+
+def _zero_result(axis: Axis, gone: Flags, module: nn.Module, args: Any, weight: Tensor) -> Tensor:
+    return weight * _stays(weight, axis, gone)
+
+
+def _zero_attribute(axis: Axis, gone: Flags, key: str, module: nn.Module, args: Any) -> None:
+    vars(module)[key] = _zero_result(axis, gone, module, args, vars(module)[key])
+
+
 class ReferenceRecorder:
     """Runs the zeroed model, and keeps what each module took and gave, less the removed units."""
 
-    def __init__(self, analysis: Analysis, record: ForwardPass, gone: Flags) -> None:
+    def __init__(self, analysis: Analysis, record: ForwardPass, removal: Removal, gone: Flags) -> None:
+        self.computed = _readers(analysis, removal, computed=True)
         self.runnable, self.record, self.gone = analysis.runnable, record, gone
         self.reference = MaskedReference(defaultdict(list))
         self.traced: dict[nn.Module, list[int]] = defaultdict(list)
@@ -93,6 +117,13 @@ class ReferenceRecorder:
 
     def run(self, stand_ins: dict[str, Tensor], *, inexact: bool) -> MaskedReference:
         with observing(self.runnable.instance(stand_ins, training=self.record.training)):
+            for axis in self.computed:
+                info = self.runnable.weights[axis.tensor]
+                if info.is_parametrized:
+                    info.slot.module.register_forward_hook(partial(_zero_result, axis, self.gone))
+                else:  # after the hook that computes it
+                    key = self.runnable.weights.owner(info.slot)[1]
+                    info.slot.module.register_forward_pre_hook(partial(_zero_attribute, axis, self.gone, key))
             for module in filter(is_watched, self.runnable.paths):
                 wrap_forward(module, self._call)
             with Intercept(self._operator) if inexact else nullcontext():

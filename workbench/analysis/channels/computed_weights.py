@@ -1,0 +1,45 @@
+"""Cuts next to a layer whose weight is computed from other tensors."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from workbench.analysis.channels.tracing.fields import Indices
+from workbench.model.structure.weights import Weights
+
+
+def select(tensor: Tensor, kept: Mapping[int, Indices]) -> Tensor:
+    for axis, indices in kept.items():
+        tensor = tensor.index_select(axis, torch.from_numpy(indices).to(tensor.device))
+    return tensor
+
+
+def rescaled_gains(
+    weights: Weights, kept: Mapping[str, Mapping[int, Indices]], values: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Weight norm makes `g * v / |v|`. Where a cut shortens `v`, this is the cut `g` that leaves the rest as it was."""
+    gains = {}
+    for name, axes in kept.items():
+        if (slot := weights.gain_of(weights.tree.tensors[name])) is None:
+            continue
+        gain_name = weights.tree.first_name(slot.tensor)
+        gain, own_axes = values[gain_name].detach(), kept.get(gain_name, {})
+        if axes.keys() - own_axes.keys():
+            squares = values[name].detach().to(torch.promote_types(gain.dtype, torch.float32)).square()
+            before, gain = select(squares.sum_to_size(gain.shape), own_axes), select(gain, own_axes)
+            gains[gain_name] = (gain * (select(squares, axes).sum_to_size(gain.shape) / before).sqrt()).to(gain.dtype)
+    return gains
+
+
+def silenced(weights: Weights, name: str, axis: int, gone: Tensor, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """New values with which the layer's weight is zero at these indices, and the same elsewhere."""
+    zeroed = values[name].detach().index_fill(axis, gone, 0)
+    if (slot := weights.gain_of(weights.tree.tensors[name])) is None:
+        return {name: zeroed}
+    gain_name = weights.tree.first_name(slot.tensor)
+    gain = values[gain_name].detach()
+    if gain.ndim and gain.shape[axis] > 1:  # zeros in `v` would be divided by their length
+        return {gain_name: gain.index_fill(axis, gone, 0)}
+    after, before = (each.detach().float().square().sum_to_size(gain.shape) for each in (zeroed, values[name]))
+    return {name: zeroed, gain_name: (gain * (after / before).sqrt()).to(gain.dtype)}
