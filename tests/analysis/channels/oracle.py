@@ -8,9 +8,16 @@ from tests.zoo import call, outputs
 
 
 def zeroed(original, kept):
-    """A copy of the model with zeros at every index of every parameter that the cut removed."""
+    """A copy of the model with zeros at every index of every parameter that the cut removed.
+
+    Zeros under a norm would rescale the rest of that weight, so there the neighbours' zeros silence the channels.
+    """
     model = copy.deepcopy(original)
-    parameters = dict(model.named_parameters())
+    parameters = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if ".parametrizations." not in name and not hasattr(model.get_submodule(name.rpartition(".")[0]), "weight_u")
+    }
     with torch.no_grad():
         for name, axes in kept.items():
             for axis, indices in axes.items() if name in parameters else ():

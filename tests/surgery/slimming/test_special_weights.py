@@ -68,10 +68,14 @@ def test_a_cut_under_weight_norm_restores_and_is_not_streamed_without_its_gains(
 
 
 @pytest.mark.parametrize("normed", [parametrizations.spectral_norm, nn.utils.spectral_norm])
-def test_spectral_norm_is_the_reason_given(normed):
-    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), normed(nn.Linear(8, 2))).eval()
-    with pytest.raises(WorkbenchError, match="spectral norm"):
-        surgery.slim(model, torch.randn(2, 4), amount=0.5)
+def test_under_spectral_norm_the_other_channels_keep_their_effect(normed):
+    def built():
+        torch.manual_seed(0)
+        return nn.Sequential(normed(nn.Conv1d(4, 8, 3)), nn.ReLU(), normed(nn.ConvTranspose1d(8, 2, 3))).eval()
+
+    model, signal = built(), torch.randn(2, 4, 10)
+    report = surgery.slim(model, signal, amount=0.5)
+    torch.testing.assert_close(model(signal), output_without(built(), report.removed, signal), rtol=1e-4, atol=1e-4)
 
 
 def adapted(library):

@@ -18,9 +18,18 @@ def select(tensor: Tensor, kept: Mapping[int, Indices]) -> Tensor:
 def rescaled_gains(
     weights: Weights, kept: Mapping[str, Mapping[int, Indices]], values: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Weight norm makes `g * v / |v|`. Where a cut shortens `v`, this is the cut `g` that leaves the rest as it was."""
+    """Cut tensors with new values, under which what stays of each normalised weight is as it was.
+
+    Weight norm makes `g * v / |v|`, so `g` shrinks with `|v|`. Spectral norm divides by `uᵀWv`, so `u` keeps that
+    product, until training estimates it again.
+    """
     gains = {}
     for name, axes in kept.items():
+        if vectors := weights.singular_vectors_of(weights.tree.tensors[name]):
+            names = name, *(weights.tree.first_name(each.tensor) for each in vectors[:2])
+            whole = [values[each].detach() for each in names]
+            cut = [select(tensor, kept.get(each, {})) for each, tensor in zip(names, whole, strict=True)]
+            gains[names[1]] = cut[1] * (_spectral_norm(whole, vectors[2]) / _spectral_norm(cut, vectors[2]))
         if (slot := weights.gain_of(weights.tree.tensors[name])) is None:
             continue
         gain_name = weights.tree.first_name(slot.tensor)
@@ -30,6 +39,11 @@ def rescaled_gains(
             before, gain = select(squares.sum_to_size(gain.shape), own_axes), select(gain, own_axes)
             gains[gain_name] = (gain * (select(squares, axes).sum_to_size(gain.shape) / before).sqrt()).to(gain.dtype)
     return gains
+
+
+def _spectral_norm(tensors: list[Tensor], axis: int) -> Tensor:
+    weight, left, right = tensors
+    return left @ (weight.movedim(axis, 0).flatten(1) @ right)
 
 
 def silenced(weights: Weights, name: str, axis: int, gone: Tensor, values: Mapping[str, Tensor]) -> dict[str, Tensor]:

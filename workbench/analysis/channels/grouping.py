@@ -175,11 +175,6 @@ class _Describer:
                 group.spared = axis.tensor
             if info.packed:
                 group.lock = group.lock or f"{axis.tensor!r} {info.obstacle}"
-            elif info.computed == "spectral norm":
-                group.lock = (
-                    f"{axis.tensor!r} is under spectral norm, so a cut would rescale every channel that stays. "
-                    "Remove the spectral norm first"
-                )
 
     def _is_in_detector_head(self, axis: Axis) -> bool:
         above = self.weights.tree.layers[self.weights[axis.tensor].slot.path].ancestors()

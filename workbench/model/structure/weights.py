@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
@@ -12,7 +12,7 @@ from workbench.model.structure import kinds
 from workbench.model.structure.constants import is_constant
 from workbench.model.structure.experts import Mixtures, SeenWeights, is_named_expert
 from workbench.model.structure.layer_sizes import has_stock_forward, stored
-from workbench.model.structure.tree import Layer, Slot, Tree, class_names
+from workbench.model.structure.tree import Layer, Slot, Tree, class_names, join
 from workbench.tensors.chunks import shape_of
 from workbench.tensors.shards import is_sharded
 
@@ -103,6 +103,16 @@ class Weights:
             return None
         return self.tree.tensors[slot.name[:-1] + ("g" if slot.key.endswith("_v") else "0")]
 
+    def singular_vectors_of(self, slot: Slot) -> tuple[Slot, Slot, int] | None:
+        """If spectral norm divides this tensor: its `u` and `v`, and the axis along which `u` runs."""
+        if self[slot].computed != "spectral norm" or not slot.key.endswith(("_orig", "original")):
+            return None
+        layer, key = self.owner(slot)
+        stem = join(slot.path, "0._") if self[slot].is_parametrized else join(slot.path, key + "_")
+        step: Any = _steps(layer.module, key)[0]
+        found = self.tree.tensors
+        return (found[stem + "u"], found[stem + "v"], step.dim) if stem + "u" in found else None
+
     def owner(self, slot: Slot) -> tuple[Layer, str]:
         """The layer that uses the tensor, and the attribute as which it does: 'weight' for `weight_v`."""
         layer = self.tree.layers[slot.path]
@@ -155,15 +165,17 @@ class Weights:
         return "other", axes
 
 
-def _computation(module: nn.Module, key: str) -> str | None:
-    """What computes this attribute of the module, as a parametrization or as one of torch.nn.utils' hooks."""
-    parametrizations = module._modules.get("parametrizations")
-    steps: list[object] = []
+def _steps(module: nn.Module, key: str) -> list[object]:
+    """What computes this attribute of the module: parametrizations, or one of torch.nn.utils' hooks."""
+    parametrizations = getattr(module, "parametrizations", None)
     if isinstance(parametrizations, nn.ModuleDict) and key in parametrizations:
-        steps += parametrizations[key].children()
-    else:
-        hooks = module._forward_pre_hooks.values()
-        steps += [hook for hook in hooks if key == getattr(hook, "name", getattr(hook, "_tensor_name", None))]
+        return list(parametrizations[key].children())
+    hooks = module._forward_pre_hooks.values()
+    return [hook for hook in hooks if key == getattr(hook, "name", getattr(hook, "_tensor_name", None))]
+
+
+def _computation(module: nn.Module, key: str) -> str | None:
+    steps = _steps(module, key)
     if not steps:
         return None
     names = {name.lstrip("_") for name in class_names(type(steps[0]))} if len(steps) == 1 else set()  # type: ignore[arg-type]
@@ -180,8 +192,7 @@ def _is_packed(slot: Slot) -> bool:
         return hasattr(tensor, "dequantize") and type(tensor).__module__.startswith(("torchao", "optimum"))
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return len(shape_of(tensor) or ()) >= 2
-    others = (*slot.module._parameters, *slot.module._buffers)
-    return tensor.itemsize == 1 and any(key.startswith(f"{slot.key}_scale") for key in others)
+    return tensor.itemsize == 1 and any(hasattr(slot.module, slot.key + end) for end in ("_scale", "_scale_inv"))
 
 
 def _is_in_adapter(layer: Layer) -> bool:

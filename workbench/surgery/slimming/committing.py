@@ -27,7 +27,7 @@ def make_cut(analysis: Analysis, outcome: CutPlan, context: ModelContext, journa
     report.result["expects"] = footprint(tree, (tree.tensors[name] for name in cut.kept), with_config=True)
     gains = rescaled_gains(runnable.weights, proof.kept, runnable.tensors)
     if unread := [name for name in gains if deferred_of(runnable.tensors[name])]:
-        raise WorkbenchError(f"This cut has to rescale {quoted(unread)} for weight norm. Load the weights first.")
+        raise WorkbenchError(f"This cut has to rescale {quoted(unread)} for their norm. Load the weights first.")
     cut.apply(tree, journal)
     for name, values in gains.items():
         if not values.is_meta:

@@ -76,7 +76,9 @@ def with_units_zeroed(analysis: Analysis, removal: Removal, values: dict[str, Te
 def _readers(analysis: Analysis, removal: Removal, *, computed: bool) -> list[Axis]:
     """Zeros in the `v` of weight norm would rescale the rest, just as a wrong cut does. So the result is zeroed."""
     weights, found = analysis.runnable.weights, []
-    for axis in dict.fromkeys(axis for group in removal for axis in group.readers):
+    vectors = (weights.singular_vectors_of(weights[axis.tensor].slot) for group in removal for axis in group.members)
+    estimates = {slot.name for each in vectors if each for slot in each[:2]}
+    for axis in dict.fromkeys(axis for group in removal for axis in group.readers if axis.tensor not in estimates):
         info = weights[axis.tensor]
         layer, key = weights.owner(info.slot)
         is_weight = info.computed and (info.axes or weights.gain_of(info.slot))
