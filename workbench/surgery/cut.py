@@ -114,7 +114,7 @@ def stream_cut(result: Mapping[str, Any], stream: Stream) -> None:
         return
     if result.get("rescaled"):
         raise WorkbenchError(
-            f"It cannot be streamed, as it rescales {quoted(result['rescaled'])} for weight norm or spectral norm. Apply it in memory."
+            f"It cannot be streamed, as it rescales {quoted(result['rescaled'])} for their norm. Apply it in memory."
         )
     names, cut = stream.expected(result), Cut.from_data(result)
     for name, each in names.items():

@@ -63,7 +63,7 @@ def test_a_cut_under_weight_norm_restores_and_is_not_streamed_without_its_gains(
     wb.slim(amount=0.5)
     wb.save(tmp_path / "cut")
     assert torch.equal(workbench.restore(tmp_path / "cut", vocoder(normed)[0])(signal), model(signal))
-    with pytest.raises(WorkbenchError, match="weight norm"):
+    with pytest.raises(WorkbenchError, match="rescales"):
         workbench.apply_to_checkpoint(wb.recipe, tmp_path / "whole.pt", tmp_path / "out")
 
 
