@@ -41,9 +41,10 @@ class EditMethods(Facade):
     def replace_head(
         self, num_classes: int, *, target: Target | None = None, seed: int | None = None, dry_run: bool = False
     ) -> Report:
-        """Give the model a fresh, trainable classifier. `target` names it, should it not be found.
+        """Give the model the trainable head that a fresh one with this many classes has. `target` names its layers.
 
-        Distillation and auxiliary heads are replaced too, and `num_classes` and `num_labels` follow.
+        That covers auxiliary heads, a detector's anchors, no-object class and prior bias, and the counts in the
+        config. A language model's classes are its tokens, so its embedding is resized too.
         """
         return self._editor.apply(ReplaceHead(num_classes, target, seed), dry_run=dry_run)
 

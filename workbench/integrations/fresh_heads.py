@@ -92,6 +92,19 @@ def class_dependent(model: Layer, heads: list[Layer]) -> list[ClassDependent]:
     return []
 
 
+def is_stock_layer(model: Layer, layer: Layer) -> bool:
+    """Whether transformers itself builds this layer of one of its own models, and in this shape."""
+    if not type(model.module).__module__.startswith("transformers."):
+        return False
+    ours = Architecture(model.module)
+    try:
+        built = Architecture(build(model.module, changed_config(model.module, {})))
+    except Exception:  # then it says nothing of the layer
+        return False
+    names = [name for name, slot in ours.tensors.items() if slot.module is layer.module and slot.is_parameter]
+    return bool(names) and all(built.shapes.get(name) == ours.shapes[name] for name in names)
+
+
 def _sizes_a_head(found: ClassDependent, heads: list[Layer]) -> bool:
     layers = Architecture(found.owner.module).layers
     sized = (layers.get(name.rpartition(".")[0]) for name in found.tensors if name.endswith(".weight"))

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.base.formatting import percent
 from workbench.integrations.configs.building import quietly
 from workbench.integrations.configs.fields import configured
 from workbench.model.running.observing import observing
@@ -16,13 +15,7 @@ from workbench.tensors.chunks import has_values
 from workbench.tensors.comparing import relative_error
 
 _PROMPT_LENGTH = 3
-_SAME = 5e-3  # TF32 included
-_SAME_ROUNDED = 0.25  # in half precision, or where activations are quantised, which depends on the other tokens
-_ROUNDS = re.compile(r"quant|bitsandbytes|torchao", re.I)
-
-
-class CacheMismatchError(Exception):
-    """The logits depend on whether the KV cache is used."""
+_QUANTISED = re.compile(r"quant|bitsandbytes|torchao", re.I)
 
 
 def generators(tree: Tree) -> list[nn.Module]:
@@ -46,20 +39,21 @@ def uses_cache(model: Any) -> bool:
     return getattr(model.generation_config, "use_cache", None) is not False
 
 
-def check_generation(model: Any, prompt: dict[str, Tensor]) -> None:
-    """Generate two tokens each way, which is the fewest that read the cache. Raises what `generate` does."""
+def cache_error(model: Any, prompt: dict[str, Tensor]) -> float:
+    """How far the KV cache moves the logits of two tokens, the fewest that read it. Raises what `generate` does."""
     expected = _logits(model, prompt, use_cache=False)
-    if not uses_cache(model):
-        return
-    error = relative_error(_logits(model, prompt, use_cache=True), expected)
+    if not expected.isfinite().all():
+        raise ValueError("the logits are not finite")
+    return relative_error(_logits(model, prompt, use_cache=True), expected) if uses_cache(model) else 0.0
+
+
+def rounding_error(model: nn.Module) -> float:
+    """The largest `cache_error` that rounding explains."""
     kinds = {type(each) for each in (*model.modules(), *model.parameters())}
-    rounds = any(_ROUNDS.search(f"{kind.__module__}.{kind.__name__}") for kind in kinds)
-    rounds |= torch.is_autocast_enabled(expected.device.type) or any(p.element_size() < 4 for p in model.parameters())
-    if not error <= (_SAME_ROUNDED if rounds else _SAME):
-        raise CacheMismatchError(
-            f"the logits differ by {percent(error, 1)} with the KV cache. "
-            "To generate without one, set model.generation_config.use_cache = False"
-        )
+    if any(_QUANTISED.search(f"{kind.__module__}.{kind.__name__}") for kind in kinds):
+        return 0.25  # the scale of an activation depends on the other tokens
+    is_half = (each.element_size() < 4 or torch.is_autocast_enabled(each.device.type) for each in model.parameters())
+    return 0.04 if any(is_half) else 0.005  # the latter allows for TF32
 
 
 def _logits(model: Any, prompt: dict[str, Tensor], *, use_cache: bool) -> Tensor:
@@ -75,4 +69,4 @@ def _logits(model: Any, prompt: dict[str, Tensor], *, use_cache: bool) -> Tensor
     with observing(model), quietly():
         # Not the model's own, which may decode in windows or detect a language first.
         result: Any = GenerationMixin.generate(model, **prompt, **options, use_cache=use_cache)  # type: ignore[arg-type]
-    return torch.stack(result.logits).nan_to_num(neginf=0)
+    return torch.stack(result.logits).nan_to_num(torch.nan, torch.inf, 0)  # some models ban tokens with -inf

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError, describe_error
+from workbench.base.formatting import percent
 from workbench.integrations import generating
 from workbench.model.journal import Journal
 from workbench.model.journal.changes import Change, Resize, SetChild
@@ -114,10 +115,20 @@ def _loss(output: Any) -> Tensor | None:
 
 
 def _generation(model: Any, example: Example) -> _Check:
+    errors: list[float] = []
+
     def run() -> bool:
-        if (prompt := generating.prompt_for(model, example.inputs)) is not None:
-            generating.check_generation(model, prompt)
-        return prompt is not None
+        if (prompt := generating.prompt_for(model, example.inputs)) is None:
+            return False
+        errors.append(generating.cache_error(model, prompt))
+        # The second run is of the model as it was. If that is nearly as far off, the edit is not the cause.
+        limit = generating.rounding_error(model)
+        if not errors[-1] <= (limit if len(errors) == 1 else min(limit, errors[0] / 3)):
+            raise ValueError(
+                f"the logits differ by {percent(errors[-1], 1)} with the KV cache. To generate without one, set "
+                "model.generation_config.use_cache = False"
+            )
+        return True
 
     return _Check(f"generation {'with and ' if generating.uses_cache(model) else ''}without the KV cache", run)
 

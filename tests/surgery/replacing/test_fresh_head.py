@@ -14,6 +14,8 @@ from torchvision.models.detection import ssdlite
 import workbench
 from tests.integrations.configs.models import SIZES, TOKENS, assert_reloads
 from workbench import Workbench, WorkbenchError, surgery
+from workbench.model.structure.tree import Tree
+from workbench.surgery.rates.depths import find_depths
 
 IMAGE = torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 BOXES = [
@@ -248,3 +250,16 @@ def test_a_step_from_before_libraries_were_asked_draws_the_weights_that_it_did()
     perform_once(ReplaceHead.from_step({"num_classes": 5, "seed": 1}, {"layers": recorded}, {}), model)
     assert torch.equal(model.classifier.weight, plain.classifier.weight)
     assert model.config.num_labels == 5
+
+
+def test_a_box_head_trains_at_the_rate_of_the_head():
+    depths = find_depths(Tree(TRANSFORMERS["detr"][0](3)))
+    assert {depths[name] for name in depths if not name.startswith("model.")} == {
+        depths["class_labels_classifier.bias"]
+    }
+    assert depths["bbox_predictor.layers.0.weight"].depth == depths["bbox_predictor.layers.0.weight"].top
+
+
+def test_a_model_of_transformers_that_has_no_classes_is_refused():
+    with pytest.raises(WorkbenchError, match="Nothing in a BertForMultipleChoice depends"):
+        surgery.replace_head(transformers.BertForMultipleChoice(transformers.BertConfig(**SIZES)), 3)

@@ -8,7 +8,7 @@ from torch import nn
 
 from workbench.model.structure import kinds
 from workbench.model.structure.blocks import STEM_NAME, Structure, without_digits
-from workbench.model.structure.heads import find_heads
+from workbench.model.structure.heads import box_layers, find_heads
 from workbench.model.structure.rate_plan import Matcher
 from workbench.model.structure.tree import Layer, Tree, is_within
 from workbench.surgery.rates.matchers import depths_by_matcher
@@ -54,7 +54,7 @@ class _Inference:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._structure = Structure()
-        self._heads = [head.path for head in find_heads(tree)]
+        self._heads = [head.path for head in (*find_heads(tree), *box_layers(tree))]
         self._towers: list[str] = []
 
     def depths(self) -> dict[str, Depth]:
@@ -81,6 +81,7 @@ class _Inference:
             for child in structure.parts(layer)
             if structure.has_stack(child) and child not in structure.repeated(layer)
             if not structure.is_stem(child) and not re.search("head|classif|aux", child.name, re.I)
+            if not all(slot.path in self._heads for slot in child.parameters())
         ]
         twins = [child for child in structure.repeated(layer) if re.search("tower|encoder|stream", child.name, re.I)]
         stacks += [child for child in layer.children if child in twins and structure.has_stack(child)]

@@ -8,7 +8,7 @@ from torch import nn
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
 from workbench.integrations import configs
-from workbench.integrations.fresh_heads import ClassDependent, class_dependent, library_models
+from workbench.integrations.fresh_heads import ClassDependent, class_dependent, is_stock_layer, library_models
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.running.training_heads import training_only_heads
@@ -56,8 +56,12 @@ class ReplaceHead(Edit):
             if counts := {name: self.num_classes for name in found[0].fields if name != "num_labels"}:
                 result["config"] = {model.path: counts}
         shown = [f"'{path}' is now {_short(new)}" for path, new in made.items()]
+        now = context.tree().tensors
+        loose = [name for name, slot in now.items() if slot.path not in made and name in tree.tensors]
+        loose = [name for name in loose if now[name].tensor is not tree.tensors[name].tensor]
+        shown += [f"'{name}' now has shape {tuple(now[name].tensor.shape)}" for name in loose]
         described = ", ".join(shown[:4]) + (f", and {len(shown) - 4} more" if len(shown) > 4 else "")
-        report = Report(f"New head for {self.num_classes:,} classes: {described}.", list(made), result=result)
+        report = Report(f"New head for {self.num_classes:,} classes: {described}.", [*made, *loose], result=result)
         report.notes = notes.side_effects(tree, made) + remarks
         return report
 
@@ -96,7 +100,14 @@ class ReplaceHead(Edit):
                 "count anchors, boxes or a no-object class. Name each layer with the number of outputs that it needs, "
                 f"as in replace_head({self.num_classes}, target={heads[0].path if heads else 'class_embed'!r})."
             )
-        return [*_require(heads), *training_only_heads(context, tree, heads)]
+        if not heads:
+            raise WorkbenchError("No classifier was found. Name it, as in replace_head(10, target='fc').")
+        if owner := next((each for each in configs.owners(heads[:1]) if is_stock_layer(each, heads[0])), None):
+            raise WorkbenchError(
+                f"Nothing in a {type(owner.module).__name__} depends on a number of classes. To give its last layer "
+                f"{self.num_classes} outputs all the same, use target={heads[0].path!r}."
+            )
+        return [*heads, *training_only_heads(context, tree, heads)]
 
     @classmethod
     def from_step(cls, request: Data, result: Data, callables: Callables) -> Self:
@@ -146,12 +157,6 @@ def replace_head(
 ) -> Report:
     """Give the model a fresh, trainable classifier. See `Workbench.replace_head`."""
     return perform_once(ReplaceHead(num_classes, target, seed), model, inputs, dry_run=dry_run)
-
-
-def _require(heads: list[Layer]) -> list[Layer]:
-    if not heads:
-        raise WorkbenchError("No classifier was found. Name it, as in replace_head(10, target='fc').")
-    return heads
 
 
 def _overlap(one: Layer, other: Layer) -> bool:
