@@ -122,6 +122,12 @@ def test_a_constant_is_spared_and_a_frozen_layer_is_not():
     assert surgery.prune(model, "2", 0.5).changed == ["2.weight"]
 
 
+def test_a_constant_is_spared_while_it_is_still_in_its_checkpoint(tmp_path):
+    torch.save(decoder_of_boxes().state_dict(), tmp_path / "dense.pt")
+    wb = workbench.Workbench(decoder_of_boxes().to("meta"), weights=tmp_path / "dense.pt")
+    assert wb.prune(amount=0.5).changed == ["0.weight"]
+
+
 def test_a_step_of_the_first_release_takes_the_weights_that_it_took():
     for model, names in [
         (decoder_of_boxes(), ["0.weight", "2.weight"]),

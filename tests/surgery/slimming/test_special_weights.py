@@ -98,7 +98,7 @@ def widths(model):
         ({}, {16, 4}),
         ({"only": "MLP units"}, {16, 4}),
         ({"only": "LoRA ranks"}, {32, 2}),
-        ({"target": "*lora*"}, {16, 2}),
+        ({"target": "*lora*"}, {32, 2}),
     ],
 )
 def test_a_rank_is_cut_only_by_name(library, options, left):
@@ -121,6 +121,16 @@ def test_a_bank_of_fixed_filters_is_cut_only_by_name():
     image = torch.randn(1, 1, 6, 6)
     assert list(surgery.slim(model, image, amount=0.5).removed) == ["1"]
     assert list(surgery.slim(model, image, "0", 0.5).removed) == ["0"]
+
+
+def test_repair_leaves_a_fixed_blur_as_it_is():
+    torch.manual_seed(0)
+    blur = nn.Conv2d(8, 8, 3, groups=8, bias=False).requires_grad_(False)
+    blur.weight.fill_(1 / 9)
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 1), blur, nn.ReLU(), nn.Conv2d(8, 2, 1))
+    images = torch.randn(16, 3, 8, 8)
+    surgery.slim(model, images, amount=0.5, batches=[images])
+    assert torch.equal(blur.weight, torch.full((4, 1, 3, 3), 1 / 9))
 
 
 def test_a_box_head_is_no_mlp():

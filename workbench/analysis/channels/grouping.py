@@ -145,6 +145,7 @@ class _Describer:
         # Under weight norm, a transposed convolution has a gain for each channel that it reads.
         gains = {(g.name, a.dim) for a in only_read if (g := self.weights.gain_of(self.weights[a.tensor].slot))}
         group.makers = [a for a in group.members if a not in only_read and (a.tensor, a.dim) not in gains]
+        group.makers = [a for a in group.makers if self.weights[a.tensor].role != "adapter"] or group.makers
         group.readers = group.members if summed else readers
         group.inexact = _first(self.units.inexact_reasons, self.units.inexact[own])
         if not (lock or readers or summed or group.inexact):

@@ -67,10 +67,18 @@ def _groups_of_part(analysis: Analysis, tree: Tree, spec: Spec, with_spared: boo
     selection = Resolver(tree, weights=analysis.runnable.weights).select(spec)
     names, named = {tree.first_name(slot.tensor) for slot in selection._slots()}, named_outright(selection)
     made = [group for group in analysis.groups if any(axis.tensor in names for axis in group.makers)]
+    if not made:
+        _require_unpacked(analysis, selection.parameters)
     made = [group for group in made if with_spared or not group.spared or group.spared in named]
     # Every block writes to the model's width, but who picks a block means what is inside it.
     inside = [group for group in made if group.kind != MODEL_WIDTH or group.members[0].tensor in names]
     return inside or made
+
+
+def _require_unpacked(analysis: Analysis, names: Iterable[str]) -> None:
+    for name in names:
+        if (info := analysis.runnable.weights[name]).packed:
+            raise WorkbenchError(f"{name!r} {info.obstacle}, whose channels cannot be cut. Slim before quantising.")
 
 
 def by_group(

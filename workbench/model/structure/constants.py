@@ -7,14 +7,18 @@ import torch
 from torch import Tensor
 
 from workbench.tensors.chunks import has_values
+from workbench.tensors.deferred import deferred_of
 
 _SAMPLE = 4096  # values, of the first rows. They rule out a learned weight without a pass over it.
 _GRID = 256  # hand-written filters are whole numbers, or divided by a power of two up to this
 _LARGEST_ON_GRID = 1 << 16  # a larger weight on a grid has been quantised
 _FEWEST_OF_ONE_SIGN = 32
+_LARGEST_UNREAD = 1 << 16  # of a weight that is still in its checkpoint, and is read for this
 
 
 def is_constant(weight: Tensor) -> bool:
+    if not weight.requires_grad and (unread := deferred_of(weight)) is not None and unread.numel <= _LARGEST_UNREAD:
+        weight = unread.read().tensor
     if weight.requires_grad or not has_values(weight) or not weight.is_floating_point() or weight.numel() < 2:
         return False
     rows = max(2, _SAMPLE // weight[0].numel())

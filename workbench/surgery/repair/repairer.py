@@ -51,7 +51,11 @@ class Repairer:
         self._notes, self._blocks = notes, blocks
         tensors = analysis.runnable.tensors
         names = dict.fromkeys(axis.tensor for group in self.groups for axis in group.members)
-        self.weights = {name: tensors[name] for name in names if tensors[name].ndim > 1}
+        self.weights = {
+            name: tensors[name]
+            for name in names
+            if tensors[name].ndim > 1 and analysis.runnable.weights[name].role != "constant"
+        }
         self.snapshot = Snapshot(analysis.runnable.model)
         self.execution = trace_weight_uses(self.snapshot, self.weights, calibration)
         self.readers = self._find_readers()
