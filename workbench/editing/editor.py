@@ -98,7 +98,7 @@ class Editor:
             if replayed is not None:
                 weights = provenance.checked(replayed.request, replayed.weights, weights)
             start = len(journal.changes)
-            resolved, report = perform(edit, self.context, journal, check=alone)
+            resolved, report = perform(edit, self.context, journal, check=alone, measure=replayed is None)
             steps.append(Step(resolved.kind, resolved.request(), report.result, resolved.callables() | given, weights))
             report.code = steps[-1].code
             self._follow(journal.changes[start:])

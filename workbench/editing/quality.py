@@ -8,11 +8,13 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from workbench.analysis.measure.drift import DriftBaseline
-from workbench.analysis.measure.metric import DRIFT, Metric, fingerprint, metric_of, value_text
+from workbench.analysis.measure.held_out import fitted_samples
+from workbench.analysis.measure.metric import DRIFT, FITTED_DRIFT, Metric, fingerprint, metric_of, value_text
 from workbench.base.errors import WorkbenchError
 from workbench.base.interrupts import interrupt_safe, uninterrupted
 from workbench.editing.editor import Editor
 from workbench.editing.history import Entry, TrainedSince
+from workbench.model.running.example import Example
 
 _REMEMBERED = 256  # values by fingerprint, which make undo and redo free
 
@@ -29,6 +31,7 @@ class Monitor:
         self.metric: Metric | None = None
         self.problem = ""
         self._reference: DriftBaseline | None = None
+        self._example: Example | None = None  # when the reference was made
         self._start = math.nan
         self._readings: weakref.WeakKeyDictionary[Entry, float] = weakref.WeakKeyDictionary()
         self._earlier: weakref.WeakSet[Entry] = weakref.WeakSet()  # steps from before the start
@@ -61,13 +64,25 @@ class Monitor:
     def reference(self, editor: Editor) -> DriftBaseline:
         """The outputs of the model before its edits, or as it is now if training has made that unknowable."""
         if self._reference is None:
+            fitted, self._example = fitted_samples(editor.context), editor.context.example
             with suppress(TrainedSince), rewound(editor, 0):
-                self._reference = DriftBaseline(editor.context)
+                self._reference = DriftBaseline(editor.context, fitted)
         self._reference = self._reference or DriftBaseline(editor.context)
         return self._reference
 
     def forget_reference(self) -> None:
         self._reference = None
+
+    def follow_example(self, editor: Editor) -> None:
+        """Choose the data for drift again if there are new example inputs, which may be the first held-out ones."""
+        if self._reference is not None and self._example is not editor.context.example:
+            earlier, self._reference = self._reference, None
+            try:
+                if self.metric is not None and metric_of(editor.context) is None:
+                    self.start(editor, None)
+            except WorkbenchError:
+                self._reference = earlier
+                raise
 
     def _changed(self, editor: Editor) -> None:
         value, done = self.now(editor), editor.history.done
@@ -96,10 +111,17 @@ class Monitor:
                 self._known[key] = (math.nan, str(error))
         return self._known[key]
 
+    def name(self, editor: Editor) -> str:
+        """Drift goes by another name while an edit that was fitted to its data is in force."""
+        assert self.metric is not None
+        is_drift = metric_of(editor.context) is None
+        is_fitted = is_drift and self._reference is not None and self._reference.is_fitted(editor.context)
+        return FITTED_DRIFT if is_fitted else self.metric.name
+
     def headline(self, editor: Editor) -> str:
         if self.metric is None:
             return ""
-        name, value = self.metric.name, self._on_screen(editor)
+        name, value = self.name(editor), self._on_screen(editor)
         if self.problem:
             return f"{name} fails"
         text = f"{name} {value_text(name, value)}"

@@ -1,5 +1,6 @@
 """`Workbench` methods that calibrate, measure quality and shrink."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,7 @@ class CalibrationMethods(Facade):
         activation_budget: int = calibration_data.ACTIVATION_BUDGET,
         across_ranks: bool = True,
         augment: bool = True,
+        held_out: Iterable[Any] | None = None,
     ) -> Report:
         """Keep a few batches, from a list or a DataLoader, for calibrated pruning, repair, `sensitivity` and `shrink`.
 
@@ -47,6 +49,7 @@ class CalibrationMethods(Facade):
         `mask(batch)` is zero there. `loss(model, batch)` is for Taylor and Fisher scores. The budgets are in bytes.
         Under torch.distributed, every rank must make the same calls, unless `across_ranks=False`.
         With `augment`, repair adds synthetic calibration text when there are too few tokens for the widest layer.
+        `held_out` batches have the same form. No edit is fitted to them, and drift is measured on them.
         """
         if loss is not None and not callable(loss):
             raise WorkbenchError(f"loss must be a function of the model and a batch, but it is {loss!r}.")
@@ -61,10 +64,18 @@ class CalibrationMethods(Facade):
             kept = calibration_data.read_batches(
                 context, batches, notes, unpack=unpack, mask=mask, max_samples=max_samples
             )
+            unseen: tuple[calibration_data.Batch, ...] = ()
+            if held_out is not None:
+                try:
+                    unseen = calibration_data.read_batches(
+                        context, held_out, [], unpack=unpack, mask=mask, max_samples=max_samples
+                    )
+                except WorkbenchError as error:
+                    raise WorkbenchError(f"In held_out: {error}") from error
             if context.example is None:
                 context.set_example(kept[0].example.inputs, None)
                 notes.append("The first batch now also serves as the example inputs.")
-            calibration_data.set_calibration(context, calibration_data.Calibration(kept, loss, *settings))
+            calibration_data.set_calibration(context, calibration_data.Calibration(kept, loss, *settings, unseen))
             monitor_of(editor).forget_reference()
             if metrics.metric_of(context) is None:
                 try:
@@ -100,21 +111,26 @@ class CalibrationMethods(Facade):
             return Report(f"Following {monitor_of(editor).headline(editor)}.")
 
     def drift(self) -> float:
-        """How far the outputs are from those before the edits, on calibration data or else on the example inputs.
+        """How far the outputs are from those before the edits, on data that no edit was fitted to.
 
         For class or token logits it is the total variation distance of the softmax, and otherwise the relative error.
+        If there is only data that an edit was fitted to, it warns.
         """
         editor = self._editor
         if calibration_data.calibration_of(editor.context) is None and monitor_of(editor).metric is None:
             monitor_of(editor).forget_reference()  # the example inputs may have changed
-        return monitor_of(editor).reference(editor).drift(editor.context.model)
+        monitor_of(editor).follow_example(editor)
+        reference = monitor_of(editor).reference(editor)
+        if caveat := reference.caveat(editor.context):
+            warnings.warn(caveat, stacklevel=2)
+        return reference.drift(editor.context.model)
 
     def _monitor(self) -> tuple[Monitor, str]:
         monitor = monitor_of(self._editor)
         if monitor.metric is None:
             self.set_metric(None)
         assert monitor.metric is not None
-        return monitor, monitor.metric.name
+        return monitor, monitor.name(self._editor)
 
     def metric_history(self) -> "DataFrame":
         """The metric, or else the drift, at the start and after each step: `edit`, `value` and `change`."""

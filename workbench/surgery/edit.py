@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from torch import Tensor, nn
 
+from workbench.analysis.measure.held_out import Samples, note_fitted
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.integrations import configs
 from workbench.model.journal import Journal, wrapping
@@ -18,6 +19,7 @@ from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
 from workbench.surgery import python_code
 from workbench.surgery.lineage import PastStep, lineage_of
+from workbench.surgery.output_change import OutputChange, samples_fitted_to
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
 from workbench.surgery.use_checks import check_use
@@ -41,6 +43,7 @@ class Edit:
     works_on_shards: ClassVar[bool] = False  # if so, it is allowed after fully_shard though it changes structure
     needs_inputs: ClassVar[bool] = False  # if so, generated code makes inputs of the example's shapes
     changes_rates: ClassVar[bool] = False  # if so, it changes the rate plan and nothing of the model
+    is_lossy: ClassVar[bool] = False  # if so, its report says how far the output moved
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -95,6 +98,11 @@ class Edit:
     def relied_on_inputs(cls, result: Data) -> bool:
         """Whether the result would have been another without example inputs."""
         return cls.needs_inputs
+
+    @classmethod
+    def fits_to_inputs(cls, request: Data, result: Data | None) -> bool:
+        """Whether the values of the example inputs shaped the result. With None for that, whether they may."""
+        return False
 
     def request(self) -> Data:
         """The fields as plain data. Functions and classes are named."""
@@ -185,7 +193,13 @@ def from_data(value: Any, callables: Callables) -> Any:
 
 
 def perform(
-    edit: Edit, context: ModelContext, journal: Journal, *, dry_run: bool = False, check: bool = True
+    edit: Edit,
+    context: ModelContext,
+    journal: Journal,
+    *,
+    dry_run: bool = False,
+    check: bool = True,
+    measure: bool = True,
 ) -> tuple[Edit, Report]:
     """Apply an edit wholly or not at all. Returns the resolved edit and its report."""
     if not hasattr(edit, "kind"):
@@ -199,6 +213,13 @@ def perform(
         resolved = dataclasses.replace(resolved, seed=wrapping.shared_seed(context.model, drawn))  # type: ignore[call-arg]
     request = resolved.request()
     journal.dry_run = dry_run
+    # A dry run makes a change of structure on trial, but it writes no values.
+    is_complete = not dry_run or (edit.changes_structure and not edit.needs_calibration(request))
+    change = (
+        OutputChange(context, _fitting(edit, request, None, context))
+        if edit.is_lossy and measure and is_complete
+        else None
+    )
     with journal.atomic(), journal.trial() if dry_run else nullcontext():
         before = context.tree() if resolved.changes_structure else None
         report = resolved.apply(context, journal)
@@ -212,10 +233,19 @@ def perform(
             # The edits that resize a config have already said what came of it.
             if len(journal.changes) > start and not any("from_pretrained" in note for note in report.notes):
                 report.notes += [verdict.note() for verdict in configs.verdicts(context) if not verdict.fits]
+        if report.changed:
+            note_fitted(context, _fitting(edit, request, report.result, context), journal)
+        if change is not None:
+            change.add_to(report)
         report.result = as_data(report.result)
         report.dry_run, report.code = dry_run, resolved.code(request, report.result)
     wrapping.follow(context.model, journal.changes[start:])
     return resolved, report
+
+
+def _fitting(edit: Edit, request: Data, result: Data | None, context: ModelContext) -> Samples:
+    calibration, example = edit.needs_calibration(request), edit.fits_to_inputs(request, result)
+    return samples_fitted_to(context, calibration=calibration, example=example)
 
 
 def perform_once(edit: Edit, model: nn.Module, inputs: Any = None, *, dry_run: bool = False) -> Report:

@@ -113,6 +113,7 @@ def _require_finite(layer: Layer) -> None:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Factorize(Edit):
     kind = "factorize"
+    is_lossy = True
     changes_structure = True
     target: Target
     rank: int | None = None

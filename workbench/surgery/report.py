@@ -13,6 +13,7 @@ class Report:
 
     `changed` names the layers or tensors. `notes` hold what might surprise. `code` repeats the edit. `result` is the
     plain data that the recipe keeps. `checked` lists what the model was seen to do after a change of structure.
+    `drift` is how far a lossy edit moved the output, if that could be measured, and `drift_text` says on what data.
     """
 
     summary: str = ""
@@ -22,9 +23,14 @@ class Report:
     code: str = ""
     dry_run: bool = False
     checked: list[str] = field(default_factory=list)
+    drift: float | None = None
+    drift_text: str = ""
+
+    def _remarks(self) -> list[str]:
+        return [self.drift_text, *self.notes] if self.drift_text else self.notes
 
     def _lines(self) -> list[str]:
-        return [*self.notes, f"Ran afterwards: {', '.join(self.checked)}."] if self.checked else self.notes
+        return [*self._remarks(), f"Ran afterwards: {', '.join(self.checked)}."] if self.checked else self._remarks()
 
     def _headline(self) -> str:
         return f"Dry run, so the model is as it was. {self.summary}" if self.dry_run else self.summary

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from workbench.analysis.calibration.block_change import BlockChange
-from workbench.analysis.measure.metric import DRIFT, value_text
+from workbench.analysis.measure.metric import DRIFTS, value_text
 from workbench.base.formatting import percent
 from workbench.editing.quality import Reading
 from workbench.surgery.sensitivity.scan import Scan
@@ -69,7 +69,7 @@ def plot_sensitivity(scan: Scan, ax: Axes | None) -> Figure:
         texts = [(x, value_text(scan.metric, value)) for x, value in cells]
         for x, text in ([((len(cells) - 1) / 2, "locked")] if row.locked else texts) if labelled else ():
             ax.text(x, y, text, ha="center", va="center", fontsize=8, color="black")
-    now = "" if scan.metric == DRIFT else f" (now {value_text(scan.metric, scan.baseline)})"
+    now = "" if scan.metric in DRIFTS else f" (now {value_text(scan.metric, scan.baseline)})"
     ax.set(xlabel=f"share {'removed' if scan.by == 'group' else 'zeroed'}", title=plain(scan.metric) + now)
     return figure
 
@@ -96,5 +96,5 @@ def _step_name(code: str) -> str:
 
 def _label_metric(ax: Axes, metric: str) -> None:
     ax.set_ylabel(plain(metric))
-    if metric == DRIFT:
+    if metric in DRIFTS:
         ax.yaxis.set_major_formatter(PercentFormatter(1))

@@ -2,7 +2,7 @@
 
 import math
 
-from workbench.analysis.measure.metric import DRIFT
+from workbench.analysis.measure.metric import DRIFTS
 from workbench.surgery.sensitivity.scan import Scan
 
 _SLIGHT_DRIFT = 0.01  # the darkest shade stands for no less, so that rounding errors stay pale
@@ -14,5 +14,5 @@ def strengths(scan: Scan) -> list[list[float]]:
         [abs(scan.values.get((row, amount), math.nan) - scan.baseline) for amount in scan.amounts] for row in scan.rows
     ]
     widest = max((gap for row in gaps for gap in row if math.isfinite(gap)), default=0) or 1
-    widest = max(widest, _SLIGHT_DRIFT) if scan.metric == DRIFT else widest
+    widest = max(widest, _SLIGHT_DRIFT) if scan.metric in DRIFTS else widest
     return [[gap if math.isnan(gap) else min(gap / widest, 1) ** 0.5 for gap in row] for row in gaps]

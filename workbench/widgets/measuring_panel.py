@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from workbench.analysis.measure.calibration_data import calibration_of
-from workbench.analysis.measure.metric import DRIFT, fingerprint
+from workbench.analysis.measure.metric import DRIFTS, fingerprint
 from workbench.surgery.pruning.methods import METHODS, FromWeights
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -39,4 +39,4 @@ class MeasuringPanel(Panel):
 
 def chart_scale(metric: str) -> tuple[str, float]:
     """The label of a chart's axis, and what to multiply values by."""
-    return ("drift, %", 100) if metric == DRIFT else (metric, 1)
+    return (f"{metric}, %", 100) if metric in DRIFTS else (metric, 1)

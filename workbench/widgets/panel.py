@@ -138,7 +138,7 @@ class Panel(Component):
             self._say({"tone": "error", "text": str(error), "retry": retry})
             return
         if isinstance(outcome, Report):
-            self._say({"tone": "done", "text": outcome._headline(), "notes": outcome.notes})
+            self._say({"tone": "done", "text": outcome._headline(), "notes": outcome._remarks()})
         elif isinstance(outcome, str):
             self._say({"tone": "done", "text": outcome})
         if revision == self._revision():  # otherwise the edit has drawn it

@@ -8,7 +8,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, MistralConfig, MistralFo
 
 from tests.calibrated_models import assert_state, calibrated, error, mlp, state
 from tests.models import gpt2
-from workbench.analysis.calibration.continuation import sample_continuations
+from workbench.analysis.measure.continuation import sample_continuations
 
 START, SEPARATOR = 1, 2
 

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from workbench.analysis.calibration.continuation import is_causal_lm, sample_continuations
 from workbench.analysis.calibration.sweep import bytes_while_waiting
 from workbench.analysis.calibration.weight_uses import ExecutionOrder
 from workbench.analysis.measure.calibration_data import Batch, Calibration, Origin
+from workbench.analysis.measure.continuation import is_causal_lm, sample_continuations
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.formatting import counted
 from workbench.base.progress import progress

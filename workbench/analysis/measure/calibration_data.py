@@ -70,6 +70,7 @@ class Calibration:
     activation_budget: int = ACTIVATION_BUDGET
     across_ranks: bool = True
     augment: bool = True
+    held_out: tuple[Batch, ...] = ()  # for drift alone
 
     @property
     def is_distributed(self) -> bool:

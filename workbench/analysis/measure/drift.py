@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from workbench.analysis.measure.calibration_data import Batch, calibration_of
+from workbench.analysis.measure.calibration_data import Batch
+from workbench.analysis.measure.held_out import Samples, drift_data, fitted_samples, overlaps
 from workbench.analysis.measure.outputs import Predictions, predictions
-from workbench.analysis.measure.padding import find_padding
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing
 from workbench.model.structure.tree import unwrap
@@ -18,13 +18,14 @@ _SAMPLES, _ROWS, _VALUES = 256, 1 << 13, 1 << 25
 
 
 class DriftBaseline:
-    """A model's outputs on the first calibration batches, or else on the example inputs."""
+    """A model's outputs on data that no edit was fitted to, if there is any. Edits are about to be `fitting` others."""
 
-    def __init__(self, context: ModelContext) -> None:
+    def __init__(self, context: ModelContext, fitting: Samples = frozenset(), most_batches: int | None = None) -> None:
+        batches, self.source, self._problem = drift_data(context, fitted_samples(context) | fitting)
         self._batches: list[Batch] = []
         self._outputs: list[list[tuple[torch.Size, int, Predictions]]] = []  # full shape, step between rows, rows
         samples = rows = values = 0
-        for batch in _batches_of(context):
+        for batch in batches[:most_batches]:
             if samples >= _SAMPLES or rows >= _ROWS or values >= _VALUES:
                 break
             [made] = _run(context.model, [batch])
@@ -36,6 +37,23 @@ class DriftBaseline:
                 self._outputs[-1].append((each.rows.shape, step, kept))
                 rows, values = rows + len(each.rows), values + each.rows.numel()
             samples += batch.samples
+
+    @property
+    def measure(self) -> str:
+        are_scores = any(kept.are_scores for _, _, kept in self._outputs[0])
+        return "total variation distance" if are_scores else "relative error"
+
+    def is_fitted(self, context: ModelContext, fitting: Samples = frozenset()) -> bool:
+        return overlaps(self._batches, fitted_samples(context) | fitting)
+
+    def caveat(self, context: ModelContext) -> str:
+        """Empty if the data is held out."""
+        if not self.is_fitted(context):
+            return ""
+        return (
+            f"An edit was fitted to {self.source}, so expect more drift on other data. To measure that, give unseen "
+            f"inputs to wb.set_inputs(), or use wb.calibrate(batches, held_out=other_batches). {self._problem}"
+        ).rstrip()
 
     def drift(self, model: nn.Module) -> float:
         """For class or token scores, the share of probability that has moved. Otherwise the relative error.
@@ -60,13 +78,6 @@ class DriftBaseline:
 
 def _widened(rows: Tensor) -> Tensor:
     return rows.to(torch.promote_types(rows.dtype, torch.float32))
-
-
-def _batches_of(context: ModelContext) -> Sequence[Batch]:
-    if (calibration := calibration_of(context)) is not None:
-        return calibration.batches
-    example = context.require_example("Measuring drift without calibration data")
-    return [Batch(0, example, find_padding(context.tree(), example.inputs), example.inputs)]
 
 
 def _run(model: nn.Module, batches: Sequence[Batch]) -> Iterator[list[Predictions]]:

@@ -10,13 +10,14 @@ import numpy as np
 from torch import Tensor, nn
 
 from workbench.analysis.measure.drift import DriftBaseline
+from workbench.analysis.measure.held_out import Samples
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.formatting import percent
 from workbench.model.running.context import ModelContext, structure_signature
 from workbench.model.running.observing import observing
 from workbench.tensors.checksum import checksums
 
-DRIFT = "drift"
+DRIFT, FITTED_DRIFT = DRIFTS = "drift", "drift on fitted data"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +52,13 @@ def set_metric(context: ModelContext, metric: Metric | None) -> None:
     context.attachment(_Kept).metric = metric
 
 
-def metric_or_drift(context: ModelContext) -> Metric:
-    """The user's metric, or else the drift from the model as it is now."""
-    return metric_of(context) or Metric(DriftBaseline(context).drift, DRIFT, higher_is_better=False)
+def metric_or_drift(context: ModelContext, fitting: Samples) -> Metric:
+    """The user's metric, or else the drift from the model as it is now, for edits that are `fitting` those samples."""
+    if (metric := metric_of(context)) is not None:
+        return metric
+    baseline = DriftBaseline(context, fitting)
+    name = FITTED_DRIFT if baseline.is_fitted(context, fitting) else DRIFT
+    return Metric(baseline.drift, name, higher_is_better=False)
 
 
 def fingerprint(context: ModelContext) -> Hashable:
@@ -66,6 +71,6 @@ def value_text(name: str, value: float, *, signed: bool = False) -> str:
     if value != value:
         return "–"
     text = (
-        percent(abs(value), 1) if name == DRIFT else f"{abs(value):,.0f}" if abs(value) >= 1e3 else f"{abs(value):.4g}"
+        percent(abs(value), 1) if name in DRIFTS else f"{abs(value):,.0f}" if abs(value) >= 1e3 else f"{abs(value):.4g}"
     )
     return ("−" if value < 0 else "+" if signed else "") + text

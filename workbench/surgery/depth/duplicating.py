@@ -32,6 +32,7 @@ MAX_TIMES = 1000
 @dataclasses.dataclass(frozen=True, eq=False)
 class Duplicate(Edit):
     kind = "duplicate"
+    is_lossy = True
     changes_structure = True
     target: Target
     times: int = 1

@@ -30,6 +30,7 @@ from workbench.tensors.deferred import IndexSelected
 @dataclasses.dataclass(frozen=True, eq=False)
 class Remove(Edit):
     kind = "remove"
+    is_lossy = True
     changes_structure = True
     target: Target
 

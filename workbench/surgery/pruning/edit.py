@@ -36,6 +36,7 @@ from workbench.tensors.shards import is_sharded, local
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prune(Edit):
     kind = "prune"
+    is_lossy = True
     target: Target | None = None
     amount: float | None = None
     method: str = "magnitude"

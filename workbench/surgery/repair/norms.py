@@ -34,6 +34,7 @@ from workbench.tensors.devices import widest_float
 @dataclasses.dataclass(frozen=True, eq=False)
 class ReestimateNorms(Edit):
     kind = "reestimate_norms"
+    is_lossy = True
     target: Target | None = None
 
     @classmethod

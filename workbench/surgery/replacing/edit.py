@@ -41,6 +41,7 @@ class Replace(Edit):
     give the same weights too, so that a recipe or generated code can do without the user's factory."""
 
     kind = "replace"
+    is_lossy = True
     changes_structure = True
     target: Target
     replacement: Maker

@@ -67,7 +67,8 @@ def scan(
     given = amounts if isinstance(amounts, Iterable) else [amounts]
     if not (shares := tuple(sorted({arguments.share("amount", amount) for amount in given}))):
         raise WorkbenchError("amounts is empty. Give shares to try, such as [0.25, 0.5].")
-    trials, metric = trials_for(context, target, by, method, repair), metric_or_drift(context)
+    trials = trials_for(context, target, by, method, repair)
+    metric = metric_or_drift(context, trials.fitting)
 
     kept, calibration, model = context.attachment(_Kept), calibration_of(context), fingerprint(context)
     conditions = (model, by, METHODS[method], repair, calibration, metric_of(context), context.example)

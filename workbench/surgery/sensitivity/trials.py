@@ -20,12 +20,14 @@ from workbench.analysis.channels.planning import groups_for
 from workbench.analysis.channels.scores import magnitudes
 from workbench.analysis.channels.tracing.fields import Indices
 from workbench.analysis.measure.calibration_data import calibration_of, require_calibration
+from workbench.analysis.measure.held_out import Samples
 from workbench.analysis.solvers.regression import REFIT_RIDGE, Regression
 from workbench.analysis.solvers.sparse import SparsityTarget
 from workbench.base.errors import WorkbenchError
 from workbench.model.running.context import ModelContext
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.targets import Target
+from workbench.surgery.output_change import samples_fitted_to
 from workbench.surgery.pruning.choosing import choose
 from workbench.surgery.pruning.gradient_scores import gradient_scores
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights, Task, Weight
@@ -49,6 +51,7 @@ class Row:
 
 class Trials(Protocol):
     rows: dict[str, Row]
+    fitting: Samples  # what the trials are fitted to
 
     def each(self, rows: Sequence[str], amounts: Sequence[float]) -> Generator[Trial]: ...
 
@@ -60,6 +63,7 @@ class LayerTrials:
         self._slots = {slot.name.removesuffix(".weight"): slot for slot in weights_to_prune(selection, [])}
         self._axes = axes_of(selection, self._slots.values(), None)
         self.rows = {name: Row(slot.name) for name, slot in self._slots.items()}
+        self.fitting = samples_fitted_to(context, calibration=not isinstance(self._method, FromWeights), example=False)
         if not isinstance(self._method, FromWeights):
             self._calibration = require_calibration(context, f"A scan with method={method!r}")
 
@@ -105,6 +109,7 @@ class GroupTrials:
         self._analysis = analyse(context, tree, check=True)
         # A scan only compares groups, which is not worth the time of synthetic batches.
         self._calibration = replace(require_calibration(context, "repair=True"), augment=False) if repair else None
+        self.fitting = samples_fitted_to(context, calibration=repair, example=False)
         self._groups = {g.name: g for g in groups_for(self._analysis, tree, context.spec(as_target(target)))}
         if not self._groups:
             raise WorkbenchError("The target makes no channels of its own. To scan its weights, use by='layer'.")

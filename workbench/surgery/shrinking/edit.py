@@ -33,6 +33,7 @@ _DROP_HALVINGS = 4
 @dataclasses.dataclass(frozen=True, eq=False)
 class Shrink(Edit):
     kind = "shrink"
+    is_lossy = True
     changes_structure = True
     needs_inputs = True
     target: Target | None = None

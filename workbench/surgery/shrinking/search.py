@@ -10,6 +10,7 @@ from workbench.analysis.calibration.block_change import blocks_among
 from workbench.analysis.channels.listing import analyse
 from workbench.analysis.channels.planning import CutPlan, groups_for, plan
 from workbench.analysis.measure.calibration_data import require_calibration
+from workbench.analysis.measure.held_out import samples_of
 from workbench.analysis.measure.latency import Timing, time_beside
 from workbench.analysis.measure.metric import metric_or_drift
 from workbench.base.errors import WorkbenchError, quoted
@@ -64,7 +65,7 @@ class ShrinkSearch:
         self._calibration = require_calibration(context, "Shrinking")
         self._example = context.require_example("Shrinking")
         self.notes: list[str] = []
-        self.metric = metric_or_drift(context)
+        self.metric = metric_or_drift(context, samples_of(self._calibration.batches))
         self.baseline = self._quality()
         if not math.isfinite(self.baseline):
             raise WorkbenchError(f"The {self.metric.name} is {self.baseline} before any cut, so it cannot guide one.")

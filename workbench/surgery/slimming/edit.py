@@ -36,6 +36,7 @@ SCOPES = ("group", "global")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Slim(Edit):
     kind = "slim"
+    is_lossy = True
     changes_structure = True
     needs_inputs = True
     target: Target | None = None

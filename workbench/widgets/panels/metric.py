@@ -25,12 +25,14 @@ class MetricPanel(MeasuringPanel):
             yield blocks.text("Nothing is measured yet", "heading")
             yield blocks.button("Follow the drift", "follow", hint="Compare the outputs with those before the edits")
         else:
-            yield from self._history(monitor.metric.name, monitor.readings(editor, go_back=False))
+            yield from self._history(monitor.name(editor), monitor.readings(editor, go_back=False))
             yield blocks.text(monitor.problem, "warning") if monitor.problem else None
         if monitor.metric is None or monitor.metric.name == DRIFT:
-            data = "calibration data, so it flatters edits fitted to that" if self.is_calibrated else "example inputs"
-            about = f"Drift is how far the outputs have moved on the {data}."
-            yield blocks.text(f"{about} To follow a figure of your own, run wb.set_metric(fn).", "muted")
+            about = "Drift is how far the outputs have moved"
+            if monitor.metric is not None:
+                reference = monitor.reference(editor)
+                about = f"{about} on {reference.source}. {reference.caveat(editor.context)}".rstrip(". ")
+            yield blocks.text(f"{about}. To follow a figure of your own, run wb.set_metric(fn).", "muted")
         yield self.calibration_hint("Scoring blocks and re-estimating statistics need")
         if not self.is_calibrated:
             return

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import traitlets
 
-from workbench.analysis.measure.metric import DRIFT, value_text
+from workbench.analysis.measure.metric import DRIFTS, value_text
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted, percent
 from workbench.surgery.pruning.methods import METHODS
@@ -80,7 +80,7 @@ class SensitivityPanel(MeasuringPanel):
             for row, name in enumerate(scan.rows)
             if self.amounts.get(name) in scan.amounts
         ]
-        baseline = "the uncut model" if scan.metric == DRIFT else value_text(scan.metric, scan.baseline)
+        baseline = "the uncut model" if scan.metric in DRIFTS else value_text(scan.metric, scan.baseline)
         cut = "removed" if scan.by == "group" else "zeroed"
         return blocks.heat_map(
             list(scan.rows),

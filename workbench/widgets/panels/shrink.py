@@ -5,7 +5,7 @@ from typing import Any
 
 import traitlets
 
-from workbench.analysis.measure.metric import DRIFT, metric_of, value_text
+from workbench.analysis.measure.metric import DRIFTS, metric_of, value_text
 from workbench.base.formatting import percent
 from workbench.surgery.report import Report
 from workbench.surgery.shrinking.report import BUDGETS, Curve, last_curve
@@ -47,7 +47,7 @@ class ShrinkPanel(MeasuringPanel):
             return
         current = self.is_current(curve.model)
         label, scale = chart_scale(curve.metric)
-        label += ", from the uncut model" * (curve.metric == DRIFT)
+        label += ", from the uncut model" * (curve.metric in DRIFTS)
         shares = [100 * getattr(point, curve.budget) for point in curve.points]
         values = [scale * point.value for point in curve.points]
         chosen: Any = None
