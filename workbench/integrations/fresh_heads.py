@@ -76,7 +76,7 @@ def class_dependent(model: Layer, heads: list[Layer]) -> list[ClassDependent]:
     config = config_of(model.module)
     sizes = {name: value for name, value in fields(config).items() if type(value) is int}
     widths = {output_width(head.module) for head in heads if kinds.is_quantizable(head.module)}
-    tries = [(("num_labels",), 2)]
+    tries: list[tuple[tuple[str, ...], int]] = [(("num_labels",), 2)]
     tries += [((name,), 2) for name in sizes if name.endswith(("num_classes", "num_labels"))]
     for width in widths:
         tries.append((tuple(name for name, size in sizes.items() if "vocab_size" in name and size == width), width))

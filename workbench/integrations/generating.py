@@ -64,9 +64,15 @@ def _logits(model: Any, prompt: dict[str, Tensor], *, use_cache: bool) -> Tensor
         forced[:, scores.shape[1] // 2] = 0
         return forced
 
-    options = {"max_new_tokens": 2, "eos_token_id": None, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+    options: dict[str, Any] = {
+        "max_new_tokens": 2,
+        "eos_token_id": None,
+        "do_sample": False,
+        "num_beams": 1,
+        "num_return_sequences": 1,
+    }
     options |= {"output_logits": True, "return_dict_in_generate": True, "logits_processor": [same_token]}
     with observing(model), quietly():
         # Not the model's own, which may decode in windows or detect a language first.
-        result: Any = GenerationMixin.generate(model, **prompt, **options, use_cache=use_cache)  # type: ignore[arg-type]
+        result: Any = GenerationMixin.generate(model, **prompt, **options, use_cache=use_cache)
     return torch.stack(result.logits).nan_to_num(torch.nan, torch.inf, 0)  # some models ban tokens with -inf

@@ -45,7 +45,7 @@ def is_table(layer: Layer | None) -> TypeGuard[Layer]:
 def decoder_table(tree: Tree) -> Layer | None:
     """The embedding that the model says reads the tokens that its head scores."""
     decoder = stated_layer(tree, "get_decoder")
-    tables = (stated_layer(tree, "get_input_embeddings", each and each.module) for each in (decoder, tree.root))
+    tables = (stated_layer(tree, "get_input_embeddings", each.module) for each in (decoder, tree.root) if each)
     return next(filter(is_table, tables), None)
 
 

@@ -41,7 +41,7 @@ class _KeepsWritten(TorchFunctionMode):
         self.saved: list[tuple[Tensor, Tensor, Tensor]] = []
         held = (each for module in model.modules() for each in (*module._parameters.values(), *vars(module).values()))
         self._unwritten: dict[int | None, list[Tensor]] = {}
-        for tensor in {id(each): each for each in held if _address(each)}.values():
+        for tensor in {id(each): each for each in held if isinstance(each, Tensor) and _address(each)}.values():
             self._unwritten.setdefault(_address(tensor), []).append(tensor)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

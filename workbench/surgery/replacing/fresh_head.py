@@ -1,6 +1,7 @@
 """Giving a model the class-dependent layers, tensors and counts of one that its library has just built."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -109,14 +110,14 @@ def _input(layer: nn.Module) -> tuple[object, ...]:
 
 def resized(head: Layer, outputs: int) -> blueprints.Blueprint:
     """The blueprint of this linear or conv layer with another number of outputs."""
-    old = head.module
+    old: Any = head.module
     if not kinds.is_quantizable(old) or getattr(old, "transposed", False):
         raise WorkbenchError(f"'{head.path}' is a {type(old).__name__}. A head must be a linear or conv layer.")
     if nn.parameter.is_lazy(old.weight):
         raise WorkbenchError(f"'{head.path}' is lazy, so its input width is unknown. Run the model once first.")
     bias = old.bias is not None
     if kinds.is_linear(old):
-        width = old.weight.shape[kinds.input_axis(old)]  # type: ignore[index]
+        width = old.weight.shape[kinds.input_axis(old)]
         return {"layer": "Linear", "arguments": {"in_features": width, "out_features": outputs, "bias": bias}}
     options = {name: getattr(old, name) for name in ("in_channels", "kernel_size", "stride", "padding", "dilation")}
     return {

@@ -45,6 +45,7 @@ class ReplaceHead(Edit):
         tree = context.tree()
         heads = self._heads(context, tree)
         model, found = self._ask_library(heads, tree)
+        result: Data
         if model is None:
             layers = {head.path: _blueprint(head, self.num_classes) for head in self._plain(heads, context, tree)}
             made = _install(layers, self.num_classes, self.seed, tree, journal)
