@@ -48,7 +48,7 @@ class _Watcher:
         if not inputs or not outputs or any(tensor.is_nested for tensor in (*inputs, *outputs)):
             return result
         if name in _PRODUCTS:
-            self._note_product(*args[_PRODUCTS[name] :][:2], outputs[0])
+            self._note_product(args[_PRODUCTS[name]], args[_PRODUCTS[name] + 1], outputs[0])
         elif name == "convolution":
             self._note_output(self._parts.get(args[1]), outputs[0])
         elif (part := self._parts.get(inputs[0])) is not None:

@@ -143,7 +143,8 @@ class Weights:
             role, axes = self._role(slot, module, key)
         if _is_in_adapter(self.tree.layers[slot.path]):
             role = "adapter"
-        return WeightInfo(slot, role, *(axes or (None, None)), computed, packed)
+        inputs, outputs = axes or (None, None)
+        return WeightInfo(slot, role, inputs, outputs, computed, packed)
 
     def _role(self, slot: Slot, module: nn.Module, key: str) -> tuple[Role, tuple[int, int] | None]:
         tensor = slot.tensor
@@ -178,7 +179,7 @@ def _computation(module: nn.Module, key: str) -> str | None:
     steps = _steps(module, key)
     if not steps:
         return None
-    names = {name.lstrip("_") for name in class_names(type(steps[0]))} if len(steps) == 1 else set()  # type: ignore[arg-type]
+    names = {name.lstrip("_") for name in class_names(type(steps[0]))} if len(steps) == 1 else set()
     return next((text for name, text in _COMPUTATIONS.items() if name in names), "a parametrization")
 
 

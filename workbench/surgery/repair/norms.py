@@ -81,7 +81,7 @@ def _reestimate(norms: dict[nn.Module, str], calibration: Calibration, journal: 
             for run in runs if norm in once else (Run(snapshot, batch, ()) for batch in batches):
                 if run.reach(norm if norm in once else None, order):
                     sums.batch = run.batch
-                    run.call_pending(sums, copy=False)
+                    run.call_pending(sums, copy=None)
             if (statistics := sums.result(distributed=calibration.is_distributed)) is not None:
                 for tensor, values in zip((mean, variance), statistics, strict=True):
                     if not bool((values := values.to(tensor.dtype)).isfinite().all()):
