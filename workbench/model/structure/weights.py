@@ -179,13 +179,13 @@ def _computation(module: nn.Module, key: str) -> str | None:
     steps = _steps(module, key)
     if not steps:
         return None
-    names = {name.lstrip("_") for name in class_names(type(steps[0]))} if len(steps) == 1 else set()
+    names = {name.lstrip("_") for name in class_names(type(steps[0]))} if len(steps) == 1 else set()  # type: ignore[arg-type]
     return next((text for name, text in _COMPUTATIONS.items() if name in names), "a parametrization")
 
 
 def _is_packed(slot: Slot) -> bool:
     tensor = slot.tensor
-    if slot.key in _PACKED_KEYS or tensor.is_quantized or not _PACKED_CLASSES.isdisjoint(class_names(type(tensor))):  # type: ignore[arg-type]
+    if slot.key in _PACKED_KEYS or tensor.is_quantized or not _PACKED_CLASSES.isdisjoint(class_names(type(tensor))):
         return True
     if not slot.is_parameter:
         return False
