@@ -52,7 +52,7 @@ def slimmed(model, batches):
 def test_the_repair_is_one_pass_of_that_with_the_factor_folded_in(scaling, monkeypatch):
     model, batches = stack(scaling), list(correlated(2048, 16).split(512))
     ours = slimmed(model, batches)
-    monkeypatch.setattr(refitting, "streaming_sites", lambda *_: [])
+    monkeypatch.setattr(refitting, "residual_uses", lambda *_: [])
     expected = slimmed(nn.Sequential(*(block.folded() for block in model)), batches)
     assert error(ours, expected, batches) < 0.02 * error(expected, model, batches)
 

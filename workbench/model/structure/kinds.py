@@ -9,12 +9,13 @@ from workbench.model.structure.tree import Layer, Slot, class_names
 
 _NORM_NAME = re.compile(r"Norm([123]d|Act([123]d)?|Fp32|Gated)?$")
 _NORMS = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
+OUR_LORA = "workbench.model.state.lora_layer.LoRA"
 _MACHINERY = {
     "FakeQuantizeBase",
     "ObserverBase",
     "QuantStub",
     "DeQuantStub",
-    "workbench.model.state.lora_layer.LoRA",
+    OUR_LORA,
 }
 # `weight_orig` and `weight_v` are what torch.nn.utils leaves in place of a weight. Zeros in them are zeros in it.
 _MATRIX_KEYS = ("weight", "weight_orig", "weight_v")

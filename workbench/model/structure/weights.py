@@ -20,7 +20,6 @@ Role = Literal["matrix", "experts", "router", "constant", "adapter", "embedding"
 _SPARED: dict[Role, str] = {"router": "a router", "constant": "a fixed constant", "adapter": "part of an adapter"}
 _PACKED_CLASSES = {"Params4bit", "Int8Params"}  # bitsandbytes
 _PACKED_KEYS = ("qweight", "weight_packed", "W_q")  # GPTQ and AWQ, compressed-tensors, HQQ
-_OUR_ADAPTERS = "workbench.model.state.lora_layer"
 _COMPUTATIONS = {"WeightNorm": "weight norm", "SpectralNorm": "spectral norm", "BasePruningMethod": "a pruning mask"}
 
 
@@ -199,7 +198,7 @@ def _is_packed(slot: Slot) -> bool:
 def _is_in_adapter(layer: Layer) -> bool:
     """Ours, or peft's, whose layers list the attributes that hold an adapter."""
     return any(
-        type(each.module).__module__ == _OUR_ADAPTERS
+        kinds.OUR_LORA in class_names(type(each.module))  # type: ignore[arg-type]
         or (each.parent is not None and each.key in getattr(type(each.parent.module), "adapter_layer_names", ()))
         or (each.parent is not None and each.key == "prompt_encoder" and hasattr(each.parent.module, "peft_config"))
         for each in (layer, *layer.ancestors())
