@@ -1,5 +1,7 @@
 """`Workbench`, the public face. It only delegates."""
 
+import copy
+import functools
 from typing import Any, NoReturn
 
 from torch import nn
@@ -12,6 +14,7 @@ from workbench.editing.editor import Editor
 from workbench.editing.history import DEFAULT_BUDGET
 from workbench.facade.methods import Forward, WorkbenchMethods
 from workbench.model.running.context import ModelContext
+from workbench.model.running.example import Example
 from workbench.saving.streaming.pairing import pair
 from workbench.surgery.lineage import lineage_of
 from workbench.views.outline import Outline
@@ -25,6 +28,8 @@ class Workbench(WorkbenchMethods):
     `weights` is the checkpoint of a model on the meta device: values are read from it only when they are needed.
     `autosave` is a file that gets the recipe after each edit. Past `history_budget` bytes, undo data goes to disk.
     """
+
+    _copied: ModelContext
 
     def __init__(
         self,
@@ -55,8 +60,26 @@ class Workbench(WorkbenchMethods):
         listing = screen.tree.live.outline.listing()
         return output_bundle(self, screen, listing.text(headings=False), listing.html())
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Workbench":
+        """A workbench on a copy of the model, with the same inputs and rates, and no history or attachments."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        if "_editor" in vars(self) and self._editor.is_closed:
+            twin._editor = self._editor
+            return twin
+        context = self._editor.context
+        twin._copied = ModelContext(copy.deepcopy(context.model, memo))
+        twin._copied.rates = context.rates
+        if context.example is not None:
+            twin._copied.example = Example(context.example.inputs, copy.deepcopy(context.example.forward, memo))
+        return twin
+
+    @functools.cached_property
+    def _editor(self) -> Editor:  # type: ignore[override]
+        """That of a copy, made on first use: a model that holds its own workbench is still empty while it is copied."""
+        return Editor(self._copied)
+
     def __reduce__(self) -> NoReturn:
-        raise WorkbenchError("A workbench cannot be copied or pickled. Copy wb.model, or use wb.save(folder).")
+        raise WorkbenchError("A workbench cannot be pickled. Pickle wb.model, or use wb.save(folder).")
 
     def __repr__(self) -> str:
         return "Closed workbench" if self._editor.is_closed else Outline(self._editor).listing().text(headings=False)

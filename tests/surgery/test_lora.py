@@ -5,9 +5,11 @@ import torch
 from torch import nn
 
 import workbench
+from tests import mixtures
 from tests.surgery.models import build, call, outputs, run, state, train
 from workbench import Workbench, WorkbenchError
 from workbench.model.running.observing import unfused_attention
+from workbench.surgery.lora import AddLora
 
 HEAD = ("fc.weight", "fc.bias")
 
@@ -117,13 +119,15 @@ def test_merging_into_a_tied_head_leaves_the_embedding_and_reloads(tmp_path):
     torch.testing.assert_close(run(type(model).from_pretrained(tmp_path), inputs), expected)
 
 
-def test_merging_into_a_pruned_layer_keeps_its_zeros_and_says_so():
+def test_merging_into_a_pruned_layer_keeps_its_zeros_and_the_output():
     model, inputs = build("net")
     wb = Workbench(model, inputs)
     wb.prune("fc", amount=0.5)
     wb.add_lora("fc", rank=2)
     train(model, inputs)
-    assert "outputs shift" in repr(wb.merge_lora())
+    expected = run(model, inputs)
+    wb.merge_lora()
+    torch.testing.assert_close(run(model, inputs), expected)
     assert (model.fc.weight == 0).sum() == 40
 
 
@@ -166,3 +170,77 @@ def test_an_adapted_layer_is_still_a_leaf_and_can_be_slimmed():
 def test_wrong_options_are_named(options, message):
     with pytest.raises(WorkbenchError, match=message):
         Workbench(*build("net")).add_lora(**options)
+
+
+@pytest.mark.parametrize("family", mixtures.FAMILIES)
+def test_default_lora_reaches_fused_experts_and_spares_routers(family, tmp_path):
+    model, inputs = mixtures.language_model(family), (mixtures.tokens(),)
+    wb, before = Workbench(model, inputs), copy.deepcopy(model.state_dict())
+    wb.add_lora(rank=2)
+    train(model, inputs)
+    wb.save(tmp_path)
+    assert state(workbench.restore(tmp_path, mixtures.language_model(family)))["values"] == state(model)["values"]
+    expected = run(model, inputs)
+    wb.merge_lora()
+    torch.testing.assert_close(run(model, inputs), expected)
+    updates = {name: each - before[name] for name, each in model.state_dict().items()}
+    stacks = [each for each in updates.values() if each.ndim == 3]
+    routers = [each for name, each in updates.items() if name.endswith((".gate.weight", ".router.weight"))]
+    assert [int(torch.linalg.matrix_rank(each, atol=1e-6).max()) for each in stacks] == [2] * 4
+    assert [bool(each.any()) for each in routers] == [False] * 2
+
+
+def test_a_router_gets_lora_when_it_is_named_or_in_a_recipe_of_the_first_release():
+    inputs = torch.randn(16, 8)
+    assert "pick.lora" not in Workbench(mixtures.Listed(), inputs).add_lora().changed
+    assert Workbench(mixtures.Listed(), inputs).add_lora("pick").changed == ["pick.lora"]
+    old = AddLora.from_step({}, {"layers": {"pick": None}}, {})
+    assert "pick.lora" in Workbench(mixtures.Listed(), inputs).apply(old).changed
+
+
+def test_factors_are_float32_on_a_half_precision_model_so_small_steps_move_them():
+    model, inputs = build("llama")
+    wb = Workbench(model.bfloat16(), inputs)
+    wb.add_lora(rank=2)
+    factor = model.model.layers[0].mlp.up_proj.lora.A
+    start = factor.clone()
+    train(model, inputs, torch.optim.AdamW(wb.param_groups(), 1e-4), steps=3)
+    assert (factor != start).all()
+    wb.merge_lora()
+    assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
+
+
+class PackedLinear(nn.Linear):
+    """Two weights of four bits in each byte, in one column, as bitsandbytes stores them."""
+
+    def __init__(self):
+        super().__init__(6, 4)
+        self.weight = nn.Parameter(torch.randint(256, (12, 1), dtype=torch.uint8), False)
+
+    def forward(self, inputs):
+        return inputs @ (torch.cat([self.weight // 16, self.weight % 16], 1).view(4, 6).T / 8 - 1) + self.bias
+
+
+def test_a_quantised_layer_gets_factors_of_its_real_sizes_and_refuses_the_merge():
+    model, inputs = nn.Sequential(PackedLinear()), (torch.randn(2, 6),)
+    wb, start = Workbench(model, inputs), run(model, inputs)
+    wb.add_lora("0", rank=2)
+    train(model, inputs)
+    torch.testing.assert_close(run(model, inputs), start + inputs[0] @ model[0].lora.A.T @ model[0].lora.B.T)
+    with pytest.raises(WorkbenchError, match="quantised"):
+        wb.merge_lora()
+
+
+def test_merging_pefts_adapters_points_to_its_own_call():
+    import peft
+
+    model = peft.get_peft_model(build("llama")[0], peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(WorkbenchError, match="merge_and_unload"):
+        Workbench(model).merge_lora()
+
+
+def test_a_new_head_trains_through_the_plain_functions_too():
+    model, inputs = build("net")
+    workbench.surgery.replace_head(model, 3, inputs=inputs)
+    workbench.surgery.add_lora(model, rank=2)
+    assert {name for name, p in model.named_parameters() if p.requires_grad and "lora" not in name} == {*HEAD}

@@ -21,7 +21,7 @@ _MOVED = {
     "surgery.rebuilding.lora_layer.take_weights_back": "model.state.lora_layer.take_weights_back",
     "surgery.rebuilding.low_rank.Factorized": "surgery.low_rank.Factorized",
     "surgery.rebuilding.recomputing.Recomputed": "model.state.recomputing.Recomputed",
-    "surgery.rebuilding.saving_copies.SavesCopies": "surgery.depth.saving_copies.SavesCopies",
+    "surgery.rebuilding.saving_copies.SavesCopies": "surgery.library_saving.SavePretrained",
     "surgery.replacing.frozen_batch_norm.FrozenBatchNorm": "model.state.frozen_batch_norm.FrozenBatchNorm",
     "training.half_model.CastInputs": "model.state.casts.CastInputs",
     "training.half_model.CastOutput": "model.state.casts.CastOutput",

@@ -18,7 +18,8 @@ from workbench.surgery.embeddings import ResizeEmbedding
 from workbench.surgery.folding import FoldNorms
 from workbench.surgery.freezing_rows import FreezeRows, Rows, UnfreezeRows
 from workbench.surgery.inserting import Insert
-from workbench.surgery.lora import AddLora, MergeLora
+from workbench.surgery.lineage import lineage_of
+from workbench.surgery.lora import AddLora, MergeLora, new_heads
 from workbench.surgery.low_rank import Factorize, factorizable
 from workbench.surgery.parts import outermost_layers
 from workbench.surgery.report import Report
@@ -127,10 +128,9 @@ class RebuildingMethods(Facade):
         By default the target is every linear layer but the head, `alpha` is the rank, and `also_train` is any layer
         that `replace_head` has made.
         """
-        if also_train is None:
-            steps = [step for step in self._editor.recipe() if step.edit == "replace_head"]
-            new_heads = self._editor.context.resolver().lenient(path for s in steps for path in s.result["layers"])
-            also_train = [path for path in new_heads.roots if path != target] or None
+        if also_train is None and self._editor.in_transaction:  # whose steps the edit cannot see yet
+            steps = [*lineage_of(self._editor.context.model).steps, *self._editor.recipe()]
+            also_train = new_heads(steps, self._editor.context, target)
         return self._editor.apply(AddLora(target, rank, alpha, dropout, also_train, freeze, seed), dry_run=dry_run)
 
     def merge_lora(self, target: Target | None = None, *, dry_run: bool = False) -> Report:

@@ -12,6 +12,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.base.files import PathLike, as_path, finish_commit
 from workbench.checkpoints.datafile import reading
 from workbench.editing.recipe import Recipe, Step, naming_step
+from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import Tree
@@ -20,6 +21,7 @@ from workbench.saving.manifest import EXTRAS, MANIFEST, Manifest, SavedModel, re
 from workbench.saving.rates import rates_from_data
 from workbench.surgery.baseline import architecture_of
 from workbench.surgery.edit import EDITS, Callables, perform
+from workbench.surgery.library_saving import follow_verdicts
 from workbench.surgery.lineage import Lineage, PastStep, lineage_of, set_lineage
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -105,6 +107,8 @@ def _rebuild(
             filling.set_training_state(context.tree(), saved, journal)
             context.rates = rates_from_data(manifest.rates) if manifest.rates else context.rates
             _check_stateless(context.tree(), saved)
+        if edits := dict.fromkeys(step.edit for step in steps if EDITS[step.edit].changes_structure):
+            follow_verdicts(configs.verdicts(context), ", ".join(edits), context.tree(), journal)
     return context
 
 

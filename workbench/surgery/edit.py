@@ -18,6 +18,8 @@ from workbench.model.journal.handover import hand_over_constraints
 from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
 from workbench.surgery import python_code
+from workbench.surgery.kept_output import check_output_kept
+from workbench.surgery.library_saving import follow_verdicts
 from workbench.surgery.lineage import PastStep, lineage_of
 from workbench.surgery.output_change import OutputChange, samples_fitted_to
 from workbench.surgery.report import Report
@@ -58,6 +60,10 @@ class Edit:
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         """Make the change, only through the journal. Called on what `resolve` returned."""
         raise NotImplementedError
+
+    def keeps_output(self, context: ModelContext) -> bool:
+        """If so, the edit is refused when it moves the output by more than rounding. Asked before `apply`."""
+        return False
 
     @classmethod
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
@@ -222,17 +228,23 @@ def perform(
     )
     with journal.atomic(), journal.trial() if dry_run else nullcontext():
         before = context.tree() if resolved.changes_structure else None
+        keeps_output = resolved.keeps_output(context)
         report = resolved.apply(context, journal)
         if before is not None:
             hand_over_constraints(before, context.tree(), journal)
         wrapping.check_synchronised(context.model, journal.changes[start:])
         check_sizes_are_own(context.model, journal.changes[start:])
+        if keeps_output and len(journal.changes) > start:
+            check_output_kept(resolved.kind, context, journal, start, report)
         if check and resolved.changes_structure:
             report.checked, unchecked = check_use(context, journal, start)
             report.notes += unchecked
+        if resolved.changes_structure and len(journal.changes) > start:
             # The edits that resize a config have already said what came of it.
-            if len(journal.changes) > start and not any("from_pretrained" in note for note in report.notes):
-                report.notes += [verdict.note() for verdict in configs.verdicts(context) if not verdict.fits]
+            to_note = check and not any("from_pretrained" in note for note in report.notes)
+            verdicts = configs.verdicts(context) if to_note or not dry_run else []
+            report.notes += [verdict.note() for verdict in verdicts if to_note and not verdict.fits]
+            follow_verdicts(verdicts, resolved.kind, context.tree(), journal)
         if report.changed:
             note_fitted(context, _fitting(edit, request, report.result, context), journal)
         if change is not None:

@@ -12,6 +12,7 @@ from workbench.model.state.casts import half_dtype
 from workbench.model.state.constraints import CONSTRAINTS
 from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
 from workbench.model.state.held_norms import FROZEN_STATISTICS
+from workbench.model.state.lora_layer import LoRA
 from workbench.model.state.masks import MASKS
 from workbench.model.structure.tree import Tree
 from workbench.surgery import stripping
@@ -27,6 +28,9 @@ class Finalize(Edit):
     kind = "finalize"
     changes_structure = True
     works_on_shards = True
+
+    def keeps_output(self, context: ModelContext) -> bool:
+        return any(isinstance(each, LoRA | FrozenBatchNorm) for each in context.model.modules())
 
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         stripped, notes = stripping.strip(context.tree(), journal)

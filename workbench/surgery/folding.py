@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from workbench.analysis.measure.feeders import feeders_by_order, feeders_by_running
-from workbench.base.errors import WorkbenchError, describe_error, quoted
-from workbench.base.formatting import counted, percent
+from workbench.base.errors import describe_error, quoted
+from workbench.base.formatting import counted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.running.example import output_tensors
 from workbench.model.running.observing import observing
 from workbench.model.structure import kinds
 from workbench.model.structure.targets import Target
@@ -34,6 +33,9 @@ class FoldNorms(Edit):
     needs_inputs = True
     target: Target | None = None
 
+    def keeps_output(self, context: ModelContext) -> bool:
+        return True
+
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         selection = context.select(self.target)
         tree, runs = selection._tree, context.trace_if_it_runs(selection._tree) is not None
@@ -54,11 +56,8 @@ class FoldNorms(Edit):
         if not pairs:
             why = "none can be folded" if left else "the target has no BatchNorm"
             return Report(f"Nothing changed: {why}.", notes=notes, result={"pairs": {}})
-        before = _outputs(context) if runs else []
         _fold_all(pairs, tree, journal)
         summary = f"Folded {counted(len(pairs), 'norm')} into the layers before them."
-        if before:
-            summary += f" In eval mode the output differs by {_checked_difference(before, _outputs(context)):.0e}."
         notes.append("Their statistics are now fixed, also in training.")
         return Report(summary, list(pairs), notes, {"pairs": pairs})
 
@@ -128,29 +127,6 @@ def _scaled(layer: Any, scale: Tensor) -> Tensor:
     groups = getattr(layer, "groups", 1)  # (inputs, outputs of one group, ...)
     grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
     return (grouped * scale.view(groups, 1, -1, 1)).reshape(weight.shape)
-
-
-def _outputs(context: ModelContext) -> list[Tensor]:
-    assert context.example is not None
-    with observing(context.model):
-        found = output_tensors(context.example.call(context.tree().root.module))
-    return [each for each in found if each.is_floating_point() and has_values(each) and each.numel()]
-
-
-def _checked_difference(before: list[Tensor], after: list[Tensor]) -> float:
-    """Relative to the size of the output. Rounding alone stays far below the limit, also in TF32."""
-    worst = 0.0
-    for old, new in zip(before, after, strict=False):
-        if old.shape == new.shape:  # a detector may keep one box more or less
-            size = float(as_float64(old).nan_to_num(0, 0, 0).norm()) or 1.0
-            difference = float((as_float64(new) - as_float64(old)).nan_to_num(0, 0, 0).norm()) / size
-            if difference > max(2e-2, 30 * torch.finfo(old.dtype).eps):
-                raise WorkbenchError(
-                    f"Folding would change the output by {percent(difference, 1)}, so one norm does more than "
-                    "normalise. Nothing was changed. Fold a narrower target."
-                )
-            worst = max(worst, difference)
-    return worst
 
 
 def fold_norms(model: nn.Module, target: Target | None = None, *, inputs: Any = None, dry_run: bool = False) -> Report:

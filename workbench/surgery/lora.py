@@ -1,7 +1,8 @@
 """The edits that add LoRA to layers, and merge it into their weights."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
@@ -12,21 +13,23 @@ from workbench.base.formatting import counted, percent, short_number
 from workbench.integrations import configs
 from workbench.model.journal import Journal, hooks
 from workbench.model.running.context import ModelContext
-from workbench.model.state import lora_layer
+from workbench.model.state import held_norms, lora_layer
 from workbench.model.state.held_rows import FROZEN_ROWS
-from workbench.model.state.lora_layer import CHILD, LoRA, lora_of
+from workbench.model.state.lora_layer import CHILD, LoRA, adapters_of, lora_of
 from workbench.model.structure import kinds
 from workbench.model.structure.heads import find_heads
 from workbench.model.structure.selection import Selection
-from workbench.model.structure.targets import Target, literal_names
+from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, join
+from workbench.model.structure.weights import WeightInfo, Weights
 from workbench.surgery import parts
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.freezing import Freeze, Unfreeze
-from workbench.surgery.low_rank import Factorized
-from workbench.surgery.replacing.fitting import leave_nested_tensors, match_placement, seeded
+from workbench.surgery.lineage import lineage_of
+from workbench.surgery.lora_targets import lender_of, lora_targets, weight_key
+from workbench.surgery.replacing.fitting import leave_nested_tensors, seeded
 from workbench.surgery.report import Report
-from workbench.tensors.chunks import element_count, shape_of
+from workbench.tensors.chunks import element_count
 
 _ADDING, _LENDING = "workbench_lora", "workbench_lent_weights"
 MAX_RANK = 1 << 16
@@ -34,10 +37,14 @@ MAX_RANK = 1 << 16
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AddLora(Edit):
-    """Its result has, for each layer, the path of the one whose call lends it its weight, or None."""
+    """Its result has, for each layer, the path of the one whose call lends it its weight, or None.
+
+    `stacks` has the input axis of each stack of experts, and `sparse` names the weights that were pruned.
+    """
 
     kind = "add_lora"
     changes_structure = True
+    as_first_release: ClassVar[bool] = False
     target: Target | None = None
     rank: int = 8
     alpha: float | None = None
@@ -49,13 +56,16 @@ class AddLora(Edit):
     def resolve(self, context: ModelContext) -> Self:
         if (rank := arguments.whole_number("rank", self.rank, low=1)) > MAX_RANK:
             raise WorkbenchError(f"rank may be up to {MAX_RANK:,}, but it is {rank:,}.")
+        also_train = self.also_train
+        if also_train is None and not self.as_first_release:
+            also_train = new_heads(lineage_of(context.model).steps, context, self.target)
         return dataclasses.replace(
             self,
             target=context.spec(self.target),
             rank=rank,
             alpha=arguments.number("alpha", rank if self.alpha is None else self.alpha),
             dropout=arguments.share("dropout", self.dropout),
-            also_train=None if self.also_train is None else context.spec(self.also_train) or None,
+            also_train=None if also_train is None else [] if also_train == [] else context.spec(also_train) or None,
             freeze=arguments.flag("freeze", self.freeze),
             seed=arguments.seed_or_new(self.seed),
         )
@@ -63,18 +73,20 @@ class AddLora(Edit):
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         selection = context.select(self.target)
         tree, trace = selection._tree, context.trace_if_it_runs(selection._tree)
-        trained = context.resolver(tree).lenient([]) if self.also_train is None else context.select(self.also_train)
-        found = [each for each in adaptable(selection) if each.path not in trained]
-        layers = [each for each in found if CHILD not in each.module._modules]
+        trained = context.select(self.also_train) if self.also_train else context.resolver(tree).lenient([])
+        targets = lora_targets(selection, as_first_release=self.as_first_release)
+        found = [each for each in targets.weights if each.path not in trained]
+        layers = [each for each in found if CHILD not in each.module._modules and not adapters_of(each.module)]
         if not layers:
             why = "has LoRA already" if found else "holds no linear, conv, attention or embedding layer to adapt"
-            raise WorkbenchError(f"The target, {quoted(selection.roots)}, {why}.")
-        lenders = {layer.path: _caller_of_weight(layer, trace.run_order if trace else None) for layer in layers}
+            raise WorkbenchError(" ".join([f"The target, {quoted(selection.roots)}, {why}.", *targets.notes]))
+        result = self._plan({each: targets.weights[each] for each in layers}, trace and trace.run_order, journal)
+        lenders = result["layers"]
         if self.freeze and (rest := _rest_of(tree, trained)):
             Freeze(rest).apply(context, journal)
         if trained:
             Unfreeze(trained).apply(context, journal)
-        self._install(lenders, tree, journal)
+        added = self._install(result, tree, journal)
 
         parameters = context.tree().parameters.values()
         total, training = (sum(element_count(p) for p in parameters if p.requires_grad or every) for every in (1, 0))
@@ -90,70 +102,81 @@ class AddLora(Edit):
             notes.append(f"Left out {quoted(each.path for each in found if each not in layers)}: it has LoRA already.")
         if self.dropout and (lent := [path for path, lender in lenders.items() if lender is not None]):
             notes.append(f"There is no dropout on {quoted(lent)}, where the update goes into the weight itself.")
-        return Report(summary, [join(path, CHILD) for path in lenders], notes, {"layers": lenders})
+        return Report(summary, added, notes + targets.notes, result)
+
+    def _plan(self, targets: dict[Layer, list[WeightInfo]], run_order: Any, journal: Journal) -> Data:
+        lenders, stacks, sparse = {}, {}, []
+        for layer, infos in targets.items():
+            masked = [info.slot.name for info in infos if journal.mask(info.slot.tensor) and not self.as_first_release]
+            lenders[layer.path] = lender_of(layer, infos[0], run_order, masked=bool(masked))
+            if infos[0].packed and lenders[layer.path] is not None:
+                raise WorkbenchError(
+                    f"The weight of '{layer.path}' is quantised, and '{lenders[layer.path]}' reads it without calling "
+                    "the layer, so LoRA cannot add to it. Leave it out of the target."
+                )
+            if infos[0].role == "experts":
+                stacks[layer.path] = {info.slot.key: info.input_axis for info in infos}
+            sparse += masked
+        return {"layers": lenders} | ({} if self.as_first_release else {"stacks": stacks, "sparse": sparse})
+
+    @classmethod
+    def from_step(cls, request: Data, result: Data, callables: Callables) -> Any:
+        if "layers" in result and "stacks" not in result and not cls.as_first_release:
+            return _FirstAddLora.from_step(request, result, callables)
+        return super().from_step(request, result, callables)
 
     @classmethod
     def relied_on_inputs(cls, result: Data) -> bool:
         return any(lender not in (None, path) for path, lender in result.get("layers", {}).items())
 
-    def _install(self, lenders: Data, tree: Tree, journal: Journal) -> None:
-        for path, lender in lenders.items():
-            layer, key = tree.layer(path), _weight_key(tree.layer(path).module)
-            if key is None:
-                raise WorkbenchError(f"'{path}' has no weight for LoRA to adapt.")
-            with seeded(self.seed or 0, path):
-                lora = LoRA(layer.module, key, self.rank, self.alpha or 0.0, self.dropout, lent=lender is not None)
-            journal.set_children(layer.module, {**layer.module._modules, CHILD: match_placement(lora, layer, tree)})
+    def _install(self, result: Data, tree: Tree, journal: Journal) -> list[str]:
+        """Returns the paths of the adapters."""
+        added, weights = [], Weights(tree)
+        for path, lender in result["layers"].items():
+            layer = tree.layer(path)
+            for key, axis in result.get("stacks", {}).get(path, {weight_key(layer.module): None}).items():
+                name, child = join(path, key), CHILD if axis is None else f"{key}_{CHILD}"
+                if (info := weights[name] if name in tree.tensors else weights.of_layer(layer)) is None:
+                    raise WorkbenchError(f"'{path}' has no weight for LoRA to adapt.")
+                options = (self.rank, self.alpha or 0.0, self.dropout, lender is not None)
+                with seeded(self.seed or 0, path if axis is None else name):
+                    lora = LoRA(layer.module, info.slot.key, *options, name in result.get("sparse", ()), axis)
+                lora.to(info.slot.tensor.device, self._dtype(info)).train(held_norms.asked_mode(layer.module))
+                journal.set_children(layer.module, {**layer.module._modules, child: lora})
+                added.append(join(path, child))
             leave_nested_tensors(layer, journal)
             if lender is None:
                 hooks.set_forward_hook(layer.module, _ADDING, lora_layer.add_update, journal)
             else:
                 hooks.set_pre_hook(tree.layer(lender).module, _LENDING, lora_layer.lend_weights, journal)
                 hooks.set_forward_hook(tree.layer(lender).module, _LENDING, lora_layer.take_weights_back, journal)
+        return added
+
+    def _dtype(self, info: WeightInfo) -> torch.dtype:
+        """In half precision most steps of an optimizer would be rounded away."""
+        dtype = info.slot.tensor.dtype
+        return dtype if dtype == torch.float64 or (self.as_first_release and dtype.is_floating_point) else torch.float32
 
     @classmethod
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
-        edit = cls.from_step({**request, "target": None, "also_train": None}, result, callables)
-        edit.resolve(context)._install(result["layers"], context.tree(), journal)
+        edit = cls.from_step({**request, "target": None, "also_train": []}, result, callables)
+        edit.resolve(context)._install(result, context.tree(), journal)
+
+
+class _FirstAddLora(AddLora):
+    """Repeats a step that the first release recorded."""
+
+    as_first_release = True
+
+
+def new_heads(steps: Iterable[Any], context: ModelContext, target: Target | None) -> list[str] | None:
+    """The layers that `replace_head` made in these steps, unless one is itself the target."""
+    paths = [path for step in steps if step.edit == "replace_head" for path in step.result["layers"]]
+    return [path for path in context.resolver().lenient(paths).roots if path != target] or None
 
 
 def _is_untied(layer: Layer, tree: Tree) -> bool:
     return all(len(tree.aliases[id(slot.tensor)]) == 1 for slot in layer.parameters())
-
-
-def _weight_key(module: nn.Module) -> str | None:
-    if isinstance(module, nn.MultiheadAttention):
-        key = "in_proj_weight"
-    elif kinds.is_quantizable(module) or isinstance(module, nn.Embedding):
-        key = "weight"
-    else:
-        return None
-    weight = module._parameters.get(key)
-    return key if weight is not None and shape_of(weight) and weight.is_floating_point() else None
-
-
-def adaptable(selection: Selection) -> list[Layer]:
-    """Embeddings count only where they are asked for. Of a whole model, the linear layers but the head are meant."""
-    tree, named = selection._tree, literal_names(selection._spec)
-    found = parts.each_once(tree.layers[path] for path, module in selection.modules.items() if _weight_key(module))
-    if selection.roots == [""]:
-        heads = find_heads(tree)
-        body = [each for each in found if each not in heads and not kinds.is_embedding(each.module)]
-        linear = [each for each in body if not kinds.is_conv(each.module)]
-        return linear or body or found
-    roots = {*named, *selection.roots}
-    return [each for each in found if not kinds.is_embedding(each.module) or each.path in roots]
-
-
-def _caller_of_weight(layer: Layer, run_order: list[str] | None) -> str | None:
-    module = layer.module
-    above = (each for each in layer.ancestors() if not isinstance(each.module, Factorized))  # it may be only read too
-    if caller := next((each for each in above if parts.is_callable_layer(each.module)), None):
-        is_only_read = run_order is not None and layer.path not in run_order and caller.path in run_order
-        if is_only_read or isinstance(caller.module, nn.MultiheadAttention):
-            return caller.path
-    unusual = getattr(module, "groups", 1) > 1 or getattr(module, "transposed", False) or getattr(module, "max_norm", 0)
-    return None if parts.computes_plainly(module) and not unusual else layer.path
 
 
 def _rest_of(tree: Tree, trained: Selection) -> Selection:
@@ -172,9 +195,18 @@ class MergeLora(Edit):
     changes_structure = True
     target: Target | None = None
 
+    def keeps_output(self, context: ModelContext) -> bool:
+        return True
+
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         selection = context.select(self.target)
-        layers = parts.each_once(each for each in selection._layers() if lora_of(each.module))
+        layers = parts.each_once(each for each in selection._layers() if adapters_of(each.module))
+        factors = (slot for slot in selection._slots() if not isinstance(slot.module, LoRA))
+        if not layers and any(selection._weights[slot].role == "adapter" for slot in factors):
+            raise WorkbenchError(
+                "These adapters are peft's, so use its own call: model = model.merge_and_unload(), or fuse_lora() in "
+                "diffusers. Then make a new Workbench of that model."
+            )
         if not layers:
             return Report("Nothing changed: the target has no LoRA to merge.", result={"layers": []})
         notes = merge(layers, selection._tree, journal)
@@ -192,38 +224,45 @@ class MergeLora(Edit):
 @torch.no_grad()
 def merge(layers: list[Layer], tree: Tree, journal: Journal) -> list[str]:
     """Put each layer's update into its weight, and take its LoRA off. Returns notes."""
-    untied, masked = [], []
+    untied, weights = [], Weights(tree)
     for layer in layers:
-        if (lora := lora_of(layer.module)) is None:
+        if not (adapters := adapters_of(layer.module)):
             raise WorkbenchError(f"'{layer.path}' has no LoRA to merge.")
-        weight: Any = layer.module.get_parameter(lora.key)
-        if type(weight).dequantize is not torch.Tensor.dequantize:  # a quantized subclass, such as torchao's
-            raise WorkbenchError(
-                f"The weight of '{layer.path}' is a quantized {type(weight).__name__}, which cannot take the update. "
-                "Keep the LoRA as it is, or merge it into the model before that is quantized."
-            )
-        merged, mask = lora.updated(weight), journal.mask(weight)
-        if mask is not None:
-            merged = merged.masked_fill(mask.dense(merged.device), 0)
-            masked.append(layer.path)
-        if any(slot.module is not layer.module for slot in journal._slots(weight)):
-            journal.set_attribute(layer.module, lora.key, nn.Parameter(merged, weight.requires_grad))
-            untied.append(layer.path)
-            if any(kinds.is_embedding(slot.module) for slot in tree.aliases[id(weight)]):
-                configs.untie_embeddings(layer, journal)
-        elif not weight.is_meta:
-            journal.write(weight, merged)
-        journal.set_children(layer.module, {key: each for key, each in layer.module._modules.items() if key != CHILD})
+        for lora in adapters.values():
+            weight, merged = _merged(layer, lora, weights, journal)
+            if any(slot.module is not layer.module for slot in journal._slots(weight)):
+                journal.set_attribute(layer.module, lora.key, nn.Parameter(merged, weight.requires_grad))
+                untied.append(layer.path)
+                if any(kinds.is_embedding(slot.module) for slot in tree.aliases[id(weight)]):
+                    configs.untie_embeddings(layer, journal)
+            elif not weight.is_meta:
+                journal.write(weight, merged)
+        children = layer.module._modules
+        journal.set_children(layer.module, {key: each for key, each in children.items() if key not in adapters})
     drop_idle_hooks(tree.model, journal)
-    notes = [f"{quoted(untied)} has a weight of its own now: the update was not for what it was tied to."] * bool(
-        untied
-    )
-    if masked:
-        notes.append(
-            f"The masks of {quoted(masked)} hold, so the update was dropped there and the outputs shift. "
-            "To keep the outputs instead, undo this and use release_masks() first."
+    note = f"{quoted(untied)} has a weight of its own now: the update was not for what it was tied to."
+    return [note] if untied else []
+
+
+def _merged(layer: Layer, lora: LoRA, weights: Weights, journal: Journal) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weight, and its values with the update."""
+    name = join(layer.path, lora.key)
+    if obstacle := weights[name].obstacle if name in weights.tree.tensors else "is computed from other tensors":
+        raise WorkbenchError(
+            f"{name!r} {obstacle}, and cannot take the update. Keep the LoRA as it is, or merge it into a model whose "
+            "weights are plain and not yet quantized."
         )
-    return notes
+    weight = layer.module.get_parameter(lora.key)
+    merged = lora.updated(weight)
+    if (mask := journal.mask(weight)) is not None and not weight.is_meta:
+        if (merged != weight)[mask.dense(merged.device)].any():
+            raise WorkbenchError(
+                f"The update of {name!r} reaches its pruned weights, as when pruning follows add_lora, so a merge "
+                "cannot keep both the zeros and the output. Nothing was changed. To keep the output, call "
+                "release_masks() first. To have zeros, prune again afterwards."
+            )
+        merged = merged.masked_fill(mask.dense(merged.device), 0)  # masks hold no −0.0
+    return weight, merged
 
 
 def drop_idle_hooks(model: nn.Module, journal: Journal) -> None:

@@ -3,17 +3,17 @@
 from workbench.base.errors import quoted
 from workbench.base.formatting import counted
 from workbench.model.journal import Journal
-from workbench.model.state.lora_layer import lora_of
+from workbench.model.state.lora_layer import adapters_of
 from workbench.model.structure.tree import Tree
 from workbench.surgery import lora, parts
 from workbench.surgery.checkpointing import stop_recomputing
-from workbench.surgery.depth.saving_copies import stop_saving_copies
+from workbench.surgery.library_saving import stop_saving_copies
 
 
 def strip(tree: Tree, journal: Journal) -> tuple[list[str], list[str]]:
     """Returns the names that changed, and notes."""
     layers, notes = parts.each_once(tree.layers.values()), []
-    if adapted := [layer for layer in layers if lora_of(layer.module)]:
+    if adapted := [layer for layer in layers if adapters_of(layer.module)]:
         notes += [f"Merged LoRA into {counted(len(adapted), 'layer')}.", *lora.merge(adapted, tree, journal)]
     lora.drop_idle_hooks(tree.model, journal)  # of a LoRA that was replaced
     if checkpointed := stop_recomputing(layers, journal):

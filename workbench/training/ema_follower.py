@@ -21,7 +21,7 @@ from workbench.tensors.chunks import has_values, shape_of
 from workbench.tensors.resizing import overlaid
 from workbench.tensors.shards import local, reshard
 
-_BOUND = ("forward", "_old_forward", "save_pretrained")  # they refer to the model itself, which a copy must not
+_BOUND = ("forward", "_old_forward")  # they refer to the model itself, which a copy must not
 
 
 class EmaFollower:
@@ -153,7 +153,8 @@ class EmaFollower:
         for slot in tree.aliases.get(id(value), ()):
             if (slot.module, slot.key) != (change.owner, change.name):
                 return getattr(self._twins[slot.module], slot.key)
-        twin = copy.deepcopy(value)
+        is_ours = isinstance(change.owner, nn.Module) and change.owner in self._twins
+        twin = copy.deepcopy(value, {id(change.owner): self._twins[change.owner]} if is_ours else {})
         return self._placing()(twin) if isinstance(twin, Tensor) else twin
 
     def _mirror_values(self, change: TensorChange, twin: Tensor) -> None:

@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from workbench.base import arguments
-from workbench.base.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError, quoted
+from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
+from workbench.model.state.constraints import stored_constraints
+from workbench.model.state.masks import MASKS
 from workbench.model.structure.selection import Selection, Spec
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer
@@ -41,12 +44,15 @@ class EditSchedule:
         return {"version": 1, "schedule": type(self).__name__, "position": self.position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to the saved position, and bring the model in line with it. Load the model's weights first."""
-        if not isinstance(state, Mapping) or (state.get("version"), state.get("schedule")) != (1, type(self).__name__):
-            raise WorkbenchError(f"This is not the state of a {type(self).__name__} that this release can read.")
-        position = arguments.whole_number("position", state.get("position"))
+        """Go to the saved position, and bring the model in line with it."""
+        position = self._saved_position(state)
         self._catch_up(position)
         self.position = position
+
+    def _saved_position(self, state: Mapping[str, Any]) -> int:
+        if not isinstance(state, Mapping) or (state.get("version"), state.get("schedule")) != (1, type(self).__name__):
+            raise WorkbenchError(f"This is not the state of a {type(self).__name__} that this release can read.")
+        return arguments.whole_number("position", state.get("position"))
 
     def preview(self) -> dict[str, dict[str, list[float]]]:
         raise NotImplementedError
@@ -197,6 +203,24 @@ class GradualPruning(EditSchedule):
             return 0.0
         latest = self.end if step >= self.end else step - (step - self.start) % self.every
         return self.amount + (self.initial - self.amount) * (1 - (latest - self.start) / (self.end - self.start)) ** 3
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the masks, which a model's state dict lacks."""
+        return super().state_dict() | stored_constraints(self._context.tree(), [MASKS.name])
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to the saved position, with the saved masks. The model's weights may be loaded before or after."""
+        position = self._saved_position(state)
+        if MASKS.name not in state:  # the first release saved none
+            return super().load_state_dict(state)
+        journal = Journal(self._context.model)
+        with journal.atomic():
+            if misfits := journal.restore_constraints({MASKS.name: state[MASKS.name]}):
+                raise WorkbenchError(f"The schedule's masks for {quoted(misfits)} do not fit this model.")
+            tree = self._context.tree()
+            masks = MASKS.by_name(tree)
+            journal.zero([tree.parameters[name] for name in masks], list(masks.values()))
+        self.position = position
 
     def _edit_at(self, position: int) -> Report | None:
         return self._prune(position) if self.amount_at(position) > self.amount_at(position - 1) else None

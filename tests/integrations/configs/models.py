@@ -44,7 +44,10 @@ def dit():
 
 
 def reloaded(model, folder):
-    copy.deepcopy(model).save_pretrained(folder)  # saving writes the dtype and the class into the config
+    twin = copy.deepcopy(model)  # saving writes the dtype and the class into the config
+    if getattr(twin.save_pretrained, "obstacle", ""):  # to see what the library makes of it when nothing stops it
+        del twin.save_pretrained
+    twin.save_pretrained(folder)
     return type(model).from_pretrained(folder).eval()
 
 

@@ -37,6 +37,7 @@ class _Update(NamedTuple):
 
     scale: float
     transposed: bool
+    sparse: bool = False  # it passes over the weight's zeros
 
 
 def find_adapters(tensors: Tensors, origin: Origin) -> Iterator[Group]:
@@ -95,7 +96,7 @@ def _lora(layer: str, factors: list[re.Match[str]], tensors: Tensors, origin: Or
 
 def _live_update(layer: Any, factor: re.Match[str]) -> _Update | None:
     if (own := lora_of(layer)) is not None:
-        return _Update(own.scale, own.transposed)
+        return _Update(own.scale, own.transposed, own.sparse)
     name, scales = factor["adapter"], getattr(layer, "scaling", None)
     if not isinstance(scales, dict) or name not in scales or name in getattr(layer, "lora_variant", ()):
         return None
@@ -120,4 +121,5 @@ def _saved_update(layer: str, factor: re.Match[str], adapter: Tensors, config: d
 def _merged(update: _Update, weight: Tensor, a: Tensor, b: Tensor, *_: Tensor) -> Tensor:
     exact = torch.promote_types(weight.dtype, torch.float32)
     change = b.flatten(1).to(exact) @ a.flatten(1).to(exact) * update.scale
-    return weight.to(exact) + (change.T if update.transposed else change).reshape(weight.shape)
+    change = (change.T if update.transposed else change).reshape(weight.shape)
+    return weight.to(exact) + (change * (weight != 0) if update.sparse else change)

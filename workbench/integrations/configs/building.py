@@ -12,6 +12,7 @@ from torch import nn
 
 from workbench.integrations.configs.fields import config_of, copy_implementations, is_diffusers, nested, with_values
 from workbench.model.running.observing import keeping_random_state
+from workbench.model.state.lora_layer import LoRA
 from workbench.model.structure.tree import Layer, Slot, Tree, class_names, is_saved, join
 from workbench.tensors.chunks import shape_of
 
@@ -73,7 +74,7 @@ def build(
 
 
 class Architecture:
-    """A model's layers and tensors under the names that its library gives them, which leaves out peft's adapters."""
+    """A model's layers and tensors under the names that its library gives them, which leaves out adapters."""
 
     def __init__(self, model: nn.Module) -> None:
         self.layers: dict[str, Layer] = {}
@@ -92,7 +93,8 @@ class Architecture:
             layer = inner
         self.layers[path] = layer
         for child in layer.children:
-            self._add(join(path, child.name), child)
+            if not isinstance(child.module, LoRA):  # save_pretrained merges it
+                self._add(join(path, child.name), child)
 
     def resized(self, built: "Architecture") -> list[str]:
         return [name for name, shape in self.shapes.items() if built.shapes.get(name, shape) != shape]

@@ -12,6 +12,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.running.nested import tensors_in
 from workbench.model.running.observing import observing
 from workbench.model.running.runnable import RunnableModel
+from workbench.model.state.lora_layer import adapters_of
 from workbench.model.structure.tree import is_saved
 from workbench.tensors.comparing import relative_error
 
@@ -40,6 +41,7 @@ def gives_same_output(context: ModelContext, ours: Architecture, built: Architec
         twin.set_submodule(path, wrapper)
     runnable = RunnableModel.of(context, context.tree(), "")
     with observing(runnable.instance()):
+        _take_off_lora(ours)
         expected = tensors_in(runnable.run(), objects=True)
     with observing(runnable.instance()):
         # Hooks on the model itself stay: they belong to whoever calls it, as mixed precision's do.
@@ -47,6 +49,13 @@ def gives_same_output(context: ModelContext, ours: Architecture, built: Architec
         actual = tensors_in(runnable.run(), objects=True)
     pairs = zip(actual, expected, strict=True)
     return all(relative_error(left.to(right.device), right) <= _SAME for left, right in pairs)
+
+
+def _take_off_lora(ours: Architecture) -> None:
+    """For the time of `observing`. The twin has none, and a merged update would round differently."""
+    for layer in ours.layers.values():
+        for name in adapters_of(layer.module):
+            del layer.module._modules[name]
 
 
 def _send_inputs_along(model: nn.Module) -> None:

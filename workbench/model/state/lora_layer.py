@@ -1,10 +1,12 @@
 """A low-rank update to a layer's weight.
 
-It is a child of the layer, named `lora`, and works through hooks. The layer so keeps its class, its keys, its mask and
-its ties. Pickled models name the class and the three hooks here, so they must stay as they are.
+It is a child of the layer, named `lora`, or `<key>_lora` for a stack of experts, and works through hooks. The layer so
+keeps its class, its keys, its mask and its ties. Pickled models name the class and the three hooks here, so they must
+stay as they are.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,18 +22,36 @@ class LoRA(nn.Module):
     """The factors `A` and `B`, in the shapes that peft gives them. The weight gains `alpha / rank * B @ A`.
 
     With `lent`, the layer is lent the whole updated weight during each call. That serves a layer whose weight is read
-    by its parent, or used in a way of its own.
+    by its parent, or used in a way of its own. With `sparse`, the update passes over the zeros of the weight, so a
+    merge keeps both the output and the sparsity. With `stack_input_axis`, each expert has factors of its own.
     """
 
-    def __init__(self, layer: nn.Module, key: str, rank: int, alpha: float, dropout: float, lent: bool) -> None:
+    sparse = is_stack = False  # as in the pickles of the first release
+
+    def __init__(
+        self,
+        layer: Any,
+        key: str,
+        rank: int,
+        alpha: float,
+        dropout: float,
+        lent: bool,
+        sparse: bool = False,
+        stack_input_axis: int | None = None,
+    ) -> None:
         super().__init__()
-        self.key, self.dropout, self.lent = key, dropout, lent
+        self.key, self.dropout, self.lent, self.sparse = key, dropout, lent, sparse
         self.scale = alpha / rank  # it stays, should `slim` cut the rank
-        self.is_embedding = kinds.is_embedding(layer)
-        self.transposed = self.is_embedding or kinds.is_transposed_linear(layer)
-        outputs, *inputs = layer.get_parameter(key).shape[:: -1 if self.transposed else 1]
-        self.A = nn.Parameter(torch.empty(rank, *inputs, device="cpu"))
-        self.B = nn.Parameter(torch.empty(outputs, rank, *[1] * (len(inputs) - 1), device="cpu"))
+        self.is_embedding, self.is_stack = kinds.is_embedding(layer), stack_input_axis is not None
+        self.transposed = self.is_embedding or kinds.is_transposed_linear(layer) or stack_input_axis == 1
+        if not lent and hasattr(layer, "in_features"):  # a quantised weight has the shape of its packed codes
+            shape = [layer.out_features, layer.in_features][:: -1 if self.transposed else 1]
+        else:
+            shape = list(layer.get_parameter(key).shape)
+        experts = shape[: self.is_stack]
+        outputs, *inputs = shape[self.is_stack :][:: -1 if self.transposed else 1]
+        self.A = nn.Parameter(torch.empty(*experts, rank, *inputs, device="cpu"))
+        self.B = nn.Parameter(torch.empty(*experts, outputs, rank, *[1] * (len(inputs) - 1), device="cpu"))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -40,14 +60,16 @@ class LoRA(nn.Module):
             nn.init.zeros_(self.A)
             nn.init.normal_(self.B)
         else:
-            nn.init.kaiming_uniform_(self.A, a=math.sqrt(5))
+            nn.init.kaiming_uniform_(self.A.flatten(0, 1) if self.is_stack else self.A, a=math.sqrt(5))
             nn.init.zeros_(self.B)
 
-    def updated(self, weight: Tensor) -> Tensor:
-        """The weight with the update in it, summed in float32 or better."""
+    def updated(self, weight: Tensor, factors: Sequence[Tensor] = ()) -> Tensor:
+        """The weight with the update in it, summed in float32 or better. `factors` stand in for `A` and `B`."""
         exact = torch.promote_types(weight.dtype, torch.float32)
-        update = self.B.flatten(1).to(exact) @ self.A.flatten(1).to(exact) * self.scale
-        return (weight.to(exact) + (update.T if self.transposed else update).reshape(weight.shape)).to(weight.dtype)
+        a, b = (each.flatten(1 + self.is_stack).to(weight.device, exact) for each in factors or (self.A, self.B))
+        update = b @ a * self.scale
+        update = (update.mT if self.transposed else update).reshape(weight.shape)
+        return (weight.to(exact) + (update * (weight != 0) if self.sparse else update)).to(weight.dtype)
 
     def forward(self, inputs: Tensor, layer: Any) -> Tensor:
         if self.is_embedding:
@@ -59,12 +81,17 @@ class LoRA(nn.Module):
         return pointwise(layer._conv_forward(inputs, self.A, None), self.B) * self.scale
 
     def extra_repr(self) -> str:
-        return f"rank={len(self.A)}, scale={self.scale:g}, dropout={self.dropout:g}"
+        return f"rank={self.A.shape[self.is_stack]}, scale={self.scale:g}, dropout={self.dropout:g}"
 
 
 def lora_of(module: nn.Module) -> LoRA | None:
     child = module._modules.get(CHILD)
     return child if isinstance(child, LoRA) else None
+
+
+def adapters_of(module: nn.Module) -> dict[str, LoRA]:
+    """By their names as children. Only a layer with stacks of experts has several."""
+    return {name: child for name, child in module._modules.items() if isinstance(child, LoRA)}
 
 
 def add_update(layer: nn.Module, args: Any, kwargs: Any, output: Tensor | None) -> Tensor | None:
@@ -74,14 +101,16 @@ def add_update(layer: nn.Module, args: Any, kwargs: Any, output: Tensor | None) 
     return output + update.to(output.dtype)
 
 
+def _lent(caller: nn.Module) -> list[tuple[nn.Module, LoRA]]:
+    return [(layer, lora) for layer in caller.modules() for lora in adapters_of(layer).values() if lora.lent]
+
+
 def lend_weights(caller: nn.Module, args: Any) -> None:
     """An instance attribute is found before a parameter of the same name."""
-    for layer in caller.modules():
-        if (lora := lora_of(layer)) is not None and lora.lent:
-            layer.__dict__[lora.key] = lora.updated(layer._parameters[lora.key])  # type: ignore[arg-type]
+    for layer, lora in _lent(caller):
+        layer.__dict__[lora.key] = lora.updated(layer._parameters[lora.key])  # type: ignore[arg-type]
 
 
 def take_weights_back(caller: nn.Module, *_: Any) -> None:
-    for layer in caller.modules():
-        if (lora := lora_of(layer)) is not None and lora.lent:
-            layer.__dict__.pop(lora.key, None)
+    for layer, lora in _lent(caller):
+        layer.__dict__.pop(lora.key, None)

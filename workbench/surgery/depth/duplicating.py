@@ -21,9 +21,9 @@ from workbench.surgery import parts
 from workbench.surgery.cut import report_verdicts
 from workbench.surgery.depth.bypass import Bypass
 from workbench.surgery.depth.following import follow_depth, replay_depth, unchecked_slices
-from workbench.surgery.depth.saving_copies import save_copies
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.inserting import insert_all
+from workbench.surgery.library_saving import save_copies
 from workbench.surgery.report import Report
 
 MAX_TIMES = 1000

@@ -22,8 +22,8 @@ from workbench.model.structure.heads import find_heads
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, is_within, unwrap
-from workbench.surgery.depth.saving_copies import save_copies
 from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
+from workbench.surgery.library_saving import save_copies
 from workbench.surgery.python_code import Code, call, literal, target_code
 from workbench.surgery.replacing import blueprints, built_in, notes  # noqa: F401  (built_in registers itself)
 from workbench.surgery.replacing.donors import copies_of_borrowed
@@ -63,6 +63,9 @@ class Replace(Edit):
             raise WorkbenchError(f"The option {quoted(options)} is for a factory or a registered replacement.")
         seed = arguments.seed_or_new(self.seed)
         return dataclasses.replace(self, target=context.spec(self.target), options=options, seed=seed)
+
+    def keeps_output(self, context: ModelContext) -> bool:
+        return self.replacement == "frozen_batch_norm"
 
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         selection = context.select(self.target)

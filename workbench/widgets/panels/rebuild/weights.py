@@ -12,11 +12,12 @@ from torch import Tensor
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted, percent, short_number
 from workbench.model.state.held_rows import FROZEN_ROWS
-from workbench.model.state.lora_layer import lora_of
+from workbench.model.state.lora_layer import adapters_of
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.tree import Layer
-from workbench.surgery import embeddings, folding, lora, low_rank
+from workbench.surgery import embeddings, folding, low_rank
 from workbench.surgery.freezing_rows import as_ranges, tensors_with_rows, untrained_rows
+from workbench.surgery.lora_targets import lora_targets
 from workbench.surgery.report import Report
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -103,8 +104,8 @@ class WeightTools(Tools):
         return self.wb.factorize(self.selection, energy=math.floor(energy * 1e4) / 1e4)
 
     def _draw_lora(self) -> Iterator[Block]:
-        adapted = [path for path, module in self.selection.modules.items() if lora_of(module)]
-        free = [layer.path for layer in lora.adaptable(self.selection) if not lora_of(layer.module)]
+        adapted = [path for path, module in self.selection.modules.items() if adapters_of(module)]
+        free = [layer.path for layer in lora_targets(self.selection).weights if not adapters_of(layer.module)]
         yield self.heading("train a low-rank update")
         yield blocks.text(f"It would adapt {quoted(free)}." if free else "There is nothing more to adapt.", "muted")
         yield blocks.row(
