@@ -17,11 +17,11 @@ from workbench.saving.export.export import ExportReport, export
 from workbench.saving.restoring import restore
 from workbench.saving.streaming.applying import apply_to_checkpoint
 from workbench.saving.streaming.writing import ApplyReport
-from workbench.surgery.adapters import register_adapter
 from workbench.surgery.assembling.features import FeatureModel
 from workbench.surgery.loading.building import build_model
 from workbench.surgery.loading.pretrained import load_pretrained
 from workbench.surgery.loading.report import LoadReport
+from workbench.surgery.new_layers.adapters import register_adapter
 from workbench.surgery.pruning.methods import register_pruning_method
 from workbench.surgery.replacing.registry import register_replacement
 from workbench.surgery.report import Report

@@ -20,10 +20,10 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import EDITS, Callables, Data, Edit, callable_name
 from workbench.surgery.loading.edit import Load
+from workbench.surgery.new_layers import blueprints
+from workbench.surgery.new_layers.placement import seeded
 from workbench.surgery.parts import copied
 from workbench.surgery.python_code import call, identifier, literal
-from workbench.surgery.replacing import blueprints
-from workbench.surgery.replacing.fitting import seeded
 from workbench.tensors.chunks import has_values
 
 RECIPE_BUDGET = 24 << 20  # characters of base64 in one recipe, which is 18 MiB of weights

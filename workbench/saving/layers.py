@@ -14,8 +14,8 @@ from torch import nn
 from workbench.model.journal import Journal
 from workbench.model.structure.tree import Layer, Tree, device_of, is_saved, join, unwrap
 from workbench.saving.settings import is_stock, settings_of
-from workbench.surgery.replacing import blueprints
-from workbench.surgery.replacing.fitting import seeded
+from workbench.surgery.new_layers import blueprints
+from workbench.surgery.new_layers.placement import seeded
 from workbench.tensors.chunks import shape_of
 
 Description = dict[str, Any]

@@ -22,7 +22,7 @@ from workbench.model.structure.tree import Layer, Slot, Tree
 from workbench.surgery import parts
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.freezing_rows import set_frozen_rows, untrained_rows
-from workbench.surgery.replacing.blueprints import MAX_ELEMENTS
+from workbench.surgery.new_layers.blueprints import MAX_ELEMENTS
 from workbench.surgery.report import Report
 
 _SIZE_NAMES = ("vocab_size", "num_tokens", "ntoken", "ntokens", "n_vocab", "num_embeddings")

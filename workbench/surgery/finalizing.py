@@ -17,8 +17,8 @@ from workbench.model.state.masks import MASKS
 from workbench.model.structure.tree import Tree
 from workbench.surgery import stripping
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.new_layers.placement import put_in_place
 from workbench.surgery.pruning.deferred import Remasked
-from workbench.surgery.replacing.fitting import put_in_place
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
 

@@ -18,7 +18,7 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree
 from workbench.surgery import parts
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
-from workbench.surgery.replacing.fitting import put_in_place
+from workbench.surgery.new_layers.placement import put_in_place
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import has_values
 from workbench.tensors.devices import as_float64

@@ -21,10 +21,10 @@ from workbench.model.structure.kinds import runs_in_order
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, join
 from workbench.surgery import parts, python_code
-from workbench.surgery.adapters import called, make_adapter
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
-from workbench.surgery.replacing import blueprints
-from workbench.surgery.replacing.fitting import leave_fused_path, match_placement, seeded
+from workbench.surgery.new_layers import blueprints
+from workbench.surgery.new_layers.adapters import called, make_adapter
+from workbench.surgery.new_layers.placement import leave_fused_path, match_placement, seeded
 from workbench.surgery.report import Report
 
 

@@ -27,7 +27,7 @@ from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.freezing import Freeze, Unfreeze
 from workbench.surgery.lineage import lineage_of
 from workbench.surgery.lora_targets import lender_of, lora_targets, weight_key
-from workbench.surgery.replacing.fitting import leave_nested_tensors, seeded
+from workbench.surgery.new_layers.placement import leave_nested_tensors, seeded
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import element_count
 

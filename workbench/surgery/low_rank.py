@@ -20,8 +20,8 @@ from workbench.model.structure.tree import Layer, Tree
 from workbench.model.structure.weights import WeightInfo
 from workbench.surgery import parts
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.new_layers.placement import put_in_place
 from workbench.surgery.replacing import notes
-from workbench.surgery.replacing.fitting import put_in_place
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import require_values
 

@@ -106,7 +106,7 @@ def test_code_and_saved_files_rebuild_the_student_from_the_original(changed_only
 
 
 def test_a_registered_adapter_is_found_by_name(wb, inputs, monkeypatch):
-    monkeypatch.setattr("workbench.surgery.adapters.ADAPTERS", {})
+    monkeypatch.setattr("workbench.surgery.new_layers.adapters.ADAPTERS", {})
     workbench.register_adapter("Halve")(lambda: nn.AvgPool2d(2))
     assert run(wb.assemble(["stem", "+Halve"]).model, inputs).shape == (2, 8, 4, 4)
 

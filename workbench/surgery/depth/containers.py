@@ -9,7 +9,7 @@ from workbench.model.journal import Journal
 from workbench.model.journal.moves import record_move
 from workbench.model.structure.reordering import LISTS, Reordering
 from workbench.model.structure.tree import Layer, Tree, join
-from workbench.surgery.replacing.fitting import leave_fused_path, match_placement
+from workbench.surgery.new_layers.placement import leave_fused_path, match_placement
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]*)")
 

@@ -24,10 +24,11 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, is_within, unwrap
 from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
 from workbench.surgery.library_saving import save_copies
+from workbench.surgery.new_layers import blueprints
+from workbench.surgery.new_layers.placement import put_in_place, seeded
 from workbench.surgery.python_code import Code, call, literal, target_code
-from workbench.surgery.replacing import blueprints, built_in, notes  # noqa: F401  (built_in registers itself)
+from workbench.surgery.replacing import built_in, notes  # noqa: F401  (built_in registers itself)
 from workbench.surgery.replacing.donors import copies_of_borrowed
-from workbench.surgery.replacing.fitting import put_in_place, seeded
 from workbench.surgery.replacing.grafting import fitted_to, follow_replacements
 from workbench.surgery.replacing.registry import find_replacement
 from workbench.surgery.report import Report

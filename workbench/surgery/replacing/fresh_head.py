@@ -13,8 +13,8 @@ from workbench.model.journal import Journal
 from workbench.model.structure import kinds
 from workbench.model.structure.heads import output_width
 from workbench.model.structure.tree import Layer, Tree, join
-from workbench.surgery.replacing import blueprints
-from workbench.surgery.replacing.fitting import put_in_place, seeded
+from workbench.surgery.new_layers import blueprints
+from workbench.surgery.new_layers.placement import put_in_place, seeded
 from workbench.tensors.deferred import Given, deferred_of
 
 _PEFT_ORIGINAL, _PEFT_COPIES, _PEFT_BASE = "original_module", "modules_to_save", "base_layer"

@@ -18,8 +18,9 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, is_within
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.embeddings import follow_head
-from workbench.surgery.replacing import blueprints, notes
-from workbench.surgery.replacing.fitting import seeded
+from workbench.surgery.new_layers import blueprints
+from workbench.surgery.new_layers.placement import seeded
+from workbench.surgery.replacing import notes
 from workbench.surgery.replacing.fresh_head import install, places_of, put_new_layer, resized
 from workbench.surgery.report import Report
 

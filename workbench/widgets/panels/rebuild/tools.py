@@ -9,7 +9,7 @@ import traitlets
 from torch import nn
 
 from workbench.base.errors import WorkbenchError
-from workbench.surgery.adapters import ADAPTERS
+from workbench.surgery.new_layers.adapters import ADAPTERS
 from workbench.surgery.python_code import literal
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block

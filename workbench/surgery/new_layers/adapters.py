@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from workbench.base.errors import WorkbenchError, describe_error, did_you_mean, quoted
-from workbench.surgery.replacing import blueprints
+from workbench.surgery.new_layers import blueprints
 
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
 ADAPTERS: dict[str, Callable[..., nn.Module]] = {}
