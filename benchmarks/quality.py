@@ -85,12 +85,12 @@ LANGUAGE = {
     **MASKS,
     "best-global": partial(prune, method="best", scope="global"),
     "best-2:4": partial(prune, method="best", pattern="2:4"),
-    "slim-magnitude": partial(slim, amount=0.25, repair=False),
+    "slim-magnitude": partial(slim, amount=0.25, repair=False, scores="magnitude"),
     "slim": partial(slim, amount=0.25),
     "shrink": partial(shrink_blocks, amount=0.25),
 }
 SENTIMENT = {
-    "slim-magnitude": partial(slim, amount=2 / 3, repair=False),
+    "slim-magnitude": partial(slim, amount=2 / 3, repair=False, scores="magnitude"),
     "one-shot": partial(one_shot_peer.cut, amount=2 / 3),
     "slim": partial(slim, amount=2 / 3),
     "slim-global": partial(slim, amount=2 / 3, scope="global"),

@@ -28,6 +28,8 @@ def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
     own -= set(re.findall(r"^ *(\w+) = ", body, re.M))
     if any(EDITS[step.edit].relied_on_inputs(step.result) for step in steps) and example is not None:
         made = None if example.forward else _inputs_code(example.inputs)
+        if made and "torch.rand" in made and any(EDITS[s.edit].fits_to_inputs(s.request, s.result) for s in steps):
+            made = None  # random ones of the same shape would give another result
         setup += [f"inputs = {made}"] if made else []
         own |= set() if made else {"inputs", "forward"} if example.forward else {"inputs"}
         setup.append(f"wb = workbench.Workbench(model, inputs{', forward=forward' if example.forward else ''})")

@@ -38,8 +38,10 @@ class ChannelMethods(Facade):
     ) -> SlimReport:
         """Remove `amount` of the channels, MLP units and heads that the target makes, and check the result.
 
-        Each group loses its units of least magnitude, or of least `scores={group: values}`; `scope="global"` ranks all
-        groups together. `indices={group: units}` says exactly what to remove. `only="heads"` keeps to one kind of
+        Each group loses the units that pass on least on the example inputs, or those of least weight norm if the
+        inputs look random. `scores="activations"` or `"magnitude"` insists on one, and `scores={group: values}` gives
+        your own. `scope="global"` ranks all groups together.
+        `indices={group: units}` says exactly what to remove. `only="heads"` keeps to one kind of
         group. `multiple_of=8` rounds the widths that remain. `inexact=True` also cuts widths that cross a LayerNorm or
         the like, where removing is not the same as zeroing.
 

@@ -27,7 +27,7 @@ class Report:
     drift_text: str = ""
 
     def _remarks(self) -> list[str]:
-        return [self.drift_text, *self.notes] if self.drift_text else self.notes
+        return [*self.notes, self.drift_text] if self.drift_text else self.notes
 
     def _lines(self) -> list[str]:
         return [*self._remarks(), f"Ran afterwards: {', '.join(self.checked)}."] if self.checked else self._remarks()

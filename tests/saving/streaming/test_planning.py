@@ -56,7 +56,7 @@ def test_a_paired_model_makes_the_choices_of_the_real_one(llama, tmp_path, bytes
         wb.remove("model.layers.1")
         assert not bytes_read
     for wb in (planned, real):
-        wb.slim(amount=0.5)
+        wb.slim(amount=0.5, scores="magnitude")
         wb.slim(amount=0.5, only="MLP units")
         wb.undo()
         wb.prune(amount=0.9, dry_run=True)

@@ -15,8 +15,8 @@ from workbench.model.running.example import Example, output_tensors
 from workbench.model.structure.tree import unwrap
 
 _ROWS, _LENGTH = 16, 32  # generating takes a step for each position, however many rows there are
-_FEWEST_VALUES = 256  # to judge by
-_CORRELATED = 0.25  # four standard errors of the correlation of that many independent values
+_SLIGHT = 0.1  # a correlation far below that of neighbouring pixels or audio samples
+_DRAWS = ((0.0, 1.0), (0.5, 12**-0.5))  # the mean and deviation of torch.randn and of torch.rand
 
 
 def example_batch(context: ModelContext, purpose: str) -> Batch:
@@ -32,19 +32,21 @@ def main_input(example: Example) -> Tensor | None:
 
 
 def is_placeholder(example: Example) -> bool:
-    """Whether the inputs are constant, or are white noise in the shape of an image or a signal.
-
-    Rows of features and token ids have no neighbours to compare, so random ones pass for real.
-    """
+    """Whether the inputs are constant or white noise. Random token ids pass for real."""
     if (values := main_input(example)) is None or values.is_nested or values.layout != torch.strided:
         return False
     if values.is_meta or not values.numel() or bool((values == values.flatten()[0]).all()):
         return True
-    if not values.is_floating_point() or values.ndim < 3 or values.numel() < _FEWEST_VALUES:
+    if not values.is_floating_point():
         return False
-    centred = values.detach().float() - values.detach().float().mean()
-    pairs = (centred.movedim(axis, 0) for axis in range(1, values.ndim) if values.shape[axis] > 1)
-    return all(abs(float((each[1:] * each[:-1]).mean() / centred.square().mean())) < _CORRELATED for each in pairs)
+    values, chance = values.detach().float(), max(_SLIGHT, 4 / values.numel() ** 0.5)  # four standard errors
+    mean, deviation = float(values.mean()), float(values.std())
+    # Real features need not resemble their neighbours, so rows of them must also have the moments of a random draw.
+    if values.ndim < 3 and not any(max(abs(mean - m), abs(deviation - d)) < chance * d for m, d in _DRAWS):
+        return False
+    scaled = (values - mean) / deviation
+    lines = (scaled.movedim(axis, 0) for axis in range(1, values.ndim) if values.shape[axis] > 1)
+    return all(abs(float((each[1:] * each[:-1]).mean())) < chance for each in lines)
 
 
 def reads_plain_text(model: nn.Module, example: Example) -> bool:
@@ -56,14 +58,17 @@ def reads_plain_text(model: nn.Module, example: Example) -> bool:
 
 
 def sampled_text(model: nn.Module, seed: int) -> Batch:
-    """Text from the model's own distribution, with no prompt. The same weights and seed give the same text."""
+    """Text from the model's own distribution. The same weights and seed give the same text."""
     root: Any = unwrap(model)
     config, vocabulary = root.config.get_text_config(), root.get_input_embeddings().weight.shape[0]
     marks = (getattr(config, name, None) for name in ("bos_token_id", "eos_token_id"))
     start = next((mark for mark in marks if isinstance(mark, int) and 0 <= mark < vocabulary), 0)
     positions = getattr(config, "max_position_embeddings", None) or 0
     length = positions if 1 < positions < _LENGTH else _LENGTH
-    prompts = [torch.tensor([start], device="cpu")] * _ROWS
-    ids = torch.stack(sample_continuations(model, prompts, [length] * _ROWS, np.random.default_rng(seed)))
+    # A random second token varies the topic, or a chat model would open every row alike. Low ids are common words.
+    generator = np.random.default_rng(seed)
+    seconds = generator.integers(vocabulary // 100, vocabulary // 10 + _ROWS, _ROWS) % vocabulary
+    prompts = [torch.tensor([start, int(second)], device="cpu") for second in seconds]
+    ids = torch.stack(sample_continuations(model, prompts, [length] * _ROWS, generator))
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     return Batch(0, Example(inputs), Padding(), inputs, "generated")

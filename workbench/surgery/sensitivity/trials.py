@@ -17,6 +17,7 @@ from workbench.analysis.channels.computed_weights import silenced
 from workbench.analysis.channels.grouping import CoupledGroup
 from workbench.analysis.channels.listing import analyse, as_target
 from workbench.analysis.channels.planning import groups_for
+from workbench.analysis.channels.ranking import EXAMPLE, rank
 from workbench.analysis.channels.scores import magnitudes
 from workbench.analysis.channels.tracing.fields import Indices
 from workbench.analysis.measure.calibration_data import calibration_of, require_calibration
@@ -109,10 +110,13 @@ class GroupTrials:
         self._analysis = analyse(context, tree, check=True)
         # A scan only compares groups, which is not worth the time of synthetic batches.
         self._calibration = replace(require_calibration(context, "repair=True"), augment=False) if repair else None
-        self.fitting = samples_fitted_to(context, calibration=repair, example=False)
         self._groups = {g.name: g for g in groups_for(self._analysis, tree, context.spec(as_target(target)))}
         if not self._groups:
             raise WorkbenchError("The target makes no channels of its own. To scan its weights, use by='layer'.")
+        cuttable = [group for group in self._groups.values() if not group.lock]
+        self._ranking = None if repair else rank(self._analysis, cuttable, context)
+        by_example = self._ranking is not None and EXAMPLE in self._ranking.sources
+        self.fitting = samples_fitted_to(context, calibration=repair, example=by_example)
         self.rows = {
             name: Row(name, group.lock or (group.inexact and f"{group.inexact}: it is inexact"))
             for name, group in self._groups.items()
@@ -120,7 +124,7 @@ class GroupTrials:
 
     def each(self, rows: Sequence[str], amounts: Sequence[float]) -> Generator[Trial]:
         groups = [self._groups[name] for name in rows]
-        scores = magnitudes(self._analysis, groups)
+        scores = self._ranking.scores if self._ranking else magnitudes(self._analysis, groups)
         repairer = Repairer(self._analysis, groups, self._calibration, []) if self._calibration else None
         scores |= repairer.unit_costs() if repairer else {}
         cuts = {g: {amount: choosing.lowest(g, scores[g], g.size * amount) for amount in amounts} for g in groups}

@@ -11,7 +11,8 @@ from workbench.analysis.channels.analysis import Analysis, Removal
 from workbench.analysis.channels.grouping import BOX_HEAD, KINDS, LORA_RANKS, MLP_UNITS, CoupledGroup
 from workbench.analysis.channels.listing import as_target
 from workbench.analysis.channels.planning import GROUP_PREFIX, Chooser, by_group, groups_for, plan
-from workbench.analysis.channels.scores import Scores, given_scores, magnitudes
+from workbench.analysis.channels.ranking import ACTIVATIONS, EXAMPLE, MAGNITUDE, RANKINGS, Ranking, rank
+from workbench.analysis.channels.scores import given_scores, magnitudes
 from workbench.analysis.measure.calibration_data import calibrated_context, calibration_of, require_calibration
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
@@ -26,6 +27,7 @@ from workbench.surgery.edit import Callables, Data, Edit, as_data, perform_in
 from workbench.surgery.repair.allocation import counts_by_damage
 from workbench.surgery.repair.repairer import Repairer
 from workbench.surgery.slimming.committing import make_cut
+from workbench.surgery.slimming.recorded import recorded_removal, total_norm
 from workbench.surgery.slimming.report import SlimReport, skipped_notes
 from workbench.surgery.streaming import Stream
 from workbench.tensors.deferred import deferred_of
@@ -56,9 +58,9 @@ class Slim(Edit):
         multiple_of = arguments.whole_number("multiple_of", self.multiple_of, low=1)
         if self.indices is not None and (self.scores is not None or scope != "group" or multiple_of > 1):
             raise WorkbenchError("indices says exactly what to remove, so scores, scope and multiple_of do not apply.")
-        if isinstance(self.scores, str) or callable(self.scores):
+        if callable(self.scores) or (isinstance(self.scores, str) and self.scores not in RANKINGS):
             raise WorkbenchError(
-                "scores takes a number for each unit, as in scores={group: values}. Leave it out to rank by magnitude."
+                "scores takes a number for each unit, as in scores={group: values}, or 'magnitude' or 'activations'."
             )
         amount: Any = self.amount
         if isinstance(amount, Mapping):
@@ -69,7 +71,7 @@ class Slim(Edit):
             amount = _share(amount)
         only = [self.only] if not isinstance(self.only, list | tuple | None) else self.only
         repair = calibration_of(context) is not None if self.repair is None else arguments.flag("repair", self.repair)
-        return dataclasses.replace(
+        resolved = dataclasses.replace(
             self,
             repair=repair,
             target=context.spec(as_target(self.target)),
@@ -81,6 +83,8 @@ class Slim(Edit):
             multiple_of=multiple_of,
             inexact=arguments.flag("inexact", self.inexact),
         )
+        vars(resolved)["_recorded"] = vars(self).get("_recorded")
+        return resolved
 
     def apply(self, context: ModelContext, journal: Journal) -> SlimReport:
         tree, notes = context.tree(), list[str]()
@@ -92,13 +96,15 @@ class Slim(Edit):
             allowed = [group for group in targeted if not group.lock and (self.inexact or not group.inexact)]
             insists = self.indices is not None or isinstance(self.amount, Mapping)
             repairer = Repairer(analysis, allowed, calibration, notes) if calibration and allowed else None
-            outcome = plan(analysis, allowed, self._chooser(analysis, allowed, given, repairer, notes))
+            choose, ranking = self._chooser(analysis, allowed, given, repairer, context, notes)
+            outcome = plan(analysis, allowed, choose)
         locked = {group: group.lock for group in targeted if group.lock} | outcome.failed
         if len(outcome.failed) == len(allowed) or (insists and (locked or waiting)):
             raise WorkbenchError(_refusal(locked, waiting))
 
         teacher = repairer.teacher(outcome.proof.kept) if repairer and outcome.proof and not journal.dry_run else None
         report = make_cut(analysis, outcome, context, journal)
+        report.result["ranking"] = ranking
         if repairer and teacher:
             cut = {name: weight for name, weight in repairer.weights.items() if name in report.kept}
             refitted = repairer.refit(teacher, cut, journal)
@@ -108,7 +114,8 @@ class Slim(Edit):
         elif not self.repair and calibration_of(context):
             report.result["refitted"] = []
         is_blind = any(p.is_meta and not deferred_of(p) for n, p in tree.parameters.items() if n in report.kept)
-        if is_blind and self.indices is None and self.scores is None:
+        if is_blind and self.indices is None and "scores" not in given:
+            notes = [note for note in notes if not note.startswith("Ranked by")]
             notes.append("With no weights to rank, units went by position. Use Workbench(..., weights=path) to rank.")
         report.notes += dict.fromkeys(notes)
         untouched = [group for group in allowed if group not in outcome.removal and group not in locked]
@@ -126,7 +133,8 @@ class Slim(Edit):
 
     def _request(self, analysis: Analysis, tree: Tree) -> tuple[list[CoupledGroup], dict[str, dict[CoupledGroup, Any]]]:
         """The groups to cut, and the options that were given for each."""
-        options = {"indices": self.indices, "amount": self.amount, "scores": self.scores}
+        scores = None if isinstance(self.scores, str) else self.scores
+        options = {"indices": self.indices, "amount": self.amount, "scores": scores}
         by_name = any(isinstance(value, Mapping) for value in options.values())
         targeted = groups_for(analysis, tree, self.target, with_spared=by_name)
         if LORA_RANKS in (self.only or ()):
@@ -155,14 +163,27 @@ class Slim(Edit):
         allowed: list[CoupledGroup],
         given: dict[str, dict[CoupledGroup, Any]],
         repairer: Repairer | None,
+        context: ModelContext,
         notes: list[str],
-    ) -> Chooser:
+    ) -> tuple[Chooser, Data]:
+        """Also what a recipe keeps of the ranking."""
         if "indices" in given:
             chosen = {g: choosing.given_indices(g, value) for g, value in given["indices"].items() if not g.lock}
-            return lambda groups: {group: chosen[group] for group in groups}
-        costs = repairer.unit_costs() if repairer and "scores" not in given else {}
-        scores: dict[CoupledGroup, Scores] = given.get("scores") or magnitudes(analysis, allowed) | costs
-        if repairer and "scores" not in given and (unseen := [g.name for g in allowed if g not in costs]):
+            return lambda groups: {group: chosen[group] for group in groups}, {}
+        if (recorded := vars(self).get("_recorded")) and (removal := recorded_removal(recorded, analysis, allowed)):
+            notes.append("Cut the units that the recipe records.")
+            return lambda groups: {group: removal[group] for group in groups}, recorded["ranking"]
+        by_damage = repairer is not None and self.scores is None
+        costs = repairer.unit_costs() if repairer and by_damage else {}
+        if "scores" in given or by_damage or not allowed:
+            ranking = Ranking(given.get("scores") or magnitudes(analysis, allowed) | costs, (), "")
+        elif self.scores == MAGNITUDE:
+            ranking = Ranking(magnitudes(analysis, allowed), (), "Ranked by weight norm.")
+        else:
+            ranking = rank(analysis, allowed, context, insist=self.scores == ACTIVATIONS)
+        scores = ranking.scores
+        notes += [ranking.note] if ranking.note else []
+        if by_damage and (unseen := [g.name for g in allowed if g not in costs]):
             notes.append(f"Used magnitudes for {quoted(unseen)}: no plain layer reads them on the calibration data.")
         share = self.amount if isinstance(self.amount, float | int) else 0.0
 
@@ -174,7 +195,7 @@ class Slim(Edit):
                 wanted = choosing.shares_of_one_ranking({group: scores[group] for group in groups}, share)
             return {group: choosing.lowest(group, scores[group], wanted[group], self.multiple_of) for group in groups}
 
-        return choose
+        return choose, {"on": ranking.sources, "norm": total_norm(analysis, allowed)} if ranking.sources else {}
 
     @classmethod
     def from_step(cls, request: Data, result: Data, callables: Callables) -> Self:
@@ -184,7 +205,23 @@ class Slim(Edit):
         took_boxes = MLP_UNITS in only and any(map(BOX_HEAD.search, names))
         if (took_ranks or took_boxes) and isinstance(request.get("amount"), float):
             request = {**request, "target": [GROUP_PREFIX + name for name in names], "only": None}
-        return super().from_step(request, result, callables)
+        request = cls._as_ranked(request, result)
+        edit = super().from_step(request, result, callables)
+        vars(edit)["_recorded"] = result if result.get("ranking") else None
+        return edit
+
+    @classmethod
+    def _as_ranked(cls, request: Data, result: Data) -> Data:
+        """The first release ranked by weight norm, and recorded no ranking."""
+        is_old = result and "ranking" not in result and cls.fits_to_inputs(request, None)
+        return {**request, "scores": MAGNITUDE} if is_old else request
+
+    @classmethod
+    def fits_to_inputs(cls, request: Data, result: Data | None) -> bool:
+        if result is not None:
+            return EXAMPLE in result.get("ranking", {}).get("on", ())
+        by_default = request.get("scores") is None and request.get("indices") is None and not request.get("repair")
+        return by_default or request.get("scores") == ACTIVATIONS
 
     @classmethod
     def needs_calibration(cls, request: Data) -> bool:
@@ -192,6 +229,7 @@ class Slim(Edit):
 
     @classmethod
     def code(cls, request: Data, result: Data) -> str:
+        request = cls._as_ranked(request, result)
         went_without_saying = request.get("repair") is False and "refitted" not in result
         return super().code({**request, "repair": None} if went_without_saying else request, result)
 

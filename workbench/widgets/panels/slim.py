@@ -8,7 +8,8 @@ import traitlets
 from workbench.analysis.channels.analysis import Analysis
 from workbench.analysis.channels.grouping import KINDS, CoupledGroup
 from workbench.analysis.channels.planning import groups_for
-from workbench.analysis.channels.scores import Scores, magnitudes
+from workbench.analysis.channels.ranking import Ranking, is_ranked, rank
+from workbench.analysis.channels.scores import magnitudes
 from workbench.analysis.measure.calibration_data import calibration_of
 from workbench.analysis.measure.latency import Timing, time_beside
 from workbench.base.errors import WorkbenchError
@@ -65,10 +66,11 @@ class SlimPanel(Panel):
         allowed = [group for group in wanted if not group.lock and (self.inexact or not group.inexact)]
         yield self.heading(f"{counted(len(allowed), 'channel group')} to cut")
         if allowed:
-            scores = magnitudes(analysis, allowed)
-            positions = preview(analysis, scores, together=self.scope == "global", multiple_of=self.multiple_of)
+            ranking = self._ranking(analysis, allowed)
+            positions = preview(analysis, ranking.scores, together=self.scope == "global", multiple_of=self.multiple_of)
             yield self._figures(analysis, positions)
-            yield self._scores(scores, positions)
+            yield self._scores(ranking, positions)
+            yield None if ranking.note or self._repairs() else blocks.row(blocks.button("Rank units", "find"))
             yield blocks.slider("amount", "Amount", 0, AMOUNTS[-1], STEP)
         else:
             yield blocks.text(_why_none(wanted), "muted")
@@ -100,13 +102,25 @@ class SlimPanel(Panel):
             }
         )
 
-    def _scores(self, scores: dict[CoupledGroup, Scores], positions: list[Position]) -> Block:
+    def _ranking(self, analysis: Analysis, allowed: list[CoupledGroup]) -> Ranking:
+        """It has no note if it only stands in for the ranking that Apply would use."""
+        context = self.outline.context
+        is_meta = any(parameter.is_meta for parameter in context.model.parameters())
+        if not self._repairs() and (is_meta or is_quick(self.outline) or is_ranked(context)):
+            return rank(analysis, allowed, context)
+        return Ranking(magnitudes(analysis, allowed), (), "")
+
+    def _scores(self, ranking: Ranking, positions: list[Position]) -> Block:
+        scores = ranking.scores
         group = next((each for each in scores if each.name == self.group), next(iter(scores)))
-        what = f"{group.name}: its {group.size:,} {group.kind} by magnitude."
+        what = f"{group.name}: its {group.size:,} {group.kind}" + (
+            f". {ranking.note}" if ranking.note else " by magnitude."
+        )
         if not scores[group].any():
             return blocks.text(f"{group.name} has no weights to rank.", "muted")
-        if self._repairs():
-            label = f"{what} Repair picks by the effect on the output instead."
+        if not ranking.note:
+            instead = "Repair picks by the effect on the output" if self._repairs() else "Apply may rank by activations"
+            label = f"{what} {instead} instead."
             return blocks.histogram(ranked_bars(scores[group]), 0, group.size, label=label)
         marked = _each(positions, lambda p: ranked_bars(scores[group], p.removal[group]))
         label = f"{what} Orange would be removed."
@@ -143,7 +157,9 @@ class SlimPanel(Panel):
 
     @action
     def find(self) -> None:
-        ChannelMap.of(self.outline).analysis(self.outline, check=True)
+        analysis = ChannelMap.of(self.outline).analysis(self.outline, check=True)
+        if not self._repairs():
+            rank(analysis, [], self.outline.context)
 
     @action
     def apply(self) -> Report:
@@ -164,7 +180,7 @@ class SlimPanel(Panel):
             options["repair"] = False
         before, journal = Snapshot(context.model, faithful=True), Journal(context.model)
         with self.live.editor.lock, journal.trial():
-            perform(Slim(self.target, self.amount, **options), context, journal, check=False)
+            perform(Slim(self.target, self.amount, **options), context, journal, check=False, measure=False)
             timing = time_beside(before, Snapshot(context.model, faithful=True), context.require_example("Timing"))
         self._known_timings()[min(AMOUNTS, key=lambda amount: abs(amount - self.amount))] = timing
         return f"{_verdict(timing)} The model is as it was."
