@@ -89,6 +89,24 @@ def test_a_running_cell_updates_the_screen_and_a_click_on_an_older_state_is_refu
     assert lab.value("[step.edit for step in wb.recipe]") == ["prune"]
 
 
+def test_a_click_uses_the_pick_and_the_slider_that_the_kernel_has_not_yet_heard_of(lab):
+    lab.show(SHOW)
+    lab.open_tab("Prune")
+    lab.screen.evaluate(  # in one task of the browser, so that no answer of the kernel comes in between
+        """screen => {
+            for (const name of ["stem", "fc"]) {
+                const label = screen.querySelector(`[data-name="${name}"] .wb-name`);
+                const clientY = label.getBoundingClientRect().top + 5;
+                label.dispatchEvent(new MouseEvent("click", {bubbles: true, clientY}));
+            }
+            const slider = screen.querySelector('input[aria-label="Amount"]');
+            for (slider.value of [0.6, 0.7, 0.8]) slider.dispatchEvent(new Event("input"));
+            [...screen.querySelectorAll(".wb-panel button")].find((each) => each.textContent === "Apply").click();
+        }"""
+    )
+    expect(lab.code_line).to_have_text('wb.prune("fc", amount=0.8)')
+
+
 def test_an_interrupt_rolls_a_long_edit_back(lab):
     lab.show(SHOW)
     lab.run(

@@ -88,6 +88,8 @@ class Component(anywidget.AnyWidget):
     def _received(self, widget: object, message: dict[str, Any], buffers: object) -> None:
         if message.get("type") == "shown":
             self.later(self._shown)
+        elif message.get("type") == "entered":  # at once, as the update that it stands in for would be
+            self.set_state(message["values"])
         else:
             self.later(lambda: self.on_message(message), edits=message.get("type") == "action")
 

@@ -3,6 +3,8 @@
 /** @import { ComponentTraits, Model } from "./types" */
 
 const SVG = "http://www.w3.org/2000/svg";
+const BEFORE_ACTION = "wb-before-action";
+const entered = /** @type {WeakMap<object, Set<string>>} */ (new WeakMap()); // by model, since the last action
 
 /** @typedef {Node | string | null | false | 0 | undefined} Child */
 
@@ -59,7 +61,32 @@ export function listen(model, element, listeners) {
   showStatus();
   const all = Object.entries({ ...listeners, "change:_status": showStatus });
   for (const [event, listener] of all) model.on(event, listener);
-  return () => all.forEach(([event, listener]) => model.off(event, listener));
+  const sendEntered = () => {
+    const values = [...(entered.get(model) ?? [])].map((trait) => [trait, model.get(/** @type {any} */ (trait))]);
+    if (entered.delete(model)) send(model, { type: "entered", values: Object.fromEntries(values) });
+  };
+  document.addEventListener(BEFORE_ACTION, sendEntered);
+  return () => {
+    document.removeEventListener(BEFORE_ACTION, sendEntered);
+    all.forEach(([event, listener]) => model.off(event, listener));
+  };
+}
+
+/** Sets a trait to what the user entered. @param {Model<any>} model @param {string} trait @param {unknown} value */
+export function store(model, trait, value) {
+  entered.set(model, (entered.get(model) ?? new Set()).add(trait));
+  model.set(trait, value);
+  model.save_changes();
+}
+
+/**
+ * ipywidgets holds back a widget's updates until the kernel has answered the one before, and a message overtakes them.
+ * So every view, the tree included, first sends what was entered as a message too.
+ * @param {Model<{}>} model @param {object} message
+ */
+export function sendAction(model, message) {
+  document.dispatchEvent(new Event(BEFORE_ACTION));
+  return send(model, { type: "action", ...message });
 }
 
 /** A saved notebook may show a widget whose kernel has gone. @param {Model<{}>} model @param {object} message */

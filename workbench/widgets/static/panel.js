@@ -1,6 +1,6 @@
 // A panel's view: it draws the blocks that Python sends, and sends back form values and actions.
 
-import { html, listen, root, send } from "./dom.js";
+import { html, listen, root, send, sendAction, store } from "./dom.js";
 import { CHARTS } from "./blocks/charts.js";
 import { CONTROLS } from "./blocks/controls.js";
 import { GRIDS } from "./blocks/grids.js";
@@ -44,13 +44,12 @@ function render({ model, el }) {
     },
     set(trait, value) {
       const [name, key] = trait.split(".");
-      model.set(name, key === undefined ? value : { ...model.get(name), [key]: value });
-      model.save_changes();
+      store(model, name, key === undefined ? value : { ...model.get(name), [key]: value });
     },
     act(action) {
       const invalid = [...element.querySelectorAll("input")].find((input) => input.offsetParent && !input.validity.valid);
       if (invalid) invalid.reportValidity();
-      else if (!waiting) setWaiting(send(model, { type: "action", action, revision: drawing.revision }));
+      else if (!waiting) setWaiting(sendAction(model, { action, revision: drawing.revision }));
     },
   };
   const showBlocks = blockList(content, context);

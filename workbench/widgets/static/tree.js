@@ -1,6 +1,6 @@
 // A tree's view. Only the rows in view exist as elements.
 
-import { html, listen, patch, root, send } from "./dom.js";
+import { html, listen, patch, root, send, store } from "./dom.js";
 import { ROW_HEIGHT, fitting, headings, rowElement } from "./tree/drawing.js";
 import { Lines } from "./tree/lines.js";
 import { onClick, onKey } from "./tree/navigation.js";
@@ -74,8 +74,7 @@ export class Tree {
 
   /** @template {keyof TreeTraits} Name @param {Name} trait @param {TreeTraits[Name]} value */
   save(trait, value) {
-    this.model.set(trait, value);
-    this.model.save_changes();
+    store(this.model, trait, value);
   }
 
   readRows() {
