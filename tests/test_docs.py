@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from workbench.model.state.constraints import CONSTRAINTS
 from workbench.surgery.edit import EDITS
 from workbench.surgery.pruning.methods import METHODS
 from workbench.surgery.replacing.registry import REPLACEMENTS
@@ -26,7 +27,7 @@ def code_blocks(page, language):
 def registries():
     """Takes back what a page registers."""
     _titles()
-    before = [(registry, dict(registry)) for registry in (EDITS, METHODS, PANELS, REPLACEMENTS)]
+    before = [(registry, dict(registry)) for registry in (CONSTRAINTS, EDITS, METHODS, PANELS, REPLACEMENTS)]
     yield
     for registry, contents in before:
         registry.clear()

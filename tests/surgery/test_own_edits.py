@@ -58,3 +58,36 @@ def test_an_edit_that_does_not_declare_streaming_is_refused(fill, tmp_path):
     wb.apply(fill("0.bias"))
     with pytest.raises(workbench.WorkbenchError, match=r"\(fill\): It cannot be streamed"):
         workbench.apply_to_checkpoint(wb.recipe, build(), tmp_path)
+
+
+def test_a_subclass_needs_its_own_kind_or_its_recipe_would_run_the_parent(fill):
+    child = dataclasses.dataclass(frozen=True, eq=False)(type("Child", (fill,), {}))
+    with pytest.raises(workbench.WorkbenchError, match="Child has no name for recipes"):
+        workbench.Workbench(build()).apply(child("0.bias"))
+
+
+def test_an_edit_that_is_no_dataclass_is_refused(fill):
+    class Plain(fill):
+        kind = "fill"
+        scale: float = 2.0
+
+    with pytest.raises(workbench.WorkbenchError, match="Plain is not a dataclass"):
+        workbench.Workbench(build()).apply(Plain("0.bias"))
+
+
+def test_an_edit_cannot_take_the_kind_of_one_of_the_package():
+    before = dict(EDITS)
+    with pytest.raises(workbench.WorkbenchError, match="'prune' names an edit of the package"):
+
+        class Mine(Edit):
+            kind = "prune"
+
+    assert before == EDITS
+
+
+def test_an_edit_that_returns_no_report_is_rolled_back(fill):
+    fill.apply = lambda self, context, journal: journal.write(context.model[0].bias, torch.ones(2))
+    wb = workbench.Workbench(build())
+    with pytest.raises(workbench.WorkbenchError, match="must return a Report"):
+        wb.apply(fill("0.bias"))
+    assert torch.equal(wb.model[0].bias, build()[0].bias)

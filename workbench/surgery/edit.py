@@ -49,6 +49,8 @@ class Edit:
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
+            if cls.kind in EDITS and _is_built_in(EDITS[cls.kind]) and not _is_built_in(cls):
+                raise WorkbenchError(f"{cls.kind!r} names an edit of the package. Give {cls.__name__} another `kind`.")
             EDITS[cls.kind] = cls
 
     def resolve(self, context: ModelContext) -> Self:
@@ -148,9 +150,24 @@ class Edit:
             if name not in values:
                 break
             positional.append(values.pop(name))
-        if cls.__module__.startswith("workbench."):
+        if _is_built_in(cls):
             return python_code.call(f"wb.{cls.kind}", positional, values)
         return python_code.call("wb.apply", [python_code.call(cls.__name__, (), named)])  # it has no method
+
+
+def _is_built_in(cls: type[Edit]) -> bool:
+    return cls.__module__.startswith("workbench.")
+
+
+def _require_recordable(cls: type[Edit]) -> None:
+    """A recipe has only the kind and the fields. If a class inherited them, its step would repeat another edit."""
+    if "kind" not in vars(cls):
+        raise WorkbenchError(f"{cls.__name__} has no name for recipes. Give the class its own, as in kind = 'scale'.")
+    if "__dataclass_fields__" not in vars(cls):
+        raise WorkbenchError(
+            f"{cls.__name__} is not a dataclass, so a recipe would lose its arguments. "
+            "Decorate it with @dataclasses.dataclass(frozen=True, eq=False)."
+        )
 
 
 def _has_default(field: "dataclasses.Field[Any]") -> bool:
@@ -208,10 +225,8 @@ def perform(
     measure: bool = True,
 ) -> tuple[Edit, Report]:
     """Apply an edit wholly or not at all. Returns the resolved edit and its report."""
-    if not hasattr(edit, "kind"):
-        raise WorkbenchError(
-            f"{type(edit).__name__} has no name for recipes. Give the class one, as in kind = 'scale'."
-        )
+    if not _is_built_in(type(edit)):
+        _require_recordable(type(edit))
     if edit.changes_structure and not edit.works_on_shards:
         wrapping.before_restructuring(context.model, edit.kind)
     resolved, start = edit.resolve(context), len(journal.changes)
@@ -230,6 +245,8 @@ def perform(
         before = context.tree() if resolved.changes_structure else None
         keeps_output = resolved.keeps_output(context)
         report = resolved.apply(context, journal)
+        if not isinstance(report, Report):
+            raise WorkbenchError(f"{type(edit).__name__}.apply must return a Report, but returned {report!r:.40}.")
         if before is not None:
             hand_over_constraints(before, context.tree(), journal)
         wrapping.check_synchronised(context.model, journal.changes[start:])

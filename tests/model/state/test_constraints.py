@@ -121,3 +121,32 @@ def test_finalize_strips_it_and_undo_brings_it_back(wb):
     assert not stays_on_grid(free, free[1].weight, STEPS)
     wb.undo()
     assert stays_on_grid(wb.model, wb.model[1].weight, STEPS)
+
+
+def test_it_still_holds_after_its_cell_has_run_again(wb):
+    Grids()
+    assert stays_on_grid(wb.model, wb.model[1].weight, STEPS)
+
+
+def test_it_cannot_take_the_name_of_one_of_the_package():
+    before = dict(CONSTRAINTS)
+    with pytest.raises(workbench.WorkbenchError, match="'masks' names a constraint of the package"):
+        type("Masks", (Grids,), {"name": "masks", "__module__": __name__})()
+    assert before == CONSTRAINTS
+
+
+@pytest.mark.parametrize(
+    ("write", "read"),
+    [
+        (lambda path, model: torch.save(model, path), lambda path, model: torch.load(path, weights_only=False)),
+        (workbench.save_distributed, workbench.resume),
+    ],
+)
+def test_a_process_that_does_not_know_it_refuses_the_file(wb, write, read, tmp_path, monkeypatch):
+    write(tmp_path / "with", wb.model)
+    write(tmp_path / "without", build())
+    with monkeypatch.context() as patch:
+        patch.delitem(CONSTRAINTS, Grids.name)
+        read(tmp_path / "without", build())
+        with pytest.raises(workbench.WorkbenchError, match="unknown constraint 'test_grids'"):
+            read(tmp_path / "with", build())

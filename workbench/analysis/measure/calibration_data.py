@@ -89,16 +89,16 @@ class Calibration:
         return float(sum(values)) / len(values)
 
 
-class _Kept:
+class _KeptCalibration:
     calibration: Calibration | None = None
 
 
 def calibration_of(context: ModelContext) -> Calibration | None:
-    return context.attachment(_Kept).calibration
+    return context.attachment(_KeptCalibration).calibration
 
 
 def set_calibration(context: ModelContext, calibration: Calibration | None) -> None:
-    context.attachment(_Kept).calibration = calibration
+    context.attachment(_KeptCalibration).calibration = calibration
 
 
 def require_calibration(context: ModelContext, purpose: str) -> Calibration:

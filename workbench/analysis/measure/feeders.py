@@ -29,7 +29,7 @@ def feeders_by_order(norms: list[Layer]) -> Feeders:
 
 
 @dataclass
-class _Output:
+class _LayerOutput:
     tensor: Tensor  # kept alive, so that its id stays its own
     source: nn.Module
     readers: set[nn.Module | None] = field(default_factory=set)  # None stands for anything but a norm
@@ -38,7 +38,7 @@ class _Output:
 class _Readers(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.outputs: dict[int, _Output] = {}
+        self.outputs: dict[int, _LayerOutput] = {}
         self.sources: dict[nn.Module, set[nn.Module | None]] = {}
         self._norm: nn.Module | None = None
 
@@ -55,7 +55,7 @@ class _Readers(TorchFunctionMode):
 
     def made(self, module: nn.Module, args: Any, output: Any) -> None:
         if isinstance(output, Tensor):
-            self.outputs[id(output)] = _Output(output, module)
+            self.outputs[id(output)] = _LayerOutput(output, module)
 
     def enter(self, norm: nn.Module, args: Any) -> None:
         known = self.outputs.get(id(args[0])) if args else None

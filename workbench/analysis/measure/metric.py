@@ -40,16 +40,16 @@ class Metric:
         return float(value)
 
 
-class _Kept:
+class _KeptMetric:
     metric: Metric | None = None
 
 
 def metric_of(context: ModelContext) -> Metric | None:
-    return context.attachment(_Kept).metric
+    return context.attachment(_KeptMetric).metric
 
 
 def set_metric(context: ModelContext, metric: Metric | None) -> None:
-    context.attachment(_Kept).metric = metric
+    context.attachment(_KeptMetric).metric = metric
 
 
 def metric_or_drift(context: ModelContext, fitting: Samples) -> Metric:

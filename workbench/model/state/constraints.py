@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor, nn
 
+from workbench.base.errors import WorkbenchError
 from workbench.model.structure.tree import Tree
 
 V = TypeVar("V")
@@ -30,6 +31,9 @@ class Constraint(ABC, Generic[V]):
     restricts_values: ClassVar[bool] = False
 
     def __init__(self) -> None:
+        earlier = CONSTRAINTS.get(self.name)
+        if _is_built_in(earlier) and not _is_built_in(self):
+            raise WorkbenchError(f"{self.name!r} names a constraint of the package. Give yours another `name`.")
         CONSTRAINTS[self.name] = self
 
     @abstractmethod
@@ -66,6 +70,20 @@ class Constraint(ABC, Generic[V]):
 
     def by_name(self, tree: Tree) -> dict[str, V]:
         return {name: value for name, owner in self.owners(tree).items() if (value := self.of(tree, owner)) is not None}
+
+
+def _is_built_in(kind: object) -> bool:
+    return type(kind).__module__.startswith("workbench.")
+
+
+def constraint_named(name: str) -> Constraint[Any]:
+    """For a name from a file, which must not load without its constraints."""
+    if name not in CONSTRAINTS:
+        raise WorkbenchError(
+            f"The file holds the unknown constraint {name!r}. If it is your own, make an instance of its class first. "
+            "Otherwise upgrade the package."
+        )
+    return CONSTRAINTS[name]
 
 
 def stored_constraints(tree: Tree, kinds: Iterable[str] = CONSTRAINTS) -> dict[str, dict[str, Tensor]]:

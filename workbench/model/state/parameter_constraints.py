@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from workbench.model.state.constraints import CONSTRAINTS, Constraint, Place, V
+from workbench.model.state.constraints import CONSTRAINTS, Constraint, Place, V, constraint_named
 from workbench.model.state.step_hooks import uncompiled
 from workbench.model.structure.tree import Tree
 from workbench.tensors.chunks import has_values
@@ -24,9 +24,11 @@ from workbench.tensors.shards import local, refuse_flattened_step
 
 class ParameterConstraint(Constraint[V]):
     def __init__(self) -> None:
+        # A notebook's cell may define the kind again, and the models that have it must stay constrained.
+        holders = getattr(CONSTRAINTS.get(self.name), "_holders", weakref.WeakSet())
         super().__init__()
         self._attribute = f"_workbench_{self.name}"
-        self._holders: weakref.WeakSet[Holder[V]] = weakref.WeakSet()
+        self._holders: weakref.WeakSet[Holder[V]] = holders
 
     @abstractmethod
     def cut(self, value: V, kept: Mapping[int, Tensor]) -> V:
@@ -107,7 +109,7 @@ class Holder(Generic[V]):
         # The dict of parameters, not the module: a cycle would delay freeing the model.
         self.parameters: Mapping[str, Tensor | None] = state["parameters"]
         self.values: dict[str, V] = state[self._kind]
-        kind = CONSTRAINTS[self._kind]
+        kind = constraint_named(self._kind)
         assert isinstance(kind, ParameterConstraint)
         _install_hooks()
         kind._holders.add(self)

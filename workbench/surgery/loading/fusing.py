@@ -15,7 +15,7 @@ from workbench.model.structure.tree import Tree, is_within, join
 Groups = Callable[[str], int | None]  # for a fused tensor's name, as `groups_by_config` gives it
 
 
-class Refit(NamedTuple):
+class Rearranged(NamedTuple):
     """`tensor` is None if the order of the fused rows is not known."""
 
     sources: list[str]
@@ -37,7 +37,7 @@ def refit_projections(
     prefix_changes: Iterable[tuple[str, str]],
     saved_groups: Groups,
     model_groups: Groups,
-) -> Iterator[Refit]:
+) -> Iterator[Rearranged]:
     """`saved` and `shapes` are what has no partner yet. Paths may differ by one of the `prefix_changes`."""
     changes = {("", ""), *prefix_changes}
     saved_shapes = {name: tensor.shape for name, tensor in saved.items()}
@@ -46,11 +46,11 @@ def refit_projections(
         groups = _dividing(saved_groups(fused), sizes)
         for index, part in enumerate(parts):
             read = partial(_split, saved[fused], sizes, groups, index)
-            yield Refit([fused], part, StoredTensor(shapes[part], saved[fused].dtype, read) if groups else None)
+            yield Rearranged([fused], part, StoredTensor(shapes[part], saved[fused].dtype, read) if groups else None)
     for fused, parts in _counterparts(shapes, saved_shapes, {change[::-1] for change in changes}):
         groups = _dividing(model_groups(fused), [saved_shapes[part][0] for part in parts])
         read = partial(_joined, [saved[part] for part in parts], groups)
-        yield Refit(parts, fused, StoredTensor(shapes[fused], saved[parts[0]].dtype, read) if groups else None)
+        yield Rearranged(parts, fused, StoredTensor(shapes[fused], saved[parts[0]].dtype, read) if groups else None)
 
 
 def _counterparts(

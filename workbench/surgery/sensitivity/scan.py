@@ -38,13 +38,13 @@ class Scan:
     values: dict[tuple[str, float], float] = field(default_factory=dict)
 
 
-class _Kept:
+class _KeptScan:
     scan: Scan | None = None
     conditions: tuple[object, ...] = ()
 
 
 def last_scan(context: ModelContext) -> Scan | None:
-    return context.attachment(_Kept).scan
+    return context.attachment(_KeptScan).scan
 
 
 @interrupt_safe()
@@ -70,7 +70,7 @@ def scan(
     trials = trials_for(context, target, by, method, repair)
     metric = metric_or_drift(context, trials.fitting)
 
-    kept, calibration, model = context.attachment(_Kept), calibration_of(context), fingerprint(context)
+    kept, calibration, model = context.attachment(_KeptScan), calibration_of(context), fingerprint(context)
     conditions = (model, by, METHODS[method], repair, calibration, metric_of(context), context.example)
     if kept.scan is None or kept.conditions != conditions:
         kept.scan, kept.conditions = Scan(by, method, repair, metric.name, metric(context.model), model), conditions

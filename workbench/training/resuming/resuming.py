@@ -19,7 +19,7 @@ from workbench.checkpoints.extras import has_placeholder
 from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.state.constraints import Stored, value_kinds
+from workbench.model.state.constraints import Stored, constraint_named, value_kinds
 from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import perform
 from workbench.surgery.loading.edit import Load
@@ -153,6 +153,8 @@ def _best_metric(checkpoint: CheckpointReader) -> float | None:
 
 def _constraints(ours: dict[str, Any], prefix: str = "") -> Stored:
     """None in another library's file, which leaves the model's own as they are."""
+    for kind in ours.get("constraints", ()):
+        constraint_named(kind)
     return {kind: ours.get(prefix + kind, {}) for kind in value_kinds()} if ours else {}
 
 

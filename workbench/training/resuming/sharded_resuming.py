@@ -18,7 +18,7 @@ from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.model.journal import Journal
-from workbench.model.state.constraints import value_kinds
+from workbench.model.state.constraints import constraint_named, value_kinds
 from workbench.model.structure.tree import Tree
 from workbench.tensors.shards import is_sharded, reshard
 from workbench.training.resuming import training_state as parts
@@ -86,6 +86,8 @@ def resume_run(
     reshard(model)
     folder = _Folder(checkpoint.files[0])
     run = _read_run(checkpoint)
+    for kind in run.get("constraints", ()):
+        constraint_named(kind)
     models = {"model": model} | ({} if ema is None else {"ema": parts.averaged_model(ema, model)})
     absent = ["ema"] if ema is not None and not folder.under("ema") else []
     weights = {}

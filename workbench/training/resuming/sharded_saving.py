@@ -55,6 +55,7 @@ def save_distributed(
     owners = {"scheduler": scheduler, "scaler": scaler}
     run = {
         "version": VERSION,
+        "constraints": parts.constraints_in_use(model),
         "states": {name: parts.state_of(name, owner) for name, owner in owners.items() if owner is not None},
         "ranks": from_all_ranks({"random": parts.random_state(model), "others": own}),
         "ema_counters": {} if averaged is None else parts.counters_of(ema, averaged),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.torch_private import pytree
-from workbench.model.state.constraints import stored_constraints, value_kinds
+from workbench.model.state.constraints import CONSTRAINTS, stored_constraints, value_kinds
 from workbench.model.structure.tree import Tree, unwrap
 from workbench.model.structure.wrappers import EMA_ATTRIBUTES
 from workbench.tensors.ranks import is_distributed
@@ -83,6 +83,12 @@ def constraint_sections(model: nn.Module | None, prefix: str = "") -> dict[str, 
     """A section for each constraint on values, such as "masks", or with a prefix "ema_masks"."""
     stored = {} if model is None else stored_constraints(Tree(model), value_kinds())
     return {prefix + kind: stored.get(kind, {}) for kind in value_kinds()}
+
+
+def constraints_in_use(model: nn.Module) -> list[str]:
+    """The kinds that the process which resumes has to know."""
+    tree = Tree(model)
+    return [kind for kind in value_kinds() if CONSTRAINTS[kind].by_name(tree)]
 
 
 def _accelerators(model: nn.Module) -> list[torch.device]:

@@ -65,7 +65,7 @@ class _MismatchError(Exception):
     pass
 
 
-class _StopForward(BaseException):
+class _StopTrial(BaseException):
     """Ends the run. It is no Exception, so that neither the model's code nor a caller's search swallows it."""
 
 
@@ -108,7 +108,7 @@ class TrialRun:
                 if [tuple(output.shape) for output in self.outputs] != shapes:
                     raise _MismatchError("the model's output changes its shape")
                 self._compare(self.outputs, list(self.reference.outputs) or None, "the model's output")
-            except _StopForward:
+            except _StopTrial:
                 pass
             except (MemoryError, torch.OutOfMemoryError):  # no fault of the cut's
                 raise
@@ -177,7 +177,7 @@ class TrialRun:
         self.failures.append(Failure(module, furthest, str(first_error), self.record))
         self.memo.failed_searches[type(module)] += searching
         if expected is None or type(expected.result) not in (Tensor, tuple, list):
-            raise _StopForward
+            raise _StopTrial
         # Carry on from the right answer, to find the other failures in the same run.
         rewind()
         self._begin(expected.inside)
