@@ -90,7 +90,7 @@ def _lora(layer: str, factors: list[re.Match[str]], tensors: Tensors, origin: Or
     group.optional, group.settings, group.view = list(adapter) if base else [], update, (group.view, update)
     if first["adapter"] is None:  # peft leaves the adapter's name out of its files
         named = {name: re.sub(r"(lora_\w+)(\.weight|\.bias|)$", r"\1.default\2", name) for name in group.parts}
-        group.spellings = [named]
+        group.spellings = [{old: new + ".weight" * old.endswith("magnitude_vector") for old, new in named.items()}]
     return group
 
 

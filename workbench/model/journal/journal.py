@@ -174,6 +174,10 @@ class Journal:
         """Overwrite a tensor with values of the same shape. They take its dtype and device."""
         if values.shape != tensor.shape:
             raise ValueError(f"Cannot write {tuple(values.shape)} into {tuple(tensor.shape)}.")
+        if tensor.layout == torch.strided and any(
+            size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        ):  # an expanded tensor has no room for them
+            return self.assign(tensor, values.to(tensor, copy=True, memory_format=torch.contiguous_format))
         self.defer(tensor, None)
         self.record(changes.Write(self._place(tensor), values.detach()))
 

@@ -17,14 +17,14 @@ from workbench.model.structure.tree import Tree, join
 from workbench.surgery.loading.plan import FILLED, LoadPlan
 
 _PEFT_ROOT = "base_model.model."
-_PEFT_COPY = "modules_to_save.default."
+_IN_PEFT_MODEL = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")  # what peft leaves out of names in its files
 _UP_FACTOR = re.compile(r"(.*?)\.?(?:lora\.B|lora_(?:embedding_)?B\.([^.]+)(?:\.weight)?)")
 
 
 def for_own_adapters(saved: Mapping[str, StoredTensor], tree: Tree, origin: str) -> dict[str, StoredTensor]:
-    """peft's factors under the names that `add_lora` gives them, and its trained copies under a PeftModel's names."""
+    """peft's factors under the names that `add_lora` gives them, and its other tensors under a PeftModel's names."""
     adapted = [f".{path}" for path, layer in tree.layers.items() if lora_of(layer.module)]
-    copies = {name.replace(_PEFT_COPY, ""): name for name in tree.tensors if _PEFT_COPY in name}
+    copies = {_IN_PEFT_MODEL.sub("", name): name for name in tree.tensors if _is_in_peft_model(name)}
     result: dict[str, StoredTensor] = {}
     for name, tensor in saved.items():
         if not isinstance(tensor, Group) or tensor.kind != LORA:
@@ -40,6 +40,11 @@ def for_own_adapters(saved: Mapping[str, StoredTensor], tree: Tree, origin: str)
         else:
             result[name] = tensor  # merged as it is read, or else unreadable
     return result
+
+
+def _is_in_peft_model(name: str) -> bool:
+    """LoRA factors are renamed as a group, when they are read."""
+    return bool(_IN_PEFT_MODEL.search(name)) and "lora_" not in name
 
 
 def _factors(adapter: Group) -> list[StoredTensor]:

@@ -1,6 +1,6 @@
 """What could make a tensor count as loaded though the model would not hold its values: ties, masks, companions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.companions.reparametrized import MaskedTensor
@@ -61,11 +61,16 @@ def count_masked_out(plan: LoadPlan, places: Mapping[str, Place], tree: Tree, jo
                     plan.masked_out[each.name] = lost
 
 
-def keep_together(plan: LoadPlan, companions: Iterable[list[str]]) -> None:
-    """Codes and their scales, say, are loaded all or none."""
+def keep_together(plan: LoadPlan, companions: Iterable[list[str]], taken: Collection[str] = ()) -> None:
+    """Codes and their scales, say, are loaded all or none. A layer's own code has already `taken` some."""
     steps = {source: step for step in plan.steps.values() for source in step.sources if step.status in FILLED}
     for names in companions:
-        if absent := [name for name in names if name not in steps]:
+        if absent := [name for name in names if name not in steps and name not in taken]:
+            if lone := [name for name in names if name in taken]:
+                raise WorkbenchError(
+                    f"{quoted(lone)} cannot be loaded without {quoted(absent)}, which does not fit the model, so "
+                    "nothing was loaded. Leave that layer out with drop=."
+                )
             for step in (steps[name] for name in names if name in steps):
                 reason = f"it means nothing without {quoted(absent)}"
                 plan.steps[step.name] = Transfer(step.name, "skipped", step.sources, reason)

@@ -151,7 +151,7 @@ class Load(Edit):
             saved_groups=groups_in_checkpoint(checkpoint),
         )
         settle_adapters(plan, checkpoint._groups, tree, origin)
-        keep_together(plan, companions)
+        keep_together(plan, companions, {name for name, step in computed_steps.items() if step.status == "loaded"})
         check_ties(plan, places, dropped, origin)
         count_masked_out(plan, places, tree, journal)
         own_steps, places = list(plan.steps.values()), places | computed

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.base.errors import WorkbenchError, describe_error
+from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.checkpoints.extras import has_placeholder
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor
@@ -57,9 +57,30 @@ class SetComputedState(Change):
 
     def _load(self, state: dict[str, Any]) -> None:
         errors: list[str] = []
+        tensors = {key: state[key] for key in self.other if isinstance(state[key], Tensor)}  # hooks may take some out
         self.module._load_from_state_dict(state, "", {"version": self.module._version}, False, [], [], errors)
         if errors:
             raise ValueError(errors[0])
+        if any(each.itemsize == 1 or _quant_state(each) for each in self.module.parameters(recurse=False)):
+            self._load_scales(tensors)
+
+    def _load_scales(self, scales: dict[str, Tensor]) -> None:
+        """Codes mean nothing without them, and the layers of bitsandbytes save scales that they do not load."""
+        for name, codes in self.module.named_parameters(recurse=False):
+            if earlier := _quant_state(codes):
+                parts = {key: each.clone() for key, each in scales.items() if key.startswith(f"{name}.")}
+                codes.quant_state = self.module.quant_state = earlier.from_dict(parts, codes.device)  # type: ignore[attr-defined]
+        held = _own_state(self.module)
+        for key, values in scales.items():
+            if held[key].shape == values.shape:
+                held[key].copy_(values)
+        held = _own_state(self.module)
+        if ignored := [key for key, values in scales.items() if not torch.equal(held[key], values.to(held[key]))]:
+            raise ValueError(f"{type(self.module).__name__} saves {quoted(ignored)}, and does not load it")
+
+
+def _quant_state(parameter: Tensor) -> Any:
+    return getattr(parameter, "quant_state", None)
 
 
 def computed_places(tree: Tree) -> dict[str, Place]:
