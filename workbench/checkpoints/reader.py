@@ -22,6 +22,7 @@ from workbench.checkpoints.formats.paths import read_path
 from workbench.checkpoints.formats.shards import read_json
 from workbench.checkpoints.hub import HubSource, NotCached
 from workbench.checkpoints.layout import find_weights
+from workbench.checkpoints.saved_checksums import with_checksums
 from workbench.checkpoints.stored import Shape, StoredTensor, refusal
 
 Source = PathLike | Mapping[str, Any] | nn.Module
@@ -162,7 +163,7 @@ def read_checkpoint(
     path, hub = locate(source, sha256, cache_dir)
     name = str(source)
     return CheckpointReader(
-        read_path(path), name.partition("?")[0] if "://" in name else name, ema=ema, key=key, hub=hub
+        with_checksums(read_path(path)), name.partition("?")[0] if "://" in name else name, ema=ema, key=key, hub=hub
     )
 
 

@@ -74,7 +74,8 @@ def looks_like_checkpoint(path: Path) -> bool:
 
 
 def _choose_file(folder: Path) -> Path:
-    entries = sorted(entry for entry in folder.iterdir() if entry.is_file())
+    # A saved model's masks and buffers must not stand in for weights that are missing.
+    entries = sorted(entry for entry in folder.iterdir() if entry.is_file() and entry.name != "surgery.safetensors")
     usual = usual_choice(entry.name for entry in entries)
     if usual is not None:
         return folder / usual

@@ -30,8 +30,8 @@ class InFile(Deferred):
         tensor, filled = empty_tensor(self.shape, self.dtype), 0
         target = raw_bytes(tensor.view(-1))
         stored = self.stored
-        if isinstance(stored, FileTensor) and self._streams and not stored.blob.member and _is_native(stored):
-            with stored.blob.file.open() as file:  # straight into place
+        if type(stored) is FileTensor and self._streams and not stored.blob.member and _is_native(stored):
+            with stored.blob.file.open() as file:  # straight into place, as there is no checksum to work out
                 file.seek(stored.blob.start + stored.offset)
                 if file.readinto(target) != len(target):  # type: ignore[attr-defined]
                     raise Damaged("it is truncated: a tensor's data ends early")

@@ -40,7 +40,7 @@ def write_safetensors(
         try:
             if stop.is_set():
                 return
-            checksum = _new_checksum(tensors[name])
+            checksum = new_checksum(tensors[name])
             with path.open("rb+") as file:
                 file.seek(offsets[name])
                 for chunk in tensors[name].chunks():
@@ -74,13 +74,13 @@ def write_safetensors(
 
 def checksum_of(tensor: StoredTensor) -> str:
     """XXH3 of the dtype, the shape and the little-endian values."""
-    checksum = _new_checksum(tensor)
+    checksum = new_checksum(tensor)
     for chunk in tensor.chunks():
         checksum.update(little_endian(chunk))
     return checksum.hexdigest()
 
 
-def _new_checksum(tensor: StoredTensor) -> "xxhash.xxh3_64":
+def new_checksum(tensor: StoredTensor) -> "xxhash.xxh3_64":
     return xxhash.xxh3_64(f"{dtype_name(tensor.dtype)}{list(tensor.shape)}".encode())
 
 
