@@ -30,7 +30,7 @@ _REMOVED = ".workbench-removed"  # ends the name of an empty file that stands fo
 def as_path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise WorkbenchError(f"Expected a path, but got {type(value).__name__}. Pass a string or a pathlib.Path.")
-    return Path(value).expanduser()
+    return Path(os.path.expanduser(value))  # which, unlike pathlib's, takes "~draft" as the name that it is
 
 
 @dataclass(frozen=True)

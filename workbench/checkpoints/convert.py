@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.files import OverwriteRule, PathLike, atomic_write
@@ -15,6 +15,8 @@ from workbench.checkpoints.reader import Source, droppable, read_checkpoint, wei
 from workbench.checkpoints.rules import Patterns, Rules, apply_rules, as_patterns, as_rules, matching
 from workbench.checkpoints.sharded.writer import KIND, metadata_of, write_safetensors
 from workbench.checkpoints.stored import StoredTensor, dtype_name, refusal
+from workbench.integrations.origins import pretrained_files
+from workbench.model.structure.tree import Tree
 from workbench.tensors.casting import can_hold
 
 DType = torch.dtype | str
@@ -119,6 +121,8 @@ def convert(
     # What marks the source as part of a saved model is not true of the result.
     metadata = {k: v for k, v in checkpoint.metadata.items() if isinstance(v, str) and not k.startswith("workbench")}
     kind = "a converted checkpoint"
-    rule = OverwriteRule(kind, lambda path: metadata_of(path).get(KIND) == "converted", overwrite, checkpoint.files)
+    root = checkpoint._contents.root
+    sources = pretrained_files(Tree(root)) if isinstance(root, nn.Module) else checkpoint.files
+    rule = OverwriteRule(kind, lambda path: metadata_of(path).get(KIND) == "converted", overwrite, sources)
     with atomic_write(destination, rule) as partial:
         write_safetensors(partial, {names[name]: each for name, each in kept.items()}, metadata | {KIND: "converted"})

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.files import as_path
 from workbench.surgery.python_code import literal
 
 _PACKAGE = Path(__file__).parents[1]
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("jupyterlab") is None:
         raise WorkbenchError('JupyterLab is not installed. Run: pip install "model-surgery-workbench[lab]"')
-    folder = Path(options.folder).expanduser().absolute()
+    folder = as_path(options.folder).absolute()
     source = None if options.open is None else _checkpoint_source(options.open)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -70,7 +71,7 @@ def explorer_notebook(folder: Path, source: str) -> Path:
 def _checkpoint_source(text: str) -> str:
     if "://" in text:
         return text
-    if not (path := Path(text).expanduser().absolute()).exists():
+    if not (path := as_path(text).absolute()).exists():
         raise WorkbenchError(f"There is no file or folder '{text}' to open.")
     return str(path)
 

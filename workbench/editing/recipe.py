@@ -49,6 +49,7 @@ class Recipe:
 
     steps: Sequence[Step] = ()
     model: str = ""
+    _sources: Sequence[Path] = dataclasses.field(default=(), compare=False)  # the files that its model came from
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -76,7 +77,7 @@ class Recipe:
         """
         text = self.to_json() if is_json(as_path(path)) else self.to_yaml()
         sources = [file for step in self.steps for file in provenance.source_files(step.weights)]
-        with atomic_write(path, overwrite_rule(overwrite, sources)) as partial:
+        with atomic_write(path, overwrite_rule(overwrite, [*sources, *self._sources])) as partial:
             partial.write_text(text, encoding="utf-8", newline="\n")
 
     @staticmethod

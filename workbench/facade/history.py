@@ -1,5 +1,6 @@
 """`Workbench` methods for undo, recipes and saving."""
 
+import dataclasses
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,9 +9,10 @@ from workbench.base import arguments
 from workbench.base.files import PathLike
 from workbench.editing.recipe import Recipe, as_recipe
 from workbench.facade.base import Facade
+from workbench.integrations.origins import pretrained_files
 from workbench.saving.saved_model import save_model
 from workbench.saving.streaming.applying import save_paired
-from workbench.saving.streaming.pairing import is_paired
+from workbench.saving.streaming.pairing import Pairing, is_paired
 from workbench.surgery.edit import Callables, Edit
 from workbench.surgery.report import Report
 
@@ -39,7 +41,10 @@ class HistoryMethods(Facade):
     @property
     def recipe(self) -> Recipe:
         """The edits so far, as data."""
-        return self._editor.recipe()
+        context = self._editor.context
+        paired = context.attachment(Pairing).checkpoint
+        sources = [*pretrained_files(context.tree()), *(() if paired is None else paired.files)]
+        return dataclasses.replace(self._editor.recipe(), _sources=sources)
 
     def code(self) -> str:
         """Python that repeats the edits, given a variable `model`."""

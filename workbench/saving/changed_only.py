@@ -1,6 +1,7 @@
 """Leaving out of a save what the pretrained model has, and taking it from that model again."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ import xxhash
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError, quoted
+from workbench.checkpoints.formats.paths import MODEL_FILES
+from workbench.checkpoints.key_conversions import in_module_layout
 from workbench.checkpoints.reader import read_checkpoint, weights_of
 from workbench.checkpoints.sharded.writer import KIND
 from workbench.checkpoints.stored import StoredTensor, in_memory
-from workbench.model.structure.tree import Tree
-from workbench.saving.destination import CHANGES, ENTRY_POINTS
+from workbench.integrations.origins import pretrained_origins
+from workbench.model.structure.tree import Tree, is_within
+from workbench.saving.destination import CHANGES
 from workbench.surgery.baseline import in_rows
 from workbench.tensors.chunks import has_values
 
@@ -47,6 +51,28 @@ def fill_in(tensors: dict[str, StoredTensor], base: Mapping[str, Any], tree: Tre
     return whole
 
 
+def not_pretrained(left_out: Mapping[str, Tensor], tree: Tree) -> list[str]:
+    """Those that another `from_pretrained` would not give: it drew them at random, or they have been trained since.
+
+    They are sought in its files by their values, since edits and wrappers change names.
+    """
+    origins = list(pretrained_origins(tree))
+    sought = {
+        name: (tuple(tensor.shape), tensor.dtype, _digest(tensor))
+        for name, tensor in left_out.items()
+        if tensor.is_floating_point() and tensor.itemsize > 1  # a model may be quantized as it is loaded
+        if any(is_within(name, layer.path) for layer, _ in origins)
+    }
+    lacking = set(sought.values())
+    for path, layer in {path: layer for layer, path in reversed(origins)}.items():
+        with suppress(WorkbenchError):  # nothing can be rebuilt from a file that cannot be read
+            for stored in in_module_layout(Tree(layer.module), weights_of(read_checkpoint(path))).tensors.values():
+                shape = stored.shape or (1,)
+                for dtype in {dtype for wanted, dtype, _ in lacking if wanted == shape and not stored.problem}:
+                    lacking.discard((shape, dtype, _digest(stored.values().to(dtype))))
+    return [name for name, mark in sought.items() if mark in lacking]
+
+
 def files_holding(left_out: Mapping[str, Tensor], folder: Path) -> list[Path]:
     """The folder's weights, if they have any of these values. The model need not know that it came from them."""
     probes: dict[tuple[int, ...], Tensor] = {}
@@ -54,7 +80,7 @@ def files_holding(left_out: Mapping[str, Tensor], folder: Path) -> list[Path]:
         if tensor.shape not in probes and len(start := _start(in_memory(tensor))) and (start != start[0]).any():
             probes[tuple(tensor.shape)] = start
     found = []
-    for path in (folder / name for name in ENTRY_POINTS if (folder / name).is_file()):
+    for path in (folder / name for name in MODEL_FILES if (folder / name).is_file()):
         try:
             checkpoint = read_checkpoint(path)
             alike = [(each, probes[each.shape]) for each in weights_of(checkpoint).values() if each.shape in probes]

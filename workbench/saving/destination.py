@@ -1,7 +1,7 @@
 """The folder that a model is saved in: what may be replaced there, and the files that go beside the weights."""
 
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -10,10 +10,10 @@ from torch import Tensor
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_folder, finish_commit
-from workbench.checkpoints.sharded.output import INDEX
+from workbench.checkpoints.formats.paths import MODEL_FILES
 from workbench.checkpoints.sharded.writer import KIND, metadata_of, write_safetensors
 from workbench.checkpoints.stored import in_memory
-from workbench.editing.recipe import Recipe, overwrite_rule
+from workbench.editing.recipe import Recipe, Step, overwrite_rule
 from workbench.saving import version_1
 from workbench.saving.manifest import (
     EXTRAS,
@@ -28,8 +28,6 @@ from workbench.saving.manifest import (
 )
 
 WHOLE, CHANGES = "saved model", "saved changes"  # the kinds of tensor file
-# Loaders take the first of these that a folder has, so new weights would hide the others.
-ENTRY_POINTS = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 Extras = Mapping[str, Mapping[str, Tensor]]
 
 
@@ -37,6 +35,7 @@ class Destination:
     def __init__(self, folder: PathLike, overwrite: bool) -> None:
         self.path, self._overwrite = as_path(folder), arguments.flag("overwrite", overwrite)
         self.sources: list[Path] = []
+        self.recipe = Recipe()  # of the save to come
         finish_commit(self.path)
 
     @property
@@ -63,7 +62,15 @@ class Destination:
     def _is_our_recipe(self, path: Path) -> bool:
         if digest := self.earlier.recipe:
             return recipe_digest(Recipe.load(path)) == digest
-        return self.is_ours(path.with_name(EXTRAS)) or overwrite_rule().is_ours(path)
+        if self.is_ours(path.with_name(EXTRAS)):
+            return True
+        if not overwrite_rule().is_ours(path):
+            return False
+        # From `recipe.save` or autosave. Nothing is lost only if the new recipe begins with the same requests.
+        there, coming = (
+            Recipe([Step(step.edit, step.request) for step in each]) for each in (Recipe.load(path), self.recipe)
+        )
+        return recipe_digest(there) == recipe_digest(Recipe(coming.steps[: len(there)]))
 
     def _rule(self) -> OverwriteRule:
         return OverwriteRule("part of a saved model", self.is_ours, self._overwrite, self.sources)
@@ -76,7 +83,8 @@ class Destination:
     def check(self, names: Iterable[str]) -> None:
         """Refuse, before any work, a save that has these files besides the usual ones."""
         rule = self._rule()
-        for name in dict.fromkeys([*ENTRY_POINTS, *names, RECIPE, MANIFEST, *self._stale()]):
+        # Loaders take the first of the model files that a folder has, so new weights would hide the others.
+        for name in dict.fromkeys([*MODEL_FILES, *names, RECIPE, MANIFEST, *self._stale()]):
             rule.check(self.path / name)
 
     def staging(self, *, resumable: bool = False) -> AbstractContextManager[Path]:
@@ -105,7 +113,3 @@ def put(path: Path, content: str | Path) -> None:
     else:
         partial.write_text(content, encoding="utf-8", newline="\n")
     partial.replace(path)
-
-
-def files_at(paths: Collection[Path]) -> list[Path]:
-    return [file for path in paths for file in (path.iterdir() if path.is_dir() else [path])]

@@ -8,15 +8,15 @@ from workbench.checkpoints.sharded.writer import KIND, write_safetensors
 from workbench.checkpoints.stored import in_memory
 from workbench.editing.provenance import source_files
 from workbench.editing.recipe import Recipe
-from workbench.integrations.origins import pretrained_paths
+from workbench.integrations.origins import pretrained_files
 from workbench.model.running.context import ModelContext
 from workbench.model.state.casts import half_dtype
 from workbench.model.state.constraints import stored_constraints
 from workbench.model.state.held_norms import asked_mode
 from workbench.model.structure.tree import Tree, is_saved
 from workbench.saving import objects
-from workbench.saving.changed_only import files_holding, leave_out
-from workbench.saving.destination import CHANGES, WHOLE, Destination, files_at, write_rest
+from workbench.saving.changed_only import files_holding, leave_out, not_pretrained
+from workbench.saving.destination import CHANGES, WHOLE, Destination, write_rest
 from workbench.saving.layers import describe_layers
 from workbench.saving.manifest import BUFFERS, EXTRAS, OBJECTS, WEIGHTS, Manifest
 from workbench.saving.rates import rates_as_data
@@ -33,11 +33,14 @@ def save_model(context: ModelContext, recipe: Recipe, folder: PathLike, *, chang
     weights, extras = _tensors(tree, manifest)
     # A whole save may replace the earlier one that the model was loaded from, since it needs nothing of that.
     loaded = [file for step in recipe for file in source_files(step.weights)]
-    destination.sources += [*files_at(pretrained_paths(tree)), *(f for f in loaded if not destination.is_ours(f))]
+    destination.sources += [*pretrained_files(tree), *(f for f in loaded if not destination.is_ours(f))]
+    destination.recipe = recipe
     if changed_only:
         unchanged = lineage_of(tree.model).baseline.unchanged_rows(tree, may_move=bool(manifest.steps))
         left_out = {name: in_rows(weights[name].detach())[:rows] for name, rows in unchanged.items() if name in weights}
         destination.sources += files_holding(left_out, destination.path)
+        for name in not_pretrained(left_out, tree):
+            del unchanged[name]
         manifest.base = leave_out(weights, unchanged)
     with destination.staging() as staging:
         destination.check([EXTRAS])

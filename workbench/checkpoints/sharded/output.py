@@ -1,4 +1,4 @@
-"""Planning and writing safetensors shards with their index, in the layout that transformers reads."""
+"""Planning and writing safetensors shards with their index, in the layout that transformers and diffusers read."""
 
 import json
 import os
@@ -15,21 +15,22 @@ from workbench.checkpoints.stored import StoredTensor
 
 Shard = dict[str, StoredTensor]
 INDEX = "model.safetensors.index.json"
+DIFFUSERS_STEM = "diffusion_pytorch_model"
 _HEADER_BYTES = 400  # for each tensor, in its shard's header and in the index, besides its name
 
 
-def plan_shards(tensors: Mapping[str, StoredTensor], shard_size: int) -> dict[str, Shard]:
+def plan_shards(tensors: Mapping[str, StoredTensor], shard_size: int, stem: str) -> dict[str, Shard]:
     from huggingface_hub import split_state_dict_into_shards_factory
 
     require_writable(tensors)
     split = split_state_dict_into_shards_factory(
         dict(tensors),
         get_storage_size=lambda tensor: tensor.nbytes,
-        filename_pattern="model{suffix}.safetensors",
+        filename_pattern=f"{stem}{{suffix}}.safetensors",
         max_shard_size=shard_size,
     )
     return {
-        file if split.is_sharded else "model-00001-of-00001.safetensors": {name: tensors[name] for name in names}
+        file if split.is_sharded else f"{stem}-00001-of-00001.safetensors": {name: tensors[name] for name in names}
         for file, names in split.filename_to_tensors.items()
     }
 

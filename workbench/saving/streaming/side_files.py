@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.files import as_path
 from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.formats.paths import INDEX_NAME, WEIGHT_SUFFIXES, usual_choice
 from workbench.checkpoints.formats.shards import read_json
@@ -39,7 +40,7 @@ def _is_side_file(name: str) -> bool:
 
 def _is_the_folders_model(checkpoint: CheckpointReader) -> bool:
     hub = checkpoint._hub
-    is_folder = Path(checkpoint.name).expanduser().is_dir() if hub is None else hub.folder == hub.path
+    is_folder = as_path(checkpoint.name).is_dir() if hub is None else hub.folder == hub.path
     return is_folder or usual_choice([checkpoint.files[0].name]) is not None
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
+from workbench.base.files import as_path
 from workbench.base.formatting import bytes_text, counted, short_number
 from workbench.base.progress import progress
 from workbench.checkpoints.convert import DType, cast_tensors
@@ -19,7 +20,7 @@ from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.rules import Rules, apply_rules, as_rules
 from workbench.checkpoints.sharded.files import ToWrite
 from workbench.checkpoints.sharded.output import (
-    INDEX,
+    DIFFUSERS_STEM,
     Shard,
     index_text,
     plan_shards,
@@ -85,14 +86,17 @@ def write_stream(
         if any(group.is_quantized and not group.parts.keys() <= stored.keys() for group in source._groups):
             config.pop("quantization_config", None)  # the model has taken them as floats
     names = apply_rules(as_rules(options.rename_output), files.tensors, "the result")
-    shards = plan_shards({names[name]: each for name, each in files.tensors.items()}, _as_bytes(options.shard_size))
+    stem = DIFFUSERS_STEM if "_diffusers_version" in (config or ()) else "model"
+    named = {names[name]: each for name, each in files.tensors.items()}
+    shards = plan_shards(named, _as_bytes(options.shard_size), stem)
     copies = [file for file in side_files.files_to_copy(source) if file.name not in (MANIFEST, RECIPE)]
     out.sources += [*source.files, *copies]
+    out.recipe = recipe
     others: dict[str, str | Path] = {file.name: file for file in copies}
     if config is not None:
         others[side_files.CONFIG] = json.dumps(config, indent=2) + "\n"
     others |= side_files.updated_generation_config(source, recipe)
-    others[INDEX] = index_text(shards)
+    others[f"{stem}.safetensors.index.json"] = index_text(shards)
     extras = stream.constraints if any(stream.constraints.values()) else None
     manifest.frozen = sorted(stream.frozen)
     manifest.masked = [name for name, tensor in stream.tensors.items() if tensor.has_mask]
@@ -164,7 +168,7 @@ def _is_intact(out: Destination) -> bool:
 
 
 def _keep_clear_of(source: CheckpointReader, out: Path) -> None:
-    folder = Path(source.name).expanduser()
+    folder = as_path(source.name)
     if source.files and folder.is_dir() and out.resolve().is_relative_to(folder.resolve()):
         raise WorkbenchError(f"'{out}' would change the source, '{source.name}'. Name a folder outside it.")
 

@@ -11,6 +11,7 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_write
 from workbench.checkpoints.reader import read_checkpoint
+from workbench.integrations.origins import pretrained_files
 from workbench.model.structure.tree import Tree
 from workbench.tensors.ranks import from_all_ranks
 from workbench.training.resuming import runs
@@ -53,7 +54,8 @@ def save_checkpoint(
     and `extras` are plain values. With `all_ranks=True` every rank must make the call, and its random state is kept.
     It replaces an earlier checkpoint that it wrote. Any other file needs `overwrite=True`.
     """
-    rule = OverwriteRule("a training checkpoint", _is_ours, overwrite)
+    sources = pretrained_files(Tree(model)) if overwrite and isinstance(model, nn.Module) else ()
+    rule = OverwriteRule("a stand-alone training checkpoint", _is_ours, overwrite, sources)
     content = checkpoint_content(
         model,
         ema=ema,
@@ -76,9 +78,12 @@ def save_checkpoint(
 
 
 def _is_ours(path: Path) -> bool:
-    """The origin is a file's first entry, so one that was cut short is known too."""
+    """The origin is a file's first entry, so one that was cut short is known too. A folder keeps its own files."""
     with path.open("rb") as file:
-        return runs.ORIGIN.encode() in file.read(1024) or runs.is_training_checkpoint(read_checkpoint(path))
+        start = file.read(1024)
+    if runs.ORIGIN.encode() in start:
+        return b"replaced_runs" not in start
+    return runs.is_training_checkpoint(read_checkpoint(path))
 
 
 def checkpoint_content(
