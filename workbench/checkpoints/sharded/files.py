@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoints.limits import Damaged
-from workbench.checkpoints.reader import CheckpointReader, weights_of
 from workbench.checkpoints.stored import FileTensor, StoredTensor, raw_bytes
 from workbench.tensors.chunks import empty_tensor
 from workbench.tensors.deferred import Deferred, Values, sample_of, sample_stretches
@@ -50,12 +49,6 @@ class InFile(Deferred):
 
 def _is_native(stored: FileTensor) -> bool:
     return stored.blob.big_endian == (sys.byteorder == "big")
-
-
-def deferred_weights(checkpoint: CheckpointReader) -> dict[str, Deferred]:
-    """Names that share their values in the file share one object here."""
-    by_view: dict[object, Deferred] = {}
-    return {name: by_view.setdefault(stored.view, InFile(stored)) for name, stored in weights_of(checkpoint).items()}
 
 
 class ToWrite(StoredTensor):

@@ -8,9 +8,9 @@ from typing import Any
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import PathLike, as_path
 from workbench.checkpoints.convert import DType
-from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint
+from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint, weights_of
 from workbench.checkpoints.rules import Rules, apply_rules, as_rules
-from workbench.checkpoints.sharded.files import deferred_weights
+from workbench.checkpoints.sharded.files import InFile
 from workbench.editing.editor import Editor
 from workbench.editing.recipe import Recipe, as_recipe, naming_step
 from workbench.integrations import configs
@@ -26,6 +26,7 @@ from workbench.saving.streaming.pairing import Pairing, pair, stream_of
 from workbench.saving.streaming.writing import SHARD_SIZE, ApplyReport, Options, write_stream
 from workbench.surgery.edit import EDITS
 from workbench.surgery.streaming import NeedsModel, Stream
+from workbench.tensors.deferred import Deferred
 
 
 def apply_to_checkpoint(
@@ -74,7 +75,7 @@ def apply_to_checkpoint(
 
 
 def _by_results(recipe: Recipe, checkpoint: CheckpointReader, rename: Rules) -> Stream:
-    tensors = deferred_weights(checkpoint)
+    tensors = _deferred_weights(checkpoint)
     given = apply_rules(rename, tensors, checkpoint.name)
     names = aligned(given.values(), recipe)
     stream = Stream({names[given[name]]: tensor for name, tensor in tensors.items()})
@@ -112,3 +113,9 @@ def save_paired(context: ModelContext, recipe: Recipe, folder: PathLike, *, over
     for note in side_files.fetch_from_hub(checkpoint):  # `wb.save` has no report
         warnings.warn(note, stacklevel=3)
     write_stream(stream, recipe, manifest, checkpoint, Destination(folder, overwrite), Options(), context.tree())
+
+
+def _deferred_weights(checkpoint: CheckpointReader) -> dict[str, Deferred]:
+    """Names that share their values in the file share one object here."""
+    by_view: dict[object, Deferred] = {}
+    return {name: by_view.setdefault(stored.view, InFile(stored)) for name, stored in weights_of(checkpoint).items()}
