@@ -91,3 +91,37 @@ def test_an_edit_that_returns_no_report_is_rolled_back(fill):
     with pytest.raises(workbench.WorkbenchError, match="must return a Report"):
         wb.apply(fill("0.bias"))
     assert torch.equal(wb.model[0].bias, build()[0].bias)
+
+
+def test_an_edit_of_values_is_restored_by_a_process_that_lacks_its_class(fill, tmp_path, monkeypatch):
+    wb = workbench.Workbench(build())
+    wb.apply(fill("0.bias", 2.0))
+    wb.save(tmp_path / "saved")
+    workbench.apply_to_checkpoint(wb.recipe, build(), tmp_path / "streamed")
+    with monkeypatch.context() as patch:
+        patch.delitem(EDITS, "fill")
+        for name in ("saved", "streamed"):
+            assert workbench.restore(tmp_path / name, build())[0].bias.tolist() == [2, 2]
+        with pytest.raises(workbench.WorkbenchError, match=r"unknown edit 'fill'.*define its class first"):
+            workbench.Workbench(build()).apply(tmp_path / "saved")
+        workbench.Workbench(build()).save(tmp_path / "saved")
+
+
+def test_an_edit_may_add_a_layer_and_restore_needs_its_replay(fill, tmp_path, monkeypatch):
+    def apply(self, context, journal):
+        journal.set_child(context.model, "1", nn.Linear(2, 5))
+        return Report("Added.")
+
+    fill.apply, fill.changes_structure = apply, True
+    fill.replay = classmethod(lambda cls, request, result, context, journal, callables: apply(None, context, journal))
+    wb = workbench.Workbench(build(), inputs := torch.ones(1, 2))
+    wb.apply(fill(""))
+    wb.undo()
+    assert len(wb.model) == 1
+    wb.redo()
+    wb.save(tmp_path)
+    assert torch.equal(workbench.restore(tmp_path, build())(inputs), wb.model(inputs))
+    with monkeypatch.context() as patch:
+        patch.delitem(EDITS, "fill")
+        with pytest.raises(workbench.WorkbenchError, match="unknown edit 'fill'"):
+            workbench.restore(tmp_path, build())

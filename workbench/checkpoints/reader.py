@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.base.files import PathLike
-from workbench.checkpoints.companions.combining import Weights, after_dropping, find_groups, fitted
+from workbench.checkpoints.companions.combining import FittedWeights, after_dropping, find_groups, fitted
 from workbench.checkpoints.companions.group import Group, Origin
 from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.downloads import fetch, locate
@@ -176,7 +176,9 @@ def weights_of(checkpoint: CheckpointReader) -> dict[str, StoredTensor]:
     return dict(checkpoint._stored)
 
 
-def weights_for(checkpoint: CheckpointReader, model_names: Iterable[str], dropped: Collection[str] = ()) -> Weights:
+def weights_for(
+    checkpoint: CheckpointReader, model_names: Iterable[str], dropped: Collection[str] = ()
+) -> FittedWeights:
     """The weights for a model with these state dict keys: a group is one tensor, unless the model holds its parts.
 
     `dropped` are among `droppable(checkpoint)`. A tensor with a `problem` must not be read or counted as loaded.

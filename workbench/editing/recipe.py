@@ -146,9 +146,18 @@ def _outline(step: Step) -> str:
 
 
 def as_recipe(source: Recipe | PathLike | Mapping[str, Any]) -> Recipe:
-    if isinstance(source, Recipe):
-        return source
-    return Recipe.from_dict(source) if isinstance(source, Mapping) else Recipe.load(source)
+    """A recipe that can be applied."""
+    if not isinstance(source, Recipe):
+        source = Recipe.from_dict(source) if isinstance(source, Mapping) else Recipe.load(source)
+    for number, step in enumerate(source, 1):
+        if step.edit not in EDITS:
+            raise WorkbenchError(f"Cannot repeat the recipe: {_unknown_edit(number, step.edit)}")
+    return source
+
+
+def _unknown_edit(number: int, kind: str) -> str:
+    hint = did_you_mean(kind, EDITS) or f" The edits are {quoted(sorted(EDITS), 30)}."
+    return f"step {number} is the unknown edit {kind!r}.{hint} If it is an Edit of your own, define its class first."
 
 
 def _from_data(data: Any) -> Recipe:
@@ -172,9 +181,8 @@ def _step(number: int, data: Any) -> Step:
     if not isinstance(data, Mapping) or not isinstance(data.get("edit"), str):
         raise WorkbenchError(f"step {number} should be a mapping with an 'edit' and its 'request'.")
     _only_keys(data, ("edit", "request", "result", "weights"), f"step {number}")
-    if data["edit"] not in EDITS:
-        hint = did_you_mean(data["edit"], EDITS) or f" The edits are {quoted(sorted(EDITS), 30)}."
-        raise WorkbenchError(f"step {number} is the unknown edit {data['edit']!r}.{hint}")
+    if data["edit"] not in EDITS and "result" not in data:  # a saved step may be of a class that only its author has
+        raise WorkbenchError(_unknown_edit(number, data["edit"]))
     parts: list[Any] = [{} if data.get(key) is None else data[key] for key in ("request", "result")]
     if not all(isinstance(part, Mapping) for part in parts):
         raise WorkbenchError(f"the 'request' and 'result' of step {number} should be mappings.")

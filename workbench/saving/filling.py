@@ -134,7 +134,9 @@ def fill_from_stream(context: ModelContext, saved: SavedModel, journal: Journal)
     weights: Mapping[str, Any] = {saved.manifest.renamed.get(name, name): each for name, each in saved.weights.items()}
     checkpoint = CheckpointReader(Contents("sharded safetensors", weights, []), str(saved.folder))
     # A step that changed the structure gave the tensors the model's names, and blocks must not be followed twice.
-    is_renamed = saved.manifest.architecture or any(EDITS[step.edit].is_replayed() for step in saved.recipe)
+    is_renamed = saved.manifest.architecture or any(
+        step.edit in EDITS and EDITS[step.edit].is_replayed() for step in saved.recipe
+    )
     report: Any = perform(Load(checkpoint, adapt=False, match="exact" if is_renamed else "auto"), context, journal)[1]
     if not report.complete:
         raise misfit(saved, [f"they differ at {quoted([*report.missing, *report.skipped, *report.unreadable])}"])

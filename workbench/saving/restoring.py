@@ -11,7 +11,7 @@ from torch import nn
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import PathLike, as_path, finish_commit
 from workbench.checkpoints.datafile import reading
-from workbench.editing.recipe import Recipe, Step, naming_step
+from workbench.editing.recipe import Recipe, Step, as_recipe, naming_step
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
@@ -41,6 +41,7 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
         entries = saved.manifest.steps
         others = iter(Recipe.from_dict({"version": 1, "steps": [each for each in entries if isinstance(each, dict)]}))
         steps = [saved.recipe.steps[each] if isinstance(each, int) else next(others) for each in entries]
+    as_recipe(Recipe(steps))  # only these need their classes
     errors = []
     for left in _ways(steps, saved, before):
         is_original = len(left) == len(steps) and architecture == saved.manifest.architecture

@@ -17,7 +17,7 @@ _MOST_BARS = 128
 
 
 @dataclass
-class Position:
+class SliderStop:
     removal: Removal
     parameters: int
     multiply_adds: int
@@ -25,13 +25,13 @@ class Position:
 
 def preview(
     analysis: Analysis, scores: Mapping[CoupledGroup, Scores], *, together: bool, multiple_of: int
-) -> list[Position]:
+) -> list[SliderStop]:
     """One entry for each of `AMOUNTS`."""
     positions = []
     for amount in AMOUNTS:
         wanted = choosing.shares_of_one_ranking(scores, amount) if together else {g: g.size * amount for g in scores}
         removal = {group: choosing.lowest(group, scores[group], wanted[group], multiple_of) for group in scores}
-        positions.append(Position(removal, *analysis.totals(analysis.gone(removal))))
+        positions.append(SliderStop(removal, *analysis.totals(analysis.gone(removal))))
     return positions
 
 

@@ -139,6 +139,7 @@ def test_it_cannot_take_the_name_of_one_of_the_package():
     ("write", "read"),
     [
         (lambda path, model: torch.save(model, path), lambda path, model: torch.load(path, weights_only=False)),
+        (workbench.save_checkpoint, workbench.resume),
         (workbench.save_distributed, workbench.resume),
     ],
 )

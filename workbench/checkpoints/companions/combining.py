@@ -12,7 +12,7 @@ from workbench.checkpoints.companions.reparametrized import find_reparametrized
 from workbench.checkpoints.stored import StoredTensor
 
 
-class Weights(NamedTuple):
+class FittedWeights(NamedTuple):
     tensors: dict[str, StoredTensor]
     together: list[list[str]]  # parts that the model holds as they are: of each list, load all or none
 
@@ -59,16 +59,18 @@ def after_dropping(tensors: Tensors, groups: list[Group], dropped: Collection[st
     return kept, [group for group in groups if gone.isdisjoint(group.parts)]
 
 
-def fitted(tensors: Tensors, groups: list[Group], model_names: Iterable[str]) -> Weights:
+def fitted(tensors: Tensors, groups: list[Group], model_names: Iterable[str]) -> FittedWeights:
     """In the form that a model with these state dict keys takes."""
     if not groups and not any("base_layer." in name for name in tensors):
-        return Weights(dict(tensors), [])
+        return FittedWeights(dict(tensors), [])
     endings = {ending for name in model_names for ending in _endings(name)}
     held = [(group, _spelling_in(endings, group)) for group in groups]
     names = {old: new for _, spelling in held for old, new in (spelling or {}).items()}
     result = combined(tensors, (group for group, spelling in held if spelling is None))
     together = [[spelling[name] for name in group.optional or group.parts] for group, spelling in held if spelling]
-    return Weights(unwrapped({names.get(name, name): tensor for name, tensor in result.items()}, endings), together)
+    return FittedWeights(
+        unwrapped({names.get(name, name): tensor for name, tensor in result.items()}, endings), together
+    )
 
 
 def unwrapped(tensors: dict[str, StoredTensor], model_names: Collection[str] = ()) -> dict[str, StoredTensor]:

@@ -13,7 +13,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.base.interrupts import interrupt_safe, raise_pending_interrupt, uninterrupted
 from workbench.model.journal import changes
 from workbench.model.journal.changes import ABSENT, Change
-from workbench.model.state.constraints import CONSTRAINTS, Constraint, Stored, V
+from workbench.model.state.constraints import Constraint, Stored, V, constraint_named
 from workbench.model.state.held_norms import FROZEN_STATISTICS
 from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.state.masks import MASKS
@@ -115,9 +115,12 @@ class Journal:
         self.record(changes.SetItem(mapping, key, value))
 
     def set_child(self, parent: nn.Module, key: str, child: nn.Module) -> None:
-        """Put `child` in the place of an existing child."""
+        """Put `child` in the place of an existing child, or under a new key after the others."""
         _refuse_scripted(parent)
-        self.record(changes.SetChild(parent, key, child, self.model))
+        if parent._modules.get(key) is None:
+            self.set_children(parent, {**parent._modules, key: child})
+        else:
+            self.record(changes.SetChild(parent, key, child, self.model))
 
     def set_children(self, parent: nn.Module, children: Mapping[str, nn.Module | None]) -> None:
         """Give `parent` exactly these children, in this order."""
@@ -147,8 +150,7 @@ class Journal:
         """Give the model exactly these, of the kinds that are listed. Returns the names that one did not fit."""
         misfits = []
         for name, values in stored.items():
-            if (kind := CONSTRAINTS.get(name)) is None:
-                raise WorkbenchError(f"The file holds {name!r}, which this release does not know. Upgrade the package.")
+            kind = constraint_named(name)
             owners = kind.owners(self._current_tree())
             decoded = {key: kind.decode(values[key], owners[key]) for key in values if key in owners}
             misfits += [key for key in values if decoded.get(key) is None]

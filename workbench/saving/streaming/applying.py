@@ -71,7 +71,9 @@ def apply_to_checkpoint(
         tree = context.tree()
     stream.notes += notes
     options = Options(rename, rename_output, dtype, shard_size, progress, dry_run)
-    return write_stream(stream, steps, Manifest(steps=list(range(len(steps)))), checkpoint, destination, options, tree)
+    edits = [EDITS[step.edit] for step in steps]
+    repeated = [number for number, edit in enumerate(edits) if edit.is_replayed() or edit.changes_rates]
+    return write_stream(stream, steps, Manifest(steps=repeated), checkpoint, destination, options, tree)
 
 
 def _by_results(recipe: Recipe, checkpoint: CheckpointReader, rename: Rules) -> Stream:

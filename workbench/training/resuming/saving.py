@@ -127,6 +127,7 @@ def checkpoint_content(
         "version": 2,
         "workbench": {
             "format": parts.FORMAT_VERSION,
+            "constraints": parts.constraints_in_use(model),
             **parts.constraint_sections(model),
             **parts.constraint_sections(averaged, "ema_"),
             "ema_counters": {} if averaged is None else parts.counters_of(ema, averaged),

@@ -20,7 +20,7 @@ from workbench.surgery.edit import perform
 from workbench.surgery.report import Report
 from workbench.surgery.slimming.edit import Slim
 from workbench.views.channel_map import ChannelMap, is_quick
-from workbench.views.slim_preview import AMOUNTS, STEP, Position, preview, ranked_bars
+from workbench.views.slim_preview import AMOUNTS, STEP, SliderStop, preview, ranked_bars
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block, Following
 from workbench.widgets.panel import Panel, action
@@ -87,7 +87,7 @@ class SlimPanel(Panel):
             table = blocks.table(["Group", "Why"], rows, label="Groups left alone", left=2)
             yield blocks.details(f"{counted(len(left), 'group')} left alone", table)
 
-    def _figures(self, analysis: Analysis, positions: list[Position]) -> Block:
+    def _figures(self, analysis: Analysis, positions: list[SliderStop]) -> Block:
         parameters, multiply_adds = analysis.totals()
         timings = self._known_timings()
         return blocks.facts(
@@ -110,7 +110,7 @@ class SlimPanel(Panel):
             return rank(analysis, allowed, context)
         return Ranking(magnitudes(analysis, allowed), (), "")
 
-    def _scores(self, ranking: Ranking, positions: list[Position]) -> Block:
+    def _scores(self, ranking: Ranking, positions: list[SliderStop]) -> Block:
         scores = ranking.scores
         group = next((each for each in scores if each.name == self.group), next(iter(scores)))
         what = f"{group.name}: its {group.size:,} {group.kind}" + (
@@ -201,7 +201,7 @@ def _each(items: list[Any], value: Callable[[Any], Any]) -> Following:
     return blocks.following("amount", AMOUNTS, map(value, items))
 
 
-def _widths(groups: list[CoupledGroup], positions: list[Position]) -> Block:
+def _widths(groups: list[CoupledGroup], positions: list[SliderStop]) -> Block:
     left = [[group.size - len(position.removal[group]) for group in groups] for position in positions]
     return blocks.bars(
         [group.name for group in groups],
