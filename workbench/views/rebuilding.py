@@ -8,20 +8,20 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from workbench.analysis.measure.activations import Activations
+from workbench.analysis.measure.activations import OutputSummary
 from workbench.base.formatting import percent
 from workbench.model.structure.tree import Layer
 from workbench.surgery import low_rank
 from workbench.views.plots import COLOURS, figure_for, plain
 
 
-def activation_table(found: Mapping[str, Activations]) -> pd.DataFrame:
+def activation_table(found: Mapping[str, OutputSummary]) -> pd.DataFrame:
     columns = ["shape", "mean", "std", "zeros", "not_finite", "channels", "dead", "dead_channels"]
     rows = [[a.shape, a.mean, a.std, a.zeros, a.not_finite, a.channels, len(a.dead), a.dead] for a in found.values()]
     return pd.DataFrame(rows, pd.Index(list(found), name="path"), columns)
 
 
-def plot_activations(path: str, found: Activations, ax: Axes | None) -> Figure:
+def plot_activations(path: str, found: OutputSummary, ax: Axes | None) -> Figure:
     figure, ax = figure_for(ax)
     ax.stairs(found.counts, found.edges, fill=True, color=COLOURS[0])
     facts = f"{percent(found.zeros)} zero (not drawn), {len(found.dead):,} of {found.channels:,} channels dead"

@@ -19,7 +19,7 @@ BINS = 80
 
 
 @dataclass(frozen=True)
-class Activations:
+class OutputSummary:
     """Of a layer's first call. The histogram is of the finite values other than zero."""
 
     shape: tuple[int, ...]
@@ -33,12 +33,12 @@ class Activations:
     edges: list[float]
 
 
-def measure_activations(context: ModelContext, paths: Sequence[str]) -> dict[str, Activations]:
+def measure_activations(context: ModelContext, paths: Sequence[str]) -> dict[str, OutputSummary]:
     """For each of the layers that runs and returns a tensor. One run serves all, and no output is kept."""
     example, tree = context.require_example("Showing activations"), context.tree()
     trace = context.trace(tree)
     assert trace is not None
-    maps, found = FeatureMaps(tree, trace), dict[str, Activations]()
+    maps, found = FeatureMaps(tree, trace), dict[str, OutputSummary]()
     places: dict[int, list[str]] = {}  # for each module, its path at each call
     for path in trace.run_order:
         places.setdefault(id(tree.layers[path].module), []).append(path)
@@ -59,12 +59,12 @@ def measure_activations(context: ModelContext, paths: Sequence[str]) -> dict[str
     return {path: found[path] for path in paths if path in found}
 
 
-def _summary(output: Tensor, axis: int | None) -> Activations:
+def _summary(output: Tensor, axis: int | None) -> OutputSummary:
     values = (output.abs() if output.is_complex() else output).float().cpu()
     finite, alive = values[values.isfinite()], values != 0
     by_channel = alive.reshape(1, -1) if axis is None else alive.movedim(axis, 0).flatten(1)
     counts, edges = torch.histogram(finite[finite != 0].double(), BINS)
-    return Activations(
+    return OutputSummary(
         shape=tuple(output.shape),
         mean=float(finite.mean()),
         std=float(finite.std(correction=0)) if len(finite) else float("nan"),

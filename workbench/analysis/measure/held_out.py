@@ -32,7 +32,7 @@ class DriftData(NamedTuple):
     problem: str = ""  # why there is nothing better
 
 
-class _Kept:
+class _KeptSamples:
     def __init__(self) -> None:
         self.fitted: Samples = frozenset()
         self.text: tuple[Any, Batch] | None = None
@@ -59,12 +59,12 @@ def _checksums(batch: Batch) -> list[Hashable]:
 
 
 def fitted_samples(context: ModelContext) -> Samples:
-    return context.attachment(_Kept).fitted
+    return context.attachment(_KeptSamples).fitted
 
 
 def note_fitted(context: ModelContext, samples: Samples, journal: Journal) -> None:
     """Through the journal, so that it is undone with the edit."""
-    kept = context.attachment(_Kept)
+    kept = context.attachment(_KeptSamples)
     if not samples <= kept.fitted:
         journal.set_attribute(kept, "fitted", kept.fitted | samples)
 
@@ -100,7 +100,10 @@ def drift_data(context: ModelContext, fitted: Samples) -> DriftData:
 def _held_out_text(context: ModelContext) -> Batch:
     """Sampled once, so that the figures of several edits can be compared."""
     root: Any = unwrap(context.model)
-    kept, conditions = context.attachment(_Kept), (calibration_of(context), root.get_input_embeddings().weight.shape[0])
+    kept, conditions = (
+        context.attachment(_KeptSamples),
+        (calibration_of(context), root.get_input_embeddings().weight.shape[0]),
+    )
     if kept.text is None or kept.text[0] != conditions:
         kept.text = conditions, sampled_text(context.model, _SEED)
     return kept.text[1]

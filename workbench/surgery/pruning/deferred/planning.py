@@ -9,7 +9,7 @@ from workbench.base.formatting import counted, percent
 from workbench.model.journal import Journal
 from workbench.model.structure.tree import Slot
 from workbench.model.structure.weights import Axes
-from workbench.surgery.pruning.deferred.thresholds import Ranked, Ranking, Smallest
+from workbench.surgery.pruning.deferred.thresholds import GlobalRanking, Ranked, Smallest
 from workbench.surgery.pruning.deferred.tiles import Blocks, NMPruned
 from workbench.tensors.bitmask import BitMask, zero_marked
 from workbench.tensors.deferred import DEFERRED, Deferred, Derived, Values
@@ -33,7 +33,7 @@ def prune_later(
         if pattern and not pattern.fits(tensor.shape, axes[name]):
             raise WorkbenchError(f"The pattern '{pattern}' does not divide the shape of '{name}'.")
     if together:
-        ranking = Ranking(tensors, amount)
+        ranking = GlobalRanking(tensors, amount)
         return {name: Ranked(tensor, ranking, number) for number, (name, tensor) in enumerate(tensors.items())}
     if pattern and pattern.kept:
         return {name: NMPruned(name, tensor, pattern, axes[name]) for name, tensor in tensors.items()}

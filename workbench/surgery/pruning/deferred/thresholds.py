@@ -63,7 +63,7 @@ class Smallest(Pruned):
         return _without_smallest(self.parent.sample(), self._amount)
 
 
-class Ranking:
+class GlobalRanking:
     """One threshold for many tensors. It is found when the first of them is read, which reads them all."""
 
     def __init__(self, tensors: Mapping[str, Deferred], amount: float) -> None:
@@ -104,7 +104,7 @@ class Ranking:
 
 
 class Ranked(Pruned):
-    def __init__(self, parent: Deferred, ranking: Ranking, number: int) -> None:
+    def __init__(self, parent: Deferred, ranking: GlobalRanking, number: int) -> None:
         super().__init__(parent)
         self.ranking, self._number = ranking, number
 
@@ -132,7 +132,7 @@ class Ranked(Pruned):
         return sample.masked_fill(sample.abs() <= self.ranking.estimate, 0)
 
 
-def rankings_of(tensor: Deferred) -> list[Ranking]:
+def rankings_of(tensor: Deferred) -> list[GlobalRanking]:
     """The global rankings that reading the tensor depends on, earliest first."""
     earlier = rankings_of(tensor.parent) if isinstance(tensor, Derived) else []
     return [*earlier, tensor.ranking] if isinstance(tensor, Ranked) else earlier
