@@ -73,7 +73,7 @@ def apply_to_checkpoint(
     options = Options(rename, rename_output, dtype, shard_size, progress, dry_run)
     edits = [EDITS[step.edit] for step in steps]
     repeated = [number for number, edit in enumerate(edits) if edit.is_replayed() or edit.changes_rates]
-    return write_stream(stream, steps, Manifest(steps=repeated), checkpoint, destination, options, tree)
+    return write_stream(stream, steps, Manifest(steps=[*repeated]), checkpoint, destination, options, tree)
 
 
 def _by_results(recipe: Recipe, checkpoint: CheckpointReader, rename: Rules) -> Stream:
