@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from workbench.base.errors import WorkbenchError
 from workbench.integrations import configs
 from workbench.model.journal import Journal
-from workbench.model.state.lora_layer import LoRA
+from workbench.model.state.lora_layer import UNMERGED, LoRA
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Layer, Tree, join
 from workbench.model.structure.weights import Weights
 
-_UNMERGED, _NAMES = "workbench_unmerged_v1.", "names"
+_NAMES = "names"
 
 
 def _adapters(tree: Tree) -> Iterator[tuple[Layer, LoRA, str, list[str]]]:
@@ -53,8 +53,8 @@ def merged(model: nn.Module, state: dict[str, Any], journal: Journal, *, resumab
         if any(s.module is not layer.module for s in aliases) and any(kinds.is_embedding(s.module) for s in aliases):
             configs.untie_embeddings(layer, journal)
     if resumable and unmerged:
-        result |= {f"{_UNMERGED}{index}": state[name].to("cpu", copy=True) for index, name in enumerate(unmerged)}
-        result[_UNMERGED + _NAMES] = torch.frombuffer(bytearray(json.dumps(list(unmerged)), "utf-8"), dtype=torch.uint8)
+        result |= {f"{UNMERGED}{index}": state[name].to("cpu", copy=True) for index, name in enumerate(unmerged)}
+        result[UNMERGED + _NAMES] = torch.frombuffer(bytearray(json.dumps(list(unmerged)), "utf-8"), dtype=torch.uint8)
     return result
 
 
@@ -65,7 +65,7 @@ class LoadsMerged:
         self.model = model
 
     def __call__(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        extras = {key.rpartition(_UNMERGED)[2]: state.pop(key) for key in list(state) if _UNMERGED in key}
+        extras = {key.rpartition(UNMERGED)[2]: state.pop(key) for key in list(state) if UNMERGED in key}
         if _NAMES in extras:
             names = json.loads(bytes(extras[_NAMES].tolist()))
             self._unmerge(state, prefix, {name: extras[str(index)] for index, name in enumerate(names)})

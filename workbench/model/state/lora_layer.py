@@ -16,6 +16,7 @@ from torch.nn import functional
 from workbench.model.structure import kinds
 
 CHILD = "lora"
+UNMERGED = "workbench_unmerged_v1."  # starts the extra keys of a file in which the updates are merged
 
 
 class LoRA(nn.Module):

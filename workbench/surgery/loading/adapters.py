@@ -12,7 +12,7 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.companions.adapters import LORA
 from workbench.checkpoints.companions.group import Group
 from workbench.checkpoints.stored import StoredTensor
-from workbench.model.state.lora_layer import CHILD, lora_of
+from workbench.model.state.lora_layer import CHILD, UNMERGED, lora_of
 from workbench.model.structure.tree import Tree, join
 from workbench.surgery.loading.plan import FILLED, LoadPlan
 
@@ -23,6 +23,7 @@ _UP_FACTOR = re.compile(r"(.*?)\.?(?:lora\.B|lora_(?:embedding_)?B\.([^.]+)(?:\.
 
 def for_own_adapters(saved: Mapping[str, StoredTensor], tree: Tree, origin: str) -> dict[str, StoredTensor]:
     """peft's factors under the names that `add_lora` gives them, and its other tensors under a PeftModel's names."""
+    _refuse_a_second_update(saved, tree, origin)
     adapted = [f".{path}" for path, layer in tree.layers.items() if lora_of(layer.module)]
     copies = {_IN_PEFT_MODEL.sub("", name): name for name in tree.tensors if _is_in_peft_model(name)}
     result: dict[str, StoredTensor] = {}
@@ -45,6 +46,16 @@ def for_own_adapters(saved: Mapping[str, StoredTensor], tree: Tree, origin: str)
 def _is_in_peft_model(name: str) -> bool:
     """LoRA factors are renamed as a group, when they are read."""
     return bool(_IN_PEFT_MODEL.search(name)) and "lora_" not in name
+
+
+def _refuse_a_second_update(saved: Mapping[str, StoredTensor], tree: Tree, origin: str) -> None:
+    if any(UNMERGED in name for name in saved):
+        adapters = {path: lora for path, layer in tree.layers.items() if (lora := lora_of(layer.module))}
+        if trained := [path for path, lora in adapters.items() if not lora.A.is_meta and lora.A.any() and lora.B.any()]:
+            raise WorkbenchError(
+                f"The weights in '{origin}' have their LoRA merged, and the adapters of {quoted(trained)} would add an "
+                "update on top. Load it before add_lora, or after merge_lora(). Nothing was loaded."
+            )
 
 
 def _factors(adapter: Group) -> list[StoredTensor]:
