@@ -1,5 +1,7 @@
 """Heavy libraries load only when they are needed. import-linter holds the order of the folders."""
 
+import collections
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,3 +19,9 @@ def test_editing_a_model_loads_no_library_for_display():
         f"repr(wb); assert not (loaded := {DISPLAY | PEERS} & sys.modules.keys()), loaded"
     )
     subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, check=True)
+
+
+def test_no_two_classes_share_a_name():
+    sources = (path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py"))
+    counts = collections.Counter(name for text in sources for name in re.findall(r"^class (\w+)", text, re.M))
+    assert [name for name, count in counts.items() if count > 1] == []

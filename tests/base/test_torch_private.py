@@ -16,13 +16,14 @@ import workbench
 PACKAGE = Path(workbench.__file__).parent
 HOME = PACKAGE / "base" / "torch_private.py"
 ATTRIBUTES = {
-    "torch.Tensor": "_base _cdata _nnz _post_accumulate_grad_hooks",
+    "torch.Tensor": "_base _cdata _indices _nnz _post_accumulate_grad_hooks",
     "torch": "_make_per_channel_quantized_tensor _make_per_tensor_quantized_tensor",
+    "torch.ScriptObject": "_type",
     "torch.ops.aten": "_cudnn_rnn _local_scalar_dense _scaled_dot_product_flash_attention_for_cpu",
     "torch.ops.aten.add.Tensor": "_schema",
     "torch.utils._python_dispatch.TorchDispatchMode": "_should_skip_dynamo",
     "torch.nn.Module": (
-        "_buffers _modules _parameters _non_persistent_buffers_set _load_from_state_dict _save_to_state_dict "
+        "_buffers _get_name _modules _parameters _non_persistent_buffers_set _load_from_state_dict _save_to_state_dict "
         "_forward_hooks _forward_hooks_always_called _forward_hooks_with_kwargs _forward_pre_hooks "
         "_forward_pre_hooks_with_kwargs"
     ),
@@ -38,7 +39,7 @@ ATTRIBUTES = {
     "torch.optim.LBFGS": "_numel_cache",
     "torch.optim.lr_scheduler.SequentialLR": "_last_lr _milestones _schedulers",
 }
-NOT_FROM_PYTORCH = {"_asdict", "_replace", "_fields"}
+NOT_FROM_PYTORCH = {"_asdict", "_replace", "_fields", "_getframe"}
 
 
 def is_private(name):

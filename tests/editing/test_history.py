@@ -32,7 +32,7 @@ def test_undo_asks_before_it_drops_a_trained_head():
 def test_undoing_a_tied_head_brings_back_the_tie_and_the_config():
     wb = Workbench(gpt2(), tokens())
     before = snapshot(wb.model)
-    wb.replace_head(3)
+    wb.replace_head(3, target="lm_head")
     assert snapshot(wb.model)["config"] != before["config"]
     wb.undo()
     assert snapshot(wb.model) == before

@@ -9,6 +9,8 @@ import torch
 import workbench
 from tests.calibrated_models import assert_state, calibrated, cnn, error, mlp, residual, state
 from tests.zoo import ZOO
+from workbench.model.running.example import output_tensors
+from workbench.training import call_model
 
 EDITS = {
     "wanda": lambda wb, **more: wb.prune(amount=0.5, method="wanda", **more),
@@ -77,21 +79,21 @@ def test_generated_code_does_not_repair_a_cut_from_before_the_calibration():
     wb.slim(amount=0.25)
     wb.calibrate(batches)
     wb.slim(amount=0.25)
-    exec(wb.code(), {"model": model, "batches": batches})
+    exec(wb.code(), {"model": model, "batches": batches, "inputs": batches[0]})
     assert_state(model, state(wb.model))
 
 
 @pytest.mark.parametrize("name", ["hf_llama", "hf_t5", "tv_vit"])
 def test_calibration_helps_on_real_architectures(name):
     model, inputs = ZOO[name]()
-    drifts = []
+    original, drifts = output_tensors(call_model(model, inputs))[0], []
     for batches in (None, [inputs]):
         wb = workbench.Workbench(model, inputs)
         if batches:
             wb.calibrate(batches)
         for edit in (partial(wb.prune, method="best" if batches else "magnitude"), wb.slim):
             edit(amount=0.5)
-            drifts.append(wb.drift())
+            drifts.append(float((output_tensors(call_model(model, inputs))[0] - original).norm().detach()))
             wb.undo()
     assert drifts[2] < drifts[0] / 2
     assert drifts[3] < drifts[1] / 2

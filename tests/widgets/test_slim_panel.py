@@ -162,6 +162,6 @@ def test_a_small_saving_is_not_shown_as_none():
     wb = Workbench(model, torch.randn(2, 2))
     wb.selection = "0"
     shown = Shown(SlimPanel(wb))
-    assert "(−0.4%)" in shown.blocks("facts")[0]["items"][0][1]
+    assert "(−0.41%)" in shown.blocks("facts")[0]["items"][0][1]
     shown.click("Apply")
-    assert "(−0.4%)" in shown.message
+    assert "(−0.41%)" in shown.message

@@ -142,6 +142,8 @@ def _kind(entry: TensorDiff) -> str:
 
 
 def change_text(change: Delta) -> str:
+    if change.differing and not change.relative:  # as where a NaN was, which the norms leave out
+        return "differs"
     if math.isfinite(change.relative):
         return percent(change.relative, None) if change.relative < 100 else f"{change.relative:.2g}×"
     return "NaN/Inf" if change.newly_nonfinite else "from 0"

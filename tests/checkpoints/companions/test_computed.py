@@ -106,3 +106,14 @@ def test_an_adapter_folder_fits_a_peft_model_and_is_called_an_adapter_otherwise(
     torch.testing.assert_close(values_for(tmp_path, model), expected)
     with pytest.raises(WorkbenchError, match="only a LoRA adapter's update"):
         values_for(tmp_path, network())
+
+
+def test_the_axis_of_a_spectral_norm_is_read_from_its_vectors_and_never_guessed():
+    normed, plain = nn.utils.spectral_norm(nn.ConvTranspose1d(16, 16, 3)), nn.ConvTranspose1d(16, 16, 3)
+    signal = torch.randn(1, 16, 5)
+    with pytest.raises(WorkbenchError, match="whether it is transposed"):
+        Workbench(plain).load(normed.state_dict())
+    for _ in range(5):
+        normed(signal)
+    Workbench(plain).load(normed.state_dict())
+    torch.testing.assert_close(plain(signal), normed.eval()(signal))

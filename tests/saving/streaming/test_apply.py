@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 
@@ -159,7 +160,7 @@ def test_a_recipe_typed_by_hand_is_planned_on_the_model_that_the_config_describe
     (tmp_path / "recipe.yaml").write_text(
         "version: 1\nsteps:\n"
         "- edit: remove\n  request: {target: model.layers.0}\n"
-        "- edit: slim\n  request: {amount: 0.25, only: MLP units}\n"
+        "- edit: slim\n  request: {amount: 0.25, only: MLP units, scores: magnitude}\n"
         "- edit: prune\n  request: {amount: 0.5, scope: global}\n"
     )
     apply_to_checkpoint(tmp_path / "recipe.yaml", source, tmp_path / "out", dtype="float16")
@@ -198,3 +199,12 @@ def test_a_folder_of_format_version_1_restores(request):
     assert model[0].weight.tolist() == [[0, 0], [3, 4]]
     assert workbench.surgery.get_masks(model)["0.weight"].tolist() == [[False, False], [True, True]]
     assert not model[0].bias.requires_grad
+
+
+def test_a_cut_planned_from_the_files_is_the_same_cut_when_its_recipe_is_applied_in_memory(llama, tmp_path):
+    model, inputs, source = llama
+    planned = Workbench(copy.deepcopy(model).to("meta"), inputs, weights=source)
+    planned.slim(amount=0.25, only="MLP units")
+    apply_to_checkpoint(planned.recipe, source, tmp_path / "out")
+    Workbench(model, inputs).apply(planned.recipe)
+    assert_same_bits(read_folder(tmp_path / "out"), model.state_dict())

@@ -254,7 +254,7 @@ def test_padding_does_not_affect_the_fit():
         batch = {"input_ids": ids.where(mask > 0, filler), "attention_mask": mask}
         wb = workbench.Workbench(copy.deepcopy(model), batch)
         wb.calibrate([batch])
-        assert "with the values" in wb.slim(amount=0.5, only="heads").summary
+        assert "with the value projections" in wb.slim(amount=0.5, only="heads").summary
         with torch.no_grad():
             return wb.model(ids[:5]).last_hidden_state
 

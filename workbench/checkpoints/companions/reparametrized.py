@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.companions.group import Group, Tensors, present, split_name
 from workbench.checkpoints.stored import StoredTensor
 
@@ -90,8 +91,14 @@ def _over_sigma(weight: Tensor, u: Tensor, v: Tensor) -> Tensor:
     axes = [axis for axis, size in enumerate(weight.shape) if size == len(u)]
     products = [weight.movedim(axis, 0).reshape(len(u), -1) @ v for axis in axes]
     best = max(products, key=lambda product: float(u @ product))
-    product = best if functional.cosine_similarity(u, best, dim=0) > _CONVERGED else products[0]
-    return weight / (u @ product)
+    if functional.cosine_similarity(u, best, dim=0) > _CONVERGED:
+        return weight / (u @ best)
+    if weight.ndim > 2 and axes[:2] == [0, 1]:
+        raise WorkbenchError(
+            "A convolution under spectral norm was saved before any training pass, so the checkpoint does not show "
+            "whether it is transposed. Load it into a model that has the same spectral norm."
+        )
+    return weight / (u @ products[0])
 
 
 def _unknown(plain: str, parts: Tensors) -> Group:

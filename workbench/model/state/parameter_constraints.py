@@ -25,10 +25,10 @@ from workbench.tensors.shards import local, refuse_flattened_step
 class ParameterConstraint(Constraint[V]):
     def __init__(self) -> None:
         # A notebook's cell may define the kind again, and the models that have it must stay constrained.
-        holders = getattr(CONSTRAINTS.get(self.name), "_holders", weakref.WeakSet())
+        holders: weakref.WeakSet[Holder[V]] = getattr(CONSTRAINTS.get(self.name), "_holders", weakref.WeakSet())
         super().__init__()
         self._attribute = f"_workbench_{self.name}"
-        self._holders: weakref.WeakSet[Holder[V]] = holders
+        self._holders = holders
 
     @abstractmethod
     def cut(self, value: V, kept: Mapping[int, Tensor]) -> V:

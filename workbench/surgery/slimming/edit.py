@@ -115,6 +115,7 @@ class Slim(Edit):
             report.result["refitted"] = []
         is_blind = any(p.is_meta and not deferred_of(p) for n, p in tree.parameters.items() if n in report.kept)
         if is_blind and self.indices is None and "scores" not in given:
+            report.result["ranking"] = None  # so that a model with weights gets the default ranking
             notes = [note for note in notes if not note.startswith("Ranked by")]
             notes.append("With no weights to rank, units went by position. Use Workbench(..., weights=path) to rank.")
         report.notes += dict.fromkeys(notes)
@@ -206,6 +207,8 @@ class Slim(Edit):
         if (took_ranks or took_boxes) and isinstance(request.get("amount"), float):
             request = {**request, "target": [GROUP_PREFIX + name for name in names], "only": None}
         request = cls._as_ranked(request, result)
+        if result.get("ranking") == {} and request.get("scores") is None and cls.fits_to_inputs(request, None):
+            request = {**request, "scores": MAGNITUDE}  # as it went then, and as a stream of this recipe goes
         edit = super().from_step(request, result, callables)
         vars(edit)["_recorded"] = result if result.get("ranking") else None
         return edit
@@ -219,7 +222,7 @@ class Slim(Edit):
     @classmethod
     def fits_to_inputs(cls, request: Data, result: Data | None) -> bool:
         if result is not None:
-            return EXAMPLE in result.get("ranking", {}).get("on", ())
+            return EXAMPLE in (result.get("ranking") or {}).get("on", ())
         by_default = request.get("scores") is None and request.get("indices") is None and not request.get("repair")
         return by_default or request.get("scores") == ACTIVATIONS
 
