@@ -19,7 +19,10 @@ SNAPSHOT = Path(__file__).with_name("public_names.json")
 ROOT = Path(__file__).parents[1]
 # What the architecture page shows for adding an edit or a panel.
 EXTENSION_POINTS = [
+    "workbench.analysis.solvers.regression.Regression",
+    "workbench.model.state.parameter_constraints.ParameterConstraint",
     "workbench.surgery.edit.Edit",
+    *(f"workbench.surgery.pruning.methods.{name}" for name in ("METHODS", "FromInputs", "Solution", "Task")),
     "workbench.surgery.report.Report",
     "workbench.widgets.panel.Panel",
     "workbench.widgets.panel.action",

@@ -120,7 +120,9 @@ class Branching(nn.Module):
 def test_a_failed_export_keeps_the_old_file(tmp_path, layer, message):
     (tmp_path / "model.pt2").write_text("old")
     with pytest.raises(WorkbenchError, match=message):
-        workbench.export(nn.Sequential(nn.Linear(4, 4), layer), torch.ones(2, 4), tmp_path / "model.pt2")
+        workbench.export(
+            nn.Sequential(nn.Linear(4, 4), layer), torch.ones(2, 4), tmp_path / "model.pt2", overwrite=True
+        )
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
