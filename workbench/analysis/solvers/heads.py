@@ -11,6 +11,7 @@ from torch import Tensor
 
 from workbench.analysis.calibration.moments import Moments
 from workbench.analysis.solvers.regression import damping, input_scales
+from workbench.tensors.devices import float64_host
 
 _RIDGE = 4.0  # averages over one sample are correlated, so there are fewer effective rows
 
@@ -36,7 +37,8 @@ def fitted_head(
     weighted_oi = whiten(best_oi[None])[0]
     span_ic = torch.linalg.eigh(weighted_oi.mT @ weighted_oi)[1][:, -len(values_ci) :]
     new_ci = _nearest_in(span_ic, values_ci @ factor_ii)
-    return torch.linalg.solve_triangular(factor_ii, new_ci, upper=False, left=False), best_oi @ new_ci.pinverse(1e-5)
+    inverse_ic = float64_host(new_ci).pinverse(1e-5).to(new_ci.device)  # PyTorch holds its tolerance in float64
+    return torch.linalg.solve_triangular(factor_ii, new_ci, upper=False, left=False), best_oi @ inverse_ic
 
 
 def _nearest_in(span_ic: Tensor, present_ci: Tensor) -> Tensor:
