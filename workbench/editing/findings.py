@@ -19,7 +19,7 @@ from workbench.surgery.rates.groups import build_groups
 from workbench.tensors.bitmask import marked_values
 from workbench.tensors.chunks import has_values, shape_of
 from workbench.tensors.statistics import shared_cache
-from workbench.training.schedulers import schedulers_of
+from workbench.training.schedulers import min_rate, schedulers_of
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _optimizer(tree: Tree, editor: Editor) -> Iterator[Finding]:
     low, high = min(actual, key=planned.__getitem__), max(actual, key=planned.__getitem__)
     factors = [actual[name] / planned[name] for name in actual]
     running = schedulers_of(optimizer, editor.optimizer.scheduler)
-    floor = max((getattr(each, "eta_min", 0) or getattr(each, "lr_min", 0) for each in running), default=0)
+    floor = max(map(min_rate, running), default=0)
     if not math.isclose(min(factors), max(factors), rel_tol=0.05):
         message = (
             f"The groups' rates have been flattened: {low!r} should run at {planned[low] / planned[high]:.3g} of "

@@ -93,6 +93,11 @@ def _floor(scheduler: Any) -> float:
     """The rate that the schedule is now going towards, whatever a group's base rate is."""
     if milestones := getattr(scheduler, "_milestones", None):  # of SequentialLR
         return _floor(scheduler._schedulers[bisect.bisect(milestones, scheduler.last_epoch)])
+    return min_rate(scheduler)
+
+
+def min_rate(scheduler: Any) -> float:
+    """The floor that all groups share, under PyTorch's name for it or timm's."""
     return float(getattr(scheduler, "eta_min", 0) or getattr(scheduler, "lr_min", 0))
 
 

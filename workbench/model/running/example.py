@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from workbench.base.errors import WorkbenchError
 from workbench.base.torch_private import pytree
 from workbench.model.structure.tree import device_of
+from workbench.tensors.batches import call_with
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +28,7 @@ class Example:
         device = device_of(model)
         inputs = dict(self.inputs) if isinstance(self.inputs, Mapping) and not self.forward else self.inputs
         inputs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), inputs)
-        if self.forward is not None:
-            return self.forward(model, inputs)
-        if isinstance(inputs, dict):
-            return model(**inputs)
-        return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
+        return call_with(model, inputs) if self.forward is None else self.forward(model, inputs)
 
 
 def output_tensors(output: Any) -> list[Tensor]:
