@@ -1,4 +1,4 @@
-"""The Rates tab."""
+"""The form of a rule, and its groups."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -21,14 +21,12 @@ _SETTINGS = ("lr", "layer_decay", "weight_decay", "min_scale", "decay_biases", "
 _DECAYS = np.arange(5, 101) / 100
 
 
-class RatesPanel(Panel):
+class RuleForm(Panel):
     """The options of `wb.set_rates` as traits, and the param groups as a table whose rates can be edited.
 
     `group_name` and `group_lr` make a group of what is picked.
     """
 
-    title = "Rates"
-    position = 60
     previewed = ("layer_decay", "group_name", "group_lr")
     lr = traitlets.Float(1e-3).tag(sync=True)
     layer_decay = traitlets.Float(1.0).tag(sync=True)
@@ -42,7 +40,7 @@ class RatesPanel(Panel):
 
     _plan = RatePlan()  # the one that the form last took its values from
 
-    def draw(self) -> Iterator[Block]:
+    def _draw_rule(self) -> Iterator[Block]:
         plan = self.outline.context.rates
         for name in _SETTINGS:
             if getattr(plan, name) != getattr(self._plan, name):
