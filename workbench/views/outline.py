@@ -119,11 +119,20 @@ class Outline:
         """For each row, the lowest and highest rate under it, or None if nothing there trains or no rate is set."""
         ranges: list[tuple[float, float] | None] = [None] * len(self.names)
         for group in self.groups if self.context.rates.chosen else ():
-            slots = (slot for tensor in group.parameters.values() for slot in self.tree.aliases[id(tensor)])
-            for row in self._with_ancestors(self.row_of[slot.name] for slot in slots):
+            for row in self.rows_over(group.parameters.values()):
                 low, high = ranges[row] or (group.lr, group.lr)
                 ranges[row] = (min(low, group.lr), max(high, group.lr))
         return ranges
+
+    @functools.cached_property
+    def group_colours(self) -> dict[str, int]:
+        """By the name of each param group, which of the six colours stands for it. Empty until rates are set."""
+        return {group.name: index % 6 for index, group in enumerate(self.groups if self.context.rates.chosen else ())}
+
+    def rows_over(self, tensors: Iterable[Tensor]) -> set[int]:
+        """The rows at and above every name of these tensors."""
+        slots = (slot for tensor in tensors for slot in self.tree.aliases[id(tensor)])
+        return self._with_ancestors(self.row_of[slot.name] for slot in slots)
 
     def shared_rows(self) -> set[int]:
         """The rows for which `shared_with` has something to say."""
@@ -156,8 +165,7 @@ class Outline:
         """The rows at and above each trainable tensor that `freeze_rows` holds a part of."""
         layers = (layer for layer in self.tree.layers.values() if FROZEN_ROWS.on(layer.module))
         held = (slot for layer in layers for slot in layer.tensors if slot.key in FROZEN_ROWS.on(layer.module))
-        slots = (slot for each in held if each.tensor.requires_grad for slot in self.tree.aliases[id(each.tensor)])
-        return self._with_ancestors(self.row_of[slot.name] for slot in slots)
+        return self.rows_over(each.tensor for each in held if each.tensor.requires_grad)
 
     def headline(self, sparsity: float | None = None) -> list[str]:
         parts = [type(self.tree.root.module).__name__, f"{short_number(self.parameters[0])} parameters"]

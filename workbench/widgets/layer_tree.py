@@ -130,6 +130,14 @@ def _marks(outline: Outline) -> list[tuple[Badge, ...]]:
     ]
     for row in outline.shared_rows():
         marks[row] += (Badge("⇄", sharing_text(outline.shared_with(row)), 3),)
+    dots: dict[int, list[Badge]] = {}
+    for group in outline.groups if outline.group_colours else ():
+        dot = Badge("●", f"in the group {group.name}", outline.group_colours[group.name])
+        for row in outline.rows_over(group.parameters.values()):
+            dots.setdefault(row, []).append(dot)
+    for row, found in dots.items():
+        if len(found) <= 2:  # a group and its twin without weight decay
+            marks[row] += tuple(found)
     return marks
 
 
