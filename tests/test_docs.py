@@ -11,8 +11,8 @@ from workbench.model.state.constraints import CONSTRAINTS
 from workbench.surgery.edit import EDITS
 from workbench.surgery.pruning.methods import METHODS
 from workbench.surgery.replacing.registry import REPLACEMENTS
+from workbench.widgets.navigation import tool_groups
 from workbench.widgets.panel import PANELS
-from workbench.widgets.screen import _titles
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,7 +26,7 @@ def code_blocks(page, language):
 @pytest.fixture
 def registries():
     """Takes back what a page registers."""
-    _titles()
+    tool_groups()
     before = [(registry, dict(registry)) for registry in (CONSTRAINTS, EDITS, METHODS, PANELS, REPLACEMENTS)]
     yield
     for registry, contents in before:

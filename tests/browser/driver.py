@@ -202,11 +202,18 @@ class Lab:
         self.row(name).locator(".wb-name").click(**options)
 
     def open_tab(self, title):
-        tab = self.screen.get_by_role("tab", name=title, exact=True)
-        if tab.get_attribute("aria-selected") != "true":
-            old = self.panel.element_handle()
+        """Open a tool, through its group."""
+        strip = self.screen.locator(".wb-tab-strip")
+        shortcut = strip.locator(f"[data-tool={json.dumps(title)}]")
+        group = strip.get_by_title(re.compile(f"(^|, ){re.escape(title)}(, |$)"))
+        group.wait_for()
+        (shortcut if shortcut.count() else group).click()
+        if (tab := strip.locator(".wb-tool-row").get_by_role("tab", name=title, exact=True)).count():
             tab.click()
-            self.page.wait_for_function("old => !old.isConnected", arg=old)
+        self.wait_for_tool(title)
+
+    def wait_for_tool(self, title):
+        self.screen.locator(f".wb-holder .wb-tool-{title.replace(' ', '-')} .wb-panel").wait_for()
         drawn = self.panel.filter(has_not_text="Reading the model…")
         drawn.or_(self.panel.filter(has=self.page.locator('[data-tone="error"]'))).wait_for()
         assert drawn.count(), self.message.inner_text()
@@ -230,7 +237,7 @@ class Lab:
         """Press Tab until the control with this text has the focus."""
         for _ in range(40):
             self.page.keyboard.press(key)
-            found = self.page.evaluate("[document.activeElement.textContent, document.activeElement.role]")
+            found = self.page.evaluate("(at => [at.ariaLabel ?? at.textContent, at.role])(document.activeElement)")
             if found[0] == text and role in (None, found[1]):
                 return
         raise AssertionError(f"The keyboard does not reach {text!r}.")

@@ -45,7 +45,7 @@ def test_the_wheel_declares_all_that_it_imports(site):
 def freeze_by_clicks(page):
     screen = page.locator(".wb-screen")
     screen.locator('[data-name="1"] .wb-name').click()
-    screen.get_by_role("tab", name="Freeze").click()
+    screen.get_by_role("tab", name="Edit").get_by_text("Freeze").click()
     expect(screen).to_contain_text("1: 2 tensors")
     screen.get_by_role("button", name="Freeze", exact=True).click()
     expect(screen.locator(".wb-footer code")).to_have_text('wb.freeze("1")')

@@ -11,8 +11,7 @@ wb
 
 def test_a_cell_of_the_heat_map_and_a_point_of_the_curve_are_picked_with_the_mouse(lab):
     lab.show(SETUP)
-    lab.open_tab("Quality")
-    lab.panel.get_by_role("tab", name="Sensitivity").click()
+    lab.open_tab("Sensitivity")
     lab.click("Scan")
     lab.panel.get_by_role("button", name="2, 75%").click()
     expect(lab.panel).to_contain_text("Slims 1 group")
@@ -20,7 +19,7 @@ def test_a_cell_of_the_heat_map_and_a_point_of_the_curve_are_picked_with_the_mou
     assert lab.value("[model[0].out_features, model[2].out_features]") == [32, 8]
     expect(lab.header).to_contain_text(f"{lab.value('wb.drift()'):.1%}")
 
-    lab.panel.get_by_role("tab", name="Shrink").click()
+    lab.open_tab("Shrink")
     lab.click("Measure the curve")
     lab.panel.locator("circle").last.click()
     expect(lab.field("Keep")).to_have_value("0.35")

@@ -162,12 +162,11 @@ def test_every_tab_with_the_keyboard_alone(lab):
     buttons = {"Freeze": "Freeze", "Replace": "Replace head", "Prune": "Apply", "Slim": "Apply", "Rates": "Apply"}
     buttons |= {"Quality": "Re-estimate BatchNorm", "Load": "Load", "History": "Check the model"}
     lab.screen.get_by_label("Filter").focus()
-    lab.tab_to("Weights")
-    for title in strip.get_by_role("tab").all_inner_texts()[1:]:
-        old = lab.panel.element_handle()
-        keyboard.press("ArrowRight")
-        lab.page.wait_for_function("old => !old.isConnected", arg=old)
-        expect(lab.panel).not_to_contain_text("Reading the model…")
+    lab.tab_to("Look")
+
+    def use(title):
+        lab.wait_for_tool(title)
+        expect(lab.screen.get_by_role("tabpanel", name=title)).to_be_visible()
         if title == "Load":
             keyboard.press("Tab")
             keyboard.type("other.pth\n")
@@ -177,8 +176,22 @@ def test_every_tab_with_the_keyboard_alone(lab):
             keyboard.press("Enter")
             expect(lab.message).to_have_attribute("data-tone", "done")
             lab.tab_to(title, key="Shift+Tab", role="tab")
-    edits = ["freeze", "replace_head", "prune", "slim", "reestimate_norms", "set_rates", "load"]
-    assert lab.value("[step.edit for step in wb.recipe]") == edits
+
+    for group in strip.get_by_role("tablist", name="Groups of tools").get_by_role("tab").all():
+        expect(group).to_be_focused()
+        titles = group.get_attribute("title").split(", ")
+        has_second_row = titles != [group.get_attribute("aria-label")]
+        if has_second_row:
+            keyboard.press("Tab")
+        for title in titles:
+            use(title)
+            if has_second_row:
+                keyboard.press("ArrowRight")
+        if has_second_row:
+            keyboard.press("Shift+Tab")
+        keyboard.press("ArrowRight")
+    edits = ["reestimate_norms", "freeze", "replace_head", "prune", "slim", "set_rates", "load"]
+    assert lab.value("sorted(step.edit for step in wb.recipe)") == sorted(edits)
 
 
 def test_numbers_and_texts_are_shown_whole(lab):

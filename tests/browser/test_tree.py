@@ -45,7 +45,7 @@ def test_an_edit_with_the_keyboard_alone(lab):
     for key in ("ArrowDown", "Home", "ArrowLeft", "ArrowDown", "Space"):
         lab.page.keyboard.press(key)
     lab.expect_value("wb.selection.roots", ["blocks"])
-    lab.tab_to("Weights")
+    lab.tab_to("Look")
     lab.page.keyboard.press("ArrowRight")
     expect(lab.panel).to_contain_text("Stop the running statistics")
     lab.tab_to("Unfreeze")

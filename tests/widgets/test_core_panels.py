@@ -9,10 +9,10 @@ from tests.models import convnet, images, mlp, rows, train
 from tests.widgets.fake_browser import Shown
 from workbench import Workbench, WorkbenchError, widgets
 from workbench.views.outline import Outline
-from workbench.widgets.screen import _titles
+from workbench.widgets.navigation import tool_groups
 
 
-@pytest.mark.parametrize("title", _titles())
+@pytest.mark.parametrize("title", [title for titles in tool_groups().values() for title in titles])
 @pytest.mark.parametrize(
     "make",
     [

@@ -1,8 +1,5 @@
 """The whole screen: header, tree, tabs of panels, and the code of the last edit."""
 
-import importlib
-import pkgutil
-from collections.abc import Iterator
 from typing import Any
 
 import ipywidgets
@@ -11,13 +8,12 @@ import traitlets
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.facade.methods import WorkbenchMethods
 from workbench.views.collection import without_collection
-from workbench.widgets import blocks, panels
-from workbench.widgets.blocks import Block
 from workbench.widgets.component import screen_state_of
 from workbench.widgets.header import CodeLine, Header
 from workbench.widgets.kernel import kernel
 from workbench.widgets.layer_tree import LayerTree
 from workbench.widgets.live import Live
+from workbench.widgets.navigation import Navigation
 from workbench.widgets.panel import PANELS, Panel
 
 
@@ -34,35 +30,19 @@ class Frame(ipywidgets.Box):  # type: ignore[misc]
         super().close()
 
 
-class _Tabs(Panel):
-    follows_selection = False
-    previewed = ("tab",)
-    tab = traitlets.Unicode().tag(sync=True)
-
-    def __init__(self, wb: WorkbenchMethods, titles: list[str]) -> None:
-        self.titles = titles
-        super().__init__(wb, tab=screen_state_of(wb).tab or titles[0])
-        self.add_class("wb-tab-strip")
-        self._send_drawing()
-
-    def draw(self) -> Iterator[Block]:
-        yield blocks.tabs("tab", self.titles)
-
-    def on_tab_asked(self, title: str) -> None:
-        self.tab = title
-
-
 class Screen(Frame):
-    """What a workbench shows as the last line of a cell. `tab` is the title of the open panel."""
+    """What a workbench shows as the last line of a cell. `tab` is the title of the open panel.
+
+    Setting it to the name of a group, such as "Edit", opens the group's first tool.
+    """
 
     tab = traitlets.Unicode()
 
     def __init__(self, wb: WorkbenchMethods) -> None:
         self._panels: dict[str, Panel] = {}
-        titles = _titles()
         with Live.of(screen_state_of(wb)).one_outline(), without_collection():
             self.tree = LayerTree(wb)
-            self._tabs = _Tabs(wb, titles)
+            self._tabs = Navigation(wb)
             self._holder = Frame("wb-holder")
             body = Frame("wb-body", self.tree, self._tabs, Frame("wb-side", self._holder))
             super().__init__("wb-screen", Header(wb), body, CodeLine(wb))
@@ -71,7 +51,8 @@ class Screen(Frame):
     def panel(self, title: str) -> Panel:
         """The panel of a tab. It is made on first use."""
         if title not in self._panels:
-            self._panels[title] = PANELS[self._known(title)](self._tabs.wb)
+            panel = self._panels[title] = PANELS[self._known(title)](self._tabs.wb)
+            panel.add_class("wb-tool").add_class("-".join(["wb-tool", *title.split()]))
         return self._panels[title]
 
     def _known(self, title: str) -> str:
@@ -81,7 +62,8 @@ class Screen(Frame):
 
     @traitlets.validate("tab")
     def _check_tab(self, proposal: Any) -> str:
-        return self._known(proposal["value"])
+        title = proposal["value"]
+        return self._known(title if title in self._tabs.titles else self._tabs.groups.get(title, [title])[0])
 
     @traitlets.observe("tab")
     def _tab_changed(self, change: object) -> None:
@@ -98,12 +80,6 @@ class Screen(Frame):
         for panel in self._panels.values():
             panel.close()
         super().close()
-
-
-def _titles() -> list[str]:
-    for module in pkgutil.iter_modules(panels.__path__):
-        importlib.import_module(f"{panels.__name__}.{module.name}")
-    return sorted(PANELS, key=lambda title: (PANELS[title].position, title))
 
 
 def output_bundle(shown: object, widget: ipywidgets.Widget, text: str, html: str) -> dict[str, Any]:

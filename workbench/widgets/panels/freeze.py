@@ -31,6 +31,7 @@ class FreezePanel(Panel):
     """Freezes and unfreezes what is picked. `statistics` is the option of `wb.freeze`."""
 
     title = "Freeze"
+    tab_group = "Edit"
     position = 20
     previewed = ("statistics",)
     statistics = traitlets.Bool(True).tag(sync=True)

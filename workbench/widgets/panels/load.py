@@ -41,6 +41,7 @@ class LoadPanel(Panel):
     """
 
     title = "Load"
+    tab_group = "Files"
     position = 70
     previewed = ("rule_from", "rule_to", "pattern")
     source = traitlets.CUnicode("").tag(sync=True)

@@ -29,6 +29,7 @@ class PrunePanel(MeasuringPanel):
     """Zeroes weights of what is picked. `amount`, `method`, `scope` and `pattern` are the options of `wb.prune`."""
 
     title = "Prune"
+    tab_group = "Edit"
     position = 40
     previewed = ("amount",)
     amount = traitlets.Float(0.5, min=0, max=1).tag(sync=True)

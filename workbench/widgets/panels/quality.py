@@ -14,14 +14,17 @@ _VIEWS = {"Metric": MetricPanel.draw, "Sensitivity": SensitivityPanel.draw, "Shr
 
 
 class QualityPanel(MetricPanel, SensitivityPanel, ShrinkPanel):
-    """Those three panels in one tab. `view` is "Metric", "Sensitivity" or "Shrink"."""
+    """The metric, sensitivity and shrink panels in one. `view` is "Metric", "Sensitivity" or "Shrink"."""
 
     title = "Quality"
+    tab_group = "Look"
     position = 56
     view = traitlets.Enum(list(_VIEWS), "Metric").tag(sync=True)
 
     def draw(self) -> Iterator[Block | None]:
-        yield blocks.tabs("view", _VIEWS)
+        # On the screen, the other two are tools of their own.
+        is_tool = self.view == "Metric" and "wb-tool" in self._dom_classes
+        yield None if is_tool else blocks.tabs("view", _VIEWS)
         yield from _VIEWS[self.view](self)
 
     def _context(self) -> object:

@@ -19,6 +19,7 @@ class ReplacePanel(Panel):
     """Gives the model a head with `num_classes`, or swaps picked layers for the `replacement` with its `options`."""
 
     title = "Replace"
+    tab_group = "Edit"
     position = 30
     previewed = ("num_classes",)
     num_classes = traitlets.Int(10).tag(sync=True)

@@ -22,6 +22,9 @@ from workbench.widgets.panel import action
 class SensitivityPanel(MeasuringPanel):
     """The heat map of `wb.sensitivity`, with its options `by` and `method`. `amounts` has the clicked cells by row."""
 
+    title = "Sensitivity"
+    tab_group = "Compress"
+    position = 47
     by = traitlets.Unicode("group").tag(sync=True)
     method = traitlets.Unicode("magnitude").tag(sync=True)
     amounts = traitlets.Dict().tag(sync=True)

@@ -20,6 +20,9 @@ _POINTS = 4
 class ShrinkPanel(MeasuringPanel):
     """Calls `wb.shrink` with the share `keep` of the `budget` ("flops", "params" or "latency"), and `max_drop`."""
 
+    title = "Shrink"
+    tab_group = "Compress"
+    position = 46
     previewed = ("keep",)
     budget = traitlets.Unicode("flops").tag(sync=True)
     keep = traitlets.Float(0.5, min=0, max=1).tag(sync=True)

@@ -34,6 +34,7 @@ class SlimPanel(Panel):
     """
 
     title = "Slim"
+    tab_group = "Compress"
     position = 45
     previewed = ("amount",)
     amount = traitlets.Float(0.25, min=0, max=1).tag(sync=True)

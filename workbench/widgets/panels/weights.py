@@ -25,6 +25,7 @@ class WeightsPanel(Panel):
     """
 
     title = "Weights"
+    tab_group = "Look"
     position = 10
     tensor = traitlets.Unicode("").tag(sync=True)
     close_up = traitlets.Bool(False).tag(sync=True)

@@ -95,6 +95,19 @@ export interface Blocks {
   };
 }
 
+// Navigation
+
+export interface ToolGroup {
+  name: string;
+  tools: string[];
+  everyday: string[];
+}
+
+export interface NavigationTraits extends ComponentTraits {
+  tab: string;
+  _groups: ToolGroup[];
+}
+
 // Trees
 
 export interface TreeTraits extends ComponentTraits {

@@ -30,7 +30,8 @@ class RebuildPanel(OutputTools, StructureTools, WeightTools):
     """The edits that rebuild a model, and the views that help to choose them. `tool` is the one that is open."""
 
     title = "Rebuild"
-    position = 35
+    tab_group = "Edit"
+    position = 42
     previewed = ("rank",)
     tool = traitlets.Enum(list(_TOOLS), "activations").tag(sync=True)
 
