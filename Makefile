@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TYPESCRIPT := typescript@5.9.3
+OLDEST_TESTS := tests/test_docs.py tests/views tests/base tests/checkpoints/test_hub.py tests/widgets/test_core_panels.py
 # pip compiles nothing below, so without a cache every process would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test check-js notebooks
+.PHONY: lab test test-oldest test-oldest-torch check-js notebooks
 
 lab: .venv/.has-lab
 	$(BIN)/workbench lab lab
@@ -16,6 +17,15 @@ test: .venv/.has-test check-js
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup -rs --durations 15 --nbval --nbval-sanitize-with tests/nbval.cfg notebooks tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -p tests.stand_in.plugin -m accelerator
+	$(MAKE) test-oldest
+
+# The manual's code and the tests nearest to each dependency, with all but PyTorch at their declared lower bounds.
+test-oldest: .venv/.has-test .venv/oldest
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest --numprocesses 2 $(OLDEST_TESTS)
+
+# The same with the oldest PyTorch too, which is a download of several GB.
+test-oldest-torch: .venv/.has-test .venv/oldest .venv/oldest-torch
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest:$(CURDIR)/.venv/oldest-torch $(BIN)/pytest --numprocesses 2 $(OLDEST_TESTS)
 
 # Checks the JavaScript against its JSDoc. Only this needs Node: the package ships the files as they are.
 check-js:
@@ -29,3 +39,11 @@ notebooks: .venv/.has-test
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
+
+.venv/oldest: pyproject.toml
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ $$($(BIN)/python scripts/lower_bounds.py | grep -v ^torch)
+
+.venv/oldest-torch: pyproject.toml
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ $$($(BIN)/python scripts/lower_bounds.py | grep ^torch) torchvision

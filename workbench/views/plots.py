@@ -31,7 +31,7 @@ def figure_for(ax: Axes | None, height: float = 3.2) -> tuple[Figure, Axes]:
         ax.spines[["top", "right"]].set_visible(False)
     elif not isinstance(ax, Axes):
         raise WorkbenchError(f"ax must be one matplotlib Axes, but it is a {type(ax).__name__}.")
-    figure = ax.get_figure(root=True)
+    figure = ax.figure.figure  # of a subfigure, the whole one
     assert isinstance(figure, Figure)
     return figure, ax
 
