@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import torch
-
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted
 from workbench.base.interrupts import interrupt_safe, raise_pending_interrupt, uninterrupted
@@ -28,6 +26,7 @@ from workbench.surgery.edit import EDITS, Callables, Edit, perform
 from workbench.surgery.lineage import lineage_of
 from workbench.surgery.report import Report
 from workbench.surgery.use_checks import check_use
+from workbench.training.attached_optimizers import AttachedOptimizers
 from workbench.training.ema_follower import EmaFollower
 from workbench.training.optimizer_follower import OptimizerFollower
 
@@ -51,7 +50,7 @@ class Editor:
         self.history = History(budget)
         lineage_of(context.model)  # it takes its baseline now, before any edit
         self.revision = 0
-        self.optimizer: OptimizerFollower | None = None
+        self.optimizers = AttachedOptimizers()
         self.ema: EmaFollower | None = None
         self.listeners: list[Callable[[EditorEvent], None]] = []
         self.lock = threading.RLock()  # a kernel may handle widget messages on another thread than cells
@@ -145,8 +144,8 @@ class Editor:
             self._tell_followers(changes)
 
     def _tell_followers(self, changes: Sequence[Change]) -> None:
-        for follower in (self.optimizer, self.ema):
-            if follower is not None:
+        for follower in (self.optimizers, self.ema):
+            if follower:
                 follower.follow(self.context, changes)
 
     def apply_recipe(self, recipe: Recipe, callables: Callables, *, dry_run: bool = False) -> Report:
@@ -243,30 +242,32 @@ class Editor:
 
     # Followers
 
-    def attach(self, optimizer: torch.optim.Optimizer | None, scheduler: Any, ema: Any) -> None:
+    @property
+    def optimizer(self) -> OptimizerFollower | None:
+        return next(iter(self.optimizers), None)
+
+    def attach(self, optimizers: Any, schedulers: Any, ema: Any) -> None:
         with self.lock:
-            context = self.context
-            if optimizer is None and scheduler is not None:
-                optimizer = getattr(scheduler, "optimizer", scheduler)
-            follower = None if optimizer is None else OptimizerFollower(optimizer, scheduler, context)
+            context, before = self.context, set(self.optimizers)
+            attached = self.optimizers.replaced_by(optimizers, schedulers, context)
             self.ema = self.ema if ema is None else EmaFollower(ema, context)
-            if follower and self.optimizer and self.optimizer.optimizer is follower.optimizer:
-                self.optimizer.scheduler = follower.scheduler or self.optimizer.scheduler
-            elif follower is not None:
-                self.optimizer = follower
-                if not follower.follows_plan(context):  # so that set_rates starts from the optimizer's own settings
-                    lr, weight_decay = follower.own_settings()
-                    context.rates = dataclasses.replace(context.rates, lr=lr, weight_decay=weight_decay)
+            self.optimizers = attached
+            attached.adopt()
+            if set(attached) - before and not any(each.follows_plan(context) for each in attached):
+                # So that set_rates starts from the optimizer's own settings.
+                lr, weight_decay = max(each.own_settings() for each in attached)
+                context.rates = dataclasses.replace(context.rates, lr=lr, weight_decay=weight_decay)
             self._tell_followers(())
             self.announce()
 
     def detach(self) -> None:
-        self.optimizer = self.ema = None
+        self.optimizers, self.ema = AttachedOptimizers(), None
         self.announce()
 
     def close(self) -> None:
         with self.lock:
             self._notify(EditorEvent("closed"))
-            self._context = self.optimizer = self.ema = None
+            self._context = self.ema = None
+            self.optimizers = AttachedOptimizers()
             self.history = History()
             self.listeners.clear()

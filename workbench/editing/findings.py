@@ -19,6 +19,7 @@ from workbench.surgery.rates.groups import build_groups
 from workbench.tensors.bitmask import marked_values
 from workbench.tensors.chunks import has_values, shape_of
 from workbench.tensors.statistics import shared_cache
+from workbench.training.optimizer_follower import OptimizerFollower
 from workbench.training.schedulers import min_rate, schedulers_of
 
 
@@ -68,7 +69,7 @@ def check(editor: Editor) -> Findings:
             message = f"A training step on the example inputs fails ({describe_error(error)})."
             message += " If the model needs labels in training mode, put them in the inputs."
             findings.append(Finding("does_not_run", (), message))
-    if editor.optimizer is None:
+    if not editor.optimizers:
         findings.skipped += ("No optimizer was checked: attach one with wb.attach(optimizer).",)
     return findings
 
@@ -131,21 +132,26 @@ def _drifting_norms(tree: Tree, editor: Editor) -> Iterator[Finding]:
 
 
 def _optimizer(tree: Tree, editor: Editor) -> Iterator[Finding]:
-    if editor.optimizer is None:
+    if not editor.optimizers:
         return
-    optimizer = editor.optimizer.optimizer
-    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    stepped = editor.optimizers.holders()
     if missing := [name for name, p in tree.parameters.items() if p.requires_grad and id(p) not in stepped]:
-        message = f"Trainable, but not in the optimizer: {quoted(missing)}. Build it from wb.param_groups()."
+        where = "not in the optimizer" if len(editor.optimizers) == 1 else "in none of the optimizers"
+        message = f"Trainable, but {where}: {quoted(missing)}. Build it from wb.param_groups()."
         yield Finding("not_in_optimizer", tuple(missing), message)
-
     planned = {group.name: group.lr for group in build_groups(tree, editor.context.rates) if group.lr}
+    for follower in editor.optimizers:
+        yield from _flattened_rates(follower, planned)
+
+
+def _flattened_rates(follower: OptimizerFollower, planned: dict[str, float]) -> Iterator[Finding]:
+    optimizer = follower.optimizer
     actual = {g["name"]: float(g["lr"]) for g in optimizer.param_groups if g.get("name") in planned and g["params"]}
     if len({planned[name] for name in actual}) < 2:
         return
     low, high = min(actual, key=planned.__getitem__), max(actual, key=planned.__getitem__)
     factors = [actual[name] / planned[name] for name in actual]
-    running = schedulers_of(optimizer, editor.optimizer.scheduler)
+    running = schedulers_of(optimizer, follower.scheduler)
     floor = max(map(min_rate, running), default=0)
     if not math.isclose(min(factors), max(factors), rel_tol=0.05):
         message = (

@@ -10,7 +10,7 @@ from workbench.surgery.freezing import Freeze, Unfreeze
 from workbench.surgery.pruning.edit import Prune
 from workbench.surgery.pruning.mask_edits import AdoptMasks, ReleaseMasks
 from workbench.surgery.rates.edits import PickGroup, SetRates, Ungroup
-from workbench.surgery.rates.groups import optimizer_groups
+from workbench.surgery.rates.shares import groups_for
 from workbench.surgery.replacing.edit import Maker, Replace
 from workbench.surgery.replacing.head import ReplaceHead
 from workbench.surgery.report import Report
@@ -117,10 +117,12 @@ class EditMethods(Facade):
         """Put a group that was picked or edited by hand back under the depth rule."""
         return self._editor.apply(Ungroup(name), dry_run=dry_run)
 
-    def param_groups(self) -> list[dict[str, Any]]:
-        """Dicts with `params`, `name`, `lr` and `weight_decay`, which hold each trainable parameter exactly once."""
-        context = self._editor.context
-        return optimizer_groups(context.tree(), context.rates)
+    def param_groups(self, target: Target | None = None, *, exclude: Target | None = None) -> list[dict[str, Any]]:
+        """Dicts with `params`, `name`, `lr` and `weight_decay`, which hold each trainable parameter exactly once.
+
+        For one of several optimizers, `target` keeps only those parameters, and `exclude` gives the rest.
+        """
+        return groups_for(self._editor.context, target, exclude)
 
     def finalize(self, *, dry_run: bool = False) -> Report:
         """Strip masks, holds and checkpointing, and merge LoRA, so that the model no longer needs this package."""

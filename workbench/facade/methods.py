@@ -1,6 +1,6 @@
 """Every method of `Workbench` but its display. Widgets are typed against this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -55,8 +55,18 @@ class WorkbenchMethods(
     def selection(self, target: Target | None) -> None:
         self._screen.select(target)
 
-    def attach(self, optimizer: torch.optim.Optimizer | None = None, *, scheduler: Any = None, ema: Any = None) -> None:
-        """Make an optimizer, its scheduler and an averaged copy of the model follow every edit from now on."""
+    def attach(
+        self,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+        *,
+        scheduler: Any = None,
+        ema: Any = None,
+    ) -> None:
+        """Make an optimizer, its scheduler and an averaged copy of the model follow every edit from now on.
+
+        `optimizer` and `scheduler` may be lists. Each optimizer then keeps to its own parameters. They take the place
+        of those that were attached before.
+        """
         if optimizer is None and scheduler is None and ema is None:
             raise WorkbenchError("attach needs an optimizer, a scheduler or an ema. To stop following, use detach().")
         self._editor.attach(optimizer, scheduler, ema)

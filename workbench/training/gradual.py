@@ -116,7 +116,7 @@ class GradualUnfreezing(EditSchedule):
     def _edit_at(self, position: int) -> Report | None:
         if position not in self.stages:
             return None
-        if self._wb._editor.optimizer is None:
+        if not self._wb._editor.optimizers:
             message = "No optimizer is attached, so the unfrozen layers may not train. Use wb.attach(optimizer)."
             warnings.warn(message, stacklevel=3)
         report: Report = self._wb.unfreeze(self.stages[position])

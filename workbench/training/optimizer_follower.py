@@ -1,7 +1,7 @@
 """Keeping an optimizer in step with a model under surgery."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +11,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workbench.base.errors import WorkbenchError
 from workbench.model.journal.changes import Change
 from workbench.model.running.context import ModelContext
-from workbench.model.structure.tree import Tree
+from workbench.model.structure.tree import Slot, Tree
 from workbench.surgery.rates.groups import build_groups
+from workbench.surgery.rates.shares import TARGET_KEY
 from workbench.training import saved_groups, schedulers
 from workbench.training.optimizer_probe import Admission
 from workbench.training.optimizer_state import StateKeeper
-from workbench.training.optimizers import require_model_parameters, unwrapped
+from workbench.training.optimizers import require_model_parameters
+
+Owner = Callable[[Tensor], object]
 
 
 class _PlannedGroup(NamedTuple):
@@ -33,14 +36,11 @@ class OptimizerFollower:
     workbench, an optimizer that was not built from `param_groups()` keeps its own grouping.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any, context: ModelContext) -> None:
-        optimizer = unwrapped(optimizer)
-        scheduler = getattr(scheduler, "scheduler", scheduler)  # from inside Accelerate's wrapper
+    def __init__(self, optimizer: torch.optim.Optimizer, context: ModelContext) -> None:
         if not isinstance(getattr(optimizer, "param_groups", None), list):
             raise WorkbenchError(f"attach needs a torch.optim.Optimizer, but got a {type(optimizer).__name__}.")
-        if scheduler is not None and unwrapped(getattr(scheduler, "optimizer", None)) is not optimizer:
-            raise WorkbenchError("The scheduler belongs to another optimizer. Build it on the one that you attach.")
-        self.optimizer, self.scheduler = optimizer, scheduler
+        self.optimizer, self.label = optimizer, type(optimizer).__name__
+        self.scheduler: Any = None
         tree, groups = context.tree(), optimizer.param_groups
         require_model_parameters(optimizer, tree)
         if any(group.get("lr") is None for group in groups):
@@ -51,6 +51,8 @@ class OptimizerFollower:
         index_of = {id(parameter): index for index, group in enumerate(groups) for parameter in group["params"]}
         planned = {group.name: group for group in build_groups(tree, context.rates)}
         self._ours = any(group.get("name") in planned for group in groups)
+        # What the groups were made for, if they were made for a part of the model.
+        self.targets: list[str] = list(dict.fromkeys(group[TARGET_KEY] for group in groups if TARGET_KEY in group))
         self._own = [
             (group.get("name"), schedulers.base_rate(group), group.get("weight_decay", 0.0)) for group in groups
         ]
@@ -104,6 +106,12 @@ class OptimizerFollower:
             self._set = [(lr, decay) for lr, decay in saved["asked"]]
             self._state.forget_resting()
 
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def admits(self, slot: Slot) -> bool:
+        return self._admission.takes(slot)
+
     def own_settings(self) -> tuple[float, float]:
         """The highest rate and weight decay that the optimizer came with."""
         return max(lr for _, lr, _ in self._own), max(float(decay) for _, _, decay in self._own)
@@ -111,18 +119,17 @@ class OptimizerFollower:
     def follows_plan(self, context: ModelContext) -> bool:
         return (self._ours or context.rates.chosen) and not isinstance(self.optimizer, torch.optim.LBFGS)
 
-    def follow(self, context: ModelContext, changes: Sequence[Change]) -> None:
+    def follow(self, context: ModelContext, changes: Sequence[Change], owner: Owner | None = None) -> None:
+        """`owner` gives each parameter's follower, if this optimizer is for a part of the model."""
         self._state.follow_values(changes)
         tree, groups = context.tree(), self.optimizer.param_groups
         self._set += [  # groups that the user has added by hand
             (schedulers.base_rate(group), group.get("weight_decay", 0.0)) for group in groups[len(self._set) :]
         ]
-        own = self._own_grouping(tree)
+        own = self._own_grouping(tree, owner)
         if self.follows_plan(context):
             planned = (
-                _PlannedGroup(
-                    g.name, g.lr, g.weight_decay, [p for n, p in g.parameters.items() if self._is_member(tree, n)]
-                )
+                _PlannedGroup(g.name, g.lr, g.weight_decay, self._members(tree, g.parameters, owner))
                 for g in build_groups(tree, context.rates)
             )
             wanted = self._assign([each for each in planned if each.parameters])
@@ -130,7 +137,7 @@ class OptimizerFollower:
             wanted = dict(enumerate(own))
         self._set_rates(wanted)
 
-        before = [parameter for group in groups for parameter in group["params"]]
+        before = self.parameters()
         labels = self._labels(tree)
         for index, group in enumerate(groups):
             foreign = [parameter for parameter in group["params"] if self._is_foreign(parameter)]
@@ -153,16 +160,20 @@ class OptimizerFollower:
             self._names[parameter] = name
         return labels
 
-    def _is_member(self, tree: Tree, name: str) -> bool:
+    def _members(self, tree: Tree, parameters: dict[str, Tensor], owner: Owner | None) -> list[Tensor]:
         """What the user left out of an optimizer of their own stays out: another may be stepping it."""
-        slot = tree.tensors[name]
-        return (self._ours or self._home[slot.tensor] is not None) and self._admission.takes(slot)
+        takes_all = self._ours and owner is None
+        return [
+            parameter
+            for name, parameter in parameters.items()
+            if (takes_all or self._home[parameter] is not None) and self.admits(tree.tensors[name])
+        ]
 
     def _is_foreign(self, parameter: Tensor) -> bool:
         """A parameter that was never in the model, such as a loss's own. It stays where it is."""
         return parameter not in self._home
 
-    def _own_grouping(self, tree: Tree) -> list[_PlannedGroup]:
+    def _own_grouping(self, tree: Tree, owner: Owner | None) -> list[_PlannedGroup]:
         wanted = [_PlannedGroup(name, lr, decay, []) for name, lr, decay in self._own]
         latest: dict[bool, int] = {}  # by whether it is a matrix: optimizers often keep vectors in a group of their own
         left_out = {p.ndim > 1 for p in tree.parameters.values() if p in self._home and self._home[p] is None}
@@ -170,7 +181,12 @@ class OptimizerFollower:
             if (home := self._home.get(parameter)) is not None:
                 latest[parameter.ndim > 1] = home
         for name, parameter in tree.parameters.items():
-            if parameter not in self._home:
+            if owner is not None and owner(parameter) is not self:
+                self._home[parameter] = None
+            elif owner is not None and self._home.get(parameter) is None:
+                like = self._home_by_name.get(name)
+                self._home[parameter] = latest.get(parameter.ndim > 1, 0) if like is None else like
+            elif parameter not in self._home:
                 nearest = latest.get(parameter.ndim > 1, None if (parameter.ndim > 1) in left_out else 0)
                 like = self._home_by_name.get(name, nearest)
                 self._home[parameter] = like if self._admission.takes(tree.tensors[name]) else None

@@ -1,10 +1,11 @@
 """The optimizer that a user hands over, which a framework may have wrapped."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 
-from workbench.base.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.structure.tree import Tree
 
 
@@ -25,3 +26,22 @@ def checked_optimizer(optimizer: Any) -> Optimizer:
 def require_model_parameters(optimizer: Optimizer, tree: Tree) -> None:
     if not any(id(parameter) in tree.aliases for group in optimizer.param_groups for parameter in group["params"]):
         raise WorkbenchError("The optimizer holds none of this model's parameters. Was it built for a copy?")
+
+
+def as_list(given: Any) -> list[Any]:
+    """Wherever an optimizer or a scheduler is taken, so is a list of them."""
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def require_disjoint(optimizers: Sequence[Optimizer], tree: Tree) -> None:
+    holders: dict[int, int] = {}
+    for index, optimizer in enumerate(optimizers):
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if shared := [each for each in parameters if holders.setdefault(id(each), index) != index]:
+            other = holders[id(shared[0])]
+            names = [tree.first_name(each) if id(each) in tree.aliases else "(not in the model)" for each in shared]
+            raise WorkbenchError(
+                f"Two optimizers would both step {quoted(names)}: {type(optimizers[other]).__name__} and "
+                f"{type(optimizer).__name__}. Build one from wb.param_groups(target), and the other from "
+                "wb.param_groups(exclude=target)."
+            )

@@ -1,7 +1,9 @@
-"""One run that shows along which axes each parameter multiplies, and which outputs choose among experts."""
+"""One run that shows along which axes each parameter multiplies, which choose experts, and which are at the ends."""
 
+import re
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -13,6 +15,7 @@ from workbench.tensors.dispatch import Intercept, Operator, family
 
 # Where the left factor is among an operator's arguments. The right one follows it.
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "grouped_mm_fallback": 0, "addmm": 1, "baddbmm": 1}
+_OTHER_LAYERS = re.compile(r"convolution|embedding|rnn|lstm|trilinear|^(add)?mv$")
 _COPIES = ("_to_copy", "clone")
 _CHOICES = ("topk", "sort", "argmax", "max", "_softmax", "_log_softmax", "multinomial")
 
@@ -27,13 +30,51 @@ class _Part(NamedTuple):
 def see_weights(tree: Tree, example: Example) -> SeenWeights:
     watcher = _Watcher(tree)
     with observing(tree.model), unfused_attention(), Intercept(watcher.run):
-        example.call(tree.root.module)
+        output = example.call(tree.root.module)
+    watcher.order.finish(output_tensors(output))
     return watcher.seen
+
+
+class _Order:
+    """Follows which weights each tensor came through last, to find those at the two ends of the model."""
+
+    def __init__(self, seen: SeenWeights) -> None:
+        self._seen = seen
+        self._latest: Any = WeakIdKeyDictionary()  # by storage, so that a write to a view reaches its base
+        self._read: set[str] = set()
+
+    def _sources(self, tensors: list[Tensor]) -> frozenset[str]:
+        return frozenset().union(*(self._latest.get(_memory(tensor), ()) for tensor in tensors))
+
+    def carry(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if sources := self._sources(inputs):
+            for output in outputs:
+                self._latest[_memory(output)] = sources | self._sources([output])
+
+    def product(self, inputs: list[Tensor], parts: list[_Part | None], outputs: list[Tensor]) -> None:
+        names, sources = {part.name for part in parts if part is not None}, self._sources(inputs)
+        if None in parts:  # otherwise no activation takes part
+            self._seen.used |= names
+            self._seen.first |= set() if sources else names
+            self._read |= sources if names else set()
+        for output in outputs:
+            self._latest[_memory(output)] = frozenset(names or [""])  # "" is attention, or a computed weight
+
+    def finish(self, outputs: list[Tensor]) -> None:
+        for output in outputs:
+            # A residual stream also holds what later layers read, so the last block of a bare backbone is no head.
+            if (sources := self._sources([output]) - {""}).isdisjoint(self._read):
+                self._seen.last |= sources
+
+
+def _memory(tensor: Tensor) -> object:
+    return tensor.untyped_storage() if type(tensor) is Tensor and tensor.layout == torch.strided else tensor
 
 
 class _Watcher:
     def __init__(self, tree: Tree) -> None:
         self.seen = SeenWeights()
+        self.order = _Order(self.seen)
         self._parts: Any = WeakIdKeyDictionary()
         self._scores: Any = WeakIdKeyDictionary()  # the weight whose outputs a tensor holds, one for one
         self._chosen: set[str] = set()
@@ -47,6 +88,14 @@ class _Watcher:
         inputs, outputs = output_tensors(args), output_tensors(result)
         if not inputs or not outputs or any(tensor.is_nested for tensor in (*inputs, *outputs)):
             return result
+        parts = [self._parts.get(tensor) for tensor in inputs]
+        if name in _PRODUCTS:
+            self.order.product(inputs[-2:], parts[-2:], outputs)
+            self.order.carry(inputs[:-2], outputs)
+        elif _OTHER_LAYERS.search(name):
+            self.order.product(inputs, parts, outputs)
+        else:
+            self.order.carry(inputs, outputs)
         if name in _PRODUCTS:
             self._note_product(args[_PRODUCTS[name]], args[_PRODUCTS[name] + 1], outputs[0])
         elif name == "convolution":

@@ -11,12 +11,14 @@ from workbench.base.moved_classes import MOVED
 from workbench.base.patterns import name_matcher
 from workbench.model.structure import kinds
 from workbench.model.structure.heads import find_heads
+from workbench.model.structure.hidden_matrices import hidden_matrices
 from workbench.model.structure.selection import Selection, Spec
 from workbench.model.structure.tree import Layer, Tree, class_names, is_within, qualified_name, unwrap
 from workbench.model.structure.weights import Weights
 
 Target = str | type | nn.Module | Tensor | Selection | Iterable[Any]
 MAX_NESTING = 30
+HIDDEN_MATRIX = "kind:hidden_matrix"
 
 _LAYER_KINDS: dict[str, Callable[[nn.Module], bool]] = {
     "activation": kinds.is_activation,
@@ -27,7 +29,7 @@ _LAYER_KINDS: dict[str, Callable[[nn.Module], bool]] = {
     "quantizable": kinds.is_quantizable,
     "quantized": kinds.is_quantized,
 }
-KINDS = tuple(sorted([*_LAYER_KINDS, "head", "leaf", "prunable"]))
+KINDS = tuple(sorted([*_LAYER_KINDS, "head", "hidden_matrix", "leaf", "prunable"]))
 
 
 class Resolver:
@@ -65,7 +67,7 @@ class Resolver:
         if target is None:
             return ""
         if isinstance(target, str):
-            depends_on_run = target in ("kind:head", "kind:prunable") or target.startswith("before:")
+            depends_on_run = target in ("kind:head", "kind:prunable", HIDDEN_MATRIX) or target.startswith("before:")
             return self._pinned(target, self._members(target)) if depends_on_run else target
         if isinstance(target, type):
             name = f"class:{qualified_name(target)}"
@@ -127,6 +129,8 @@ class Resolver:
         layers = self._tree.layers.values()
         if text == "kind:prunable":
             return self._prunable()
+        if text == HIDDEN_MATRIX:
+            return frozenset(hidden_matrices(self._weights, self._run_order()))
         if prefix == "kind":
             return _contents(self._of_kind(rest))
         if prefix == "class":
@@ -181,6 +185,11 @@ class Resolver:
         prefix, _, rest = text.partition(":")
         if text == "kind:head":
             return "No layer matches 'kind:head': the model does not end in a linear layer or a 1×1 convolution."
+        if text == HIDDEN_MATRIX:
+            return (
+                f"No layer matches {text!r}: this {type(self._tree.root.module).__name__} has no 2-D weight between "
+                "its stem and its head. Convolution kernels do not count, since torch.optim.Muon refuses them."
+            )
         if prefix == "class":
             present = {type(layer.module).__name__ for layer in self._tree.layers.values()}
             wanted = rest.rpartition(".")[2]

@@ -121,14 +121,15 @@ class Weights:
         is_part = suffix in ("orig", "mask", "g", "v", "u") and _computation(slot.module, stem)
         return layer, stem if is_part else slot.key
 
-    def _seen(self) -> SeenWeights:
+    def observed(self) -> SeenWeights:
+        """What a run shows of the weights. It is empty if there are no example inputs."""
         if self.seen is None:
             self.seen = self._run()
         return self.seen
 
     @functools.cached_property
     def _mixtures(self) -> Mixtures:
-        return Mixtures(self.tree, self._seen)
+        return Mixtures(self.tree, self.observed)
 
     def _describe(self, slot: Slot) -> WeightInfo:
         layer, key = self.owner(slot)
@@ -155,7 +156,7 @@ class Weights:
         axes = (kinds.input_axis(module), 1 - kinds.input_axis(module)) if is_matrix else None
         is_stock = has_stock_forward(module) or kinds.is_conv(module) or kinds.is_transposed_linear(module)
         if not (is_matrix and is_stock) and len(shape_of(tensor) or ()) == 2:
-            axes = self._seen().axes.get(self.tree.first_name(tensor), axes)
+            axes = self.observed().axes.get(self.tree.first_name(tensor), axes)
         if any(kinds.is_embedding(other.module) for other in self.tree.aliases[id(tensor)]):
             return "embedding", axes
         if id(tensor) in self._mixtures.routers:

@@ -1,0 +1,144 @@
+"""Several attached optimizers each keep to their own parameters."""
+
+import copy
+import re
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.optim import SGD, AdamW, Muon, lr_scheduler
+
+from workbench import Workbench, WorkbenchError
+
+HIDDEN = "kind:hidden_matrix"
+TOKENS = torch.randint(3, 30, (4, 6), generator=torch.Generator().manual_seed(0))
+
+
+def bench():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=30, max_position_embeddings=8, num_labels=3, **sizes)
+    return Workbench(transformers.BertForSequenceClassification(config), TOKENS)
+
+
+def is_hidden(name, parameter):
+    return parameter.ndim == 2 and bool(re.search("encoder|pooler", name))
+
+
+def by_target(wb):
+    return [Muon(wb.param_groups(HIDDEN)), AdamW(wb.param_groups(exclude=HIDDEN))]
+
+
+def by_hand(wb):
+    named = list(wb.model.named_parameters())
+    return [
+        Muon([p for name, p in named if is_hidden(name, p) and p.requires_grad], lr=0.02),
+        AdamW([p for name, p in named if not is_hidden(name, p) and p.requires_grad], lr=3e-4),
+    ]
+
+
+def held(optimizer, model):
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return sorted(names[id(parameter)] for group in optimizer.param_groups for parameter in group["params"])
+
+
+def trainable(model, condition):
+    return sorted(name for name, p in model.named_parameters() if p.requires_grad and condition(name, p))
+
+
+def step(model, optimizers, schedulers=()):
+    model.zero_grad()
+    model(TOKENS).logits.square().mean().backward()
+    for each in (*optimizers, *schedulers):
+        each.step()
+
+
+EDITS = [
+    lambda wb: wb.unfreeze(),
+    lambda wb: wb.replace_head(5),
+    lambda wb: wb.duplicate("bert.encoder.layer.0"),
+    lambda wb: wb.set_rates(layer_decay=0.5),
+    lambda wb: wb.remove("bert.encoder.layer.2"),
+    lambda wb: wb.add_lora(["*.query", "*.word_embeddings", "classifier"], rank=2),
+    lambda wb: wb.unfreeze(),
+]
+
+
+@pytest.mark.parametrize("build", [by_target, by_hand])
+def test_muon_has_the_hidden_matrices_and_adamw_the_rest_through_edits_undo_and_redo(build):
+    wb = bench()
+    wb.freeze(["bert.embeddings", "bert.encoder.layer.0"])
+    optimizers = build(wb)
+    schedulers = [lr_scheduler.LambdaLR(each, lambda count: 0.9**count) for each in optimizers]
+    wb.attach(optimizers, scheduler=schedulers[::-1])
+    back, forth = [lambda wb: wb.undo(force=True)] * len(EDITS), [lambda wb: wb.redo(force=True)] * len(EDITS)
+    for edit in EDITS + back + forth:
+        edit(wb)
+        assert held(optimizers[0], wb.model) == trainable(wb.model, is_hidden)
+        assert held(optimizers[1], wb.model) == trainable(wb.model, lambda *named: not is_hidden(*named))
+        step(wb.model, optimizers, schedulers)
+    assert [each for each in wb.check() if each.kind in ("not_in_optimizer", "rates_flattened")] == []
+
+
+def test_undo_gives_each_optimizer_its_state_back():
+    wb = bench()
+    wb.attach(optimizers := by_target(wb))
+    step(wb.model, optimizers)
+    before = copy.deepcopy([each.state_dict()["state"] for each in optimizers])
+    wb.remove("bert.encoder.layer.1")
+    wb.slim(amount=0.25)
+    wb.undo(), wb.undo()
+    torch.testing.assert_close([each.state_dict()["state"] for each in optimizers], before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_split_by_place_keeps_a_deeper_head_with_the_head(ours):
+    wb = bench()
+    parts = wb.model.bert.parameters(), wb.model.classifier.parameters()
+    body, head = (wb.param_groups("bert"), wb.param_groups(exclude="bert")) if ours else parts
+    wb.attach(optimizers := [SGD(body, lr=0.1), AdamW(head)])
+    wb.replace("classifier", nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 3)))
+    wb.duplicate("bert.encoder.layer.2")
+    assert held(optimizers[0], wb.model) == trainable(wb.model, lambda name, _: name.startswith("bert"))
+    assert held(optimizers[1], wb.model) == trainable(wb.model, lambda name, _: name.startswith("classifier"))
+
+
+def test_one_optimizer_for_a_part_takes_nothing_else():
+    wb = bench()
+    wb.freeze("bert.embeddings")
+    wb.attach(muon := Muon(wb.param_groups(HIDDEN)))
+    wb.unfreeze()
+    wb.replace_head(4)
+    assert held(muon, wb.model) == trainable(wb.model, is_hidden)
+
+
+def test_the_two_parts_have_the_rates_of_the_whole():
+    wb = bench()
+    wb.set_rates(0.1, layer_decay=0.5, weight_decay=0.3)
+
+    def settings(groups):
+        return sorted((id(p), group["lr"], group["weight_decay"]) for group in groups for p in group["params"])
+
+    assert settings(wb.param_groups(HIDDEN) + wb.param_groups(exclude=HIDDEN)) == settings(wb.param_groups())
+
+
+def test_bad_input_is_refused_and_what_was_attached_stays():
+    wb = bench()
+    muon, adamw = by_target(wb)
+    wb.attach([muon, adamw])
+    with pytest.raises(WorkbenchError, match=r"both step 'bert\.encoder.*Muon and SGD"):
+        wb.attach([muon, SGD(wb.model.parameters())])
+    with pytest.raises(WorkbenchError, match="both step"):
+        wb.attach([muon, muon])
+    with pytest.raises(WorkbenchError, match="is empty"):
+        wb.attach([])
+    with pytest.raises(WorkbenchError, match="belongs to another"):
+        wb.attach([muon], scheduler=[lr_scheduler.StepLR(adamw, 1)])
+    wb.attach(scheduler=lr_scheduler.StepLR(muon, 1))
+    wb.freeze("classifier")
+    with pytest.raises(WorkbenchError, match="all frozen"):
+        wb.param_groups("classifier")
+    with pytest.raises(WorkbenchError, match="no parameters"):
+        wb.param_groups("dropout")
+    assert held(adamw, wb.model) == trainable(wb.model, lambda *named: not is_hidden(*named))
