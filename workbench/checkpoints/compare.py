@@ -133,7 +133,7 @@ def compare(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = N
     unruled = {goal: name for name, goal in ruled.items() if layout.old.sources.get(goal) == [goal]}
     goals = {unruled.get(goal, goal): goal for goal in layout.old.tensors}
     old, new = {name: layout.old.tensors[goal] for name, goal in goals.items()}, layout.new.tensors
-    pairs = _pair(old, new, goals)
+    pairs = pair_tensors(old, new, goals)
     origins = {after: before for before, after in pairs.items()}
     measured: dict[Hashable, Delta] = {}
 
@@ -195,7 +195,7 @@ def _by_depth(first: CheckpointReader, second: CheckpointReader, carried: Iterab
     return list(dict.fromkeys([*(carried if keeps_order(first) else ()), *sorted(new, key=depth_guess)]))
 
 
-def _pair(old: _Tensors, new: _Tensors, ruled: dict[str, str]) -> dict[str, str]:
+def pair_tensors(old: _Tensors, new: _Tensors, ruled: dict[str, str]) -> dict[str, str]:
     """Equal names first; then equal values; then what names and shapes suggest, if the values bear it out."""
     pairs = {name: goal for name, goal in ruled.items() if goal in new}
     taken = set(pairs.values())

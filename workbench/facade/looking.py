@@ -2,7 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from torch import nn
+
 from workbench.base.errors import WorkbenchError, quoted
+from workbench.checkpoints.rules import Rules
+from workbench.editing.comparing.divergence import find_divergence
+from workbench.editing.editor import Editor
 from workbench.editing.findings import Findings, check
 from workbench.facade.base import Facade
 from workbench.model.structure.targets import Target
@@ -26,6 +31,17 @@ class LookingMethods(Facade):
         from workbench.views.tables import layer_table
 
         return layer_table(Outline(self._editor), self._editor.context.select(target))
+
+    def compare(self, other: "nn.Module | Facade | None" = None, *, rename: Rules | None = None) -> "DataFrame":
+        """Each layer's `error` against another model or Workbench, or else the unedited model, in the order of the run.
+
+        The error is ‖ours − theirs‖ / ‖theirs‖ on the example inputs, and NaN where nothing could be compared. The
+        table's `first_difference` and `first_nan` are paths or None. Layers are paired as in `diff`, and `rename` gives
+        rules for the other's names. Neither model changes.
+        """
+        from workbench.views.divergence import divergence_table
+
+        return divergence_table(find_divergence(self._editor, compared_side(other), rename))
 
     def sparsity(self, target: Target | None = None) -> "DataFrame":
         """One row for each prunable or masked tensor, by name: how many weights are zero, and how many masked."""
@@ -68,3 +84,13 @@ class LookingMethods(Facade):
     def check(self) -> Findings:
         """Look for silent faults, such as a trainable layer that gets no gradient. Empty when all is well."""
         return check(self._editor)
+
+
+def compared_side(other: object) -> nn.Module | Editor | None:
+    if other is None or isinstance(other, nn.Module):
+        return other
+    if isinstance(other, Facade):
+        return other._editor
+    raise WorkbenchError(
+        f"compare runs a model or a Workbench, but got a {type(other).__name__}. For weights alone, use workbench.diff."
+    )

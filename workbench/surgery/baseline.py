@@ -68,6 +68,17 @@ class Baseline:
         }
         return Baseline(self.architecture, marks)
 
+    def changed(self, tree: Tree) -> list[str]:
+        """The tensors that are known to hold other values than they did."""
+        found = []
+        for slot, *_ in tree.aliases.values():
+            mark = self.marks.get((id(slot.module), slot.key))
+            if not (mark and mark.owner() is slot.module and has_values(slot.tensor)):
+                continue
+            if checksums([in_rows(slot.tensor).to(mark.device).contiguous()]) != [mark.checksum]:
+                found.append(slot.name)
+        return found
+
     def unchanged_rows(self, tree: Tree, *, may_move: bool) -> dict[str, int]:
         """By name, how many of a tensor's first rows are as they were: all, or those from before it grew.
 

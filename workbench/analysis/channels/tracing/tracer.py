@@ -235,6 +235,21 @@ class _Tracer:
             self.trace.overwritten.add(name)
 
 
+class OutputTracer(_Tracer):
+    """One run in eval mode, which keeps the fields of what every call of every module returns."""
+
+    def __init__(self, runnable: RunnableModel) -> None:
+        result = ChannelTrace()
+        fields = {name: result.ledger.label(tensor.shape, name) for name, tensor in runnable.tensors.items()}
+        super().__init__(runnable, result, fields, training=False)
+        self.outputs: dict[nn.Module, list[list[list[Field]]]] = {}  # by call, then by tensor
+
+    def _named(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = super()._named(module, forward, args, kwargs)
+        self.outputs.setdefault(module, []).append([self._fields(each) for each in tensors_in(output, objects=True)])
+        return output
+
+
 def _refuse_offloaded(runnable: RunnableModel) -> None:
     for name, tensor in runnable.tensors.items():
         if tensor.is_meta and isinstance(tensor, nn.Parameter):
