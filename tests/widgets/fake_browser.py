@@ -35,9 +35,11 @@ class Shown:
         assert not button["disabled"]
         self.act(*button["action"])
 
-    def act(self, *action, revision=None):
+    def act(self, *action, revision=None, **on_screen):
+        """`on_screen` has other fields of a `Click`, such as its `pick` and `form`."""
         revision = json.loads(self.panel._drawing)["revision"] if revision is None else revision
-        self.panel._received(self.panel, {"type": "action", "action": list(action), "revision": revision}, [])
+        message = {"type": "action", "action": list(action), "revision": revision, **on_screen}
+        self.panel._received(self.panel, message, [])
 
     def _resolved(self, value):
         if isinstance(value, list):

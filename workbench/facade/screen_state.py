@@ -13,7 +13,7 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.training.watching import Watching
 
-ScreenEvent = Literal["model", "selection", "refresh", "poll", "tab", "closed"]
+ScreenEvent = Literal["model", "selection", "refresh", "poll", "steer", "tab", "closed"]
 
 
 class ScreenState:
@@ -66,6 +66,10 @@ class ScreenState:
     def poll(self) -> None:
         """Let the widgets handle clicks that are not edits, such as a change of tab, from inside a long cell."""
         self._notify("poll")
+
+    def steer(self) -> None:
+        """Let the waiting clicks act, from inside a cell. Weights that have trained since a click do not refuse it."""
+        self._notify("steer")
 
     def selection(self, tree: Tree | None = None) -> Selection:
         """What is picked. Layers that have since left the model are dropped."""

@@ -1,5 +1,6 @@
 """What the tree and the panels share: their life cycle, and the path from a message to a handler."""
 
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -19,12 +20,14 @@ class Component(anywidget.AnyWidget):
 
     drawing_order: ClassVar[int] = 1
     _status = traitlets.Dict().tag(sync=True)  # `busy`, and `closed` with the reason
+    _pick_id = traitlets.Unicode().tag(sync=True)  # the same for a tree and the panels that work on its pick
 
     def __init__(self, wb: WorkbenchMethods | None = None, **traits: Any) -> None:
         self.comm = None  # so that a refusal below leaves something that can be closed
         self._wb = wb
         self._live = None if wb is None else Live.of(screen_state_of(wb))
         self.watched = self._known_hidden = False
+        traits.setdefault("_pick_id", self._live.id if self._live else uuid.uuid4().hex)
         super().__init__(**traits)
         self.add_class("wb-component")
         if self._live is not None:
@@ -73,7 +76,7 @@ class Component(anywidget.AnyWidget):
 
     def later(self, work: Callable[[], None], *, edits: bool = False) -> None:
         """Run this when the kernel allows, with any error shown in the widget."""
-        kernel().submit(lambda: self.guarded(work) if "closed" not in self._status else None, edits=edits)
+        kernel().submit(lambda: self.guarded(work) if "closed" not in self._status else None, edits=edits, owner=self)
 
     def guarded(self, work: Callable[[], None]) -> None:
         try:
@@ -81,15 +84,33 @@ class Component(anywidget.AnyWidget):
         except KeyboardInterrupt:
             if kernel().busy:
                 raise  # it was meant for the cell
-            self.show_error("Interrupted. An edit that had not finished was rolled back.")
+            self.show_error("Interrupted while reading the model.")
         except Exception as error:
-            self.show_error(str(error) if isinstance(error, WorkbenchError) else describe_error(error))
+            self.show_error(error_text(error))
+
+    def set_state(self, sync_data: dict[str, Any]) -> None:
+        """What the user enters after a click takes effect after that click, however long the click waits."""
+        behind = {name: value for name, value in sync_data.items() if self._is_behind_a_click(name)}
+        if len(behind) < len(sync_data):
+            super().set_state({name: value for name, value in sync_data.items() if name not in behind})
+        if behind:
+            self.later(lambda: self._enter_late(behind), edits=True)
+
+    def _is_behind_a_click(self, trait: str) -> bool:
+        return kernel().has_edits(None if trait == "selected" else self)
+
+    def _enter_late(self, values: dict[str, Any]) -> None:
+        self.enter(values)
+        self.later(lambda: self.send_state(list(values)), edits=True)  # the click may have sent other values
+
+    def enter(self, values: dict[str, Any]) -> None:
+        """Take these values from the browser now."""
+        if changed := {name: value for name, value in values.items() if self.get_state(name)[name] != value}:
+            super().set_state(changed)
 
     def _received(self, widget: object, message: dict[str, Any], buffers: object) -> None:
         if message.get("type") == "shown":
             self.later(self._shown)
-        elif message.get("type") == "entered":  # at once, as the update that it stands in for would be
-            self.set_state(message["values"])
         else:
             self.later(lambda: self.on_message(message), edits=message.get("type") == "action")
 
@@ -112,6 +133,10 @@ class Component(anywidget.AnyWidget):
             self.retire("This widget is closed.")
             self.layout.close()
         super().close()
+
+
+def error_text(error: Exception) -> str:
+    return str(error) if isinstance(error, WorkbenchError) else describe_error(error)
 
 
 def screen_state_of(wb: object) -> ScreenState:

@@ -21,16 +21,17 @@ class CellWatcher(Protocol):
     def cell_ended(self) -> None: ...
 
 
-class _Job(NamedTuple):
+class _Turn(NamedTuple):
     work: Callable[[], None]
-    edits: bool
+    owner: object
 
 
 class Kernel:
     def __init__(self) -> None:
         self.watchers: weakref.WeakSet[CellWatcher] = weakref.WeakSet()
         self.busy = False
-        self._jobs: deque[_Job] = deque()
+        self._jobs: deque[Callable[[], None]] = deque()
+        self._turns: deque[_Turn] = deque()  # the first stays here while it runs
         self._draining = False
         self._outputs: dict[str, list[Callable[[], None]]] = {}
         self._shell: Any = get_ipython()
@@ -38,25 +39,52 @@ class Kernel:
             self._shell.events.register("pre_run_cell", self._cell_started)
             self._shell.events.register("post_run_cell", self._cell_ended)
 
-    def submit(self, work: Callable[[], None], *, edits: bool = False) -> None:
-        """Run this on the main thread, in order. Work that `edits` waits for the running cell to end."""
-        self._jobs.append(_Job(work, edits))
+    def submit(self, work: Callable[[], None], *, edits: bool = False, owner: object = None) -> None:
+        """Run this on the main thread. Work that `edits` keeps its order, and waits for the running cell to end."""
+        if edits:
+            self._turns.append(_Turn(work, owner))
+        else:
+            self._jobs.append(work)
         loop = getattr(getattr(self._shell, "kernel", None), "io_loop", None)
         if loop is None or _on_main_thread():
             self.drain()
         else:
             loop.add_callback(self.drain)
 
-    def drain(self) -> None:
-        if self._draining:
+    def has_edits(self, owner: object = None) -> bool:
+        """Whether work that edits, of this owner or of any, is waiting or running."""
+        return any(owner is None or turn.owner is owner for turn in self._turns.copy())
+
+    def drain(self, *, edits: bool = False) -> None:
+        """Run what is waiting. With `edits`, the running cell is at a point where the model may be changed."""
+        if self._draining or not (self._jobs or self._turns):
             return
-        self._draining = True
+        with _interruptible():
+            try:
+                self._draining = True
+                while self._run_next(edits or not self.busy):
+                    pass
+            finally:
+                self._draining = False
+
+    def _run_next(self, may_edit: bool) -> bool:
         try:
-            with _interruptible():
-                while self._jobs and not (self.busy and self._jobs[0].edits):
-                    self._jobs.popleft().work()
-        finally:
-            self._draining = False
+            self.run_jobs()
+            if not (may_edit and self._turns):
+                return False
+            try:
+                self._turns[0].work()
+            finally:
+                self._turns.popleft()
+        except KeyboardInterrupt:
+            if self.busy:
+                raise  # it was meant for the cell
+        return True
+
+    def run_jobs(self) -> None:
+        """Run the waiting work that does not edit. Only for the main thread."""
+        while self._jobs:
+            self._jobs.popleft()()
 
     def when_output_goes(self, shown: object, release: Callable[[], None]) -> None:
         """Call `release` when the cell that is showing something runs again, and drop IPython's hold on `shown`."""

@@ -1,9 +1,10 @@
 """Keeps all the widgets of one workbench in step with its model."""
 
 import time
-from collections.abc import Hashable, Iterator, Sequence
+import uuid
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from workbench.facade.screen_state import ScreenEvent, ScreenState
 from workbench.model.running.context import structure_signature
@@ -13,9 +14,15 @@ from workbench.tensors.checksum import checksums
 from workbench.views.channel_map import coupled_layers
 from workbench.views.collection import without_collection
 from workbench.views.outline import Outline
+from workbench.widgets.clicks import ClickLog
 from workbench.widgets.kernel import kernel
 
 _WORK_PER_DRAWING = 20  # while a cell runs, it gets this many times the time that drawing takes
+
+
+class _Fingerprint(NamedTuple):
+    structure: int
+    values: int
 
 
 class Observer(Protocol):
@@ -36,11 +43,13 @@ class Live:
 
     def __init__(self, screen: ScreenState) -> None:
         self.screen, self.editor = screen, screen.editor
+        self.id = uuid.uuid4().hex
+        self.clicks = ClickLog(self.editor)
         self.components: list[Observer] = []
         self.highlighted: list[str] = []
         self._outline: tuple[int, Outline] | None = None
         self._selection: Selection | None = None
-        self._seen: tuple[int, Hashable] | None = None
+        self._seen: tuple[int, _Fingerprint] | None = None
         self._stale = self._held = self._paused = False
         self._next_drawing = 0.0
         screen.listeners.append(self)
@@ -82,13 +91,26 @@ class Live:
     @contextmanager
     def one_drawing(self) -> Iterator[None]:
         """The changes in this block are drawn once, at its end."""
-        self._paused = True
+        was_paused, self._paused = self._paused, True
         try:
             yield
         finally:
+            self._paused = was_paused
+            self.draw_changes()
+
+    @contextmanager
+    def clicking(self) -> Iterator[None]:
+        """Changes in this block are a click's. They wait for `draw_changes`, where an interrupt is not held back."""
+        self._paused = True
+        try:
+            with self.clicks.clicking(self.outline.tree):
+                yield
+        finally:
             self._paused = False
-            if self._stale:
-                self._draw()
+
+    def draw_changes(self) -> None:
+        if self._stale and not self._paused:
+            self._draw()
 
     @property
     def _is_watched(self) -> bool:
@@ -122,6 +144,7 @@ class Live:
             self._selection = None
             self._draw(selection_only=True)
         elif event == "model":
+            self.clicks.note_change()
             self._stale = True
             if self._has_time():
                 self._draw()
@@ -130,6 +153,12 @@ class Live:
                 component.on_tab_asked(self.screen.tab)
         elif event == "poll":
             kernel().drain()
+        elif event == "steer":
+            self.clicks.is_steering = True
+            try:
+                kernel().drain(edits=True)
+            finally:
+                self.clicks.is_steering = False
         elif event == "refresh":
             kernel().drain()
             if self._has_time():
@@ -155,8 +184,10 @@ class Live:
         if not self._is_watched or self.editor.in_transaction:
             return
         start = time.perf_counter()
-        if self._seen != (self.editor.revision, fingerprint := self._fingerprint(self.editor.context.tree())):
+        seen, fingerprint = self._seen, self._fingerprint(self.editor.context.tree())
+        if seen != (self.editor.revision, fingerprint):
             self.editor.revision += 1
+            self.clicks.note_change(values_only=seen is None or seen[1].structure == fingerprint.structure)
             self._stale = True
         if self._stale:
             self._draw(fingerprint=fingerprint)
@@ -168,7 +199,7 @@ class Live:
             self._seen = self.editor.revision, self._fingerprint(self.outline.tree)
 
     @without_collection()
-    def _draw(self, *, selection_only: bool = False, fingerprint: Hashable = None) -> None:
+    def _draw(self, *, selection_only: bool = False, fingerprint: _Fingerprint | None = None) -> None:
         start, self._stale = time.perf_counter(), self._stale and selection_only
         if fingerprint is not None:
             self._seen = self.editor.revision, fingerprint
@@ -183,9 +214,9 @@ class Live:
         now = time.perf_counter()
         self._next_drawing = now + _WORK_PER_DRAWING * (now - start)
 
-    def _fingerprint(self, tree: Tree) -> Hashable:
+    def _fingerprint(self, tree: Tree) -> _Fingerprint:
         tensors = [slots[0].tensor for slots in tree.aliases.values()]
         groups = self.editor.optimizer.optimizer.param_groups if self.editor.optimizer else []
         rates = tuple(float(group.get("lr") or 0) for group in groups)
         flags = tuple(tensor.requires_grad for tensor in tensors)
-        return hash((structure_signature(tree), flags, rates, tuple(checksums(tensors))))
+        return _Fingerprint(hash(structure_signature(tree)), hash((flags, rates, tuple(checksums(tensors)))))

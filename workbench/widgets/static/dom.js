@@ -3,8 +3,8 @@
 /** @import { ComponentTraits, Model } from "./types" */
 
 const SVG = "http://www.w3.org/2000/svg";
-const BEFORE_ACTION = "wb-before-action";
-const entered = /** @type {WeakMap<object, Set<string>>} */ (new WeakMap()); // by model, since the last action
+const ASK_PICK = "wb-ask-pick";
+const pickedAt = /** @type {WeakMap<object, number>} */ (new WeakMap()); // by the model of a tree
 
 /** @typedef {Node | string | null | false | 0 | undefined} Child */
 
@@ -36,13 +36,27 @@ export function svg(tag, attributes = {}, ...children) {
   return fill(document.createElementNS(SVG, tag), attributes, children);
 }
 
-/** A widget's outermost element. Its keys do not reach the notebook, and MathJax leaves its text alone. */
+/** A widget's outermost element. Only saving and running keys reach the notebook, and MathJax leaves its text alone. */
 export function root(/** @type {string} */ className) {
-  return html("div", {
+  const element = html("div", {
     class: `wb ${className} tex2jax_ignore mathjax_ignore`,
     "data-lm-suppress-shortcuts": "true",
     keydown: (/** @type {KeyboardEvent} */ event) => event.stopPropagation(),
   });
+  element.addEventListener("keydown", (event) => passToNotebook(event, element), { capture: true });
+  return element;
+}
+
+/** Presses the key again outside the widget, where shortcuts work. @param {KeyboardEvent} event @param {HTMLElement} element */
+function passToNotebook(event, element) {
+  const command = event.ctrlKey || event.metaKey;
+  const runs = event.key === "Enter" && (event.shiftKey || command || event.altKey);
+  if (!runs && !(command && event.key.toLowerCase() === "s")) return;
+  event.stopPropagation();
+  event.preventDefault();
+  const cell = /** @type {HTMLElement | null} */ (element.closest(".jp-Cell"));
+  if (runs) cell?.focus({ preventScroll: true }); // JupyterLab runs the cell that has the focus
+  (cell ?? element.parentElement)?.dispatchEvent(new KeyboardEvent("keydown", event));
 }
 
 /**
@@ -59,34 +73,35 @@ export function listen(model, element, listeners) {
     element.dataset.closed = closed ?? "";
   };
   showStatus();
-  const all = Object.entries({ ...listeners, "change:_status": showStatus });
+  const all = [...Object.entries(listeners), ...Object.entries({ "change:_status": showStatus })];
   for (const [event, listener] of all) model.on(event, listener);
-  const sendEntered = () => {
-    const values = [...(entered.get(model) ?? [])].map((trait) => [trait, model.get(/** @type {any} */ (trait))]);
-    if (entered.delete(model)) send(model, { type: "entered", values: Object.fromEntries(values) });
+  const tellPick = (/** @type {Event} */ event) => {
+    const [asked, at] = [/** @type {CustomEvent} */ (event).detail, pickedAt.get(model) ?? 0];
+    const names = model.get("selected");
+    if (names && asked.id === model.get("_pick_id") && at >= asked.at) Object.assign(asked, { names, at });
   };
-  document.addEventListener(BEFORE_ACTION, sendEntered);
+  document.addEventListener(ASK_PICK, tellPick);
   return () => {
-    document.removeEventListener(BEFORE_ACTION, sendEntered);
+    document.removeEventListener(ASK_PICK, tellPick);
     all.forEach(([event, listener]) => model.off(event, listener));
   };
 }
 
 /** Sets a trait to what the user entered. @param {Model<any>} model @param {string} trait @param {unknown} value */
 export function store(model, trait, value) {
-  entered.set(model, (entered.get(model) ?? new Set()).add(trait));
+  if (trait === "selected") pickedAt.set(model, performance.now());
   model.set(trait, value);
   model.save_changes();
 }
 
 /**
- * ipywidgets holds back a widget's updates until the kernel has answered the one before, and a message overtakes them.
- * So every view, the tree included, first sends what was entered as a message too.
- * @param {Model<{}>} model @param {object} message
+ * What a panel's tree shows as picked; of several trees, the one last used. Each widget runs its own copy of this file.
+ * @param {Model<ComponentTraits>} model @returns {string[] | null}
  */
-export function sendAction(model, message) {
-  document.dispatchEvent(new Event(BEFORE_ACTION));
-  return send(model, { type: "action", ...message });
+export function pickOnScreen(model) {
+  const detail = { id: model.get("_pick_id"), at: 0, names: null };
+  document.dispatchEvent(new CustomEvent(ASK_PICK, { detail }));
+  return detail.names;
 }
 
 /** A saved notebook may show a widget whose kernel has gone. @param {Model<{}>} model @param {object} message */

@@ -1,12 +1,32 @@
 // A panel's view: it draws the blocks that Python sends, and sends back form values and actions.
 
-import { html, listen, root, send, sendAction, store } from "./dom.js";
+import { Requests } from "./requests.js";
+import { html, listen, root, send, store } from "./dom.js";
 import { CHARTS } from "./blocks/charts.js";
 import { CONTROLS } from "./blocks/controls.js";
 import { GRIDS } from "./blocks/grids.js";
 import { LAYOUTS, blockList } from "./blocks/layout.js";
 
-/** @import { Context, Model, PanelMessage, PanelTraits } from "./types" */
+/** @import { Context, Drawing, Model, PanelMessage, PanelTraits } from "./types" */
+
+const STOP = "Interrupt the kernel to stop.";
+const INPUTS = ["pointerdown", "keydown"];
+
+/** @param {Element} element */
+function focusOn(element) {
+  if (!(element instanceof HTMLElement || element instanceof SVGElement)) return;
+  if (element.tabIndex < 0) element.tabIndex = -1;
+  element.focus({ preventScroll: true });
+}
+
+/** If the change removes what has the focus, the nearest element around it takes it. @param {HTMLElement} box @param {() => void} change */
+function keepingFocus(box, change) {
+  const around = [];
+  for (let each = document.activeElement; each && box.contains(each); each = each.parentElement) around.push(each);
+  change();
+  const nearest = around.find((each) => each.isConnected && !each.closest("[hidden]"));
+  if (nearest && !box.contains(document.activeElement)) focusOn(nearest);
+}
 
 /**
  * Replaces everything that follows a slider by its value at the slider's position.
@@ -32,8 +52,11 @@ function render({ model, el }) {
   element.append(content, html("div", { class: "wb-progress" }, meter, progressText), message);
   el.append(element);
 
-  let drawing = { revision: -1, blocks: [{ type: "text", text: "Reading the model…", tone: "muted" }] };
-  let waiting = false;
+  /** @type {Drawing} */
+  let drawing = { revision: -1, pick: null, fields: [], blocks: [{ type: "text", text: "Reading the model…", tone: "muted" }] };
+  const requests = new Requests(model);
+  /** @type {Element | null} */
+  let clicked = null;
 
   /** @type {Context} */
   const context = {
@@ -44,22 +67,31 @@ function render({ model, el }) {
     },
     set(trait, value) {
       const [name, key] = trait.split(".");
+      requests.entered.add(name);
       store(model, name, key === undefined ? value : { ...model.get(name), [key]: value });
     },
-    act(action) {
+    async act(action, { label = "", once = false } = {}) {
       const invalid = [...element.querySelectorAll("input")].find((input) => input.offsetParent && !input.validity.valid);
-      if (invalid) invalid.reportValidity();
-      else if (!waiting) setWaiting(sendAction(model, { action, revision: drawing.revision }));
+      if (invalid) return void invalid.reportValidity();
+      const answered = requests.click(action, label, drawing, once);
+      if (!answered) return showWaiting(`${label} is already under way.`);
+      if (content.contains(document.activeElement)) clicked = document.activeElement;
+      if (requests.waiting === 1) dismiss();
+      showWaiting();
+      await answered;
+      showWaiting();
     },
+    ask: (question) => requests.ask(question),
   };
   const showBlocks = blockList(content, context);
-  const draw = () => showBlocks(resolve(drawing.blocks, context.get));
+  const draw = () => keepingFocus(content, () => showBlocks(resolve(drawing.blocks, context.get)));
 
-  function setWaiting(/** @type {boolean} */ value) {
-    waiting = value;
-    element.setAttribute("aria-busy", String(value));
+  function showWaiting(note = "") {
+    const clicks = requests.waiting > 1 ? `${requests.waiting} clicks` : "the click";
+    const text = model.get("_status").busy ? `A cell is running, so ${clicks} must wait.` : `Working on ${clicks}. ${STOP}`;
+    element.setAttribute("aria-busy", String(requests.waiting > 0));
     meter.removeAttribute("value");
-    progressText.textContent = "Working. Interrupt the kernel to stop.";
+    progressText.textContent = `${note} ${text}`.trim();
   }
 
   function readDrawing() {
@@ -67,24 +99,37 @@ function render({ model, el }) {
     draw();
   }
 
+  function dismiss() {
+    const hadFocus = message.contains(document.activeElement);
+    message.replaceChildren();
+    if (hadFocus) focusOn(clicked?.isConnected ? clicked : content);
+  }
+
+  let isUnread = false; // an error stays until the user has done something since
+  const noteInput = () => (isUnread = false);
+
   function showMessage() {
     const { tone, text, notes = [], retry } = model.get("_message");
-    const dismiss = () => message.replaceChildren();
-    message.dataset.tone = tone ?? "";
-    message.setAttribute("role", tone === "error" ? "alert" : "status");
-    if (!text) return dismiss();
+    if (!text && isUnread) return message.querySelector(".wb-button")?.remove();
+    const earlier = text || requests.waiting ? model.get("_earlier_failures") : [];
+    isUnread = tone === "error" || earlier.length > 0;
+    dismiss();
+    message.dataset.tone = earlier.length ? "error" : (tone ?? "");
+    message.setAttribute("role", isUnread ? "alert" : "status");
+    if (!text && !earlier.length) return;
     const list = notes.length && html("ul", {}, ...notes.map((note) => html("li", {}, note)));
-    const again = retry && html("button", { class: "wb-button", click: () => context.act(retry.action) }, retry.label);
+    const again = retry && html("button", { class: "wb-button", click: () => context.act(retry.action, retry) }, retry.label);
     message.replaceChildren(
-      html("div", {}, html("p", {}, text), list, again),
+      html("div", {}, ...[...earlier, text].map((line) => line && html("p", {}, line)), list, again),
       html("button", { class: "wb-dismiss", "aria-label": "Dismiss", click: dismiss }, "×"),
     );
   }
 
-  function receive(/** @type {PanelMessage} */ received) {
-    if (received.type === "done") return setWaiting(false);
+  /** @param {PanelMessage} received @param {DataView[]} buffers */
+  function receive(received, buffers) {
+    if (received.type !== "progress") return requests.receive(received, buffers);
     if (received.share !== null) meter.value = received.share;
-    if (received.text) progressText.textContent = `${received.text} Interrupt the kernel to stop.`;
+    if (received.text) progressText.textContent = `${received.text} ${STOP}`;
   }
 
   readDrawing();
@@ -92,11 +137,15 @@ function render({ model, el }) {
   const stop = listen(model, element, {
     "change:_drawing": readDrawing,
     "change:_message": showMessage,
+    "change:_earlier_failures": () => (noteInput(), showMessage()),
+    "change:_status": () => showWaiting(),
     change: draw,
     "msg:custom": receive,
   });
   const announce = setTimeout(() => send(model, { type: "shown" }), 40); // after the tree has asked for its rows
+  for (const input of INPUTS) document.addEventListener(input, noteInput, true);
   return () => {
+    for (const input of INPUTS) document.removeEventListener(input, noteInput, true);
     clearTimeout(announce);
     stop();
   };

@@ -12,6 +12,8 @@ export interface Model<Traits> {
 
 export interface ComponentTraits {
   _status: { busy?: boolean; closed?: string };
+  _pick_id: string;
+  selected?: string[];
 }
 
 // Panels
@@ -22,10 +24,20 @@ export type Action = [string, ...unknown[]];
 export interface PanelTraits extends ComponentTraits {
   _drawing: string;
   _message: { tone?: string; text?: string; notes?: string[]; retry?: { label: string; action: Action } };
+  _earlier_failures: string[];
   [formField: string]: any;
 }
 
-export type PanelMessage = { type: "done" } | { type: "progress"; share: number | null; text: string };
+export interface Drawing {
+  revision: number;
+  pick: string[] | null;
+  fields: string[];
+  blocks: Block[];
+}
+
+export type Answer = { answer: any; buffers: DataView[] };
+export type PanelReply = { type: "done" | "answer"; id: string; answer?: unknown; error?: string };
+export type PanelMessage = PanelReply | { type: "progress"; share: number | null; text: string };
 
 export interface Block {
   type: string;
@@ -37,7 +49,10 @@ export interface Context {
   types: Record<string, (context: Context) => { element: HTMLElement; update: (block: any) => void }>;
   get(trait: string): any;
   set(trait: string, value: unknown): void;
-  act(action: Action): void;
+  /** Resolves when Python has answered. With `once`, a repeat that comes before the answer is not sent. */
+  act(action: Action, options?: { label?: string; once?: boolean }): Promise<void>;
+  /** What the panel's `answer` method gives. */
+  ask(question: unknown): Promise<Answer>;
 }
 
 export interface Drawn<Fields> {

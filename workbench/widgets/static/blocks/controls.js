@@ -4,7 +4,7 @@ import { html } from "../dom.js";
 import { parseNumber, percent, short } from "../format.js";
 import { whenChanged } from "./layout.js";
 
-/** @import { Action, BlockType, Blocks, Context, Drawn, Field, Update } from "../types" */
+/** @import { BlockType, Blocks, Context, Drawn, Field, Update } from "../types" */
 
 /**
  * An input with its label, tied to a trait.
@@ -61,17 +61,29 @@ function editable(context) {
   const element = numberInput();
   /** @type {Blocks["editable"]} */
   let block;
-  const write = () => writeNumber(element, block.value, (block.value ?? 0) > 0.9 ? 6 : 3); // a beta of 0.9999 is not 1
-  element.addEventListener("change", () => {
-    const value = readNumber(element, {});
-    if (value === undefined) return element.reportValidity();
-    context.act([...block.action, value]);
-    write(); // until Python has accepted it
+  /** @type {Blocks["editable"] | null} */
+  let typedInto = null; // a drawing that comes meanwhile may put another row here
+  let waiting = 0;
+  const write = () => {
+    element.classList.toggle("wb-waiting", waiting > 0);
+    if (typedInto || waiting) return;
+    element.setAttribute("aria-label", block.label);
+    writeNumber(element, block.value, (block.value ?? 0) > 0.9 ? 6 : 3); // a beta of 0.9999 is not 1
+  };
+  element.addEventListener("input", () => (typedInto ??= block));
+  element.addEventListener("blur", () => element.validity.valid && ((typedInto = null), write()));
+  element.addEventListener("change", async () => {
+    const [value, { action, label }] = [readNumber(element, {}), typedInto ?? block];
+    if (value === undefined) return void element.reportValidity();
+    [typedInto, waiting] = [null, waiting + 1];
+    write();
+    await context.act([...action, value], { label });
+    waiting -= 1;
+    write();
   });
   /** @type {Update<"editable">} */
   const update = whenChanged((current) => {
     block = current;
-    element.setAttribute("aria-label", block.label);
     write();
   });
   return { element, update };
@@ -121,12 +133,14 @@ function slider(context) {
 
 /** @type {BlockType<"button">} */
 function button(context) {
-  /** @type {Action} */
-  let action;
-  const element = html("button", { click: () => element.ariaDisabled === "true" || context.act(action) });
+  /** @type {Blocks["button"]} */
+  let shown;
+  // A double click on Apply must not cut twice, while one on Undo should go back two steps.
+  const click = () => shown.disabled || context.act(shown.action, { label: shown.label, once: shown.primary });
+  const element = html("button", { click });
   /** @type {Update<"button">} */
   const update = whenChanged((block) => {
-    action = block.action;
+    shown = block;
     element.className = `wb-button${block.primary ? " wb-primary" : ""}`;
     element.textContent = block.label;
     element.title = block.hint;
