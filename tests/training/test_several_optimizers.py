@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 from torch.optim import SGD, AdamW, Muon, lr_scheduler
 
-from workbench import Workbench, WorkbenchError
+from workbench import Workbench, WorkbenchError, resume, save_checkpoint, save_distributed
 
 HIDDEN = "kind:hidden_matrix"
 TOKENS = torch.randint(3, 30, (4, 6), generator=torch.Generator().manual_seed(0))
@@ -142,3 +142,32 @@ def test_bad_input_is_refused_and_what_was_attached_stays():
     with pytest.raises(WorkbenchError, match="no parameters"):
         wb.param_groups("dropout")
     assert held(adamw, wb.model) == trainable(wb.model, lambda *named: not is_hidden(*named))
+
+
+@pytest.mark.parametrize("save", [save_checkpoint, save_distributed])
+def test_a_run_with_two_optimizers_resumes_exactly_after_an_unfreezing(save, tmp_path):
+    def started():
+        wb = bench()
+        wb.set_rates(0.01, layer_decay=0.5)
+        wb.freeze(["bert.embeddings", "bert.encoder.layer.0"])
+        optimizers = by_target(wb)
+        run = {"optimizer": optimizers, "scheduler": [lr_scheduler.OneCycleLR(each, 0.01, 9) for each in optimizers]}
+        wb.attach(**run)
+        return wb, run
+
+    wb, run = started()
+    step(wb.model, *run.values())
+    wb.unfreeze()
+    step(wb.model, *run.values())
+    save(tmp_path / "run", wb.model, **run)
+    step(wb.model, *run.values())
+
+    again, rerun = started()
+    again.unfreeze()
+    with pytest.raises(WorkbenchError, match="the saved run had 2, and this one has 1"):
+        resume(tmp_path / "run", again.model, optimizer=rerun["optimizer"][0])
+    with pytest.raises(WorkbenchError, match="does not fit"):
+        resume(tmp_path / "run", again.model, optimizer=rerun["optimizer"][::-1])
+    resume(tmp_path / "run", again.model, **rerun)
+    step(again.model, *rerun.values())
+    torch.testing.assert_close(again.model.state_dict(), wb.model.state_dict(), rtol=0, atol=0)

@@ -10,16 +10,18 @@ from torch import Tensor
 
 from workbench.model.structure.tree import Tree
 from workbench.training import schedulers
+from workbench.training.optimizers import as_list
 
 KEY = "workbench_groups"  # in the optimizer's state dict, where PyTorch ignores it
 VERSION = 1
 Names = list[list[str | None]]
 
 
-def names_by_group(optimizer: torch.optim.Optimizer, tree: Tree) -> Names:
-    """None stands for a parameter from outside the model."""
+def names_by_group(optimizers: Any, tree: Tree) -> Names:
+    """Of one optimizer, or of several in turn. None stands for a parameter from outside the model."""
     names = {id(parameter): name for name, parameter in tree.parameters.items()}
-    return [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+    groups = (group for each in as_list(optimizers) for group in getattr(each, "param_groups", ()))
+    return [[names.get(id(parameter)) for parameter in group["params"]] for group in groups]
 
 
 def regroup(optimizer: torch.optim.Optimizer, scheduler: Any, tree: Tree, saved: Names) -> bool:

@@ -24,6 +24,7 @@ from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import perform
 from workbench.surgery.loading.edit import Load
 from workbench.surgery.loading.report import LoadReport
+from workbench.training.optimizers import as_list
 from workbench.training.resuming import runs
 from workbench.training.resuming import training_state as parts
 from workbench.training.resuming.latest import is_checkpoint_folder, latest_whole, read_folder, verify
@@ -210,10 +211,13 @@ def _load_states(
         # An optimizer replaces its state on loading, so what it holds now needs no copy.
         undo.callback(parts.set_state, owner, copy.deepcopy(present) if isinstance(owner, nn.Module) else present)
         try:
+            if isinstance(present, list) and name in owners:
+                state = as_list(state)
             parts.set_state(owner, _without_placeholders(state, present, name, checkpoint.name))
-            _check_moments(owner)
-            if name == "optimizer" and ours.get("optimizer_names") and hasattr(owner, "param_groups"):
-                _check_order(ours["optimizer_names"], names_by_group(owner, Tree(model)))
+            for each in as_list(owner):
+                _check_moments(each)
+            if name == "optimizer" and ours.get("optimizer_names") and (names := names_by_group(owner, Tree(model))):
+                _check_order(ours["optimizer_names"], names)
         except Exception as error:
             raise WorkbenchError(
                 f"The {name} in '{checkpoint.name}' does not fit the one given ({describe_error(error)}). Nothing was "

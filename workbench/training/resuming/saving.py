@@ -52,6 +52,7 @@ def save_checkpoint(
 
     `epoch` is the one that has just finished. `others` are more things with a state, such as a data loader's generator,
     and `extras` are plain values. With `all_ranks=True` every rank must make the call, and its random state is kept.
+    `optimizer` and `scheduler` may be lists, which `resume` takes in the same order.
     It replaces an earlier checkpoint that it wrote. Any other file needs `overwrite=True`.
     """
     sources = pretrained_files(Tree(model)) if overwrite and isinstance(model, nn.Module) else ()
@@ -132,7 +133,7 @@ def checkpoint_content(
             **parts.constraint_sections(averaged, "ema_"),
             "ema_counters": {} if averaged is None else parts.counters_of(ema, averaged),
             "ranks": ranks,
-            "optimizer_names": names_by_group(optimizer, Tree(model)) if hasattr(optimizer, "param_groups") else None,
+            "optimizer_names": names_by_group(optimizer, Tree(model)) or None,
         },
     }
     if taken := [name for name in extras if name in content]:

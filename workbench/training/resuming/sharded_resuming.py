@@ -21,9 +21,16 @@ from workbench.model.journal import Journal
 from workbench.model.state.constraints import constraint_named, value_kinds
 from workbench.model.structure.tree import Tree
 from workbench.tensors.shards import is_sharded, reshard
+from workbench.training.optimizers import as_list
 from workbench.training.resuming import training_state as parts
 from workbench.training.resuming.runs import SHARDED_STATE
-from workbench.training.resuming.sharded_saving import VERSION, dcp_errors, model_tensors, with_extra_state
+from workbench.training.resuming.sharded_saving import (
+    VERSION,
+    dcp_errors,
+    model_tensors,
+    moments_section,
+    with_extra_state,
+)
 from workbench.training.saved_groups import names_by_group
 
 _ALLOWED = {("torch", "Size"), ("torch.serialization", "_get_layout")}
@@ -164,14 +171,14 @@ def _fitting(folder: _Folder, model: nn.Module, section: str) -> dict[str, Tenso
     return tensors
 
 
-def _with_moments(folder: _Folder, run: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    state, parameters = run["optimizer"], Tree(model).parameters
-    indices = (index for group in state["param_groups"] for index in group["params"])
-    names = dict(zip(indices, (name for group in run["optimizer_names"] for name in group), strict=True))
-    moments = {}
-    for entry in folder.under("moments"):
-        index, _, key = entry.partition(".")
-        room = folder.room_for(f"moments.{entry}", parameters.get(names[int(index)]))
-        moments[f"moments.{entry}"] = state["state"][int(index)][key] = room
+def _with_moments(folder: _Folder, run: dict[str, Any], model: nn.Module) -> Any:
+    parameters, moments = Tree(model).parameters, {}
+    in_order = (name for group in run["optimizer_names"] for name in group)
+    for number, state in enumerate(as_list(run["optimizer"])):
+        names = {index: next(in_order) for group in state["param_groups"] for index in group["params"]}
+        for entry in folder.under(section := moments_section(number)):
+            index, _, key = entry.partition(".")
+            room = folder.room_for(f"{section}.{entry}", parameters.get(names[int(index)]))
+            moments[f"{section}.{entry}"] = state["state"][int(index)][key] = room
     folder.fill(moments)
-    return dict(state)
+    return run["optimizer"]

@@ -1,7 +1,7 @@
 """Saving a run through torch.distributed.checkpoint: each rank writes its own shards, and any number can read them."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_folder
 from workbench.model.structure.tree import Tree
 from workbench.tensors.ranks import from_all_ranks
 from workbench.tensors.shards import reshard
+from workbench.training.optimizers import as_list
 from workbench.training.resuming import runs
 from workbench.training.resuming import training_state as parts
 from workbench.training.saved_groups import names_by_group
@@ -29,7 +30,7 @@ def save_distributed(
     model: nn.Module,
     *,
     ema: Any = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     scheduler: Any = None,
     scaler: Any = None,
     epoch: int | None = None,
@@ -67,7 +68,9 @@ def save_distributed(
     for section, stored in (parts.constraint_sections(model) | parts.constraint_sections(averaged, "ema_")).items():
         tensors |= {f"{section}.{name}": value for name, value in stored.items()}
     if optimizer is not None:
-        run["optimizer"] = _without_moments(parts.state_of("optimizer", optimizer), tensors)
+        states = enumerate(parts.state_of("optimizer", as_list(optimizer)))
+        small = [_without_moments(state, moments_section(number), tensors) for number, state in states]
+        run["optimizer"] = small if len(small) > 1 else small[0]
         run["optimizer_names"] = names_by_group(optimizer, tree)
     position = runs.Position(from_all_ranks(runs.run_of(model))[0], runs.Progress(**counts))
     content = _nested(tensors) | counts | {runs.SHARDED_STATE: _as_bytes(run), runs.ORIGIN: {"run": position.run}}
@@ -108,12 +111,17 @@ def _nested(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return sections
 
 
-def _without_moments(state: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+def moments_section(number: int) -> str:
+    """Where the tensors of the first optimizer go, or of a further one."""
+    return f"moments_{number}" if number else "moments"
+
+
+def _without_moments(state: dict[str, Any], section: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """Moves the optimizer's large tensors into `tensors`."""
     rest: dict[int, dict[str, Any]] = {}
     for index, entries in state["state"].items():
         large = {key: value for key, value in entries.items() if isinstance(value, Tensor) and value.ndim}
-        tensors |= {f"moments.{index}.{key}": value for key, value in large.items()}
+        tensors |= {f"{section}.{index}.{key}": value for key, value in large.items()}
         rest[index] = {key: value for key, value in entries.items() if key not in large}
     return state | {"state": rest}
 

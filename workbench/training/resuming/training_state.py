@@ -15,6 +15,7 @@ from workbench.model.state.constraints import CONSTRAINTS, stored_constraints, v
 from workbench.model.structure.tree import Tree, unwrap
 from workbench.model.structure.wrappers import EMA_ATTRIBUTES
 from workbench.tensors.ranks import is_distributed
+from workbench.training.optimizers import as_list
 
 FORMAT_VERSION = 1
 
@@ -115,6 +116,8 @@ def set_random_state(state: dict[str, Any], model: nn.Module) -> None:
 
 
 def state_of(name: str, owner: Any) -> Any:
+    if isinstance(owner, list | tuple):  # several optimizers or schedulers, listed as Lightning does
+        return [state_of(name, each) for each in owner]
     if isinstance(owner, torch.Generator):
         return owner.get_state()
     if isinstance(owner, np.random.Generator):
@@ -128,7 +131,13 @@ def state_of(name: str, owner: Any) -> Any:
 
 
 def set_state(owner: Any, state: Any) -> None:
-    if isinstance(owner, torch.Generator):
+    if isinstance(owner, list | tuple) or (isinstance(state, list) and isinstance(owner, torch.optim.Optimizer)):
+        owners, states = as_list(owner), as_list(state)
+        if len(owners) != len(states):
+            raise ValueError(f"the saved run had {len(states)}, and this one has {len(owners)}")
+        for pair in zip(owners, states, strict=True):
+            set_state(*pair)
+    elif isinstance(owner, torch.Generator):
         owner.set_state(state)
     elif isinstance(owner, np.random.Generator):
         owner.bit_generator.state = state
