@@ -37,7 +37,8 @@ class Panel(Component):
     """Its public traits, tagged `sync=True`, are its form. A subclass with a `title` is a tab of the screen."""
 
     title: ClassVar[str] = ""
-    position: ClassVar[int] = 50  # among the tabs
+    tab_group: ClassVar[str] = ""  # such as "Edit"; with none, it is a group of its own
+    position: ClassVar[int] = 50  # within the group
     previewed: ClassVar[tuple[str, ...]] = ()  # traits whose change needs no new drawing from Python
     follows_selection: ClassVar[bool] = True
 
