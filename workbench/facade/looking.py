@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from workbench.analysis.measure.flow import flow_of
+from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.rules import Rules
 from workbench.editing.comparing.divergence import find_divergence
@@ -13,6 +15,7 @@ from workbench.facade.base import Facade
 from workbench.model.structure.targets import Target
 from workbench.tensors.chunks import require_values
 from workbench.tensors.deferred import deferred_of
+from workbench.views.measures import measure_time
 from workbench.views.outline import Outline
 from workbench.views.weight_set import WeightSet
 
@@ -42,6 +45,28 @@ class LookingMethods(Facade):
         from workbench.views.divergence import divergence_table
 
         return divergence_table(find_divergence(self._editor, compared_side(other), rename))
+
+    def flow(self, target: Target | None = None) -> "DataFrame":
+        """One row for each call on the example inputs, in the order of the run. `inputs` names the calls that feed it.
+
+        A call is a layer that calls no other, or a function such as `add` that a larger layer calls itself.
+        """
+        from workbench.views.run_tables import flow_table
+
+        selection = self._editor.context.select(target)
+        return flow_table(flow_of(self._editor.context, selection._tree, again=True), selection)
+
+    def profile(self, target: Target | None = None, *, runs: int | None = None) -> "DataFrame":
+        """One row for each layer that runs on the example inputs, in that order, with its time and activation memory.
+
+        `seconds` and `activation_bytes` cover all its calls, and all that is under it. Times are medians over `runs`
+        forward passes in eval mode: by default at least 3, and as many as fit in half a second.
+        """
+        from workbench.views.run_tables import profile_table
+
+        selection = self._editor.context.select(target)
+        runs = None if runs is None else arguments.whole_number("runs", runs, 1)
+        return profile_table(measure_time(self._editor, selection._tree, runs), selection)
 
     def sparsity(self, target: Target | None = None) -> "DataFrame":
         """One row for each prunable or masked tensor, by name: how many weights are zero, and how many masked."""

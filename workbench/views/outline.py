@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,45 +38,83 @@ class Outline:
             self.problem = str(error)
         self._statistics: dict[int, Statistics] = {}
         self.items: list[Layer | Slot] = []
-        self.names: list[str] = []
         self.parents: list[int] = []
-        self.row_of: dict[str, int] = {}
+        self._layer_rows: dict[str, int] = {}
         for path, layer in self.tree.layers.items():
-            row = self.row_of[path] = len(self.items)
-            self.items += [layer, *layer.tensors]
-            self.names.append(path)
-            self.parents += [self.row_of[layer.parent.path] if layer.parent else -1, *[row] * len(layer.tensors)]
-            for slot in layer.tensors:
-                self.row_of[slot.name] = len(self.names)
-                self.names.append(slot.name)
-        sizes = {id(tensor): element_count(tensor) for tensor in self.tree.parameters.values()}
-        self.parameters = self.totals(sizes)
-        self.trainable = self.totals({id(p): sizes[id(p)] for p in self.tree.parameters.values() if p.requires_grad})
+            row = self._layer_rows[path] = len(self.items)
+            self.items.append(layer)
+            self.parents.append(self._layer_rows[layer.parent.path] if layer.parent else -1)
+            if layer.tensors:
+                self.items += layer.tensors
+                self.parents += [row] * len(layer.tensors)
+        self.is_tensor = np.ones(len(self.items), bool)
+        self.is_tensor[list(self._layer_rows.values())] = False
+        slots = self.tree.tensors.values()  # in the order of their rows
+        self._tensor_ids = [id(slot.tensor) for slot in slots]
+        counts = [element_count(slot.tensor) if slot.is_parameter else 0 for slot in slots]
+        self.parameters = self._totals(counts)
+        trainable = [count * slot.tensor.requires_grad for count, slot in zip(counts, slots, strict=True)]
+        self.trainable = self.parameters if trainable == counts else self._totals(trainable)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [item.path if isinstance(item, Layer) else item.name for item in self.items]
+
+    @functools.cached_property
+    def row_of(self) -> dict[str, int]:
+        return {name: row for row, name in enumerate(self.names)}
+
+    @functools.cached_property
+    def sizes(self) -> list[int | None]:
+        """For each row its parameters, or the values of a buffer, if it has any."""
+        return [
+            size or (element_count(item.tensor) if isinstance(item, Slot) else 0) or None
+            for item, size in zip(self.items, self.parameters, strict=True)
+        ]
 
     @functools.cached_property
     def ends(self) -> NDArray[np.int64]:
         """For each row, the row after its last descendant."""
-        ends = list(range(1, len(self.parents) + 1))
-        for row in range(len(ends) - 1, 0, -1):
-            ends[self.parents[row]] = max(ends[self.parents[row]], ends[row])
-        return np.array(ends)
+        last = np.arange(len(self.parents))
+        np.maximum.at(last, self.parents[1:], last[1:].copy())  # its last child, and then that one's, and so on
+        while not np.array_equal(last, deeper := last[last]):
+            last = deeper
+        return last + 1
 
-    def totals(self, by_tensor: dict[int, int]) -> list[int]:
+    @functools.cached_property
+    def _tied(self) -> dict[int, list[int]]:
+        """For each tensor with several names, by its id, its places among the tree's tensors."""
+        if len(set(self._tensor_ids)) == len(self._tensor_ids):
+            return {}
+        places: dict[int, list[int]] = {}
+        for place, identity in enumerate(self._tensor_ids):
+            places.setdefault(identity, []).append(place)
+        return {identity: found for identity, found in places.items() if len(found) > 1}
+
+    def totals(self, by_tensor: Mapping[int, int]) -> list[int]:
         """For each row, the sum of these values, by tensor id, over the distinct tensors under it."""
-        own = np.zeros(len(self.names) + 1, np.int64)
-        single = [
-            (self.row_of[s[0].name], by_tensor[i])
-            for i, s in self.tree.aliases.items()
-            if len(s) == 1 and i in by_tensor
-        ]
-        own[[row + 1 for row, _ in single]] = [value for _, value in single]
+        return self._totals([by_tensor.get(identity, 0) for identity in self._tensor_ids])
+
+    def _totals(self, values: list[int]) -> list[int]:
+        rows, own = np.flatnonzero(self.is_tensor), np.zeros(len(self.items) + 1, np.int64)
+        own[rows + 1] = values
+        for places in self._tied.values():
+            own[rows[places] + 1] = 0
         running = own.cumsum()
         totals: list[int] = (running[self.ends] - running[:-1]).tolist()
-        for identity, slots in self.tree.aliases.items():
-            if len(slots) > 1 and identity in by_tensor:
-                for row in self._with_ancestors(self.row_of[slot.name] for slot in slots):
-                    totals[row] += by_tensor[identity]
+        for places in self._tied.values():
+            value = max(values[place] for place in places)
+            for row in self._with_ancestors(rows[places].tolist()):
+                totals[row] += value
         return totals
+
+    def sums(self, by_tensor: Mapping[int, float]) -> list[float | None]:
+        """As `totals`, for floats, which may be NaN. A row with none of the tensors under it has None."""
+        sums: list[float | None] = [None] * len(self.items)
+        for identity, value in by_tensor.items():
+            for row in self.rows_over([self.tree.aliases[identity][0].tensor]):
+                sums[row] = (sums[row] or 0) + value
+        return sums
 
     def _with_ancestors(self, rows: Iterable[int]) -> set[int]:
         found: set[int] = set()
@@ -136,20 +174,28 @@ class Outline:
 
     def shared_rows(self) -> set[int]:
         """The rows for which `shared_with` has something to say."""
-        slots = [slot for slots in self.tree.aliases.values() if len(slots) > 1 for slot in slots]
-        paths = [path for paths in self.tree.places.values() if len(paths) > 1 for path in paths]
+        slots = [slot for identity in self._tied for slot in self.tree.aliases[identity]]
+        paths = [path for paths in self._shared_layers.values() for path in paths]
         return {self.row_of[name] for name in (*paths, *(s.name for s in slots), *(s.path for s in slots))}
 
     def shared_with(self, row: int) -> list[str]:
         """The other names of the module or tensor in this row. For a layer, also those of its own tensors."""
         item = self.items[row]
         if isinstance(item, Slot):
-            return [slot.name for slot in self.tree.aliases[id(item.tensor)] if slot.name != item.name]
-        if len(places := self.tree.places[id(item.module)]) > 1:
+            return self._other_names(item)
+        if places := self._shared_layers.get(id(item.module)):
             return [path for path in places if path != item.path]
-        return [
-            other.name for slot in item.tensors for other in self.tree.aliases[id(slot.tensor)] if other is not slot
-        ]
+        return [name for slot in item.tensors for name in self._other_names(slot)]
+
+    def _other_names(self, slot: Slot) -> list[str]:
+        others = self.tree.aliases[id(slot.tensor)] if id(slot.tensor) in self._tied else ()
+        return [other.name for other in others if other is not slot]
+
+    @functools.cached_property
+    def _shared_layers(self) -> dict[int, list[str]]:
+        if len({id(layer.module) for layer in self.tree.layers.values()}) == len(self.tree.layers):
+            return {}
+        return {identity: paths for identity, paths in self.tree.places.items() if len(paths) > 1}
 
     def is_frozen(self, row: int) -> bool:
         item = self.items[row]
@@ -177,12 +223,21 @@ class Outline:
             parts.append(f"{cost}{'' if cost[-1].isalpha() else ' '}MACs")
         return parts
 
+    def top_rows(self) -> list[int]:
+        """Row 0, and the whole levels below it that a list begins with: as many as keep it short."""
+        parents, rows = np.array(self.parents), [0]
+        level = np.flatnonzero(parents == 0)
+        while len(level) and (len(rows) <= 7 or len(rows) + len(level) <= 25):
+            rows += level.tolist()
+            level = np.flatnonzero(np.isin(parents, level))
+        return sorted(rows)
+
     def listing(self) -> Listing:
         """The top levels of the tree, as many as fit, for where no widget can run."""
         level = shown = self.tree.root.children
         while (level := [child for layer in level for child in layer.children]) and len(shown + level) <= MOST_ROWS:
             shown = shown + level
-        layers = {self.row_of[layer.path]: layer for layer in shown}
+        layers = {self._layer_rows[layer.path]: layer for layer in shown}
         rows, notes = first_rows(sorted(layers))
         names = [(layers[row].path.count(".") + 1, layers[row].name) for row in rows]
         cells = [self._cells(row, layers[row]) for row in rows]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,6 +15,9 @@ from workbench.base.errors import WorkbenchError, describe_error
 from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import observing, unfused_attention
 from workbench.model.structure.tree import Layer, Tree
+
+if TYPE_CHECKING:
+    from torch.utils.flop_counter import FlopCounterMode
 
 Shape = tuple[int, ...]
 
@@ -43,10 +46,7 @@ class RunError(WorkbenchError):
 
 
 def trace(tree: Tree, example: Example) -> Trace:
-    from torch.utils.flop_counter import FlopCounterMode  # slow to import
-
-    counter = FlopCounterMode(display=False, custom_mapping=_missing_formulas())
-    counter.mod_tracker = _NoTracker()  # type: ignore[assignment]
+    counter = flop_counter()
     recorder = _Recorder(tree, counter.get_total_flops)
     with observing(tree.model), unfused_attention():
         for paths in tree.places.values():
@@ -63,6 +63,14 @@ def trace(tree: Tree, example: Example) -> Trace:
     recorder.charge()
     recorder.trace.outputs = [tuple(tensor.shape) for tensor in output_tensors(output)]
     return recorder.trace
+
+
+def flop_counter() -> "FlopCounterMode":
+    from torch.utils.flop_counter import FlopCounterMode  # slow to import
+
+    counter = FlopCounterMode(display=False, custom_mapping=_missing_formulas())
+    counter.mod_tracker = _NoTracker()  # type: ignore[assignment]
+    return counter
 
 
 class _NoTracker(nullcontext[None]):
@@ -96,10 +104,7 @@ class _Recorder(TorchFunctionMode):
 
     def enter(self, module: nn.Module, args: Any) -> None:
         self.charge()
-        paths = self._tree.places[id(module)]
-        inside = [path for path in paths if path.startswith(self.running[-1].path + ".")] or paths
-        path = min(inside, key=self._visits.__getitem__)  # a shared module: the next of its places under the caller
-        self._visits[path] += 1
+        path = next_place(self._tree, module, self.running[-1].path, self._visits)
         self.running.append(self._tree.layers[path])
         self.trace.run_order.append(path)
         _note_shape(self.trace.input_shapes, path, args)
@@ -111,10 +116,23 @@ class _Recorder(TorchFunctionMode):
         _note_shape(self.trace.output_shapes, layer.path, output)
 
 
-def _note_shape(shapes: dict[str, Shape], path: str, value: Any) -> None:
+def next_place(tree: Tree, module: nn.Module, caller: str, visits: Counter[str]) -> str:
+    """The path to count a call under. For a shared module, it is the next of its places under the caller."""
+    paths = tree.places[id(module)]
+    path = min([path for path in paths if path.startswith(caller + ".")] or paths, key=visits.__getitem__)
+    visits[path] += 1
+    return path
+
+
+def main_shape(value: Any) -> Shape | None:
+    """That of the first tensor in it that is not a scalar."""
     tensors = [tensor for tensor in output_tensors(value) if not tensor.is_nested]
-    if tensors:
-        shapes[path] = tuple(next((tensor for tensor in tensors if tensor.ndim), tensors[0]).shape)
+    return tuple(next((tensor for tensor in tensors if tensor.ndim), tensors[0]).shape) if tensors else None
+
+
+def _note_shape(shapes: dict[str, Shape], path: str, value: Any) -> None:
+    if (shape := main_shape(value)) is not None:
+        shapes[path] = shape
 
 
 def _missing_formulas() -> dict[Any, Callable[..., int]]:

@@ -1,0 +1,177 @@
+"""What the list of layers can show as bars: a number for each row, and for each call where that is known."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from workbench.analysis.measure.flow import flow_of
+from workbench.analysis.measure.profile import Profile, by_layer, profile
+from workbench.analysis.measure.weight_change import StartingWeights
+from workbench.base.formatting import bytes_text, percent, short_number
+from workbench.editing.editor import Editor
+from workbench.editing.script import entry_code
+from workbench.model.running.context import structure_signature
+from workbench.model.structure.tree import Tree
+from workbench.tensors.shards import is_sharded
+from workbench.training.gradient_norms import gradient_norm
+from workbench.training.watching import Watching
+from workbench.views.outline import Outline, rate_text
+
+
+class Reading(NamedTuple):
+    """`values` has one for each row of the outline, or is empty. `by_call` is by name, with the calls within each."""
+
+    values: Sequence[float | None] = ()
+    by_call: Mapping[str, float] | None = None
+    note: str = ""
+    code: str = ""  # the line to run, where the note says that something is missing
+    is_old: bool = False
+    can_repeat: bool = False  # by a click
+
+
+class Source(NamedTuple):
+    outline: Outline
+    editor: Editor
+    watching: Watching
+
+
+class Measure(NamedTuple):
+    """`is_volatile` ones can change while the model stays the same."""
+
+    title: str
+    label: str
+    text: Callable[[float], str]
+    read: Callable[[Source], Reading]
+    needs_inputs: bool = False
+    is_volatile: bool = False
+    full_bar: float | None = None
+
+
+class _Timed:
+    profile: Profile | None = None
+    conditions: Hashable = None
+
+
+def measure_time(editor: Editor, tree: Tree, runs: int | None = None) -> Profile:
+    """Profile the model, and keep the result for the screen."""
+    kept = editor.context.attachment(_Timed)
+    kept.profile, kept.conditions = profile(editor.context, tree, runs), _conditions(editor, tree)
+    return kept.profile
+
+
+def _conditions(editor: Editor, tree: Tree) -> Hashable:
+    """What a run's time depends on. Training is not among it, and an undo brings the earlier state back."""
+    devices = frozenset(slot.tensor.device for slot in tree.tensors.values())
+    edits = tuple(entry_code(entry.steps) for entry in editor.history.done)
+    return structure_signature(tree), devices, edits, editor.context.example
+
+
+def _time(source: Source) -> Reading:
+    outline, editor, _ = source
+    kept = editor.context.attachment(_Timed)
+    found = kept.profile or measure_time(editor, outline.tree)
+    is_old = kept.conditions != _conditions(editor, outline.tree)
+    if math.isnan(found.seconds[found.flow]):
+        return Reading(note="A model on the meta device computes nothing, so it has no time.", can_repeat=is_old)
+    by_call = dict(found.seconds)
+    for call in reversed(found.seconds):
+        if call.parent:
+            by_call[call.parent] += by_call[call]
+    total = seconds_text(by_call[found.flow])
+    note = "Measured before the model or its inputs changed." if is_old else f"One forward pass takes {total}."
+    values = list(map(by_layer(outline.tree, found.seconds).get, outline.names))
+    return Reading(values, {call.name: value for call, value in by_call.items()}, note, is_old=is_old, can_repeat=True)
+
+
+def _memory(source: Source) -> Reading:
+    outline = source.outline
+    calls = list(flow_of(outline.context, outline.tree).walk())
+    totals = by_layer(outline.tree, {call: call.activation_bytes for call in calls if not call.children})
+    values = [totals.get(name) or None for name in outline.names]
+    return Reading(values, {call.name: call.activation_bytes for call in calls})
+
+
+def _multiply_adds(source: Source) -> Reading:
+    assert source.outline.trace is not None
+    return Reading([source.outline.trace.multiply_adds[name] or None for name in source.outline.names])
+
+
+def zero_shares(outline: Outline) -> list[float | None]:
+    statistics = outline.statistics(outline.tree.parameters.values())
+    zeros = outline.totals({key: each.zeros for key, each in statistics.items()})
+    sizes = outline.totals({key: each.size for key, each in statistics.items()})
+    return [count / size if size else None for count, size in zip(zeros, sizes, strict=True)]
+
+
+def _rate(source: Source) -> Reading:
+    if not source.outline.context.rates.chosen:
+        return Reading(note="No learning rates are set. Use the Rates tool, or run:", code="wb.set_rates(1e-4)")
+    return Reading([rates and rates[1] for rates in source.outline.rate_ranges])
+
+
+def _gradient(source: Source) -> Reading:
+    outline = source.outline
+    tensors = [each for each in outline.tree.parameters.values() if each.grad is not None and not is_sharded(each)]
+    if not tensors:
+        return Reading(note="No parameter has a gradient. Watch a training run, or run:", code="loss.backward()")
+    squares = outline.sums({id(each): gradient_norm(each) ** 2 for each in tensors})
+    return Reading([each and math.sqrt(each) for each in squares], note="The norm of each parameter's .grad.")
+
+
+def _change(source: Source) -> Reading:
+    outline = source.outline
+    start = outline.context.attachment(StartingWeights)
+    if not start.is_taken:
+        start.take(outline.tree)
+        start.is_late = True
+    found = {key: squares for key, slots in outline.tree.aliases.items() if (squares := start.squares(slots))}
+    moved, sizes = (outline.sums({key: squares[n] for key, squares in found.items()}) for n in (0, 1))
+    since = "this column was first shown, as the model is large" if start.is_late else "the workbench was made"
+    note = f"‖w − w₀‖ / ‖w₀‖ since {since}. Large tensors are estimated."
+    return Reading(list(map(_relative, moved, sizes)), note=note)
+
+
+def _relative(moved: float | None, size: float | None) -> float | None:
+    if not moved or math.isinf(moved) or math.isnan(moved):
+        return moved
+    return math.sqrt(moved / size) if size else None  # a bias that began at zero has moved by no share of itself
+
+
+def _change_text(share: float) -> str:
+    return "new" if math.isinf(share) else percent(share, None)
+
+
+def _norm_text(norm: float) -> str:
+    return f"{norm:.3g}" if norm == 0 or 0.01 <= norm < 1000 else rate_text(norm)
+
+
+def seconds_text(seconds: float) -> str:
+    size, unit = (1, "s") if seconds >= 0.9995 else (1e-3, "ms") if seconds >= 0.9995e-3 else (1e-6, "µs")
+    return f"{seconds / size:.3g} {unit}" if seconds >= 1e-6 else "<1 µs"
+
+
+MEASURES = {
+    "parameters": Measure("Params", "parameters", short_number, lambda source: Reading(source.outline.sizes)),
+    "macs": Measure("MACs", "multiply-adds", short_number, _multiply_adds, needs_inputs=True),
+    "time": Measure("Time", "time", seconds_text, _time, needs_inputs=True, is_volatile=True),
+    "memory": Measure("Memory", "activation memory", bytes_text, _memory, needs_inputs=True),
+    "zeros": Measure("Zero", "zeros", percent, lambda source: Reading(zero_shares(source.outline)), full_bar=1.0),
+    "rate": Measure("LR", "learning rate", rate_text, _rate),
+    "gradient": Measure("Gradient", "gradient norm", _norm_text, _gradient, is_volatile=True),
+    "change": Measure("Change", "change since the start", _change_text, _change),
+}
+
+
+def needs_inputs(what: str, outline: Outline) -> Reading | None:
+    """Why there is no run to read, if there is none."""
+    if outline.trace is not None:
+        return None
+    if outline.context.example is not None:
+        return Reading(note=f"{what} needs a model that runs on its example inputs.")
+    return Reading(note=f"{what} needs example inputs. Run this in a cell:", code="wb.set_inputs(inputs)")
+
+
+def read(name: str, source: Source) -> Reading:
+    measure = MEASURES[name]
+    missing = needs_inputs(f"Showing {measure.label}", source.outline) if measure.needs_inputs else None
+    return missing or measure.read(source)
