@@ -1,16 +1,13 @@
-"""`Workbench` methods that freeze, replace, prune and group. Each returns a report, and takes `dry_run=True`."""
+"""`Workbench` methods that freeze, replace and prune. Each returns a report, and takes `dry_run=True`."""
 
 from typing import Any
 
 from workbench.facade.base import Facade
-from workbench.model.structure.rate_plan import Matcher
 from workbench.model.structure.targets import Target
 from workbench.surgery.finalizing import Finalize
 from workbench.surgery.freezing import Freeze, Unfreeze
 from workbench.surgery.pruning.edit import Prune
 from workbench.surgery.pruning.mask_edits import AdoptMasks, ReleaseMasks
-from workbench.surgery.rates.edits import PickGroup, SetRates, Ungroup
-from workbench.surgery.rates.shares import groups_for
 from workbench.surgery.replacing.edit import Maker, Replace
 from workbench.surgery.replacing.head import ReplaceHead
 from workbench.surgery.report import Report
@@ -74,55 +71,6 @@ class EditMethods(Facade):
     def release_masks(self, target: Target | None = None, *, dry_run: bool = False) -> Report:
         """Let the target's pruned weights train again, from zero."""
         return self._editor.apply(ReleaseMasks(target), dry_run=dry_run)
-
-    def set_rates(
-        self,
-        lr: float | None = None,
-        *,
-        layer_decay: float | None = None,
-        weight_decay: float | None = None,
-        min_scale: float | None = None,
-        decay_biases: bool | None = None,
-        decay_norms: bool | None = None,
-        decay_listed: bool | None = None,
-        matcher: Matcher | str | None = None,
-        dry_run: bool = False,
-    ) -> Report:
-        """Set layer-wise LR decay and weight decay for `param_groups`. An option that is left out stays as it is.
-
-        The head trains at `lr`, and each depth below at `layer_decay` times the next, but at no less than `min_scale`
-        times `lr`. `weight_decay` spares biases and other vectors, norms, and what the model's `no_weight_decay()`
-        lists, unless `decay_biases`, `decay_norms` or `decay_listed` is set. `matcher` gives depths in timm's form,
-        and "auto" goes back to the model's own.
-        """
-        edit = SetRates(lr, layer_decay, weight_decay, min_scale, decay_biases, decay_norms, decay_listed, matcher)
-        return self._editor.apply(edit, dry_run=dry_run)
-
-    def group(
-        self,
-        target: Target | None = None,
-        *,
-        name: str | None = None,
-        lr: float | None = None,
-        weight_decay: float | None = None,
-        dry_run: bool = False,
-    ) -> Report:
-        """Give the target a group of its own, which wins over the depth rule. With no target, edit the named group.
-
-        Unless `weight_decay` is given, parameters that the general weight decay spares go into `<name>_no_decay`.
-        """
-        return self._editor.apply(PickGroup(target, name, lr, weight_decay), dry_run=dry_run)
-
-    def ungroup(self, name: str, *, dry_run: bool = False) -> Report:
-        """Put a group that was picked or edited by hand back under the depth rule."""
-        return self._editor.apply(Ungroup(name), dry_run=dry_run)
-
-    def param_groups(self, target: Target | None = None, *, exclude: Target | None = None) -> list[dict[str, Any]]:
-        """Dicts with `params`, `name`, `lr` and `weight_decay`, which hold each trainable parameter exactly once.
-
-        For one of several optimizers, `target` keeps only those parameters, and `exclude` gives the rest.
-        """
-        return groups_for(self._editor.context, target, exclude)
 
     def finalize(self, *, dry_run: bool = False) -> Report:
         """Strip masks, holds and checkpointing, and merge LoRA, so that the model no longer needs this package."""

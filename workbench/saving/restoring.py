@@ -18,11 +18,11 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import Tree
 from workbench.saving import filling, layers, version_1
 from workbench.saving.manifest import EXTRAS, MANIFEST, Manifest, SavedModel, read_checked, read_fields
-from workbench.saving.rates import rates_from_data
 from workbench.surgery.baseline import architecture_of
 from workbench.surgery.edit import EDITS, Callables, perform
 from workbench.surgery.library_saving import follow_verdicts
 from workbench.surgery.lineage import Lineage, PastStep, lineage_of, set_lineage
+from workbench.surgery.rates.stored import rates_from_data
 
 Model = TypeVar("Model", bound=nn.Module)
 

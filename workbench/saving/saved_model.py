@@ -19,11 +19,11 @@ from workbench.saving.changed_only import files_holding, leave_out, not_pretrain
 from workbench.saving.destination import CHANGES, WHOLE, Destination, write_rest
 from workbench.saving.layers import describe_layers
 from workbench.saving.manifest import BUFFERS, EXTRAS, OBJECTS, WEIGHTS, Manifest
-from workbench.saving.rates import rates_as_data
 from workbench.surgery.baseline import in_rows
 from workbench.surgery.edit import EDITS
 from workbench.surgery.lineage import PastStep, lineage_of
 from workbench.surgery.loading.own_loaders import computed_state
+from workbench.surgery.rates.stored import rates_as_data
 from workbench.tensors.chunks import require_values
 
 

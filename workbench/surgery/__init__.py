@@ -23,8 +23,8 @@ from workbench.surgery.pruning.edit import prune
 from workbench.surgery.pruning.mask_edits import adopt_masks, compare_masks, get_masks, release_masks
 from workbench.surgery.pruning.methods import PruningLayer, register_pruning_method
 from workbench.surgery.rates.depths import layer_depths
-from workbench.surgery.rates.edits import param_groups
 from workbench.surgery.rates.matchers import JOIN_PREVIOUS, group_modules, group_parameters
+from workbench.surgery.rates.rules import param_groups
 from workbench.surgery.repair.norms import reestimate_norms
 from workbench.surgery.replacing.edit import replace
 from workbench.surgery.replacing.head import replace_head

@@ -17,6 +17,7 @@ from workbench.model.journal import Journal, wrapping
 from workbench.model.journal.handover import hand_over_constraints
 from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
+from workbench.model.running.following_rates import follow_parameters
 from workbench.surgery import python_code
 from workbench.surgery.kept_output import check_output_kept
 from workbench.surgery.library_saving import follow_verdicts
@@ -242,13 +243,14 @@ def perform(
         else None
     )
     with journal.atomic(), journal.trial() if dry_run else nullcontext():
-        before = context.tree() if resolved.changes_structure else None
+        before, rates = context.tree() if resolved.changes_structure else None, context.rates
         keeps_output = resolved.keeps_output(context)
         report = resolved.apply(context, journal)
         if not isinstance(report, Report):
             raise WorkbenchError(f"{type(edit).__name__}.apply must return a Report, but returned {report!r:.40}.")
         if before is not None:
             hand_over_constraints(before, context.tree(), journal)
+            follow_parameters(before, rates, context, journal)
         wrapping.check_synchronised(context.model, journal.changes[start:])
         check_sizes_are_own(context.model, journal.changes[start:])
         if keeps_output and len(journal.changes) > start:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workbench.base.errors import WorkbenchError
 from workbench.model.journal.changes import Change
 from workbench.model.running.context import ModelContext
+from workbench.model.structure.rate_plan import Options
 from workbench.model.structure.tree import Slot, Tree
 from workbench.surgery.rates.groups import build_groups
 from workbench.surgery.rates.shares import TARGET_KEY
+from workbench.surgery.rates.stored import rates_as_text, rates_from_text
 from workbench.training import saved_groups, schedulers
+from workbench.training.group_options import follow_options
 from workbench.training.optimizer_probe import Admission
 from workbench.training.optimizer_state import StateKeeper
 from workbench.training.optimizers import require_model_parameters
@@ -27,6 +31,7 @@ class _PlannedGroup(NamedTuple):
     lr: float
     weight_decay: float
     parameters: list[Tensor]
+    options: Options = MappingProxyType({})
 
 
 class OptimizerFollower:
@@ -95,6 +100,8 @@ class OptimizerFollower:
             names = saved_groups.names_by_group(self.optimizer, context.tree())
             asked = [[float(lr), float(decay)] for lr, decay in self._set]
             state[saved_groups.KEY] = {"version": saved_groups.VERSION, "names": names, "asked": asked}
+            if context.rates.chosen:  # a rate that was typed during the run is nowhere in the script that resumes it
+                state[saved_groups.KEY]["plan"] = rates_as_text(context.rates, context.tree())
 
     def _fit_groups(self, state: dict[str, Any]) -> None:
         context, saved = self._context(), state.get(saved_groups.KEY)
@@ -105,6 +112,8 @@ class OptimizerFollower:
         if saved_groups.regroup(self.optimizer, self.scheduler, context.tree(), saved["names"]):
             self._set = [(lr, decay) for lr, decay in saved["asked"]]
             self._state.forget_resting()
+            if "plan" in saved:
+                context.rates = rates_from_text(saved["plan"], context.rates, context.tree())
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -129,7 +138,7 @@ class OptimizerFollower:
         own = self._own_grouping(tree, owner)
         if self.follows_plan(context):
             planned = (
-                _PlannedGroup(g.name, g.lr, g.weight_decay, self._members(tree, g.parameters, owner))
+                _PlannedGroup(g.name, g.lr, g.weight_decay, self._members(tree, g.parameters, owner), g.options)
                 for g in build_groups(tree, context.rates)
             )
             wanted = self._assign([each for each in planned if each.parameters])
@@ -147,6 +156,8 @@ class OptimizerFollower:
             if "param_names" in group:
                 group["param_names"] = [labels[id(parameter)] for parameter in group["params"]]
         self._state.follow_members(before, changes)
+        for index, each in wanted.items():
+            follow_options(self.optimizer, groups[index], each.options)
 
     def _labels(self, tree: Tree) -> dict[int, str]:
         """For `param_names`. One that ends in its parameter's name keeps its prefix, and follows a renaming."""
@@ -228,7 +239,7 @@ class OptimizerFollower:
         for index, group in enumerate(groups):
             if index not in wanted:
                 continue
-            name, lr, weight_decay, _ = wanted[index]
+            name, lr, weight_decay, *_ = wanted[index]
             if weight_decay != self._set[index][1] or name != group.get("name"):
                 group["weight_decay"] = weight_decay
             self._set[index] = (lr, weight_decay)

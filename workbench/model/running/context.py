@@ -1,6 +1,5 @@
 """The model under surgery, with what is known about it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -15,7 +14,7 @@ from workbench.model.running.weight_axes import see_weights
 from workbench.model.structure.experts import SeenWeights
 from workbench.model.structure.rate_plan import RatePlan
 from workbench.model.structure.selection import Selection, Spec
-from workbench.model.structure.targets import Resolver, Target, renamed
+from workbench.model.structure.targets import Resolver, Target
 from workbench.model.structure.tree import Tree
 from workbench.model.structure.weights import Weights
 from workbench.tensors.chunks import shape_of
@@ -111,13 +110,10 @@ class ModelContext:
         return traced.run_order if traced else ()
 
     def note_moves(self, moves: Mapping[str, str | None], journal: Journal) -> None:
-        """Tell the context that layers have new paths, or None if they are gone, so that hand-picked groups follow."""
-        groups = tuple(
-            dataclasses.replace(group, names=tuple(new for n in group.names if (new := renamed(n, moves)) is not None))
-            for group in self.rates.picked
-        )
-        if groups != self.rates.picked:
-            journal.set_attribute(self, "rates", dataclasses.replace(self.rates, picked=groups))
+        """Tell the context that layers have new paths, or None if they are gone, so that their rates follow."""
+        plan = self.rates.with_scopes([entry.scope and entry.scope.moved(moves) for entry in self.rates.entries])
+        if plan is not self.rates:
+            journal.set_attribute(self, "rates", plan)
 
 
 def structure_signature(tree: Tree) -> Hashable:

@@ -1,24 +1,18 @@
 """The settings from which parameter groups are worked out, afresh, whenever they are needed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+from workbench.model.structure.scopes import Scope
+from workbench.model.structure.selection import Spec
 
 Matcher = Mapping[str, Any] | Sequence[Any] | Callable[[str], Any]
+Options = Mapping[str, Any]  # keys of an optimizer's param group, such as lr and betas
 
 
 @dataclass(frozen=True)
-class PickedGroup:
-    """A group picked by hand. With no names, it overrides the rates of the computed group of that name."""
-
-    name: str
-    names: tuple[str, ...]
-    lr: float | None
-    weight_decay: float | None
-
-
-@dataclass(frozen=True)
-class RatePlan:
+class Rule:
     lr: float = 1e-3
     layer_decay: float = 1.0
     weight_decay: float = 0.0
@@ -27,6 +21,73 @@ class RatePlan:
     decay_norms: bool = False
     decay_listed: bool = False
     matcher: Matcher | None = None
+    options: Options = field(default_factory=dict)
+
+
+SETTINGS = tuple(each.name for each in fields(Rule) if each.name != "options")
+
+
+@dataclass(frozen=True, eq=False)
+class PartRule:
+    """A rule for some layers. What it does not set comes from the rules around it."""
+
+    name: str
+    scope: Scope
+    settings: Mapping[str, Any]
+    options: Options
+    spec: Spec = None  # the target as it was given: layers that are added later join if they match it
+
+    @property
+    def has_own_depths(self) -> bool:
+        return any(name in self.settings for name in ("lr", "layer_decay", "min_scale", "matcher"))
+
+
+@dataclass(frozen=True, eq=False)
+class PickedGroup:
+    """A group picked by hand."""
+
+    name: str
+    scope: Scope
+    options: Options
+
+
+@dataclass(frozen=True, eq=False)
+class Override:
+    """What was set by hand for the parameters of one group, which was called `name` at the time."""
+
+    name: str
+    scope: Scope | None  # None in what the first release stored: it holds for whichever group has the name
+    options: Options
+    within: str | None = None  # the picked group that the parameters were in
+
+
+@dataclass(frozen=True)
+class RatePlan(Rule):
+    """The whole model's rule, and what wins over it. In each list, a later entry wins."""
+
+    parts: tuple[PartRule, ...] = ()
     picked: tuple[PickedGroup, ...] = ()
-    overrides: tuple[PickedGroup, ...] = ()
+    overrides: tuple[Override, ...] = ()
     chosen: bool = False  # whether the user has set any of this; until then an attached optimizer keeps its own groups
+
+    def rule_within(self, parts: Sequence[PartRule]) -> Rule:
+        """The rule for a parameter that lies in all these parts."""
+        rule = Rule(**{name: getattr(self, name) for name in SETTINGS}, options=self.options)
+        for part in parts:
+            rule = replace(rule, **part.settings, options={**rule.options, **part.options})
+        return rule
+
+    @property
+    def entries(self) -> list[PartRule | PickedGroup | Override]:
+        return [*self.parts, *self.picked, *self.overrides]
+
+    def with_scopes(self, scopes: Sequence[Scope | None]) -> Self:
+        """With a scope for each of `entries`. If none differs, it is this very plan."""
+        if list(scopes) == [entry.scope for entry in self.entries]:
+            return self
+        new = iter(scopes)
+        lists: dict[str, Any] = {
+            key: tuple(replace(entry, scope=next(new)) for entry in getattr(self, key))
+            for key in ("parts", "picked", "overrides")
+        }
+        return replace(self, **lists)

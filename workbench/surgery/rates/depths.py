@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from torch import nn
@@ -10,7 +11,7 @@ from workbench.model.structure import kinds
 from workbench.model.structure.blocks import STEM_NAME, Structure, without_digits
 from workbench.model.structure.heads import box_layers, find_heads
 from workbench.model.structure.rate_plan import Matcher
-from workbench.model.structure.tree import Layer, Tree, is_within
+from workbench.model.structure.tree import Layer, Tree, is_within, join
 from workbench.surgery.rates.matchers import depths_by_matcher
 
 
@@ -37,8 +38,32 @@ def find_depths(tree: Tree, matcher: Matcher | None = None) -> dict[str, Depth]:
         numbers = depths_by_matcher(tree.parameters, matcher)
         top = max(numbers.values(), default=0)
         return {name: Depth("", numbers[name], top) for name in tree.parameters}
-    found = _Inference(tree).depths()
+    found = _Inference(tree).depths(tree.root)
     return {name: found[name] for name in tree.parameters}
+
+
+def depths_within(tree: Tree, members: Collection[str], matcher: Matcher | None = None) -> dict[str, Depth]:
+    """The depths of some parameters, as if they were all the model: from zero, with their last depth as the top."""
+    inner = tree.layers[tree.tensors[min(members)].path]
+    root = next(each for each in (inner, *inner.ancestors()) if all(is_within(name, each.path) for name in members))
+    owners = [each for each in (root, *root.ancestors()) if callable(getattr(each.module, "group_matcher", None))]
+    if matcher is not None:
+        found = find_depths(tree, matcher)
+    elif owners:
+        prefix = join(owners[0].path, "")
+        names = [slot.name.removeprefix(prefix) for slot in owners[0].parameters()]
+        numbers = depths_by_matcher(names, owners[0].module.group_matcher(coarse=False))  # type: ignore[operator]
+        found = {prefix + name: Depth("", number, 0) for name, number in numbers.items()}
+    else:
+        found = _Inference(tree).depths(root)
+    levels: dict[str, list[int]] = {}
+    for tower, depth in sorted({found[name][:2] for name in members}):
+        levels.setdefault(tower, []).append(depth)
+    return {
+        name: Depth(tower if len(levels) > 1 else "", levels[tower].index(depth), len(levels[tower]) - 1)
+        for name in members
+        for tower, depth, _ in [found[name]]
+    }
 
 
 def layer_depths(model: nn.Module, matcher: Matcher | None = None) -> dict[str, int]:
@@ -52,14 +77,13 @@ def _common_length(a: str, b: str) -> int:
 
 class _Inference:
     def __init__(self, tree: Tree) -> None:
-        self._tree = tree
         self._structure = Structure()
         self._heads = [head.path for head in (*find_heads(tree), *box_layers(tree))]
         self._towers: list[str] = []
 
-    def depths(self) -> dict[str, Depth]:
-        self._find_towers(self._tree.root)
-        units = self._units(self._tree.root)
+    def depths(self, root: Layer) -> dict[str, Depth]:
+        self._find_towers(root)
+        units = self._units(root)
         members: dict[str, list[_Unit]] = {}
         for index, unit in enumerate(units):
             members.setdefault(self._tower_of(units, index), []).append(unit)

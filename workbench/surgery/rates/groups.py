@@ -1,73 +1,66 @@
 """Parameter groups, from a plan and the live model."""
 
+import collections
 import dataclasses
 import fnmatch
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError
 from workbench.model.structure import kinds
-from workbench.model.structure.rate_plan import PickedGroup, RatePlan
-from workbench.model.structure.targets import Resolver
+from workbench.model.structure.rate_plan import Override, PartRule, PickedGroup, RatePlan, Rule
+from workbench.model.structure.scopes import is_vector
 from workbench.model.structure.tree import Slot, Tree, join
-from workbench.surgery.rates.depths import Depth, find_depths
-from workbench.tensors.chunks import shape_of
+from workbench.surgery.rates.depths import Depth, depths_within, find_depths
+
+Entry = TypeVar("Entry", PartRule, PickedGroup, Override)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class ParamGroup:
     name: str
     lr: float
     weight_decay: float
-    tower: str
-    depth: int | None
-    by_hand: bool
+    options: dict[str, Any]  # the optimizer's other options
+    family: str  # what it shares with its twin, which holds the parameters that are exempt from weight decay
+    rule: Rule
+    parts: tuple[PartRule, ...] = ()  # those that it lies in, the outermost first
+    picked: PickedGroup | None = None
+    overrides: tuple[Override, ...] = ()
+    is_exempt: bool = False
+    tower: str = ""
+    depth: int | None = None
     below_top: int = 0  # how many depths lie above it
     parameters: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
+    @property
+    def by_hand(self) -> bool:
+        return bool(self.picked or self.overrides)
+
+    @property
+    def typed(self) -> dict[str, Any]:
+        """The options that were set by hand, and that no rule changes."""
+        entries: list[PickedGroup | Override] = [*filter(None, [self.picked]), *self.overrides]
+        return {key: value for entry in entries for key, value in entry.options.items()}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"lr": self.lr, "weight_decay": self.weight_decay, **self.options}
+
     def for_optimizer(self) -> dict[str, Any]:
         # No "lr_scale": timm's schedulers would apply the decay a second time.
-        return {
-            "params": [*self.parameters.values()],
-            "name": self.name,
-            "lr": self.lr,
-            "weight_decay": self.weight_decay,
-        }
+        return {"params": [*self.parameters.values()], "name": self.name, **self.settings}
 
 
 def build_groups(tree: Tree, plan: RatePlan) -> list[ParamGroup]:
-    """Each trainable parameter in exactly one group. Depths ignore what is frozen, so names and rates are stable."""
-    depths = find_depths(tree, plan.matcher) if plan.layer_decay != 1 else {}
-    picked: dict[int, PickedGroup] = {}
-    for each in plan.picked:  # a later pick wins
-        picked.update(dict.fromkeys(map(id, Resolver(tree).lenient(each.names).parameters.values()), each))
-    listed = _listed_as_exempt(tree)
-    exempt = {name: _is_exempt(tree.tensors[name], plan, listed) for name in tree.parameters}
-    has_decay = {picked[id(p)].name for name, p in tree.parameters.items() if id(p) in picked and not exempt[name]}
-
-    groups: dict[str, ParamGroup] = {}
-    for name, parameter in tree.parameters.items():
-        if parameter.requires_grad:
-            if pick := picked.get(id(parameter)):
-                group = _by_hand(pick, plan, exempt[name], split=pick.name in has_decay)
-            else:
-                group = _by_depth(depths.get(name), plan, exempt[name])
-            groups.setdefault(group.name, group).parameters[name] = parameter
-    for override in plan.overrides:
-        if (found := groups.get(override.name)) is not None:
-            found.by_hand = True
-            found.lr = found.lr if override.lr is None else override.lr
-            found.weight_decay = found.weight_decay if override.weight_decay is None else override.weight_decay
-    towers = list(dict.fromkeys(depth.tower for depth in depths.values() if depth.tower != "head"))
-    sections = [*(towers or [""]), "head", *(each.name + " (picked)" for each in plan.picked)]
-
-    def order(group: ParamGroup) -> tuple[int, int, bool]:
-        pick = picked.get(id(next(iter(group.parameters.values()))))
-        section = sections.index(pick.name + " (picked)" if pick else group.tower)
-        return section, group.depth or 0, group.name.endswith("no_decay")
-
-    return sorted(groups.values(), key=order)
+    """Each trainable parameter in exactly one group."""
+    groups = all_groups(tree, plan)
+    for group in groups:
+        group.parameters = {name: each for name, each in group.parameters.items() if each.requires_grad}
+    return [group for group in groups if group.parameters]
 
 
 def optimizer_groups(tree: Tree, plan: RatePlan) -> list[dict[str, Any]]:
@@ -76,26 +69,112 @@ def optimizer_groups(tree: Tree, plan: RatePlan) -> list[dict[str, Any]]:
     return [group.for_optimizer() for group in groups]
 
 
-def _by_depth(depth: Depth | None, plan: RatePlan, exempt: bool) -> ParamGroup:
-    suffix, weight_decay = ("no_decay", 0.0) if exempt else ("decay", plan.weight_decay)
-    if depth is None:
-        return ParamGroup(suffix, plan.lr, weight_decay, "", None, False)
-    name, below_top = join(depth.tower, f"layer_{depth.depth}_{suffix}"), depth.top - depth.depth
-    lr = depth_rate(plan, plan.layer_decay, below_top)
-    return ParamGroup(name, lr, weight_decay, depth.tower, depth.depth, False, below_top)
+def all_groups(tree: Tree, plan: RatePlan) -> list[ParamGroup]:
+    """The groups as they would be with nothing frozen. Freezing so changes no name and no rate."""
+    parts, picks, overrides = _holding(tree, plan.parts), _holding(tree, plan.picked), _holding(tree, plan.overrides)
+    rules = {within: plan.rule_within(within) for within in {parts[name] for name in tree.parameters}}
+    depths = {within: _depths(tree, rule, within) for within, rule in rules.items()}
+    listed = _listed_as_exempt(tree)
+    exempt = {name: _is_exempt(tree.tensors[name], rules[parts[name]], listed) for name in tree.parameters}
+    has_decay = {held[-1] for name, held in picks.items() if held and not exempt[name]}
+
+    found: dict[object, ParamGroup] = {}
+    for name, parameter in tree.parameters.items():
+        within = parts[name]
+        if picks[name]:
+            pick, rule = picks[name][-1], rules[within]
+            spared = exempt[name] and "weight_decay" not in pick.options
+            group = _by_hand(pick, rule, spared and rule.weight_decay > 0, pick in has_decay)
+            key: object = pick, group.name, repr(group.settings | dict(pick.options))
+        else:
+            group = _by_rule(rules[within], within, depths[within].get(name), exempt[name])
+            key = within, group.name
+        group.overrides = tuple(each for each in overrides[name] if each.within == (group.picked and group.picked.name))
+        found.setdefault((key, group.overrides), group).parameters[name] = parameter
+
+    for group in found.values():
+        group.is_exempt = all(exempt[name] for name in group.parameters)
+    groups = _in_order(list(found.values()), plan, depths.get((), {}))
+    _name_apart(groups, plan)
+    for group in groups:
+        by_name = (each for each in plan.overrides if each.scope is None and each.name == group.name)
+        group.overrides = (*by_name, *group.overrides)
+        group.options = group.settings | group.typed
+        group.lr, group.weight_decay = group.options.pop("lr"), group.options.pop("weight_decay")
+    return groups
 
 
-def depth_rate(plan: RatePlan, layer_decay: float, below_top: int) -> float:
-    return plan.lr * max(plan.min_scale, layer_decay**below_top)
+def depth_rate(rule: Rule, layer_decay: float, below_top: int) -> float:
+    return rule.lr * max(rule.min_scale, layer_decay**below_top)
 
 
-def _by_hand(pick: PickedGroup, plan: RatePlan, exempt: bool, *, split: bool) -> ParamGroup:
-    lr = plan.lr if pick.lr is None else pick.lr
-    if pick.weight_decay is not None:
-        return ParamGroup(pick.name, lr, pick.weight_decay, "", None, True)
-    if exempt and plan.weight_decay:
-        return ParamGroup(f"{pick.name}_no_decay" if split else pick.name, lr, 0.0, "", None, True)
-    return ParamGroup(pick.name, lr, plan.weight_decay, "", None, True)
+def _holding(tree: Tree, entries: Sequence[Entry]) -> dict[str, tuple[Entry, ...]]:
+    """The entries that each parameter belongs to."""
+    held: dict[str, tuple[Entry, ...]] = collections.defaultdict(tuple)
+    for entry in entries:
+        for name in entry.scope.members(tree) if entry.scope else ():
+            held[name] += (entry,)
+    return held
+
+
+def _depths(tree: Tree, rule: Rule, parts: Sequence[PartRule]) -> dict[str, Depth]:
+    if rule.layer_decay == 1:
+        return {}
+    part = next((each for each in reversed(parts) if each.has_own_depths), None)
+    return depths_within(tree, part.scope.members(tree), rule.matcher) if part else find_depths(tree, rule.matcher)
+
+
+def _by_rule(rule: Rule, parts: tuple[PartRule, ...], depth: Depth | None, exempt: bool) -> ParamGroup:
+    suffix, weight_decay = ("no_decay", 0.0) if exempt else ("decay", rule.weight_decay)
+    part = parts[-1].name if parts else ""
+    group = ParamGroup(join(part, suffix), rule.lr, weight_decay, dict(rule.options), part, rule, parts, tower=part)
+    if depth is not None:
+        group.tower = join(part, depth.tower) if depth.tower else part
+        group.depth, group.below_top = depth.depth, depth.top - depth.depth
+        group.family = join(group.tower, f"layer_{depth.depth}")
+        group.name, group.lr = f"{group.family}_{suffix}", depth_rate(rule, rule.layer_decay, group.below_top)
+    return group
+
+
+def _by_hand(pick: PickedGroup, rule: Rule, exempt: bool, has_twin: bool) -> ParamGroup:
+    name = f"{pick.name}_no_decay" if exempt and has_twin else pick.name
+    weight_decay = 0.0 if exempt else rule.weight_decay
+    return ParamGroup(name, rule.lr, weight_decay, dict(rule.options), pick.name, rule, picked=pick)
+
+
+def _in_order(groups: list[ParamGroup], plan: RatePlan, depths: dict[str, Depth]) -> list[ParamGroup]:
+    """Rules and towers in the order of the model, and then the picked groups."""
+    rules = list(dict.fromkeys(group.parts for group in groups if not group.picked))
+    towers = list(dict.fromkeys([*(depth.tower for depth in depths.values()), *(group.tower for group in groups)]))
+
+    def place(group: ParamGroup) -> tuple[int, ...]:
+        if group.picked:
+            return len(rules) + plan.picked.index(group.picked), group.is_exempt
+        is_head = group.tower.rpartition(".")[2] == "head"
+        return rules.index(group.parts), is_head, towers.index(group.tower), group.depth or 0, group.is_exempt
+
+    return sorted(groups, key=place)
+
+
+def _name_apart(groups: list[ParamGroup], plan: RatePlan) -> None:
+    """Where values that were set by hand split a group, each piece keeps the name under which it was edited.
+
+    Editing a group renames none: the one that was edited last has the first claim to its name.
+    """
+    pieces = collections.Counter(group.name for group in groups)
+    wanted = {group: group.name for group in groups}
+    for group in (each for each in groups if pieces[each.name] > 1):
+        if group.overrides:
+            wanted[group] = group.overrides[-1].name
+        elif group.picked and group.is_exempt:
+            wanted[group] = f"{group.family}_no_decay"
+    age = {each: number for number, each in enumerate(reversed(plan.overrides))}
+    taken: dict[str, ParamGroup] = {}
+    for group in sorted(groups, key=lambda g: (wanted[g] != g.name, age[g.overrides[-1]] if g.overrides else len(age))):
+        taken.setdefault(wanted[group], group)
+    for group in groups:
+        numbered = (f"{wanted[group]}_{number}" for number in itertools.count(2))
+        group.name = next(n for n in itertools.chain([wanted[group]], numbered) if taken.setdefault(n, group) is group)
 
 
 def _listed_as_exempt(tree: Tree) -> list[str]:
@@ -107,10 +186,9 @@ def _listed_as_exempt(tree: Tree) -> list[str]:
     return patterns
 
 
-def _is_exempt(slot: Slot, plan: RatePlan, listed: list[str]) -> bool:
-    if not plan.decay_listed and any(fnmatch.fnmatchcase(slot.name, pattern) for pattern in listed):
+def _is_exempt(slot: Slot, rule: Rule, listed: list[str]) -> bool:
+    if not rule.decay_listed and any(fnmatch.fnmatchcase(slot.name, pattern) for pattern in listed):
         return True
     if kinds.is_norm(slot.module):
-        return not plan.decay_norms
-    is_vector = len(shape_of(slot.tensor) or (0, 0)) <= 1  # layer scales and the like count as biases
-    return (is_vector or slot.key == "bias") and not plan.decay_biases
+        return not rule.decay_norms
+    return is_vector(slot) and not rule.decay_biases

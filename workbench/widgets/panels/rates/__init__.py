@@ -10,6 +10,7 @@ class RatesPanel(RuleForm):
     """The options of `wb.set_rates` as traits, and the param groups as a table and a plot that can be edited."""
 
     title = "Rates"
+    tab_group = "Train"
     position = 60
 
     def draw(self) -> Iterator[Block]:

@@ -82,11 +82,13 @@ class RuleForm(Panel):
             hidden=blocks.following("layer_decay", decays, [not same for same in as_applied]),
         )
         future = build_groups(self.outline.tree, dataclasses.replace(wanted, layer_decay=0.5))
-        fixed = {override.name for override in plan.overrides if override.lr is not None}
+        fixed = {group.name for group in future if "lr" in group.typed}
 
         def rate(group: ParamGroup, decay: float) -> float:
             return (
-                group.lr if group.depth is None or group.name in fixed else depth_rate(wanted, decay, group.below_top)
+                group.lr
+                if group.depth is None or group.name in fixed
+                else depth_rate(group.rule, decay, group.below_top)
             )
 
         rows = [
@@ -102,7 +104,7 @@ class RuleForm(Panel):
     def _table(self, groups: Sequence[ParamGroup]) -> Block:
         follower, plan = self.live.editor.optimizer, self.outline.context.rates
         now = {g.get("name"): float(g["lr"]) for g in follower.optimizer.param_groups} if follower else {}
-        by_hand = {each.name for each in (*plan.picked, *plan.overrides)}
+        by_hand = {group.name for group in groups if group.overrides} | {each.name for each in plan.picked}
         rows = [
             [
                 group.name,
