@@ -83,12 +83,12 @@ def snapshot(model):
         return type(module), found, "train" in vars(module), "forward" in vars(module), hooks
 
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    first_names = {}
+    first_names, config = {}, getattr(model, "config", None)
     return {
         "keys": list(model.state_dict()),
         "tensors": {name: (bits(tensor), tensor.requires_grad) for name, tensor in tensors},
         "ties": {name: first_names.setdefault(id(tensor), name) for name, tensor in tensors},
         "modules": {path: settings(module) for path, module in model.named_modules(remove_duplicate=False)},
         "masks": {name: bits(mask) for name, mask in surgery.get_masks(model).items()},
-        "config": copy.deepcopy(model.config.to_dict()) if hasattr(model, "config") else None,
+        "config": copy.deepcopy(config.to_dict() if hasattr(config, "to_dict") else config and dict(config)),
     }

@@ -44,7 +44,12 @@ def test_a_layer_after_attention_acts_on_the_first_of_its_outputs():
 )
 def test_the_report_warns_if_the_new_layer_breaks_the_backward_pass(layer, path, fails):
     wb = Workbench(*build("net"))
+    if fails:
+        with pytest.raises(WorkbenchError, match="breaks a backward pass"):
+            wb.insert(layer, after=path)
+    wb.freeze()
     assert ("Training will fail" in repr(wb.insert(layer, after=path))) == fails
+    wb.unfreeze()
     assert any(finding.kind == "does_not_run" for finding in wb.check()) == fails
 
 

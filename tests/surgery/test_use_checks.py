@@ -7,6 +7,7 @@ from torch import nn
 from tests.integrations.configs.models import TOKENS, decoder
 from tests.zoo import ZOO
 from workbench import Workbench, WorkbenchError, surgery
+from workbench.model.running import backward
 
 GENERATION = "generation with and without the KV cache"
 
@@ -34,7 +35,7 @@ def test_what_failed_before_does_not_block_and_is_not_called_checked():
     wb = Workbench(Auxiliary(needs_targets=True), torch.ones(1, 4))
     report = wb.replace("body", nn.Linear(4, 6))
     assert wb.model.body.out_features == 6
-    assert report.checked == ["a forward pass"]
+    assert report.checked == ["a forward pass", "a backward pass"]
     assert "Not checked: training mode" in str(report)
     assert surgery.replace(Auxiliary(), "body", nn.Linear(4, 6)).checked == []
 
@@ -83,7 +84,7 @@ def test_the_checks_take_few_passes():
     wb = Workbench(model, TOKENS)
     model.model.norm.register_forward_hook(lambda module, args, output: calls.append(output.shape[:2].numel()))
     report = wb.replace("model.layers.0.mlp.act_fn", nn.GELU())
-    assert report.checked == ["a forward pass", "training mode", GENERATION]
+    assert report.checked == ["a forward pass", "training mode", "a backward pass", GENERATION]
     assert [tokens for tokens in calls if tokens < TOKENS.numel()] == [3, 4, 3, 1]
 
 
@@ -98,4 +99,29 @@ def test_a_model_that_was_broken_by_hand_can_be_mended_in_steps():
     wb.model[1] = nn.Linear(6, 6)
     report = wb.replace("0", nn.Linear(4, 6))
     assert (report.checked, "failed before too" in str(report)) == ([], True)
-    assert wb.replace("2", nn.Linear(6, 4)).checked == ["a forward pass", "training mode"]
+    assert wb.replace("2", nn.Linear(6, 4)).checked == ["a forward pass", "training mode", "a backward pass"]
+
+
+class Stepped(nn.Module):
+    def forward(self, x):
+        return torch.special.zeta(x.abs() + 2, 1)  # PyTorch has no derivative for it
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"), [(nn.Sigmoid(), "overwrites the output of Sigmoid"), (Stepped(), "not implemented")]
+)
+def test_an_edit_that_breaks_the_backward_pass_is_refused_unless_nothing_trains(layer, cause, monkeypatch):
+    model = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.ReLU(inplace=True))
+    wb, stepped = Workbench(model, torch.ones(2, 4)), []
+    model[0].weight.register_post_accumulate_grad_hook(stepped.append)
+    with pytest.raises(WorkbenchError, match=f"breaks a backward pass .*{cause}"):
+        wb.replace("1", layer)
+    assert "a backward pass" in wb.replace("1", nn.SiLU()).checked
+    assert (model[0].weight.grad, stepped) == (None, [])
+    monkeypatch.setattr(backward, "ACTIVATION_BUDGET", 40)
+    assert "a backward pass" not in wb.replace("1", nn.GELU()).checked
+    wb.freeze()
+    wb.replace("1", layer)
+    wb.unfreeze()
+    with pytest.raises(RuntimeError):
+        model(torch.ones(2, 4)).sum().backward()

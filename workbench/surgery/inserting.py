@@ -24,6 +24,7 @@ from workbench.surgery import parts, python_code
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.new_layers import blueprints
 from workbench.surgery.new_layers.adapters import called, make_adapter
+from workbench.surgery.new_layers.donors import copies_of_borrowed
 from workbench.surgery.new_layers.placement import leave_fused_path, match_placement, seeded
 from workbench.surgery.report import Report
 
@@ -95,6 +96,8 @@ class Insert(Edit):
                     "is the model itself. Name a layer that runs."
                 )
         made = {place.path: self._make(place, tree, first=place is places[0]) for place in places}
+        borrowed = {} if isinstance(self.layer, str | Mapping) else copies_of_borrowed(made, tree)
+        made |= borrowed
         layers = {path: blueprints.describe(new) for path, new in made.items()}
         result: Data = {"layers": layers, "exact": self._repeats(layers, made), "extended": False}
         with journal.trial():  # a plain Sequential is better where it does, since it needs nothing of this package
@@ -103,6 +106,8 @@ class Insert(Edit):
         paths, moved = insert_all(made, is_after, self.name, result["extended"], context, journal)
         kind = type(next(iter(made.values()))).__name__
         report = Report(f"Inserted {counted(len(paths), 'layer')} ({kind}): {quoted(paths)}.", paths, result=result)
+        if borrowed:
+            report.notes.append("The layer belongs to another model, so a copy went in. That model is untouched.")
         if moved:
             old, new = next(iter(moved.items()))
             report.notes.append(f"{old!r} is now {new!r}{', and so on' * (len(moved) > 1)}: the two share its place.")

@@ -13,8 +13,9 @@ from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.formatting import percent
 from workbench.integrations import generating
 from workbench.model.journal import Journal
-from workbench.model.journal.changes import Change, Resize, SetChild
+from workbench.model.journal.changes import Change, Resize, SetChild, SetChildren
 from workbench.model.running import token_ids
+from workbench.model.running.backward import run_backward
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example
 from workbench.model.running.observing import observing, unfused_attention
@@ -88,9 +89,12 @@ def _checks(
         return
     model, tree = unwrap(context.model), context.tree()
 
+    runs_in_training: list[bool] = []
+
     def train() -> bool:
         with observing_training(model):
             example.call(model)
+        runs_in_training.append(True)
         return True
 
     def finite_loss() -> bool:
@@ -103,6 +107,9 @@ def _checks(
     if loss is not None and has_values(loss):
         yield _Check("the loss", (lambda: True) if loss.isfinite().all() else finite_loss)
     yield _Check("training mode", train)
+    if any(isinstance(each, SetChild | SetChildren) for each in changes):  # a cut leaves the graph as it was
+        # A detector needs targets to run in training mode.
+        yield _Check("a backward pass", lambda: run_backward(model, example, training=bool(runs_in_training)))
     if paths := _changed_embeddings(tree, changes):
         yield _Check("the highest token id", lambda: _takes_last_token(context.tree(), example, paths))
     for generator in generating.generators(tree):

@@ -50,3 +50,17 @@ def test_a_new_layer_that_the_user_keeps_is_the_one_in_the_model():
         wb.undo()
     wb.replace("2", trainer[1])
     assert model[2] is trainer[1]
+
+
+@pytest.mark.parametrize("how", ["insert", "insert by a factory", "assemble"])
+def test_a_donor_of_a_new_layer_is_left_alone(how):
+    donor, wb = network(), Workbench(network().double().eval(), torch.ones(3, 4).double())
+    before = values(donor)
+    if how == "assemble":
+        wb = wb.assemble(["0", donor[0]], share=True)
+    else:
+        wb.insert(donor[0] if how == "insert" else lambda beside: donor[0], after="0")
+    torch.testing.assert_close(wb.model[1].weight, donor[0].weight.double())
+    wb.prune(amount=0.5)
+    torch.testing.assert_close(values(donor), before, rtol=0, atol=0)
+    assert donor[0].training

@@ -11,6 +11,7 @@ from workbench.analysis.channels.tracing.fields import Field, Flags, Indices
 from workbench.analysis.channels.tracing.ledger import Axis, Role
 from workbench.analysis.channels.tracing.trace import ChannelTrace
 from workbench.analysis.channels.units import Units
+from workbench.model.structure.heads import is_in_detector_head
 from workbench.model.structure.weights import Weights
 
 CHANNELS, MLP_UNITS, HEADS, KEY_VALUE_GROUPS, MODEL_WIDTH, LORA_RANKS = KINDS = (
@@ -21,9 +22,6 @@ CHANNELS, MLP_UNITS, HEADS, KEY_VALUE_GROUPS, MODEL_WIDTH, LORA_RANKS = KINDS = 
     "model width",
     "LoRA ranks",
 )
-# A detector's heads are small MLPs too, but not the ones in its blocks, which its config sizes.
-BOX_HEAD = re.compile(r"(^|[._])(b?box(es)?|reg|regress\w+)([._]|$)")
-_PREDICTION_HEAD = re.compile(r"MLPPredictionHead$|MLPHead$")
 _WEIGHT = re.compile(r"\.(parametrizations\.weight\.original\d*|weight(_(orig|mask|[vg]|ih|ih_l0))?)$")
 Counts = npt.NDArray[np.int64]
 
@@ -164,7 +162,8 @@ class _Describer:
         elif group.inexact and len(own_producers) > 1:
             group.kind = MODEL_WIDTH
         elif not self.unit_roles[Role.CONVOLVED][own].any() and readers:
-            group.kind = MLP_UNITS if len(own_readers) == 1 and not self._is_in_detector_head(first) else CHANNELS
+            layer = self.weights.tree.layers[self.weights[first.tensor].slot.path]
+            group.kind = MLP_UNITS if len(own_readers) == 1 and not is_in_detector_head(layer) else CHANNELS
         return group
 
     def _note_special_weights(self, group: CoupledGroup) -> None:
@@ -176,12 +175,6 @@ class _Describer:
                 group.spared = axis.tensor
             if info.packed:
                 group.lock = group.lock or f"{axis.tensor!r} {info.obstacle}"
-
-    def _is_in_detector_head(self, axis: Axis) -> bool:
-        above = self.weights.tree.layers[self.weights[axis.tensor].slot.path].ancestors()
-        return bool(BOX_HEAD.search(axis.tensor)) or any(
-            _PREDICTION_HEAD.search(type(each.module).__name__) for each in above
-        )
 
 
 def _layer_of(axis: Axis) -> str:

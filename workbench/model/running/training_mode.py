@@ -41,14 +41,14 @@ class _KeepsWritten(TorchFunctionMode):
         self.saved: list[tuple[Tensor, Tensor, Tensor]] = []
         held = (each for module in model.modules() for each in (*module._parameters.values(), *vars(module).values()))
         self._unwritten: dict[int | None, list[Tensor]] = {}
-        for tensor in {id(each): each for each in held if isinstance(each, Tensor) and _address(each)}.values():
-            self._unwritten.setdefault(_address(tensor), []).append(tensor)
+        for tensor in {id(each): each for each in held if isinstance(each, Tensor) and storage_address(each)}.values():
+            self._unwritten.setdefault(storage_address(tensor), []).append(tensor)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if (name.endswith("_") and not name.endswith("__")) or name in _WRITERS or "out" in kwargs:
             written = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
-            for tensor in self._unwritten.pop(_address(written), ()):
+            for tensor in self._unwritten.pop(storage_address(written), ()):
                 self.saved.append((tensor, tensor.data, tensor.data.clone()))
         return func(*args, **kwargs)
 
@@ -56,6 +56,6 @@ class _KeepsWritten(TorchFunctionMode):
 _WRITERS = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"})
 
 
-def _address(value: Any) -> int | None:
+def storage_address(value: Any) -> int | None:
     is_plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
     return value.untyped_storage().data_ptr() if is_plain else None

@@ -14,7 +14,8 @@ _HEAD_WORD = re.compile(
 _EXTRA_HEAD_WORD = re.compile(r"aux|dist", re.I)
 _TWIN_WORD = re.compile(r"aux|dist|classifier$", re.I)
 _INSIDE_BACKBONE = re.compile(r"pooler\.|[._](attn|attention|mlp|ffn|se)\.|(^|\.)pre_|_projection$", re.I)
-_BOX_WORD = re.compile(r"(^|[._])(b?box(es)?|loc|reg|regression)($|[._\d])", re.I)
+_BOX_WORD = re.compile(r"(^|[._])(b?box(es)?|loc|reg|regress\w+)($|[._\d])", re.I)
+_PREDICTION_MLP = re.compile(r"MLPPredictionHead$|MLPHead$")
 _CLASS_WORD = re.compile(r"(^|_)(class|classes|classif\w*|cls|conf|score)($|[_\d])", re.I)
 _YOLO_HEAD = re.compile(r"Detect$|YOLO\w*(Head|Layer)$|Yolo\w*(Head|Layer)$")
 _NOT_A_PREDICTION = re.compile(r"(^|\.)(rpn|backbone|\w*embeddings|box_head)\.|pos", re.I)
@@ -40,10 +41,20 @@ def find_heads(tree: Tree, run_order: Sequence[str] = ()) -> list[Layer]:
 
 def box_layers(tree: Tree) -> list[Layer]:
     """The linear and conv layers that regress a detector's boxes. Empty unless other layers score its classes."""
-    found = [layer for layer in _predictors(tree) if _BOX_WORD.search(layer.path)]
+    found = [layer for layer in _predictors(tree) if is_named_for_boxes(layer.path)]
     if not any(output_width(layer.module) % 4 == 0 for layer in found) or not (classes := _class_layers(tree)):
         return []
     return [layer for layer in found if layer not in classes]
+
+
+def is_named_for_boxes(path: str) -> bool:
+    return bool(_BOX_WORD.search(path))
+
+
+def is_in_detector_head(layer: Layer) -> bool:
+    """Such a head is a small MLP too, but not one of those in the blocks, which the config sizes."""
+    classes = (type(each.module).__name__ for each in layer.ancestors())
+    return is_named_for_boxes(layer.path) or any(map(_PREDICTION_MLP.search, classes))
 
 
 def looks_like_detector(tree: Tree) -> bool:

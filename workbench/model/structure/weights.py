@@ -50,8 +50,8 @@ class WeightInfo:
 
     @property
     def is_prunable(self) -> bool:
-        """A mask holds on `weight_v` and `weight_orig`, but not behind a parametrization."""
-        return self.is_matrix and not self.is_parametrized
+        """Weight norm and spectral norm only scale, so zeros pass through them. Other parametrizations may not."""
+        return self.is_matrix and (not self.is_parametrized or self.computed in ("weight norm", "spectral norm"))
 
     @property
     def is_parametrized(self) -> bool:
@@ -108,7 +108,7 @@ class Weights:
             return None
         layer, key = self.owner(slot)
         stem = join(slot.path, "0._") if self[slot].is_parametrized else join(slot.path, key + "_")
-        step: Any = _steps(layer.module, key)[0]
+        step: Any = computing_steps(layer.module, key)[0]
         found = self.tree.tensors
         return (found[stem + "u"], found[stem + "v"], step.dim) if stem + "u" in found else None
 
@@ -166,7 +166,7 @@ class Weights:
         return "other", axes
 
 
-def _steps(module: nn.Module, key: str) -> list[object]:
+def computing_steps(module: nn.Module, key: str) -> list[object]:
     """What computes this attribute of the module: parametrizations, or one of torch.nn.utils' hooks."""
     parametrizations = getattr(module, "parametrizations", None)
     if isinstance(parametrizations, nn.ModuleDict) and key in parametrizations:
@@ -176,7 +176,7 @@ def _steps(module: nn.Module, key: str) -> list[object]:
 
 
 def _computation(module: nn.Module, key: str) -> str | None:
-    steps = _steps(module, key)
+    steps = computing_steps(module, key)
     if not steps:
         return None
     names = {name.lstrip("_") for name in class_names(type(steps[0]))} if len(steps) == 1 else set()  # type: ignore[arg-type]

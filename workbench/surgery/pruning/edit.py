@@ -26,7 +26,8 @@ from workbench.surgery.pruning.deferred import plan_pruning, prune_later
 from workbench.surgery.pruning.gradient_scores import gradient_scores
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights, Weight
 from workbench.surgery.pruning.sharded import choose_sharded
-from workbench.surgery.pruning.weights import as_recorded, axes_of, depends_on_run, require_norms, weights_to_prune
+from workbench.surgery.pruning.weight_norm import as_computed, as_plain_layers, gains_after, gains_of
+from workbench.surgery.pruning.weights import as_recorded, axes_of, depends_on_run, weights_to_prune
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
 from workbench.tensors.bitmask import BitMask, marked_values
@@ -87,14 +88,19 @@ class Prune(Edit):
             return Report(plan_pruning(slots, axes, self.request(), journal), [s.name for s in slots], notes, result)
         weights = [_weight(slot, journal.mask(slot.tensor), axes[slot.name]) for slot in slots]
         together = self.scope == "global" and not (pattern and pattern.kept)
+        gains = gains_of(selection, slots)
+        is_old = "_recorded" in vars(self)  # the first release ranked `v`, and left `g`
         if any(is_sharded(slot.tensor) for slot in slots):
             masks, zeros, threshold = choose_sharded(
                 weights, self.method, self.amount, pattern, together, self.seed or 0
             )
         else:
-            masks, zeros, threshold = self._choose(context, slots, weights, together, journal, notes)
+            ranked = weights if is_old else [as_computed(weight, gains) for weight in weights]
+            refits = isinstance(METHODS[self.method], FromInputs) and not is_old
+            with as_plain_layers(selection._weights, gains if refits else {}, journal):
+                masks, zeros, threshold = self._choose(context, slots, ranked, together, journal, notes)
 
-        require_norms(selection, slots, masks)
+        rescaled = gains_after(slots, masks, gains)
         changed = {}
         for slot, weight, mask in zip(slots, weights, masks, strict=True):
             if mask != weight.mask and mask.count():
@@ -107,6 +113,11 @@ class Prune(Edit):
         report.result = {"zeros": {slot.name: count for slot, count in zip(slots, zeros, strict=True)}, **result}
         if together and threshold is not None and self.method == "magnitude":
             report.result["threshold"] = threshold
+        if rescaled and not is_old:
+            report.result["rescaled"] = list(rescaled)
+            report.notes.append(f"Rescaled {quoted(rescaled)}, so that the weights that stay keep their values.")
+            for name, values in () if journal.dry_run else rescaled.items():
+                journal.write(selection._tree.tensors[name].tensor, values)
         if not journal.dry_run:
             journal.zero([slot.tensor for slot in slots], masks)
         return report
@@ -124,6 +135,11 @@ class Prune(Edit):
 
     @classmethod
     def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        if result.get("rescaled"):
+            raise WorkbenchError(
+                f"It cannot be streamed, as it rescales {quoted(result['rescaled'])} for their norm. Apply it in "
+                "memory, or leave those layers out of the target."
+            )
         names = stream.expected(result)
         # The first release listed only the weights that are (inputs, outputs).
         axes = result.get("axes") or dict.fromkeys(result["expects"].get("transposed", ()), (0, 1))

@@ -1,6 +1,6 @@
 """Which tensors of a target get pruned."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from workbench.analysis.solvers.patterns import Pattern
 from workbench.base.errors import WorkbenchError, quoted
@@ -11,9 +11,9 @@ from workbench.model.structure.sparing import named_outright, spared_notes
 from workbench.model.structure.targets import literal_names
 from workbench.model.structure.tree import Slot
 from workbench.model.structure.weights import Axes
-from workbench.tensors.bitmask import BitMask
-from workbench.tensors.chunks import element_count, has_values, shape_of
+from workbench.tensors.chunks import element_count, shape_of
 from workbench.tensors.deferred import require_readable
+from workbench.tensors.shards import is_sharded
 
 
 def prunable_slots(selection: Selection) -> list[Slot]:
@@ -27,7 +27,9 @@ def prunable_slots(selection: Selection) -> list[Slot]:
     named = set(literal_names(selection._spec))
 
     def is_matrix(slot: Slot) -> bool:
-        return len(shape_of(slot.tensor) or ()) >= 2 and not weights[slot].is_parametrized
+        return len(shape_of(slot.tensor) or ()) >= 2 and (
+            weights[slot].is_prunable or not weights[slot].is_parametrized
+        )
 
     def is_named(slot: Slot) -> bool:
         if weights[slot].spared and is_matrix(slot):
@@ -63,6 +65,12 @@ def weights_to_prune(selection: Selection, notes: list[str]) -> list[Slot]:
         example = next(iter(selection.parameters), None)
         hint = f" To prune another kind of parameter, name it, as in {example!r}." if example else ""
         raise WorkbenchError(f"There is no weight matrix to prune in {quoted(selection.roots)}.{hint}")
+    # `g` has to follow the zeros, and that takes the whole of `v`.
+    if apart := [s.name for s in slots if selection._weights.gain_of(s) and (s.tensor.is_meta or is_sharded(s.tensor))]:
+        text = f"{quoted(apart)}: under weight norm, only a weight that is whole and in memory can be pruned."
+        if not (slots := [slot for slot in slots if slot.name not in apart]):
+            raise WorkbenchError(f"Cannot prune {text}")
+        notes.append(f"Left out {text}")
     if computed:
         notes.append(f"Left out {quoted(computed)}: they {why}.")
     notes += spared_notes(info for info in infos if info.slot.name not in taken) + _large_leftovers(selection, slots)
@@ -108,19 +116,6 @@ def as_recorded(selection: Selection, recorded: Collection[str]) -> Spec:
     spared = [slot.name for slot in selection._slots() if slot.name in old - now and weights[slot].spared]
     spec = {"select": [spec], "exclude": sorted(added)} if added else spec
     return [spec, *spared] if spared else spec
-
-
-def require_norms(selection: Selection, slots: Sequence[Slot], masks: Sequence[BitMask]) -> None:
-    """Weight norm divides each slice of a weight by its length."""
-    for slot, mask in zip(slots, masks, strict=True):
-        gain = selection._weights.gain_of(slot)
-        if gain is not None and has_values(slot.tensor):
-            left = (slot.tensor != 0) & ~mask.dense(slot.tensor.device)
-            if not left.long().sum_to_size(gain.tensor.shape).all():
-                raise WorkbenchError(
-                    f"This would zero a whole channel of '{slot.name}', and weight norm would then divide by zero. "
-                    "Prune less, or remove the weight norm first."
-                )
 
 
 def _large_leftovers(selection: Selection, taken: list[Slot]) -> list[str]:

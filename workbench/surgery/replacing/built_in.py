@@ -1,18 +1,20 @@
 """The replacements that come with the package."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
 from torch import nn
 
 from workbench.base import arguments
-from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.errors import WorkbenchError
 from workbench.base.torch_private import BatchNorm, DropoutNd
 from workbench.integrations import configs
 from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
 from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure import kinds
 from workbench.surgery.parts import copied
+from workbench.surgery.replacing.initialising import initialise
 from workbench.surgery.replacing.registry import register_replacement
 
 
@@ -69,38 +71,13 @@ def identity(old: nn.Module) -> nn.Module:
 @register_replacement("fresh_weights")
 def fresh_weights(old: nn.Module) -> nn.Module:
     """The same layer, initialised again as PyTorch would."""
+    return initialised_copy(old, {})
+
+
+def initialised_copy(old: nn.Module, known: Mapping[str, torch.Tensor]) -> nn.Module:
     new = _clean_copy(old)
-    if not any(True for _ in new.parameters()):
-        raise WorkbenchError("it has no weights.")
-    on_meta = any(parameter.is_meta for parameter in new.parameters())
-    dtypes = [(tensor, tensor.dtype) for tensor in (*new.parameters(), *new.buffers())]
-    for tensor, _ in dtypes:
-        if tensor.is_floating_point() and not on_meta:
-            tensor.data = tensor.data.to("cpu", torch.float32)
-    if unknown := [name for path, module in reversed(list(new.named_modules())) for name in _reset(path, module)]:
-        raise WorkbenchError(f"there is no reset_parameters() for {quoted(unknown)}. Use a factory for this layer.")
-    for tensor, dtype in dtypes:
-        tensor.data = tensor.data.to(dtype)
+    initialise(new, known)
     return new
-
-
-def _reset(path: str, module: nn.Module) -> list[str]:
-    """Initialise a module's own parameters, and return the names of any for which no rule is known."""
-    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-    if reset is not None:
-        reset()
-        return []
-    unknown = []
-    for key, parameter in module.named_parameters(recurse=False):
-        if key == "bias":
-            nn.init.zeros_(parameter)
-        elif kinds.is_norm(module) and key == "weight":
-            nn.init.ones_(parameter)
-        elif parameter.ndim >= 2:
-            nn.init.normal_(parameter, std=0.02)
-        else:
-            unknown.append(f"{path}.{key}".lstrip("."))
-    return unknown
 
 
 def _clean_copy(old: nn.Module) -> nn.Module:

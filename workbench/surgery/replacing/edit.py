@@ -1,6 +1,5 @@
 """The replace edit."""
 
-import copy
 import dataclasses
 import inspect
 from collections import Counter
@@ -25,11 +24,13 @@ from workbench.model.structure.tree import Layer, Tree, is_within, unwrap
 from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
 from workbench.surgery.library_saving import save_copies
 from workbench.surgery.new_layers import blueprints
+from workbench.surgery.new_layers.donors import copies_of_borrowed
 from workbench.surgery.new_layers.placement import put_in_place, seeded
+from workbench.surgery.parts import copied
 from workbench.surgery.python_code import Code, call, literal, target_code
-from workbench.surgery.replacing import built_in, notes  # noqa: F401  (built_in registers itself)
-from workbench.surgery.replacing.donors import copies_of_borrowed
+from workbench.surgery.replacing import built_in, notes
 from workbench.surgery.replacing.grafting import fitted_to, follow_replacements
+from workbench.surgery.replacing.initialising import LibraryValues
 from workbench.surgery.replacing.registry import find_replacement
 from workbench.surgery.report import Report
 
@@ -99,15 +100,15 @@ class Replace(Edit):
         now = context.tree()
         if borrowed:
             report.notes.append(f"{quoted(borrowed)} holds a copy of another model's weights. That model is untouched.")
-        if copied := [path for path, given in made.items() if now.layers[path].module is not unwrap(given)]:
-            if sharing := [path for path in copied if path not in borrowed]:
+        if refitted := [path for path, given in made.items() if now.layers[path].module is not unwrap(given)]:
+            if sharing := [path for path in refitted if path not in borrowed]:
                 report.notes.append(
                     f"To take the layer index and config of its place, {quoted(sharing)} is a copy of the given "
                     "module. The two share their parameters."
                 )
             tied = [
                 path
-                for path in copied
+                for path in refitted
                 if any(len(now.aliases[id(s.tensor)]) > 1 for s in now.layers[path].parameters())
             ]
             save_copies([now.layers[path].module for path in tied], now, journal)
@@ -149,15 +150,19 @@ class Replace(Edit):
     def _make_all(self, places: list[Layer], tree: Tree) -> dict[str, nn.Module]:
         assert self.seed is not None
         by_old: dict[int, nn.Module] = {}  # a module under several parents stays one module
+        from_library = LibraryValues()
         for layer in places:
             if id(layer.module) in by_old:
                 continue
             maker = self.replacement[layer.path] if _is_by_path(self.replacement) else self.replacement  # type: ignore[index]
             if isinstance(maker, nn.Module) and any(maker is new for new in by_old.values()):
-                maker = maker if id(maker) in tree.places else copy.deepcopy(maker)
+                maker = maker if id(maker) in tree.places else copied(maker, {})
             try:
                 with seeded(self.seed, layer.path):
-                    new = _make(maker, layer.module, self.options)
+                    if isinstance(maker, str) and find_replacement(maker).factory is built_in.fresh_weights:
+                        new = built_in.initialised_copy(layer.module, from_library.of(layer))
+                    else:
+                        new = _make(maker, layer.module, self.options)
             except Exception as error:
                 cause = (
                     str(error) if isinstance(error, WorkbenchError) else f"the factory raised {describe_error(error)}"
@@ -252,7 +257,7 @@ def _with_own_modules(maker: Any) -> Any:
     """With copies of its modules, or two models would end up sharing them."""
     if _is_by_path(maker):
         return {path: _with_own_modules(each) for path, each in maker.items()}
-    return copy.deepcopy(maker) if isinstance(maker, nn.Module) else maker
+    return copied(maker, {}) if isinstance(maker, nn.Module) else maker
 
 
 def _has_tied_head(tree: Tree) -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 
 from workbench.analysis.channels import choosing
 from workbench.analysis.channels.analysis import Analysis, Removal
-from workbench.analysis.channels.grouping import BOX_HEAD, KINDS, LORA_RANKS, MLP_UNITS, CoupledGroup
+from workbench.analysis.channels.grouping import KINDS, LORA_RANKS, MLP_UNITS, CoupledGroup
 from workbench.analysis.channels.listing import as_target
 from workbench.analysis.channels.planning import GROUP_PREFIX, Chooser, by_group, groups_for, plan
 from workbench.analysis.channels.ranking import ACTIVATIONS, EXAMPLE, MAGNITUDE, RANKINGS, Ranking, rank
@@ -20,6 +20,7 @@ from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing
 from workbench.model.running.runnable import RunnableModel
+from workbench.model.structure.heads import is_named_for_boxes
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.surgery.cut import repeat_cut, stream_cut
@@ -203,7 +204,7 @@ class Slim(Edit):
         """The first release cut LoRA ranks unasked, and took box heads for MLPs. Such a step keeps to its groups."""
         names, only = list(result.get("groups", ())), request.get("only") or ()
         took_ranks = LORA_RANKS not in only and any(".lora" in f".{name}" for name in names)
-        took_boxes = MLP_UNITS in only and any(map(BOX_HEAD.search, names))
+        took_boxes = MLP_UNITS in only and any(map(is_named_for_boxes, names))
         if (took_ranks or took_boxes) and isinstance(request.get("amount"), float):
             request = {**request, "target": [GROUP_PREFIX + name for name in names], "only": None}
         request = cls._as_ranked(request, result)

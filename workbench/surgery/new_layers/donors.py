@@ -1,4 +1,4 @@
-"""A replacement that is part of another model is copied, so that later edits and training leave that model alone."""
+"""A new layer that is part of another model is copied, so that later edits and training leave that model alone."""
 
 import gc
 from collections.abc import Mapping

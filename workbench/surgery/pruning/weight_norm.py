@@ -1,0 +1,69 @@
+"""Pruning under weight norm, where the layer's weight is `g * v / |v|` and the mask is on `v`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from workbench.base.errors import WorkbenchError
+from workbench.model.journal import Journal
+from workbench.model.structure.selection import Selection
+from workbench.model.structure.tree import Slot
+from workbench.model.structure.weights import Weights, computing_steps
+from workbench.surgery.pruning.methods import Weight
+from workbench.tensors.bitmask import BitMask
+
+
+def gains_of(selection: Selection, slots: Sequence[Slot]) -> dict[str, Slot]:
+    """The `g` of each slot that is a `v`."""
+    return {slot.name: gain for slot in slots if (gain := selection._weights.gain_of(slot)) is not None}
+
+
+def as_computed(weight: Weight, gains: Mapping[str, Slot]) -> Weight:
+    """With the values that the layer multiplies by. The length of `v` says nothing of them."""
+    if weight.name not in gains:
+        return weight
+    return weight._replace(values=_computed(weight.values, gains[weight.name].tensor.detach()))
+
+
+@contextmanager
+def as_plain_layers(weights: Weights, gains: Mapping[str, Slot], journal: Journal) -> Iterator[None]:
+    """Inside, each `v` holds its layer's weight and is used as it is, so a solver can refit it. Then `g` follows."""
+    bypasses, tensors = Journal(journal.model), weights.tree.tensors
+    with bypasses.trial():
+        for name, gain in gains.items():
+            journal.write(tensors[name].tensor, _computed(tensors[name].tensor.detach(), gain.tensor.detach()))
+            layer, key = weights.owner(tensors[name])
+            if isinstance(step := computing_steps(layer.module, key)[0], nn.Module):
+                bypasses.set_attribute(step, "forward", lambda gain, direction: direction)
+            else:
+                bypasses.set_attribute(step, "compute_weight", lambda own, key=key: getattr(own, f"{key}_v"))
+        yield
+    for name, gain in gains.items():
+        journal.write(gain.tensor, _lengths(tensors[name].tensor.detach(), gain.tensor))
+
+
+def gains_after(slots: Sequence[Slot], masks: Sequence[BitMask], gains: Mapping[str, Slot]) -> dict[str, Tensor]:
+    """New values for each `g` that must change, so that the weights that stay keep their values."""
+    rescaled = {}
+    for slot, mask in zip(slots, masks, strict=True):
+        if slot.name in gains:
+            gain, whole = gains[slot.name].tensor.detach(), slot.tensor.detach()
+            before, after = _lengths(whole, gain), _lengths(whole.masked_fill(mask.dense(whole.device), 0), gain)
+            if not after.all():
+                raise WorkbenchError(
+                    f"This would zero a whole channel of '{slot.name}', and weight norm would then divide by zero. "
+                    "Prune less, or remove the weight norm first."
+                )
+            if not torch.equal(before, after):
+                rescaled[gains[slot.name].name] = gain * after / before
+    return rescaled
+
+
+def _lengths(direction: Tensor, gain: Tensor) -> Tensor:
+    return direction.to(torch.promote_types(direction.dtype, torch.float32)).square().sum_to_size(gain.shape).sqrt()
+
+
+def _computed(direction: Tensor, gain: Tensor) -> Tensor:
+    return (direction * (gain / _lengths(direction, gain))).to(direction.dtype)
