@@ -55,7 +55,9 @@ def test_a_bad_rule_can_be_taken_back_and_a_good_one_added(saved):
     shown.click("Accept proposal 1")
     assert plan(shown)["body.0"] == "loaded"
     shown.act("leave_out", [name for name in saved[0].state_dict() if name.startswith("backbone")])
-    assert (shown.panel.drop, shown.panel.rename) == (["backbone"], {})
+    assert (shown.panel.drop, plan(shown)["body.0"]) == (["backbone"], "missing")
+    shown.act("forget_pattern", "backbone")
+    assert plan(shown)["body.0"] == "loaded"
 
 
 def test_a_file_that_was_saved_over_is_planned_again_before_it_is_loaded(saved):

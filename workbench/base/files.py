@@ -30,7 +30,15 @@ _REMOVED = ".workbench-removed"  # ends the name of an empty file that stands fo
 def as_path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise WorkbenchError(f"Expected a path, but got {type(value).__name__}. Pass a string or a pathlib.Path.")
+    if isinstance(value, str) and not value.strip():  # pathlib would take it for the current folder
+        raise WorkbenchError("The path is empty. Name a file or a folder, or '.' for the current folder.")
     return Path(os.path.expanduser(value))  # which, unlike pathlib's, takes "~draft" as the name that it is
+
+
+class NotOurs(WorkbenchError):
+    """A refusal that `overwrite=True` lifts."""
+
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -63,10 +71,12 @@ class OverwriteRule:
                     f"Cannot replace '{path}': {which} is a source that the result depends on. Choose another path."
                 )
             if not self.overwrite and path.stat().st_size and not self._recognises(path):
-                raise WorkbenchError(
+                error = NotOurs(
                     f"'{path}' already exists, and is not {self.kind} that workbench wrote. "
                     "Choose another path, or pass overwrite=True to replace it."
                 )
+                error.path = path
+                raise error
 
     def _recognises(self, path: Path) -> bool:
         try:

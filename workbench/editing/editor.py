@@ -49,6 +49,7 @@ class Editor:
         self._context: ModelContext | None = context
         self.history = History(budget)
         lineage_of(context.model)  # it takes its baseline now, before any edit
+        self._keeps_empty_steps = True
         self.revision = 0
         self.optimizers = AttachedOptimizers()
         self.ema: EmaFollower | None = None
@@ -109,6 +110,15 @@ class Editor:
             yield
 
     @contextmanager
+    def without_empty_steps(self) -> Iterator[None]:
+        """An edit in this block that changes nothing is no step: Undo would seem broken, and Redo would be lost."""
+        before, self._keeps_empty_steps = self._keeps_empty_steps, False
+        try:
+            yield
+        finally:
+            self._keeps_empty_steps = before
+
+    @contextmanager
     def _scope(self, *, check: bool) -> Iterator[tuple[Journal, list[Step]]]:
         with interrupt_safe(), self.lock, editing_mode(self.context.model):
             outermost = self._open is None
@@ -132,7 +142,7 @@ class Editor:
             finally:
                 if outermost:
                     self._open = None
-            if outermost and steps:
+            if outermost and steps and (journal.changes or self._keeps_empty_steps):
                 with uninterrupted():
                     self.history.add(Entry(steps, journal.changes, self.context.model))
                     lineage_of(self.context.model).extend(steps)

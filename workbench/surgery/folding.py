@@ -36,7 +36,8 @@ class FoldNorms(Edit):
     def keeps_output(self, context: ModelContext) -> bool:
         return True
 
-    def apply(self, context: ModelContext, journal: Journal) -> Report:
+    def pairs(self, context: ModelContext) -> tuple[dict[str, str], list[str]]:
+        """Each norm that can be folded with the layer that takes it, and notes on the others."""
         selection = context.select(self.target)
         tree, runs = selection._tree, context.trace_if_it_runs(selection._tree) is not None
         norms = parts.each_once(layer for layer in tree.layers.values() if is_batch_norm(layer.module))
@@ -52,11 +53,14 @@ class FoldNorms(Edit):
                     pairs[norm.path] = feeder.path
                 else:
                     left.setdefault(feeder if isinstance(feeder, str) else obstacle, []).append(norm.path)
-        notes = [f"Left {quoted(paths)}: {why}." for why, paths in left.items()]
+        return pairs, [f"Left {quoted(paths)}: {why}." for why, paths in left.items()]
+
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
+        pairs, notes = self.pairs(context)
         if not pairs:
-            why = "none can be folded" if left else "the target has no BatchNorm"
+            why = "none can be folded" if notes else "the target has no BatchNorm"
             return Report(f"Nothing changed: {why}.", notes=notes, result={"pairs": {}})
-        _fold_all(pairs, tree, journal)
+        _fold_all(pairs, context.tree(), journal)
         summary = f"Folded {counted(len(pairs), 'norm')} into the layers before them."
         notes.append("Their statistics are now fixed, also in training.")
         return Report(summary, list(pairs), notes, {"pairs": pairs})

@@ -26,7 +26,7 @@ from workbench.surgery import parts
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.freezing import Freeze, Unfreeze
 from workbench.surgery.lineage import lineage_of
-from workbench.surgery.lora_targets import lender_of, lora_targets, weight_key
+from workbench.surgery.lora_targets import Targets, lender_of, lora_targets, weight_key
 from workbench.surgery.new_layers.placement import leave_nested_tensors, seeded
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import element_count
@@ -56,6 +56,9 @@ class AddLora(Edit):
     def resolve(self, context: ModelContext) -> Self:
         if (rank := arguments.whole_number("rank", self.rank, low=1)) > MAX_RANK:
             raise WorkbenchError(f"rank may be up to {MAX_RANK:,}, but it is {rank:,}.")
+        alpha = arguments.number("alpha", rank if self.alpha is None else self.alpha)
+        if not alpha and not self.as_first_release:
+            raise WorkbenchError("alpha is 0, which scales the update to nothing, so it could never train. Use more.")
         also_train = self.also_train
         if also_train is None and not self.as_first_release:
             also_train = new_heads(lineage_of(context.model).steps, context, self.target)
@@ -63,23 +66,29 @@ class AddLora(Edit):
             self,
             target=context.spec(self.target),
             rank=rank,
-            alpha=arguments.number("alpha", rank if self.alpha is None else self.alpha),
+            alpha=alpha,
             dropout=arguments.share("dropout", self.dropout),
             also_train=None if also_train is None else [] if also_train == [] else context.spec(also_train) or None,
             freeze=arguments.flag("freeze", self.freeze),
             seed=arguments.seed_or_new(self.seed),
         )
 
-    def apply(self, context: ModelContext, journal: Journal) -> Report:
-        selection = context.select(self.target)
-        tree, trace = selection._tree, context.trace_if_it_runs(selection._tree)
-        trained = context.select(self.also_train) if self.also_train else context.resolver(tree).lenient([])
+    def layers(self, context: ModelContext, selection: Selection) -> tuple[list[Layer], Targets, Selection]:
+        """The layers that get an adapter, what was found in the target, and what trains in full instead."""
+        nothing = context.resolver(selection._tree).lenient([])
+        trained = context.select(self.also_train) if self.also_train else nothing
         targets = lora_targets(selection, as_first_release=self.as_first_release)
         found = [each for each in targets.weights if each.path not in trained]
         layers = [each for each in found if CHILD not in each.module._modules and not adapters_of(each.module)]
         if not layers:
             why = "has LoRA already" if found else "holds no linear, conv, attention or embedding layer to adapt"
             raise WorkbenchError(" ".join([f"The target, {quoted(selection.roots)}, {why}.", *targets.notes]))
+        return layers, targets, trained
+
+    def apply(self, context: ModelContext, journal: Journal) -> Report:
+        selection = context.select(self.target)
+        tree, trace = selection._tree, context.trace_if_it_runs(selection._tree)
+        layers, targets, trained = self.layers(context, selection)
         result = self._plan({each: targets.weights[each] for each in layers}, trace and trace.run_order, journal)
         lenders = result["layers"]
         if self.freeze and (rest := _rest_of(tree, trained)):
@@ -98,8 +107,8 @@ class AddLora(Edit):
         heads = [each for each in find_heads(tree) if each not in layers and each.path not in trained]
         if self.freeze and (frozen := [each.path for each in heads if _is_untied(each, tree)]):
             notes.append(f"The head, {quoted(frozen)}, is frozen. If it is new, use also_train='kind:head'.")
-        if len(found) > len(layers):
-            notes.append(f"Left out {quoted(each.path for each in found if each not in layers)}: it has LoRA already.")
+        if adapted := [each.path for each in targets.weights if each.path not in trained and each not in layers]:
+            notes.append(f"Left out {quoted(adapted)}: it has LoRA already.")
         if self.dropout and (lent := [path for path, lender in lenders.items() if lender is not None]):
             notes.append(f"There is no dropout on {quoted(lent)}, where the update goes into the weight itself.")
         return Report(summary, added, notes + targets.notes, result)

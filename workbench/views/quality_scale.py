@@ -8,6 +8,11 @@ from workbench.surgery.sensitivity.scan import Scan
 _SLIGHT_DRIFT = 0.01  # the darkest shade stands for no less, so that rounding errors stay pale
 
 
+def chart_scale(metric: str) -> tuple[str, float]:
+    """The label of a chart's axis, and what to multiply values by."""
+    return (f"{metric}, %", 100) if metric in DRIFTS else (metric, 1)
+
+
 def strengths(scan: Scan) -> list[list[float]]:
     """From 0 to 1, how far each cell is from the baseline. A square root keeps an outlier from washing out the rest."""
     gaps = [

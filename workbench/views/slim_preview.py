@@ -1,15 +1,16 @@
 """What `slim` would leave at each position of a slider, worked out from a trace without cutting anything."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.analysis.channels import choosing
 from workbench.analysis.channels.analysis import Analysis, Removal
 from workbench.analysis.channels.grouping import CoupledGroup
 from workbench.analysis.channels.scores import Scores
+from workbench.surgery.slimming.choice import units_to_remove
 
 STEP = 0.05
 AMOUNTS = [round(position * STEP, 2) for position in range(20)]
@@ -18,21 +19,18 @@ _MOST_BARS = 128
 
 @dataclass
 class SliderStop:
+    amount: float
     removal: Removal
     parameters: int
     multiply_adds: int
 
 
 def preview(
-    analysis: Analysis, scores: Mapping[CoupledGroup, Scores], *, together: bool, multiple_of: int
+    analysis: Analysis, scores: Mapping[CoupledGroup, Scores], amounts: Iterable[float], **options: Any
 ) -> list[SliderStop]:
-    """One entry for each of `AMOUNTS`."""
-    positions = []
-    for amount in AMOUNTS:
-        wanted = choosing.shares_of_one_ranking(scores, amount) if together else {g: g.size * amount for g in scores}
-        removal = {group: choosing.lowest(group, scores[group], wanted[group], multiple_of) for group in scores}
-        positions.append(SliderStop(removal, *analysis.totals(analysis.gone(removal))))
-    return positions
+    """One entry for each amount. The options are those of `units_to_remove`."""
+    removals = {amount: units_to_remove(scores, amount, **options) for amount in amounts}
+    return [SliderStop(amount, each, *analysis.totals(analysis.gone(each))) for amount, each in removals.items()]
 
 
 def ranked_bars(scores: Scores, removed: NDArray[np.intp] | None = None) -> Scores:

@@ -32,9 +32,13 @@ class WeightSet:
     def total(self) -> Statistics:
         return Statistics.total(self.counts)
 
+    @property
+    def pool_size(self) -> int:
+        return 1 if len(self.slots) <= _MOST_SINGLE else -(-len(self.slots) // _POOLS)
+
     def pools(self) -> dict[str, Statistics]:
         """The counts of each tensor by a short name. Of very many tensors, neighbours are taken together."""
-        step, pools = 1 if len(self.slots) <= _MOST_SINGLE else -(-len(self.slots) // _POOLS), {}
+        step, pools = self.pool_size, {}
         for start in range(0, len(self.slots), step):
             names = [slot.name.removesuffix(".weight") for slot in self.slots[start : start + step]]
             label = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"

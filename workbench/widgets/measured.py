@@ -22,7 +22,8 @@ class Measured(Generic[T]):
     """Make it right after measuring. It holds for that model, pick, data and metric, and again after an undo.
 
     `again` is the label of the button that measures. `form` names the panel's traits that the result depends on, and
-    `also` gives any other condition, such as the frozen flags. `model` is the fingerprint, if it was taken earlier.
+    `also` gives any other condition, such as the frozen flags.
+    For a result from earlier, `model` is the fingerprint of that time, and `data` its inputs, calibration and metric.
     """
 
     def __init__(
@@ -35,18 +36,22 @@ class Measured(Generic[T]):
         pick: bool = True,
         also: Callable[[], object] = tuple,
         model: Hashable = None,
+        data: Sequence[object] = (),
     ) -> None:
         self.value, self._panel, self._again = value, panel, again
         self._form, self._pick, self._also = form, pick, also
-        self._then = self._conditions(fingerprint(panel.live.editor.context) if model is None else model)
+        self._then = self._conditions(fingerprint(panel.live.editor.context) if model is None else model, data)
 
-    def _conditions(self, model: Hashable) -> dict[str, object]:
+    def _conditions(self, model: Hashable, data: Sequence[object] = ()) -> dict[str, object]:
         panel, context = self._panel, self._panel.live.editor.context
+        inputs, calibration, metric = map(
+            _identity, data or (context.example, calibration_of(context), metric_of(context))
+        )
         return {
             "model has": model,
-            "example inputs have": _identity(context.example),
-            "calibration data has": _identity(calibration_of(context)),
-            "metric has": _identity(metric_of(context)),
+            "example inputs have": inputs,
+            "calibration data has": calibration,
+            "metric has": metric,
             "pick has": list(panel.live.screen.selected_roots) if self._pick else None,
             "settings have": ([copy.deepcopy(getattr(panel, name)) for name in self._form], self._also()),
         }

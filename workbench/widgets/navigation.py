@@ -21,7 +21,7 @@ def tool_groups() -> dict[str, list[str]]:
         importlib.import_module(f"{panels.__name__}.{module.name}")
     groups: dict[str, list[str]] = {name: [] for name in _GROUPS}
     for title in sorted(PANELS, key=lambda title: (PANELS[title].position, title)):
-        groups.setdefault(getattr(PANELS[title], "tab_group", "") or title, []).append(title)
+        groups.setdefault(PANELS[title].tab_group or title, []).append(title)
     return {name: titles for name, titles in groups.items() if titles}
 
 

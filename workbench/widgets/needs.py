@@ -1,6 +1,8 @@
 """What a tool needs besides the model, and the lines that supply it."""
 
-from workbench.analysis.measure.calibration_data import calibration_of
+from collections.abc import Mapping
+
+from workbench.analysis.measure.calibration_data import Calibration, calibration_of
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -15,18 +17,23 @@ def needs(
     data, missing = calibration_of(context), {}
     if inputs and context.example is None:
         missing["example inputs"] = "wb.set_inputs(inputs)  # a tensor, a tuple or a dict, as the model takes it"
-    if loss and (data is None or data.loss is None):
+    if loss and (data is None or not _has_loss(data)):
         missing["a few batches of real data with a loss"] = "wb.calibrate(batches, loss=fn)  # fn(model, batch)"
     elif calibration and data is None:
         missing["a few batches of real inputs"] = "wb.calibrate(batches)  # a list or a DataLoader; no labels needed"
     if not missing:
         return None
-    notice = blocks.text(f"{what} needs {' and '.join(missing)}. Run this in a cell:", "warning")
+    methods = " and ".join(line.partition("(")[0] for line in missing.values())
+    notice = blocks.text(f"{what} needs {' and '.join(missing)}. Run {methods} in a cell:", "warning")
     return blocks.stack(notice, blocks.code("\n".join(missing.values())))
 
 
-def method_needs(panel: Panel, method: str, *, inputs: bool = False) -> Block | None:
+def _has_loss(data: Calibration) -> bool:
+    """A model of transformers makes its own, from the labels."""
+    return data.loss is not None or all(isinstance(b.whole, Mapping) and "labels" in b.whole for b in data.batches)
+
+
+def method_needs(panel: Panel, method: str) -> Block | None:
     """The same, for a pruning method."""
     entry = METHODS.get(method)
-    wanted = {"calibration": isinstance(entry, FromInputs), "loss": isinstance(entry, FromGradients)}
-    return needs(panel, f"“{method}”", inputs=inputs, **wanted)
+    return needs(panel, f"“{method}”", calibration=isinstance(entry, FromInputs), loss=isinstance(entry, FromGradients))

@@ -67,6 +67,15 @@ class ReplaceHead(Edit):
         report.notes = notes.side_effects(tree, made) + remarks
         return report
 
+    def places(self, context: ModelContext, tree: Tree) -> list[str]:
+        """The layers that `apply` would change, or its refusal."""
+        heads = self._heads(context, tree)
+        model, found = self._ask_library(heads, tree)
+        if model is None:
+            return [head.path for head in self._plain(heads, context, tree)]
+        layers = (each for part in found for listed in places_of(part, tree).values() for each in listed)
+        return list(dict.fromkeys(layer.path for layer in layers))
+
     def _heads(self, context: ModelContext, tree: Tree) -> list[Layer]:
         if self.target is None:
             return find_heads(tree, context.run_order(tree))

@@ -33,6 +33,7 @@ class Scan:
     metric: str
     baseline: float
     model: Hashable  # its fingerprint
+    data: tuple[object, ...] = ()  # the example inputs, the calibration and the user's metric
     rows: dict[str, Row] = field(default_factory=dict)
     amounts: tuple[float, ...] = ()
     values: dict[tuple[str, float], float] = field(default_factory=dict)
@@ -71,9 +72,11 @@ def scan(
     metric = metric_or_drift(context, trials.fitting)
 
     kept, calibration, model = context.attachment(_KeptScan), calibration_of(context), fingerprint(context)
-    conditions = (model, by, METHODS[method], repair, calibration, metric_of(context), context.example)
+    data = (context.example, calibration, metric_of(context))
+    conditions = (model, by, METHODS[method], repair, *data)
     if kept.scan is None or kept.conditions != conditions:
-        kept.scan, kept.conditions = Scan(by, method, repair, metric.name, metric(context.model), model), conditions
+        kept.scan = Scan(by, method, repair, metric.name, metric(context.model), model, data)
+        kept.conditions = conditions
     found = kept.scan
     found.rows, found.amounts = trials.rows, shares
     open_rows = [name for name, row in trials.rows.items() if not row.locked]

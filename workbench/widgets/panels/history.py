@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import traitlets
 
 from workbench.base.errors import WorkbenchError
-from workbench.base.files import as_path
+from workbench.base.files import NotOurs, as_path
 from workbench.base.formatting import counted
 from workbench.surgery.report import Report
 from workbench.widgets import blocks
@@ -22,7 +22,7 @@ class HistoryPanel(Panel):
     follows_selection = False
     path = traitlets.Unicode("recipe.yaml").tag(sync=True)
 
-    _saved_to = ""
+    _saved_to = _asked_about = ""
 
     def draw(self) -> Iterator[Block]:
         done, undone = self.live.editor.history_lines()
@@ -54,10 +54,15 @@ class HistoryPanel(Panel):
 
     @action
     def save_recipe(self) -> str:
-        if self.path != self._saved_to and as_path(self.path).exists():
-            self._saved_to = self.path
+        agreed, self._asked_about = self._asked_about == self.path, ""
+        if not agreed and self.path != self._saved_to and as_path(self.path).is_file():
+            self._asked_about = self.path
             raise WorkbenchError(f"'{self.path}' exists. Click Save again to overwrite it.")
-        self.wb.recipe.save(self.path, overwrite=True)  # confirmed above
+        try:
+            self.wb.recipe.save(self.path, overwrite=agreed)
+        except NotOurs:  # something else has taken the place of what was saved here
+            self._saved_to = ""
+            return self.save_recipe()
         self._saved_to = self.path
         return f"Saved {counted(len(self.wb.recipe), 'step')} to '{self.path}'."
 

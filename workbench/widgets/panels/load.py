@@ -10,8 +10,8 @@ import traitlets
 
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import percent
-from workbench.checkpoints.reader import CheckpointReader, read_checkpoint
-from workbench.checkpoints.rules import covering, rename_one
+from workbench.checkpoints.reader import CheckpointReader, droppable, read_checkpoint
+from workbench.checkpoints.rules import covering, matching, rename_one
 from workbench.facade.methods import WorkbenchMethods
 from workbench.model.structure.tree import is_within
 from workbench.surgery.loading.edit import NothingFits
@@ -157,6 +157,14 @@ class LoadPanel(Panel):
         options = {name: getattr(self, name) for name in ("ema", "match", "adapt", "rename", "drop", "label_offset")}
         return options | grids | {"key": self.key.strip() or None}
 
+    def _for_file(self, options: dict[str, Any], checkpoint: CheckpointReader) -> dict[str, Any]:
+        """`load` refuses a rule whose tensors are all dropped. The form keeps it, for when a drop is taken back."""
+        names, used, needed = droppable(checkpoint), set[str](), set[str]()
+        dropped = {name for pattern in self.drop for name in matching(pattern, names, "", required=False)}
+        for name in names:
+            rename_one(name, self.rename, used if name in dropped else needed)
+        return options | {"rename": {old: new for old, new in self.rename.items() if old not in used - needed}}
+
     def _plan(self) -> tuple[CheckpointReader, LoadReport]:
         options = self._options()
         state = self._address, json.dumps(options), self.live.editor.revision
@@ -165,7 +173,7 @@ class LoadPanel(Panel):
             if checkpoint is None or (self._is_remote and self._downloaded_from != self._address):
                 raise WorkbenchError("Click Plan first, to download it.")
             try:
-                report = self.wb.load(checkpoint, dry_run=True, **options)
+                report = self.wb.load(checkpoint, dry_run=True, **self._for_file(options, checkpoint))
             except NothingFits as error:
                 report = error.report
             self._planned = state, checkpoint, report
@@ -182,7 +190,8 @@ class LoadPanel(Panel):
     @action
     def load(self) -> LoadReport:
         try:
-            return self.wb.load(self._plan()[0], **self._options())
+            checkpoint = self._plan()[0]
+            return self.wb.load(checkpoint, **self._for_file(self._options(), checkpoint))
         except WorkbenchError:
             self._planned = None  # the file may have been saved over since the plan was made
             self.redraw()
@@ -227,7 +236,7 @@ class LoadPanel(Panel):
 
     @action
     def leave_out(self, sources: list[str]) -> None:
-        """Drop these tensors of the checkpoint, in as few paths as cover them, and the rules that only they used."""
+        """Drop these tensors of the checkpoint, in as few paths as cover them."""
         steps, tensors = self._plan()[1]._steps, self.live.editor.context.tree().tensors
         # A tied tensor stays as it is only if all its names are left out.
         chosen = set(sources)
@@ -235,12 +244,7 @@ class LoadPanel(Panel):
         staying = {shared.get(step.name) for step in steps if not chosen.isdisjoint(step.sources)} - {None}
         sources = [*sources, *_filling([step for step in steps if shared.get(step.name) in staying])]
         kept = {source for step in steps if step.status != "dropped" for source in step.sources} - set(sources)
-        used: set[str] = set()
-        for name in kept:
-            rename_one(name, self.rename, used)
-        with self.hold_trait_notifications():
-            self.drop = list(dict.fromkeys([*self.drop, *covering(sources, kept)]))
-            self.rename = {old: new for old, new in self.rename.items() if old in used}
+        self.drop = list(dict.fromkeys([*self.drop, *covering(sources, kept)]))
 
     def retire(self, reason: str) -> None:
         super().retire(reason)

@@ -1,29 +1,35 @@
 """The metric over the history."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from workbench.analysis.calibration.block_change import BlockChange, block_changes
-from workbench.analysis.measure.metric import DRIFT, fingerprint, value_text
+from workbench.analysis.measure.calibration_data import calibration_of
+from workbench.analysis.measure.metric import DRIFT, value_text
 from workbench.editing.quality import Reading, monitor_of
 from workbench.surgery.repair.norms import keeps_statistics
 from workbench.surgery.report import Report
+from workbench.views.quality_scale import chart_scale
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
-from workbench.widgets.measuring_panel import MeasuringPanel, chart_scale
-from workbench.widgets.panel import action
+from workbench.widgets.measured import Measured
+from workbench.widgets.needs import needs
+from workbench.widgets.panel import Panel, action
 
 
-class MetricPanel(MeasuringPanel):
+class MetricPanel(Panel):
     """The metric or the drift after each step, the blocks that do least, and fresh BatchNorm statistics."""
 
-    _scores: tuple[Hashable, list[BlockChange]] = (None, [])
+    _scores: Measured[list[BlockChange]] | None = None
 
     def draw(self) -> Iterator[Block | None]:
         monitor = monitor_of(editor := self.live.editor)
         if monitor.metric is None:
             yield blocks.text("Nothing is measured yet", "heading")
-            yield blocks.button("Follow the drift", "follow", hint="Compare the outputs with those before the edits")
+            missing = needs(self, "Following the drift", inputs=calibration_of(editor.context) is None)
+            yield missing
+            hint = "Compare the outputs with those before the edits"
+            yield blocks.button("Follow the drift", "follow", disabled=bool(missing), hint=hint)
         else:
             yield from self._history(monitor.name(editor), monitor.readings(editor, go_back=False))
             yield blocks.text(monitor.problem, "warning") if monitor.problem else None
@@ -33,8 +39,8 @@ class MetricPanel(MeasuringPanel):
                 reference = monitor.reference(editor)
                 about = f"{about} on {reference.source}. {reference.caveat(editor.context)}".rstrip(". ")
             yield blocks.text(f"{about}. To follow a figure of your own, run wb.set_metric(fn).", "muted")
-        yield self.calibration_hint("Scoring blocks and re-estimating statistics need")
-        if not self.is_calibrated:
+        if missing := needs(self, "Scoring blocks, or re-estimating statistics,", calibration=True):
+            yield missing
             return
         yield self.heading("blocks and statistics")
         has_norms = any(map(keeps_statistics, self.selection.modules.values()))
@@ -42,12 +48,15 @@ class MetricPanel(MeasuringPanel):
             blocks.button("Score blocks", "score_blocks", hint="How little each block changes its input"),
             blocks.button("Re-estimate BatchNorm", "reestimate", disabled=not has_norms),
         )
-        if self._scores[1] and self.is_current(self._scores[0]):
+        if self._scores is not None:
+            yield (outdated := self._scores.warning())
             rows = [
-                [each.block, each.locked, ""]
-                if each.locked
-                else [each.block, f"{each.score:.3f}", blocks.button("Remove", "remove", each.block, hint=each.block)]
-                for each in self._scores[1]
+                [
+                    each.block,
+                    each.locked or f"{each.score:.3f}",
+                    "" if each.locked or outdated else blocks.button("Remove", "remove", each.block, hint=each.block),
+                ]
+                for each in self._scores.value
             ]
             yield blocks.table(["Block", "1 − cosine", ""], rows, label="Blocks that change their input least first")
 
@@ -74,12 +83,14 @@ class MetricPanel(MeasuringPanel):
 
     @action
     def score_blocks(self) -> None:
-        context = self.live.editor.context
-        changes = block_changes(context, self.selection)
-        self._scores = fingerprint(context), sorted(changes, key=lambda each: math.inf if each.locked else each.score)
+        changes = block_changes(self.live.editor.context, self.selection)
+        ranked = sorted(changes, key=lambda each: math.inf if each.locked else each.score)
+        self._scores = Measured(self, ranked, "Score blocks")
 
     @action
     def remove(self, block: str) -> Report:
+        if self._scores is not None:
+            self._scores.current()
         report = self.wb.remove(block)
         if block in self.live.screen.selected_roots:
             self.wb.selection = None  # the next block has taken the name

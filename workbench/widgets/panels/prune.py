@@ -1,31 +1,35 @@
 """The Prune tab."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import traitlets
+from numpy.typing import NDArray
 
 from workbench.base.formatting import counted, percent, short_number
 from workbench.surgery.pruning.methods import METHODS
+from workbench.surgery.pruning.weights import weights_to_prune
 from workbench.surgery.report import Report
 from workbench.views.prune_preview import AMOUNTS, preview
 from workbench.views.weight_set import WeightSet
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
-from workbench.widgets.measuring_panel import MeasuringPanel
-from workbench.widgets.panel import action
+from workbench.widgets.measured import Measured
+from workbench.widgets.needs import method_needs
+from workbench.widgets.panel import Panel, action
 
 _PATTERNS = {"": "none", "2:4": "2:4", "4:8": "4:8", "1:4": "1:4", "4x4": "4×4 blocks", "8x8": "8×8 blocks"}
 _ABOUT = {
     "wanda": "Ranks each weight by its size times that of its input, within each output.",
     "sparsegpt": "Adjusts the weights that stay, to make up for those that go.",
     "best": "Fits each layer to the original model's activations. It keeps the most, and takes the longest.",
-    "taylor": "Ranks by weight times gradient. It needs wb.calibrate(batches, loss=fn).",
-    "fisher": "Ranks by the square of weight times gradient. It needs wb.calibrate(batches, loss=fn).",
+    "taylor": "Ranks by weight times gradient.",
+    "fisher": "Ranks by the square of weight times gradient.",
 }
 
 
-class PrunePanel(MeasuringPanel):
+class PrunePanel(Panel):
     """Zeroes weights of what is picked. `amount`, `method`, `scope` and `pattern` are the options of `wb.prune`."""
 
     title = "Prune"
@@ -37,6 +41,8 @@ class PrunePanel(MeasuringPanel):
     scope = traitlets.Unicode("layer").tag(sync=True)
     pattern = traitlets.Unicode("").tag(sync=True)
 
+    _tried: Measured[tuple[float, dict[str, int]]] | None = None  # an amount, and the zeros that its dry run left
+
     def draw(self) -> Iterator[Block | None]:
         weights = WeightSet.to_prune(self.selection, self.outline)
         total = weights.total
@@ -44,14 +50,16 @@ class PrunePanel(MeasuringPanel):
         if not total.size:
             yield blocks.text("There are no weight matrices with values here.", "muted")
             return
+        weights_to_prune(self.selection, [])  # what the edit would refuse gets no preview
         pools = weights.pools()
+        now = np.array([pool.sparsity for pool in pools.values()])
         heights, edges = total.histogram()
-        marked = after = None
-        about = "Values that are not zero. What this choice zeroes is known only once it is applied."
+        marked, after = None, None
+        about = "Values that are not zero."
         if self.method in ("magnitude", "random") and not self.pattern:
             guess = preview(weights, edges, together=self.scope == "global", by_magnitude=self.method == "magnitude")
             marked = blocks.following("amount", AMOUNTS, guess.zeroed.round(1))
-            after = blocks.following("amount", AMOUNTS, guess.sparsities.round(4))
+            after = guess.sparsities.round(4)
             more = np.maximum(guess.sparsities @ [pool.size for pool in pools.values()] - total.zeros, 0)
             texts = (
                 f"Orange would be zeroed: about {short_number(n)} more weights."
@@ -61,8 +69,7 @@ class PrunePanel(MeasuringPanel):
             )
             about = blocks.following("amount", AMOUNTS, texts)  # type: ignore[assignment]
         elif self.scope == "layer" and not self.pattern:
-            now = [pool.sparsity for pool in pools.values()]
-            after = blocks.following("amount", AMOUNTS, np.maximum(AMOUNTS[:, None], now).round(4))
+            after = np.maximum(AMOUNTS[:, None], now).round(4)
         yield blocks.histogram(heights.round(1), edges[0], edges[-1], marked=marked, label=about)
         yield None if ":" in self.pattern else blocks.slider("amount", "Amount")
         yield blocks.row(
@@ -74,21 +81,49 @@ class PrunePanel(MeasuringPanel):
                 {self.pattern: self.pattern, **_PATTERNS} if self.pattern not in _PATTERNS else _PATTERNS,
             ),
         )
-        lacks_data = self.lacks_data(self.method)
+        missing = method_needs(self, self.method)
         yield blocks.text(_ABOUT[self.method], "muted") if self.method in _ABOUT else None
-        yield self.calibration_hint("This method needs") if lacks_data else None
+        yield missing
         yield blocks.row(
-            blocks.button("Apply", "apply", primary=True, disabled=lacks_data),
+            blocks.button("Apply", "apply", primary=True, disabled=bool(missing)),
+            None
+            if self.method == "random"  # another draw would give other counts
+            else blocks.button("Dry run", "try_out", disabled=bool(missing), hint="Count what Apply would zero"),
             blocks.button("Adopt zeros", "adopt", disabled=not total.zeros, hint="Hold today's zeros in training"),
             blocks.button("Release masks", "release", disabled=not total.zeros, hint="Let pruned weights train again"),
         )
-        label = f"Zeros now ({percent(total.sparsity)} in all){', and after' if after else ''}"
-        yield blocks.bars(list(pools), [pool.sparsity for pool in pools.values()], after=after, label=label)
+        yield self._bars(weights, now, after)
+
+    def _bars(self, weights: WeightSet, now: NDArray[np.float64], estimates: NDArray[np.float64] | None) -> Block:
+        """For each amount an estimate from the histograms, if there is one, or else the counts of a dry run."""
+        label, pools = f"Zeros now ({percent(weights.total.sparsity)} in all)", weights.pools()
+        stops: dict[float, tuple[str, Any]] = dict.fromkeys(AMOUNTS.tolist(), (label, None))
+        if estimates is not None:
+            stops = {at: (f"{label}, and an estimate of after", row) for at, row in zip(stops, estimates, strict=True)}
+        if self._tried is not None and not self._tried.problem:
+            amount, zeros = self._tried.value
+            each = [zeros.get(slot.name, own.zeros) for slot, own in zip(weights.slots, weights.counts, strict=True)]
+            pooled = np.add.reduceat(each, range(0, len(each), weights.pool_size))
+            counted_after = f"{label}, and after the dry run", pooled / [pool.size or 1 for pool in pools.values()]
+            stops |= dict.fromkeys(stops if ":" in self.pattern else [amount], counted_after)
+        labels, after = (blocks.following("amount", list(stops), each) for each in zip(*stops.values(), strict=True))
+        return blocks.bars(list(pools), now, after=after, label="") | {"label": labels}
+
+    def _prune(self, *, dry_run: bool) -> Report:
+        amount = None if ":" in self.pattern else self.amount
+        options: dict[str, Any] = {"method": self.method, "scope": self.scope, "pattern": self.pattern or None}
+        return self.wb.prune(self.target, amount, **options, dry_run=dry_run)
+
+    @action
+    def try_out(self) -> Report:
+        report = self._prune(dry_run=True)
+        tried = self.amount, report.result.get("zeros", {})
+        self._tried = Measured(self, tried, "Dry run", form=["method", "scope", "pattern"])
+        return report
 
     @action
     def apply(self) -> Report:
-        amount = None if ":" in self.pattern else self.amount
-        return self.wb.prune(self.target, amount, method=self.method, scope=self.scope, pattern=self.pattern or None)
+        return self._prune(dry_run=False)
 
     @action
     def adopt(self) -> Report:

@@ -1,13 +1,16 @@
 """The Replace tab."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import traitlets
 
-from workbench.base.errors import quoted
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
-from workbench.model.structure.heads import find_heads
+from workbench.model.running.context import structure_signature
+from workbench.surgery.replacing.edit import Replace
+from workbench.surgery.replacing.head import ReplaceHead
 from workbench.surgery.replacing.registry import REPLACEMENTS, Option
 from workbench.surgery.report import Report
 from workbench.widgets import blocks
@@ -25,6 +28,8 @@ class ReplacePanel(Panel):
     num_classes = traitlets.Int(10).tag(sync=True)
     replacement = traitlets.Unicode("").tag(sync=True)
     options = traitlets.Dict().tag(sync=True)
+
+    _own_head: tuple[Hashable, list[str], str] = (None, [], "")  # for one structure: its layers, or why it has none
 
     def draw(self) -> Iterator[Block]:
         yield from self._head()
@@ -44,24 +49,35 @@ class ReplacePanel(Panel):
         yield blocks.row(blocks.button("Replace", "replace", primary=True))
 
     def _head(self) -> Iterator[Block]:
-        outline = self.outline
-        heads = find_heads(outline.tree, outline.trace.run_order if outline.trace else ())
+        context, tree = self.outline.context, self.outline.tree
+        if self._own_head[0] != (key := (structure_signature(tree), id(context.example))):
+            self._own_head = key, *self._head_of(ReplaceHead(self.num_classes))  # a library takes a while to answer
+        _, paths, problem = self._own_head
+        if use_pick := not paths and self.target is not None:
+            paths, problem = self._head_of(ReplaceHead(self.num_classes, self.target))
+        elif not paths:
+            problem = f"{problem.partition('. ')[0].rstrip('.')}. Pick the layer in the tree."
         yield blocks.text("New head", "heading")
-        found = f"Replaces {quoted([head.path for head in heads])} with a fresh, trainable classifier."
-        yield blocks.text(found if heads else "No classifier was found. Pick the layer in the tree.", "muted")
+        yield blocks.text(
+            f"Replaces {quoted(paths)} with a fresh, trainable classifier." if paths else problem, "muted"
+        )
         yield blocks.row(
             blocks.number("num_classes", "Classes", whole=True),
-            blocks.button("Replace head", "replace_head", not heads, primary=True),
+            blocks.button("Replace head", "replace_head", use_pick, primary=True, disabled=not paths),
         )
+
+    def _head_of(self, edit: ReplaceHead) -> tuple[list[str], str]:
+        try:
+            return edit.places(self.outline.context, self.outline.tree), ""
+        except WorkbenchError as error:
+            return [], str(error)
 
     def _offered(self) -> dict[str, int]:
         """The replacements that fit the selection, and how many layers each would replace."""
-        modules = self.selection.modules
-        whole = [name for name in self.selection.roots if name and name in modules]
-        counts = {
-            name: len(whole) if each.applies_to is None else sum(map(each.applies, modules.values()))
-            for name, each in REPLACEMENTS.items()
-        }
+        counts = {}
+        for name in REPLACEMENTS:
+            with suppress(WorkbenchError):
+                counts[name] = sum(bool(layer.path) for layer in Replace(self.selection, name)._places(self.selection))
         return {name: count for name, count in counts.items() if count}
 
     def _kept(self, name: str, option: Option) -> Any:

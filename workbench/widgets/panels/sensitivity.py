@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import traitlets
 
-from workbench.analysis.measure.metric import DRIFTS, value_text
+from workbench.analysis.measure.calibration_data import calibration_of
+from workbench.analysis.measure.metric import DRIFTS, metric_of, value_text
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted, percent
 from workbench.surgery.pruning.methods import METHODS
@@ -15,11 +16,12 @@ from workbench.surgery.sensitivity.scan import Scan, last_scan
 from workbench.views.quality_scale import strengths
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
-from workbench.widgets.measuring_panel import MeasuringPanel
-from workbench.widgets.panel import action
+from workbench.widgets.measured import Measured
+from workbench.widgets.needs import method_needs, needs
+from workbench.widgets.panel import Panel, action
 
 
-class SensitivityPanel(MeasuringPanel):
+class SensitivityPanel(Panel):
     """The heat map of `wb.sensitivity`, with its options `by` and `method`. `amounts` has the clicked cells by row."""
 
     title = "Sensitivity"
@@ -29,37 +31,38 @@ class SensitivityPanel(MeasuringPanel):
     method = traitlets.Unicode("magnitude").tag(sync=True)
     amounts = traitlets.Dict().tag(sync=True)
 
-    _shown_scan: Scan | None = None
+    _kept_scan: Measured[Scan] | None = None
+    _kept_rows: object = None
 
     def draw(self) -> Iterator[Block | None]:
-        scan = last_scan(self.live.editor.context)
-        if scan is not None and scan is not self._shown_scan:
-            if self._shown_scan is not None:
-                self.amounts = {}
-            self._shown_scan, self.by, self.method = scan, scan.by, scan.method
+        kept = self._latest_scan()
+        scan = kept.value if kept else None
         if scan is not None and (scan.by != self.by or (self.by == "layer" and scan.method != self.method)):
             scan = None  # Apply would not do what the form says
         if scan is not None:  # a scan of another pick has other rows
             self.amounts = {name: amount for name, amount in self.amounts.items() if name in scan.rows}
-        lacks_data = self.by == "layer" and self.lacks_data(self.method)
+        context = self.live.editor.context
+        has_measure = metric_of(context) is not None or calibration_of(context) is not None
+        missing = method_needs(self, self.method) if self.by == "layer" else None
+        missing = missing or needs(self, "A scan", inputs=self.by == "group" or not has_measure)
         yield self.heading("what cutting each part alone would cost")
         yield blocks.row(
             blocks.choice("by", "Try", {"group": "slimming each group", "layer": "pruning each layer"}),
             blocks.choice("method", "Method", list(METHODS)) if self.by == "layer" else None,
-            blocks.button("Scan", "scan", primary=scan is None, disabled=lacks_data),
+            blocks.button("Scan", "scan", primary=scan is None, disabled=bool(missing)),
         )
-        yield self.calibration_hint("This method needs") if lacks_data else None
-        if scan is None:
+        yield missing
+        if kept is None or scan is None:
             yield blocks.text("A scan runs the model for each part and amount, and leaves it as it was.", "muted")
             return
-        if current := self.is_current(scan.model):
+        if current := not kept.problem:
             yield blocks.row(
                 blocks.button("Apply", "apply_amounts", primary=True, disabled=not self.amounts),
                 blocks.button("Clear", "clear", disabled=not self.amounts),
                 blocks.text(self._plan(scan), "muted"),
             )
         else:
-            yield blocks.text("The model has changed since this scan. Scan again to pick from it.", "warning")
+            yield kept.warning()
         locked = [[name, row.locked] for name, row in scan.rows.items() if row.locked]
         if locked:
             yield blocks.details("Why rows are locked", blocks.table(["Group", "Reason"], locked, label="", left=2))
@@ -95,14 +98,25 @@ class SensitivityPanel(MeasuringPanel):
             action="pick_cell" if current else None,
         )
 
+    def _latest_scan(self) -> Measured[Scan] | None:
+        """One that was made in a cell counts as made for the pick at which it is first seen."""
+        scan, kept = last_scan(self.live.editor.context), self._kept_scan
+        if scan is not None and scan.rows is not self._kept_rows:  # a scan of another pick only gets other rows
+            self._kept_scan = Measured(self, scan, "Scan", model=scan.model, data=scan.data)
+            self._kept_rows = scan.rows
+            if kept is None or kept.value is not scan:
+                self.amounts, self.by, self.method = {} if kept else self.amounts, scan.by, scan.method
+        return self._kept_scan
+
     def _scan(self) -> Scan:
-        if (scan := last_scan(self.live.editor.context)) is None or not self.is_current(scan.model):
-            raise WorkbenchError("There is no scan of the model as it is now. Click Scan first.")
-        return scan
+        if (kept := self._latest_scan()) is None:
+            raise WorkbenchError("There is no scan yet. Click “Scan” first.")
+        return kept.current()
 
     @action
     def scan(self) -> None:
         self.wb.sensitivity(self.target, by=self.by, method=self.method if self.by == "layer" else None)
+        self._latest_scan()
 
     @action
     def pick_cell(self, row: int, column: int) -> None:

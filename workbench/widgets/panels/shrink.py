@@ -6,19 +6,25 @@ from typing import Any
 import traitlets
 
 from workbench.analysis.measure.metric import DRIFTS, metric_of, value_text
+from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import percent
 from workbench.surgery.report import Report
 from workbench.surgery.shrinking.report import BUDGETS, Curve, last_curve
+from workbench.views.quality_scale import chart_scale
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
-from workbench.widgets.measuring_panel import MeasuringPanel, chart_scale
-from workbench.widgets.panel import action
+from workbench.widgets.measured import Measured
+from workbench.widgets.needs import needs
+from workbench.widgets.panel import Panel, action
 
 _POINTS = 4
 
 
-class ShrinkPanel(MeasuringPanel):
-    """Calls `wb.shrink` with the share `keep` of the `budget` ("flops", "params" or "latency"), and `max_drop`."""
+class ShrinkPanel(Panel):
+    """Calls `wb.shrink` with the share `keep` of the `budget` ("flops", "params" or "latency").
+
+    `max_drop` and `inexact` are its options.
+    """
 
     title = "Shrink"
     tab_group = "Compress"
@@ -27,28 +33,37 @@ class ShrinkPanel(MeasuringPanel):
     budget = traitlets.Unicode("flops").tag(sync=True)
     keep = traitlets.Float(0.5, min=0, max=1).tag(sync=True)
     max_drop = traitlets.Float(None, allow_none=True).tag(sync=True)
+    inexact = traitlets.Bool(False).tag(sync=True)
 
-    _curve: Curve | None = None
+    _curve: Measured[Curve] | None = None
+    _last_own: Curve | None = None  # any later one is from a cell, with options that the form may not have
 
     def draw(self) -> Iterator[Block | None]:
         yield self.heading("remove what matters least, and repair the rest")
-        yield self.calibration_hint("Shrinking needs")
+        yield (missing := needs(self, "Shrinking", inputs=True, calibration=True))
         yield blocks.slider("keep", "Keep", 0.01, 1)
         yield blocks.row(
             blocks.choice("budget", "Of the", BUDGETS),
             blocks.number("max_drop", "Largest drop", optional=True, placeholder="any"),
+            blocks.checkbox("inexact", "Inexact cuts too"),
         )
         notes = ["The share is of the whole model, though only the pick is cut."] * (self.selection.roots != [""])
         notes += ["A drop of 0.05 is a drift of 5%."] * (metric_of(self.live.editor.context) is None)
         yield blocks.text(" ".join(notes), "muted") if notes else None
         hint = f"Build and time {_POINTS + 1} sizes, and leave the model as it is"
         yield blocks.row(
-            blocks.button("Apply", "shrink", primary=True, disabled=not self.is_calibrated),
-            blocks.button("Measure the curve", "measure", disabled=not self.is_calibrated, hint=hint),
+            blocks.button("Apply", "shrink", primary=True, disabled=bool(missing)),
+            blocks.button("Measure the curve", "measure", disabled=bool(missing), hint=hint),
         )
-        if (curve := self._curve_to_show()) is None:
-            return
-        current = self.is_current(curve.model)
+        latest = last_curve(self.live.editor.context)
+        if self._curve is not None and latest is self._last_own:
+            yield self._curve.warning()
+            yield from self._draw_curve(self._curve.value, current=not self._curve.problem)
+        elif latest is not None and latest.points:
+            yield blocks.text("This is from the last call of shrink. To pick a point, measure the curve.", "muted")
+            yield from self._draw_curve(latest, current=False)
+
+    def _draw_curve(self, curve: Curve, *, current: bool) -> Iterator[Block]:
         label, scale = chart_scale(curve.metric)
         label += ", from the uncut model" * (curve.metric in DRIFTS)
         shares = [100 * getattr(point, curve.budget) for point in curve.points]
@@ -56,11 +71,10 @@ class ShrinkPanel(MeasuringPanel):
         chosen: Any = None
         if current and curve.budget == self.budget:
             chosen = blocks.following("keep", [curve.asked[point] for point in curve.points], range(len(shares)))
-        about = "Click a point to pick it." if current else "This is of the model before its latest changes."
         yield blocks.lines(
             [blocks.series(curve.metric, shares, values, chosen=chosen)],
             x_label=f"% of the {BUDGETS[curve.budget]} kept",
-            y_label=f"{label[0].upper()}{label[1:]}. {about}",
+            y_label=f"{label[0].upper()}{label[1:]}." + " Click a point to pick it." * current,
             action="pick_point" if current else None,
         )
         rows = [
@@ -69,26 +83,26 @@ class ShrinkPanel(MeasuringPanel):
         ]
         yield blocks.table(["Multiply-adds", "Parameters", "Speed", curve.metric], rows, label="As measured", left=0)
 
-    def _curve_to_show(self) -> Curve | None:
-        """The latest, unless it only repeats a point of the one on screen, as Apply does."""
-        latest, shown = last_curve(self.live.editor.context), self._curve
-        if latest is not None and latest.points:
-            same = shown and (shown.model, shown.metric, shown.budget) == (latest.model, latest.metric, latest.budget)
-            if not (shown and same and set(latest.asked.values()) < set(shown.asked.values())):
-                self._curve = latest
-        return self._curve
-
     def _shrink(self, **options: Any) -> Report:
         options[f"keep_{self.budget}"] = self.keep
-        return self.wb.shrink(self.target, **options)
+        try:
+            return self.wb.shrink(self.target, inexact=self.inexact, **options)
+        except WorkbenchError as error:
+            raise WorkbenchError(str(error).replace("inexact=True", "“Inexact cuts too”")) from error
+        finally:
+            self._last_own = last_curve(self.live.editor.context)
 
     @action
     def measure(self) -> None:
+        self._curve = None
         self._shrink(points=_POINTS, dry_run=True)
+        if self._last_own is not None:
+            self._curve = Measured(self, self._last_own, "Measure the curve", form=["inexact"])
 
     @action
     def pick_point(self, series: int, point: int) -> None:
-        if (curve := self._curve) is not None:
+        if self._curve is not None:
+            curve = self._curve.current()
             self.budget, self.keep = curve.budget, curve.asked[curve.points[point]]
 
     @action

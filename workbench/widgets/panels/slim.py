@@ -9,21 +9,29 @@ from workbench.analysis.channels.analysis import Analysis
 from workbench.analysis.channels.grouping import KINDS, CoupledGroup
 from workbench.analysis.channels.planning import groups_for
 from workbench.analysis.channels.ranking import Ranking, is_ranked, rank
-from workbench.analysis.channels.scores import magnitudes
-from workbench.analysis.measure.calibration_data import calibration_of
+from workbench.analysis.channels.scores import Scores, magnitudes
+from workbench.analysis.measure.calibration_data import calibration_of, require_calibration
 from workbench.analysis.measure.latency import Timing, time_beside
+from workbench.analysis.measure.stand_ins import example_batch
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted, saving, short_number
 from workbench.model.journal import Journal
+from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
 from workbench.surgery.edit import perform
+from workbench.surgery.repair.repairer import Repairer
 from workbench.surgery.report import Report
 from workbench.surgery.slimming.edit import Slim
 from workbench.views.channel_map import ChannelMap, is_quick
 from workbench.views.slim_preview import AMOUNTS, STEP, SliderStop, preview, ranked_bars
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block, Following
+from workbench.widgets.measured import Measured
+from workbench.widgets.needs import needs
 from workbench.widgets.panel import Panel, action
+
+# Within both, units are ranked on the calibration data with no click. The second counts multiply-adds over all of it.
+_QUICK_PARAMETERS, _QUICK_COST = 1_000_000, 2_000_000_000
 
 
 class SlimPanel(Panel):
@@ -46,12 +54,18 @@ class SlimPanel(Panel):
     group = traitlets.Unicode("").tag(sync=True)
 
     _timings: tuple[Hashable, dict[float, Timing]] = (None, {})  # for one model and form, by amount
+    _costs: Measured[tuple[list[str], dict[str, Scores]]] | None = None  # the groups asked about, and their costs
+
+    @traitlets.observe("amount")
+    def _amount_changed(self, change: object) -> None:
+        if self.amount not in AMOUNTS:  # from Python: the browser has no preview between the slider's stops
+            self._form_changed(change)
 
     def draw(self) -> Iterator[Block | None]:
         channel_map = ChannelMap.of(self.outline)
-        if self.outline.context.example is None:
+        if missing := needs(self, "Following channels", inputs=True):
             yield self.heading()
-            yield blocks.text("Following channels needs example inputs. Give some with wb.set_inputs().", "muted")
+            yield missing
             yield blocks.row(self._remove_button())
         elif channel_map.is_traced or is_quick(self.outline):
             yield from self._groups(channel_map.analysis(self.outline, check=True))
@@ -61,17 +75,29 @@ class SlimPanel(Panel):
             yield blocks.text("Following the channels of a model this large takes a few runs of it.", "muted")
             yield blocks.row(blocks.button("Find channel groups", "find", primary=True), self._remove_button())
 
-    def _groups(self, analysis: Analysis) -> Iterator[Block | None]:
+    def _candidates(self, analysis: Analysis) -> tuple[list[CoupledGroup], ...]:
+        """The groups of the pick, those of them that the form asks for, and those that can be cut."""
         picked = groups_for(analysis, self.outline.tree, self.selection._spec)
         wanted = [group for group in picked if self.only in ("", group.kind)]
-        allowed = [group for group in wanted if not group.lock and (self.inexact or not group.inexact)]
+        return picked, wanted, [group for group in wanted if not group.lock and (self.inexact or not group.inexact)]
+
+    def _groups(self, analysis: Analysis) -> Iterator[Block | None]:
+        picked, wanted, allowed = self._candidates(analysis)
         yield self.heading(f"{counted(len(allowed), 'channel group')} to cut")
+        positions: list[SliderStop] = []
         if allowed:
-            ranking = self._ranking(analysis, allowed)
-            positions = preview(analysis, ranking.scores, together=self.scope == "global", multiple_of=self.multiple_of)
-            yield self._figures(analysis, positions)
-            yield self._scores(ranking, positions)
-            yield None if ranking.note or self._repairs() else blocks.row(blocks.button("Rank units", "find"))
+            ranking, by_damage = self._ranking(analysis, allowed)
+            if ranking.note or self.scope == "group":  # there the widths do not depend on the ranking
+                options = {"scope": self.scope, "multiple_of": self.multiple_of, "by_damage": by_damage}
+                amounts = sorted({*AMOUNTS, self.amount} - {1})
+                positions = preview(analysis, ranking.scores, amounts, **options)
+                yield self._figures(analysis, positions)
+            if ranking.note:
+                yield self._scores(ranking, positions)
+            else:
+                unknown = "Which units go" if positions else "What a global cut leaves"
+                yield blocks.text(f"{unknown} is known once the model has run on the data.", "muted")
+                yield blocks.row(blocks.button("Rank units", "find"))
             yield blocks.slider("amount", "Amount", 0, AMOUNTS[-1], STEP)
         else:
             yield blocks.text(_why_none(wanted), "muted")
@@ -81,8 +107,10 @@ class SlimPanel(Panel):
             blocks.button("Measure latency", "measure", disabled=not allowed, hint="Time this cut without keeping it"),
             self._remove_button(),
         )
-        if allowed:
+        if positions:
             yield _widths(allowed[:MOST_ROWS], positions)
+        if allowed and (missing := needs(self, "Repairing the cut, which keeps far more quality,", calibration=True)):
+            yield blocks.details("Repair the cut", missing)
         if left := [group for group in wanted if group not in set(allowed)]:
             rows = [[g.name, blocks.text(g.lock or f"inexact: {g.inexact}", "muted")] for g in left[:MOST_ROWS]]
             table = blocks.table(["Group", "Why"], rows, label="Groups left alone", left=2)
@@ -99,30 +127,48 @@ class SlimPanel(Panel):
                 f"of {short_number(multiply_adds)} multiply-adds": _each(
                     positions, lambda p: _left(p.multiply_adds, multiply_adds)
                 ),
-                "latency": _each(AMOUNTS, lambda amount: _change(timings[amount]) if amount in timings else "–"),
+                "latency": _each(positions, lambda p: _change(timings[p.amount]) if p.amount in timings else "–"),
             }
         )
 
-    def _ranking(self, analysis: Analysis, allowed: list[CoupledGroup]) -> Ranking:
-        """It has no note if it only stands in for the ranking that Apply would use."""
+    def _ranking(self, analysis: Analysis, allowed: list[CoupledGroup]) -> tuple[Ranking, list[CoupledGroup]]:
+        """The one that Apply would use, and the groups that it ranks by damage. A mere stand-in has no note."""
         context = self.outline.context
         is_meta = any(parameter.is_meta for parameter in context.model.parameters())
         if not self._repairs() and (is_meta or is_quick(self.outline) or is_ranked(context)):
-            return rank(analysis, allowed, context)
-        return Ranking(magnitudes(analysis, allowed), (), "")
+            return rank(analysis, allowed, context), []
+        scores = magnitudes(analysis, allowed)
+        if self._repairs() and self._known_costs(allowed) is None and self._is_quick_to_cost():
+            self._measure_costs(analysis, allowed)
+        if not self._repairs() or (costs := self._known_costs(allowed)) is None:
+            return Ranking(scores, (), ""), []
+        return Ranking(scores | costs, (), "Ranked by the effect on the output."), list(costs)
+
+    def _known_costs(self, allowed: list[CoupledGroup]) -> dict[CoupledGroup, Scores] | None:
+        if self._costs is None or self._costs.problem or self._costs.value[0] != [group.name for group in allowed]:
+            return None
+        return {group: self._costs.value[1][group.name] for group in allowed if group.name in self._costs.value[1]}
+
+    def _is_quick_to_cost(self) -> bool:
+        outline, calibration = self.outline, calibration_of(self.outline.context)
+        if calibration is None or calibration.is_distributed or outline.trace is None:
+            return False
+        runs = sum(batch.elements for batch in calibration.batches) / example_batch(outline.context, "").elements
+        return outline.parameters[0] <= _QUICK_PARAMETERS and runs * outline.trace.multiply_adds[""] <= _QUICK_COST
+
+    def _measure_costs(self, analysis: Analysis, allowed: list[CoupledGroup]) -> None:
+        context = self.outline.context
+        with self.live.editor.lock, observing(context.model):
+            costs = Repairer(analysis, allowed, require_calibration(context, "Repair"), []).unit_costs()
+        by_name = {group.name: own for group, own in costs.items()}  # a group would keep the model alive
+        self._costs = Measured(self, ([group.name for group in allowed], by_name), "Rank units", pick=False)
 
     def _scores(self, ranking: Ranking, positions: list[SliderStop]) -> Block:
         scores = ranking.scores
         group = next((each for each in scores if each.name == self.group), next(iter(scores)))
-        what = f"{group.name}: its {group.size:,} {group.kind}" + (
-            f". {ranking.note}" if ranking.note else " by magnitude."
-        )
+        what = f"{group.name}: its {group.size:,} {group.kind}. {ranking.note}"
         if not scores[group].any():
             return blocks.text(f"{group.name} has no weights to rank.", "muted")
-        if not ranking.note:
-            instead = "Repair picks by the effect on the output" if self._repairs() else "Apply may rank by activations"
-            label = f"{what} {instead} instead."
-            return blocks.histogram(ranked_bars(scores[group]), 0, group.size, label=label)
         marked = _each(positions, lambda p: ranked_bars(scores[group], p.removal[group]))
         label = f"{what} Orange would be removed."
         return blocks.histogram(ranked_bars(scores[group]), 0, group.size, marked=marked, label=label)
@@ -158,9 +204,12 @@ class SlimPanel(Panel):
 
     @action
     def find(self) -> None:
+        was_traced = ChannelMap.of(self.outline).is_traced
         analysis = ChannelMap.of(self.outline).analysis(self.outline, check=True)
         if not self._repairs():
             rank(analysis, [], self.outline.context)
+        elif was_traced and (allowed := self._candidates(analysis)[2]):
+            self._measure_costs(analysis, allowed)
 
     @action
     def apply(self) -> Report:
@@ -183,7 +232,7 @@ class SlimPanel(Panel):
         with self.live.editor.lock, journal.trial():
             perform(Slim(self.target, self.amount, **options), context, journal, check=False, measure=False)
             timing = time_beside(before, Snapshot(context.model, faithful=True), context.require_example("Timing"))
-        self._known_timings()[min(AMOUNTS, key=lambda amount: abs(amount - self.amount))] = timing
+        self._known_timings()[self.amount] = timing
         return f"{_verdict(timing)} The model is as it was."
 
     def _timed(self, edit: Callable[[], Report]) -> Report:
@@ -198,17 +247,19 @@ class SlimPanel(Panel):
         return report
 
 
-def _each(items: list[Any], value: Callable[[Any], Any]) -> Following:
-    return blocks.following("amount", AMOUNTS, map(value, items))
+def _each(positions: list[SliderStop], value: Callable[[SliderStop], Any]) -> Following:
+    return blocks.following("amount", [position.amount for position in positions], map(value, positions))
 
 
 def _widths(groups: list[CoupledGroup], positions: list[SliderStop]) -> Block:
-    left = [[group.size - len(position.removal[group]) for group in groups] for position in positions]
+    def left(position: SliderStop) -> list[tuple[int, int]]:
+        return [(group.size, group.size - len(position.removal[group])) for group in groups]
+
     return blocks.bars(
         [group.name for group in groups],
         [1.0] * len(groups),
-        after=_each(left, lambda sizes: [round(n / g.size, 3) for n, g in zip(sizes, groups, strict=True)]),
-        texts=_each(left, lambda sizes: [f"{g.size:,} → {n:,}" for n, g in zip(sizes, groups, strict=True)]),
+        after=_each(positions, lambda p: [round(after / now, 3) for now, after in left(p)]),
+        texts=_each(positions, lambda p: [f"{now:,} → {after:,}" for now, after in left(p)]),
         label="Units now, and after",
     )
 

@@ -86,6 +86,7 @@ export interface Blocks {
   text: { text: string; tone: string };
   facts: { items: [label: string, value: string][] };
   code: { text: string; placeholder: string };
+  fill_window: {};
   number: Field & { whole: boolean; optional: boolean };
   editable: { value: number | null; label: string; action: Action };
   entry: Field;

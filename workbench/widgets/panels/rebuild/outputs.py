@@ -13,6 +13,7 @@ from workbench.surgery.assembling.stages import stage_paths, tapped_layer
 from workbench.views.outline import shape_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
+from workbench.widgets.needs import needs
 from workbench.widgets.panels.rebuild.tools import Tools
 
 
@@ -27,7 +28,9 @@ class OutputTools(Tools):
     def _draw_activations(self) -> Iterator[Block]:
         context, modules, roots = self.outline.context, self.selection.modules, tuple(self.selection.roots)
         yield self.heading("output on the example inputs")
-        context.require_example("Showing activations")
+        if missing := needs(self, "Showing activations", inputs=True):
+            yield missing
+            return
         # What is picked, and the activation functions within it, which is where channels die.
         within = [path for path, module in modules.items() if path in roots or kinds.is_activation(module)]
         paths = within[:MOST_ROWS] or [self.outline.tree.tensors[roots[0]].path]
@@ -58,6 +61,10 @@ class OutputTools(Tools):
         context, tree, trace = self.outline.context, self.outline.tree, self.outline.trace
         is_whole = self.selection.roots == [""]
         yield self.heading("its stages" if is_whole else "tap these outputs")
+        if missing := needs(self, "Finding the stages" if is_whole else "Showing their shapes", inputs=True):
+            yield missing
+            if is_whole:
+                return
         paths = stage_paths(context) if is_whole else self._picked_layers("tap its output")
         if trace is not None:
             maps, rows = FeatureMaps(tree, trace), []

@@ -21,6 +21,7 @@ from workbench.surgery.report import Report
 from workbench.views.outline import shape_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
+from workbench.widgets.needs import needs
 from workbench.widgets.panel import action
 from workbench.widgets.panels.rebuild.tools import Tools
 
@@ -35,24 +36,34 @@ class _ChainCheck(NamedTuple):
 
 
 class StructureTools(Tools):
-    """`parts` is the model being assembled: for each part its `entry`, whether it is `frozen`, and any `adapter`."""
+    """`parts` is the model being assembled: for each part its `entry`, whether it is `frozen`, and any `adapter`.
+
+    `share` is the option of `duplicate`, and `share_parts` that of `assemble`.
+    """
 
     side = traitlets.Enum(["before", "after"], "after").tag(sync=True)
     times = traitlets.Int(1).tag(sync=True)
     share = traitlets.Bool(False).tag(sync=True)
+    share_parts = traitlets.Bool().tag(sync=True)
     every = traitlets.Int(None, allow_none=True).tag(sync=True)
     flatten = traitlets.Bool(False).tag(sync=True)
     skip_last = traitlets.Bool(False).tag(sync=True)
     parts: "traitlets.List[dict[str, Any]]" = traitlets.List().tag(sync=True)
+
+    @traitlets.default("share_parts")
+    def _shares_parts_at_first(self) -> bool:
+        return bool(self.share and getattr(self, "tool", "") == "assemble")
 
     def _draw_insert(self) -> Iterator[Block]:
         path, trace = self._picked_layers("insert another beside it")[0], self.outline.trace
         yield self.heading("insert a layer")
         yield blocks.choice("side", "Where", {"before": "before it", "after": "after it"})
         shape = (trace.output_shapes if self.side == "after" else trace.input_shapes).get(path, ()) if trace else ()
-        yield self._adapter_form(_width(self.outline.tree, trace, path, shape))
+        yield self._adapter_form(_width(self.outline.tree, trace, path, shape), shape)
         if shape:
             yield blocks.text(f"On the example, the new layer gets {shape_text(shape)}.", "muted")
+        if missing := needs(self, "Suggesting sizes, and checking that the model still runs,", inputs=True):
+            yield missing
         yield blocks.button("Insert", "insert", primary=True)
 
     @action
@@ -121,6 +132,8 @@ class StructureTools(Tools):
             yield blocks.table(["Part", "Output", "", "", ""], rows, label="")
         if problem:
             yield blocks.text(problem, "warning")
+        if missing := needs(self, "Checking that the parts chain", inputs=True):
+            yield missing
         is_picked = self.selection.roots != [""]
         yield blocks.button(
             "Add picked layers", "add_picked", primary=True, disabled=not is_picked, hint="From the tree"
@@ -128,8 +141,8 @@ class StructureTools(Tools):
         yield blocks.details("Add an adapter", self._adapter_form(width), blocks.button("Add adapter", "add_adapter"))
         if names and not problem:
             frozen = [name for name, part in zip(names, self.parts, strict=True) if part["frozen"]]
-            options = {"adapters": adapters, "frozen": frozen, "share": self.share}
-            yield blocks.checkbox("share", "Share parameters with this model")
+            options = {"adapters": adapters, "frozen": frozen, "share": self.share_parts}
+            yield blocks.checkbox("share_parts", "Share parameters with this model")
             yield blocks.text("This makes a new workbench, so run it in a cell:", "muted")
             given = {name: value for name, value in options.items() if value}
             yield blocks.code(python_code.call("student = wb.assemble", [entries], given))

@@ -2,7 +2,7 @@
 
 import ast
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import traitlets
@@ -46,11 +46,11 @@ class Tools(Panel):
             raise NothingPicked(f"Pick a layer in the tree to {purpose}.")
         return paths
 
-    def _adapter_form(self, width: int | None) -> Block:
+    def _adapter_form(self, width: int | None, shape: Sequence[int] = ()) -> Block:
         """Until the user types their own, the options are the least that fits `width` channels."""
         if self.adapter != self._suggested[0] or self.adapter_options == self._suggested[1]:
             is_preset = not self._suggested[0] and self.adapter_options
-            self._suggested = self.adapter, _suggestion(self.adapter, width)
+            self._suggested = self.adapter, _suggestion(self.adapter, width, shape)
             self.adapter_options = self.adapter_options if is_preset else self._suggested[1]
         return blocks.stack(
             blocks.choice("adapter", "Layer", dict.fromkeys([*_LAYERS, *ADAPTERS, self.adapter]).keys()),
@@ -75,11 +75,19 @@ class NothingPicked(WorkbenchError):
     """No fault, so it is shown as a hint."""
 
 
-def _suggestion(adapter: str, width: int | None) -> str:
+def _suggestion(adapter: str, width: int | None, shape: Sequence[int]) -> str:
+    """Arguments with which the layer takes this input, and keeps its shape if it can."""
     factory = ADAPTERS.get(adapter) or getattr(nn, adapter, nn.Identity)
     values: dict[str, Any] = {"p": 0.1} if adapter.startswith("Dropout") else {}
+    if factory is nn.Upsample:  # its signature has defaults for all, yet it runs only with a size or a factor
+        values["scale_factor"] = 2
+    if shape and factory in (nn.Linear, nn.LayerNorm, nn.RMSNorm):
+        width = shape[-1]  # they work on the last axis, wherever the channels are
+    elif len(shape) > 2 and (adapter not in ADAPTERS or adapter == "ConvReg"):
+        width = shape[1]
     for name, parameter in inspect.signature(factory).parameters.items():
         if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
             is_width = name.endswith(("channels", "features", "shape", "dim", "width"))
-            values[name] = (width or 1) if is_width else 2 if "Pool" in adapter and name == "kernel_size" else 1
+            halves = "Pool" in adapter and name == "kernel_size" and min(shape[2:], default=2) > 1
+            values[name] = (width or 1) if is_width else 2 if halves else 1
     return ", ".join(f"{name}={literal(value)}" for name, value in values.items())

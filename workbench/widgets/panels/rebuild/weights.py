@@ -17,7 +17,7 @@ from workbench.model.structure.selection import Selection
 from workbench.model.structure.tree import Layer
 from workbench.surgery import embeddings, folding, low_rank
 from workbench.surgery.freezing_rows import as_ranges, tensors_with_rows, untrained_rows
-from workbench.surgery.lora_targets import lora_targets
+from workbench.surgery.lora import AddLora
 from workbench.surgery.report import Report
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -59,9 +59,12 @@ class WeightTools(Tools):
             yield blocks.button("Show the spectrum", "show_spectrum", primary=True)
             return
         yield from self._spectrum(layer)
+        hint = "Those that would get no smaller, and tied ones, stay as they are"
         yield blocks.row(
             blocks.button("Factorise this layer", "factorize", primary=True),
-            blocks.button(f"All {len(layers):,}, at this energy", "factorize_all") if len(layers) > 1 else None,
+            blocks.button(f"All {len(layers):,}, at this energy", "factorize_all", hint=hint)
+            if len(layers) > 1
+            else None,
         )
 
     def _singular_values(self) -> Tensor:
@@ -105,9 +108,15 @@ class WeightTools(Tools):
 
     def _draw_lora(self) -> Iterator[Block]:
         adapted = [path for path, module in self.selection.modules.items() if adapters_of(module)]
-        free = [layer.path for layer in lora_targets(self.selection).weights if not adapters_of(layer.module)]
+        context, free = self.outline.context, []
+        with suppress(WorkbenchError):
+            edit = AddLora(self.target, seed=0).resolve(context)
+            free = [layer.path for layer in edit.layers(context, self.selection)[0]]
+        about = (
+            f"It would adapt {counted(len(free), 'layer')}: {quoted(free)}." if free else "There is nothing to adapt."
+        )
         yield self.heading("train a low-rank update")
-        yield blocks.text(f"It would adapt {quoted(free)}." if free else "There is nothing more to adapt.", "muted")
+        yield blocks.text(about, "muted")
         yield blocks.row(
             blocks.number("lora_rank", "Rank", whole=True),
             blocks.number("lora_alpha", "Alpha", optional=True, placeholder=str(self.lora_rank)),
@@ -132,13 +141,15 @@ class WeightTools(Tools):
         return self.wb.merge_lora(self.target)
 
     def _draw_fold(self) -> Iterator[Block]:
-        count = sum(map(folding.is_batch_norm, self.selection.modules.values()))
-        yield self.heading(counted(count, "BatchNorm layer"))
+        edit, picked = folding.FoldNorms(self.target), tuple(self.selection.roots)
+        pairs, notes = self._remembered("fold", picked, lambda: edit.pairs(self.outline.context))
+        yield self.heading(f"{counted(len(pairs), 'BatchNorm layer')} to fold")
         about = (
             "Each goes into the conv or linear layer before it. The output in eval mode stays, with less to compute."
         )
         yield blocks.text(about, "muted")
-        yield blocks.button("Fold", "fold", primary=True, disabled=not count)
+        yield blocks.button("Fold", "fold", primary=True, disabled=not pairs)
+        yield from (blocks.text(note, "muted") for note in notes)
 
     @action
     def fold(self) -> Report:

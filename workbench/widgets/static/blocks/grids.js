@@ -21,6 +21,9 @@ function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
+/** A dotted name that may wrap after each dot. */
+const breakable = (/** @type {string} */ name) => name.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")]);
+
 /** @param {string} className @param {HTMLElement} caption @param {HTMLElement} body */
 function figure(className, caption, body) {
   return html("figure", { class: className }, caption, html("div", { class: "wb-scroll" }, body));
@@ -76,10 +79,11 @@ function bars() {
     caption.textContent = label;
     const longest = Math.max(0, ...(texts ?? []).map((text) => text.length));
     list.style.setProperty("--wb-text-width", `${longest}ch`);
+    list.style.setProperty("--wb-name-width", `${Math.max(10, ...labels.map((name) => name.length))}ch`);
     resize(rows, list, labels.length, newRow);
     rows.forEach(({ element, name, now, next, value }, n) => {
       const moved = after && percent(after[n]) !== percent(shares[n]);
-      setText(name, labels[n]);
+      if (name.textContent !== labels[n]) name.replaceChildren(...breakable(labels[n]));
       element.title = labels[n];
       now.style.transform = `scaleX(${Math.min(shares[n], after?.[n] ?? 1)})`;
       next.style.transform = `scaleX(${after ? Math.max(shares[n], after[n]) : 0})`;
@@ -108,7 +112,7 @@ function heat_map(context) {
       return html("td", {}, html("button", { ...look, "aria-pressed": String(pressed), click }, texts[row][column]));
     };
     const line = (/** @type {string} */ name, /** @type {number} */ row) =>
-      html("tr", {}, html("td", { class: "wb-left" }, name), ...columns.map((_, column) => cell(row, column)));
+      html("tr", {}, html("td", { class: "wb-left" }, ...breakable(name)), ...columns.map((_, column) => cell(row, column)));
     const headings = ["", ...columns].map((text) => html("th", {}, text));
     caption.textContent = label;
     grid.replaceChildren(html("thead", {}, html("tr", {}, ...headings)), html("tbody", {}, ...rows.map(line)));

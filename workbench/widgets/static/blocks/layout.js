@@ -1,6 +1,7 @@
 // Lists of blocks, and the blocks that hold text or other blocks.
 
 import { html } from "../dom.js";
+import { fill_window } from "./filling.js";
 
 /** @import { Block, BlockType, Context, Drawn, Update } from "../types" */
 
@@ -103,4 +104,4 @@ function code() {
   return { element: html("div", { class: "wb-code" }, source, copy), update };
 }
 
-export const LAYOUTS = { row: group("wb-row"), stack: group("wb-stack"), details, text, facts, code };
+export const LAYOUTS = { row: group("wb-row"), stack: group("wb-stack"), details, text, facts, code, fill_window };

@@ -1,0 +1,52 @@
+// A button that makes the screen fill the window. As a popover it escapes the notebook's clipping with no move.
+
+import { html } from "../dom.js";
+
+/** @import { BlockType } from "../types" */
+
+/** @type {BlockType<"fill_window">} */
+export function fill_window() {
+  const about = { "aria-label": "Fill the window", "aria-pressed": "false", title: "Fill the window. Esc leaves it." };
+  const element = html("button", { class: "wb-button wb-local wb-fill-window", ...about }, "Expand");
+  /** @type {(() => void) | null} */
+  let leave = null;
+
+  function enter(/** @type {HTMLElement} */ screen) {
+    const [place, stop] = [screen.parentElement, new AbortController()];
+    place?.style.setProperty("min-height", `${screen.offsetHeight}px`); // so the notebook does not scroll away
+    Object.assign(screen, { popover: "manual", tabIndex: -1 });
+    screen.dataset.lmSuppressShortcuts = "true"; // "dd" would delete a cell that cannot be seen
+    screen.showPopover();
+    Object.assign(element, { ariaPressed: "true", textContent: "Collapse" });
+    element.focus();
+    leave = () => {
+      stop.abort();
+      leave = null;
+      for (const name of ["popover", "tabindex", "data-lm-suppress-shortcuts"]) screen.removeAttribute(name);
+      place?.style.removeProperty("min-height");
+      Object.assign(element, { ariaPressed: "false", textContent: "Expand" });
+    };
+    const keydown = (/** @type {KeyboardEvent} */ event) => {
+      const clearsFilter = event.target instanceof HTMLInputElement && event.target.type === "search" && event.target.value;
+      if (!screen.isConnected) return leave?.();
+      if (event.key !== "Escape" || clearsFilter) return;
+      event.stopPropagation(); // the tree would drop its pick
+      leave?.();
+      element.focus();
+    };
+    const focusin = (/** @type {FocusEvent} */ { target }) => {
+      if (!(target instanceof Node) || screen.contains(target)) return;
+      if (screen.isConnected && target.contains(screen)) screen.focus(); // the notebook focuses a clicked cell
+      else leave?.(); // what has the focus has to be seen
+    };
+    window.addEventListener("keydown", keydown, { capture: true, signal: stop.signal });
+    window.addEventListener("focusin", focusin, { signal: stop.signal });
+  }
+
+  element.addEventListener("click", () => {
+    const screen = element.closest(".wb-screen");
+    if (leave) leave();
+    else if (screen instanceof HTMLElement) enter(screen);
+  });
+  return { element, update() {} };
+}
