@@ -30,7 +30,7 @@ def test_the_train_tab_opens_and_moves_while_the_cell_is_still_running(lab, firs
     lab.show(MODEL)
     lab.start(first + TRAINING, cell=1)
     try:
-        expect(lab.panel).to_contain_text("Gradient norm of each layer")
+        expect(lab.panel).to_contain_text("Update / weight")
         expect(lab.header).to_contain_text("step")
         step = lab.panel.locator(".wb-facts dd").first
         expect(step).not_to_have_text(step.inner_text())

@@ -11,6 +11,7 @@ from workbench.widgets import Header, RatesPanel, Screen, TrainPanel, WeightsPan
 def wb(monkeypatch):
     monkeypatch.setattr("workbench.widgets.panels.train._PAUSE", 0)
     monkeypatch.setattr("workbench.training.watching.TIME_SHARE", 1e9)
+    monkeypatch.setattr("workbench.facade.watched_run.REFRESH_SHARE", 1e9)
     return Workbench(*build("net"))
 
 
@@ -29,13 +30,13 @@ def test_a_run_appears_step_by_step_and_other_panels_follow(wb):
         train(wb.model, build("net")[1], optimizer, steps=1)
         norms.append(torch.cat([p.grad.flatten() for p in wb.model.parameters()]).norm().item())
         assert shown.facts["step"] == str(step)
-    gradients, rates = shown.blocks("lines")
+    gradients, _, rates = shown.blocks("lines")
     assert gradients["series"][0]["y"] == pytest.approx(norms, rel=1e-4)
     assert [line["y"][0] for line in rates["series"]] == sorted({g["lr"] for g in optimizer.param_groups})[::-1]
     assert "step\N{NO-BREAK SPACE}2" in header.text
 
     wb.selection = "fc"
-    assert shown.blocks("bars")[0]["labels"] == ["fc"]
+    assert [row[0] for row in shown.blocks("table")[-1]["rows"]] == ["fc"]
     wb.model.fc.weight.data[:] = 0
     train(wb.model, build("net")[1], optimizer, steps=1)
     assert weights.facts["zero"] == "100%"
@@ -48,7 +49,7 @@ def test_watching_opens_the_tab_which_draws_before_the_browser_can_answer(wb):
     wb.watch(optimizer)
     train(wb.model, build("net")[1], optimizer, steps=1)
     assert screen.tab == Screen(wb).tab == "Train"
-    assert "Gradient norm of each layer" in screen.panel("Train")._drawing
+    assert "Update / weight" in screen.panel("Train")._drawing
 
 
 def test_under_mixed_precision_the_screen_never_sees_the_master_weights(wb):
@@ -87,7 +88,7 @@ def test_editing_the_tables_changes_how_the_attached_optimizer_steps(wb):
     assert torch.equal(wb.model.fc.weight, expected)
     edit(settings, "Momentum of head", 1.5)
     assert "must be below 1" in settings.error
-    settings.click("Reset its state")
+    settings.click("Reset the state of SGD")
     assert not optimizer.state
 
 

@@ -54,6 +54,7 @@ class Editor:
         self.optimizers = AttachedOptimizers()
         self.ema: EmaFollower | None = None
         self.listeners: list[Callable[[EditorEvent], None]] = []
+        self.guard: Callable[[Editor, str], None] | None = None  # may refuse a kind of edit, and its undo
         self.lock = threading.RLock()  # a kernel may handle widget messages on another thread than cells
         self._autosave = None if autosave is None else Autosave(autosave)
         self._open: tuple[Journal, list[Step]] | None = None
@@ -92,6 +93,8 @@ class Editor:
         return report
 
     def _apply(self, edit: Edit, replayed: Step | None = None) -> Report:
+        if self.guard is not None:
+            self.guard(self, edit.kind)
         alone = not self.in_transaction
         with self._scope(check=False) as (journal, steps):
             weights, given = provenance.record(edit, self.context, lambda: [step.weights for step in self.recipe()])
@@ -201,6 +204,9 @@ class Editor:
     def _step_if_wrappers_allow(self, back: bool, force: bool) -> tuple[Entry, list[Change]]:
         model = self.context.model
         for entry in (self.history.done if back else self.history.undone)[-1:]:
+            if self.guard is not None:
+                for step in entry.steps:
+                    self.guard(self, step.edit)
             wrapping.before_stepping(model, entry.changes, entry.made_on_shards)
         entry, changes = self.history.step(back=back, force=force)
         try:
@@ -229,7 +235,10 @@ class Editor:
 
     def history_lines(self) -> tuple[list[str], list[str]]:
         """The code of each step that is done, and of each that can be redone."""
-        done, undone = ([entry_code(e.steps) for e in stack] for stack in (self.history.done, self.history.undone))
+        done, undone = (
+            [entry_code(entry.steps) + (entry.note and f"  # {entry.note}") for entry in stack]
+            for stack in (self.history.done, self.history.undone)
+        )
         return done, undone[::-1]
 
     def _changed(self, code: str) -> None:

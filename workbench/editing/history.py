@@ -28,6 +28,7 @@ class Entry:
 
     def __init__(self, steps: list[Step], changes: list[Change], model: nn.Module) -> None:
         self.steps, self.changes = steps, changes
+        self.note = ""  # when it was made, if that was in mid-run
         self._model = model
         self._applied = True
         self.made_on_shards = is_sharded_model(model)

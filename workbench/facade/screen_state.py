@@ -8,12 +8,12 @@ from workbench.base.errors import WorkbenchError
 from workbench.editing.editor import Editor, EditorEvent
 from workbench.editing.quality import monitor_of
 from workbench.editing.script import entry_code
+from workbench.facade.watched_run import WatchedRun
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
-from workbench.training.watching import Watching
 
-ScreenEvent = Literal["model", "selection", "refresh", "poll", "steer", "tab", "closed"]
+ScreenEvent = Literal["model", "selection", "refresh", "poll", "steer", "loop", "tab", "closed"]
 
 
 class ScreenState:
@@ -25,7 +25,7 @@ class ScreenState:
         self.header_items: dict[str, Callable[[], str]] = {}  # figures that custom panels add to the header
         self.tab = ""  # the one that was last asked for from Python
         self.selected_roots: list[str] = []
-        self.watching = Watching(self.poll, self.refresh)
+        self.watching = WatchedRun(self)
         done = editor.history.done
         latest = done[-1].steps if done else list(editor.recipe())[-1:]  # an assembled model has a step from the start
         self.last_code = entry_code(latest) if latest else ""
@@ -40,6 +40,8 @@ class ScreenState:
 
     def __call__(self, event: EditorEvent) -> None:
         self.last_code = event.code or self.last_code
+        if event.code:
+            self.watching.note_edit(event.code)
         self._notify(event.kind)
         if event.kind == "closed":
             self.watching.close()
@@ -70,6 +72,10 @@ class ScreenState:
     def steer(self) -> None:
         """Let the waiting clicks act, from inside a cell. Weights that have trained since a click do not refuse it."""
         self._notify("steer")
+
+    def note_loop(self) -> None:
+        """The watched loop has started, ended or paused, or has turned out to be steerable."""
+        self._notify("loop")
 
     def selection(self, tree: Tree | None = None) -> Selection:
         """What is picked. Layers that have since left the model are dropped."""

@@ -3,6 +3,7 @@
 from workbench.tensors.batches import batch_size, call_model, to_device, to_precision
 from workbench.tensors.ranks import average_over_ranks, rank_zero_first
 from workbench.training.arrays import export_batch, export_run
+from workbench.training.callbacks import add_trainer_callback, lightning_callback
 from workbench.training.controls import OptimizerControls
 from workbench.training.ddp import wrap_ddp
 from workbench.training.environment import default_device, model_device, seed_everything
@@ -25,6 +26,7 @@ __all__ = [
     "Sample",
     "WarmupCosine",
     "Watcher",
+    "add_trainer_callback",
     "average_over_ranks",
     "batch_size",
     "call_model",
@@ -36,6 +38,7 @@ __all__ = [
     "export_run",
     "gradient_norm",
     "layer_gradient_norms",
+    "lightning_callback",
     "model_device",
     "rank_zero_first",
     "seed_everything",

@@ -24,7 +24,7 @@ def gradient_norm(source: nn.Module | Tensor | Iterable[Tensor], p: float = 2.0)
     if not all(isinstance(each, Tensor) for each in given):
         raise WorkbenchError("gradient_norm needs a model, a parameter or a list of parameters.")
     gradients = {id(each): each.grad for each in given if each.grad is not None}
-    return combined(_norms(list(gradients.values()), checked_order(p)), p)
+    return combined(tensor_norms(gradients.values(), checked_order(p)), p)
 
 
 def layer_gradient_norms(model: nn.Module, p: float = 2.0) -> dict[str, float]:
@@ -32,7 +32,7 @@ def layer_gradient_norms(model: nn.Module, p: float = 2.0) -> dict[str, float]:
     tree = Tree(model)
     gradients = {name: each.grad for name, each in tree.parameters.items() if each.grad is not None}
     by_layer: dict[str, list[float]] = {}
-    for name, norm in zip(gradients, _norms(list(gradients.values()), checked_order(p)), strict=True):
+    for name, norm in zip(gradients, tensor_norms(gradients.values(), checked_order(p)), strict=True):
         by_layer.setdefault(tree.tensors[name].path, []).append(norm)
     return {path: combined(norms, p) for path, norms in by_layer.items()}
 
@@ -51,10 +51,10 @@ def combined(norms: Sequence[float], p: float) -> float:
     return float(largest * math.fsum((norm / largest) ** p for norm in norms) ** (1 / p))
 
 
-def _norms(gradients: list[Tensor], p: float) -> list[float]:
+def tensor_norms(tensors: Iterable[Tensor], p: float) -> list[float]:
     norms = []
-    for gradient in gradients:
-        values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
+    for tensor in tensors:
+        values = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
         if values.element_size() < 4:  # squares overflow in half precision
             values = values.float()
         if p > 2 and math.isfinite(p) and not values.is_complex():  # and high powers underflow in single

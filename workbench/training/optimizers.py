@@ -33,6 +33,10 @@ def as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
+def parameter_ids(optimizers: Sequence[Optimizer]) -> set[int]:
+    return {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+
+
 def require_disjoint(optimizers: Sequence[Optimizer], tree: Tree) -> None:
     holders: dict[int, int] = {}
     for index, optimizer in enumerate(optimizers):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from workbench.analysis.measure.flow import flow_of
 from workbench.analysis.measure.profile import Profile, by_layer, profile
@@ -14,7 +14,7 @@ from workbench.model.running.context import structure_signature
 from workbench.model.structure.tree import Tree
 from workbench.tensors.shards import is_sharded
 from workbench.training.gradient_norms import gradient_norm
-from workbench.training.watching import Watching
+from workbench.training.updates import LayerUpdate
 from workbench.views.outline import Outline, rate_text
 
 
@@ -29,10 +29,19 @@ class Reading(NamedTuple):
     can_repeat: bool = False  # by a click
 
 
+class MeasuredSteps(Protocol):
+    """The layers of a watched run, or of trial steps."""
+
+    @property
+    def layers(self) -> Mapping[str, LayerUpdate]: ...
+    @property
+    def layers_source(self) -> str: ...
+
+
 class Source(NamedTuple):
     outline: Outline
     editor: Editor
-    watching: Watching
+    watching: MeasuredSteps
 
 
 class Measure(NamedTuple):
@@ -110,12 +119,38 @@ def _rate(source: Source) -> Reading:
 
 
 def _gradient(source: Source) -> Reading:
-    outline = source.outline
+    outline, _, run = source
+    if run.layers:  # a loop has usually cleared .grad by now
+        squares = _layer_sums(outline, {path: _square(each.gradient_norm) for path, each in run.layers.items()})
+        return Reading([each and math.sqrt(each) for each in squares], note=f"The median {run.layers_source}.")
     tensors = [each for each in outline.tree.parameters.values() if each.grad is not None and not is_sharded(each)]
     if not tensors:
         return Reading(note="No parameter has a gradient. Watch a training run, or run:", code="loss.backward()")
     squares = outline.sums({id(each): gradient_norm(each) ** 2 for each in tensors})
     return Reading([each and math.sqrt(each) for each in squares], note="The norm of each parameter's .grad.")
+
+
+def _update(source: Source) -> Reading:
+    outline, _, run = source
+    if not (layers := {path: each for path, each in run.layers.items() if not math.isnan(each.update_ratio)}):
+        code = "wb.layer_updates(batches, loss=fn)  # fn(model, batch)"
+        return Reading(note="No step has been measured. Train under wb.watch(optimizer), or run:", code=code)
+    moves = {path: _square(each.update_ratio * each.weight_norm) for path, each in layers.items() if each.weight_norm}
+    sizes = {path: _square(each.weight_norm) for path, each in layers.items()}
+    values = list(map(_relative, _layer_sums(outline, moves), _layer_sums(outline, sizes)))
+    return Reading(values, note=f"‖Δw‖ / ‖w‖ of one step: the median {run.layers_source}.")
+
+
+def _square(value: float) -> float:
+    return value * value  # a power would raise on overflow
+
+
+def _layer_sums(outline: Outline, by_path: Mapping[str, float]) -> list[float | None]:
+    sums: list[float | None] = [by_path.get(name) for name in outline.names]
+    for row in range(len(sums) - 1, 0, -1):
+        if (value := sums[row]) is not None:
+            sums[outline.parents[row]] = (sums[outline.parents[row]] or 0) + value
+    return sums
 
 
 def _change(source: Source) -> Reading:
@@ -158,6 +193,7 @@ MEASURES = {
     "zeros": Measure("Zero", "zeros", percent, lambda source: Reading(zero_shares(source.outline)), full_bar=1.0),
     "rate": Measure("LR", "learning rate", rate_text, _rate),
     "gradient": Measure("Gradient", "gradient norm", _norm_text, _gradient, is_volatile=True),
+    "update": Measure("Update", "update-to-weight ratio", rate_text, _update, is_volatile=True),
     "change": Measure("Change", "change since the start", _change_text, _change),
 }
 

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from workbench.base.errors import WorkbenchError
 from workbench.training.gradual import EditSchedule
 from workbench.training.rate_schedules import RateSchedule
-from workbench.training.watching import Sample
+from workbench.training.watching import Watcher
 from workbench.views.plots import COLOURS, figure_for, plain
 
 Curves = Mapping[str, Sequence[float]]
@@ -38,25 +38,30 @@ def plot_schedule(schedule: Any, ax: Axes | None) -> Figure:
     return figure
 
 
-def plot_watch(samples: Sequence[Sample], quantity: str, ax: Axes | None) -> Figure:
+def plot_watch(watcher: Watcher, quantity: str, ax: Axes | None) -> Figure:
     figure, ax = figure_for(ax)
+    samples = watcher.samples
     steps = [sample.step for sample in samples]
     if quantity == "rates":
         names = dict.fromkeys(name for sample in samples for name in sample.rates)
         curves = {name: [sample.rates.get(name, np.nan) for sample in samples] for name in names}
         _draw(ax, steps, dict(sorted(curves.items(), key=lambda item: item[1][-1])))
         ax.set(ylabel="learning rate", ylim=(0, None))
-    elif quantity == "layer_norms":
-        norms = samples[-1].layer_norms
-        ax.bar(range(len(norms)), list(norms.values()), color=COLOURS[0])
+    elif quantity in ("layer_norms", "update_ratios"):
+        norms, is_ratio = getattr(samples[-1], quantity), quantity == "update_ratios"
+        heights = [value if np.isfinite(value) else np.nan for value in norms.values()]
+        ax.bar(range(len(norms)), heights, color=COLOURS[0], log=is_ratio and any(value > 0 for value in heights))
         shown = range(0, len(norms), len(norms) // 24 + 1)
         ax.set_xticks(shown, [plain(list(norms)[index]) for index in shown], rotation=60, ha="right", fontsize=7)
-        ax.set(ylabel=f"gradient norm at step {steps[-1]:,}")
+        ax.set(ylabel=f"{'update-to-weight ratio' if is_ratio else 'gradient norm'} at step {steps[-1]:,}")
+        return figure
     else:
         _draw(ax, steps, {quantity: [getattr(sample, quantity) for sample in samples]})
         ax.set(ylabel=quantity.replace("_", " "), ylim=(0, 1 if quantity == "sparsity" else None))
         if quantity == "sparsity":
             ax.yaxis.set_major_formatter(PercentFormatter(1))
+    for step in {each.step for each in watcher.steered}:
+        ax.axvline(step, color="0.5", linestyle=":", linewidth=1)
     return figure
 
 

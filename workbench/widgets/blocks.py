@@ -126,9 +126,21 @@ def series(name: str, x: Numbers, y: Numbers, *, dashed: bool = False, chosen: i
     return {"name": name, "x": x, "y": y, "dashed": dashed, "chosen": chosen}
 
 
-def lines(each: Sequence[Block], *, x_label: str, y_label: str, log: bool = False, action: str | None = None) -> Block:
-    """A line chart. A click on a point calls the action with the index of the series and of the point."""
-    return {"type": "lines", "series": each, "x_label": x_label, "label": y_label, "log": log, "action": action}
+def lines(
+    each: Sequence[Block],
+    *,
+    x_label: str,
+    y_label: str,
+    log: bool = False,
+    action: str | None = None,
+    marks: Sequence[tuple[float, str]] = (),
+) -> Block:
+    """A line chart. A click on a point calls the action with the index of the series and of the point.
+
+    `marks` are upright lines, each with its x and its text.
+    """
+    options = {"log": log, "action": action, "marks": marks}
+    return {"type": "lines", "series": each, "x_label": x_label, "label": y_label, **options}
 
 
 def heat_map(

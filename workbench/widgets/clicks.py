@@ -47,7 +47,8 @@ class ClickLog:
             self._edited = self.editor.revision
 
     def check(self, click: Click, *, uses_names: bool) -> None:
-        if click.revision < max(self._edited, 0 if self.is_steering else self._trained):
+        # A loop trains, and may prune on a schedule, faster than anyone can look and click.
+        if click.revision < max(self._edited, self._trained) and not self.is_steering:
             raise WorkbenchError("The model changed after you clicked, so nothing was done. Look, and click again.")
         if uses_names and click.revision < self._renamed:
             raise WorkbenchError("An earlier click renumbered layers, so nothing was done. Look, and click again.")

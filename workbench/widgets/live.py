@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import ClassVar, NamedTuple, Protocol
 
+from workbench.base.pacing import Pacer
 from workbench.facade.screen_state import ScreenEvent, ScreenState
 from workbench.model.running.context import structure_signature
 from workbench.model.structure.selection import Selection
@@ -17,7 +18,7 @@ from workbench.views.outline import Outline
 from workbench.widgets.clicks import ClickLog
 from workbench.widgets.kernel import kernel
 
-_WORK_PER_DRAWING = 20  # while a cell runs, it gets this many times the time that drawing takes
+_DRAWING_SHARE = 0.05  # of the time, while a cell runs
 
 
 class _Fingerprint(NamedTuple):
@@ -51,7 +52,7 @@ class Live:
         self._selection: Selection | None = None
         self._seen: tuple[int, _Fingerprint] | None = None
         self._stale = self._held = self._paused = False
-        self._next_drawing = 0.0
+        self._drawings = Pacer(_DRAWING_SHARE)
         screen.listeners.append(self)
         kernel().watchers.add(self)
 
@@ -72,6 +73,12 @@ class Live:
         if self._selection is None:
             self._selection = self.screen.selection(tree) or self.editor.context.resolver(tree).select()
         return self._selection
+
+    @property
+    def is_looping(self) -> bool:
+        """Whether a cell is running the watched training loop."""
+        run = self.screen.watching
+        return kernel().busy and run.is_looping and run.watcher is not None and run.watcher.is_running
 
     def add(self, component: Observer) -> None:
         if not self._held:
@@ -151,6 +158,9 @@ class Live:
         elif event == "tab":
             for component in list(self.components):
                 component.on_tab_asked(self.screen.tab)
+        elif event == "loop":
+            for component in list(self.components):
+                component.on_change()
         elif event == "poll":
             kernel().drain()
         elif event == "steer":
@@ -165,19 +175,20 @@ class Live:
                 self._catch_up()
 
     def cell_started(self) -> None:
-        self._next_drawing = 0.0
+        self._drawings.wake()
         for component in self.components:
             component.show_busy(True)
 
     @without_collection()
     def cell_ended(self) -> None:
         if not self.editor.is_closed:
+            self.screen.watching.cell_ended()
             self._catch_up()
         for component in self.components:
             component.show_busy(False)
 
     def _has_time(self) -> bool:
-        return not self._paused and (not kernel().busy or time.perf_counter() >= self._next_drawing)
+        return not self._paused and (not kernel().busy or self._drawings.is_due)
 
     def _catch_up(self) -> None:
         """Redraw if training, or the user's own code, has changed the model."""
@@ -191,7 +202,7 @@ class Live:
             self._stale = True
         if self._stale:
             self._draw(fingerprint=fingerprint)
-        self._rest_since(start)
+        self._drawings.spent(time.perf_counter() - start)
 
     def note_state(self) -> None:
         """Remember the model as it is on screen, so that a cell that leaves it alone makes no click out of date."""
@@ -208,15 +219,12 @@ class Live:
             component.on_change(selection_only=selection_only)
         if self._is_watched:
             self.note_state()
-        self._rest_since(start)
-
-    def _rest_since(self, start: float) -> None:
-        now = time.perf_counter()
-        self._next_drawing = now + _WORK_PER_DRAWING * (now - start)
+        if fingerprint is None and not selection_only:
+            self._drawings.spent(time.perf_counter() - start)
 
     def _fingerprint(self, tree: Tree) -> _Fingerprint:
         tensors = [slots[0].tensor for slots in tree.aliases.values()]
-        groups = self.editor.optimizer.optimizer.param_groups if self.editor.optimizer else []
+        groups = [group for each in self.editor.optimizers for group in each.optimizer.param_groups]
         rates = tuple(float(group.get("lr") or 0) for group in groups)
         flags = tuple(tensor.requires_grad for tensor in tensors)
         return _Fingerprint(hash(structure_signature(tree)), hash((flags, rates, tuple(checksums(tensors)))))

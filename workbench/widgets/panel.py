@@ -21,6 +21,7 @@ from workbench.widgets.blocks import Block
 from workbench.widgets.clicks import Click
 from workbench.widgets.component import Component, error_text
 from workbench.widgets.kernel import kernel
+from workbench.widgets.steering import without_controls
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -41,6 +42,7 @@ class Panel(Component):
     position: ClassVar[int] = 50  # within the group
     previewed: ClassVar[tuple[str, ...]] = ()  # traits whose change needs no new drawing from Python
     follows_selection: ClassVar[bool] = True
+    steers: ClassVar[bool] = False  # its controls are for a running loop too, and are disabled if that cannot take them
 
     _esm = assets.script("panel.js")
     _css = assets.styles("screen.css", "panel.css")
@@ -105,6 +107,8 @@ class Panel(Component):
         drawn: list[Block] = []
         try:
             drawn.extend(block for block in self.draw() if block)
+            if self.steers and self.live.is_looping and not self.live.screen.watching.is_steered:
+                drawn = without_controls(drawn)
         except WorkbenchError as error:  # what was drawn so far stays, so the form can still be put right
             drawn.append(blocks.text(str(error), "warning"))
         except BaseException:

@@ -131,6 +131,12 @@ def _install_hooks() -> None:
     register_optimizer_step_post_hook(lambda optimizer, *_: _finish_step(optimizer) if _in_use() else None)
 
 
+def register_final_step_hook(hook: Callable[..., None]) -> None:
+    """A hook on every optimizer's step that runs once the constraints have been applied."""
+    _install_hooks()
+    register_optimizer_step_post_hook(hook)
+
+
 @uncompiled
 def _start_step(optimizer: Optimizer) -> None:
     for kind in _in_use():

@@ -11,6 +11,7 @@ from workbench.surgery.report import Report
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import Panel, action
+from workbench.widgets.steering import steered_table
 
 
 class HistoryPanel(Panel):
@@ -24,7 +25,7 @@ class HistoryPanel(Panel):
 
     _saved_to = _asked_about = ""
 
-    def draw(self) -> Iterator[Block]:
+    def draw(self) -> Iterator[Block | None]:
         done, undone = self.live.editor.history_lines()
         rows = [
             [
@@ -37,6 +38,7 @@ class HistoryPanel(Panel):
         ]
         now = min(len(done), MOST_ROWS)
         yield blocks.table(["", "Step", ""], rows, label=counted(len(done), "step"), left=2, current=now)
+        yield steered_table(self.live.screen.watching.watcher)
         yield blocks.row(
             blocks.entry("path", "Recipe"),
             blocks.button("Save", "save_recipe"),

@@ -88,7 +88,7 @@ export interface Blocks {
   code: { text: string; placeholder: string };
   fill_window: {};
   number: Field & { whole: boolean; optional: boolean };
-  editable: { value: number | null; label: string; action: Action };
+  editable: { value: number | null; label: string; action: Action; disabled?: boolean };
   entry: Field;
   checkbox: Field;
   choice: Field & { options: [value: unknown, label: string][] };
@@ -96,7 +96,7 @@ export interface Blocks {
   button: { label: string; action: Action; primary: boolean; disabled: boolean; hint: string };
   tabs: { trait: string; options: string[] };
   histogram: { label: string; counts: number[]; marked: number[] | null; range: [number, number]; log: boolean };
-  lines: { label: string; series: Series[]; x_label: string; log: boolean; action: string | null };
+  lines: { label: string; series: Series[]; x_label: string; log: boolean; action: string | null; marks: [number, string][] };
   image: { label: string; pixels: string; shape: [height: number, width: number] };
   table: { label: string; headings: string[]; rows: (Block | string | number | null)[][]; left: number; current: number | null };
   bars: { label: string; labels: string[]; shares: number[]; after: number[] | null; texts: string[] | null };

@@ -12,6 +12,7 @@ class RatesPanel(RuleForm):
     title = "Rates"
     tab_group = "Train"
     position = 60
+    steers = True
 
     def draw(self) -> Iterator[Block]:
         yield from self._draw_rule()

@@ -70,7 +70,7 @@ function extent(values) {
 /** @type {BlockType<"lines">} */
 function lines(context) {
   const [left, top, floor] = [46, 10, 104];
-  const drawn = chart(floor + 32, (/** @type {Blocks["lines"]} */ { series, log, x_label, action }, width) => {
+  const drawn = chart(floor + 32, (/** @type {Blocks["lines"]} */ { series, log, x_label, action, marks }, width) => {
     const lift = (/** @type {number} */ value) => (log ? Math.log10(value) : value);
     const points = series.map(({ x, y }) =>
       y.flatMap((value, n) => (value !== null && Number.isFinite(lift(value)) ? [[x[n], lift(value), n, value]] : [])),
@@ -88,6 +88,10 @@ function lines(context) {
       ...ticks(x0, x1, width / 60, whole ? 1 : 0).map((value) => label(short(value), x(value), floor + 13)),
       label(x_label, (left + width) / 2, floor + 28),
     ];
+    for (const [at, text] of marks.filter(([at]) => x0 <= at && at <= x1)) {
+      const mark = { d: `M${x(at)} ${top - 6}V${floor}`, class: "wb-axis wb-mark", "stroke-dasharray": "2 3" };
+      nodes.push(svg("path", mark, svg("title", {}, `${x_label} ${at}: ${text}`)));
+    }
     series.forEach(({ name, dashed, chosen }, index) => {
       const style = `color: var(--wb-colour-${index % 6})`;
       const d = points[index].map(([a, b], n) => `${n ? "L" : "M"}${x(a)} ${y(b)}`);

@@ -66,9 +66,12 @@ function editable(context) {
   let waiting = 0;
   const write = () => {
     element.classList.toggle("wb-waiting", waiting > 0);
+    element.disabled = Boolean(block.disabled);
     if (typedInto || waiting) return;
+    const isSelected = document.activeElement === element && element.selectionStart !== element.selectionEnd;
     element.setAttribute("aria-label", block.label);
     writeNumber(element, block.value, (block.value ?? 0) > 0.9 ? 6 : 3); // a beta of 0.9999 is not 1
+    if (isSelected) element.select(); // a schedule moves the value just as the user is about to type over it
   };
   element.addEventListener("input", () => (typedInto ??= block));
   element.addEventListener("blur", () => element.validity.valid && ((typedInto = null), write()));
