@@ -244,3 +244,22 @@ def test_a_new_head_trains_through_the_plain_functions_too():
     workbench.surgery.replace_head(model, 3, inputs=inputs)
     workbench.surgery.add_lora(model, rank=2)
     assert {name for name, p in model.named_parameters() if p.requires_grad and "lora" not in name} == {*HEAD}
+
+
+def test_lora_trains_where_a_fused_kernel_takes_the_weight_in_training():
+    class Mixer(nn.Module):
+        has_kernel = False
+
+        def __init__(self):
+            super().__init__()
+            self.proj = nn.Linear(4, 4, bias=False)
+
+        def forward(self, x):
+            weight = self.proj.weight if self.training else None
+            return x @ weight.T if self.training and self.has_kernel else self.proj(x)
+
+    model, inputs = nn.Sequential(Mixer(), nn.Linear(4, 2)), torch.randn(3, 4)
+    Workbench(model, inputs).add_lora("0.proj", rank=2)
+    model[0].has_kernel = True
+    model(inputs).sum().backward()
+    assert model[0].proj.lora.B.grad.any()

@@ -9,7 +9,8 @@ from torch import nn
 
 import workbench
 from tests.integrations.configs.models import SIZES, TOKENS, assert_reloads, decoder
-from workbench import Workbench
+from tests.table.rows import ROWS
+from workbench import Workbench, WorkbenchError, surgery
 
 
 def shapes(model):
@@ -70,3 +71,11 @@ def test_a_run_tells_tables_of_tokens_from_others_of_the_same_length():
     assert torch.equal(model(ids, ids), original(ids, ids))
     wb.undo()
     assert shapes(model) == shapes(original)
+
+
+def test_a_detectors_queries_are_not_taken_for_tokens():
+    model = ROWS["DETR"].model()  # it has as many queries as logits
+    with pytest.raises(WorkbenchError, match="no token embedding"):
+        surgery.resize_embedding(model, 9)
+    surgery.resize_embedding(model, 9, target="model.query_position_embeddings")
+    assert (model.config.num_queries, model.class_labels_classifier.out_features) == (9, 6)

@@ -1,6 +1,7 @@
 """The edit that resizes an embedding, with the head that scores its tokens."""
 
 import dataclasses
+import re
 from typing import Any, Self
 
 import torch
@@ -26,6 +27,7 @@ from workbench.surgery.new_layers.blueprints import MAX_ELEMENTS
 from workbench.surgery.report import Report
 
 _SIZE_NAMES = ("vocab_size", "num_tokens", "ntoken", "ntokens", "n_vocab", "num_embeddings")
+_NOT_FOR_TOKENS = re.compile(r"(^|_)(pos|positions?|positional|wpe|query|queries)($|_)")
 _SPREAD = 0.01  # of the old rows' own: enough to tell new tokens apart, too little to lift their scores
 
 
@@ -169,8 +171,12 @@ def _embeddings(layers: Any) -> list[Layer]:
 def _main_embedding(tree: Tree) -> Layer:
     if (stated := stated_layer(tree, "get_input_embeddings")) and _embeddings([stated]):
         return stated
-    if not (found := _embeddings(tree.layers.values())):
+    if not (tables := _embeddings(tree.layers.values())):
         raise WorkbenchError("The model has no embedding to resize.")
+    if not (found := [each for each in tables if not _NOT_FOR_TOKENS.search(each.name)]):
+        raise WorkbenchError(
+            f"The model has no token embedding. To resize {quoted(each.path for each in tables)}, name it as target."
+        )
     if len(found) > 1:
         tied = [each for each in found if any(kinds.is_linear(s.module) for s in tree.aliases[id(each.module.weight)])]
         if len(tied) != 1:
@@ -192,7 +198,7 @@ def _vocabulary_layers(embedding: Layer, tree: Tree) -> list[Layer]:
     """The embedding, what is tied to it, and a head with one output for each of its tokens."""
     weight = embedding.module.get_parameter("weight")
     stated_input, stated_output = decoder_table(tree), stated_layer(tree, "get_output_embeddings")
-    heads = [] if stated_input else find_heads(tree)
+    heads = [] if stated_input or _NOT_FOR_TOKENS.search(embedding.name) else find_heads(tree)
     if stated_output:  # its last linear layer, should an edit have made several of it
         heads = [each for each in stated_output.walk() if kinds.is_linear(each.module)][-1:]
     heads = [head for head in heads if kinds.is_linear(head.module) and output_width(head.module) == len(weight)]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from workbench.analysis.channels.computed_weights import lengths_of, normed_weight
 from workbench.analysis.measure.calibration_data import calibration_of
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
@@ -21,6 +22,7 @@ from workbench.model.running.trace import Trace
 from workbench.model.state.lora_layer import lora_of
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree
+from workbench.model.structure.weights import Weights
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.report import Report
 from workbench.tensors.bitmask import BitMask
@@ -28,6 +30,7 @@ from workbench.tensors.chunks import require_values
 
 _Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _COUNT_NAMES = ("in_chans", "in_channels", "num_channels", "input_channels", "num_mel_bins")
+_STATISTICS = ("image_mean", "image_std", "pixel_mean", "pixel_std")  # of a detector that normalises its own input
 
 
 class Packing(NamedTuple):
@@ -179,28 +182,51 @@ def _channel_count(stem: Layer, packing: Packing) -> int:
 
 
 def _adapt_all(packings: Mapping[Layer, Packing], channels: int, journal: Journal) -> None:
-    counts = {stem: _adapt(stem, channels, packing, journal) for stem, packing in packings.items()}
+    weights = Weights(Tree(journal.model))
+    counts = {stem: _adapt(stem, channels, packing, weights, journal) for stem, packing in packings.items()}
     for old in dict.fromkeys(counts.values()):
         configs.follow_size([stem for stem in counts if counts[stem] == old], old, channels, journal, _COUNT_NAMES)
+        for module in journal.model.modules():
+            _adapt_statistics(module, old, channels, journal)
 
 
-def _adapt(stem: Layer, channels: int, packing: Packing, journal: Journal) -> int:
+def _adapt_statistics(module: nn.Module, present: int, channels: int, journal: Journal) -> None:
+    """Each new channel is normalised as the one whose weights it has. A single one takes the average."""
+    sources = [index % present for index in range(channels)]
+    for name in _STATISTICS:
+        if isinstance(values := vars(module).get(name), list | tuple) and len(values) == present:
+            listed = [sum(values) / present] if channels == 1 else [values[index] for index in sources]
+            journal.set_attribute(module, name, type(values)(listed))
+        elif (buffer := module._buffers.get(name)) is not None and buffer.numel() == present > 1:
+            shape, flat = [channels if size == present else 1 for size in buffer.shape], buffer.flatten()
+            journal.assign(buffer, (flat.mean() if channels == 1 else flat[sources]).view(shape))
+
+
+def _adapt(stem: Layer, channels: int, packing: Packing, weights: Weights, journal: Journal) -> int:
     """Returns the count that it had."""
-    conv, weight = stem.module, stem.module._parameters.get("weight")
-    if not isinstance(conv, _Conv) or conv.groups != 1 or weight is None:
+    conv, info = stem.module, weights.of_layer(weights.tree.layers[stem.path])
+    if not isinstance(conv, _Conv) or conv.groups != 1 or info is None:
         raise WorkbenchError(
-            f"'{stem.path}' cannot be adapted, because it is not a convolution with one group and a plain weight. "
-            "Put a new layer in its place with wb.replace()."
+            f"'{stem.path}' cannot be adapted, because it is not a convolution with one group. If another takes the "
+            "input, name it with target=. Otherwise put a new layer in its place with wb.replace()."
         )
+    weight, gain = info.slot.tensor, weights.gain_of(info.slot)
+    if info.obstacle and (gain is None or math.prod(gain.tensor.shape[1:2]) > 1):
+        raise WorkbenchError(f"'{info.slot.name}' {info.obstacle}. Put a new layer in its place with wb.replace().")
     if not weight.is_meta:
-        require_values(f"{stem.path}.weight", weight)
+        require_values(info.slot.name, weight)
     present, lora = _channel_count(stem, packing), lora_of(conv)
     for tensor in (weight,) if lora is None else (weight, lora.A):  # the adaptation is linear, so the update follows
         mask = journal.mask(tensor)
-        journal.assign(tensor, adapt_input_weight(tensor.detach(), channels, packing))
+        values = tensor.detach() if gain is None else normed_weight(tensor.detach(), gain.tensor.detach())
+        journal.assign(tensor, adapt_input_weight(values, channels, packing))
         if mask is not None:  # a new weight stays masked if all that it came from was
             kept = adapt_input_weight((~mask.dense()).float(), channels, packing)
             journal.set_mask(tensor, BitMask.from_dense(kept == 0))
+    if gain is not None:
+        journal.assign(gain.tensor, lengths_of(weight.detach(), gain.tensor).to(gain.tensor.dtype))
+        if "weight" in vars(conv):  # the hook's last result
+            journal.set_attribute(conv, "weight", weight.detach().clone())
     journal.set_attribute(conv, "in_channels", channels * packing.blocks)
     for layer in stem.ancestors():  # models check their input against these
         for name in _COUNT_NAMES:

@@ -12,6 +12,7 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted, percent, short_number
 from workbench.integrations import configs
 from workbench.model.journal import Journal, hooks
+from workbench.model.running.calls import always_called
 from workbench.model.running.context import ModelContext
 from workbench.model.state import held_norms, lora_layer
 from workbench.model.state.held_rows import FROZEN_ROWS
@@ -81,15 +82,16 @@ class AddLora(Edit):
         found = [each for each in targets.weights if each.path not in trained]
         layers = [each for each in found if CHILD not in each.module._modules and not adapters_of(each.module)]
         if not layers:
-            why = "has LoRA already" if found else "holds no linear, conv, attention or embedding layer to adapt"
+            kind = "layer that LoRA can" if targets.notes else "linear, conv, attention or embedding layer to"
+            why = "has LoRA already" if found else f"holds no {kind} adapt"
             raise WorkbenchError(" ".join([f"The target, {quoted(selection.roots)}, {why}.", *targets.notes]))
         return layers, targets, trained
 
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         selection = context.select(self.target)
-        tree, trace = selection._tree, context.trace_if_it_runs(selection._tree)
+        tree = selection._tree
         layers, targets, trained = self.layers(context, selection)
-        result = self._plan({each: targets.weights[each] for each in layers}, trace and trace.run_order, journal)
+        result = self._plan({each: targets.weights[each] for each in layers}, always_called(context, tree), journal)
         lenders = result["layers"]
         if self.freeze and (rest := _rest_of(tree, trained)):
             Freeze(rest).apply(context, journal)

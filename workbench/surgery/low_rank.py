@@ -10,6 +10,7 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted, percent, short_number
 from workbench.model.journal import Journal
+from workbench.model.running.calls import always_called
 from workbench.model.running.context import ModelContext
 from workbench.model.structure import kinds
 from workbench.model.structure.heads import find_heads
@@ -156,7 +157,8 @@ class Factorize(Edit):
         if not ranks:
             return Report("Nothing changed: no layer would get smaller.", notes=left_out, result={"ranks": {}})
 
-        never_called = [path for path in ranks if _is_only_read(tree.layers[path], trace.run_order if trace else None)]
+        called = always_called(context, tree)
+        never_called = [path for path in ranks if _is_only_read(tree.layers[path], called)]
         with journal.trial():
             _install(ranks, never_called, factors, tree, journal)
             with_weight = list(ranks) if trace and context.trace_if_it_runs(context.tree()) is None else never_called

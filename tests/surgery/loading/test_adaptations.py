@@ -10,8 +10,9 @@ from timm.models import adapt_input_conv
 from torch import nn
 from torch.testing import assert_close
 
+from tests.table.rows import ROWS
 from tests.zoo import ZOO, call, outputs
-from workbench import Workbench, WorkbenchError, restore
+from workbench import Workbench, WorkbenchError, restore, surgery
 
 
 def stem_net(channels, *before):
@@ -182,3 +183,12 @@ def test_embeddings_with_two_spatial_axes(order):
     Workbench(model).load({"pos_embed": saved.permute(order)})
     expected = nn.functional.interpolate(saved, (6, 4), mode="bicubic", antialias=True)
     assert_close(model.pos_embed.data, expected.permute(order))
+
+
+@pytest.mark.parametrize("name", ["Vocoder", "Vocoder with hooks", "RetinaNet"])
+def test_repeated_input_channels_give_the_same_output_behind_weight_norm_or_a_normalisation(name):
+    model, (inputs,) = ROWS[name].model(), ROWS[name].inputs()
+    inputs = torch.stack(list(inputs))
+    expected = outputs(model(inputs))
+    surgery.set_input_channels(model, 2 * inputs.shape[1])
+    torch.testing.assert_close(outputs(model(torch.cat([inputs, inputs], 1))), expected)

@@ -15,6 +15,15 @@ def select(tensor: Tensor, kept: Mapping[int, Indices]) -> Tensor:
     return tensor
 
 
+def lengths_of(direction: Tensor, gain: Tensor) -> Tensor:
+    """Weight norm's `|v|`, in the shape of `g`."""
+    return direction.to(torch.promote_types(direction.dtype, torch.float32)).square().sum_to_size(gain.shape).sqrt()
+
+
+def normed_weight(direction: Tensor, gain: Tensor) -> Tensor:
+    return (direction * (gain / lengths_of(direction, gain))).to(direction.dtype)
+
+
 def rescaled_gains(
     weights: Weights, kept: Mapping[str, Mapping[int, Indices]], values: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from workbench.analysis.channels.computed_weights import lengths_of, normed_weight
 from workbench.base.errors import WorkbenchError
 from workbench.model.journal import Journal
 from workbench.model.structure.selection import Selection
@@ -24,7 +25,7 @@ def as_computed(weight: Weight, gains: Mapping[str, Slot]) -> Weight:
     """With the values that the layer multiplies by. The length of `v` says nothing of them."""
     if weight.name not in gains:
         return weight
-    return weight._replace(values=_computed(weight.values, gains[weight.name].tensor.detach()))
+    return weight._replace(values=normed_weight(weight.values, gains[weight.name].tensor.detach()))
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def as_plain_layers(weights: Weights, gains: Mapping[str, Slot], journal: Journa
     bypasses, tensors = Journal(journal.model), weights.tree.tensors
     with bypasses.trial():
         for name, gain in gains.items():
-            journal.write(tensors[name].tensor, _computed(tensors[name].tensor.detach(), gain.tensor.detach()))
+            journal.write(tensors[name].tensor, normed_weight(tensors[name].tensor.detach(), gain.tensor.detach()))
             layer, key = weights.owner(tensors[name])
             if isinstance(step := computing_steps(layer.module, key)[0], nn.Module):
                 bypasses.set_attribute(step, "forward", lambda gain, direction: direction)
@@ -41,7 +42,7 @@ def as_plain_layers(weights: Weights, gains: Mapping[str, Slot], journal: Journa
                 bypasses.set_attribute(step, "compute_weight", lambda own, key=key: getattr(own, f"{key}_v"))
         yield
     for name, gain in gains.items():
-        journal.write(gain.tensor, _lengths(tensors[name].tensor.detach(), gain.tensor))
+        journal.write(gain.tensor, lengths_of(tensors[name].tensor.detach(), gain.tensor))
 
 
 def gains_after(slots: Sequence[Slot], masks: Sequence[BitMask], gains: Mapping[str, Slot]) -> dict[str, Tensor]:
@@ -50,7 +51,7 @@ def gains_after(slots: Sequence[Slot], masks: Sequence[BitMask], gains: Mapping[
     for slot, mask in zip(slots, masks, strict=True):
         if slot.name in gains:
             gain, whole = gains[slot.name].tensor.detach(), slot.tensor.detach()
-            before, after = _lengths(whole, gain), _lengths(whole.masked_fill(mask.dense(whole.device), 0), gain)
+            before, after = lengths_of(whole, gain), lengths_of(whole.masked_fill(mask.dense(whole.device), 0), gain)
             if not after.all():
                 raise WorkbenchError(
                     f"This would zero a whole channel of '{slot.name}', and weight norm would then divide by zero. "
@@ -59,11 +60,3 @@ def gains_after(slots: Sequence[Slot], masks: Sequence[BitMask], gains: Mapping[
             if not torch.equal(before, after):
                 rescaled[gains[slot.name].name] = gain * after / before
     return rescaled
-
-
-def _lengths(direction: Tensor, gain: Tensor) -> Tensor:
-    return direction.to(torch.promote_types(direction.dtype, torch.float32)).square().sum_to_size(gain.shape).sqrt()
-
-
-def _computed(direction: Tensor, gain: Tensor) -> Tensor:
-    return (direction * (gain / _lengths(direction, gain))).to(direction.dtype)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from workbench.analysis.channels.computed_weights import lengths_of
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.integrations import configs
 from workbench.integrations.configs.building import Architecture, build, changed_config
@@ -113,7 +114,7 @@ def _reset_computed(module: Any, reset: Any) -> None:
     for key, slot in hooked.items():
         vars(module)[key] = slot.tensor.detach().clone()
         if (gain := weights.gain_of(slot)) is not None:
-            gain.tensor.copy_(slot.tensor.square().sum_to_size(gain.tensor.shape).sqrt())
+            gain.tensor.copy_(lengths_of(slot.tensor, gain.tensor))
     for slot in weights.tree.tensors.values():
         if weights.owner(slot)[0] is weights.tree.root and (vectors := weights.singular_vectors_of(slot)):
             left, _, right = torch.linalg.svd(slot.tensor.movedim(vectors[2], 0).flatten(1), full_matrices=False)
