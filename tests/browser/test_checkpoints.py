@@ -31,3 +31,24 @@ after = {name: tensor * factor for (name, tensor), factor in zip(before.items(),
 workbench.diff(before, after)""")
     lab.click("Fold repeats", within=lab.screen)
     expect(lab.page.get_by_text("~0.17%").first).to_be_visible()
+
+
+def test_the_counts_of_a_diff_agree_between_its_header_its_panel_and_its_rows(lab):
+    lab.show("""before = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)).state_dict()
+after = {f"net.{name}": tensor + ("running" in name or name == "2.bias") for name, tensor in before.items()}
+workbench.diff(before, after)""")
+    counts = ["1 changed", "2 statistics moved", "6 unchanged", "9 of all 9 renamed"]
+    expect(lab.header).to_contain_text(" · ".join(counts))
+    expect(lab.panel).to_contain_text(", ".join(counts))
+    for name, word in {"net.0": "renamed", "net.1": "statistics only", "net.2": "changed"}.items():
+        expect(lab.row(name).get_by_text(word, exact=True)).to_be_visible()
+
+
+def test_a_long_string_of_a_checkpoint_can_be_read_to_its_end(lab):
+    lab.show("""text = "\\n".join(f"option_{n}: <b>{n}</b>" for n in range(300))
+workbench.open_checkpoint({"model": {"w": torch.ones(2)}, "run": {"config": text}})""")
+    lab.panel.get_by_role("tab", name="Extras").click()
+    lab.panel.locator("summary", has_text="run:").click()
+    lab.panel.locator("summary").last.click()
+    expect(lab.panel.locator("code")).to_be_visible()
+    assert lab.panel.locator("code").inner_text() == lab.value("text")

@@ -79,7 +79,7 @@ def test_the_counts_of_a_diff_add_up_and_keep_statistics_apart():
         after(torch.randn(4, 16))
         after[2][0].weight *= 1.5
     headline = repr(diff(network(), nn.ModuleDict({"backbone": after}))).splitlines()[0]
-    assert headline.endswith("1 changed · 9 statistics moved · 11 unchanged · 21 of these renamed")
+    assert headline.endswith("1 changed · 9 statistics moved · 11 unchanged · 21 of all 21 renamed")
 
 
 def test_values_settle_a_renaming_that_names_cannot():

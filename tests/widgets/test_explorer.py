@@ -147,3 +147,12 @@ def test_the_histogram_is_of_the_weight_matrices(tmp_path):
     assert counts == pytest.approx(np.histogram(weight, edges)[0], abs=4)
     with pytest.raises(WorkbenchError, match="No tensor"):
         open_checkpoint(tmp_path / "w").plot_weights("b")
+
+
+def test_long_values_are_shown_whole_up_to_a_limit_that_is_stated(tmp_path):
+    safetensors.torch.save_file({"w": torch.ones(1)}, tmp_path / "w", {"card": "x" * 900})
+    shown = Shown(CheckpointExplorer(tmp_path / "w").panel)
+    shown.panel.tab = "File"
+    assert shown.blocks("code")[0]["text"] == "x" * 900
+    extras = open_checkpoint({"model": {"w": torch.ones(1)}, "log": "<" * 100_007}).extras
+    assert f"{'&lt;' * 100_000}\n… and 7 more characters" in extras._repr_html_()

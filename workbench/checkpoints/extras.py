@@ -22,12 +22,14 @@ from workbench.checkpoints.stored import StoredTensor
 _SHOWN_PER_LEVEL = 200
 _SHOWN_IN_ALL = 3000
 _DEEPEST_SHOWN = 8
+LONGEST_SHOWN = 100_000  # characters of one value; all of them together get ten times that
 
 
 class Line(NamedTuple):
     key: str
     text: str
     inside: list["Line"]
+    whole: str = ""  # the value, if `text` has no room for it
 
 
 class Extras(Mapping[Any, Any]):
@@ -58,7 +60,7 @@ class Extras(Mapping[Any, Any]):
         return "\n".join(lines) or "No extras."
 
     def lines(self) -> list[Line]:
-        return _lines(self._entries, [_SHOWN_IN_ALL], 0)
+        return _lines(self._entries, [_SHOWN_IN_ALL], [10 * LONGEST_SHOWN], 0)
 
     def as_data(self) -> dict[str, Any]:
         """As JSON types. A tensor, and whatever is past the limits on showing, becomes a line of text about it."""
@@ -77,7 +79,7 @@ def _number(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _lines(entries: Mapping[Any, Any], budget: list[int], depth: int) -> list[Line]:
+def _lines(entries: Mapping[Any, Any], budget: list[int], characters: list[int], depth: int) -> list[Line]:
     lines = []
     shown = list(islice(entries.items(), max(0, min(_SHOWN_PER_LEVEL, budget[0]))))
     budget[0] -= len(shown)
@@ -88,17 +90,29 @@ def _lines(entries: Mapping[Any, Any], budget: list[int], depth: int) -> list[Li
         if isinstance(inside, Mapping) and inside and depth < _DEEPEST_SHOWN and budget[0] > 0:
             share = [budget[0] // (2 if depth == 0 else 1)]  # one large entry must leave room for the next
             budget[0] -= share[0]
-            nested = _lines(inside, share, depth + 1)
+            nested = _lines(inside, share, characters, depth + 1)
             budget[0] += share[0]
-        lines.append(Line(label(key)[:200], preview(_number(value), 80), nested))
+        text, whole = preview(value := _number(value), 80), ""
+        if not nested and (text.endswith("…") or (isinstance(value, str) and "\n" in value)):
+            whole = whole_text(value, max(characters[0], 1000))
+            characters[0] -= len(whole)
+        lines.append(Line(label(key)[:200], text, nested, whole))
     return lines + [Line("", f"… and {len(entries) - len(shown):,} more", [])] * (len(entries) > len(shown))
+
+
+def whole_text(value: Any, most: int) -> str:
+    """Text as it is, with its line breaks, or a long preview of anything else."""
+    most = min(most, LONGEST_SHOWN)
+    if not isinstance(value, str):
+        return preview(value, min(most, 2000))
+    return value if len(value) <= most else f"{value[:most]}\n… and {len(value) - most:,} more characters"
 
 
 def _html(line: Line) -> str:
     text = f"<b>{html.escape(line.key)}</b> {html.escape(line.text)}"
-    if not line.inside:
+    if not (line.inside or line.whole):
         return f"<div>{text}</div>"
-    nested = "".join(map(_html, line.inside))
+    nested = "".join(map(_html, line.inside)) or f'<div style="white-space:pre-wrap">{html.escape(line.whole)}</div>'
     return f'<details><summary>{text}</summary><div style="margin-left:1.5em">{nested}</div></details>'
 
 

@@ -59,13 +59,17 @@ class Tally(NamedTuple):
         }
         words["statistics"] = "statistics moved"
         parts = [f"{kinds[kind]:,} {word}" for kind, word in words.items() if kinds[kind]]
-        return parts + [f"{self.renamed:,} of these renamed"] * bool(self.renamed)
+        return parts + [f"{self.renamed:,} of all {self.kinds.total():,} renamed"] * bool(self.renamed)
 
     @property
     def text(self) -> str:
-        if self.kind == "statistics" and not self.renamed:
-            return "statistics only"
-        return self.kind if len(self.kinds) == 1 and self.kind != "statistics" else ", ".join(self.counts)
+        """Words with no numbers, where they hold for every tensor."""
+        values = {"unchanged" if kind == "renamed" else kind for kind in self.kinds}
+        values -= {"unchanged"} if values == {"statistics", "unchanged"} else set()
+        if len(values) != 1 or 0 < self.renamed < self.kinds.total():
+            return ", ".join(self.counts)
+        word = values.pop().replace("statistics", "statistics only")
+        return word if not self.renamed else "renamed" if word == "unchanged" else f"{word}, renamed"
 
     def figures(self) -> tuple[str, str, str]:
         """The relative change, the cosine and the mask change, each empty if there is nothing to say."""

@@ -4,6 +4,7 @@ from workbench.widgets.diff_view import DiffView
 from workbench.widgets.explorer import CheckpointExplorer
 from workbench.widgets.header import CodeLine, Header
 from workbench.widgets.layer_tree import LayerTree
+from workbench.widgets.panels.compare import ComparePanel
 from workbench.widgets.panels.freeze import FreezePanel
 from workbench.widgets.panels.history import HistoryPanel
 from workbench.widgets.panels.load import LoadPanel
@@ -23,6 +24,7 @@ from workbench.widgets.screen import Screen
 __all__ = [
     "CheckpointExplorer",
     "CodeLine",
+    "ComparePanel",
     "DiffView",
     "FreezePanel",
     "Header",

@@ -34,11 +34,17 @@ def _change_tree(outline: DiffOutline) -> NamesView:
 
 
 def _word(tally: Tally) -> str:
-    return "statistics only" if tally.kind == "statistics" else tally.kind
+    """A layer is "changed" only if a tensor under it is, so that the rows agree with the counts."""
+    if tally.kind == "changed" and not tally.kinds["changed"]:
+        return f"part {next(kind for kind in LOOKS if tally.kinds[kind])}"
+    if tally.kind in ("statistics", "renamed") and tally.kinds["statistics"]:
+        return "statistics only"
+    return "part renamed" if tally.kind == "renamed" and tally.renamed < tally.kinds.total() else tally.kind
 
 
 def _marks(tally: Tally) -> tuple[Badge, ...]:
-    kinds = [kind for kind in LOOKS if kind == tally.kind or (tally.kinds[kind] and kind != "statistics")]
+    counts = {**tally.kinds, "renamed": tally.renamed, "statistics": 0}
+    kinds = [kind for kind in LOOKS if kind == tally.kind or counts.get(kind)]
     tinted = tally.kind if tally.kind in LOOKS and LOOKS[tally.kind].tint else None
     return tuple(Badge(LOOKS[kind].symbol, kind, LOOKS[kind].colour, tint=kind == tinted) for kind in kinds)
 

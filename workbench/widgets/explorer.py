@@ -6,7 +6,7 @@ from typing import Any
 import traitlets
 
 from workbench.base.formatting import bytes_text, counted, percent, short_number
-from workbench.checkpoints.extras import Line
+from workbench.checkpoints.extras import LONGEST_SHOWN, Line, whole_text
 from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint
 from workbench.checkpoints.summary import Summary, histogram_of
 from workbench.views.checkpoint_outline import READ_UNASKED, CheckpointOutline, not_finite_text
@@ -14,10 +14,12 @@ from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
 from workbench.widgets.panel import action
+from workbench.widgets.picturing import PicturingPanel
 from workbench.widgets.screen import output_bundle
 from workbench.widgets.tree_view import Badge, Column
 
 _READ_FOR_STATIC_FORMS = 10**8  # bytes: this much does not hold up the first paint
+_READ_BEFORE_PICTURE = 1 << 25  # bytes: the statistics of more come after the heat map
 _MANY_TENSORS = 1000  # each takes time, however small
 
 
@@ -61,8 +63,10 @@ class _TensorTree(NamesView):
         return [(percent(total.sparsity), total.sparsity) if total and total.size else ("", None)]
 
 
-class _ValuesPanel(PickedPanel):
+class _ValuesPanel(PickedPanel, PicturingPanel):
     tab = traitlets.Unicode("Weights").tag(sync=True)
+
+    _reads_next = False  # once the heat map has its cells
 
     def __init__(self, tree: _TensorTree, header: Headline) -> None:
         self._tensor_tree, self._header, self.contents = tree, header, tree.outline
@@ -70,7 +74,7 @@ class _ValuesPanel(PickedPanel):
         self.tab = "Weights" if self.contents.names or not self.contents.checkpoint.extras else "Extras"
         header.show(self.contents.headline(), self.contents.notes())
 
-    def draw(self) -> Iterator[Block]:
+    def draw(self) -> Iterator[Block | None]:
         checkpoint = self.contents.checkpoint
         yield blocks.tabs("tab", ["Weights", *["Extras"] * bool(checkpoint.extras), "File"])
         if self.tab == "Extras":
@@ -80,12 +84,18 @@ class _ValuesPanel(PickedPanel):
         else:
             yield from self._weights(self.items)
 
-    def _weights(self, items: list[int]) -> Iterator[Block]:
+    def _weights(self, items: list[int]) -> Iterator[Block | None]:
         contents = self.contents
         yield self.heading(counted(len(items), "tensor"))
-        if (unread := contents.unread_bytes(items)) > READ_UNASKED or (unread and len(items) > 5 * _MANY_TENSORS):
-            yield blocks.text("No values have been read here. Pick a smaller part, or read them all.", "muted")
-            yield blocks.button(f"Read {bytes_text(unread)}", "read", primary=True)
+        unread, drawn = contents.unread_bytes(items), contents.to_look_at(items)
+        is_too_much = unread > READ_UNASKED or (unread and len(items) > 5 * _MANY_TENSORS)
+        picture = None if is_too_much and len(drawn) > 1 else self._heat_map([*drawn, *items])
+        self._reads_next = bool(not is_too_much and picture and unread > _READ_BEFORE_PICTURE and self.is_picture_due)
+        if is_too_much or self._reads_next:
+            advice = "No statistics have been read here. Pick a smaller part, or read them all."
+            yield blocks.text("Reading the values…" if self._reads_next else advice, "muted")
+            yield blocks.button(f"Read {bytes_text(unread)}", "read", primary=True) if is_too_much else None
+            yield picture
             return
         self.read()
         total = contents.total(items) or Summary()
@@ -96,7 +106,7 @@ class _ValuesPanel(PickedPanel):
             return
         figures = {"values": short_number(total.size), "zero": percent(total.sparsity)}
         yield blocks.facts(figures | {"NaN": f"{total.nans:,}", "infinite": f"{total.infinities:,}"})
-        drawn = contents.to_look_at(items)
+        yield picture if len(drawn) == 1 else None
         spread = contents.total(drawn) or Summary()
         if spread.finite:
             heights, edges = histogram_of(contents.summaries(drawn) or ()).histogram()
@@ -106,8 +116,28 @@ class _ValuesPanel(PickedPanel):
             yield blocks.text(" · ".join(f"{name} {value:.4g}" for name, value in ranges.items()), "muted")
         if len(items) == 1 and (others := contents.shared_with(items[0], 20)):
             yield blocks.text(f"It shares its storage with {', '.join(others)}.")
+        yield picture if len(drawn) > 1 else None
         if len(drawn) > 1 and spread.zeros:
             yield self._zero_bars(drawn)
+
+    def _heat_map(self, items: list[int]) -> Block | None:
+        weights = {self.contents.names[item]: self.contents.weights[item] for item in items}
+        return self.picture(
+            [name for name, each in weights.items() if each.numel and not each.problem], weights.__getitem__
+        )
+
+    def answer(self, question: dict[str, Any]) -> tuple[Any, list[bytes]]:
+        try:
+            return super().answer(question)
+        finally:
+            if self._reads_next:
+                self._reads_next = False
+                self.later(self._read_and_draw)
+
+    def _read_and_draw(self) -> None:
+        if self.contents.unread_bytes(self.items) <= READ_UNASKED:
+            self.read()
+        self.redraw()
 
     def _zero_bars(self, items: list[int]) -> Block:
         step, labels, shares = -(-len(items) // MOST_ROWS), [], []
@@ -141,15 +171,22 @@ class _ValuesPanel(PickedPanel):
 
 def _extra(line: Line) -> Block:
     text = f"{line.key}: {line.text}" if line.key else line.text
+    if line.whole:
+        return blocks.details(text, blocks.code(line.whole))
     return blocks.details(text, *map(_extra, line.inside)) if line.inside else blocks.text(text)
+
+
+def _cell(text: str, most: int) -> Block | str:
+    return text if len(text) <= 200 else blocks.details(f"{text[:79]}…", blocks.code(whole_text(text, most)))
 
 
 def _about_file(checkpoint: CheckpointReader) -> Iterator[Block]:
     yield blocks.text(f"Format: {checkpoint.format}")
     if checkpoint.files:
         yield blocks.table(["Path"], [[str(path)] for path in checkpoint.files[:MOST_ROWS]], label="Files")
-    if metadata := [[str(key)[:200], str(value)[:500]] for key, value in checkpoint.metadata.items()]:
-        yield blocks.table(["Key", "Value"], metadata[:MOST_ROWS], label="Metadata", left=2)
+    entries = list(checkpoint.metadata.items())[:MOST_ROWS]
+    if metadata := [[str(key)[:200], _cell(str(value), 10 * LONGEST_SHOWN // len(entries))] for key, value in entries]:
+        yield blocks.table(["Key", "Value"], metadata, label="Metadata", left=2)
     if shared := [[", ".join(group[:10]) + " …" * (len(group) > 10)] for group in checkpoint.shared]:
         yield blocks.table(["Names"], shared[:MOST_ROWS], label="Shared storage")
 

@@ -70,7 +70,7 @@ class Ancestry:
     def _follow_cuts(self, changes: Sequence[Change]) -> None:
         names = defaultdict(list)
         for path, module in self._modules.items():
-            for key, tensor in (module._parameters | module._buffers).items():
+            for key, tensor in (*module._parameters.items(), *module._buffers.items()):
                 names[id(tensor)].append(join(path, key))
         lost = set()  # the axes whose indices no longer say where a value came from
         for change in (each for each in changes if isinstance(each, Resize)):

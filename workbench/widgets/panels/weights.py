@@ -3,34 +3,32 @@
 from collections.abc import Iterator
 
 import traitlets
+from torch import Tensor
 
 from workbench.base.formatting import counted, percent, short_number
+from workbench.checkpoints.stored import StoredTensor
 from workbench.model.state.masks import MASKS
-from workbench.tensors.deferred import values_of
+from workbench.tensors.chunks import has_values
+from workbench.tensors.deferred import deferred_of, values_of
 from workbench.tensors.statistics import Statistics
-from workbench.tensors.zero_map import zero_map
-from workbench.views.outline import shape_text
 from workbench.views.weight_set import WeightSet
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
-from workbench.widgets.panel import Panel
-
-_LISTED = 300
+from workbench.widgets.picturing import PicturingPanel
 
 
-class WeightsPanel(Panel):
-    """A histogram of the picked weights, sparsity for each tensor, and a map of the zeros of `tensor`.
+class WeightsPanel(PicturingPanel):
+    """A histogram of the picked weights, sparsity for each tensor, and a heat map of `tensor`.
 
-    With `close_up`, the map shows one corner, weight by weight.
+    With `close_up`, the map opens at one corner, weight by weight.
     """
 
     title = "Weights"
     tab_group = "Look"
     position = 10
-    tensor = traitlets.Unicode("").tag(sync=True)
     close_up = traitlets.Bool(False).tag(sync=True)
 
-    def draw(self) -> Iterator[Block]:
+    def draw(self) -> Iterator[Block | None]:
         weights = WeightSet.to_look_at(self.selection, self.outline)
         total = weights.total
         yield self.heading(counted(len(weights.slots), "tensor"))
@@ -42,21 +40,22 @@ class WeightsPanel(Panel):
         masked = sum(mask.count() for mask in masks if mask)
         figures = {"weights": short_number(total.size), "zero": percent(total.sparsity)}
         yield blocks.facts({**figures, "held by masks": percent(masked / total.size)})
+        is_one = len(weights.slots) == 1
+        yield self._heat_map(weights) if is_one else None
         yield from _distribution(total)
+        if not is_one and not total.estimated:  # a picture would read a whole tensor from its file
+            yield self._heat_map(weights)
         pools = weights.pools()
         yield blocks.bars(list(pools), [pool.sparsity for pool in pools.values()], label="Zeros")
-        if total.zeros and not total.estimated:
-            yield from self._map(weights)
 
-    def _map(self, weights: WeightSet) -> Iterator[Block]:
-        with_zeros = {slot.name: slot for slot, each in zip(weights.slots, weights.counts, strict=True) if each.zeros}
-        if self.tensor not in with_zeros:
-            self.tensor = next(iter(with_zeros))
-        tensor = with_zeros[self.tensor].tensor
-        names = list(dict.fromkeys([*list(with_zeros)[:_LISTED], self.tensor]))
-        yield blocks.row(blocks.choice("tensor", "Mask map of", names), blocks.checkbox("close_up", "close-up"))
-        about = f"{shape_text(tensor.shape)}, a row for each entry of the first axis. Kept weights are blue."
-        yield blocks.image(1 - zero_map(values_of(tensor), close_up=self.close_up), label=about)
+    def _heat_map(self, weights: WeightSet) -> Block | None:
+        tensors = {slot.name: slot.tensor for slot in (*weights.slots, *self.selection._slots())}
+        names = [name for name, each in tensors.items() if (has_values(each) or deferred_of(each)) and each.numel()]
+        return self.picture(names, lambda name: _stored(tensors[name]), close_up=self.close_up)
+
+
+def _stored(tensor: Tensor) -> StoredTensor:
+    return StoredTensor(tuple(tensor.shape), tensor.dtype, lambda: values_of(tensor).detach())
 
 
 def _distribution(counts: Statistics) -> Iterator[Block]:

@@ -5,6 +5,8 @@ import { html, listen, root, send, store } from "./dom.js";
 import { CHARTS } from "./blocks/charts.js";
 import { CONTROLS } from "./blocks/controls.js";
 import { GRIDS } from "./blocks/grids.js";
+import { ERRORS } from "./blocks/layer_errors.js";
+import { PICTURES } from "./blocks/picture.js";
 import { LAYOUTS, blockList } from "./blocks/layout.js";
 
 /** @import { Context, Drawing, Model, PanelMessage, PanelTraits } from "./types" */
@@ -60,7 +62,7 @@ function render({ model, el }) {
 
   /** @type {Context} */
   const context = {
-    types: { ...LAYOUTS, ...CONTROLS, ...CHARTS, ...GRIDS },
+    types: { ...LAYOUTS, ...CONTROLS, ...CHARTS, ...GRIDS, ...ERRORS, ...PICTURES },
     get(trait) {
       const [name, key] = trait.split(".");
       return key === undefined ? model.get(name) : model.get(name)[key];

@@ -1,0 +1,43 @@
+"""How long a tensor of 100 M values takes to open as a heat map, in a real JupyterLab.
+
+python -m benchmarks.tensor_picture
+"""
+
+import tempfile
+
+from benchmarks.widget import first_paint
+from tests.browser import driver
+
+SETUP = """
+import safetensors.torch, time, torch, workbench, workbench.widgets
+
+model = torch.nn.Linear(10_000, 10_000, bias=False)
+model.weight.data[1234, 5678] = 1
+safetensors.torch.save_file(model.state_dict(), "large.safetensors")
+torch.save(model.state_dict(), "large.pth")
+wb = workbench.Workbench(model)
+"""
+# The write makes sure that no statistics are remembered from the last time.
+CASES = {
+    "a model": "model.weight.data[0, 0] += 1e-3; wb",
+    "a safetensors file": 'workbench.open_checkpoint("large.safetensors")',
+    "a torch.save file": 'workbench.open_checkpoint("large.pth")',
+}
+DRAWN = '.wb-picture[data-window="0 10000 0 10000"]'
+
+
+def main(lab: driver.Lab) -> None:
+    lab.run(SETUP)
+    for name, code in CASES.items():
+        print(
+            f"From {name}: {first_paint(lab, code, DRAWN, 5):.0f} ms from running the cell to the heat map", flush=True
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as home, driver.chromium() as browser:
+        server = driver.Server(home)
+        try:
+            main(driver.Lab(server, browser))
+        finally:
+            server.close()
