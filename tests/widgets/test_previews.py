@@ -157,6 +157,22 @@ def test_the_share_box_of_duplicate_is_not_that_of_assemble():
     assert widgets.RebuildPanel(wb, tool="assemble", share=True).share_parts
 
 
+def test_a_click_that_changes_nothing_is_no_step_and_keeps_redo():
+    wb = calibrated(*cnn())
+    wb.prune("0", 0.5), wb.freeze("3"), wb.undo()
+    wb.selection = "0"
+    for panel, label in [
+        (widgets.PrunePanel(wb, amount=0.25), "Apply"),
+        (widgets.SlimPanel(wb, amount=0), "Apply"),
+        (widgets.FreezePanel(wb), "Unfreeze"),
+    ]:
+        (shown := Shown(panel)).click(label)
+        assert shown.message.startswith("Nothing changed")
+    wb.redo()
+    wb.unfreeze("0")  # a call is recorded all the same, for a recipe that meets another model
+    assert [step.edit for step in wb.recipe] == ["prune", "freeze", "unfreeze"]
+
+
 def test_a_curve_is_out_of_date_after_any_change_that_it_depends_on():
     model, batches = residual()
     wb = calibrated(model, batches[:1])

@@ -59,7 +59,8 @@ class ClickLog:
         known = {*history.done, *history.undone}
         self._is_clicking = True
         try:
-            yield
+            with self.editor.without_empty_steps():
+                yield
         finally:
             self._is_clicking = False
             self.entries.update(entry for entry in history.done if entry not in known)

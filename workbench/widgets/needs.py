@@ -16,11 +16,11 @@ def needs(
     context = panel.live.editor.context
     data, missing = calibration_of(context), {}
     if inputs and context.example is None:
-        missing["example inputs"] = "wb.set_inputs(inputs)  # a tensor, a tuple or a dict, as the model takes it"
+        missing["example inputs"] = "wb.set_inputs(inputs)  # a tensor, a tuple or a dict"
     if loss and (data is None or not _has_loss(data)):
         missing["a few batches of real data with a loss"] = "wb.calibrate(batches, loss=fn)  # fn(model, batch)"
     elif calibration and data is None:
-        missing["a few batches of real inputs"] = "wb.calibrate(batches)  # a list or a DataLoader; no labels needed"
+        missing["a few batches of unlabelled inputs"] = "wb.calibrate(batches)  # a list or a DataLoader"
     if not missing:
         return None
     methods = " and ".join(line.partition("(")[0] for line in missing.values())

@@ -32,7 +32,7 @@ class SavingForm(Panel):
             blocks.button("Close", "toggle_saving"),
         )
         tensors = [slots[0].tensor for slots in self.outline.tree.aliases.values()]
-        size = bytes_text(sum(element_count(tensor) * tensor.element_size() for tensor in tensors))
+        size = bytes_text(sum(element_count(tensor) * tensor.dtype.itemsize for tensor in tensors))
         is_stream = is_paired(self.outline.context) and not self.changed_only
         yield blocks.text(
             f"Writes the weights ({'up to' if self.changed_only else 'about'} {size}) to "

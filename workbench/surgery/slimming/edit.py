@@ -25,8 +25,8 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.surgery.cut import repeat_cut, stream_cut
 from workbench.surgery.edit import Callables, Data, Edit, as_data, perform_in
-from workbench.surgery.repair.allocation import counts_by_damage
 from workbench.surgery.repair.repairer import Repairer
+from workbench.surgery.slimming.choice import units_to_remove
 from workbench.surgery.slimming.committing import make_cut
 from workbench.surgery.slimming.recorded import recorded_removal, total_norm
 from workbench.surgery.slimming.report import SlimReport, skipped_notes
@@ -190,12 +190,8 @@ class Slim(Edit):
         share = self.amount if isinstance(self.amount, float | int) else 0.0
 
         def choose(groups: list[CoupledGroup]) -> Removal:
-            wanted = {group: group.size * given.get("amount", {}).get(group, share) for group in groups}
-            if self.scope == "global" and costs:
-                wanted |= counts_by_damage({group: costs[group] for group in groups if group in costs}, share)
-            elif self.scope == "global":
-                wanted = choosing.shares_of_one_ranking({group: scores[group] for group in groups}, share)
-            return {group: choosing.lowest(group, scores[group], wanted[group], self.multiple_of) for group in groups}
+            options: dict[str, Any] = {"scope": self.scope, "multiple_of": self.multiple_of, "by_damage": costs}
+            return units_to_remove({g: scores[g] for g in groups}, share, own_shares=given.get("amount"), **options)
 
         return choose, {"on": ranking.sources, "norm": total_norm(analysis, allowed)} if ranking.sources else {}
 

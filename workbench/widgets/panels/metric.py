@@ -53,7 +53,7 @@ class MetricPanel(Panel):
             rows = [
                 [
                     each.block,
-                    each.locked or f"{each.score:.3f}",
+                    each.locked or f"{each.score:.3g}",
                     "" if each.locked or outdated else blocks.button("Remove", "remove", each.block, hint=each.block),
                 ]
                 for each in self._scores.value

@@ -104,7 +104,11 @@ class PrunePanel(Panel):
             amount, zeros = self._tried.value
             each = [zeros.get(slot.name, own.zeros) for slot, own in zip(weights.slots, weights.counts, strict=True)]
             pooled = np.add.reduceat(each, range(0, len(each), weights.pool_size))
-            counted_after = f"{label}, and after the dry run", pooled / [pool.size or 1 for pool in pools.values()]
+            total = percent(sum(each) / weights.total.size, 1)
+            counted_after = (
+                f"{label}, and after the dry run ({total})",
+                pooled / [pool.size or 1 for pool in pools.values()],
+            )
             stops |= dict.fromkeys(stops if ":" in self.pattern else [amount], counted_after)
         labels, after = (blocks.following("amount", list(stops), each) for each in zip(*stops.values(), strict=True))
         return blocks.bars(list(pools), now, after=after, label="") | {"label": labels}
@@ -115,11 +119,10 @@ class PrunePanel(Panel):
         return self.wb.prune(self.target, amount, **options, dry_run=dry_run)
 
     @action
-    def try_out(self) -> Report:
+    def try_out(self) -> None:
         report = self._prune(dry_run=True)
         tried = self.amount, report.result.get("zeros", {})
         self._tried = Measured(self, tried, "Dry run", form=["method", "scope", "pattern"])
-        return report
 
     @action
     def apply(self) -> Report:

@@ -6,8 +6,8 @@ import { html } from "../dom.js";
 
 /** @type {BlockType<"fill_window">} */
 export function fill_window() {
-  const about = { "aria-label": "Fill the window", "aria-pressed": "false", title: "Fill the window. Esc leaves it." };
-  const element = html("button", { class: "wb-button wb-local wb-fill-window", ...about }, "Expand");
+  const label = "Fill the window";
+  const element = html("button", { class: "wb-button wb-local wb-fill-window" }, label);
   /** @type {(() => void) | null} */
   let leave = null;
 
@@ -17,14 +17,14 @@ export function fill_window() {
     Object.assign(screen, { popover: "manual", tabIndex: -1 });
     screen.dataset.lmSuppressShortcuts = "true"; // "dd" would delete a cell that cannot be seen
     screen.showPopover();
-    Object.assign(element, { ariaPressed: "true", textContent: "Collapse" });
+    element.textContent = "Back to the notebook (Esc)";
     element.focus();
     leave = () => {
       stop.abort();
       leave = null;
       for (const name of ["popover", "tabindex", "data-lm-suppress-shortcuts"]) screen.removeAttribute(name);
       place?.style.removeProperty("min-height");
-      Object.assign(element, { ariaPressed: "false", textContent: "Expand" });
+      element.textContent = label;
     };
     const keydown = (/** @type {KeyboardEvent} */ event) => {
       const clearsFilter = event.target instanceof HTMLInputElement && event.target.type === "search" && event.target.value;
