@@ -50,6 +50,7 @@ EDITS = [
     lambda wb, rng: ("replace_head", [rng.randint(2, 9)], {"seed": rng.randrange(99)}),
     lambda wb, rng: ("set_rates", [rng.random()], {"layer_decay": rng.choice([0.5, 1]), "weight_decay": 0.1}),
     lambda wb, rng: ("group", [a_target(wb, rng)], {"name": rng.choice("ab"), "lr": rng.random()}),
+    lambda wb, rng: ("scale_rates", [rng.choice([1e-4, 0.3])], {}),
     lambda wb, rng: ("ungroup", [rng.choice("ab")], {}),
     lambda wb, rng: ("finalize", [], {}),
     lambda wb, rng: ("load", [other_weights().name], {"drop": rng.choice([None, "stem", "*.bias"])}),

@@ -13,7 +13,7 @@ from workbench.surgery.edit import EDITS
 # What a workbench holds, and a plain function therefore has to be given.
 CONTEXT = {"model", "inputs", "batches", "loss", "metric"}
 # These change the workbench's rate plan and not the model. `surgery.param_groups` does their job in one call.
-NO_FUNCTION = {"set_rates", "group", "ungroup"}
+NO_FUNCTION = {"set_rates", "scale_rates", "group", "ungroup"}
 # These return a model and not a report, so a dry run would have nothing to show.
 NO_DRY_RUN = {("assemble", "method"), ("assemble", "function"), ("resize_to", "function")}
 # `load` takes its rarer fields as `**options`, and answers a misspelt one with the nearest name.

@@ -171,3 +171,13 @@ def test_a_run_with_two_optimizers_resumes_exactly_after_an_unfreezing(save, tmp
     resume(tmp_path / "run", again.model, **rerun)
     step(again.model, *rerun.values())
     torch.testing.assert_close(again.model.state_dict(), wb.model.state_dict(), rtol=0, atol=0)
+
+
+def test_optimizers_that_were_built_by_hand_keep_their_own_rates_under_a_rule():
+    wb = bench()
+    wb.attach(optimizers := by_hand(wb))
+    wb.set_rates(layer_decay=0.5)
+    wb.duplicate("bert.encoder.layer.2")
+    muon, adamw = ([group["lr"] for group in each.param_groups if group["params"]] for each in optimizers)
+    assert (max(muon), max(adamw)) == (0.02, 3e-4)
+    assert min(muon) > 3e-4 > min(adamw)

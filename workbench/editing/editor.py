@@ -1,6 +1,5 @@
 """The one door for edits: it applies them, records them, and tells whoever follows the model."""
 
-import dataclasses
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -273,9 +272,7 @@ class Editor:
             self.optimizers = attached
             attached.adopt()
             if set(attached) - before and not any(each.follows_plan(context) for each in attached):
-                # So that set_rates starts from the optimizer's own settings.
-                lr, weight_decay = max(each.own_settings() for each in attached)
-                context.rates = dataclasses.replace(context.rates, lr=lr, weight_decay=weight_decay)
+                context.rates = attached.own_plan(context)
             self._tell_followers(())
             self.announce()
 

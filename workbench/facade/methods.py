@@ -14,6 +14,7 @@ from workbench.facade.exporting import ExportMethods
 from workbench.facade.history import HistoryMethods
 from workbench.facade.loading import LoadingMethods
 from workbench.facade.looking import LookingMethods
+from workbench.facade.rate_finding import RateFindingMethods
 from workbench.facade.rates import RateMethods
 from workbench.facade.rebuilding import RebuildingMethods
 from workbench.facade.training import TrainingMethods
@@ -26,6 +27,7 @@ Forward = Callable[[Any, Any], Any]
 class WorkbenchMethods(
     EditMethods,
     RateMethods,
+    RateFindingMethods,
     ChannelMethods,
     CalibrationMethods,
     RebuildingMethods,

@@ -1,5 +1,7 @@
 """The optimizers that follow a model, each with its scheduler and its own parameters."""
 
+import dataclasses
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,6 +9,9 @@ from typing import Any
 from workbench.base.errors import WorkbenchError
 from workbench.model.journal.changes import Change
 from workbench.model.running.context import ModelContext
+from workbench.model.structure.rate_plan import PartRule, RatePlan
+from workbench.model.structure.scopes import Scope
+from workbench.model.structure.targets import HIDDEN_MATRIX
 from workbench.training.optimizer_follower import OptimizerFollower
 from workbench.training.optimizers import as_list, require_disjoint, unwrapped
 from workbench.training.ownership import Ownership
@@ -65,6 +70,33 @@ class AttachedOptimizers:
             self._ownership.update(context, context.tree())
         for follower in self:
             follower.follow(context, changes, None if self._ownership is None else self._ownership.of)
+
+    def base_rate(self, context: ModelContext) -> float:
+        """What the rule's `lr` comes to in the optimizers. The group whose rate is nearest to it tells."""
+        lr = context.rates.lr
+        pairs = [pair for follower in self for pair in follower.asked_and_base_rates() if lr and all(pair)]
+        asked, base = min(pairs, key=lambda pair: (abs(math.log(pair[0] / lr)), pair[1]), default=(1, 1))
+        return lr * (base / asked)
+
+    def own_plan(self, context: ModelContext) -> RatePlan:
+        """A plan that starts from the optimizers' own settings. The one that has the head gives the general rule.
+
+        Each other one gets a rule for its part, or the first `set_rates` would give Muon and AdamW the same rate.
+        """
+        tree, holders = context.tree(), self.holders()
+        main = next((holders[id(each)] for each in reversed(tree.parameters.values()) if id(each) in holders), None)
+        plan = dataclasses.replace(context.rates, parts=())
+        for follower in self:
+            settings: dict[str, Any] = dict(zip(("lr", "weight_decay"), follower.own_settings(), strict=True))
+            if follower is (main or self._followers[0]):
+                plan = dataclasses.replace(plan, **settings)
+            elif self._ownership is not None:
+                self._ownership.update(context, tree)
+                names = [name for name, each in tree.parameters.items() if self._ownership.of(each) is follower]
+                spec = HIDDEN_MATRIX if self._ownership.is_for_hidden(follower) else None
+                part = PartRule(follower.label.lower().replace(" ", "_"), Scope.of(tree, names), settings, {}, spec)
+                plan = dataclasses.replace(plan, parts=(*plan.parts, part))
+        return plan
 
     def holders(self) -> dict[int, OptimizerFollower]:
         """The optimizer that steps each parameter, by the parameter's id."""

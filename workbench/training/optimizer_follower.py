@@ -61,6 +61,7 @@ class OptimizerFollower:
         self._own = [
             (group.get("name"), schedulers.base_rate(group), group.get("weight_decay", 0.0)) for group in groups
         ]
+        self._first_scale = self._scale = context.rates.scale
         # Under an earlier plan, the same names stood for other parameters and rates.
         current = all(
             index_of.get(id(parameter)) in (None, index)
@@ -100,7 +101,8 @@ class OptimizerFollower:
             names = saved_groups.names_by_group(self.optimizer, context.tree())
             asked = [[float(lr), float(decay)] for lr, decay in self._set]
             state[saved_groups.KEY] = {"version": saved_groups.VERSION, "names": names, "asked": asked}
-            if context.rates.chosen:  # a rate that was typed during the run is nowhere in the script that resumes it
+            # A rate that was typed during the run is nowhere in the script that resumes it.
+            if context.rates.chosen or context.rates.scale != 1:
                 state[saved_groups.KEY]["plan"] = rates_as_text(context.rates, context.tree())
 
     def _fit_groups(self, state: dict[str, Any]) -> None:
@@ -114,6 +116,7 @@ class OptimizerFollower:
             self._state.forget_resting()
             if "plan" in saved:
                 context.rates = rates_from_text(saved["plan"], context.rates, context.tree())
+                self._scale = context.rates.scale
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -124,6 +127,11 @@ class OptimizerFollower:
     def own_settings(self) -> tuple[float, float]:
         """The highest rate and weight decay that the optimizer came with."""
         return max(lr for _, lr, _ in self._own), max(float(decay) for _, _, decay in self._own)
+
+    def asked_and_base_rates(self) -> list[tuple[float, float]]:
+        """Of each group that has parameters. They differ where a scheduler or the user's code has set another."""
+        pairs = zip(self._set, self.optimizer.param_groups, strict=False)
+        return [(asked, schedulers.base_rate(group)) for (asked, _), group in pairs if group["params"]]
 
     def follows_plan(self, context: ModelContext) -> bool:
         return (self._ours or context.rates.chosen) and not isinstance(self.optimizer, torch.optim.LBFGS)
@@ -143,8 +151,10 @@ class OptimizerFollower:
             )
             wanted = self._assign([each for each in planned if each.parameters])
         else:
-            wanted = dict(enumerate(own))
-        self._set_rates(wanted)
+            factor = context.rates.scale / self._first_scale
+            wanted = {index: each._replace(lr=each.lr * factor) for index, each in enumerate(own)}
+        self._set_rates(wanted, keep_ratios=context.rates.scale != self._scale)
+        self._scale = context.rates.scale
 
         before = self.parameters()
         labels = self._labels(tree)
@@ -223,7 +233,8 @@ class OptimizerFollower:
         spare += range(len(groups), len(groups) + len(wanted))
         return placed | dict(zip(spare, (each for each in wanted if each.name not in by_name), strict=False))
 
-    def _set_rates(self, wanted: dict[int, _PlannedGroup]) -> None:
+    def _set_rates(self, wanted: dict[int, _PlannedGroup], *, keep_ratios: bool) -> None:
+        """With `keep_ratios`, a group that runs at another rate than was asked of it stays off by the same factor."""
         groups = self.optimizer.param_groups
         stale = [index for index in sorted(wanted) if index >= len(groups) or wanted[index].lr != self._set[index][0]]
         running = schedulers.schedulers_of(self.optimizer, self.scheduler) if stale else []
@@ -234,7 +245,8 @@ class OptimizerFollower:
             # ReduceLROnPlateau keeps no base rate, so its progress shows only against the rate that we set.
             by_plateau = running and "initial_lr" not in groups[index]
             old = self._set[index][0] if by_plateau else schedulers.base_rate(groups[index])
-            schedulers.set_base_rate(self.optimizer, running, index, old, wanted[index].lr)
+            offset = old / self._set[index][0] if keep_ratios and self._set[index][0] else 1
+            schedulers.set_base_rate(self.optimizer, running, index, old, wanted[index].lr * offset)
             self._set[index] = (wanted[index].lr, self._set[index][1])  # the next new group starts from this one
         for index, group in enumerate(groups):
             if index not in wanted:

@@ -37,6 +37,9 @@ class Ownership:
         owner: Owner = self._owners.get(parameter)
         return owner
 
+    def is_for_hidden(self, follower: OptimizerFollower) -> bool:
+        return follower in (self._for_hidden or ())
+
     def update(self, context: ModelContext, tree: Tree) -> None:
         for follower in self._followers:  # the user, or a loaded state, may have moved some
             for parameter in follower.parameters():

@@ -20,17 +20,15 @@ def observing_training(model: nn.Module, *, gradients: bool = False) -> Iterator
         for module in model.modules():
             if isinstance(module, NormBase):
                 vars(module)["training"] = False
-        guard = _KeepsWritten(model)
+        guard = KeepsWritten(model)
         try:
             with guard:
                 yield
         finally:
-            with uninterrupted():
-                for tensor, memory, before in guard.saved:
-                    tensor.data = memory.copy_(before)
+            guard.restore()
 
 
-class _KeepsWritten(TorchFunctionMode):
+class KeepsWritten(TorchFunctionMode):
     """Some layers write their parameters as they train, as a codebook with a moving average does.
 
     A copy of all would double the memory, so one is made of each just before the first write to it.
@@ -38,18 +36,23 @@ class _KeepsWritten(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.saved: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._saved: list[tuple[Tensor, Tensor, Tensor]] = []
         held = (each for module in model.modules() for each in (*module._parameters.values(), *vars(module).values()))
         self._unwritten: dict[int | None, list[Tensor]] = {}
         for tensor in {id(each): each for each in held if isinstance(each, Tensor) and storage_address(each)}.values():
             self._unwritten.setdefault(storage_address(tensor), []).append(tensor)
+
+    def restore(self) -> None:
+        with uninterrupted():
+            for tensor, memory, before in self._saved:
+                tensor.data = memory.copy_(before)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if (name.endswith("_") and not name.endswith("__")) or name in _WRITERS or "out" in kwargs:
             written = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
             for tensor in self._unwritten.pop(storage_address(written), ()):
-                self.saved.append((tensor, tensor.data, tensor.data.clone()))
+                self._saved.append((tensor, tensor.data, tensor.data.clone()))
         return func(*args, **kwargs)
 
 

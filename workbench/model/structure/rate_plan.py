@@ -68,6 +68,7 @@ class RatePlan(Rule):
     parts: tuple[PartRule, ...] = ()
     picked: tuple[PickedGroup, ...] = ()
     overrides: tuple[Override, ...] = ()
+    scale: float = 1.0  # all factors of `scale_rates`. The rates here include it; an optimizer's own follow it.
     chosen: bool = False  # whether the user has set any of this; until then an attached optimizer keeps its own groups
 
     def rule_within(self, parts: Sequence[PartRule]) -> Rule:

@@ -51,7 +51,7 @@ def _as_patterns(matcher: Any, tree: Tree) -> list[Any]:
 
 def rates_from_data(data: Mapping[str, Any]) -> RatePlan:
     return RatePlan(
-        **{name: data[name] for name in (*SETTINGS, "chosen") if name in data},
+        **{name: data[name] for name in (*SETTINGS, "scale", "chosen") if name in data},
         options=checked_values(data.get("options", {})),
         parts=tuple(PartRule(**_fields(each)) for each in data.get("parts", ())),
         picked=tuple(PickedGroup(**_fields(each, is_picked=True)) for each in data["picked"]),
