@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from workbench.analysis.measure.weight_change import StartingWeights
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import PathLike, as_path
@@ -17,6 +18,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example
 from workbench.saving.streaming.pairing import pair
 from workbench.surgery.lineage import lineage_of
+from workbench.views.collection import without_collection
 from workbench.views.outline import Outline
 
 
@@ -45,7 +47,9 @@ class Workbench(WorkbenchMethods):
         context.trace()
         if weights is not None:
             pair(context, weights)
-        context.rates = lineage_of(model).rates
+        with without_collection():
+            context.rates = lineage_of(model).rates
+        context.attachment(StartingWeights).take_if_quick(model)
         budget = arguments.whole_number("history_budget", history_budget)
         self._editor = Editor(
             context, budget=budget, autosave=None if autosave is None else as_path(autosave).absolute()

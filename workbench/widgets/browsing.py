@@ -28,7 +28,7 @@ class NamesView(TreeView):
         )
 
     def matching(self, query: str) -> Sequence[str]:
-        if not query.startswith("re:"):
+        if query.startswith(("kind:", "class:", "before:")):
             raise WorkbenchError("With no model there are only names. Filter by text, a glob or re:.")
         return matching(query, self.names.paths[1:], "this tree", required=False)
 

@@ -1,39 +1,53 @@
 """The tree of a workbench's model."""
 
-import functools
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import traitlets
+
 from workbench.base.errors import WorkbenchError
-from workbench.base.formatting import percent, short_number
+from workbench.base.formatting import percent
 from workbench.facade.methods import WorkbenchMethods
 from workbench.model.structure.targets import Resolver
-from workbench.model.structure.tree import Layer
-from workbench.tensors.chunks import element_count, shape_of
-from workbench.views.outline import Outline, rate_text, shape_text, sharing_text
-from workbench.widgets.tree_view import Badge, Column, Rows, TreeView
+from workbench.views.collection import without_collection
+from workbench.views.measures import MEASURES, Reading, Source, measure_time, read
+from workbench.views.outline import Outline
+from workbench.widgets.kernel import kernel
+from workbench.widgets.layer_rows import first_rows, flow_rows, model_rows
+from workbench.widgets.tree_view import TreeView
 
-_FROZEN = Badge("❄", "frozen")
-_PARTLY_FROZEN = Badge("◐", "partly frozen")
+_SENT_AT_ONCE = 5000  # rows
 
 
 class LayerTree(TreeView):
     """The model's layers and tensors. `selected` follows `wb.selection`, both ways.
 
     `highlighted` points names out: after a pick, the layers that share its channels. `filter` is the text of the
-    search box, and `fold_repeats` shows a run of like blocks as one row.
+    search box, and `fold_repeats` shows a run of like blocks as one row. `mode` is "tree" or "flow", and `show` is
+    what the bars measure: "parameters", "macs", "time", "memory", "zeros", "rate", "gradient", "update" or "change".
     """
+
+    mode = traitlets.Enum(["tree", "flow"], "tree").tag(sync=True)
+    show = traitlets.Enum(list(MEASURES), "parameters").tag(sync=True)
 
     def __init__(self, wb: WorkbenchMethods, **traits: Any) -> None:
         self._shown_outline: Outline | None = None
+        self._shown_as: tuple[str, str] | None = None  # None while only the first rows have been sent
+        self._reading = Reading()
         self._following = False
         self._lit_for: tuple[Outline | None, list[str]] = None, []
         super().__init__(wb, **traits)
-        if self.selected:
-            self._pick(self.selected)
-        self._follow()
+        outline = self.live.outline
+        if kernel().busy and len(outline.items) > _SENT_AT_ONCE and not traits and not self.live.screen.selected_roots:
+            self._shown_outline = outline
+            self.show_rows(first_rows(outline))  # the cell's end sends the rest, while the browser paints these
+        else:
+            if self.selected:
+                self._pick(self.selected)
+            self._follow()
         self.observe(self._picked, names="selected")
+        self.observe(lambda _: self.later(self._follow), names=["mode", "show"])
 
     def on_shown(self) -> None:
         super().on_shown()
@@ -43,6 +57,22 @@ class LayerTree(TreeView):
         if self.watched or selection_only:
             self.guarded(self._follow)
 
+    def show_busy(self, busy: bool) -> None:
+        super().show_busy(busy)
+        # A backward pass or `wb.profile()` changes no weight, so nothing else would tell of it.
+        if not busy and (self._shown_as is None or (self.watched and MEASURES[self.show].is_volatile)):
+            self.guarded(lambda: self._follow(read_again=True))
+
+    def on_message(self, message: dict[str, Any]) -> None:
+        if message["type"] == "measure":
+            try:
+                measure_time(self.live.editor, self.live.outline.tree)
+                self._follow(read_again=True)
+            finally:
+                self.send({"type": "measured"})
+        else:
+            super().on_message(message)
+
     def on_highlight(self, names: Sequence[str]) -> None:
         self.highlighted = list(names)
 
@@ -50,11 +80,27 @@ class LayerTree(TreeView):
         super().retire(reason)
         self._shown_outline, self._lit_for = None, (None, [])
 
-    def _follow(self) -> None:
+    @without_collection()
+    def _list(self, outline: Outline, read_again: bool) -> None:
+        is_same = outline is self._shown_outline and self._shown_as == (self.mode, self.show)
+        if is_same and not read_again:
+            return
+        try:
+            reading = read(self.show, Source(outline, self.live.editor, self.live.screen.watching))
+        except WorkbenchError as error:  # the list must still follow the model
+            reading = Reading(note=str(error))
+        if is_same and reading == self._reading:
+            return
+        was_shown = self._shown_as and MEASURES[self._shown_as[1]].title
+        self._shown_outline, self._shown_as, self._reading = outline, (self.mode, self.show), reading
+        rows = model_rows(outline, self.show, reading)
+        self.show_rows(rows, flow_rows(outline, self.show, reading, rows) if self.mode == "flow" else None)
+        if self.sort == was_shown:
+            self.sort = MEASURES[self.show].title
+
+    def _follow(self, *, read_again: bool = False) -> None:
         outline = self.live.outline
-        if outline is not self._shown_outline:
-            self._shown_outline = outline
-            self.show_rows(model_rows(outline))
+        self._list(outline, read_again)
         self._following = True
         try:
             self.selected = [name for name in self.live.screen.selected_roots if name in outline.row_of]
@@ -88,57 +134,6 @@ class LayerTree(TreeView):
 
     def matching(self, query: str) -> Sequence[str]:
         return self.live.editor.context.resolver(self.live.outline.tree).select(query).roots
-
-
-def model_rows(outline: Outline) -> Rows:
-    size_text, shape = functools.cache(short_number), functools.cache(shape_text)
-    outputs = outline.trace.output_shapes if outline.trace else {}
-    types, shapes, sizes, is_tensor = [], [], [], []
-    for item, size in zip(outline.items, outline.parameters, strict=True):
-        if isinstance(item, Layer):
-            types.append(type(item.module).__name__)
-            shapes.append(shape(outputs.get(item.path)))
-            is_tensor.append(False)
-        else:
-            types.append("parameter" if item.is_parameter else "buffer")
-            shapes.append(shape(shape_of(item.tensor)))
-            is_tensor.append(True)
-            size = element_count(item.tensor)
-        sizes.append(size_text(size) if size else "")
-    columns = [
-        Column("Type", 104, types, right=False, spare=1),
-        Column("Output" if outputs else "Shape", 104, shapes, right=False, spare=2),
-        Column("Params", 60, sizes),
-        Column("Zero", 46),
-    ]
-    if outline.trace:
-        costs = outline.trace.multiply_adds
-        columns.insert(3, Column("MACs", 54, [size_text(costs[n]) if costs[n] else "" for n in outline.names], spare=3))
-    if outline.context.rates.chosen:
-        columns.append(Column("LR", 62, list(map(functools.cache(_range_text), outline.rate_ranges))))
-    return Rows(outline.names, outline.parents, columns, _marks(outline), is_tensor)
-
-
-def _range_text(rates: tuple[float, float] | None) -> str:
-    return "" if rates is None else ("" if rates[0] == rates[1] else "≤") + rate_text(rates[1])
-
-
-def _marks(outline: Outline) -> list[tuple[Badge, ...]]:
-    marks: list[tuple[Badge, ...]] = [
-        (_FROZEN,) if outline.is_frozen(row) else (_PARTLY_FROZEN,) if outline.is_partly_frozen(row) else ()
-        for row in range(len(outline.names))
-    ]
-    for row in outline.shared_rows():
-        marks[row] += (Badge("⇄", sharing_text(outline.shared_with(row)), 3),)
-    dots: dict[int, list[Badge]] = {}
-    for group in outline.groups if outline.group_colours else ():
-        dot = Badge("●", f"in the group {group.name}", outline.group_colours[group.name])
-        for row in outline.rows_over(group.parameters.values()):
-            dots.setdefault(row, []).append(dot)
-    for row, found in dots.items():
-        if len(found) <= 2:  # a group and its twin without weight decay
-            marks[row] += tuple(found)
-    return marks
 
 
 def _as_patterns(names: list[str], resolver: Resolver) -> list[str]:

@@ -234,6 +234,7 @@ def _finished(root: Call, tree: Tree) -> Call:
             shown_as |= dict.fromkeys(parts, call)
             call.sources = [source for part in parts for source in part.sources]
             call.multiply_adds = sum(part.multiply_adds for part in parts)
+            call.passed_as = next(filter(None, (part.passed_as for part in parts)), "")
             call.children = []
     for call in reversed(calls):
         sources = {shown_as[source] for source in call.sources if source in shown_as} - {call}

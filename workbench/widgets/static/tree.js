@@ -1,24 +1,36 @@
 // A tree's view. Only the rows in view exist as elements.
 
 import { html, listen, patch, root, send, store } from "./dom.js";
-import { ROW_HEIGHT, fitting, headings, rowElement } from "./tree/drawing.js";
+import { ViewControls } from "./tree/controls.js";
+import { ROW_HEIGHT, fitting, headings, rowElement, scaled } from "./tree/drawing.js";
+import { Filter } from "./tree/filter.js";
+import { Lanes } from "./tree/lanes.js";
 import { Lines } from "./tree/lines.js";
 import { onClick, onKey } from "./tree/navigation.js";
 import { Picks } from "./tree/picks.js";
 import { Rows } from "./tree/rows.js";
 
-/** @import { Cell, Model, TreeMessage, TreeTraits } from "./types" */
+/** @import { Cell, Model, Order, RowData, ShownColumn, TreeMessage, TreeTraits } from "./types" */
 
 const MARGIN = 8; // rows drawn beyond each edge
 const TWINS_ASKED = 64;
-const ASKS_PYTHON = /^(re|kind|class|before):/;
+const NAME_WIDTH = { tree: 150, long: 230 }; // the least room for names, before columns give way
 
 export class Tree {
   /** @param {Model<TreeTraits>} model @param {HTMLElement} element */
   constructor(model, element) {
     this.model = model;
     this.id = `wb-${Math.random().toString(36).slice(2)}`;
-    this.lines = new Lines();
+    const data = /** @type {RowData} */ (JSON.parse(model.get("_rows")));
+    /** Picks are rows of `named`, the tree. `rows` are those that are listed: the same, or the flow. */
+    this.rows = this.named = new Rows(data);
+    this.flow = data.flow ? new Rows(data.flow) : null;
+    this.linesOf = { tree: new Lines(), flow: new Lines() };
+    this.lines = this.linesOf.tree;
+    this.lanes = /** @type {Lanes | null} */ (null);
+    this.order = /** @type {Order | null} */ (null);
+    this.columns = /** @type {ShownColumn[]} */ ([]);
+    this.picks = this.lit = new Picks(this.named, []);
     this.cursor = 1;
     this.anchor = /** @type {number | null} */ (null);
     this.lateCells = /** @type {Map<number, Cell[]>} */ (new Map());
@@ -28,24 +40,14 @@ export class Tree {
 
     const tool = (/** @type {string} */ label, /** @type {string} */ title, /** @type {Function} */ click) =>
       html("button", { class: "wb-button wb-local", title, click }, label);
-    this.search = html("input", {
-      type: "search",
-      placeholder: "Filter: name, type, glob or re:",
-      "aria-label": "Filter",
-      title: "Enter picks all that match",
-      spellcheck: "false",
-      input: () => this.save("filter", this.search.value),
-      keydown: (/** @type {KeyboardEvent} */ { key }) => {
-        if (key === "Enter") this.pickAll();
-        if (key === "ArrowDown") this.viewport.focus();
-      },
-    });
+    this.filter = new Filter(this);
+    this.controls = new ViewControls(this);
     this.fold = tool("Fold repeats", "Show a run of like blocks as one row", () => this.save("fold_repeats", !this.lines.folds));
     this.everyBlock = tool("In every block", "Pick the same layer in every block (B)", () => this.pickInEveryBlock());
-    this.clear = tool("Clear", "Pick nothing (Esc)", () => this.pick([], { only: true }));
+    this.clear = tool("Clear", "Pick nothing (Esc)", () => this.clearPick());
     this.count = html("span", { class: "wb-muted", role: "status" });
     this.error = html("p", { class: "wb-warning", role: "alert" });
-    this.head = html("div", { class: "wb-head", "aria-hidden": "true" });
+    this.head = html("div", { class: "wb-head", click: (/** @type {Event} */ event) => this.sortBy(event) });
     this.window = html("div");
     this.canvas = html("div", { class: "wb-canvas" }, this.window);
     this.viewport = html(
@@ -61,14 +63,10 @@ export class Tree {
       },
       this.canvas,
     );
-    const [top, bottom] = [[this.search, this.fold], [this.count, this.everyBlock, this.clear]];
+    const [top, bottom] = [[this.filter.input, ...this.controls.elements], [this.count, this.fold, this.everyBlock, this.clear]];
     const bar = (/** @type {HTMLElement[]} */ parts) => html("div", { class: "wb-tools" }, ...parts);
-    element.append(bar(top), this.error, this.head, this.viewport, bar(bottom));
-
-    this.rows = new Rows(model.get("_rows"));
-    this.picks = new Picks(this.rows, []);
-    this.lit = new Picks(this.rows, []);
-    this.lines.open(this.rows);
+    element.append(bar(top), this.error, this.controls.note, this.head, this.viewport, bar(bottom));
+    this.lines.open(this.named);
     this.readState();
   }
 
@@ -78,34 +76,67 @@ export class Tree {
   }
 
   readRows() {
-    const [old, cursor] = [this.rows, this.rows.names[this.cursor]];
-    this.rows = new Rows(this.model.get("_rows"));
-    if (old.length !== this.rows.length || old.names.some((name, row) => name !== this.rows.names[row])) {
-      this.lateCells.clear();
-      this.cursor = this.rows.find([cursor])[0] ?? 1;
-      this.anchor = null;
-    }
+    const [old, data] = [this.named, /** @type {RowData} */ (JSON.parse(this.model.get("_rows")))];
+    this.named = new Rows(data);
+    this.flow = data.flow ? new Rows(data.flow) : null;
+    if (!old.hasNamesOf(this.named)) this.lateCells.clear();
+    if (old.heldBack) this.linesOf.tree.open(this.named);
     this.readState();
   }
 
   readState() {
-    this.width = 0;
+    const { model, rows: old, lines: oldLines } = this;
+    const flow = model.get("mode") === "flow" ? this.flow : null;
+    [this.rows, this.lines] = flow ? [flow, this.linesOf.flow] : [this.named, this.linesOf.tree];
+    if (flow) this.lines.open(flow);
+    if (!old.hasNamesOf(this.rows)) [this.cursor, this.anchor] = [this.rows.find([old.names[this.cursor]])[0] ?? 1, null];
+    // Python ranks the list that it last sent, and this view may have gone back to the tree since.
+    const oldOrder = this.order;
+    this.order = this.flow && !flow ? null : JSON.parse(model.get("_order"));
+    this.lines.ranked = this.order?.rows ?? null;
+    this.lines.folds = model.get("fold_repeats");
+    this.fold.setAttribute("aria-pressed", String(this.lines.folds));
     this.viewport.setAttribute("aria-label", `${this.rows.title} tree`);
-    this.lit = new Picks(this.rows, this.rows.find(this.model.get("highlighted")));
+    this.viewport.classList.toggle("wb-ranked", Boolean(this.order));
+    this.controls.update();
     this.readPicks();
-    this.readFilter();
+    this.filter.read();
+    if (this.lines === oldLines && this.order?.title === oldOrder?.title && this.order?.ascending === oldOrder?.ascending) return;
+    this.viewport.scrollTop = 0;
+    if (!this.order) this.revealPick();
+    this.draw();
   }
 
-  /** @param {boolean} reveal whether to open the way to the first of them */
-  readPicks(reveal = false) {
-    const roots = this.rows.find(this.model.get("selected"));
-    this.picks = new Picks(this.rows, roots);
+  readPicks() {
+    const roots = this.named.find(this.model.get("selected"));
+    this.picks = new Picks(this.named, roots);
+    this.lit = new Picks(this.named, this.named.find(this.model.get("highlighted")));
     this.showCount(roots.length);
-    if (!reveal || !roots[0]) return;
-    for (let row = this.rows.parents[roots[0]]; row > 0; row = this.rows.parents[row]) this.lines.setOpen(this.rows, row, true);
-    this.lines.rebuild(this.rows);
-    this.canvas.style.height = `${this.lines.list.length * ROW_HEIGHT}px`;
-    this.moveTo(roots[0]);
+  }
+
+  /** Opens the way to the first picked row, and moves there. */
+  revealPick() {
+    const { rows, named } = this;
+    const [root] = named.find(this.model.get("selected").slice(0, 1));
+    const layer = root && rows.layers && named.isTensor(root) ? named.parents[root] : root;
+    const first = layer && (rows.layers?.findIndex((each) => each >= layer && each < named.ends[layer]) ?? layer);
+    if (!(first > 0)) return;
+    for (let row = rows.parents[first]; row > 0; row = rows.parents[row]) this.lines.setOpen(rows, row, true);
+    this.relist();
+    this.moveTo(first);
+  }
+
+  showProblem() {
+    this.error.textContent = this.filter.current?.problem || this.model.get("_error");
+  }
+
+  /** Largest first, then smallest first, then not at all. @param {Event} event */
+  sortBy({ target }) {
+    const title = /** @type {HTMLElement} */ (target).dataset.sort;
+    if (title === undefined) return;
+    const [isSame, ascending] = [this.model.get("sort") === title, this.model.get("ascending")];
+    this.model.set("ascending", isSame && !ascending);
+    this.save("sort", isSame && ascending ? "" : title);
   }
 
   /** @param {number} count */
@@ -117,42 +148,32 @@ export class Tree {
     this.everyBlock.disabled = this.clear.disabled = !count;
   }
 
-  readFilter() {
-    if (document.activeElement !== this.search) this.search.value = this.model.get("filter");
-    const query = this.search.value.trim();
-    this.lines.folds = this.model.get("fold_repeats");
-    this.fold.setAttribute("aria-pressed", String(this.lines.folds));
-    this.error.textContent = "";
-    clearTimeout(this.typing);
-    if (ASKS_PYTHON.test(query)) this.typing = setTimeout(() => send(this.model, { type: "match", query }), 150);
-    const ended = Boolean(this.lines.kept) && !query;
-    this.lines.filter(this.rows, !query ? null : ASKS_PYTHON.test(query) ? [] : this.rows.matching(query));
-    if (ended) this.readPicks(true); // what was found through the filter stays in view
-    this.relist();
-  }
-
   /** @param {TreeMessage} message */
   receive(message) {
-    if (message.type === "matches" && message.query === this.search.value.trim()) {
-      this.lines.filter(this.rows, this.rows.find(message.names));
-      this.relist();
+    if (message.type === "matches") {
+      this.filter.receive(message);
+    } else if (message.type === "measured") {
+      this.controls.isMeasuring = false;
+      this.controls.update();
     } else if (message.type === "cells" && message.version >= this.model.get("_version")) {
       for (const [row, cells] of message.cells) this.lateCells.set(row, cells);
       this.draw();
     }
   }
 
-  /** The rows that a click on this one picks: its twins in folded blocks, or only the matches under it. */
+  /** The layers that a click on this row picks: its twins in folded blocks, or only the matches under it. */
   standsFor(/** @type {number} */ row) {
-    if (this.lines.kept?.[row] !== 1) return this.lines.twins(this.rows, row);
-    return this.lines.matches.filter((match) => match > row && match < this.rows.ends[row]);
+    const { rows, lines } = this;
+    const matches = () => lines.matches.filter((match) => match > row && match < rows.ends[row]);
+    return rows.layersOf(lines.kept?.[row] === 1 ? matches() : lines.twins(rows, row));
   }
 
-  /** @param {number[]} rows @param {{only?: boolean, on?: boolean}} how */
+  /** No rows, as from a click on a function, leave the pick as it is. @param {number[]} rows @param {{only?: boolean, on?: boolean}} how */
   pick(rows, { only = false, on = true }) {
+    if (!rows.length) return this.draw();
     if (only) this.picks.flags.fill(0);
     this.picks.set(rows, on);
-    const names = this.picks.roots().map((row) => this.rows.names[row]);
+    const names = this.picks.roots().map((row) => this.named.names[row]);
     this.showCount(names.length);
     this.picking = true;
     this.save("selected", names);
@@ -160,18 +181,24 @@ export class Tree {
     this.draw();
   }
 
-  pickAll() {
-    this.pick(this.lines.kept ? this.lines.matches : [0], { only: true });
+  clearPick() {
+    this.pick([0], { on: false });
   }
 
   pickInEveryBlock() {
-    this.pick(this.rows.inEveryBlock(this.picks.roots()), {});
+    this.pick(this.named.inEveryBlock(this.picks.roots()), {});
   }
 
   /** @param {number} row @param {boolean} open */
   setOpen(row, open) {
     this.lines.setOpen(this.rows, row, open);
     this.relist();
+  }
+
+  /** Keys act only on a row that is listed. @param {boolean} toFirstMatch even if the cursor is on one */
+  settleCursor(toFirstMatch = false) {
+    const { list, kept } = this.lines;
+    if (list.length && (toFirstMatch || !list.includes(this.cursor))) this.moveTo(list.find((row) => kept?.[row] === 2) ?? list[0]);
   }
 
   /** @param {number} row */
@@ -183,28 +210,48 @@ export class Tree {
   }
 
   relist() {
-    this.lines.rebuild(this.rows);
-    this.canvas.style.height = `${this.lines.list.length * ROW_HEIGHT}px`;
-    this.canvas.dataset.empty = this.lines.list.length ? "" : this.lines.kept ? "Nothing matches." : "Nothing is here.";
+    const { rows, lines } = this;
+    lines.rebuild(rows);
+    this.lanes = rows.sources && !lines.ranked ? new Lanes(rows, lines) : null;
+    this.canvas.style.height = `${lines.list.length * ROW_HEIGHT}px`;
+    const why = this.filter.isWaiting ? "Waiting for Python…" : lines.kept ? "Nothing matches." : "Nothing is here.";
+    this.canvas.dataset.empty = lines.list.length ? "" : why;
+    this.width = 0;
     this.draw();
   }
 
+  /** @param {number} width */
+  fitColumns(width) {
+    const { rows, lines, lanes } = this;
+    const room = width - (lanes?.width ?? 0) - (lanes || lines.ranked ? NAME_WIDTH.long : NAME_WIDTH.tree);
+    const closed = lines.list.filter((row) => !lines.showsInside(rows, row));
+    const columns = rows.columns.map((column) => (column.title === this.order?.title ? { ...column, spare: 0 } : column));
+    this.columns = fitting(columns, room).map((column) => scaled(column, closed));
+    patch(this.head, html("div", { class: "wb-head", style: `width: ${width}px` }, ...headings(rows.title, this.columns, this.order)));
+  }
+
   draw() {
-    const { rows, lines, viewport } = this;
+    const { rows, lines, lanes, viewport } = this;
     if (!viewport.clientWidth) return;
-    if (this.width !== viewport.clientWidth) {
-      this.columns = fitting(rows.columns, (this.width = viewport.clientWidth));
-      this.head.replaceChildren(...headings(rows.title, this.columns));
-      this.head.style.width = `${this.width}px`;
-    }
+    if (this.width !== viewport.clientWidth) this.fitColumns((this.width = viewport.clientWidth));
     const first = Math.max(Math.floor(viewport.scrollTop / ROW_HEIGHT) - MARGIN, 0);
     const shown = lines.list.slice(first, first + Math.ceil(viewport.clientHeight / ROW_HEIGHT) + 2 * MARGIN);
     const inView = /** @type {number[]} */ ([]);
-    const elements = shown.map((row) => {
+    const elements = shown.map((row, n) => {
       const twins = lines.twins(rows, row);
-      const lit = { true: "whole", mixed: "part", false: null }[this.lit.state(twins)];
-      const line = { row, twins, run: lines.run(rows, row), open: lines.isOpen(rows, row), checked: this.picks.state(twins), lit };
-      const element = rowElement(rows, line, this.columns ?? [], this.lateCells);
+      const layers = rows.layersOf(twins);
+      const line = {
+        row,
+        twins,
+        run: lines.run(rows, row),
+        open: lines.showsInside(rows, row),
+        checked: layers.length ? this.picks.state(layers) : null,
+        lit: { true: "whole", mixed: "part", false: null }[this.lit.state(layers)],
+        isRanked: Boolean(lines.ranked),
+        lanes: lanes?.element(first + n, ROW_HEIGHT, layers.length > 0),
+        fedBy: lanes?.fed[first + n]?.map((source) => rows.names[lines.list[source]]) ?? [],
+      };
+      const element = rowElement(rows, line, this.columns, this.lateCells);
       if (row === this.cursor) element.id = this.id;
       inView.push(...twins.slice(0, TWINS_ASKED));
       return element;
@@ -245,16 +292,16 @@ function render({ model, el }) {
   sizes.observe(tree.viewport);
   const stop = listen(model, element, {
     "change:_rows": () => tree.readRows(),
+    // After the rows that came in the same update.
+    "change:_order": () => queueMicrotask(() => tree.readState()),
     "change:_version": () => tree.draw(),
-    "change:_error": () => (tree.error.textContent = model.get("_error")),
-    "change:filter": () => tree.readFilter(),
-    "change:fold_repeats": () => tree.readFilter(),
-    "change:selected": () => tree.picking || (tree.readPicks(true), tree.draw()),
-    "change:highlighted": () => {
-      tree.lit = new Picks(tree.rows, tree.rows.find(model.get("highlighted")));
-      tree.showCount(model.get("selected").length);
-      tree.draw();
-    },
+    "change:_error": () => tree.showProblem(),
+    "change:filter": () => tree.filter.read(),
+    "change:fold_repeats": () => tree.readState(),
+    "change:mode": () => queueMicrotask(() => tree.readState()),
+    "change:show": () => tree.controls.update(),
+    "change:selected": () => tree.picking || (tree.readPicks(), tree.revealPick(), tree.draw()),
+    "change:highlighted": () => (tree.readPicks(), tree.draw()),
     "msg:custom": (/** @type {TreeMessage} */ message) => tree.receive(message),
   });
   send(model, { type: "shown" });

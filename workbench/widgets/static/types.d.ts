@@ -131,6 +131,11 @@ export interface TreeTraits extends ComponentTraits {
   highlighted: string[];
   filter: string;
   fold_repeats: boolean;
+  sort: string;
+  ascending: boolean;
+  mode?: "tree" | "flow";
+  show?: string;
+  _order: string;
   _rows: string;
   _version: number;
   _error: string;
@@ -149,14 +154,60 @@ export interface Column {
   shares: (number | null)[] | null;
   right: boolean;
   spare: number;
-  full_bar: number;
+  full_bar: number | null;
+  /** Whether it can be sorted. */
+  values: boolean;
+  is_old: boolean;
 }
 
-/** `late` is its place among the columns whose cells are asked for, or -1. */
-export type ShownColumn = Column & { late: number };
+export interface RowData {
+  title: string;
+  parents: number[];
+  labels: Interned<string>;
+  marks: Interned<Badge[]>;
+  columns: Column[];
+  tensors: string;
+  // A model's list
+  flow?: RowData | null;
+  measures?: [name: string, label: string][];
+  shows?: string;
+  note?: { text?: string; code?: string; is_old?: boolean; repeats?: boolean };
+  /** While only the first rows have come: which have rows under them. */
+  held_back?: boolean[];
+  // Its flow
+  names?: string[];
+  /** Each row's own in the tree, or -1. */
+  layers?: number[];
+  sources?: number[][];
+  side_inputs?: string[][];
+  opened?: number[];
+}
+
+export interface Order {
+  title: string;
+  ascending: boolean;
+  rows: number[];
+}
+
+/** How one row is listed. `checked` is null for a row that cannot be picked. */
+export interface Line {
+  row: number;
+  twins: number[];
+  run: number;
+  open: boolean;
+  checked: string | null;
+  lit: string | null;
+  isRanked: boolean;
+  lanes?: Element;
+  fedBy: string[];
+}
+
+/** `late` is its place among the columns whose cells are asked for, or -1. `scale` is the share of a full bar. */
+export type ShownColumn = Column & { late: number; scale?: number };
 export type Cell = [text: string, share: number | null];
 export type Badge = [symbol: string, meaning: string, colour: number, tint: boolean];
 
 export type TreeMessage =
-  | { type: "matches"; query: string; names: string[] }
+  | { type: "matches"; query: string; names: string[]; problem: string }
+  | { type: "measured" }
   | { type: "cells"; version: number; cells: [row: number, cells: Cell[]][] };

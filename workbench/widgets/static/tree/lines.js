@@ -1,4 +1,4 @@
-// Which rows are listed: what is expanded, filtered and folded.
+// Which rows are listed: what is expanded, filtered, folded and ranked.
 
 export class Lines {
   constructor() {
@@ -10,17 +10,21 @@ export class Lines {
     this.kept = null;
     this.matches = /** @type {number[]} */ ([]);
     this.folds = false;
+    /** While sorting: the rows to list, flat. @type {number[] | null} */
+    this.ranked = null;
   }
 
   /** Opens whole levels, as long as the list stays short. @param {import("./rows.js").Rows} rows */
   open(rows) {
+    const open = (/** @type {number} */ row) => this.expanded.has(rows.names[row]) || this.expanded.set(rows.names[row], true);
+    if (rows.opened) return rows.opened.forEach(open);
     let level = rows.children(0);
     for (let count = level.length; ; ) {
       const parents = level.filter((row) => rows.children(row).some((child) => !rows.isTensor(child)));
       level = parents.flatMap((row) => rows.children(row));
       if (!level.length || (count + level.length > 24 && count > 6)) return;
       count += level.length;
-      for (const row of parents) this.expanded.set(rows.names[row], true);
+      parents.forEach(open);
     }
   }
 
@@ -40,6 +44,11 @@ export class Lines {
     return this.kept?.[row] === 1 ? !this.closedInFilter?.has(row) : Boolean(this.expanded.get(rows.names[row]));
   }
 
+  /** Whether the rows under it are listed. @param {import("./rows.js").Rows} rows @param {number} row */
+  showsInside(rows, row) {
+    return !this.ranked && rows.hasChildren(row) && this.isOpen(rows, row);
+  }
+
   /** @param {import("./rows.js").Rows} rows @param {number} row @param {boolean} open */
   setOpen(rows, row, open) {
     if (this.kept?.[row] === 1) this.closedInFilter?.[open ? "delete" : "add"](row);
@@ -48,7 +57,7 @@ export class Lines {
 
   /** How many siblings this row stands for. @param {import("./rows.js").Rows} rows @param {number} row */
   run(rows, row) {
-    return this.folds && !this.kept && rows.runs[row] > (/^\d+$/.test(rows.names[row].split(".").pop() ?? "") ? 1 : 2)
+    return this.folds && !this.kept && !this.ranked && !rows.heldBack && rows.runs[row] > (/^\d+$/.test(rows.names[row].split(".").pop() ?? "") ? 1 : 2)
       ? rows.runs[row]
       : 1;
   }
@@ -65,7 +74,7 @@ export class Lines {
 
   /** @param {import("./rows.js").Rows} rows */
   rebuild(rows) {
-    const list = (this.list = /** @type {number[]} */ ([]));
+    const list = (this.list = this.ranked?.filter((row) => !this.kept || this.kept[row]) ?? []);
     const visit = (/** @type {number} */ parent) => {
       for (let row = parent + 1; row < rows.ends[parent]; row += this.run(rows, row) * (rows.ends[row] - row)) {
         if (this.kept && !this.kept[row]) continue;
@@ -73,6 +82,6 @@ export class Lines {
         if (rows.ends[row] > row + 1 && this.isOpen(rows, row)) visit(row);
       }
     };
-    visit(0);
+    if (!this.ranked) visit(0);
   }
 }

@@ -11,7 +11,7 @@ export function onClick(tree, event) {
   const row = tree.lines.list[line];
   if (row === undefined) return;
   tree.cursor = row;
-  if (target.closest(".wb-twisty") || (event.detail === 2 && !target.closest(".wb-box"))) {
+  if (!tree.lines.ranked && (target.closest(".wb-twisty") || (event.detail === 2 && !target.closest(".wb-box")))) {
     tree.setOpen(row, !tree.lines.isOpen(tree.rows, row));
   } else if (event.shiftKey) {
     pickRange(tree, !(event.ctrlKey || event.metaKey || target.closest(".wb-box")));
@@ -22,10 +22,11 @@ export function onClick(tree, event) {
 
 /** @param {Tree} tree @param {KeyboardEvent} event */
 export function onKey(tree, event) {
+  tree.settleCursor();
   const { rows, lines, cursor } = tree;
   const line = Math.max(lines.list.indexOf(cursor), 0);
   const page = Math.floor(tree.viewport.clientHeight / ROW_HEIGHT) - 1;
-  const isOpen = rows.ends[cursor] > cursor + 1 && lines.isOpen(rows, cursor);
+  const isOpen = lines.showsInside(rows, cursor);
   const moves = { ArrowUp: line - 1, ArrowDown: line + 1, PageUp: line - page, PageDown: line + page, Home: 0, End: Infinity };
   const move = (/** @type {number} */ to) => tree.moveTo(lines.list[Math.max(Math.min(to, lines.list.length - 1), 0)]);
   if (!lines.list.length) return;
@@ -36,20 +37,21 @@ export function onKey(tree, event) {
     else tree.anchor = null;
   } else if (event.key === "ArrowRight") {
     if (isOpen) move(line + 1);
-    else tree.setOpen(cursor, true);
+    else if (!lines.ranked) tree.setOpen(cursor, true);
   } else if (event.key === "ArrowLeft") {
     if (isOpen) tree.setOpen(cursor, false);
-    else if (rows.parents[cursor] > 0) tree.moveTo(rows.parents[cursor]);
+    else if (rows.parents[cursor] > 0 && !lines.ranked) tree.moveTo(rows.parents[cursor]);
   } else if (event.key === " " || event.key === "Enter") {
     pickOne(tree, event.key === "Enter");
   } else if (event.key === "a" && (event.ctrlKey || event.metaKey)) {
-    tree.pickAll();
+    if (lines.kept) tree.filter.pickMatches();
+    else tree.pick([0], { only: true });
   } else if (event.key === "b" && !(event.ctrlKey || event.metaKey)) {
     tree.pickInEveryBlock();
   } else if (event.key === "Escape") {
-    tree.pick([], { only: true });
+    tree.clearPick();
   } else if (event.key === "/") {
-    tree.search.focus();
+    tree.filter.input.focus();
   } else {
     return;
   }
@@ -70,6 +72,6 @@ function pickRange(tree, only) {
   const range = list.slice(Math.min(from < 0 ? to : from, to), Math.max(from, to) + 1);
   // A parent that the range only passes through must not bring in its children beyond the end.
   const last = range[range.length - 1];
-  const covered = range.filter((row) => row === last || tree.rows.ends[row] <= last);
+  const covered = range.filter((row) => tree.lines.ranked || row === last || tree.rows.ends[row] <= last);
   tree.pick(covered.flatMap((row) => tree.standsFor(row)), { only });
 }

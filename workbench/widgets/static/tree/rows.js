@@ -1,31 +1,38 @@
 // The rows of a tree, in tree order, and questions about their structure. Row 0 is the root.
 
-/** @import { Column, Interned, Badge } from "../types" */
+/** @import { Interned, RowData } from "../types" */
 
 /** @template Value @param {Interned<Value>} interned @param {number} row */
 export const at = ({ values, indices }, row) => values[indices[row]];
 
 export class Rows {
-  /** @param {string} json see `TreeView.show_rows` */
-  constructor(json) {
-    const data = JSON.parse(json);
-    this.title = /** @type {string} */ (data.title);
-    this.parents = /** @type {number[]} */ (data.parents);
-    this.labels = /** @type {Interned<string>} */ (data.labels);
-    this.marks = /** @type {Interned<Badge[]>} */ (data.marks);
-    this.columns = /** @type {Column[]} */ (data.columns);
-    this.tensors = /** @type {string} */ (data.tensors);
+  /** @param {RowData} data see `TreeView.show_rows` */
+  constructor(data) {
+    this.title = data.title;
+    this.parents = data.parents;
+    this.labels = data.labels;
+    this.marks = data.marks;
+    this.columns = data.columns;
+    this.tensors = data.tensors;
+    this.measures = data.measures;
+    this.shows = data.shows;
+    this.note = data.note;
+    this.heldBack = data.held_back;
+    this.layers = data.layers;
+    this.sources = data.sources;
+    this.sideInputs = data.side_inputs;
+    this.opened = data.opened;
     this.length = this.parents.length;
     this.depths = new Uint8Array(this.length);
     /** The row after each row's last descendant. */
     this.ends = Int32Array.from(this.parents, (_, row) => row + 1);
-    this.names = [""];
+    this.names = data.names ?? [""];
     /** Made on first use. @type {Map<string, number> | undefined} */
     this.byName = undefined;
     for (let row = 1; row < this.length; row++) {
       const parent = this.parents[row];
       this.depths[row] = this.depths[parent] + 1;
-      this.names.push(parent ? `${this.names[parent]}.${at(this.labels, row)}` : at(this.labels, row));
+      if (!data.names) this.names.push(parent ? `${this.names[parent]}.${at(this.labels, row)}` : at(this.labels, row));
     }
     for (let row = this.length - 1; row > 0; row--) {
       this.ends[this.parents[row]] = Math.max(this.ends[this.parents[row]], this.ends[row]);
@@ -42,6 +49,11 @@ export class Rows {
     return found;
   }
 
+  /** @param {Rows} other */
+  hasNamesOf(other) {
+    return this === other || (this.length === other.length && this.names.every((name, row) => name === other.names[row]));
+  }
+
   /** @param {number} row */
   children(row) {
     const found = [];
@@ -54,21 +66,36 @@ export class Rows {
     return this.tensors[row] === "1";
   }
 
-  /** The rows whose name, or first column, has this text or matches this glob. @param {string} query */
-  matching(query) {
+  /** @param {number} row */
+  hasChildren(row) {
+    return this.ends[row] > row + 1 || Boolean(this.heldBack?.[row]);
+  }
+
+  /** What a pick of these rows means in the tree. A function of the flow is no layer. @param {number[]} rows */
+  layersOf(rows) {
+    const { layers } = this;
+    return layers ? rows.map((row) => layers[row]).filter((layer) => layer >= 0) : rows;
+  }
+
+  /** The rows that pass a test, without those under them, which come with them. @param {(row: number) => unknown} test */
+  topmost(test) {
     const found = [];
-    const isGlob = /[*?]/.test(query);
-    const escaped = query.replace(/[.+^${}()|[\]\\]/g, "\\$&").replace(/\*+/g, ".*").replaceAll("?", ".");
-    const pattern = isGlob ? new RegExp(`^${escaped}$`) : new RegExp(escaped, "i");
-    const types = this.columns[0]?.texts;
-    const typeMatches = types?.values.map((type) => !isGlob && pattern.test(type));
     for (let row = 1; row < this.length; row++) {
-      if ((types && typeMatches?.[types.indices[row]]) || pattern.test(this.names[row])) {
-        found.push(row);
-        row = this.ends[row] - 1; // what is under a match comes with it
-      }
+      if (!test(row)) continue;
+      found.push(row);
+      row = this.ends[row] - 1;
     }
     return found;
+  }
+
+  /** The rows whose name or first column has this text. A numbered name is whole: conv2 finds neither conv21 nor Conv2d. */
+  matching(/** @type {string} */ query) {
+    const escaped = query.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
+    const isName = /\d$/.test(query) && this.names.some((name) => name === query || name.endsWith(`.${query}`));
+    const pattern = new RegExp(isName ? `(?<![^.])${escaped}(?![^.#])` : escaped, "i");
+    const types = this.columns[0]?.texts;
+    const typeMatches = types?.values.map((type) => !isName && pattern.test(type));
+    return this.topmost((row) => (types && typeMatches?.[types.indices[row]]) || pattern.test(this.names[row]));
   }
 
   /** The rows whose names differ from these only in the numbers of their blocks. @param {number[]} rows */
