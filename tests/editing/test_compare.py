@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.accelerator import ACCELERATOR
 from workbench import Workbench, WorkbenchError
 from workbench.editing.comparing import recording
 
@@ -176,3 +177,24 @@ def test_bad_input_is_refused_with_its_cause(wb):
         wb.compare(nn.Sequential(nn.Linear(9, 9)))
     with pytest.raises(WorkbenchError, match="meta device"):
         wb.compare(copy.deepcopy(wb.model).to("meta"))
+
+
+@pytest.mark.accelerator
+def test_the_other_model_may_be_on_another_device(wb):
+    other = copy.deepcopy(wb.model).to(ACCELERATOR)
+    assert wb.compare(other).first_difference is None
+    other.head.bias.data += 1
+    assert wb.compare(other).first_difference == "head"
+
+
+class Odd(nn.Module):
+    def forward(self, x):
+        mask = torch.zeros_like(x).masked_fill(x > 0, torch.finfo(x.dtype).min)
+        return x[:0], x.sum(), x > 0, x.T, x.to_sparse(), mask, x[:1, :1].expand(3, 3)
+
+
+def test_outputs_of_any_kind_are_compared_and_an_attention_mask_is_equal_in_every_dtype():
+    model = nn.Sequential(nn.Embedding(4, 6), Odd())
+    wb = Workbench(model, torch.arange(4))
+    assert wb.compare(copy.deepcopy(model)).error.tolist() == [0, 0, 0]
+    assert wb.compare(copy.deepcopy(model).double()).first_difference is None
