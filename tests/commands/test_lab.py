@@ -2,6 +2,7 @@ import json
 import os
 
 import pytest
+import torch
 
 from workbench.cli import main
 
@@ -26,11 +27,18 @@ def started(monkeypatch):
     return start
 
 
-def test_it_starts_on_loopback_with_a_token_and_passes_options_on(started, tmp_path):
-    command, environment = started(tmp_path / "new folder", "--no-browser")
+def test_it_starts_on_loopback_and_passes_options_on(started, tmp_path):
+    command, _ = started(tmp_path / "new folder", "--no-browser")
     assert {"--ip=127.0.0.1", "--no-browser", str(tmp_path / "new folder/1_quick_start.ipynb")} <= set(command)
-    assert len(environment["JUPYTER_TOKEN"]) >= 32
-    assert environment["JUPYTER_TOKEN"] not in " ".join(command)
+
+
+def test_a_damaged_checkpoint_is_reported_before_jupyter_starts(started, tmp_path, capsys):
+    torch.save({"weight": torch.ones(100)}, path := tmp_path / "cut.pth")
+    path.write_bytes(path.read_bytes()[:300])
+    assert main(["lab", str(tmp_path / "folder"), "--open", str(path)]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "cut.pth" in line
+    assert not (tmp_path / "folder").exists()
 
 
 def test_it_never_writes_over_a_file(started, tmp_path):

@@ -5,13 +5,14 @@ import importlib.util
 import itertools
 import json
 import os
-import secrets
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import as_path
+from workbench.checkpoints.reader import read_checkpoint
 from workbench.surgery.python_code import literal
 
 _PACKAGE = Path(__file__).parents[1]
@@ -38,13 +39,13 @@ def run(options: argparse.Namespace) -> int:
     except OSError as error:
         raise WorkbenchError(f"The tutorials cannot be copied to '{folder}': {error.strerror}.") from error
     command = [sys.executable, "-m", "jupyterlab", str(first), f"--ServerApp.root_dir={folder}"]
+    # Jupyter prints this page's address, with the port that it got and, if it made the token itself, with that too.
+    command += [f"--LabApp.default_url=/lab/tree/{quote(first.name)}"]
     command += [f"--{name}={value}" for name in ("ip", "port") if (value := getattr(options, name)) is not None]
     command += ["--allow-root", *options.passed_on]  # as in most containers, where Jupyter would refuse to start
-    # In the environment rather than the arguments, which other users of the machine can read.
-    environment = {**os.environ, "JUPYTER_TOKEN": os.environ.get("JUPYTER_TOKEN") or secrets.token_hex(24)}
     if os.name == "posix":
-        os.execve(sys.executable, command, environment)
-    return subprocess.call(command, env=environment)
+        os.execve(sys.executable, command, os.environ)
+    return subprocess.call(command)
 
 
 def copy_tutorials(folder: Path) -> list[Path]:
@@ -73,6 +74,7 @@ def _checkpoint_source(text: str) -> str:
         return text
     if not (path := as_path(text).absolute()).exists():
         raise WorkbenchError(f"There is no file or folder '{text}' to open.")
+    read_checkpoint(path)  # headers only, so that a damaged file is reported here and not in a notebook
     return str(path)
 
 
