@@ -1,6 +1,7 @@
 """Holding back Ctrl-C while the model or PyTorch is between two valid states."""
 
 import _thread
+import itertools
 import signal
 import sys
 import threading
@@ -9,7 +10,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # The first three also run the generator of a @contextmanager. In the last, Python would discard the interrupt.
 _TRANSITIONS = frozenset(["__enter__", "__exit__", "enter_context", "__del__"])
@@ -59,6 +62,26 @@ def interrupt_safe() -> Iterator[None]:
         gate.deliver()
 
 
+def unless_interrupted(work: Callable[[], T]) -> T | None:
+    """Long work within an `uninterrupted` block that can be given up. An interrupt ends it, and then waits as usual."""
+    if (handler := _handler()) is None:
+        return work()
+    gate = _Gate(signal.default_int_handler, below=sys._getframe())
+    try:
+        try:
+            signal.signal(signal.SIGINT, gate)
+            return work()
+        finally:
+            gate.stop_retrying()
+            signal.signal(signal.SIGINT, handler)
+            gate.deliver()
+    except KeyboardInterrupt:
+        gate.stop_retrying()
+        signal.signal(signal.SIGINT, handler)
+        handler(signal.SIGINT, sys._getframe())
+        return None
+
+
 def raise_pending_interrupt() -> None:
     """Deliver an interrupt that is still waiting. Call it at the last moment at which work can be rolled back."""
     if isinstance(gate := _handler(), _Gate):
@@ -68,8 +91,8 @@ def raise_pending_interrupt() -> None:
 class _Gate:
     """A handler of SIGINT that passes the signal on, or sends it again a moment later."""
 
-    def __init__(self, handler: Callable[[int, FrameType | None], Any]) -> None:
-        self._handler = handler
+    def __init__(self, handler: Callable[[int, FrameType | None], Any], below: FrameType | None = None) -> None:
+        self._handler, self._below = handler, below  # only calls that this frame has made count as transitions
         self._waiting_since: float | None = None
         self._timer: threading.Timer | None = None
         self._retries = True
@@ -80,7 +103,8 @@ class _Gate:
         self._signals += 1
         if not self._retries:
             return
-        in_transition = any(each.f_code.co_name in _TRANSITIONS for each, _ in traceback.walk_stack(frame))
+        stack = itertools.takewhile(lambda each: each[0] is not self._below, traceback.walk_stack(frame))
+        in_transition = any(each.f_code.co_name in _TRANSITIONS for each, _ in stack)
         if not in_transition or time.monotonic() - self._waiting_since > _PATIENCE_SECONDS:
             self.deliver()
             return

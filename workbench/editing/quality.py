@@ -11,12 +11,13 @@ from workbench.analysis.measure.drift import DriftBaseline
 from workbench.analysis.measure.held_out import fitted_samples
 from workbench.analysis.measure.metric import DRIFT, FITTED_DRIFT, Metric, fingerprint, metric_of, value_text
 from workbench.base.errors import WorkbenchError
-from workbench.base.interrupts import interrupt_safe, uninterrupted
+from workbench.base.interrupts import interrupt_safe, uninterrupted, unless_interrupted
 from workbench.editing.editor import Editor
 from workbench.editing.history import Entry, TrainedSince
 from workbench.model.running.example import Example
 
 _REMEMBERED = 256  # values by fingerprint, which make undo and redo free
+_INTERRUPTED = "Measuring was interrupted."
 
 
 class Reading(NamedTuple):
@@ -85,7 +86,11 @@ class Monitor:
                 raise
 
     def _changed(self, editor: Editor) -> None:
-        value, done = self.now(editor), editor.history.done
+        value, done = unless_interrupted(lambda: self.now(editor)), editor.history.done
+        if value is None:  # the screen must not start it again
+            self._latest, self.problem = (editor.revision, math.nan), _INTERRUPTED
+            warnings.warn(f"{_INTERRUPTED} The change before it stands.", stacklevel=2)
+            return
         # An announcement or an undo also comes here, and training may have gone on since the last step.
         if done and not editor.in_transaction and done[-1] not in self._earlier:
             self._readings.setdefault(done[-1], value)
@@ -123,7 +128,7 @@ class Monitor:
             return ""
         name, value = self.name(editor), self._on_screen(editor)
         if self.problem:
-            return f"{name} fails"
+            return f"{name} {'not measured' if self.problem == _INTERRUPTED else 'fails'}"
         text = f"{name} {value_text(name, value)}"
         if metric_of(editor.context) is None or math.isnan(change := value - self._start):
             return text

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import traitlets
 
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.base.interrupts import interrupt_safe, uninterrupted
+from workbench.base.interrupts import interrupt_safe, raise_pending_interrupt, uninterrupted
 from workbench.base.progress import reporting_to
 from workbench.editing.history import TrainedSince
 from workbench.facade.methods import WorkbenchMethods
@@ -179,6 +179,7 @@ class Panel(Component):
             form = {name: self.get_state(name) for name in self._fields}
             with self._live.clicking() if self._live else nullcontext(), reporting_to(self.show_progress):
                 outcome = getattr(self, click.action[0])(*click.action[1:])
+            raise_pending_interrupt()
         except KeyboardInterrupt:
             self._fail(click, self._interrupted(revision))
             if kernel().busy:
