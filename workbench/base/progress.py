@@ -1,11 +1,12 @@
 """Progress of long work. It shows only once the work has taken a moment, and leaves nothing behind."""
 
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 from workbench.base.formatting import bytes_text
 
@@ -50,5 +51,24 @@ def progress(label: str | None, total: int | None, *, unit: str = "it", done: in
         shown = tqdm(
             desc=label, total=total, initial=done, unit=unit, unit_scale=unit == "B", leave=False, delay=_QUIET_SECONDS
         )
-        with shown as bar:
-            yield bar.update
+        with shown as bar, _in_a_passing_output(bar) as show:
+            yield lambda count=1: (bar.update(count), show())
+
+
+@contextmanager
+def _in_a_passing_output(bar: Any) -> Iterator[Callable[[], None]]:
+    """Shows a notebook's bar in an output that is emptied at the end. A closed widget would be saved as an error."""
+    is_widget, outputs, start = hasattr(bar, "container"), [], time.monotonic()
+    bar.displayed = True
+
+    def show() -> None:
+        if is_widget and not outputs and time.monotonic() - start >= _QUIET_SECONDS:
+            from IPython.display import display
+
+            outputs.append(display(bar.container, display_id=True))
+
+    try:
+        yield show
+    finally:
+        for output in filter(None, outputs):
+            output.update({"text/plain": ""}, raw=True)

@@ -232,23 +232,32 @@ class Outline:
             level = np.flatnonzero(np.isin(parents, level))
         return sorted(rows)
 
-    def listing(self) -> Listing:
-        """The top levels of the tree, as many as fit, for where no widget can run."""
+    def listing(self, *, zeros: bool = False) -> Listing:
+        """The top levels of the tree, as many as fit, for where no widget can run. `zeros` reads every weight."""
         level = shown = self.tree.root.children
         while (level := [child for layer in level for child in layer.children]) and len(shown + level) <= MOST_ROWS:
             shown = shown + level
         layers = {self._layer_rows[layer.path]: layer for layer in shown}
         rows, notes = first_rows(sorted(layers))
         names = [(layers[row].path.count(".") + 1, layers[row].name) for row in rows]
-        cells = [self._cells(row, layers[row]) for row in rows]
-        return Listing(self.headline(), names, ("Type", "Output", "Params", ""), cells, ("Params",), notes)
+        cells = [self._cells(row, layers[row], self._sparsity(row) if zeros else None) for row in rows]
+        headline, headings = (
+            self.headline(self._sparsity(0) if zeros else None),
+            ("Type", "Output", "Params", "Zero", ""),
+        )
+        return Listing(headline, names, headings, cells, ("Params", "Zero"), notes)
 
-    def _cells(self, row: int, layer: Layer) -> list[str]:
+    def _sparsity(self, row: int) -> float | None:
+        counts = self.statistics(self.parameters_under(row)).values()
+        return sum(each.zeros for each in counts) / size if (size := sum(each.size for each in counts)) else None
+
+    def _cells(self, row: int, layer: Layer, sparsity: float | None) -> list[str]:
         size = self.parameters[row]
         marks = ["frozen"] * self.is_frozen(row) + ["partly frozen"] * self.is_partly_frozen(row)
         marks += ["shared"] * bool(self.shared_with(row))
         output = self.trace.output_shapes.get(layer.path) if self.trace else None
-        return [type(layer.module).__name__, shape_text(output), short_number(size) if size else "", ", ".join(marks)]
+        figures = [short_number(size) if size else "", "" if sparsity is None else percent(sparsity)]
+        return [type(layer.module).__name__, shape_text(output), *figures, ", ".join(marks)]
 
 
 def rate_text(rate: float) -> str:

@@ -13,6 +13,7 @@ from workbench.facade.screen_state import ScreenState
 from workbench.views.collection import without_collection
 from workbench.widgets.kernel import kernel
 from workbench.widgets.live import Live
+from workbench.widgets.output import widget_bundle
 
 
 class Component(anywidget.AnyWidget):
@@ -20,6 +21,7 @@ class Component(anywidget.AnyWidget):
 
     drawing_order: ClassVar[int] = 1
     _status = traitlets.Dict().tag(sync=True)  # `busy`, and `closed` with the reason
+    _saved_view = traitlets.Dict().tag(sync=True)
     _pick_id = traitlets.Unicode().tag(sync=True)  # the same for a tree and the panels that work on its pick
 
     def __init__(self, wb: WorkbenchMethods | None = None, **traits: Any) -> None:
@@ -119,6 +121,9 @@ class Component(anywidget.AnyWidget):
         self.on_shown()
         if self._live is not None and self.drawing_order:  # not for the tree, whose rows in view come first
             self._live.note_state()
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        return widget_bundle(self) if self.comm else None
 
     def retire(self, reason: str) -> None:
         """Let go of the model, and leave the last picture on screen with the reason."""

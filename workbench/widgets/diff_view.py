@@ -10,8 +10,8 @@ from workbench.views.diff_outline import LOOKS, DiffOutline, Tally, change_text,
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
+from workbench.widgets.output import output_bundle
 from workbench.widgets.panel import action
-from workbench.widgets.screen import output_bundle
 from workbench.widgets.tree_view import Badge, Column
 
 _MOST_MOVED = 8

@@ -13,9 +13,9 @@ from workbench.views.checkpoint_outline import READ_UNASKED, CheckpointOutline, 
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
+from workbench.widgets.output import output_bundle
 from workbench.widgets.panel import action
 from workbench.widgets.picturing import PicturingPanel
-from workbench.widgets.screen import output_bundle
 from workbench.widgets.tree_view import Badge, Column
 
 _READ_FOR_STATIC_FORMS = 10**8  # bytes: this much does not hold up the first paint

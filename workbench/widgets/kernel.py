@@ -86,6 +86,12 @@ class Kernel:
         while self._jobs:
             self._jobs.popleft()()
 
+    @property
+    def is_asked_by_jupyterlab(self) -> bool:
+        """Whether the running cell is in JupyterLab or Notebook 7, which alone say what cells were deleted."""
+        request = getattr(self._shell, "parent_header", None) or {}
+        return "deletedCells" in (request.get("metadata") or {})
+
     def when_output_goes(self, shown: object, release: Callable[[], None]) -> None:
         """Call `release` when the cell that is showing something runs again, and drop IPython's hold on `shown`."""
         request = getattr(self._shell, "parent_header", None)

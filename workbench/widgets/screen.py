@@ -10,10 +10,11 @@ from workbench.facade.methods import WorkbenchMethods
 from workbench.views.collection import without_collection
 from workbench.widgets.component import screen_state_of
 from workbench.widgets.header import CodeLine, Header
-from workbench.widgets.kernel import kernel
 from workbench.widgets.layer_tree import LayerTree
 from workbench.widgets.live import Live
 from workbench.widgets.navigation import Navigation
+from workbench.widgets.output import output_bundle as output_bundle
+from workbench.widgets.output import widget_bundle
 from workbench.widgets.panel import PANELS, Panel
 
 
@@ -22,6 +23,9 @@ class Frame(ipywidgets.Box):  # type: ignore[misc]
 
     def __init__(self, style: str, *children: ipywidgets.Widget) -> None:
         super().__init__(children, _dom_classes=[style])
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        return widget_bundle(self) if self.comm else None
 
     def close(self) -> None:
         if getattr(self, "comm", None) is not None:
@@ -80,10 +84,3 @@ class Screen(Frame):
         for panel in self._panels.values():
             panel.close()
         super().close()
-
-
-def output_bundle(shown: object, widget: ipywidgets.Widget, text: str, html: str) -> dict[str, Any]:
-    """A cell's output: the widget, and static forms for where it cannot run. Running the cell again closes it."""
-    kernel().when_output_goes(shown, widget.close)
-    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
-    return {"text/plain": text, "text/html": html, "application/vnd.jupyter.widget-view+json": view}

@@ -1,8 +1,11 @@
 // Building elements. Strings only ever become text nodes or attribute values, never markup.
 
+import { onKernelGone, writeSavedView } from "./jupyterlab.js";
+
 /** @import { ComponentTraits, Model } from "./types" */
 
 const SVG = "http://www.w3.org/2000/svg";
+const GONE = "The kernel has restarted or stopped. Run the cells again, down to this one.";
 const ASK_PICK = "wb-ask-pick";
 const pickedAt = /** @type {WeakMap<object, number>} */ (new WeakMap()); // by the model of a tree
 
@@ -65,15 +68,19 @@ function passToNotebook(event, element) {
  * @returns {() => void} stops listening
  */
 export function listen(model, element, listeners) {
+  let isGone = false;
   const showStatus = () => {
-    const { busy, closed } = model.get("_status");
+    const { busy, closed } = isGone ? { busy: false, closed: GONE } : model.get("_status");
     element.classList.toggle("wb-busy", Boolean(busy));
     element.classList.toggle("wb-closed", Boolean(closed));
     element.inert = Boolean(closed);
     element.dataset.closed = closed ?? "";
   };
   showStatus();
-  const all = [...Object.entries(listeners), ...Object.entries({ "change:_status": showStatus })];
+  const stopWatching = onKernelGone(model, element, () => ((isGone = true), showStatus()));
+  const own = { "change:_status": showStatus, "change:_saved_view": () => writeSavedView(model) };
+  const all = [...Object.entries(listeners), ...Object.entries(own)];
+  writeSavedView(model);
   for (const [event, listener] of all) model.on(event, listener);
   const tellPick = (/** @type {Event} */ event) => {
     const [asked, at] = [/** @type {CustomEvent} */ (event).detail, pickedAt.get(model) ?? 0];
@@ -82,6 +89,7 @@ export function listen(model, element, listeners) {
   };
   document.addEventListener(ASK_PICK, tellPick);
   return () => {
+    stopWatching();
     document.removeEventListener(ASK_PICK, tellPick);
     all.forEach(([event, listener]) => model.off(event, listener));
   };
