@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from workbench import surgery
+from workbench import Workbench, surgery
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -35,3 +35,12 @@ def test_zeros_hold_behind_spectral_norm_and_other_parametrizations_are_left():
     model = nn.Sequential(parametrizations.spectral_norm(nn.Linear(8, 8)), parametrizations.orthogonal(nn.Linear(8, 8)))
     assert "Left out '1'" in str(surgery.prune(model, amount=0.5))
     assert [int((layer.weight == 0).sum()) for layer in model] == [32, 0]
+
+
+def test_a_sensitivity_scan_measures_the_weight_that_the_layer_computes():
+    model, plain = (nn.Sequential(nn.Linear(4, 16)) for _ in range(2))
+    plain.load_state_dict(model.state_dict())
+    parametrizations.weight_norm(model[0]).parametrizations.weight.original1.data *= 0.1 + torch.rand(16, 1)
+    inputs = torch.randn(8, 4)
+    ours, theirs = (Workbench(each, inputs).sensitivity(by="layer")[[0.25, 0.75]].values for each in (model, plain))
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)

@@ -28,6 +28,15 @@ def as_computed(weight: Weight, gains: Mapping[str, Slot]) -> Weight:
     return weight._replace(values=normed_weight(weight.values, gains[weight.name].tensor.detach()))
 
 
+def stored_as(slot: Slot, values: Tensor, gains: Mapping[str, Slot]) -> list[tuple[Tensor, Tensor]]:
+    """Tensors with new values, from which the layer computes this weight."""
+    if slot.name not in gains:
+        return [(slot.tensor, values)]
+    gain = gains[slot.name].tensor
+    lengths = lengths_of(values, gain)
+    return [(slot.tensor, values.where(lengths > 0, slot.tensor.detach())), (gain, lengths.to(gain.dtype))]
+
+
 @contextmanager
 def as_plain_layers(weights: Weights, gains: Mapping[str, Slot], journal: Journal) -> Iterator[None]:
     """Inside, each `v` holds its layer's weight and is used as it is, so a solver can refit it. Then `g` follows."""

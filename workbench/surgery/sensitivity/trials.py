@@ -32,6 +32,7 @@ from workbench.surgery.output_change import samples_fitted_to
 from workbench.surgery.pruning.choosing import choose
 from workbench.surgery.pruning.gradient_scores import gradient_scores
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs, FromWeights, Task, Weight
+from workbench.surgery.pruning.weight_norm import as_computed, gains_of, stored_as
 from workbench.surgery.pruning.weights import axes_of, weights_to_prune
 from workbench.surgery.repair.repairer import Repairer
 
@@ -63,6 +64,7 @@ class LayerTrials:
         selection = context.select(target)
         self._slots = {slot.name.removesuffix(".weight"): slot for slot in weights_to_prune(selection, [])}
         self._axes = axes_of(selection, self._slots.values(), None)
+        self._gains = gains_of(selection, list(self._slots.values()))
         self.rows = {name: Row(slot.name) for name, slot in self._slots.items()}
         self.fitting = samples_fitted_to(context, calibration=not isinstance(self._method, FromWeights), example=False)
         if not isinstance(self._method, FromWeights):
@@ -75,6 +77,7 @@ class LayerTrials:
                 slots.pop(trial.row, None)
                 yield trial
         weights = [Weight(s.name, s.tensor.detach(), None, self._axes[s.name]) for s in slots.values()]
+        weights = [as_computed(weight, self._gains) for weight in weights]
         ranked: Iterator[Tensor] = (
             method.score(weight, 0) if isinstance(method, FromWeights) else weight.values for weight in weights
         )
@@ -84,7 +87,8 @@ class LayerTrials:
         for (name, slot), weight, score in zip(slots.items(), weights, ranked, strict=False):
             for amount in amounts:
                 [mask], _ = choose([weight], [score], amount, None)
-                yield Trial(name, amount, [(slot.tensor, weight.values.masked_fill(mask.dense(score.device), 0))])
+                pruned = weight.values.masked_fill(mask.dense(score.device), 0)
+                yield Trial(name, amount, stored_as(slot, pruned, self._gains))
 
     def _from_inputs(self, method: FromInputs, rows: Sequence[str], amounts: Sequence[float]) -> Generator[Trial]:
         snapshot = Snapshot(self._context.model)
