@@ -87,7 +87,11 @@ def test_a_running_loop_takes_a_rate_a_freeze_and_a_pause_and_can_be_interrupted
         with pytest.raises(AssertionError, match=r"CancelledError|KeyboardInterrupt"):
             lab.finish(cell=1)
     (typed, _), (frozen, code), *pauses = lab.value("watcher.steered")
-    assert lab.value(f"[used[{typed - 2}] < 1e-3, used[{typed - 1}], 0.019 < used[{typed}] < 0.02]") == [True, 0.02, True]
+    assert lab.value(f"[used[{typed - 2}] < 1e-3, used[{typed - 1}], 0.019 < used[{typed}] < 0.02]") == [
+        True,
+        0.02,
+        True,
+    ]
     assert (code, lab.value("trained.index(False) + 1")) == ('wb.freeze("0")', frozen)
     assert [code for _, code in pauses] == ["# Paused", "# Resumed", "# Paused"]
     assert lab.value("watcher.steps") == pauses[-1][0] - 1

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from torch import nn, optim
+from torch.testing import assert_close
 
 from workbench import Workbench, WorkbenchError
 from workbench.training import decouple_weight_decay, updates
@@ -95,3 +96,26 @@ def test_stalled_and_exploding_layers_are_named_with_the_reason(make_net, train)
     wb.remove("blocks.0")  # the next block takes its name
     with pytest.raises(WorkbenchError, match="No step of this model"):
         wb.layer_updates()
+
+
+def test_a_trial_gives_the_figures_of_real_steps_and_changes_nothing(make_net, loss_of, train):
+    wb = Workbench(model := make_net())
+    wb.attach(optimizer := optim.AdamW(model.parameters(), 0.01))
+    train(model, optimizer, 2)
+    watcher = wb.watch(every=1)
+    saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state()))
+    tried = wb.layer_updates(range(3), loss=loss_of, steps=3)
+    assert_close((model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state()), saved, rtol=0, atol=0)
+    assert watcher.steps == 0
+    train(model, optimizer, 3)
+    assert tried.equals(wb.layer_updates())
+
+
+def test_a_trial_names_the_layer_that_blows_up_and_refuses_a_loss_that_starts_as_nan(make_net, loss_of):
+    wb = Workbench(model := make_net())
+    wb.group("head", name="head", lr=1e37)
+    saved = copy.deepcopy(model.state_dict())
+    assert list(wb.layer_updates(range(2), loss=loss_of).query("status == 'exploding'").index) == ["head"]
+    with pytest.raises(WorkbenchError, match="NaN on the first batch"):
+        wb.layer_updates(range(2), loss=lambda model, batch: loss_of(model) * math.nan)
+    assert_close(model.state_dict(), saved, rtol=0, atol=0)

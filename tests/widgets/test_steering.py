@@ -97,7 +97,11 @@ def test_edits_that_are_unsafe_in_mid_loop_are_refused_with_the_reason(wb):
     with cell():
         steer(watcher)
         step(wb, optimizer)
-        for shown, button, reason in [(prune, "Apply", "'prune'"), (header, "Undo", "'prune'"), (rates, "Apply", "not att")]:
+        for shown, button, reason in [
+            (prune, "Apply", "'prune'"),
+            (header, "Undo", "'prune'"),
+            (rates, "Apply", "not att"),
+        ]:
             shown.click(button)
             steer(watcher)
             assert reason in shown.error
@@ -143,7 +147,10 @@ def test_pause_holds_the_loop_until_resume_or_an_interrupt(wb):
 
 
 def test_with_no_steer_line_the_controls_are_disabled_and_show_it(wb):
-    optimizer, panels = optim.SGD(wb.param_groups()), [Shown(each(wb)) for each in (TrainPanel, FreezePanel, RatesPanel)]
+    optimizer, panels = (
+        optim.SGD(wb.param_groups()),
+        [Shown(each(wb)) for each in (TrainPanel, FreezePanel, RatesPanel)],
+    )
 
     def is_locked(shown):
         controls = [block.get("disabled") for block in shown.blocks("button") + shown.blocks("editable")]

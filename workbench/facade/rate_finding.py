@@ -10,7 +10,8 @@ from workbench.surgery.rates.groups import build_groups
 from workbench.surgery.rates.scaling import ScaleRates
 from workbench.surgery.report import Report
 from workbench.training.rate_finder.curve import RateCurve
-from workbench.training.rate_finder.range_test import Loss, range_test
+from workbench.training.rate_finder.range_test import range_test
+from workbench.training.trial import Loss
 from workbench.views.found_rate import FoundRate
 
 

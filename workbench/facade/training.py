@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from workbench.analysis.measure.calibration_data import Loss
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
 from workbench.facade.base import Facade
@@ -13,6 +12,7 @@ from workbench.model.running.example import Example
 from workbench.model.structure.targets import Target
 from workbench.training.memory import activation_bytes, step_memory, trainable_names
 from workbench.training.optimizers import as_list
+from workbench.training.trial import Loss, watch_trial
 from workbench.training.watching import Watcher
 
 if TYPE_CHECKING:
@@ -48,8 +48,10 @@ class TrainingMethods(Facade):
 
         run = self._screen.watching
         if batches is not None or loss is not None:
-            raise WorkbenchError("Trial steps are not available yet. Train under wb.watch(optimizer).")
-        if not run.layers:
+            with self._editor.lock:
+                run.show_layers(watch_trial(self._editor.context, run.optimizers, batches, loss, steps))
+                self._editor.announce()
+        elif not run.layers:
             raise WorkbenchError(
                 "No step of this model has been measured. Pass batches and loss=fn, or train under wb.watch(optimizer)."
             )

@@ -142,17 +142,18 @@ class WatchedRun:
             screen.note_loop()
 
     async def steer(self, watcher: Watcher) -> None:
+        screen = self._screen() if watcher is self.watcher and watcher.is_running else None
+        if screen is not None and not self.is_steered:
+            self.is_looping = self.is_steered = True
+            screen.note_loop()
         # Even with no screen: in a cell that awaits, an interrupt too arrives by the event loop.
         if self._messages.is_due:
             started = time.perf_counter()
             for _ in range(_TURNS):
                 await asyncio.sleep(0)
             self._messages.spent(time.perf_counter() - started)
-        if watcher is not self.watcher or not watcher.is_running or (screen := self._screen()) is None:
+        if screen is None:
             return
-        if not self.is_steered:
-            self.is_looping = self.is_steered = True
-            screen.note_loop()
         try:
             self._take_clicks(screen)
             while self.is_paused and watcher.is_running:

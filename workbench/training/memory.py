@@ -61,7 +61,7 @@ def step_memory(
 
 
 def _bytes(tensor: Tensor) -> int:
-    return element_count(local(tensor)) * tensor.element_size()
+    return element_count(local(tensor)) * tensor.dtype.itemsize
 
 
 class _StateSizes:
@@ -77,6 +77,8 @@ class _StateSizes:
         self._probes: dict[tuple[int, int, torch.dtype], Mapping[str, Any] | None] = {}
 
     def of(self, parameter: Tensor) -> int:
+        if nn.parameter.is_lazy(parameter):
+            return 0
         if home := self._homes.get(id(parameter)) or self._by_rank.get(parameter.ndim, self._fallback):
             optimizer, group = home
             if state := optimizer.state.get(parameter):
