@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from workbench.model.structure.tree import Tree
-from workbench.tensors.chunks import has_values
 from workbench.tensors.shards import is_sharded, local
 from workbench.training.gradient_norms import combined, tensor_norms
 from workbench.training.optimizers import parameter_ids
@@ -70,7 +69,7 @@ class StepMeter:
         self._parameters = {
             name: each
             for name, each in tree.parameters.items()
-            if (each.requires_grad or each.grad is not None) and has_values(local(each))
+            if (each.requires_grad or each.grad is not None) and not (each.is_meta or nn.parameter.is_lazy(each))
             if id(each) not in elsewhere and name not in self._places
         }
         self._places |= {name: (tree.tensors[name].path, each.numel()) for name, each in self._parameters.items()}

@@ -97,6 +97,7 @@ class Component(anywidget.AnyWidget):
             super().set_state({name: value for name, value in sync_data.items() if name not in behind})
         if behind:
             self.later(lambda: self._enter_late(behind), edits=True)
+        kernel().acknowledge_update()
 
     def _is_behind_a_click(self, trait: str) -> bool:
         return kernel().has_edits(None if trait == "selected" else self)

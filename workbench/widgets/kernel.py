@@ -33,6 +33,7 @@ class Kernel:
         self._jobs: deque[Callable[[], None]] = deque()
         self._turns: deque[_Turn] = deque()  # the first stays here while it runs
         self._draining = False
+        self._cell_request: Any = None
         self._outputs: dict[str, list[Callable[[], None]]] = {}
         self._shell: Any = get_ipython()
         if self._shell is not None:
@@ -50,6 +51,18 @@ class Kernel:
             self.drain()
         else:
             loop.add_callback(self.drain)
+
+    def acknowledge_update(self) -> None:
+        """ipywidgets sends a widget's next update only once the kernel has gone idle after the last.
+
+        ipykernel handles a message that comes while a cell awaits, but reports no status, so none would follow.
+        """
+        running: Any = getattr(self._shell, "kernel", None)
+        if not (self.busy and _on_main_thread() and hasattr(running, "iopub_socket")):
+            return
+        if (update := running.get_parent("shell")).get("msg_type") == "comm_msg":
+            for state, parent in (("idle", update), ("busy", self._cell_request)):
+                running.session.send(running.iopub_socket, "status", {"execution_state": state}, parent=parent)
 
     def has_edits(self, owner: object = None) -> bool:
         """Whether work that edits, of this owner or of any, is waiting or running."""
@@ -112,7 +125,7 @@ class Kernel:
     def _cell_started(self, info: Any) -> None:
         for forget in self._outputs.pop(info.cell_id or info.raw_cell, []):
             forget()
-        self.busy = True
+        self.busy, self._cell_request = True, getattr(self._shell, "parent_header", None)
         for watcher in list(self.watchers):
             watcher.cell_started()
 

@@ -15,6 +15,7 @@ from workbench.views.measures import MEASURES, Reading, Source, measure_time, re
 from workbench.views.outline import Outline
 from workbench.widgets.kernel import kernel
 from workbench.widgets.layer_rows import first_rows, flow_rows, model_rows
+from workbench.widgets.status_marks import with_statuses
 from workbench.widgets.tree_view import TreeView
 
 _SENT_AT_ONCE = 5000  # rows
@@ -93,7 +94,7 @@ class LayerTree(TreeView):
             return
         was_shown = self._shown_as and MEASURES[self._shown_as[1]].title
         self._shown_outline, self._shown_as, self._reading = outline, (self.mode, self.show), reading
-        rows = model_rows(outline, self.show, reading)
+        rows = with_statuses(model_rows(outline, self.show, reading), self.live.screen.watching.layers)
         self.show_rows(rows, flow_rows(outline, self.show, reading, rows) if self.mode == "flow" else None)
         if self.sort == was_shown:
             self.sort = MEASURES[self.show].title
