@@ -47,17 +47,18 @@ def test_a_click_is_refused_when_an_earlier_one_gave_its_name_to_another_block()
     assert list(wb.model) == blocks
 
 
-def test_steering_lets_a_click_through_after_training_and_not_after_an_edit():
+def test_steering_lets_a_click_through_after_training_and_not_after_a_change_of_structure():
     wb = Workbench(mlp())
     shown = Shown(widgets.FreezePanel(wb))
     with running_cell():
         shown.act("freeze", pick=["0"])
         train(wb.model, rows(), torch.optim.SGD(wb.model.parameters(), 0.1))
         wb.refresh()
-        wb._screen.steer()
-        assert steps(wb) == ['wb.freeze("0")']
-        shown.act("unfreeze", pick=["0"])
         wb.prune(amount=0.5)
+        wb._screen.steer()
+        assert steps(wb)[-1] == 'wb.freeze("0")'
+        shown.act("unfreeze", pick=["0"])
+        wb.replace_head(2)
         wb._screen.steer()
         assert "changed after you clicked" in shown.error
 

@@ -10,6 +10,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.editing.editor import Editor
 from workbench.editing.history import Entry
 from workbench.model.structure.tree import Tree
+from workbench.surgery.edit import EDITS
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,22 @@ class ClickLog:
         self.entries: weakref.WeakSet[Entry] = weakref.WeakSet()  # the steps that clicks made
         self.is_steering = False
         self._is_clicking = False
-        self._edited = self._trained = self._renamed = 0  # the latest revision with each kind of change
+        self._changed = self._restructured = self._renamed = 0  # the latest revision with each kind of change
 
-    def note_change(self, *, values_only: bool = False) -> None:
-        if values_only:
-            self._trained = self.editor.revision
-        elif not self._is_clicking:
-            self._edited = self.editor.revision
+    def note_change(self, *, restructures: bool) -> None:
+        """The editor's revision has moved, by an edit or by hand."""
+        if not self._is_clicking:
+            self._changed = self.editor.revision
+            self._restructured = self._changed if restructures else self._restructured
+
+    def note_edit(self) -> None:
+        history = self.editor.history  # it was a step forward or a step back
+        steps = [step for entry in history.done[-1:] + history.undone[-1:] for step in entry.steps]
+        self.note_change(restructures=any(EDITS[step.edit].changes_structure for step in steps))
 
     def check(self, click: Click, *, uses_names: bool) -> None:
         # A loop trains, and may prune on a schedule, faster than anyone can look and click.
-        if click.revision < max(self._edited, self._trained) and not self.is_steering:
+        if click.revision < (self._restructured if self.is_steering else self._changed):
             raise WorkbenchError("The model changed after you clicked, so nothing was done. Look, and click again.")
         if uses_names and click.revision < self._renamed:
             raise WorkbenchError("An earlier click renumbered layers, so nothing was done. Look, and click again.")

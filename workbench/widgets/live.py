@@ -151,7 +151,7 @@ class Live:
             self._selection = None
             self._draw(selection_only=True)
         elif event == "model":
-            self.clicks.note_change()
+            self.clicks.note_edit()
             self._stale = True
             if self._has_time():
                 self._draw()
@@ -198,7 +198,7 @@ class Live:
         seen, fingerprint = self._seen, self._fingerprint(self.editor.context.tree())
         if seen != (self.editor.revision, fingerprint):
             self.editor.revision += 1
-            self.clicks.note_change(values_only=seen is None or seen[1].structure == fingerprint.structure)
+            self.clicks.note_change(restructures=seen is not None and seen[1].structure != fingerprint.structure)
             self._stale = True
         if self._stale:
             self._draw(fingerprint=fingerprint)
