@@ -52,3 +52,17 @@ workbench.open_checkpoint({"model": {"w": torch.ones(2)}, "run": {"config": text
     lab.panel.locator("summary").last.click()
     expect(lab.panel.locator("code")).to_be_visible()
     assert lab.panel.locator("code").inner_text() == lab.value("text")
+
+
+def test_the_explorer_finds_the_largest_tensor_and_the_one_with_nan(lab):
+    lab.show("""weights = {"a.small": torch.ones(3), "b.large": torch.ones(9, 9), "b.broken": torch.ones(2, 4)}
+weights["b.broken"][1, 2] = float("nan")
+workbench.open_checkpoint(weights)""")
+    names = lab.screen.locator('[role="treeitem"] .wb-name')
+    lab.click("Sort by Bytes", within=lab.screen)
+    expect(names).to_have_text(["b.large", "b.broken", "a.small"])
+    lab.click("Sort by NaN, Inf", within=lab.screen)
+    expect(names.first).to_have_text("b.broken")
+    names.first.click()
+    lab.panel.get_by_role("button", name="Next outlier").click()
+    expect(lab.panel.locator(".wb-readout b")).to_have_text("[1, 2] = nan")

@@ -75,7 +75,7 @@ def test_the_explorer_follows_what_is_picked(path):
     assert facts(shown) == {"values": "70", "zero": "6%", "NaN": "1", "infinite": "2"}
     assert marks(view.tree)["body"] == ["1 NaN, 2 Inf"]
     assert marks(view.tree)["head"] == ["shared with embed.weight"]
-    assert view.tree.late_cells(view.tree.names.row_of["body"]) == [("20%", 0.2)]
+    assert view.tree.late_cells(view.tree.names.row_of["body"]) == [("20%", 0.2), ("3", None)]
     view.selected = ["embed"]
     drawn, values = shown.blocks("histogram")[0], open_checkpoint(path)["embed.weight"]
     assert drawn["counts"] == pytest.approx(np.histogram(values, 80, drawn["range"])[0], abs=1)
@@ -94,8 +94,13 @@ def test_a_large_checkpoint_is_read_only_where_it_is_asked_for(path, monkeypatch
     assert not shown.blocks("facts")
     view.selected = ["body"]
     assert facts(shown)["NaN"] == "1"
+    view.tree.sort = "NaN, Inf"
+    ranked = [view.tree.names.paths[row] for row in json.loads(view.tree._order)["rows"]]
+    assert (ranked[:2], len(ranked)) == (["body.weight", "body.bias"], 5)
+    assert "Not read yet: 3 tensors" in view.tree._error
     view.selected = []
     shown.click("Read 200 B")
+    assert not view.tree._error
     assert facts(shown)["values"] == "70"
     assert "NaN" in view.header._drawing
 

@@ -25,8 +25,12 @@ def _change_tree(outline: DiffOutline) -> NamesView:
     # Bars are scaled to the layer that moved most. A bias or a running mean may go past that.
     scale = _largest(outline.layers())
     shares = [None if t.kind == "statistics" else min(t.change.relative, _LARGEST_SHARE) for t in tallies]
+    ranks = [None if item is None else share or 0.0 for item, share in zip(tree.items, shares, strict=True)]
     columns = [Column("Status", 96, [_word(tally) for tally in tallies], right=False, spare=2)]
-    columns += [Column("Change", 84, changes, shares, full_bar=scale), Column("Cosine", 58, cosines, spare=1)]
+    columns += [
+        Column("Change", 84, changes, shares, full_bar=scale, values=ranks),
+        Column("Cosine", 58, cosines, spare=1),
+    ]
     columns += [Column("Mask", 54, masks, spare=3)] if any(masks) else []
     view = NamesView(tree)
     view.show_columns(columns, [_marks(tally) for tally in tallies])

@@ -1,6 +1,6 @@
 """The explorer of a checkpoint."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import traitlets
@@ -20,6 +20,7 @@ from workbench.widgets.tree_view import Badge, Column
 
 _READ_FOR_STATIC_FORMS = 10**8  # bytes: this much does not hold up the first paint
 _READ_BEFORE_PICTURE = 1 << 25  # bytes: the statistics of more come after the heat map
+_NOT_FINITE = "NaN, Inf"
 _MANY_TENSORS = 1000  # each takes time, however small
 
 
@@ -36,8 +37,30 @@ class _TensorTree(NamesView):
             Column("Dtype", 66, dtypes, right=False, spare=1),
             Column("Shape", 100, shapes, right=False, spare=2),
         ]
-        columns += [Column("Values", 54, values, spare=3), Column("Bytes", 60, sizes), Column("Zero", 46)]
+        tensors = [None if item is None else self.outline.tensors[item] for item in self.names.items]
+        nbytes = [each and each.nbytes for each in tensors]
+        columns += [
+            Column("Values", 58, values, spare=3, values=lambda: [each and each.numel for each in tensors]),
+            Column("Bytes", 64, sizes, nbytes, full_bar=None, values=nbytes),
+            Column("Zero", 46, values=lambda: self._measured(lambda found: found.sparsity)),
+            Column(_NOT_FINITE, 66, values=lambda: self._measured(lambda found: found.size - found.finite)),
+        ]
         self.show_columns(columns, self._marks())
+        self._note_unread()
+
+    def _measured(self, figure: Callable[[Summary], float]) -> list[float | None]:
+        """What has not been read stays in the list, below all that has."""
+        totals = {item: self._total([item]) for item in self.names.under(0)}
+        return [None if item is None else figure(found) if (found := totals[item]) else -1 for item in self.names.items]
+
+    def _total(self, items: list[int]) -> Summary | None:
+        return None if self.outline.count_unreadable(items) else self.outline.total(items)
+
+    @traitlets.observe("sort")
+    def _note_unread(self, change: object = None) -> None:
+        items = self.names.under(0) if self.sort in ("Zero", _NOT_FINITE) else []
+        unread = sum(self.outline.summaries([item]) is None for item in items)
+        self.show_error(f"Not read yet: {counted(unread, 'tensor')}. Clear the pick, and press Read." if unread else "")
 
     def _marks(self) -> list[tuple[Badge, ...]]:
         outline, tree = self.outline, self.names
@@ -58,9 +81,9 @@ class _TensorTree(NamesView):
         return marks
 
     def late_cells(self, row: int) -> Sequence[tuple[str, float | None]]:
-        items = self.names.under(row)
-        total = None if self.outline.count_unreadable(items) else self.outline.total(items)
-        return [(percent(total.sparsity), total.sparsity) if total and total.size else ("", None)]
+        if not (total := self._total(self.names.under(row))) or not total.size:
+            return [("", None)] * 2
+        return [(percent(total.sparsity), total.sparsity), (short_number(total.size - total.finite), None)]
 
 
 class _ValuesPanel(PickedPanel, PicturingPanel):
@@ -94,7 +117,7 @@ class _ValuesPanel(PickedPanel, PicturingPanel):
         if is_too_much or self._reads_next:
             advice = "No statistics have been read here. Pick a smaller part, or read them all."
             yield blocks.text("Reading the values…" if self._reads_next else advice, "muted")
-            yield blocks.button(f"Read {bytes_text(unread)}", "read", primary=True) if is_too_much else None
+            yield blocks.button(f"Read {bytes_text(unread)}", "read", primary=bool(is_too_much))
             yield picture
             return
         self.read()
