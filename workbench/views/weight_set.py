@@ -19,10 +19,6 @@ class WeightSet:
         self.counts = [known[id(slot.tensor)] for slot in slots]
 
     @staticmethod
-    def to_prune(selection: Selection, outline: Outline) -> "WeightSet":
-        return WeightSet(prunable_slots(selection), outline)
-
-    @staticmethod
     def to_look_at(selection: Selection, outline: Outline) -> "WeightSet":
         """The weight matrices, or else the other parameters, or else the buffers."""
         others = [selection._tree.tensors[name] for name in selection.parameters]

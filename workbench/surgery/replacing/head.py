@@ -72,7 +72,7 @@ class ReplaceHead(Edit):
         heads = self._heads(context, tree)
         model, found = self._ask_library(heads, tree)
         if model is None:
-            return [head.path for head in self._plain(heads, context, tree)]
+            return list({head.path: _blueprint(head, self.num_classes) for head in self._plain(heads, context, tree)})
         layers = (each for part in found for listed in places_of(part, tree).values() for each in listed)
         return list(dict.fromkeys(layer.path for layer in layers))
 

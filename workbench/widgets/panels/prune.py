@@ -7,6 +7,7 @@ import numpy as np
 import traitlets
 from numpy.typing import NDArray
 
+from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted, percent, short_number
 from workbench.surgery.pruning.methods import METHODS
 from workbench.surgery.pruning.weights import weights_to_prune
@@ -44,13 +45,17 @@ class PrunePanel(Panel):
     _tried: Measured[tuple[float, dict[str, int]]] | None = None  # an amount, and the zeros that its dry run left
 
     def draw(self) -> Iterator[Block | None]:
-        weights = WeightSet.to_prune(self.selection, self.outline)
+        try:
+            weights = WeightSet(weights_to_prune(self.selection, []), self.outline)
+        except WorkbenchError as refusal:
+            yield self.heading()
+            yield blocks.text(str(refusal), "muted")
+            return
         total = weights.total
         yield self.heading(f"{counted(len(weights.slots), 'tensor')}, {short_number(total.size)} weights")
         if not total.size:
             yield blocks.text("There are no weight matrices with values here.", "muted")
             return
-        weights_to_prune(self.selection, [])  # what the edit would refuse gets no preview
         pools = weights.pools()
         now = np.array([pool.sparsity for pool in pools.values()])
         heights, edges = total.histogram()

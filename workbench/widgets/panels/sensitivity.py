@@ -113,6 +113,10 @@ class SensitivityPanel(Panel):
             raise WorkbenchError("There is no scan yet. Click “Scan” first.")
         return kept.current()
 
+    def retire(self, reason: str) -> None:
+        super().retire(reason)
+        self._kept_scan = self._kept_rows = None  # a scan holds the calibration data
+
     @action
     def scan(self) -> None:
         self.wb.sensitivity(self.target, by=self.by, method=self.method if self.by == "layer" else None)

@@ -2,6 +2,7 @@
 
 import { html } from "../dom.js";
 import { parseNumber, percent, short } from "../format.js";
+import { tabList } from "../tab_list.js";
 import { whenChanged } from "./layout.js";
 
 /** @import { BlockType, Blocks, Context, Drawn, Field, Update } from "../types" */
@@ -154,29 +155,14 @@ function button(context) {
 
 /** @type {BlockType<"tabs">} */
 function tabs(context) {
-  const element = html("div", { class: "wb-tabs", role: "tablist" });
-  const buttons = element.getElementsByTagName("button");
+  const { element, choose } = tabList({ class: "wb-tabs" });
   const build = whenChanged((/** @type {Blocks["tabs"]} */ { trait, options }) => {
-    const tab = (/** @type {string} */ name, /** @type {number} */ index) => {
-      const keydown = (/** @type {KeyboardEvent} */ event) => {
-        const to = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: -1 }[event.key];
-        if (to === undefined) return;
-        event.preventDefault();
-        const next = buttons[(to + options.length) % options.length];
-        next.focus();
-        next.click();
-      };
-      return html("button", { role: "tab", click: () => context.set(trait, name), keydown }, name);
-    };
+    const tab = (/** @type {string} */ name) => html("button", { role: "tab", click: () => context.set(trait, name) }, name);
     element.replaceChildren(...options.map(tab));
   });
   const update = (/** @type {Blocks["tabs"]} */ block) => {
     build(block);
-    for (const tab of buttons) {
-      const chosen = tab.textContent === context.get(block.trait);
-      tab.setAttribute("aria-selected", String(chosen));
-      tab.tabIndex = chosen ? 0 : -1;
-    }
+    choose(block.options.indexOf(context.get(block.trait)));
   };
   return { element, update };
 }
