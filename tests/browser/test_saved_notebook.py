@@ -1,0 +1,78 @@
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser import driver
+
+CELLS = [
+    "import workbench\nfrom tests.models import *\nwb = workbench.Workbench(convnet(), images())\nwb",
+    "workbench.open_checkpoint(convnet().state_dict())",
+    "workbench.widgets.DiffView(workbench.diff(convnet(), convnet(1)))",
+    "import time\nfrom workbench.base import progress\nprogress._QUIET_SECONDS = 0.01\n"
+    "with progress.progress('Reading', 1) as advance:\n    time.sleep(0.2); advance()",
+]
+
+
+@pytest.fixture
+def own_lab(server, browser):
+    """With a kernel of its own, to restart and to stop."""
+    name = server.write_notebook(*CELLS)
+    lab = driver.Lab(server, browser, name, height=2400)
+    yield lab, server.folder / name
+    lab.page.close()
+
+
+def save(lab, path):
+    lab.command("docmanager:save")
+    return json.loads(path.read_text())["cells"]
+
+
+def test_the_screen_outlives_its_kernel_in_the_page_and_in_the_file(own_lab):
+    lab, path = own_lab
+    for cell in range(len(CELLS)):
+        lab.run(cell=cell)
+    lab.pick("stem")
+    lab.open_tab("Freeze")
+    lab.click("Freeze")
+    expect(lab.page.locator(".wb-saved:visible")).to_have_count(0)
+    assert 'wb.freeze("stem")' in "".join(save(lab, path)[0]["outputs"][0]["data"]["text/plain"])
+
+    for _ in range(3):  # on a loaded machine, ipywidgets may give up on the kernel's widgets
+        lab.page.reload()  # after which JupyterLab no longer knows the output's display id
+        lab.wait_for_kernel()
+        lab.screen.or_(lab.page.get_by_text("model not found")).first.wait_for(state="attached")
+        if lab.screen.count():
+            break
+    lab.pick("fc")
+    lab.open_tab("Prune")
+    lab.click("Apply")
+    expect(lab.page.locator(".wb-saved").first).to_contain_text("wb.prune")
+
+    def places():
+        boxes = [part.bounding_box() for part in (lab.screen.locator(".wb-tree"), lab.panel)]
+        return [(box["x"], box["y"] - boxes[0]["y"], box["width"], box["height"]) for box in boxes]
+
+    before = places()
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(lab.header.locator(".wb")).to_have_attribute("data-closed", re.compile("Run the cells again"))
+    assert places() == before
+    assert lab.header.locator(".wb").evaluate("header => header.inert")
+
+    static, widget = (output["data"] for output in save(lab, path)[0]["outputs"])
+    assert "".join(widget["text/plain"]) == ""  # GitHub has only these two to show, so no older model is beside it
+    assert "text/html" not in widget
+    assert 'wb.prune("fc", amount=0.5)  # by a click' in "".join(static["text/plain"])
+
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    lab.page.reload()
+    lab.wait_for_kernel()
+    views = lab.page.locator(".wb-saved:visible")
+    expect(views).to_have_count(3)
+    expect(views.first.get_by_role("row").filter(has_text="stem").first).to_contain_text("frozen")
+    expect(views.first.get_by_role("row").filter(has_text="fc")).to_contain_text("44%")
+    expect(views.first).to_contain_text('wb.freeze("stem")  # by a click')
+    errors = lab.page.get_by_text("model not found")
+    expect(errors).to_have_count(3)
+    expect(errors.locator("visible=true")).to_have_count(0)
