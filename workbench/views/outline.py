@@ -164,8 +164,10 @@ class Outline:
 
     @functools.cached_property
     def group_colours(self) -> dict[str, int]:
-        """By the name of each param group, which of the six colours stands for it. Empty until rates are set."""
-        return {group.name: index % 6 for index, group in enumerate(self.groups if self.context.rates.chosen else ())}
+        """Which of the six colours each param group shares with its twin, by name. Empty until rates are set."""
+        groups = self.groups if self.context.rates.chosen else []
+        twins = {key: n % 6 for n, key in enumerate(dict.fromkeys((group.family, group.lr) for group in groups))}
+        return {group.name: twins[group.family, group.lr] for group in groups}
 
     def rows_over(self, tensors: Iterable[Tensor]) -> set[int]:
         """The rows at and above every name of these tensors."""

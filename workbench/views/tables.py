@@ -77,4 +77,7 @@ def group_table(outline: Outline) -> pd.DataFrame:
         for group in outline.groups
     ]
     columns = ["name", "tower", "depth", "lr", "weight_decay", "tensors", "parameters", "by_hand", "names"]
-    return pd.DataFrame(rows, columns=columns).astype({"depth": "Int64"}).set_index("name")
+    table = pd.DataFrame(rows, columns=columns).astype({"depth": "Int64"})
+    for option in dict.fromkeys(name for group in outline.groups for name in group.options):
+        table[option] = [group.options.get(option) for group in outline.groups]
+    return table.set_index("name")

@@ -25,8 +25,8 @@ def _disabled(value: Any) -> Any:
         return [_disabled(each) for each in value]
     if not isinstance(value, dict) or "type" not in value:
         return value
-    if value["type"] in ("button", "editable"):
+    if value["type"] in ("button", "editable", "group_options"):
         return value | {"disabled": True}
-    if value["type"] in ("lines", "heat_map"):
+    if value["type"] in ("lines", "heat_map", "rate_plot"):
         return value | dict.fromkeys({"action", "drag"} & value.keys())
     return {key: _disabled(each) for key, each in value.items()}

@@ -7,7 +7,7 @@ import transformers
 from timm.optim import param_groups_layer_decay
 from torch import nn
 
-from tests.surgery.rates.test_by_hand import Net, settings, table
+from tests.surgery.rates.test_by_hand import Block, Net, settings, table
 from workbench import Workbench
 
 
@@ -67,3 +67,5 @@ def test_a_part_follows_its_layers_and_takes_new_ones_that_match():
     assert {name.split(".")[1] for name, lr in rates(wb).items() if lr == 0.5} == {"1"}
     norms = [each for module in wb.model.modules() if isinstance(module, nn.LayerNorm) for each in module.parameters()]
     assert sum(lr == 0.25 for lr in rates(wb).values()) == len(norms) == 8
+    wb.replace("blocks.2", Block())  # it has the name that the part once had
+    assert rates(wb)["blocks.2.up.weight"] == 1e-3

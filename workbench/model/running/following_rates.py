@@ -24,8 +24,10 @@ def follow_parameters(before: Tree, earlier: RatePlan, context: ModelContext, jo
             wanted = {stayed[name] for name in was.scope.members(before) if name in stayed}
             if isinstance(entry, PartRule) and entry.spec is not None and len(old) < len(name_of):
                 with suppress(WorkbenchError):  # it names a layer that has gone
-                    matches = context.resolver(tree).select(entry.spec).parameters.values()
-                    wanted |= {name_of[id(each)] for each in matches} - old
+                    selected = context.resolver(tree).select(entry.spec).parameters.values()
+                    matches = {name_of[id(each)] for each in selected}
+                    if wanted and matches & old == wanted:  # after a renumbering, it may describe other layers
+                        wanted = matches
             scope = scope.adding(tree, wanted - scope.members(tree)).without(tree, old - wanted)
         scopes.append(scope)
     if (followed := plan.with_scopes(scopes)) is not plan:

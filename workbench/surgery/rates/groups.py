@@ -99,7 +99,7 @@ def all_groups(tree: Tree, plan: RatePlan) -> list[ParamGroup]:
     for group in groups:
         by_name = (each for each in plan.overrides if each.scope is None and each.name == group.name)
         group.overrides = (*by_name, *group.overrides)
-        group.options = group.settings | group.typed
+        group.options = {key: value for key, value in (group.settings | group.typed).items() if value is not None}
         group.lr, group.weight_decay = group.options.pop("lr"), group.options.pop("weight_decay")
     return groups
 

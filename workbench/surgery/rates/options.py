@@ -16,7 +16,7 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.model.structure.rate_plan import SETTINGS, Options
 
-_NOT_OPTIONS = ("self", "params", "name", "defaults", *SETTINGS)
+_NOT_OPTIONS = ("self", "params", "name", "defaults", "target", "into", "twin", "dry_run", *SETTINGS)
 
 
 def _defaults_of(cls: type) -> dict[str, Any]:
@@ -70,12 +70,12 @@ def check_names(options: Options, optimizers: Sequence[Any] = ()) -> None:
 
 
 def checked_values(options: Options) -> dict[str, Any]:
-    """With tuples for lists, as optimizers keep them. None leaves an option as it is."""
+    """With tuples for lists, as optimizers keep them. None stands for the optimizer's default."""
     if not isinstance(options, Mapping):
         raise WorkbenchError(f"The options must be a mapping, such as {{'eps': 1e-6}}, but they are {options!r}.")
     if taken := [name for name in options if name in _NOT_OPTIONS]:
         raise WorkbenchError(f"{taken[0]!r} cannot be set as an option of a group.")
-    return {name: _value(name, value) for name, value in options.items() if value is not None}
+    return {name: None if value is None else _value(name, value) for name, value in options.items()}
 
 
 def _value(name: str, value: Any) -> Any:

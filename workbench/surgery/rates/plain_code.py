@@ -32,17 +32,23 @@ def make_param_groups(model):
         if params := [p for key, p in parameters.items() if key in names and p.requires_grad]:
             groups.append({{"params": params, "name": name, **options}})
 
-{body}
+{twins}{body}
     assert sum(len(group["params"]) for group in groups) == {count}, "This code was written for another model."
     return groups
 
 
 param_groups = make_param_groups(model)
 """
+_TWINS = """\
+    def add_twins(name, names, **options):
+        add(f"{name}_decay", names - no_decay, **options)
+        add(f"{name}_no_decay", names & no_decay, **{**options, "weight_decay": 0.0})
+
+"""
 
 
 class _Line(NamedTuple):
-    """A call of `add`. The numbers in `head`, and the `power` of the layer decay, may count along in a loop."""
+    """A call that adds groups. The numbers in `head`, and the `power` of the layer decay, may count along in a loop."""
 
     head: str
     power: int | None
@@ -61,14 +67,16 @@ def groups_code(tree: Tree, plan: RatePlan) -> str:
     exempt = {keys[name] for group in groups if group.is_exempt for name in group.parameters}
     unsplit = {keys[name] for group in groups if group.picked and not group.is_exempt for name in group.parameters}
     no_decay, definition = _no_decay(tree, keys, globs, exempt, unsplit)
-    members = {group: {keys[name] for name in group.parameters} for group in groups}
-    lines = [_line(group, _members_code(globs, names, no_decay)) for group, names in members.items() if names - frozen]
-    if any(line.head.endswith(" no_decay") for line in lines):
+    lines = list(_lines({group: {keys[name] for name in group.parameters} for group in groups}, globs, no_decay))
+    has_twins = any(line.head.startswith("add_twins") for line in lines)
+    if has_twins or any(line.head.endswith(" no_decay") for line in lines):
         body.append(f"no_decay = {definition}")
     body += _in_loops(lines)
     text = "\n".join(f"    {part}" for line in body for part in _wrapped(line))
     imports = "    import re\n" * ("re.sub" in parameters)
-    return "".join(_comments(tree)) + _FUNCTION.format(imports=imports, parameters=parameters, body=text, count=count)
+    return "".join(_comments(tree)) + _FUNCTION.format(
+        imports=imports, twins=_TWINS * has_twins, parameters=parameters, body=text, count=count
+    )
 
 
 def _keys(tree: Tree) -> tuple[dict[str, str], str]:
@@ -88,10 +96,10 @@ def _no_decay(
 ) -> tuple[set[str], str]:
     """The parameters that are exempt from weight decay, with any of `either`, and the code for them."""
     is_lazy = any(map(nn.parameter.is_lazy, tree.parameters.values()))
-    vectors = set() if is_lazy else {keys[name] for name, each in tree.parameters.items() if each.ndim <= 1}
+    vectors = set() if is_lazy else {keys[name] for name, each in tree.parameters.items() if each.ndim == 1}
     parts = []
     if vectors and vectors <= exempt | either:
-        parts.append("{name for name, p in parameters.items() if p.ndim <= 1}")
+        parts.append("{name for name, p in parameters.items() if p.ndim == 1}")
     else:
         vectors = set()
     if patterns := globs.covering(exempt - vectors, exempt | vectors):
@@ -118,17 +126,32 @@ def _members_code(globs: Globs, members: set[str], no_decay: set[str]) -> str:
     return _set_code(globs, members, members)
 
 
-def _line(group: ParamGroup, members: str) -> _Line:
+def _lines(members: dict[ParamGroup, set[str]], globs: Globs, no_decay: set[str]) -> Iterator[_Line]:
+    """One for each group that trains, or for two that differ only in weight decay."""
+    groups = [group for group in members if any(each.requires_grad for each in group.parameters.values())]
+    while groups:
+        group = groups.pop(0)
+        family, names = group.name.removesuffix("_decay"), members[group]
+        twin = groups[0] if groups and family != group.name and groups[0].name == f"{family}_no_decay" else None
+        is_like = twin and twin.settings == group.settings | {"weight_decay": 0}
+        if twin and is_like and names.isdisjoint(no_decay) and members[twin] <= no_decay:
+            names = names | members[groups.pop(0)]
+            yield _line(group, f"add_twins({literal(family)}, {_set_code(globs, names, names)}")
+        else:
+            yield _line(group, f"add({literal(group.name)}, {_members_code(globs, names, no_decay)}")
+
+
+def _line(group: ParamGroup, head: str) -> _Line:
     rule, power, rate = group.rule, None, repr(group.lr)
     if group.depth is not None and group.lr == rule.lr * rule.layer_decay**group.below_top:
         power, rate = group.below_top, f"{rule.lr!r} * {rule.layer_decay!r} ** {{}}"
     options = {name: value for name, value in group.settings.items() if name != "lr"}
-    return _Line(f"{literal(group.name)}, {members}", power, rate, call("", [Code("")], options)[1:])
+    return _Line(head, power, rate, call("", [Code("")], options)[1:])
 
 
 def _text(line: _Line, power: object) -> str:
     rate = line.rate.partition(" ")[0] if power == 0 else line.rate.format(power)
-    return f"add({line.head}, lr={rate}{line.tail}"
+    return f"{line.head}, lr={rate}{line.tail}"
 
 
 def _in_loops(lines: Sequence[_Line]) -> Iterator[str]:
@@ -178,7 +201,7 @@ def _counting(first: str, second: str, shown: Callable[[int], str]) -> str:
 
 def _wrapped(line: str) -> list[str]:
     """Broken between arguments, and never inside a string."""
-    tokens = re.findall(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|,(?! )|[^,"'])+(?:, )?""", line)
+    tokens = re.findall(r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|,(?! )|, (?=[0-9-])|[^,"'])+(?:, )?""", line)
     lines, indent = [tokens[0]], " " * (len(line) - len(line.lstrip()) + 4)
     for token in tokens[1:]:
         if len(lines[-1]) + len(token) > _WIDTH and not line.startswith("for "):

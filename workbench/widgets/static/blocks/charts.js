@@ -3,6 +3,7 @@
 import { html, svg } from "../dom.js";
 import { short } from "../format.js";
 import { whenChanged } from "./layout.js";
+import { RATE_PLOT } from "./rate_plot.js";
 
 /** @import { BlockType, Blocks, Update } from "../types" */
 
@@ -138,4 +139,4 @@ function image() {
   return { element: html("figure", { class: "wb-chart" }, canvas, caption), update };
 }
 
-export const CHARTS = { histogram, lines, image };
+export const CHARTS = { ...RATE_PLOT, histogram, lines, image };

@@ -2,6 +2,7 @@
 
 import { html } from "../dom.js";
 import { percent } from "../format.js";
+import { GROUPS } from "./groups.js";
 import { blockList, whenChanged } from "./layout.js";
 
 /** @import { BlockType, Update } from "../types" */
@@ -121,4 +122,4 @@ function heat_map(context) {
   return { element: figure("wb-table wb-heat", caption, grid), update };
 }
 
-export const GRIDS = { table, bars, heat_map };
+export const GRIDS = { ...GROUPS, table, bars, heat_map };
