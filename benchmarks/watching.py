@@ -1,29 +1,38 @@
-"""What `wb.watch` costs while ResNet-18 trains, with the whole screen being drawn.
+"""What `wb.watch` and `watcher.steer` cost while a model trains, with the whole screen being drawn.
 
-    python benchmarks/watching.py [--device cuda] [--batch 32] [--size 64] [--seconds 40]
+    python benchmarks/watching.py [--model resnet18|mlp] [--device cuda] [--batch 32] [--size 64] [--seconds 60]
 
-Hooks before and after the watcher's own time it directly. A comparison of two runs could not resolve 1%.
+Hooks just around the optimizer's own work time the rest of its step directly. A comparison of two runs could not
+resolve 1%.
 """
 
 import argparse
+import asyncio
 import time
 
 import torch
 import torchvision
+from torch import nn
 
 import workbench
 from workbench.widgets import Screen
+from workbench.widgets.kernel import kernel
 
 
-def main() -> None:
+async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="resnet18", choices=["resnet18", "mlp"])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--size", type=int, default=64)
-    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--seconds", type=float, default=60)
     options = parser.parse_args()
 
-    model = torchvision.models.resnet18().to(options.device)
+    if options.model == "mlp":
+        model = nn.Sequential(nn.Flatten(), nn.Linear(3 * options.size**2, 32), nn.ReLU(), nn.Linear(32, 1000))
+    else:
+        model = torchvision.models.resnet18()
+    model.to(options.device)
     images = torch.randn(options.batch, 3, options.size, options.size, device=options.device)
     labels = torch.randint(1000, (options.batch,), device=options.device)
     wb = workbench.Workbench(model, images[:1])
@@ -32,34 +41,29 @@ def main() -> None:
     screen = Screen(wb)
     for component in list(screen.tree.live.components):
         component.on_shown()
+    kernel().busy = True  # as while a cell runs
 
     def clock() -> float:
         if options.device == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def step() -> None:
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images), labels).backward()
-        optimizer.step()
-
-    def note_times_in(times: list[float]) -> None:
-        optimizer.register_step_pre_hook(lambda *_: times.append(clock()))
-        optimizer.register_step_post_hook(lambda *_: times.append(clock()))
-
-    step()
-    note_times_in(entered := [])
-    watcher = wb.watch()
-    note_times_in(left := [])
+    watcher, watching, own_work = wb.watch(), 0.0, []
+    optimizer.register_step_pre_hook(lambda *_: own_work.append(-clock()))
+    optimizer.register_step_post_hook(lambda *_: own_work.append(own_work.pop() + clock()))
     start = clock()
     while clock() - start < options.seconds:
-        step()
-    watching = sum(left) - sum(entered)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(images), labels).backward()
+        before = clock()
+        optimizer.step()
+        await watcher.steer()
+        watching += clock() - before - own_work.pop()
     training = clock() - start - watching
-    print("| Steps | Each | Samples | Watching, as a share of step time |\n|---|---|---|---|")
-    each = f"{1000 * training / watcher.steps:.0f} ms"
+    print("| Steps | Each | Samples | Watching and steering, as a share of step time |\n|---|---|---|---|")
+    each = f"{1000 * training / watcher.steps:.1f} ms"
     print(f"| {watcher.steps} | {each} | {len(watcher.samples)} | {watching / training:.2%} |")
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(main())

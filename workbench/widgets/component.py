@@ -73,7 +73,7 @@ class Component(anywidget.AnyWidget):
         raise NotImplementedError
 
     def show_busy(self, busy: bool) -> None:
-        if self.watched:
+        if self.watched or self._status.get("busy"):  # it may have been hidden while the cell ran
             self._status = {"busy": busy}
 
     def later(self, work: Callable[[], None], *, edits: bool = False) -> None:

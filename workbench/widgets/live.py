@@ -160,6 +160,7 @@ class Live:
                 component.on_tab_asked(self.screen.tab)
         elif event == "loop":
             for component in list(self.components):
+                component.show_busy(kernel().busy)
                 component.on_change()
         elif event == "poll":
             kernel().drain()

@@ -141,6 +141,9 @@ class Panel(Component):
         super().on_shown()
         self.on_change()
 
+    def show_busy(self, busy: bool) -> None:
+        super().show_busy(busy and not (self.steers and self.live.screen.watching.is_steered))
+
     def on_change(self, *, selection_only: bool = False) -> None:
         if self._message_is_of != self._context():
             self._message = {}

@@ -77,37 +77,41 @@ class TrainPanel(Panel):
             blocks.button("Watch", "watch", primary=True) if optimizers and not is_running else None,
         )
         # The settings come before all that grows during a run, so that they stay under the pointer.
-        yield blocks.stack(
-            *(block for number in range(len(optimizers)) for block in self._settings(optimizers, number))
-        )
+        yield blocks.stack(*(self._settings(optimizers, number) for number in range(len(optimizers))))
         if watcher and watcher.samples:
-            yield from self._progress(watcher)
+            yield self._figures(watcher)
         elif optimizers:
             yield blocks.text(f"{'Run' if is_running else 'Click Watch and run'} your training cell.", "muted")
         else:
             yield blocks.text("To follow gradients, rates and zeros, run this before your training loop:", "muted")
             yield blocks.code("watcher = wb.watch(optimizer)")
         yield from layer_warnings(run.layers)
+        if watcher and watcher.samples:
+            yield from self._charts(watcher)
         yield layer_table(run.layers, self.live.screen.selected_roots or [""], run.layers_source)
+        hint, labels = "Forget the moments and step counts", enumerate(optimizer_labels(optimizers))
+        yield blocks.row(*(blocks.button(f"Reset the state of {label}", "reset", n, hint=hint) for n, label in labels))
         if not self.live.is_looping:
             missing = needs(self, "A trial", loss=True)
             about = "See each layer's gradient and update. Everything is put back."
             trial = blocks.button("Try a few steps", "try_steps", disabled=bool(missing), hint=about)
             yield blocks.details("See what trains, before you train", missing, trial) if missing else blocks.row(trial)
 
-    def _progress(self, watcher: Watcher) -> Iterator[Block | None]:
+    def _figures(self, watcher: Watcher) -> Block:
         last, norm = watcher.samples[-1], f"gradient {watcher.p:g}-norm"
         figures = {"step": f"{watcher.steps:,}", norm: f"{last.gradient_norm:.3g}", "zero": percent(last.sparsity)}
         rates = rates_by_group(watcher.optimizers) if watcher.is_running else last.rates
-        yield blocks.facts(figures | ({"highest rate": rate_text(max(rates.values()))} if rates else {}))
+        return blocks.facts(figures | ({"highest rate": rate_text(max(rates.values()))} if rates else {}))
+
+    def _charts(self, watcher: Watcher) -> Iterator[Block | None]:
         if len(watcher.samples) > 1:
-            yield from run_charts(watcher, norm)
+            yield from run_charts(watcher)
         elif watcher.steps > 1:
             more = "Charts need a second sample. For one at each step, use wb.watch(optimizer, every=1)."
-            yield blocks.text(f"Only step {last.step:,} has been sampled. {more}", "muted")
+            yield blocks.text(f"Only step {watcher.samples[-1].step:,} has been sampled. {more}", "muted")
         yield steered_table(watcher)
 
-    def _settings(self, optimizers: list[Optimizer], number: int) -> Iterator[Block]:
+    def _settings(self, optimizers: list[Optimizer], number: int) -> Block:
         optimizer, label = optimizers[number], optimizer_labels(optimizers)[number]
         groups, names = optimizer.param_groups, group_names(optimizer)
         columns = {name: OptimizerControls(optimizer).get(name) for name in _SETTINGS}
@@ -129,11 +133,9 @@ class TrainPanel(Panel):
         ]
         if len(rows) > 1 and any(for_all := [cell_for_all(setting) for setting in columns]):
             rows.insert(0, ["All groups", *for_all])
-        yield blocks.table(
+        return blocks.table(
             ["Group", *map(_SETTINGS.__getitem__, columns)], rows[:MOST_ROWS], label=f"{label}, as it is now"
         )
-        reset = blocks.button(f"Reset the state of {label}", "reset", number, hint="Forget the moments and step counts")
-        yield blocks.row(reset)
 
     def _optimizer(self, number: int) -> tuple[Optimizer, str]:
         """With its name in code."""

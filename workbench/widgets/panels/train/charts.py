@@ -14,7 +14,8 @@ from workbench.widgets.blocks import MOST_ROWS, Block
 _POINTS, _CURVES, _MARKS = 200, 6, 40
 
 
-def run_charts(watcher: Watcher, norm: str) -> Iterator[Block]:
+def run_charts(watcher: Watcher) -> Iterator[Block]:
+    norm = f"gradient {watcher.p:g}-norm"
     marks = [(each.step, each.code) for each in watcher.steered[-_MARKS:] if each.step <= watcher.steps]
     samples = _thinned(watcher.samples, {step for step, _ in marks})
     steps = [sample.step for sample in samples]
@@ -24,14 +25,14 @@ def run_charts(watcher: Watcher, norm: str) -> Iterator[Block]:
 
     zeros = blocks.series("zero", steps, [100 * sample.sparsity for sample in samples])
     ratios = [[each for each in sample.update_ratios.values() if 0 < each < math.inf] for sample in samples]
-    ranks = {"highest layer": max, "median": statistics.median, "lowest": min}
+    ranks = {"highest": max, "median": statistics.median, "lowest": min}
     spread = [
         blocks.series(name, steps, [rank(each or [math.nan]) for each in ratios])  # type: ignore[operator]
         for name, rank in ranks.items()
     ]
     yield blocks.row(
         chart(norm.capitalize(), blocks.series(norm, steps, [sample.gradient_norm for sample in samples]), log=True),
-        chart("Update-to-weight ratio", *spread, log=True),
+        chart("Update-to-weight ratio of layers", *spread, log=True),
     )
     yield blocks.row(
         chart("Learning rate", *_rate_curves(samples)),
