@@ -1,9 +1,10 @@
 """What `wb.watch` and `watcher.steer` cost while a model trains, with the whole screen being drawn.
 
     python benchmarks/watching.py [--model resnet18|mlp] [--device cuda] [--batch 32] [--size 64] [--seconds 60]
+                                  [--cpu-time]
 
 Hooks just around the optimizer's own work time the rest of its step directly. A comparison of two runs could not
-resolve 1%.
+resolve 1%. The first three steps, with the first drawings, are left out. `--cpu-time` is for a busy machine.
 """
 
 import argparse
@@ -18,6 +19,8 @@ import workbench
 from workbench.widgets import Screen
 from workbench.widgets.kernel import kernel
 
+WARM_UP = 3
+
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -26,8 +29,11 @@ async def main() -> None:
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--size", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--cpu-time", action="store_true", help="use one thread, and count its CPU time")
     options = parser.parse_args()
 
+    if options.cpu_time:
+        torch.set_num_threads(1)
     if options.model == "mlp":
         model = nn.Sequential(nn.Flatten(), nn.Linear(3 * options.size**2, 32), nn.ReLU(), nn.Linear(32, 1000))
     else:
@@ -46,7 +52,7 @@ async def main() -> None:
     def clock() -> float:
         if options.device == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter()
+        return time.process_time() if options.cpu_time else time.perf_counter()
 
     watcher, watching, own_work = wb.watch(), 0.0, []
     optimizer.register_step_pre_hook(lambda *_: own_work.append(-clock()))
@@ -59,9 +65,11 @@ async def main() -> None:
         optimizer.step()
         await watcher.steer()
         watching += clock() - before - own_work.pop()
+        if watcher.steps == WARM_UP:
+            start, watching = clock(), 0.0
     training = clock() - start - watching
     print("| Steps | Each | Samples | Watching and steering, as a share of step time |\n|---|---|---|---|")
-    each = f"{1000 * training / watcher.steps:.1f} ms"
+    each = f"{1000 * training / (watcher.steps - WARM_UP):.1f} ms"
     print(f"| {watcher.steps} | {each} | {len(watcher.samples)} | {watching / training:.2%} |")
 
 

@@ -202,5 +202,5 @@ def test_one_slow_turn_does_not_stall_what_is_paced(slow_turn, monkeypatch):
                 clock.now += 0.01
             yield clock.now - started
 
-    assert max(rests(0.5 if turn == slow_turn else 0.002 for turn in range(8))) < 2.1
+    assert max(rests(0.5 if turn == slow_turn else 0.002 for turn in range(8))) < 3.1
     assert list(rests([0.1] * 3))[1:] == pytest.approx([10, 10], abs=0.1)  # work that is always slow keeps its share

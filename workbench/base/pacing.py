@@ -3,19 +3,18 @@
 import time
 from collections import deque
 
-_REMEMBERED = 5
-_LONGEST_FIRST_REST = 2.0  # seconds
+_REMEMBERED = 3
 
 
 class Pacer:
-    """Rests in proportion to the cheapest of the latest turns.
+    """Rests in proportion to each turn's cost, but for over `patience` seconds only if the latest turns were all slow.
 
     One turn may be slow by chance: an import, the cycle collector, a busy machine. Its cost says nothing of the next.
     """
 
-    def __init__(self, share: float, *, at_least: float = 0.0) -> None:
-        self._share, self._at_least = share, at_least
-        self._costs: deque[float] = deque(maxlen=_REMEMBERED)
+    def __init__(self, share: float, *, at_least: float = 0.0, patience: float = 3.0) -> None:
+        self._share, self._at_least, self._patience = share, at_least, patience
+        self._rests: deque[float] = deque(maxlen=_REMEMBERED)
         self._due = 0.0
 
     @property
@@ -24,10 +23,9 @@ class Pacer:
 
     def spent(self, seconds: float) -> None:
         """A turn has just ended, and took this long."""
-        self._costs.append(seconds)
-        rest = min(self._costs) / self._share
-        rest = min(rest, _LONGEST_FIRST_REST) if len(self._costs) == 1 else rest
-        self._due = time.perf_counter() + max(rest, self._at_least)
+        self._rests.append(rest := seconds / self._share)
+        usual = min(self._rests) if len(self._rests) > 1 else 0.0
+        self._due = time.perf_counter() + max(min(rest, self._patience), usual, self._at_least)
 
     def wake(self) -> None:
         self._due = 0.0

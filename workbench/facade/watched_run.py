@@ -20,7 +20,7 @@ from workbench.training.updates import LayerUpdate
 from workbench.training.watching import Steered, Watcher
 
 # Shares of a run's time. The samples take another 1%.
-REFRESH_SHARE, COUNT_SHARE, MESSAGE_SHARE = 0.007, 0.003, 0.003
+REFRESH_SHARE, COUNT_SHARE, MESSAGE_SHARE = 0.005, 0.003, 0.003
 _COUNT_EVERY, _PAUSED_POLL = 1.0, 0.03  # seconds
 _TURNS = 8  # of the event loop, which a kernel needs to get a message from its socket to a widget
 # The edits that change no weight and no layer, so that the loop's own variables stay valid.
@@ -54,7 +54,7 @@ class WatchedRun:
         self._structure: Hashable = None
         self._refreshes = Pacer(REFRESH_SHARE)
         self._counts = Pacer(COUNT_SHARE, at_least=_COUNT_EVERY)
-        self._messages = Pacer(MESSAGE_SHARE)
+        self._messages = Pacer(MESSAGE_SHARE, patience=0.25)
 
     def start(self, optimizers: Sequence[Optimizer], p: float, every: int | None) -> Watcher:
         screen = self._screen()
