@@ -27,7 +27,6 @@ from workbench.surgery.report import Report
 from workbench.surgery.use_checks import check_use
 from workbench.training.attached_optimizers import AttachedOptimizers
 from workbench.training.ema_follower import EmaFollower
-from workbench.training.optimizer_follower import OptimizerFollower
 
 
 class EditorEvent(NamedTuple):
@@ -259,10 +258,6 @@ class Editor:
             listener(event)
 
     # Followers
-
-    @property
-    def optimizer(self) -> OptimizerFollower | None:
-        return next(iter(self.optimizers), None)
 
     def attach(self, optimizers: Any, schedulers: Any, ema: Any) -> None:
         with self.lock:

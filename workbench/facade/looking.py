@@ -75,10 +75,10 @@ class LookingMethods(Facade):
         return sparsity_table(Outline(self._editor), self._editor.context.select(target))
 
     def group_table(self) -> "DataFrame":
-        """One row for each of `param_groups()`, by name."""
+        """One row for each of `param_groups()`, by name. A group that attached optimizers share has one for each."""
         from workbench.views.tables import group_table
 
-        return group_table(Outline(self._editor))
+        return group_table(Outline(self._editor), self._editor.optimizers)
 
     def plot_sparsity(self, target: Target | None = None, *, ax: "Axes | None" = None) -> "Figure":
         """A bar for each row of `sparsity()`."""

@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from workbench.base.errors import WorkbenchError
 from workbench.model.journal.changes import Change
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.rate_plan import PartRule, RatePlan
 from workbench.model.structure.scopes import Scope
 from workbench.model.structure.targets import HIDDEN_MATRIX
+from workbench.surgery.rates.groups import ParamGroup
 from workbench.training.optimizer_follower import OptimizerFollower
 from workbench.training.optimizers import as_list, require_disjoint, unwrapped
 from workbench.training.ownership import Ownership
@@ -101,3 +104,13 @@ class AttachedOptimizers:
     def holders(self) -> dict[int, OptimizerFollower]:
         """The optimizer that steps each parameter, by the parameter's id."""
         return {id(parameter): follower for follower in self for parameter in follower.parameters()}
+
+    def shares(self, groups: Sequence[ParamGroup]) -> list[tuple[ParamGroup, OptimizerFollower | None]]:
+        """Each group with its optimizer. One that is spread over several comes once for each, with those parameters."""
+        holders, shares = self.holders(), []
+        for group in groups:
+            held: dict[OptimizerFollower | None, dict[str, Tensor]] = {}
+            for name, parameter in group.parameters.items():
+                held.setdefault(holders.get(id(parameter)), {})[name] = parameter
+            shares += [(dataclasses.replace(group, parameters=each), holder) for holder, each in held.items()]
+        return shares

@@ -12,6 +12,7 @@ from workbench.tensors.chunks import element_count, shape_of
 from workbench.tensors.deferred import require_readable
 from workbench.tensors.shards import is_sharded
 from workbench.tensors.sparsity import count_zeros
+from workbench.training.attached_optimizers import AttachedOptimizers
 from workbench.views.outline import Outline
 
 
@@ -61,7 +62,8 @@ def sparsity_table(outline: Outline, selection: Selection) -> pd.DataFrame:
     return pd.DataFrame(rows, index=index, columns=["shape", "weights", "zeros", "masked", "sparsity"])
 
 
-def group_table(outline: Outline) -> pd.DataFrame:
+def group_table(outline: Outline, attached: AttachedOptimizers) -> pd.DataFrame:
+    shares = attached.shares(outline.groups)
     rows = [
         [
             group.name,
@@ -74,10 +76,12 @@ def group_table(outline: Outline) -> pd.DataFrame:
             group.by_hand,
             list(group.parameters),
         ]
-        for group in outline.groups
+        for group, _ in shares
     ]
     columns = ["name", "tower", "depth", "lr", "weight_decay", "tensors", "parameters", "by_hand", "names"]
     table = pd.DataFrame(rows, columns=columns).astype({"depth": "Int64"})
     for option in dict.fromkeys(name for group in outline.groups for name in group.options):
-        table[option] = [group.options.get(option) for group in outline.groups]
+        table[option] = [group.options.get(option) for group, _ in shares]
+    if attached:
+        table.insert(0, "optimizer", [holder and holder.label for _, holder in shares])
     return table.set_index("name")

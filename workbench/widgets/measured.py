@@ -63,10 +63,7 @@ class Measured(Generic[T]):
     @property
     def problem(self) -> str:
         """Why it no longer holds, or nothing. It is quick enough for `draw`."""
-        outline = self._panel.outline
-        if outline not in _FINGERPRINTS:
-            _FINGERPRINTS[outline] = fingerprint(outline.context)
-        return self._problem(_FINGERPRINTS[outline])
+        return self._problem(drawn_fingerprint(self._panel.outline))
 
     def warning(self) -> Block | None:
         """Draw this above the result."""
@@ -77,6 +74,13 @@ class Measured(Generic[T]):
         if problem := self._problem(fingerprint(self._panel.live.editor.context)):
             raise WorkbenchError(problem)
         return self.value
+
+
+def drawn_fingerprint(outline: Outline) -> Hashable:
+    """Of the model as it is drawn. The weights are read once for all panels."""
+    if outline not in _FINGERPRINTS:
+        _FINGERPRINTS[outline] = fingerprint(outline.context)
+    return _FINGERPRINTS[outline]
 
 
 def _identity(thing: object) -> object:

@@ -27,6 +27,6 @@ def _disabled(value: Any) -> Any:
         return value
     if value["type"] in ("button", "editable", "group_options"):
         return value | {"disabled": True}
-    if value["type"] in ("lines", "heat_map", "rate_plot"):
+    if value["type"] in ("lines", "heat_map", "rate_plot", "rate_curve"):
         return value | dict.fromkeys({"action", "drag"} & value.keys())
     return {key: _disabled(each) for key, each in value.items()}

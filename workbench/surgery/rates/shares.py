@@ -19,10 +19,8 @@ def groups_for(context: ModelContext, target: Target | None, exclude: Target | N
         return groups
     resolver = context.resolver(tree)
     # Text stays as it is, so that it also covers layers that are added later.
-    parts = {"select": target, "exclude": exclude}
-    spec = {key: [each if isinstance(each, str) else resolver.spec(each)] for key, each in parts.items()}
-    if exclude is None:
-        del spec["exclude"]
+    included, excluded = (each if isinstance(each, str) else resolver.spec(each) for each in (target, exclude))
+    spec = included if exclude is None else {"select": [included], "exclude": excluded}
     selection = resolver.select(spec)
     wanted = set(map(id, selection.parameters.values()))
     for group in groups:

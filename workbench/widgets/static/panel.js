@@ -3,6 +3,7 @@
 import { Requests } from "./requests.js";
 import { html, listen, root, send, store } from "./dom.js";
 import { CHARTS } from "./blocks/charts.js";
+import { rate_curve } from "./blocks/rate_curve.js";
 import { CONTROLS } from "./blocks/controls.js";
 import { GRIDS } from "./blocks/grids.js";
 import { ERRORS } from "./blocks/layer_errors.js";
@@ -62,7 +63,7 @@ function render({ model, el }) {
 
   /** @type {Context} */
   const context = {
-    types: { ...LAYOUTS, ...CONTROLS, ...CHARTS, ...GRIDS, ...ERRORS, ...PICTURES },
+    types: { ...LAYOUTS, ...CONTROLS, ...CHARTS, rate_curve, ...GRIDS, ...ERRORS, ...PICTURES },
     get(trait) {
       const [name, key] = trait.split(".");
       return key === undefined ? model.get(name) : model.get(name)[key];

@@ -97,6 +97,16 @@ export interface Blocks {
   tabs: { trait: string; options: string[] };
   histogram: { label: string; counts: number[]; marked: number[] | null; range: [number, number]; log: boolean };
   lines: { label: string; series: Series[]; x_label: string; log: boolean; action: string | null; marks: [number, string][] };
+  rate_curve: {
+    label: string;
+    rates: number[];
+    losses: number[];
+    smoothed: number[];
+    range: [low: number, high: number];
+    suggestion: number | null;
+    current: number;
+    action: string | null;
+  };
   image: { label: string; pixels: string; shape: [height: number, width: number] };
   table: { label: string; headings: string[]; rows: (Block | string | number | null)[][]; left: number; current: number | null };
   bars: { label: string; labels: string[]; shares: number[]; after: number[] | null; texts: string[] | null };

@@ -1,6 +1,8 @@
 """The table of groups, which is linked to the tree both ways."""
 
 import ast
+import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,6 +16,7 @@ from workbench.surgery.rates.groups import ParamGroup
 from workbench.surgery.rates.options import checked_values
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import element_count
+from workbench.training.optimizer_follower import OptimizerFollower
 from workbench.views.outline import rate_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
@@ -27,8 +30,17 @@ class GroupTable(Panel):
     group_lr = traitlets.Float(None, allow_none=True).tag(sync=True)
     into = traitlets.Unicode("").tag(sync=True)
 
+    def _rows(self) -> dict[str, tuple[ParamGroup, OptimizerFollower | None]]:
+        """By name. A group that several optimizers share has a row for each, such as "decay (Muon)"."""
+        shares = self.live.editor.optimizers.shares(self.outline.groups)
+        counts = Counter(group.name for group, _ in shares)
+        return {
+            group.name + f" ({holder.label if holder else 'no optimizer'})" * (counts[group.name] > 1): (group, holder)
+            for group, holder in shares
+        }
+
     def _draw_table(self) -> Block:
-        groups, holders = self.outline.groups, self.live.editor.optimizers.holders()
+        groups, shares = self.outline.groups, list(self._rows().items())
         running = {
             id(parameter): float(group["lr"])
             for follower in self.live.editor.optimizers
@@ -37,23 +49,23 @@ class GroupTable(Panel):
         }
         picked = set(map(id, self.selection.parameters.values())) if self.live.screen.selected_roots else set()
         rows: list[dict[str, Any]] = []
-        for group in groups[:MOST_ROWS]:
-            name, ids = group.name, list(map(id, group.parameters.values()))
+        for name, (group, holder) in shares[:MOST_ROWS]:
+            ids = list(map(id, group.parameters.values()))
             now = dict.fromkeys(rate_text(running[each]) for each in ids if each in running)
             rows.append(
                 {
-                    "Group": _name_cell(name, self.outline.group_colours.get(name), not picked.isdisjoint(ids)),
+                    "Group": _name_cell(name, self.outline.group_colours.get(group.name), not picked.isdisjoint(ids)),
                     "Params": size_text(group),
-                    "Optimizer": ", ".join(dict.fromkeys(holders[each].label for each in ids if each in holders)),
-                    "Rate": _cell(group, "lr", "Rate"),
+                    "Optimizer": holder.label if holder else "",
+                    "Rate": _cell(name, group, "lr", "Rate"),
                     "Now": "" if list(now) == [rate_text(group.lr)] else ", ".join(now),
-                    "Weight decay": _cell(group, "weight_decay", "Weight decay"),
-                    "Options": _options_cell(group),
+                    "Weight decay": _cell(name, group, "weight_decay", "Weight decay"),
+                    "Options": _options_cell(name, group),
                     "": _reset_cell(group),
                 }
             )
         headings = [heading for heading in (rows[0] if rows else ()) if any(row[heading] for row in rows)]
-        label = counted(len(groups), "param group") + (f", the first {MOST_ROWS}" if len(groups) > MOST_ROWS else "")
+        label = counted(len(groups), "param group") + (f", the first {MOST_ROWS}" if len(shares) > MOST_ROWS else "")
         current = next((index for index, row in enumerate(rows) if row["Group"]["picked"]), None)
         return blocks.table(headings, ([row[each] for each in headings] for row in rows), label=label, current=current)
 
@@ -71,15 +83,27 @@ class GroupTable(Panel):
         yield blocks.row(blocks.choice("into", "Or move into", names), blocks.button("Move", "move", **state))
 
     def _group(self, name: str) -> ParamGroup:
-        if (found := next((group for group in self.outline.groups if group.name == name), None)) is None:
+        whole = next((group for group in self.outline.groups if group.name == name), None)
+        if (found := whole or self._rows().get(name, (None, None))[0]) is None:
             raise WorkbenchError(f"The group {name!r} is gone, so nothing was done. Look, and try again.")
         return found
 
     def _set(self, name: str, values: Mapping[str, Any]) -> Report:
         """Only this row changes."""
         group = self._group(name)
+        if group.name != name:
+            return self._set_share(*self._rows()[name], values)
         has_twin = group.picked is not None and group.picked.name == name and values.keys() != {"weight_decay"}
         return self.wb.group(name=name, twin=not has_twin, **values)
+
+    def _set_share(self, group: ParamGroup, holder: OptimizerFollower | None, values: Mapping[str, Any]) -> Report:
+        """One optimizer's part of a group gets a rule, which also serves new layers, or else a group of its own."""
+        is_all = holder is not None and len(holder.parameters()) == len(group.parameters) and len(holder.targets) == 1
+        if holder and is_all and not (group.by_hand or group.is_exempt) and group.depth is None:
+            return self.wb.set_rates(target=json.loads(holder.targets[0]), **values)
+        names = Scope.of(self.outline.tree, group.parameters).names
+        name = f"{group.name}_{holder.label.lower().replace(' ', '_') if holder else 'rest'}"
+        return self.wb.group(names, name=name, **group.settings | dict(values))
 
     @action
     def edit_group(self, name: str, setting: str, value: Any) -> Report:
@@ -124,14 +148,14 @@ def _name_cell(name: str, colour: int | None, picked: bool) -> Block:
     return {"type": "group_name", "name": name, "colour": colour, "picked": picked, "action": ["pick_group", name]}
 
 
-def _cell(group: ParamGroup, setting: str, title: str) -> Block:
-    return blocks.editable(group.settings[setting], f"{title} of {group.name}", "edit_group", group.name, setting)
+def _cell(name: str, group: ParamGroup, setting: str, title: str) -> Block:
+    return blocks.editable(group.settings[setting], f"{title} of {name}", "edit_group", name, setting)
 
 
-def _options_cell(group: ParamGroup) -> Block:
-    text = ", ".join(f"{name}={value!r}" for name, value in group.options.items())
-    label = f"Options of {group.name}"
-    return {"type": "group_options", "text": text, "label": label, "action": ["edit_options", group.name]}
+def _options_cell(name: str, group: ParamGroup) -> Block:
+    text = ", ".join(f"{key}={value!r}" for key, value in group.options.items())
+    label = f"Options of {name}"
+    return {"type": "group_options", "text": text, "label": label, "action": ["edit_options", name]}
 
 
 def _reset_cell(group: ParamGroup) -> Block | str:

@@ -12,7 +12,7 @@ import { RATE_PLOT } from "./rate_plot.js";
  * @template {{label: string}} Fields
  * @param {number} height @param {(block: Fields, width: number) => Node[]} draw
  */
-function chart(height, draw) {
+export function chart(height, draw) {
   const caption = html("figcaption");
   const picture = svg("svg", { height, width: "100%", role: "img" });
   const element = html("figure", { class: "wb-chart" }, caption, picture);
@@ -30,7 +30,7 @@ function chart(height, draw) {
 }
 
 /** Round values between two ends. */
-function ticks(/** @type {number} */ low, /** @type {number} */ high, /** @type {number} */ most, least = 0) {
+export function ticks(/** @type {number} */ low, /** @type {number} */ high, /** @type {number} */ most, least = 0) {
   const rough = (high - low) / most;
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = Math.max(least, [1, 2, 5, 10].map((n) => n * power).find((n) => n >= rough) ?? rough);
@@ -39,7 +39,7 @@ function ticks(/** @type {number} */ low, /** @type {number} */ high, /** @type 
 }
 
 /** @param {string} text @param {number} x @param {number} y */
-const label = (text, x, y, anchor = "middle") => svg("text", { x, y, "text-anchor": anchor }, text);
+export const label = (text, x, y, anchor = "middle") => svg("text", { x, y, "text-anchor": anchor }, text);
 
 /** @type {BlockType<"histogram">} */
 function histogram() {
@@ -62,7 +62,7 @@ function histogram() {
 }
 
 /** The ends of some values, widened if they are the same. @param {number[]} values */
-function extent(values) {
+export function extent(values) {
   const [low, high] = [Math.min(...values), Math.max(...values)];
   const margin = low < high ? 0 : Math.abs(low) * 0.1 || 1;
   return [low - margin, high + margin];
