@@ -3,19 +3,30 @@
 python -m benchmarks.tensor_picture
 """
 
+import statistics
 import tempfile
 
 from benchmarks.widget import first_paint
 from tests.browser import driver
 
 SETUP = """
-import safetensors.torch, time, torch, workbench, workbench.widgets
+import safetensors.torch, time, torch, workbench
+from workbench.widgets import picturing
 
 model = torch.nn.Linear(10_000, 10_000, bias=False)
 model.weight.data[1234, 5678] = 1
 safetensors.torch.save_file(model.state_dict(), "large.safetensors")
 torch.save(model.state_dict(), "large.pth")
 wb = workbench.Workbench(model)
+
+def timed(answer):
+    def reply(panel, question):
+        found = answer(panel, question)
+        seconds.setdefault(started, time.process_time() - started)
+        return found
+    return reply
+
+picturing.PicturingPanel.answer = timed(picturing.PicturingPanel.answer)
 """
 # The write makes sure that no statistics are remembered from the last time.
 CASES = {
@@ -29,9 +40,10 @@ DRAWN = '.wb-picture[data-window="0 10000 0 10000"]'
 def main(lab: driver.Lab) -> None:
     lab.run(SETUP)
     for name, code in CASES.items():
-        print(
-            f"From {name}: {first_paint(lab, code, DRAWN, 5):.0f} ms from running the cell to the heat map", flush=True
-        )
+        lab.run("seconds = {}")
+        wall = first_paint(lab, f"started = time.process_time(); {code}", DRAWN, 5) / 1000
+        kernel = statistics.median(lab.value("list(seconds.values())"))
+        print(f"From {name}: {wall:.2f} s from running the cell to the heat map, {kernel:.2f} s of kernel CPU time")
 
 
 if __name__ == "__main__":

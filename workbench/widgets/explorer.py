@@ -34,8 +34,8 @@ class _TensorTree(NamesView):
     def show(self) -> None:
         dtypes, shapes, values, sizes = self._sizes
         columns = [
-            Column("Dtype", 66, dtypes, right=False, spare=1),
-            Column("Shape", 100, shapes, right=False, spare=2),
+            Column("Dtype", 66, dtypes, right=False, spare=2),
+            Column("Shape", 92, shapes, right=False, spare=1),
         ]
         tensors = [None if item is None else self.outline.tensors[item] for item in self.names.items]
         nbytes = [each and each.nbytes for each in tensors]
@@ -43,7 +43,7 @@ class _TensorTree(NamesView):
             Column("Values", 58, values, spare=3, values=lambda: [each and each.numel for each in tensors]),
             Column("Bytes", 64, sizes, nbytes, full_bar=None, values=nbytes),
             Column("Zero", 46, values=lambda: self._measured(lambda found: found.sparsity)),
-            Column(_NOT_FINITE, 66, values=lambda: self._measured(lambda found: found.size - found.finite)),
+            Column(_NOT_FINITE, 76, values=lambda: self._measured(lambda found: found.size - found.finite)),
         ]
         self.show_columns(columns, self._marks())
         self._note_unread()

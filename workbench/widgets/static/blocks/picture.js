@@ -122,7 +122,7 @@ function picture(context) {
     const [limit, has] = [short(shown.limit, 2), new Set(shown.spots.map(([, , kind]) => kind))];
     const [top, bottom, left, right] = shown.window;
     const scale = showsZeros
-      ? ["few", ramp(...rising(COLOURS.negative)), "all not zero"]
+      ? ["mostly zero", ramp(...rising(COLOURS.negative)), "dense"]
       : isPooled(shown)
         ? ["0", ramp(...rising(COLOURS.magnitude)), `${limit}, the largest |value| of ${shown.step.join("×")}`]
         : [`−${limit}`, ramp(...rising(COLOURS.negative).reverse(), ...rising(COLOURS.positive)), limit];
