@@ -77,14 +77,21 @@ def main(lab: driver.Lab) -> None:
     lab.run(SETUP)
     for modules in (1_000, 50_000):
         lab.run(f"model = make({modules})")
+        new = first_paint(lab, "workbench.Workbench(model)", '.wb [role="treeitem"]', 1)  # it also takes the baseline
         ours = first_paint(lab, "workbench.Workbench(model)", '.wb [role="treeitem"]', 5)
-        print(f"{modules:,} modules: first paint {ours:.0f} ms", flush=True)
+        print(f"{modules:,} modules: first paint {ours:.0f} ms, and {new:.0f} ms for a new model", flush=True)
         lab.open_tab("Prune")
         for kind in ("slider", "scroll", "select"):
             times = lab.page.evaluate(INTERACT, kind)
             print(f"  {kind}: median {statistics.median(times):.0f} ms, slowest {max(times):.0f} ms", flush=True)
         if modules == 1_000:
             ours_at_1000 = ours
+    lab.show("workbench.Workbench(make(5000), torch.zeros(1, 8))")
+    for mode in ("Tree", "Flow"):
+        lab.click(mode, within=lab.screen)
+        lab.page.locator(".wb-lanes" if mode == "Flow" else '[role="treeitem"]').first.wait_for()
+        times = lab.page.evaluate(INTERACT, "scroll")
+        print(f"{mode} of 5,000 modules, scroll: median {statistics.median(times):.0f} ms, slowest {max(times):.0f} ms")
     lab.run("model = make(1000)")
     peer = first_paint(
         lab, "ipytree.Tree([node('model', model)])", ".jstree-children .jstree-children .jstree-anchor", 3
