@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 
-from workbench.analysis.measure.flow import Call
+from workbench.analysis.measure.flow import FlowCall
 from workbench.model.structure.tree import join
 
 _LONGEST_CHAIN = 3  # functions in one row
@@ -16,7 +16,7 @@ _SHARED_BY = 3  # blocks
 class FlowRow:
     """`calls` is one layer, a chain of functions that each feed only the next, or all the functions of a group."""
 
-    calls: list[Call]
+    calls: list[FlowCall]
     name: str
     label: str
     type: str
@@ -34,10 +34,10 @@ class FlowRow:
 class FlowOutline:
     """Rows in the order of the run, each before those within it. Row 0 is the model."""
 
-    def __init__(self, flow: Call) -> None:
+    def __init__(self, flow: FlowCall) -> None:
         self.rows: list[FlowRow] = []
-        self._row_of: dict[Call, int] = {}
-        self._readers: dict[Call, list[Call]] = {}
+        self._row_of: dict[FlowCall, int] = {}
+        self._readers: dict[FlowCall, list[FlowCall]] = {}
         for call in flow.walk():
             for source in call.sources:
                 self._readers.setdefault(source, []).append(call)
@@ -45,7 +45,7 @@ class FlowOutline:
         self._connect()
         self._open_some()
 
-    def _add(self, chain: list[Call], parent: int) -> int:
+    def _add(self, chain: list[FlowCall], parent: int) -> int:
         """Returns the row's make-up."""
         first, number = chain[0], len(self.rows)
         if first.kind == "function":
@@ -82,14 +82,14 @@ class FlowOutline:
                 seen.add(row.make_up)
                 pending += parts
 
-    def _add_group(self, run: list[list[Call]], parent: int) -> int:
+    def _add_group(self, run: list[list[FlowCall]], parent: int) -> int:
         calls = [call for chain in run for call in chain]
         label = ", ".join(dict.fromkeys(call.type for call in calls))
         self.rows.append(FlowRow(calls, join(calls[0].name, "…"), label, f"{len(calls)} functions", parent))
         return len(self.rows) - 1
 
-    def _chains(self, calls: list[Call]) -> list[list[Call]]:
-        chains: list[list[Call]] = []
+    def _chains(self, calls: list[FlowCall]) -> list[list[FlowCall]]:
+        chains: list[list[FlowCall]] = []
         for call in calls:
             last = chains[-1][-1] if chains and len(chains[-1]) < _LONGEST_CHAIN else None
             follows = last is not None and call.sources == [last] and self._readers[last] == [call]
@@ -110,15 +110,15 @@ class FlowOutline:
                     self.rows[end].side_inputs[start] = source.passed_as or source.name
                     end = self.rows[end].parent
 
-    def _is_shared(self, readers: list[Call]) -> bool:
+    def _is_shared(self, readers: list[FlowCall]) -> bool:
         """Whether like blocks read it one after another, as they do a mask. Branches read side by side."""
-        blocks: dict[str, dict[Call, Call]] = {}  # by class, each with its first reader
+        blocks: dict[str, dict[FlowCall, FlowCall]] = {}  # by class, each with its first reader
         for reader in readers:
             if reader.parent is not None:
                 blocks.setdefault(reader.parent.type, {}).setdefault(reader.parent, reader)
         return any(len(alike) >= _SHARED_BY and self._are_in_series(alike) for alike in blocks.values())
 
-    def _are_in_series(self, blocks: dict[Call, Call]) -> bool:
+    def _are_in_series(self, blocks: dict[FlowCall, FlowCall]) -> bool:
         pending = [next(iter(blocks.values()))]
         last, reached, met = next(reversed(blocks)).children[-1].number, set(pending), set()
         while pending and len(met) < _SHARED_BY:
@@ -130,13 +130,13 @@ class FlowOutline:
         return len(met) >= _SHARED_BY
 
 
-def _is_small(call: Call) -> bool:
+def _is_small(call: FlowCall) -> bool:
     return call.kind == "function" and not call.multiply_adds
 
 
-def _runs(chains: list[list[Call]]) -> list[list[list[Call]]]:
+def _runs(chains: list[list[FlowCall]]) -> list[list[list[FlowCall]]]:
     """Neighbours that are all small functions go together, and any other goes alone."""
-    runs: list[list[list[Call]]] = []
+    runs: list[list[list[FlowCall]]] = []
     for chain in chains:
         if runs and _is_small(chain[0]) and _is_small(runs[-1][0][0]):
             runs[-1].append(chain)

@@ -18,7 +18,7 @@ from workbench.training.updates import LayerUpdate
 from workbench.views.outline import Outline, rate_text
 
 
-class Reading(NamedTuple):
+class BarValues(NamedTuple):
     """`values` has one for each row of the outline, or is empty. `by_call` is by name, with the calls within each."""
 
     values: Sequence[float | None] = ()
@@ -50,7 +50,7 @@ class Measure(NamedTuple):
     title: str
     label: str
     text: Callable[[float], str]
-    read: Callable[[Source], Reading]
+    read: Callable[[Source], BarValues]
     needs_inputs: bool = False
     is_volatile: bool = False
     full_bar: float | None = None
@@ -75,13 +75,13 @@ def _conditions(editor: Editor, tree: Tree) -> Hashable:
     return structure_signature(tree), devices, edits, editor.context.example
 
 
-def _time(source: Source) -> Reading:
+def _time(source: Source) -> BarValues:
     outline, editor, _ = source
     kept = editor.context.attachment(_Timed)
     found = kept.profile or measure_time(editor, outline.tree)
     is_old = kept.conditions != _conditions(editor, outline.tree)
     if math.isnan(found.seconds[found.flow]):
-        return Reading(note="A model on the meta device computes nothing, so it has no time.", can_repeat=is_old)
+        return BarValues(note="A model on the meta device computes nothing, so it has no time.", can_repeat=is_old)
     by_call = dict(found.seconds)
     for call in reversed(found.seconds):
         if call.parent:
@@ -89,20 +89,22 @@ def _time(source: Source) -> Reading:
     total = seconds_text(by_call[found.flow])
     note = "Measured before the model or its inputs changed." if is_old else f"One forward pass takes {total}."
     values = list(map(by_layer(outline.tree, found.seconds).get, outline.names))
-    return Reading(values, {call.name: value for call, value in by_call.items()}, note, is_old=is_old, can_repeat=True)
+    return BarValues(
+        values, {call.name: value for call, value in by_call.items()}, note, is_old=is_old, can_repeat=True
+    )
 
 
-def _memory(source: Source) -> Reading:
+def _memory(source: Source) -> BarValues:
     outline = source.outline
     calls = list(flow_of(outline.context, outline.tree).walk())
     totals = by_layer(outline.tree, {call: call.activation_bytes for call in calls if not call.children})
     values = [totals.get(name) or None for name in outline.names]
-    return Reading(values, {call.name: call.activation_bytes for call in calls})
+    return BarValues(values, {call.name: call.activation_bytes for call in calls})
 
 
-def _multiply_adds(source: Source) -> Reading:
+def _multiply_adds(source: Source) -> BarValues:
     assert source.outline.trace is not None
-    return Reading([source.outline.trace.multiply_adds[name] or None for name in source.outline.names])
+    return BarValues([source.outline.trace.multiply_adds[name] or None for name in source.outline.names])
 
 
 def zero_shares(outline: Outline) -> list[float | None]:
@@ -112,33 +114,33 @@ def zero_shares(outline: Outline) -> list[float | None]:
     return [count / size if size else None for count, size in zip(zeros, sizes, strict=True)]
 
 
-def _rate(source: Source) -> Reading:
+def _rate(source: Source) -> BarValues:
     if not source.outline.context.rates.chosen:
-        return Reading(note="No learning rates are set. Use the Rates tool, or run:", code="wb.set_rates(1e-4)")
-    return Reading([rates and rates[1] for rates in source.outline.rate_ranges])
+        return BarValues(note="No learning rates are set. Use the Rates tool, or run:", code="wb.set_rates(1e-4)")
+    return BarValues([rates and rates[1] for rates in source.outline.rate_ranges])
 
 
-def _gradient(source: Source) -> Reading:
+def _gradient(source: Source) -> BarValues:
     outline, _, run = source
     if run.layers:  # a loop has usually cleared .grad by now
         squares = _layer_sums(outline, {path: _square(each.gradient_norm) for path, each in run.layers.items()})
-        return Reading([each and math.sqrt(each) for each in squares], note=f"The median {run.layers_source}.")
+        return BarValues([each and math.sqrt(each) for each in squares], note=f"The median {run.layers_source}.")
     tensors = [each for each in outline.tree.parameters.values() if each.grad is not None and not is_sharded(each)]
     if not tensors:
-        return Reading(note="No parameter has a gradient. Watch a training run, or run:", code="loss.backward()")
+        return BarValues(note="No parameter has a gradient. Watch a training run, or run:", code="loss.backward()")
     squares = outline.sums({id(each): gradient_norm(each) ** 2 for each in tensors})
-    return Reading([each and math.sqrt(each) for each in squares], note="The norm of each parameter's .grad.")
+    return BarValues([each and math.sqrt(each) for each in squares], note="The norm of each parameter's .grad.")
 
 
-def _update(source: Source) -> Reading:
+def _update(source: Source) -> BarValues:
     outline, _, run = source
     if not (layers := {path: each for path, each in run.layers.items() if not math.isnan(each.update_ratio)}):
         code = "wb.layer_updates(batches, loss=fn)  # fn(model, batch)"
-        return Reading(note="No step has been measured. Train under wb.watch(optimizer), or run:", code=code)
+        return BarValues(note="No step has been measured. Train under wb.watch(optimizer), or run:", code=code)
     moves = {path: _square(each.update_ratio * each.weight_norm) for path, each in layers.items() if each.weight_norm}
     sizes = {path: _square(each.weight_norm) for path, each in layers.items()}
     values = list(map(_relative, _layer_sums(outline, moves), _layer_sums(outline, sizes)))
-    return Reading(values, note=f"‖Δw‖ / ‖w‖ of one step: the median {run.layers_source}.")
+    return BarValues(values, note=f"‖Δw‖ / ‖w‖ of one step: the median {run.layers_source}.")
 
 
 def _square(value: float) -> float:
@@ -153,7 +155,7 @@ def _layer_sums(outline: Outline, by_path: Mapping[str, float]) -> list[float | 
     return sums
 
 
-def _change(source: Source) -> Reading:
+def _change(source: Source) -> BarValues:
     outline = source.outline
     start = outline.context.attachment(StartingWeights)
     if not start.is_taken:
@@ -161,9 +163,9 @@ def _change(source: Source) -> Reading:
         start.is_late = True
     found = {key: squares for key, slots in outline.tree.aliases.items() if (squares := start.squares(slots))}
     moved, sizes = (outline.sums({key: squares[n] for key, squares in found.items()}) for n in (0, 1))
-    since = "this column was first shown, as the model is large" if start.is_late else "the workbench was made"
+    since = "this column was first shown" if start.is_late else "the workbench was made"
     note = f"‖w − w₀‖ / ‖w₀‖ since {since}. Large tensors are estimated."
-    return Reading(list(map(_relative, moved, sizes)), note=note)
+    return BarValues(list(map(_relative, moved, sizes)), note=note)
 
 
 def _relative(moved: float | None, size: float | None) -> float | None:
@@ -186,11 +188,11 @@ def seconds_text(seconds: float) -> str:
 
 
 MEASURES = {
-    "parameters": Measure("Params", "parameters", short_number, lambda source: Reading(source.outline.sizes)),
+    "parameters": Measure("Params", "parameters", short_number, lambda source: BarValues(source.outline.sizes)),
     "macs": Measure("MACs", "multiply-adds", short_number, _multiply_adds, needs_inputs=True),
     "time": Measure("Time", "time", seconds_text, _time, needs_inputs=True, is_volatile=True),
     "memory": Measure("Memory", "activation memory", bytes_text, _memory, needs_inputs=True),
-    "zeros": Measure("Zero", "zeros", percent, lambda source: Reading(zero_shares(source.outline)), full_bar=1.0),
+    "zeros": Measure("Zero", "zeros", percent, lambda source: BarValues(zero_shares(source.outline)), full_bar=1.0),
     "rate": Measure("LR", "learning rate", rate_text, _rate),
     "gradient": Measure("Gradient", "gradient norm", _norm_text, _gradient, is_volatile=True),
     "update": Measure("Update", "update-to-weight ratio", rate_text, _update, is_volatile=True),
@@ -198,16 +200,16 @@ MEASURES = {
 }
 
 
-def needs_inputs(what: str, outline: Outline) -> Reading | None:
+def needs_inputs(what: str, outline: Outline) -> BarValues | None:
     """Why there is no run to read, if there is none."""
     if outline.trace is not None:
         return None
     if outline.context.example is not None:
-        return Reading(note=f"{what} needs a model that runs on its example inputs.")
-    return Reading(note=f"{what} needs example inputs. Run this in a cell:", code="wb.set_inputs(inputs)")
+        return BarValues(note=f"{what} needs a model that runs on its example inputs.")
+    return BarValues(note=f"{what} needs example inputs. Run this in a cell:", code="wb.set_inputs(inputs)")
 
 
-def read(name: str, source: Source) -> Reading:
+def read(name: str, source: Source) -> BarValues:
     measure = MEASURES[name]
     missing = needs_inputs(f"Showing {measure.label}", source.outline) if measure.needs_inputs else None
     return missing or measure.read(source)

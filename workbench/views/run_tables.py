@@ -4,12 +4,12 @@ from collections import Counter
 
 import pandas as pd
 
-from workbench.analysis.measure.flow import Call
+from workbench.analysis.measure.flow import FlowCall
 from workbench.analysis.measure.profile import Profile, by_layer
 from workbench.model.structure.selection import Selection
 
 
-def flow_table(flow: Call, selection: Selection) -> pd.DataFrame:
+def flow_table(flow: FlowCall, selection: Selection) -> pd.DataFrame:
     rows = {
         call.name: [
             call.kind,

@@ -10,7 +10,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.model.structure.tree import Layer
 from workbench.tensors.chunks import shape_of
 from workbench.views.flow_outline import FlowOutline, FlowRow
-from workbench.views.measures import MEASURES, Reading, needs_inputs, zero_shares
+from workbench.views.measures import MEASURES, BarValues, needs_inputs, zero_shares
 from workbench.views.outline import Outline, rate_text, shape_text, sharing_text
 from workbench.widgets.tree_view import Badge, Column, Numbers, Rows
 
@@ -18,7 +18,7 @@ _FROZEN = Badge("❄", "frozen")
 _PARTLY_FROZEN = Badge("◐", "partly frozen")
 
 
-def model_rows(outline: Outline, show: str, reading: Reading) -> Rows:
+def model_rows(outline: Outline, show: str, reading: BarValues) -> Rows:
     rows = range(len(outline.items))
     columns, marks = _columns(outline, rows, outline.sizes, show, reading), _marks(outline, rows)
     return Rows(
@@ -34,19 +34,19 @@ def first_rows(outline: Outline) -> Rows:
     return Rows(
         [item.path if isinstance(item, Layer) else item.name for item in items],
         [place[outline.parents[row]] for row in rows],
-        _columns(outline, rows, sizes, "parameters", Reading(sizes)),
+        _columns(outline, rows, sizes, "parameters", BarValues(sizes)),
         _marks(outline, rows),
         outline.is_tensor[rows].tolist(),
-        more=_more("parameters", Reading()) | {"held_back": [int(outline.ends[row]) > row + 1 for row in rows]},
+        more=_more("parameters", BarValues()) | {"held_back": [int(outline.ends[row]) > row + 1 for row in rows]},
     )
 
 
-def flow_rows(outline: Outline, show: str, reading: Reading, tree: Rows) -> Rows:
+def flow_rows(outline: Outline, show: str, reading: BarValues, tree: Rows) -> Rows:
     missing, rows = needs_inputs("The flow", outline), [FlowRow([], "", "", "", -1)]
     try:
         rows = rows if missing else FlowOutline(flow_of(outline.context, outline.tree)).rows
     except WorkbenchError as error:
-        missing = Reading(note=str(error))
+        missing = BarValues(note=str(error))
     layers = [outline.row_of[row.calls[0].key.path] if row.is_layer else -1 for row in rows]
     values: list[float | None]
     if show == "macs":
@@ -72,12 +72,12 @@ def flow_rows(outline: Outline, show: str, reading: Reading, tree: Rows) -> Rows
     return Rows(names, [row.parent for row in rows], columns, marks, [False] * len(rows), "Call", more=more)
 
 
-def _more(show: str, reading: Reading) -> dict[str, Any]:
+def _more(show: str, reading: BarValues) -> dict[str, Any]:
     note = {"text": reading.note, "code": reading.code, "is_old": reading.is_old, "repeats": reading.can_repeat}
     return {"measures": [[name, measure.label] for name, measure in MEASURES.items()], "shows": show, "note": note}
 
 
-def _columns(outline: Outline, rows: Sequence[int], sizes: Numbers, show: str, reading: Reading) -> list[Column]:
+def _columns(outline: Outline, rows: Sequence[int], sizes: Numbers, show: str, reading: BarValues) -> list[Column]:
     outputs, shape = outline.trace.output_shapes if outline.trace else {}, functools.cache(shape_text)
     types, shapes = [], []
     for item in (items := [outline.items[row] for row in rows]):

@@ -11,7 +11,7 @@ from workbench.base.formatting import percent
 from workbench.facade.methods import WorkbenchMethods
 from workbench.model.structure.targets import Resolver
 from workbench.views.collection import without_collection
-from workbench.views.measures import MEASURES, Reading, Source, measure_time, read
+from workbench.views.measures import MEASURES, BarValues, Source, measure_time, read
 from workbench.views.outline import Outline
 from workbench.widgets.kernel import kernel
 from workbench.widgets.layer_rows import first_rows, flow_rows, model_rows
@@ -35,7 +35,7 @@ class LayerTree(TreeView):
     def __init__(self, wb: WorkbenchMethods, **traits: Any) -> None:
         self._shown_outline: Outline | None = None
         self._shown_as: tuple[str, str] | None = None  # None while only the first rows have been sent
-        self._reading = Reading()
+        self._reading = BarValues()
         self._following = False
         self._lit_for: tuple[Outline | None, list[str]] = None, []
         super().__init__(wb, **traits)
@@ -89,7 +89,7 @@ class LayerTree(TreeView):
         try:
             reading = read(self.show, Source(outline, self.live.editor, self.live.screen.watching))
         except WorkbenchError as error:  # the list must still follow the model
-            reading = Reading(note=str(error))
+            reading = BarValues(note=str(error))
         if is_same and reading == self._reading:
             return
         was_shown = self._shown_as and MEASURES[self._shown_as[1]].title

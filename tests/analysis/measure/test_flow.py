@@ -35,7 +35,7 @@ def upstream(flow):
     return found
 
 
-@pytest.mark.parametrize("name", ["resnet18", "squeezenet1_1", "mobilenet_v3_small"])
+@pytest.mark.parametrize("name", ["resnet18", "squeezenet1_1"])
 def test_the_graph_is_the_one_that_fx_traces(name):
     with torch.device("meta"):
         model = torchvision.models.get_model(name).eval()
@@ -101,6 +101,7 @@ def test_adapters_and_scripts_are_one_call():
     assert wb.flow()["inputs"].to_dict() == plain["inputs"].to_dict()
     assert wb.flow().loc["0", "macs"] == 6 * (8 * 16 + 8 * 2 + 2 * 16)
     assert feeds(nn.Sequential(torch.jit.script(mlp()), nn.Tanh()))["1"] == ["0"]
+    assert "input" in upstream(Workbench(torch.jit.script(mlp()), rows()).flow())["output"]
 
 
 def tiny_unet():

@@ -29,24 +29,24 @@ from workbench.tensors.dispatch import Intercept, Operator, family, written_posi
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Call:
+class FlowCall:
     """A layer that calls other layers has `children`, and only they have `sources`."""
 
     key: CallKey
     kind: Literal["input", "layer", "function", "output"]
     type: str  # the layer's class, or the function
-    parent: "Call | None"
+    parent: "FlowCall | None"
     number: int  # in the order in which calls begin
     name: str = ""
-    children: "list[Call]" = dataclasses.field(default_factory=list)
-    sources: "list[Call]" = dataclasses.field(default_factory=list)
+    children: "list[FlowCall]" = dataclasses.field(default_factory=list)
+    sources: "list[FlowCall]" = dataclasses.field(default_factory=list)
     shape: Shape | None = None
     output_bytes: int = 0
     activation_bytes: int = 0  # of the outputs, what is new memory; with children, their sum
     multiply_adds: int = 0
     passed_as: str = ""  # as which side argument, such as "attention_mask", a layer first got its result
 
-    def walk(self) -> "Iterator[Call]":
+    def walk(self) -> "Iterator[FlowCall]":
         """This call and all within it, in the order of the run."""
         pending = [self]
         while pending:
@@ -54,25 +54,25 @@ class Call:
             pending += reversed(call.children)
 
 
-class _Kept:
+class _KeptFlow:
     trace: Trace | None = None
-    root: Call
+    root: FlowCall
 
 
-def flow_of(context: ModelContext, tree: Tree, *, again: bool = False) -> Call:
+def flow_of(context: ModelContext, tree: Tree, *, again: bool = False) -> FlowCall:
     """The run on the example inputs, as a call that holds all others. It is kept until the structure changes."""
-    example, kept = context.require_example("The flow"), context.attachment(_Kept)
+    example, kept = context.require_example("The flow"), context.attachment(_KeptFlow)
     if (trace := context.trace(tree)) is not kept.trace or again:
         kept.root, kept.trace = _record(tree, example), trace
     return kept.root
 
 
-def _record(tree: Tree, example: Example) -> Call:
+def _record(tree: Tree, example: Example) -> FlowCall:
     counter = flop_counter()
     recorder = _FlowRecorder(tree, counter.get_total_flops)
 
     def forward(model: nn.Module, inputs: Any) -> None:
-        recorder.note_inputs(inputs, () if example.forward else _argument_names(type(model).forward))
+        recorder.note_inputs(inputs, () if example.forward else _argument_names(type(model)))
         recorder.note_outputs(example.forward(model, inputs) if example.forward else call_with(model, inputs))
 
     inputs = dict(example.inputs) if isinstance(example.inputs, Mapping) and not example.forward else example.inputs
@@ -82,30 +82,30 @@ def _record(tree: Tree, example: Example) -> Call:
 
 
 class _Write(NamedTuple):
-    call: Call
+    call: FlowCall
     offset: int
     shape: Shape
     strides: Shape
 
 
-class _Memory(NamedTuple):
-    maker: Call | None  # None for a weight
+class _StorageHistory(NamedTuple):
+    maker: FlowCall | None  # None for a weight
     writes: list[_Write]
 
 
 class _FlowRecorder(CallWatcher):
     def __init__(self, tree: Tree, flops_so_far: Callable[[], int]) -> None:
         super().__init__(tree)
-        self.root = self._running = Call(CallKey("", ""), "layer", type(tree.root.module).__name__, None, 0)
+        self.root = self._running = FlowCall(CallKey("", ""), "layer", type(tree.root.module).__name__, None, 0)
         self._count, self._flops_so_far = 0, flops_so_far
-        self._working: set[Call] = set()  # the functions that have run an operator
+        self._working: set[FlowCall] = set()  # the functions that have run an operator
         self._makers = WeakIdKeyDictionary()  # tensor: its call, and how many writes its memory had had by then
         self._memories = WeakIdKeyDictionary()
         self.paused = True  # while the inputs are copied
 
-    def _begin(self, key: CallKey, kind: Any, type_name: str) -> Call:
+    def _begin(self, key: CallKey, kind: Any, type_name: str) -> FlowCall:
         self._count += 1
-        call = Call(key, kind, type_name, self._running, self._count)
+        call = FlowCall(key, kind, type_name, self._running, self._count)
         self._running.children.append(call)
         return call
 
@@ -117,7 +117,7 @@ class _FlowRecorder(CallWatcher):
         for name, tensor in named_tensors(inputs):
             self._made(tensor, call := self._end_point("input", name, tensor))
             if (storage := _storage(tensor)) is not None:
-                self._memories.setdefault(storage, _Memory(call, []))
+                self._memories.setdefault(storage, _StorageHistory(call, []))
         self.paused = False
 
     def note_outputs(self, output: Any) -> None:
@@ -126,7 +126,7 @@ class _FlowRecorder(CallWatcher):
         for name, tensor in named:
             self._end_point("output", name, tensor).sources += self._sources(tensor)
 
-    def _end_point(self, kind: str, name: str, tensor: Tensor) -> Call:
+    def _end_point(self, kind: str, name: str, tensor: Tensor) -> FlowCall:
         call = self._begin(CallKey("", f"{kind}[{name}]" if name else kind), kind, kind)
         call.shape, call.output_bytes, call.passed_as = main_shape(tensor), _bytes(tensor), name
         return call
@@ -137,7 +137,7 @@ class _FlowRecorder(CallWatcher):
             return
         kind = type(self.tree.layers[key.path].module)
         self._running = self._begin(key, "layer", kind.__name__)
-        given = [*zip(_argument_names(getattr(kind, "forward", None)), args, strict=False), *kwargs.items()]
+        given = [*zip(_argument_names(kind), args, strict=False), *kwargs.items()]
         for name, value in given[1:]:
             for source in (each for tensor in tensors_in(value, depth=1) for each in self._sources(tensor)):
                 source.passed_as = source.passed_as or name
@@ -159,7 +159,7 @@ class _FlowRecorder(CallWatcher):
         call.shape = main_shape(tensors)
         call.output_bytes = sum(map(_bytes, {id(tensor): tensor for tensor in tensors}.values()))
         for storage in {id(each): each for each in map(_storage, tensors) if each is not None}.values():
-            maker = self._memories.get(storage, _Memory(None, [])).maker
+            maker = self._memories.get(storage, _StorageHistory(None, [])).maker
             call.activation_bytes += storage.nbytes() if maker and maker.number >= call.number else 0
         return output
 
@@ -192,22 +192,22 @@ class _FlowRecorder(CallWatcher):
         finally:
             self.paused = False
 
-    def _note_memory(self, call: Call, given: list[Tensor], results: list[Tensor]) -> None:
+    def _note_memory(self, call: FlowCall, given: list[Tensor], results: list[Tensor]) -> None:
         for maker, tensors in ((None, given), (call, results)):
             for storage in map(_storage, tensors):
                 if storage is not None and storage not in self._memories:
-                    self._memories[storage] = _Memory(maker, [])
+                    self._memories[storage] = _StorageHistory(maker, [])
                     if maker and maker is not self._running:
                         maker.activation_bytes += storage.nbytes()
 
-    def _memory(self, tensor: Tensor) -> _Memory:
+    def _memory(self, tensor: Tensor) -> _StorageHistory:
         storage = _storage(tensor)
-        return (storage is not None and self._memories.get(storage)) or _Memory(None, [])
+        return (storage is not None and self._memories.get(storage)) or _StorageHistory(None, [])
 
-    def _made(self, tensor: Tensor, call: Call) -> None:
+    def _made(self, tensor: Tensor, call: FlowCall) -> None:
         self._makers[tensor] = call, len(self._memory(tensor).writes)
 
-    def _sources(self, tensor: Tensor) -> list[Call]:
+    def _sources(self, tensor: Tensor) -> list[FlowCall]:
         """The call that gave this tensor, and those that have since written to it through another view."""
         memory = self._memory(tensor)
         maker, seen = self._makers.get(tensor, (memory.maker, 0))
@@ -215,11 +215,11 @@ class _FlowRecorder(CallWatcher):
         return [maker, *later] if maker else later
 
 
-def _finished(root: Call, tree: Tree) -> Call:
+def _finished(root: FlowCall, tree: Tree) -> FlowCall:
     """Make one call of each layer that calls no other, and name them all."""
-    shown_as: dict[Call, Call] = {}
+    shown_as: dict[FlowCall, FlowCall] = {}
     taken: Counter[str] = Counter()
-    calls: list[Call] = []
+    calls: list[FlowCall] = []
     for call in root.walk():
         calls.append(call)
         path, function, _ = call.key
@@ -246,9 +246,9 @@ def _finished(root: Call, tree: Tree) -> Call:
 
 
 @functools.lru_cache(maxsize=1024)
-def _argument_names(forward: Any) -> tuple[str, ...]:
-    with suppress(TypeError, ValueError):
-        parameters = list(inspect.signature(forward).parameters.values())[1:]
+def _argument_names(kind: Any) -> tuple[str, ...]:
+    with suppress(AttributeError, TypeError, ValueError):  # TorchScript's forward has no signature
+        parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
         return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
     return ()
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from workbench.analysis.measure.call_watching import CallKey, CallWatcher
-from workbench.analysis.measure.flow import Call, flow_of
+from workbench.analysis.measure.flow import FlowCall, flow_of
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing, unfused_attention
 from workbench.model.structure.tree import Tree
@@ -22,8 +22,8 @@ _SECONDS = 0.5
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    flow: Call
-    seconds: dict[Call, float]  # of each call, without the calls within it; NaN on the meta device
+    flow: FlowCall
+    seconds: dict[FlowCall, float]  # of each call, without the calls within it; NaN on the meta device
 
 
 def profile(context: ModelContext, tree: Tree, runs: int | None = None) -> Profile:
@@ -34,7 +34,7 @@ def profile(context: ModelContext, tree: Tree, runs: int | None = None) -> Profi
     if any(device.type == "meta" for device in devices):
         return Profile(flow, dict.fromkeys(flow.walk(), math.nan))
     known = {(call.parent, call.key): call for call in flow.walk()}
-    samples: list[dict[Call, float]] = []
+    samples: list[dict[FlowCall, float]] = []
     start = perf_counter()
     while len(samples) < (runs or _RUNS[0]) or (
         runs is None and len(samples) < _RUNS[1] and perf_counter() - start < _SECONDS
@@ -46,7 +46,7 @@ def profile(context: ModelContext, tree: Tree, runs: int | None = None) -> Profi
     return Profile(flow, {call: statistics.median(each[call] for each in samples) for call in flow.walk()})
 
 
-def by_layer(tree: Tree, values: Mapping[Call, float]) -> dict[str, float]:
+def by_layer(tree: Tree, values: Mapping[FlowCall, float]) -> dict[str, float]:
     """Each layer's sum over the calls at and under it. Layers come in the order of the calls, after their parents."""
     totals: dict[str, float] = {}
     for call, value in values.items():
@@ -60,12 +60,16 @@ class _Timer(CallWatcher):
     """The clock stands still while this works. The model's own time counts from its first call to its last."""
 
     def __init__(
-        self, tree: Tree, flow: Call, known: dict[tuple[Call | None, CallKey], Call], accelerators: list[torch.device]
+        self,
+        tree: Tree,
+        flow: FlowCall,
+        known: dict[tuple[FlowCall | None, CallKey], FlowCall],
+        accelerators: list[torch.device],
     ) -> None:
         super().__init__(tree)
-        self.seconds: dict[Call, float] = defaultdict(float)
+        self.seconds: dict[FlowCall, float] = defaultdict(float)
         self._known, self._accelerators = known, accelerators
-        self._running: list[Call | None] = [flow]  # None for what is only a part of the call around it
+        self._running: list[FlowCall | None] = [flow]  # None for what is only a part of the call around it
         self._since: float | None = None
 
     def entered(self, key: CallKey, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -80,7 +84,7 @@ class _Timer(CallWatcher):
             self._charge(call)
         return output
 
-    def _charge(self, call: Call | None) -> None:
+    def _charge(self, call: FlowCall | None) -> None:
         for device in self._accelerators:
             torch.accelerator.synchronize(device)
         if call and self._since is not None:

@@ -61,7 +61,8 @@ class StartingWeights:
 
 
 def _is_readable(slot: Slot) -> bool:
-    return slot.is_parameter and has_values(slot.tensor) and slot.tensor.is_floating_point()
+    tensor = slot.tensor  # one of 8 bits or fewer holds codes, which mean nothing without their scales
+    return slot.is_parameter and has_values(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def _sketch(tensor: Tensor) -> Tensor:
