@@ -75,5 +75,6 @@ def test_all_columns_of_bert_are_in_view_in_a_narrow_pane(lab):
         box = lab.panel.locator(".wb-scroll:has(.wb-group)")
         lab.wait_until(lambda: box.evaluate("each => each.clientWidth < 600"))
         assert box.evaluate("each => each.scrollWidth - each.clientWidth") == 0
+        assert box.locator(".wb-group").first.evaluate("each => each.parentElement.clientWidth") > 80
     finally:
         lab.page.set_viewport_size(size)

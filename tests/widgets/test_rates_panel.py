@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from tests.surgery.rates.test_by_hand import Net, rows_of, table
+from tests.surgery.rates.test_by_hand import Net, rows_of, settings, table
 from tests.widgets.fake_browser import Shown
 from workbench import Workbench
-from workbench.widgets import RatesPanel
+from workbench.widgets import RatesPanel, TrainPanel
 
 
 @pytest.fixture
@@ -125,6 +125,14 @@ def test_the_table_shows_each_optimizer_and_its_present_rate(wb):
     assert [(each["Optimizer"], each["Now"]) for each in cells] == [("Adam", ""), ("Adam", ""), ("SGD", "5e-2")]
     enter(shown, "Options of stem", "betas=(0.5, 0.6)")
     assert "not an option of SGD" in shown.error
+
+
+def test_a_momentum_typed_in_the_train_tool_stays_with_its_parameters(wb):
+    wb.attach(optimizer := torch.optim.Adam(wb.param_groups()))
+    enter(Shown(TrainPanel(wb)), "Momentum of layer_0_decay", 0.5)
+    wb.set_rates(layer_decay=1)
+    found = settings(wb.model, optimizer.param_groups)
+    assert {name for name, each in found.items() if each["betas"] != (0.9, 0.999)} == {"stem.weight"}
 
 
 def test_the_tool_offers_the_code(wb):

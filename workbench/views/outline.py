@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -166,8 +167,9 @@ class Outline:
     def group_colours(self) -> dict[str, int]:
         """Which of the six colours each param group shares with its twin, by name. Empty until rates are set."""
         groups = self.groups if self.context.rates.chosen else []
-        twins = {key: n % 6 for n, key in enumerate(dict.fromkeys((group.family, group.lr) for group in groups))}
-        return {group.name: twins[group.family, group.lr] for group in groups}
+        stems = {group.name: re.sub(r"[._]?(no_)?decay$", "", group.name) for group in groups}
+        colours = {stem: index % 6 for index, stem in enumerate(dict.fromkeys(stems.values()))}
+        return {name: colours[stem] for name, stem in stems.items()}
 
     def rows_over(self, tensors: Iterable[Tensor]) -> set[int]:
         """The rows at and above every name of these tensors."""

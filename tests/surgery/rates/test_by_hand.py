@@ -1,7 +1,9 @@
 """What is typed for a group belongs to its parameters."""
 
+import json
 import random
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -159,6 +161,23 @@ def test_what_was_typed_during_a_run_is_still_there_after_it_is_resumed(tmp_path
     again.set_rates(layer_decay=1)
     first = settings(again.model, optimizer.param_groups)["0.weight"]
     assert (first["lr"], first["betas"]) == (0.7, (0.5, 0.6))
+
+
+def test_what_the_first_release_stored_gives_the_groups_that_it_gave_there():
+    """There, a value went by its group's name, and a hand-made group's weight decay took in its twin."""
+    folder = Path(__file__).parent / "data"
+    restored, replayed, again = (
+        Workbench(workbench.restore(folder / "saved", mlp())),
+        Workbench(mlp()),
+        Workbench(mlp()),
+    )
+    replayed.apply(folder / "saved" / "recipe.yaml")
+    again.apply(replayed.recipe)
+    expected = json.loads((folder / "groups.json").read_text())
+    for wb in (restored, replayed, again):
+        assert table(wb) == expected
+        wb.set_rates(layer_decay=1)
+        assert table(wb)["2.weight"]["lr"] == 0.6
 
 
 class Oracle:

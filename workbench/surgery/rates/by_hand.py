@@ -48,12 +48,18 @@ class PickGroup(RateEdit):
             name=self.name or (None if self.into else _new_name(context.rates)),
             lr=None if self.lr is None else arguments.number("lr", self.lr),
             weight_decay=None if self.weight_decay is None else arguments.number("weight_decay", self.weight_decay),
-            twin=arguments.flag("twin", self.twin),
+            twin=arguments.flag("twin", self.twin) or not self._reaches_twin(context),
             options=checked_values(self.options),
         )
         if self.into is not None and (self.name is not None or resolved._values()):
             raise WorkbenchError(f"What moves into {self.into!r} takes that group's name and options. Give no others.")
         return resolved
+
+    def _reaches_twin(self, context: ModelContext) -> bool:
+        """If not, `twin` makes no difference, and generated code leaves it out."""
+        groups = all_groups(context.tree(), context.rates)
+        pieces = sum(group.picked is not None and group.picked.name == self.name for group in groups)
+        return pieces > 1 and (self.lr is not None or bool(self.options))
 
     def _values(self) -> dict[str, Any]:
         return {k: v for k in ("lr", "weight_decay") if (v := getattr(self, k)) is not None} | dict(self.options)

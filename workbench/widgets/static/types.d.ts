@@ -110,6 +110,14 @@ export interface Blocks {
   image: { label: string; pixels: string; shape: [height: number, width: number] };
   table: { label: string; headings: string[]; rows: (Block | string | number | null)[][]; left: number; current: number | null };
   bars: { label: string; labels: string[]; shares: number[]; after: number[] | null; texts: string[] | null };
+  group_name: { name: string; colour: number | null; picked: boolean; action: Action };
+  group_options: { text: string; label: string; action: Action; disabled?: boolean };
+  rate_plot: {
+    label: string;
+    points: { groups: string[]; line: string; depth: number | null; colour: number | null; typed: boolean }[];
+    rates: number[];
+    action: string | null;
+  };
   heat_map: {
     label: string;
     rows: string[];

@@ -30,6 +30,8 @@ class GroupTable(Panel):
     group_lr = traitlets.Float(None, allow_none=True).tag(sync=True)
     into = traitlets.Unicode("").tag(sync=True)
 
+    _scrolled_to: object = None  # the pick whose first row was last brought into view
+
     def _rows(self) -> dict[str, tuple[ParamGroup, OptimizerFollower | None]]:
         """By name. A group that several optimizers share has a row for each, such as "decay (Muon)"."""
         shares = self.live.editor.optimizers.shares(self.outline.groups)
@@ -67,6 +69,9 @@ class GroupTable(Panel):
         headings = [heading for heading in (rows[0] if rows else ()) if any(row[heading] for row in rows)]
         label = counted(len(groups), "param group") + (f", the first {MOST_ROWS}" if len(shares) > MOST_ROWS else "")
         current = next((index for index, row in enumerate(rows) if row["Group"]["picked"]), None)
+        if self._scrolled_to == (roots := self.live.screen.selected_roots):
+            current = None  # an edit further down must not scroll back
+        self._scrolled_to = roots
         return blocks.table(headings, ([row[each] for each in headings] for row in rows), label=label, current=current)
 
     def _draw_picked(self) -> Iterator[Block]:
@@ -77,7 +82,7 @@ class GroupTable(Panel):
         yield blocks.text("Pick layers to group them", "heading") if state else self.heading("a group of its own")
         yield blocks.row(
             blocks.entry("group_name", "Name", placeholder="optional"),
-            blocks.number("group_lr", "Group rate", optional=True, placeholder="the rule's"),
+            blocks.number("group_lr", "Group rate", optional=True, placeholder="auto"),
             blocks.button("Make group", "make_group", **state),
         )
         yield blocks.row(blocks.choice("into", "Or move into", names), blocks.button("Move", "move", **state))
@@ -93,8 +98,7 @@ class GroupTable(Panel):
         group = self._group(name)
         if group.name != name:
             return self._set_share(*self._rows()[name], values)
-        has_twin = group.picked is not None and group.picked.name == name and values.keys() != {"weight_decay"}
-        return self.wb.group(name=name, twin=not has_twin, **values)
+        return self.wb.group(name=name, twin=False, **values)
 
     def _set_share(self, group: ParamGroup, holder: OptimizerFollower | None, values: Mapping[str, Any]) -> Report:
         """One optimizer's part of a group gets a rule, which also serves new layers, or else a group of its own."""
@@ -160,9 +164,11 @@ def _options_cell(name: str, group: ParamGroup) -> Block:
 
 def _reset_cell(group: ParamGroup) -> Block | str:
     if group.picked and group.picked.name == group.name:
-        return blocks.button("Ungroup", "ungroup", group.name, hint="Put its layers back under the rule")
+        return blocks.button("Ungroup", "ungroup", group.name, hint="Ungroup: put its layers back under the rule")
     typed = ", ".join(dict.fromkeys(key for each in group.overrides for key in each.options))
-    return blocks.button("Reset", "ungroup", group.name, hint=f"Take back what was typed: {typed}") if typed else ""
+    return (
+        blocks.button("Reset", "ungroup", group.name, hint=f"Reset: take back what was typed: {typed}") if typed else ""
+    )
 
 
 def _parsed(text: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from workbench.base.formatting import percent
 from workbench.facade.methods import WorkbenchMethods
 from workbench.facade.watched_run import WatchedRun
 from workbench.surgery import python_code
+from workbench.surgery.edit import as_data
 from workbench.training import schedulers
 from workbench.training.controls import OptimizerControls, group_names
 from workbench.training.watching import Watcher, optimizer_labels, rates_by_group
@@ -154,11 +155,17 @@ class TrainPanel(Panel):
             group = optimizer.param_groups[index]
             now, base = float(group["lr"]), schedulers.base_rate(group)
             planned = float(f"{value * base / now:.12g}") if setting == "lr" and now else value
-            code = self.wb.group(name=group["name"], **{setting: planned}).code
+            code = self.wb.group(name=group["name"], twin=False, **{setting: planned}).code
             if controls.get(setting, index) != [value]:  # rounding, or a schedule with a floor
                 controls.set(index, **{setting: value})
             return code
+        before = [dict(group) for group in optimizer.param_groups]
         controls.set(index, **{setting: value})
+        if by_plan and index is not None:  # so that it stays with the parameters when they are regrouped
+            group = optimizer.param_groups[index]
+            changed = {key: as_data(each) for key, each in group.items() if each is not before[index].get(key)}
+            if any(each.name == group.get("name") for each in self.outline.groups) and len(editor.optimizers) == 1:
+                return self.wb.group(name=group["name"], twin=False, **changed).code
         call = python_code.call(
             f"OptimizerControls({variable}).set", [] if index is None else [index], {setting: value}
         )

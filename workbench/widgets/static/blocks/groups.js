@@ -8,8 +8,9 @@ import { html } from "../dom.js";
 function group_name(context) {
   /** @type {Blocks["group_name"]} */
   let block;
+  const name = html("bdi");
   const pick = () => context.act(block.action, { label: block.name });
-  const element = html("button", { class: "wb-group", click: pick, title: "Pick its layers" });
+  const element = html("button", { class: "wb-group", click: pick }, html("span", {}, name));
   queueMicrotask(() =>
     element.closest("tr")?.addEventListener("click", ({ target }) => {
       if (target instanceof Element && !target.closest("input, button")) pick();
@@ -21,8 +22,8 @@ function group_name(context) {
       block = current;
       element.ariaPressed = String(block.picked);
       element.style.setProperty("--wb-key", block.colour === null ? "transparent" : `var(--wb-colour-${block.colour})`);
-      if (element.textContent === block.name) return;
-      element.replaceChildren(html("span", {}, ...block.name.split(/(?<=[._])/).flatMap((part) => [part, html("wbr")])));
+      element.title = `Pick the layers of ${block.name}`;
+      if (name.textContent !== block.name) name.textContent = block.name;
     },
   };
 }
