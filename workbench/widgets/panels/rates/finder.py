@@ -11,7 +11,7 @@ from workbench.widgets.blocks import Block
 from workbench.widgets.measured import drawn_fingerprint
 from workbench.widgets.panel import Panel, action
 
-_LINE = "wb.find_rate(batches, loss=loss_of)  # loss_of(model, batch) returns the loss"
+_LINE = "wb.find_rate(batches, loss=fn)  # fn(model, batch) -> loss"
 
 
 class RateFinder(Panel):
@@ -23,8 +23,9 @@ class RateFinder(Panel):
             yield blocks.code(_LINE)
             return
         if changed := latest.changed(editor, drawn_fingerprint(self.outline)):
-            yield blocks.text(f"Out of date: {changed} changed since this was measured. Run it again:", "warning")
-            yield blocks.code(_LINE)
+            yield blocks.text(
+                f"Out of date: {changed} changed since this was measured. Run find_rate again.", "warning"
+            )
         yield _curve(found, editor.optimizers.base_rate(editor.context))
         if found.suggestion is None:
             yield blocks.text(repr(found), "warning")

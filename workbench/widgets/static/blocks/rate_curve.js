@@ -40,7 +40,7 @@ export function rate_curve(context) {
     };
     pointAt(rate || suggestion || current);
 
-    const levels = ticks(y0, y1, 4);
+    const levels = ticks(y0, y1, 6);
     const nodes = [
       svg("path", { d: levels.map((level) => `M${LEFT} ${y(level)}H${width}`).join(""), class: "wb-grid" }),
       ...levels.map((level) => label(short(level, 4), LEFT - 4, y(level) + 4, "end")),
