@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.journal import Journal
@@ -53,6 +55,10 @@ class EditSchedule:
         if not isinstance(state, Mapping) or (state.get("version"), state.get("schedule")) != (1, type(self).__name__):
             raise WorkbenchError(f"This is not the state of a {type(self).__name__} that this release can read.")
         return arguments.whole_number("position", state.get("position"))
+
+    def _will_train(self) -> list[Tensor]:
+        """The parameters that a later step unfreezes."""
+        return []
 
     def preview(self) -> dict[str, dict[str, list[float]]]:
         raise NotImplementedError
@@ -104,6 +110,10 @@ class GradualUnfreezing(EditSchedule):
             else:
                 waiting |= resolver.select(spec)
         return due, waiting - due
+
+    def _will_train(self) -> list[Tensor]:
+        waiting = self._split(self.position)[1].parameters.values()
+        return [each for each in waiting if each.is_floating_point() or each.is_complex()]
 
     def _catch_up(self, position: int) -> None:
         due, waiting = self._split(position)

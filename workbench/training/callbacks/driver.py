@@ -7,6 +7,8 @@ from torch.optim import Optimizer
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
+from workbench.model.journal import Journal, wrapping
+from workbench.tensors.ranks import is_distributed
 from workbench.training.gradual import EditSchedule
 from workbench.training.watching import Watcher
 
@@ -35,13 +37,29 @@ class ScheduleDriver:
         self.watcher: Watcher | None = None
         self._wb, self._by_epoch, self._watch = wb, interval == "epoch", watch
         self._count = 0
+        self._thawed: Journal | None = None
+
+    def _before_wrapping(self) -> None:
+        """DDP only ever synchronises what trained when it wrapped the model, so the stages train for that moment."""
+        if is_distributed() and self._thawed is None:
+            self._thawed = Journal(self._wb.model)
+            for parameter in (each for schedule in self.schedules for each in schedule._will_train()):
+                self._thawed.set_trainable(parameter, True)
+
+    def _after_wrapping(self) -> None:
+        if (journal := self._thawed) is not None:
+            changes, self._thawed = list(journal.changes), None
+            journal.roll_back(0)
+            wrapping.follow(self._wb.model, changes)
 
     def _attach(self, optimizers: Sequence[Optimizer]) -> None:
         """Before a checkpoint's state is loaded into them: only an attached optimizer takes on the saved groups."""
+        self._after_wrapping()
         if self.schedules and optimizers:
             self._wb.attach(list(optimizers))
 
     def _begin(self, optimizers: Sequence[Optimizer], steps: int, epochs: int) -> None:
+        self._after_wrapping()
         self._count = epochs if self._by_epoch else steps
         for schedule in self.schedules:  # a checkpoint may hold no state of ours
             while schedule.position < self._count:
@@ -58,6 +76,7 @@ class ScheduleDriver:
             self._count += 1
 
     def _end(self) -> None:
+        self._after_wrapping()
         if self.watcher is not None:
             self.watcher.stop()
 
@@ -65,6 +84,7 @@ class ScheduleDriver:
         return {"version": 1, "by_epoch": self._by_epoch, "schedules": [each.state_dict() for each in self.schedules]}
 
     def _restore(self, state: Mapping[str, Any]) -> None:
+        self._after_wrapping()
         if state.get("version") != 1:
             raise WorkbenchError("The checkpoint's schedules were saved by a later release. Upgrade to resume it.")
         saved = ", ".join(each["schedule"] for each in state["schedules"]), state["by_epoch"]

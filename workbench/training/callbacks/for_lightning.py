@@ -23,6 +23,8 @@ class _Hooks(ScheduleDriver):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._loaded, self._is_attached = None, False
+        if stage == "fit":
+            self._before_wrapping()
 
     def state_dict(self) -> dict[str, Any]:
         return self._saved()

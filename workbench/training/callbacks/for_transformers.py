@@ -28,6 +28,7 @@ class _Hooks(ScheduleDriver):
                     lambda _, state: self._restore(state[KEY]) if KEY in state else None, prepend=True
                 ),
             )
+        self._before_wrapping()
 
     def _disconnect(self) -> None:
         for handle in self._handles:
