@@ -204,3 +204,31 @@ def test_one_slow_turn_does_not_stall_what_is_paced(slow_turn, monkeypatch):
 
     assert max(rests(0.5 if turn == slow_turn else 0.002 for turn in range(8))) < 3.1
     assert list(rests([0.1] * 3))[1:] == pytest.approx([10, 10], abs=0.1)  # work that is always slow keeps its share
+
+
+def test_a_rate_typed_under_rates_is_the_base_of_the_next_step(wb):
+    wb.group("1", name="head", lr=0.1, weight_decay=0)
+    optimizer = optim.SGD(wb.param_groups())
+    scheduler, shown = optim.lr_scheduler.LambdaLR(optimizer, lambda n: 0.5**n), Shown(RatesPanel(wb))
+    watcher = wb.watch(optimizer)
+    with cell():
+        step(wb, optimizer)
+        scheduler.step()
+        steer(watcher)
+        type_in(shown, "Rate of head", 0.4)
+        steer(watcher)
+        assert step(wb, optimizer) == pytest.approx(0.2)
+    assert [each.step for each in watcher.steered] == [2]
+
+
+def test_with_two_optimizers_a_cell_changes_one_group_of_one(wb):
+    wb.model.insert(1, nn.Linear(4, 4))
+    wb.set_rates(0.1, weight_decay=0.01)
+    optimizers = [optim.Muon(wb.param_groups("kind:hidden_matrix")), optim.AdamW(wb.param_groups(exclude="kind:hidden_matrix"))]
+    shown = Shown(TrainPanel(wb))
+    wb.watch(optimizers)
+    type_in(shown, "Rate of decay in Muon", 0.02)
+    assert shown.error is None
+    wb.freeze("2.bias")
+    rates = [{group["lr"] for group in each.param_groups if group["params"]} for each in optimizers]
+    assert rates == [{0.02}, {0.1}]

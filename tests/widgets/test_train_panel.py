@@ -4,7 +4,8 @@ import torch
 from tests.surgery.models import build, call, train
 from tests.widgets.fake_browser import Shown
 from workbench import Workbench, training
-from workbench.widgets import Header, RatesPanel, Screen, TrainPanel, WeightsPanel
+from workbench.base.formatting import bytes_text
+from workbench.widgets import FreezePanel, Header, LayerTree, RatesPanel, Screen, TrainPanel, WeightsPanel
 
 
 @pytest.fixture
@@ -116,3 +117,28 @@ def test_a_run_with_one_sample_says_why_it_has_no_charts(wb):
         train(wb.model, build("net")[1], optimizer, steps=2)
     assert "Only step 1 has been sampled" in shown.text
     assert not shown.blocks("lines")
+
+
+def test_a_trial_points_out_a_stalled_layer_in_the_tool_and_in_the_tree(wb):
+    wb.group("layer1.1.conv2", name="still", lr=1e-12)
+    shown, tree = Shown(TrainPanel(wb)), LayerTree(wb, show="update")
+    tree.on_shown()
+    assert next(block for block in shown.blocks("button") if block["label"] == "Try a few steps")["disabled"]
+    wb.calibrate([build("net")[1]], loss=lambda model, batch: call(model, batch).square().mean())
+    shown.click("Try a few steps")
+    assert "'layer1.1.conv2' is stalled" in shown.text
+    marked = [name for name, marks in zip(tree.rows.names, tree.rows.marks, strict=True) if "stalled" in str(marks)]
+    assert marked == ["layer1", "layer1.1", "layer1.1.conv2"]
+    ratio = tree._reading.values[tree.rows.names.index("fc")]
+    assert ratio == pytest.approx(wb.layer_updates().update_ratio["fc"])
+
+
+def test_the_freeze_tool_shows_what_each_button_then_does(wb):
+    wb.selection = "layer1"
+    shown = Shown(FreezePanel(wb))
+    promised = {label: sizes[:3] for label, *sizes in shown.blocks("table")[0]["rows"]}
+    assert list(promised) == ["Now", "Freeze", "Freeze all before", "Train only this"]
+    for label in list(promised)[1:]:
+        shown.click(label)
+        assert [bytes_text(size) for size in wb.training_memory().loc["now"].iloc[:3]] == promised[label]
+        wb.undo()
