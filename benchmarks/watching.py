@@ -3,8 +3,9 @@
     python benchmarks/watching.py [--model resnet18|mlp] [--device cuda] [--batch 32] [--size 64] [--seconds 60]
                                   [--cpu-time]
 
-Hooks just around the optimizer's own work time the rest of its step directly. A comparison of two runs could not
-resolve 1%. The first three steps, with the first drawings, are left out. `--cpu-time` is for a busy machine.
+Hooks just around the optimizer's own work time the rest of its step directly, with and without a watcher.
+Whole steps could not resolve 1%. The first three steps, with the first drawings, are left out.
+`--cpu-time` is for a busy machine.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import torchvision
 from torch import nn
 
 import workbench
+from workbench.training import Watcher
 from workbench.widgets import Screen
 from workbench.widgets.kernel import kernel
 
@@ -34,6 +36,7 @@ async def main() -> None:
 
     if options.cpu_time:
         torch.set_num_threads(1)
+        time.perf_counter = time.process_time  # for the watcher's pacing too
     if options.model == "mlp":
         model = nn.Sequential(nn.Flatten(), nn.Linear(3 * options.size**2, 32), nn.ReLU(), nn.Linear(32, 1000))
     else:
@@ -52,25 +55,32 @@ async def main() -> None:
     def clock() -> float:
         if options.device == "cuda":
             torch.cuda.synchronize()
-        return time.process_time() if options.cpu_time else time.perf_counter()
+        return time.perf_counter()
 
-    watcher, watching, own_work = wb.watch(), 0.0, []
+    own_work: list[float] = []
     optimizer.register_step_pre_hook(lambda *_: own_work.append(-clock()))
     optimizer.register_step_post_hook(lambda *_: own_work.append(own_work.pop() + clock()))
-    start = clock()
-    while clock() - start < options.seconds:
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(images), labels).backward()
-        before = clock()
-        optimizer.step()
-        await watcher.steer()
-        watching += clock() - before - own_work.pop()
-        if watcher.steps == WARM_UP:
-            start, watching = clock(), 0.0
-    training = clock() - start - watching
+
+    async def train(watcher: Watcher | None, seconds: float) -> tuple[float, float]:
+        """The mean time of a step, and of what surrounds the optimizer's own work."""
+        steps, start, around = 0, clock(), 0.0
+        while steps <= WARM_UP or clock() - start < seconds:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(images), labels).backward()
+            before = clock()
+            optimizer.step()
+            if watcher is not None:
+                await watcher.steer()
+            around += clock() - before - own_work.pop()
+            if (steps := steps + 1) == WARM_UP:
+                start, around = clock(), 0.0
+        return (clock() - start) / (steps - WARM_UP), around / (steps - WARM_UP)
+
+    _, anyway = await train(None, options.seconds / 10)
+    step, around = await train(watcher := wb.watch(), options.seconds)
+    cost = around - anyway
     print("| Steps | Each | Samples | Watching and steering, as a share of step time |\n|---|---|---|---|")
-    each = f"{1000 * training / (watcher.steps - WARM_UP):.1f} ms"
-    print(f"| {watcher.steps} | {each} | {len(watcher.samples)} | {watching / training:.2%} |")
+    print(f"| {watcher.steps} | {1000 * (step - cost):.1f} ms | {len(watcher.samples)} | {cost / (step - cost):.2%} |")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -127,9 +129,10 @@ def test_a_trial_points_out_a_stalled_layer_in_the_tool_and_in_the_tree(wb):
     wb.calibrate([build("net")[1]], loss=lambda model, batch: call(model, batch).square().mean())
     shown.click("Try a few steps")
     assert "'layer1.1.conv2' is stalled" in shown.text
-    marked = [name for name, marks in zip(tree.rows.names, tree.rows.marks, strict=True) if "stalled" in str(marks)]
+    names, (kinds, by_row) = tree.live.outline.names, json.loads(tree._rows)["marks"].values()
+    marked = [name for name, kind in zip(names, by_row, strict=True) if "stalled" in str(kinds[kind])]
     assert marked == ["layer1", "layer1.1", "layer1.1.conv2"]
-    ratio = tree._reading.values[tree.rows.names.index("fc")]
+    ratio = tree._reading.values[names.index("fc")]
     assert ratio == pytest.approx(wb.layer_updates().update_ratio["fc"])
 
 

@@ -34,7 +34,7 @@ Loss = Callable[[Any, Any], Tensor]
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialTraining:
     """`losses` runs the model on one batch after another, for ever."""
 
     model: nn.Module
@@ -57,7 +57,7 @@ class Trial:
 @contextmanager
 def trial_training(
     context: ModelContext, like: Sequence[Optimizer], batches: Any, loss: Loss | None, *, keep_state: bool = False
-) -> Iterator[Trial]:
+) -> Iterator[TrialTraining]:
     """Train inside this, with twins of some optimizers. Weights, statistics, gradients and random state come back."""
     if not callable(loss):
         raise WorkbenchError(f"loss must be a function, as in loss(model, batch), but it is {loss!r}.")
@@ -77,7 +77,7 @@ def trial_training(
         stepped = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
         undo.enter_context(_keeping(stepped, model, batches))
         undo.callback(written.restore)
-        yield Trial(model, optimizers, losses())
+        yield TrialTraining(model, optimizers, losses())
 
 
 def watch_trial(

@@ -16,7 +16,7 @@ from workbench.training.callbacks.driver import ScheduleDriver, Schedules, Watch
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")  # one library under two names, with separate classes
 
 
-class _Hooks(ScheduleDriver):
+class _LightningHooks(ScheduleDriver):
     _loaded: Mapping[str, Any] | None = None
     _is_attached = False
     _held_modes: Sequence[tuple[nn.Module, bool]] = ()
@@ -73,8 +73,8 @@ class _Hooks(ScheduleDriver):
 
 
 @functools.cache
-def _callback_class(bases: tuple[type, ...]) -> type[_Hooks]:
-    return type("WorkbenchCallback", (_Hooks, *bases), {})
+def _callback_class(bases: tuple[type, ...]) -> type[_LightningHooks]:
+    return type("WorkbenchCallback", (_LightningHooks, *bases), {})
 
 
 def lightning_callback(

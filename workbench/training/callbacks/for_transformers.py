@@ -14,7 +14,7 @@ from workbench.training.optimizers import checked_optimizer
 KEY = "workbench_schedules"  # in the optimizer's state dict: a callback's own state is JSON, which cannot hold masks
 
 
-class _Hooks(ScheduleDriver):
+class _TrainerHooks(ScheduleDriver):
     _handles: tuple[Any, ...] = ()
 
     def _connect(self, optimizer: Optimizer) -> None:
@@ -47,7 +47,7 @@ class _Hooks(ScheduleDriver):
 class _OptimizerFactory:
     """Stands in for `Trainer.create_optimizer`. No callback is called between that and the loading of a checkpoint."""
 
-    def __init__(self, create: Callable[..., Optimizer], callback: _Hooks) -> None:
+    def __init__(self, create: Callable[..., Optimizer], callback: _TrainerHooks) -> None:
         self.create, self.callback = create, callback
 
     def __call__(self, *args: Any, **kwargs: Any) -> Optimizer:
@@ -56,8 +56,8 @@ class _OptimizerFactory:
 
 
 @functools.cache
-def _callback_class(base: type) -> type[_Hooks]:
-    return type("WorkbenchCallback", (_Hooks, base), {})
+def _callback_class(base: type) -> type[_TrainerHooks]:
+    return type("WorkbenchCallback", (_TrainerHooks, base), {})
 
 
 def add_trainer_callback(
