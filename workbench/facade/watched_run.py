@@ -19,8 +19,8 @@ from workbench.training.optimizers import parameter_ids
 from workbench.training.updates import LayerUpdate
 from workbench.training.watching import Steered, Watcher
 
-# Shares of a run's time. The samples take another 1%.
-REFRESH_SHARE, COUNT_SHARE, MESSAGE_SHARE = 0.005, 0.003, 0.003
+# Shares of a run's time. The samples have their own.
+REFRESH_SHARE, COUNT_SHARE, MESSAGE_SHARE = 0.004, 0.002, 0.002
 _COUNT_EVERY, _PAUSED_POLL = 1.0, 0.03  # seconds
 _TURNS = 8  # of the event loop, which a kernel needs to get a message from its socket to a widget
 # The edits that change no weight and no layer, so that the loop's own variables stay valid.

@@ -29,7 +29,7 @@ from workbench.training.optimizers import checked_optimizer, require_model_param
 from workbench.training.precision import outside_master_step
 from workbench.training.updates import LayerStep, LayerUpdate, StepMeter, summarise
 
-TIME_SHARE = 0.01  # of a run's time, for samples
+TIME_SHARE = 0.008  # of a run's time, for samples
 MAX_SAMPLES = 2000
 EVERY_ON_SHARDS = 100  # a sample sums over the ranks, and by their own clocks they would pick different steps
 _JUDGED = 5  # the latest samples, from which a layer's status comes
