@@ -126,7 +126,8 @@ class WatchedRun:
         if (screen := self._screen()) is None:
             return
         self._measured = self.watcher
-        screen.poll()
+        if not self.is_steered:  # which does the same, and more
+            screen.poll()
         if not self.is_looping:
             self.is_looping = True
             screen.note_loop()

@@ -125,16 +125,20 @@ def _in_use() -> list[ParameterConstraint[Any]]:
     return [kind for kind in parameter_constraints() if kind._holders]
 
 
+_final_hooks: list[Any] = []
+
+
 @functools.cache
 def _install_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(lambda optimizer, *_: _finish_step(optimizer) if _in_use() else None)
+    for handle in _final_hooks:
+        handle.hooks_dict_ref().move_to_end(handle.id)
 
 
 def register_final_step_hook(hook: Callable[..., None]) -> None:
     """A hook on every optimizer's step that runs once the constraints have been applied."""
-    _install_hooks()
-    register_optimizer_step_post_hook(hook)
+    _final_hooks.append(register_optimizer_step_post_hook(hook))
 
 
 @uncompiled
