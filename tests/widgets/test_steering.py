@@ -224,7 +224,10 @@ def test_a_rate_typed_under_rates_is_the_base_of_the_next_step(wb):
 def test_with_two_optimizers_a_cell_changes_one_group_of_one(wb):
     wb.model.insert(1, nn.Linear(4, 4))
     wb.set_rates(0.1, weight_decay=0.01)
-    optimizers = [optim.Muon(wb.param_groups("kind:hidden_matrix")), optim.AdamW(wb.param_groups(exclude="kind:hidden_matrix"))]
+    optimizers = [
+        optim.Muon(wb.param_groups("kind:hidden_matrix")),
+        optim.AdamW(wb.param_groups(exclude="kind:hidden_matrix")),
+    ]
     shown = Shown(TrainPanel(wb))
     wb.watch(optimizers)
     type_in(shown, "Rate of decay in Muon", 0.02)

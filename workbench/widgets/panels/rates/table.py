@@ -97,17 +97,8 @@ class GroupTable(Panel):
         """Only this row changes."""
         group = self._group(name)
         if group.name != name:
-            return self._set_share(*self._rows()[name], values)
+            return set_row(self, group.name, self._rows()[name][1], values)
         return self.wb.group(name=name, twin=False, **values)
-
-    def _set_share(self, group: ParamGroup, holder: OptimizerFollower | None, values: Mapping[str, Any]) -> Report:
-        """One optimizer's part of a group gets a rule, which also serves new layers, or else a group of its own."""
-        is_all = holder is not None and len(holder.parameters()) == len(group.parameters) and len(holder.targets) == 1
-        if holder and is_all and not (group.by_hand or group.is_exempt) and group.depth is None:
-            return self.wb.set_rates(target=json.loads(holder.targets[0]), **values)
-        names = Scope.of(self.outline.tree, group.parameters).names
-        name = f"{group.name}_{holder.label.lower().replace(' ', '_') if holder else 'rest'}"
-        return self.wb.group(names, name=name, **group.settings | dict(values))
 
     @action
     def edit_group(self, name: str, setting: str, value: Any) -> Report:
@@ -178,3 +169,16 @@ def _parsed(text: str) -> dict[str, Any]:
             case ast.Call(ast.Name(), [], keywords) if all(each.arg for each in keywords):
                 return {str(each.arg): ast.literal_eval(each.value) for each in keywords}
     raise WorkbenchError(f"Write options as in Python, such as betas=(0.9, 0.95), eps=1e-6. This is {text!r}.")
+
+
+def set_row(panel: Panel, name: str, holder: OptimizerFollower | None, values: Mapping[str, Any]) -> Report:
+    """One optimizer's part of a shared group gets a rule, which also serves new layers, or else a group of its own."""
+    shares = panel.live.editor.optimizers.shares([group for group in panel.outline.groups if group.name == name])
+    if len(shares) < 2 or (group := next((each for each, own in shares if own is holder), None)) is None:
+        return panel.wb.group(name=name, twin=False, **values)
+    is_all = holder is not None and len(holder.parameters()) == len(group.parameters) and len(holder.targets) == 1
+    if holder and is_all and not (group.by_hand or group.is_exempt) and group.depth is None:
+        return panel.wb.set_rates(target=json.loads(holder.targets[0]), **values)
+    names = Scope.of(panel.outline.tree, group.parameters).names
+    name = f"{group.name}_{holder.label.lower().replace(' ', '_') if holder else 'rest'}"
+    return panel.wb.group(names, name=name, **group.settings | dict(values))

@@ -15,12 +15,14 @@ from workbench.surgery import python_code
 from workbench.surgery.edit import as_data
 from workbench.training import schedulers
 from workbench.training.controls import OptimizerControls, group_names
+from workbench.training.optimizer_follower import OptimizerFollower
 from workbench.training.watching import Watcher, optimizer_labels, rates_by_group
 from workbench.views.outline import rate_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.needs import needs
 from workbench.widgets.panel import Panel, action
+from workbench.widgets.panels.rates.table import set_row
 from workbench.widgets.panels.train.charts import layer_table, layer_warnings, run_charts
 from workbench.widgets.steering import steered_table
 
@@ -121,7 +123,9 @@ class TrainPanel(Panel):
 
         def cell(setting: str, index: int | None, value: float | None) -> Block:
             about = f"{_SETTINGS[setting]} of {'all groups' if index is None else names[index]}{within}"
-            return blocks.editable(value, about, "set_setting", number, index, setting)
+            return blocks.editable(
+                value, about, "set_setting", number, None if index is None else names[index], setting
+            )
 
         def cell_for_all(setting: str) -> Block | str:
             common = columns[setting][0] if len(set(columns[setting])) == 1 else None
@@ -146,31 +150,38 @@ class TrainPanel(Panel):
         return optimizers[number], f"optimizers[{number}]" if len(optimizers) > 1 else "optimizer"
 
     @action
-    def set_setting(self, number: int, index: int | None, setting: str, value: float) -> str:
+    def set_setting(self, number: int, name: str | None, setting: str, value: float) -> str:
         """A rate is the one for the next step. A schedule carries on from it."""
         (optimizer, variable), editor = self._optimizer(number), self.live.editor
-        controls = OptimizerControls(optimizer)
-        by_plan = any(each.optimizer is optimizer and each.follows_plan(editor.context) for each in editor.optimizers)
-        if by_plan and index is not None and setting in ("lr", "weight_decay"):
-            group = optimizer.param_groups[index]
-            now, base = float(group["lr"]), schedulers.base_rate(group)
-            planned = float(f"{value * base / now:.12g}") if setting == "lr" and now else value
-            code = self.wb.group(name=group["name"], twin=False, **{setting: planned}).code
-            if controls.get(setting, index) != [value]:  # rounding, or a schedule with a floor
-                controls.set(index, **{setting: value})
-            return code
-        before = [dict(group) for group in optimizer.param_groups]
+        names, controls = group_names(optimizer), OptimizerControls(optimizer)
+        if name is not None and name not in names:
+            raise WorkbenchError(f"The group {name!r} is gone, so nothing was done. Look, and try again.")
+        index = None if name is None else names.index(name)
+        holder = next((each for each in editor.optimizers if each.optimizer is optimizer), None)
+        is_planned = holder and holder.follows_plan(editor.context) and any(g.name == name for g in self.outline.groups)
+        if holder and is_planned and index is not None:
+            return self._set_in_plan(holder, index, setting, value)
         controls.set(index, **{setting: value})
-        if by_plan and index is not None:  # so that it stays with the parameters when they are regrouped
-            group = optimizer.param_groups[index]
-            changed = {key: as_data(each) for key, each in group.items() if each is not before[index].get(key)}
-            if any(each.name == group.get("name") for each in self.outline.groups) and len(editor.optimizers) == 1:
-                return self.wb.group(name=group["name"], twin=False, **changed).code
-        call = python_code.call(
-            f"OptimizerControls({variable}).set", [] if index is None else [index], {setting: value}
-        )
+        given = [] if index is None else [index]
+        call = python_code.call(f"OptimizerControls({variable}).set", given, {setting: value})
         self.live.screen.watching.record(call)
         return call
+
+    def _set_in_plan(self, holder: OptimizerFollower, index: int, setting: str, value: float) -> str:
+        """As a step of undo, which stays with the parameters when they are regrouped."""
+        controls, group = OptimizerControls(holder.optimizer), holder.optimizer.param_groups[index]
+        members, values = set(map(id, group["params"])), {setting: value}
+        if setting == "lr" and (now := float(group["lr"])):
+            values = {"lr": float(f"{value * schedulers.base_rate(group) / now:.12g}")}
+        elif setting in ("momentum", "beta"):  # under the optimizer's own name for it
+            before = dict(group)
+            controls.set(index, **values)
+            values = {key: as_data(each) for key, each in group.items() if each is not before.get(key)}
+        code = set_row(self, group["name"], holder, values).code
+        for place, each in enumerate(holder.optimizer.param_groups):
+            if members & set(map(id, each["params"])) and controls.get(setting, place) != [value]:
+                controls.set(place, **{setting: value})  # rounding, or a schedule with a floor
+        return code
 
     @action
     def reset(self, number: int) -> str:
