@@ -60,6 +60,18 @@ def test_gradients_follow_a_backward_pass_and_nan_comes_first():
     assert order(tree)[0] == "2"
 
 
+@pytest.mark.parametrize("p", [1, 2, torch.inf])
+def test_a_watched_run_gives_the_gradients_in_its_own_norm(p):
+    wb = Workbench(mlp())
+    optimizer = torch.optim.SGD(wb.model.parameters(), 0.1)
+    wb.watch(optimizer, p=p, every=1)
+    wb.model(rows()).sum().backward()
+    wanted = torch.cat([each.grad.flatten() for each in wb.model.parameters()]).norm(p)
+    optimizer.step()
+    optimizer.zero_grad()
+    assert bars(shown(wb, show="gradient"))[""] == pytest.approx(float(wanted), 1e-5)
+
+
 def test_a_time_is_old_until_the_edit_is_undone():
     wb = Workbench(convnet(), images())
     table = wb.profile(runs=1)

@@ -98,6 +98,10 @@ class WatchedRun:
         return self._measured.layers if self._measured else {}
 
     @property
+    def norm_order(self) -> float:
+        return self._measured.p if self._measured else 2.0
+
+    @property
     def layers_source(self) -> str:
         step = self._measured.samples[-1].step if self._measured and self._measured.samples else 0
         return f"up to step {step:,}{'' if self._measured is self.watcher else ' of a trial'}"

@@ -13,7 +13,7 @@ from workbench.editing.script import entry_code
 from workbench.model.running.context import structure_signature
 from workbench.model.structure.tree import Tree
 from workbench.tensors.shards import is_sharded
-from workbench.training.gradient_norms import gradient_norm
+from workbench.training.gradient_norms import combined, gradient_norm
 from workbench.training.updates import LayerUpdate
 from workbench.views.outline import Outline, rate_text
 
@@ -36,6 +36,8 @@ class MeasuredSteps(Protocol):
     def layers(self) -> Mapping[str, LayerUpdate]: ...
     @property
     def layers_source(self) -> str: ...
+    @property
+    def norm_order(self) -> float: ...
 
 
 class Source(NamedTuple):
@@ -123,8 +125,8 @@ def _rate(source: Source) -> BarValues:
 def _gradient(source: Source) -> BarValues:
     outline, _, run = source
     if run.layers:  # a loop has usually cleared .grad by now
-        squares = _layer_sums(outline, {path: _square(each.gradient_norm) for path, each in run.layers.items()})
-        return BarValues([each and math.sqrt(each) for each in squares], note=f"The median {run.layers_source}.")
+        norms = _layer_norms(outline, {path: each.gradient_norm for path, each in run.layers.items()}, run.norm_order)
+        return BarValues(norms, note=f"The median {run.layers_source}.")
     tensors = [each for each in outline.tree.parameters.values() if each.grad is not None and not is_sharded(each)]
     if not tensors:
         return BarValues(note="No parameter has a gradient. Watch a training run, or run:", code="loss.backward()")
@@ -137,22 +139,20 @@ def _update(source: Source) -> BarValues:
     if not (layers := {path: each for path, each in run.layers.items() if not math.isnan(each.update_ratio)}):
         code = "wb.layer_updates(batches, loss=fn)  # fn(model, batch)"
         return BarValues(note="No step has been measured. Train under wb.watch(optimizer), or run:", code=code)
-    moves = {path: _square(each.update_ratio * each.weight_norm) for path, each in layers.items() if each.weight_norm}
-    sizes = {path: _square(each.weight_norm) for path, each in layers.items()}
-    values = list(map(_relative, _layer_sums(outline, moves), _layer_sums(outline, sizes)))
+    moves = {path: each.update_ratio * each.weight_norm for path, each in layers.items() if each.weight_norm}
+    sizes = {path: each.weight_norm for path, each in layers.items()}
+    pairs = zip(_layer_norms(outline, moves), _layer_norms(outline, sizes), strict=True)
+    values = [moved / size if moved is not None and size else None for moved, size in pairs]
     return BarValues(values, note=f"‖Δw‖ / ‖w‖ of one step: the median {run.layers_source}.")
 
 
-def _square(value: float) -> float:
-    return value * value  # a power would raise on overflow
-
-
-def _layer_sums(outline: Outline, by_path: Mapping[str, float]) -> list[float | None]:
-    sums: list[float | None] = [by_path.get(name) for name in outline.names]
-    for row in range(len(sums) - 1, 0, -1):
-        if (value := sums[row]) is not None:
-            sums[outline.parents[row]] = (sums[outline.parents[row]] or 0) + value
-    return sums
+def _layer_norms(outline: Outline, by_path: Mapping[str, float], p: float = 2.0) -> list[float | None]:
+    """For each row, the norm of all that is under it, from that of each layer's own parameters."""
+    norms = [by_path.get(name) for name in outline.names]
+    for row in range(len(norms) - 1, 0, -1):
+        if (norm := norms[row]) is not None:
+            norms[outline.parents[row]] = combined([norms[outline.parents[row]] or 0, norm], p)
+    return norms
 
 
 def _change(source: Source) -> BarValues:

@@ -130,12 +130,12 @@ def _marks(outline: Outline, rows: Sequence[int]) -> list[tuple[Badge, ...]]:
     }
     for row in marks.keys() & outline.shared_rows():
         marks[row] += (Badge("⇄", sharing_text(outline.shared_with(row)), 3),)
-    dots: dict[int, list[Badge]] = {}
+    groups: dict[int, list[str]] = {}
     for group in outline.groups if outline.group_colours else ():
-        dot = Badge("●", f"in the group {group.name}", outline.group_colours[group.name])
         for row in outline.rows_over(group.parameters.values()):
-            dots.setdefault(row, []).append(dot)
-    for row in marks.keys() & dots.keys():
-        if len(dots[row]) <= 2:  # a group and its twin without weight decay
-            marks[row] += tuple(dots[row])
+            groups.setdefault(row, []).append(group.name)
+    for row in marks.keys() & groups.keys():
+        if len(groups[row]) <= 2:  # a group and its twin without weight decay
+            colours = dict.fromkeys(outline.group_colours[name] for name in groups[row])
+            marks[row] += tuple(Badge("●", f"in {' and '.join(groups[row])}", colour) for colour in colours)
     return list(marks.values())

@@ -83,6 +83,10 @@ export function rowElement(rows, { row, twins, run, open, checked, lit, isRanked
   const label = isRanked ? rows.names[row] : at(rows.labels, row) + (run > 1 ? ` … ${at(rows.labels, last)}` : "");
   const depth = isRanked ? 1 : rows.depths[row];
   const sides = (!open && !isRanked && rows.sideInputs?.[row]) || [];
+  const [types] = rows.columns;
+  // A number alone says nothing, so where the first column has given way, its text comes here.
+  const type = lanes && types.texts && columns[0]?.title !== types.title && /^\d+$/.test(label) && at(types.texts, row);
+  const aside = [type, sides.length && `+ ${sides.length > 3 ? `${sides.length} inputs` : sides.join(", ")}`].filter(Boolean).join(" ");
   const inputs = fedBy.length || sides.length ? `From ${[...fedBy, ...sides].join(", ")}` : null;
   const marks = [...new Set(twins.map((twin) => rows.marks.indices[twin]))].flatMap((index) => rows.marks.values[index]);
   const tint = marks.find(([, , , tints]) => tints);
@@ -96,7 +100,7 @@ export function rowElement(rows, { row, twins, run, open, checked, lit, isRanked
     html("span", { class: rows.isTensor(row) && !isRanked ? "wb-name wb-muted" : "wb-name" }, isRanked ? html("bdi", {}, label) : label),
     run > 1 && html("span", { class: "wb-count" }, `×${run}`),
     ...marks.slice(0, 5).map(badge),
-    sides.length && html("span", { class: "wb-sides" }, `+ ${sides.length > 3 ? `${sides.length} inputs` : sides.join(", ")}`),
+    aside && html("span", { class: "wb-sides" }, aside),
   );
   const attributes = {
     role: "treeitem",
