@@ -38,9 +38,9 @@ class _TensorTree(NamesView):
             Column("Shape", 92, shapes, right=False, spare=1),
         ]
         tensors = [None if item is None else self.outline.tensors[item] for item in self.names.items]
-        nbytes = [each and each.nbytes for each in tensors]
+        nbytes = [each.nbytes if each else None for each in tensors]
         columns += [
-            Column("Values", 58, values, spare=3, values=lambda: [each and each.numel for each in tensors]),
+            Column("Values", 58, values, spare=3, values=lambda: [each.numel if each else None for each in tensors]),
             Column("Bytes", 64, sizes, nbytes, full_bar=None, values=nbytes),
             Column("Zero", 46, values=lambda: self._measured(lambda found: found.sparsity)),
             Column(_NOT_FINITE, 76, values=lambda: self._measured(lambda found: found.size - found.finite)),

@@ -92,7 +92,7 @@ def find_divergence(editor: Editor, other: nn.Module | Editor | None, rename: Ru
     sentences = [*_verdict(rows, first, errors, theirs_is), *_nan_sentences(ours, theirs, theirs_is)]
     sentences += [f"Only {theirs_is} runs {quoted(missing)}."] * bool(missing)
     first_nan = their_nan if ours.first_nan is None else ours.first_nan
-    return Divergence(rows, first and first.layer.path, first_nan, missing, sentences + notes)
+    return Divergence(rows, first.layer.path if first else None, first_nan, missing, sentences + notes)
 
 
 def _unedited(editor: Editor, ancestry: Ancestry, store: OutputStore, notes: list[str]) -> Recording:

@@ -16,7 +16,7 @@ def pair_layers(ours: Tree, theirs: Tree, rename: Rules | None) -> dict[str, str
     old, new = _stored(theirs), _stored(ours)
     tensors = pair_tensors(old, new, apply_rules(as_rules(rename), old, "the other model"))
     holders = _by_contents(theirs, tensors)
-    pairs = {}
+    pairs: dict[str, str] = {}
     for contents, chain in _by_contents(ours, tensors.values()).items():
         others = holders.get(contents, [])
         pairs |= {path: path for path in chain} if chain == others else dict(zip(chain, others, strict=False))

@@ -1,5 +1,6 @@
 """One run of a model, with a copy of what every call of every layer returned."""
 
+import errno
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -15,6 +16,7 @@ from workbench.checkpoints.stored import plain, raw_bytes
 from workbench.model.running.example import Example
 from workbench.model.running.nested import tensors_in
 from workbench.model.running.observing import observing, unfused_attention
+from workbench.model.running.trace import next_place
 from workbench.model.structure.tree import Layer, Tree
 from workbench.tensors.batches import named_tensors
 from workbench.tensors.checksum import checksums
@@ -85,7 +87,7 @@ def record(
     """`disturb` is given the number and the result of each call, and may return another result."""
     if meta := next((name for name, tensor in tree.parameters.items() if tensor.is_meta), None):
         raise WorkbenchError(f"{who} cannot be run, since {meta!r} is on the meta device. Load its weights first.")
-    recorder = _Recorder(tree, store, disturb)
+    recorder = _OutputRecorder(tree, store, disturb)
     with observing(tree.model), unfused_attention():
         for paths in tree.places.values():
             module = tree.layers[paths[0]].module
@@ -97,7 +99,7 @@ def record(
             if not any(call.layer is tree.root for call in recorder.found.calls):  # forward= called another method
                 recorder.add(tree.root, output)
         except Exception as error:
-            if isinstance(error, OSError) and error.errno == 28:
+            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
                 raise WorkbenchError("The layers' outputs fill the temporary folder. Use smaller inputs.") from error
             place = f"in layer {path!r}" if (path := recorder.running[-1].path) else "in its forward"
             raise WorkbenchError(f"{who} rejects the example inputs {place} ({describe_error(error)}).") from error
@@ -108,7 +110,7 @@ def record(
     return recorder.found
 
 
-class _Recorder:
+class _OutputRecorder:
     def __init__(self, tree: Tree, store: OutputStore, disturb: Callable[[int, Any], Any] | None) -> None:
         self.found = Recording(tree)
         self.running = [tree.root]
@@ -121,11 +123,7 @@ class _Recorder:
         if found.first_nan is None and not found.nan_in_inputs and any(map(_has_nan, tensors_in((args, kwargs)))):
             found.nan_in_inputs = not self._visits
             found.first_nan = None if found.nan_in_inputs else caller.path  # its own code made it, between two layers
-        paths = found.tree.places[id(module)]
-        inside = [path for path in paths if path.startswith(caller.path + ".")] or paths
-        path = min(inside, key=self._visits.__getitem__)  # a shared module: the next of its places under the caller
-        self._visits[path] += 1
-        self.running.append(found.tree.layers[path])
+        self.running.append(found.tree.layers[next_place(found.tree, module, caller.path, self._visits)])
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         while (layer := self.running.pop()).module is not module:

@@ -73,7 +73,7 @@ class ComparePanel(Panel):
 
     def _models(self) -> dict[str, nn.Module | Editor]:
         """The notebook's variables that hold another model, or an open workbench on one."""
-        shell, found = get_ipython(), dict[str, nn.Module | Editor]()  # type: ignore[no-untyped-call]
+        shell, found = get_ipython(), dict[str, nn.Module | Editor]()
         own = {id(layer.module) for layer in self.outline.tree.layers.values()}
         for name, value in list(shell.user_ns.items()) if shell else ():
             if name.startswith("_") or not issubclass(type(value), nn.Module | Facade):
