@@ -76,7 +76,8 @@ class Ownership:
             free = [each for each in able if covered[each] is None]
             if not free and len(self._followers) > 1:
                 free = [each for each in able if key in hidden or not (covered[each] or set()) <= hidden]
-            candidates = claiming or [each for each in free if each in self._for_hidden] or [*free, None]
+            preferred = claiming or [each for each in free if each in self._for_hidden]
+            candidates: Sequence[Owner] = [*preferred] or [*free, None]
             self._owners[slot.tensor] = self._most_similar(slot, candidates, order)
 
     def _most_similar(self, slot: Slot, candidates: Sequence[Owner], order: dict[str, int]) -> Owner:
