@@ -53,9 +53,7 @@ def bound(plan: RatePlan, tree: Tree) -> RatePlan:
     if all(each.scope for each in plan.overrides):
         return plan
     overrides = [
-        dataclasses.replace(
-            each, scope=Scope.by_kind(tree, group.parameters), within=group.picked and group.picked.name
-        )
+        dataclasses.replace(each, scope=Scope.by_kind(tree, group.parameters), within=group.within)
         for group in all_groups(tree, plan)
         for each in group.overrides
         if each.scope is None

@@ -58,7 +58,7 @@ class PickGroup(RateEdit):
     def _reaches_twin(self, context: ModelContext) -> bool:
         """If not, `twin` makes no difference, and generated code leaves it out."""
         groups = all_groups(context.tree(), context.rates)
-        pieces = sum(group.picked is not None and group.picked.name == self.name for group in groups)
+        pieces = sum(group.picked is not None and group.within == self.name for group in groups)
         return pieces > 1 and (self.lr is not None or bool(self.options))
 
     def _values(self) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class Ungroup(Edit):
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         tree, plan = context.tree(), context.rates
         edited = {group.name: group for group in all_groups(tree, plan) if group.overrides}
-        by_name = [each.name for each in (*plan.picked, *(each for each in plan.overrides if each.scope is None))]
+        by_name = [each.name for each in plan.picked] + [each.name for each in plan.overrides if each.scope is None]
         parts = {prefix + each.name: each for prefix in ("", RULE) for each in plan.parts}
         if self.name in by_name:
             plan = _without(plan, self.name)
@@ -188,7 +188,7 @@ def _overridden(tree: Tree, plan: RatePlan, group: ParamGroup, values: Options) 
     options = {key: value for each in group.overrides for key, value in each.options.items()} | dict(values)
     scope = Scope.by_kind(tree, group.parameters)
     plan = _cleared(tree, plan, group.overrides, group.parameters)
-    override = Override(group.name, scope, options, group.picked and group.picked.name)
+    override = Override(group.name, scope, options, group.within)
     return dataclasses.replace(plan, overrides=(*plan.overrides, override))
 
 
@@ -215,5 +215,5 @@ def _moved_into(tree: Tree, plan: RatePlan, scope: Scope, name: str, notes: list
         new = [each for each in members if is_vector(tree.tensors[each]) == vectors]
         names = {(each.name, each.within) for each in piece.overrides} if piece else set()
         scopes = (e.scope and e.scope.adding(tree, new * ((e.name, e.within) in names)) for e in plan.overrides)
-        plan = plan.with_scopes([*(each.scope for each in (*plan.parts, *plan.picked)), *scopes])
+        plan = plan.with_scopes([*(each.scope for each in plan.entries if not isinstance(each, Override)), *scopes])
     return plan

@@ -41,6 +41,11 @@ class ParamGroup:
         return bool(self.picked or self.overrides)
 
     @property
+    def within(self) -> str | None:
+        """The name of the hand-made group that it is, or is a piece of."""
+        return self.picked.name if self.picked else None
+
+    @property
     def typed(self) -> dict[str, Any]:
         """The options that were set by hand, and that no rule changes."""
         entries: list[PickedGroup | Override] = [*filter(None, [self.picked]), *self.overrides]
@@ -89,7 +94,7 @@ def all_groups(tree: Tree, plan: RatePlan) -> list[ParamGroup]:
         else:
             group = _by_rule(rules[within], within, depths[within].get(name), exempt[name])
             key = within, group.name
-        group.overrides = tuple(each for each in overrides[name] if each.within == (group.picked and group.picked.name))
+        group.overrides = tuple(each for each in overrides[name] if each.within == group.within)
         found.setdefault((key, group.overrides), group).parameters[name] = parameter
 
     for group in found.values():

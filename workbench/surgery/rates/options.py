@@ -37,7 +37,7 @@ def torch_options() -> dict[str, list[Any]]:
     return found
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: type[Optimizer]) -> Iterator[type[Optimizer]]:
     for each in cls.__subclasses__():
         yield each
         yield from _subclasses(each)

@@ -63,6 +63,7 @@ def _fields(entry: Mapping[str, Any], *, is_picked: bool = False) -> dict[str, A
     if "scope" not in entry:  # as the first release wrote it
         rates = {key: entry[key] for key in _RATES if entry[key] is not None}
         return {"name": entry["name"], "scope": Scope(tuple(entry["names"])) if is_picked else None, "options": rates}
-    scope = entry["scope"] and Scope(**{k: None if v is None else tuple(v) for k, v in entry["scope"].items()})
+    found = entry["scope"]
+    scope = found and Scope(tuple(found["names"]), None if found["vectors"] is None else tuple(found["vectors"]))
     options = {key: tuple(value) if isinstance(value, list) else value for key, value in entry["options"].items()}
     return {**entry, "scope": scope, "options": options}

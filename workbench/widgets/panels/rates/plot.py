@@ -32,7 +32,7 @@ class RatePlot(GroupTable):
         if "lr" in group.typed:
             raise WorkbenchError(f"The rate of {group.name!r} was set by hand, so no rule moves it. Reset it first.")
         part = next((each for each in reversed(group.parts) if each.has_own_depths), None)
-        target = part and self.outline.context.resolver(self.outline.tree).lenient(part.scope.names)
+        target = self.outline.context.resolver(self.outline.tree).lenient(part.scope.names) if part else None
         if not group.below_top or not group.rule.lr:
             return self.wb.set_rates(lr, target=target)
         decay = min(1.0, round((lr / group.rule.lr) ** (1 / group.below_top), 3))

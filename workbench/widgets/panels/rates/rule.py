@@ -74,7 +74,7 @@ class RuleForm(Panel):
         if self.part == _PICKED:
             return None if self.selection.roots == [""] else self.selection
         part = next((each for each in self.outline.context.rates.parts if RULE + each.name == self.part), None)
-        return part and self.outline.context.resolver(self.outline.tree).lenient(part.scope.names)
+        return self.outline.context.resolver(self.outline.tree).lenient(part.scope.names) if part else None
 
     def _parts_around(self) -> dict[PartRule, bool]:
         """The rules that hold for all of the form's layers, and for each whether it holds for no others."""
