@@ -58,7 +58,8 @@ class Workbench(WorkbenchMethods):
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         if self._editor.is_closed:
             return {"text/plain": repr(self)}
-        from workbench.widgets.screen import Screen, output_bundle
+        from workbench.widgets.output import output_bundle
+        from workbench.widgets.screen import Screen
 
         screen = Screen(self)
         listing = screen.tree.live.outline.listing()

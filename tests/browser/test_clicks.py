@@ -148,3 +148,20 @@ def test_saving_and_running_keys_reach_the_notebook_and_others_do_not(lab):
     expect(lab.field("Classes")).to_be_focused()
     lab.field("Classes").press("Shift+Enter")
     lab.expect_value("runs", runs + 1)
+
+
+def test_an_interrupt_of_the_metric_after_apply_says_that_the_edit_stands(lab):
+    lab.show(SHOW)
+    stalled = lab.server.folder / uuid.uuid4().hex
+    lab.run(
+        "import pathlib, time\nwidth = wb.model.blocks[0].conv1.out_channels\n"
+        "def score(model):\n    while model.blocks[0].conv1.out_channels < width:\n"
+        f"        pathlib.Path({stalled.name!r}).touch(); time.sleep(0.02)\n    return 1.0\nwb.set_metric(score)"
+    )
+    lab.open_tab("Slim")
+    press(lab, "Apply")
+    lab.wait_until(stalled.exists)
+    lab.command("notebook:interrupt-kernel")
+    expect(lab.message).to_contain_text("so this stands: wb.slim(")
+    expect(lab.header).to_contain_text("not measured")
+    assert lab.value("[step.edit for step in wb.recipe]") == ["slim"]

@@ -55,9 +55,12 @@ def test_the_screen_outlives_its_kernel_in_the_page_and_in_the_file(own_lab):
         return [(box["x"], box["y"] - boxes[0]["y"], box["width"], box["height"]) for box in boxes]
 
     before = places()
+    lab.header.get_by_role("button", name="Fill the window").click()
     lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     expect(lab.header.locator(".wb")).to_have_attribute("data-closed", re.compile("Run the cells again"))
     assert places() == before
+    expect(lab.page.locator(".wb-saved pre:visible")).to_contain_text('wb.freeze("stem")')
+    expect(lab.page.locator(".wb-saved table:visible")).to_have_count(0)
     assert lab.header.locator(".wb").evaluate("header => header.inert")
 
     static, widget = (output["data"] for output in save(lab, path)[0]["outputs"])

@@ -15,13 +15,14 @@ from workbench.widgets.live import Live
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _OUTPUT = ".jp-OutputArea-child"
-# JupyterLab cannot fall back from a widget's output, so the static view is an output of its own, just before it. The
-# first rule hides it while the widget lives. The second hides the bare "model not found" of one that does not.
-_STYLE = (
-    f"<style>{_OUTPUT}:has(.wb-saved):has(+ {_OUTPUT} .wb-component),"
-    f"{_OUTPUT}:has(.wb-saved) + {_OUTPUT}:has(> .jp-OutputArea-output.lm-Panel):not(:has(> .lm-Panel > *))"
-    "{display:none}</style>"
+# JupyterLab cannot fall back from a widget's output, so the static view is an output of its own, just before it.
+_SAVED = f"{_OUTPUT}:has(.wb-saved)"
+_HIDDEN = (
+    f"{_SAVED}:has(+ {_OUTPUT} .wb-component):not(:has(.wb-saved > pre):has(+ {_OUTPUT} .wb-gone))",  # while it lives
+    f"{_SAVED}:has(+ {_OUTPUT} .wb-gone) .wb-saved > :not(pre)",  # after a restart, the code is left to copy
+    f"{_SAVED} + {_OUTPUT}:has(> .jp-OutputArea-output.lm-Panel):not(:has(> .lm-Panel > *))",  # "model not found"
 )
+_STYLE = f"<style>{','.join(_HIDDEN)}{{display:none}}</style>"
 _HINT = "A static view. Run the cell for the interactive one."
 
 
@@ -89,6 +90,12 @@ class SavedView:
         ]
         return "\n".join(lines)
 
+    def _follow(self) -> None:
+        if self._part.comm is None:
+            self.retire("")
+        else:
+            self._part.guarded(self._update)
+
     def _update(self) -> None:
         if self._revision != (revision := self._live.editor.revision):
             listing = self._live.outline.listing(zeros=self._is_watched)
@@ -103,11 +110,11 @@ class SavedView:
 
     def on_change(self, *, selection_only: bool = False) -> None:
         if self._is_watched:
-            self._update()
+            self._follow()
 
     def show_busy(self, busy: bool) -> None:
         if not busy:  # in Run All, the browser may not yet have said that it shows the widget
-            self._update()
+            self._follow()
 
     def retire(self, reason: str) -> None:
         self._live.remove(self)

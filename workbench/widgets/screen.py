@@ -13,7 +13,6 @@ from workbench.widgets.header import CodeLine, Header
 from workbench.widgets.layer_tree import LayerTree
 from workbench.widgets.live import Live
 from workbench.widgets.navigation import Navigation
-from workbench.widgets.output import output_bundle as output_bundle
 from workbench.widgets.output import widget_bundle
 from workbench.widgets.panel import PANELS, Panel
 

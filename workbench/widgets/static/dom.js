@@ -73,6 +73,8 @@ export function listen(model, element, listeners) {
     const { busy, closed } = isGone ? { busy: false, closed: GONE } : model.get("_status");
     element.classList.toggle("wb-busy", Boolean(busy));
     element.classList.toggle("wb-closed", Boolean(closed));
+    element.classList.toggle("wb-gone", isGone);
+    if (closed) element.dispatchEvent(new Event("wb-closed", { bubbles: true }));
     element.inert = Boolean(closed);
     element.dataset.closed = closed ?? "";
   };

@@ -23,7 +23,7 @@ export function onKernelGone(model, element, gone) {
 
 /** Brings the notebook's static view up to date, if the kernel could not. @param {Model<ComponentTraits>} model */
 export function writeSavedView(model) {
-  const { id, data } = /** @type {Model<any>} */ (model).get("_saved_view");
+  const { id, data } = model.get("_saved_view");
   for (const { outputs } of (id && /** @type {any} */ (model).widget_manager?.context?.model?.cells) || []) {
     for (let index = 0; index < (outputs?.length ?? 0); index++) {
       const old = outputs.get(index);

@@ -40,6 +40,7 @@ export function fill_window() {
       else leave?.(); // what has the focus has to be seen
     };
     window.addEventListener("keydown", keydown, { capture: true, signal: stop.signal });
+    screen.addEventListener("wb-closed", () => leave?.(), { signal: stop.signal }); // this button is then inert
     window.addEventListener("focusin", focusin, { signal: stop.signal });
   }
 
