@@ -120,7 +120,7 @@ class FlowOutline:
 
     def _are_in_series(self, blocks: dict[FlowCall, FlowCall]) -> bool:
         pending = [next(iter(blocks.values()))]
-        last, reached, met = next(reversed(blocks)).children[-1].number, set(pending), set()
+        last, reached, met = next(reversed(blocks)).children[-1].number, set(pending), set[object]()
         while pending and len(met) < _SHARED_BY:
             call = pending.pop()
             met |= {call.parent} & blocks.keys()

@@ -71,8 +71,8 @@ def _record(tree: Tree, example: Example) -> FlowCall:
     counter = flop_counter()
     recorder = _FlowRecorder(tree, counter.get_total_flops)
 
-    def forward(model: nn.Module, inputs: Any) -> None:
-        recorder.note_inputs(inputs, () if example.forward else _argument_names(type(model)))
+    def forward(model: Any, inputs: Any) -> None:
+        recorder.note_inputs(inputs, () if example.forward else _argument_names(model.__class__))
         recorder.note_outputs(example.forward(model, inputs) if example.forward else call_with(model, inputs))
 
     inputs = dict(example.inputs) if isinstance(example.inputs, Mapping) and not example.forward else example.inputs
@@ -135,7 +135,7 @@ class _FlowRecorder(CallWatcher):
         if key.function:
             self._running = self._begin(key, "function", key.function)
             return
-        kind = type(self.tree.layers[key.path].module)
+        kind: Any = type(self.tree.layers[key.path].module)
         self._running = self._begin(key, "layer", kind.__name__)
         given = [*zip(_argument_names(kind), args, strict=False), *kwargs.items()]
         for name, value in given[1:]:
