@@ -42,6 +42,7 @@ class Panel(Component):
     position: ClassVar[int] = 50  # within the group
     previewed: ClassVar[tuple[str, ...]] = ()  # traits whose change needs no new drawing from Python
     follows_selection: ClassVar[bool] = True
+    in_screen = False  # and not in a layout of the user's own
     steers: ClassVar[bool] = False  # its controls are for a running loop too, and are disabled if that cannot take them
 
     _esm = assets.script("panel.js")

@@ -55,7 +55,8 @@ class Screen(Frame):
         """The panel of a tab. It is made on first use."""
         if title not in self._panels:
             panel = self._panels[title] = PANELS[self._known(title)](self._tabs.wb)
-            panel.add_class("wb-tool").add_class("-".join(["wb-tool", *title.split()]))
+            panel.in_screen = True
+            panel.add_class("-".join(["wb-tool", *title.split()]))
         return self._panels[title]
 
     def _known(self, title: str) -> str:

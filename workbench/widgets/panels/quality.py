@@ -23,7 +23,7 @@ class QualityPanel(MetricPanel, SensitivityPanel, ShrinkPanel):
 
     def draw(self) -> Iterator[Block | None]:
         # On the screen, the other two are tools of their own.
-        is_tool = self.view == "Metric" and "wb-tool" in self._dom_classes
+        is_tool = self.view == "Metric" and self.in_screen
         yield None if is_tool else blocks.tabs("view", _VIEWS)
         yield from _VIEWS[self.view](self)
 
