@@ -38,8 +38,7 @@ class TrainingMethods(Facade):
     def layer_updates(
         self, batches: Iterable[Any] | None = None, *, loss: Loss | None = None, steps: int = 6
     ) -> "DataFrame":
-        """One row for each layer that trains: its gradient norm, update-to-weight ratio, and whether it has stalled
-        or is exploding.
+        """One row for each layer that trains: gradient norm, update-to-weight ratio, and "stalled" or "exploding".
 
         With `batches` and `loss(model, batch)`, it trains for some `steps` and puts everything back. With neither, it
         gives the latest figures, such as those of the watched run.
