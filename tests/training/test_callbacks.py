@@ -1,6 +1,7 @@
 """The callbacks in the real trainers: against a plain loop, and resumed against an unbroken run."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -157,3 +158,24 @@ def test_schedules_that_a_callback_cannot_run_are_refused(make_net):
         lightning_callback(wb, WarmupCosine(optim.SGD(wb.param_groups()), 4))
     with pytest.raises(WorkbenchError, match="another Workbench"):
         lightning_callback(wb, GradualUnfreezing(Workbench(make_net())))
+
+
+def test_stages_that_were_frozen_before_a_trainer_wraps_in_ddp_can_be_unfrozen(make_net, train, monkeypatch):
+    wb = Workbench(model := make_net())
+    callback = lightning_callback(wb, GradualUnfreezing(wb, ["blocks"]), watch=False)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:  # in the order of Lightning's fit
+        callback.setup(None, model, "fit")
+        wrapped, optimizer = torch.nn.parallel.DistributedDataParallel(model), optim.AdamW(wb.param_groups())
+        trainer = SimpleNamespace(optimizers=[optimizer], global_step=0, current_epoch=0, is_last_batch=True)
+        callback.on_fit_start(trainer, model)
+        callback.on_train_start(trainer, model)
+        train(wrapped, optimizer, 2)
+        assert torch.equal(model.blocks[0].up.weight, make_net().blocks[0].up.weight)
+        trainer.global_step = 1
+        callback.on_train_batch_end(trainer, model, None, None, 0)
+        train(wrapped, optimizer, 2)
+        assert not torch.equal(model.blocks[0].up.weight, make_net().blocks[0].up.weight)
+    finally:
+        torch.distributed.destroy_process_group()

@@ -80,7 +80,7 @@ class TrainingMethods(Facade):
         if freeze is not None or unfreeze is not None:
             frozen, thawed = (None if each is None else context.select(each) for each in (freeze, unfreeze))
             choices["choice"] = trainable_names(tree, freeze=frozen, unfreeze=thawed)
-        kept = {names: example and activation_bytes(tree, names, example) for names in set(choices.values())}
+        kept = {names: activation_bytes(tree, names, example) if example else None for names in set(choices.values())}
         optimizers = self._screen.watching.optimizers
         return memory_table({row: step_memory(tree, names, optimizers, kept[names]) for row, names in choices.items()})
 

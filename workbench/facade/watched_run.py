@@ -120,7 +120,7 @@ class WatchedRun:
 
     def _note_structure(self) -> bool:
         screen, before = self._screen(), self._structure
-        self._structure = screen and structure_signature(screen.editor.context.tree())
+        self._structure = structure_signature(screen.editor.context.tree()) if screen else None
         return self._structure != before
 
     # The loop

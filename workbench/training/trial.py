@@ -42,7 +42,7 @@ class TrialTraining:
     losses: Iterator[Tensor]
 
     def step(self, loss: Tensor) -> None:
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()

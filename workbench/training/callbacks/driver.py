@@ -10,6 +10,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.model.journal import Journal, wrapping
 from workbench.tensors.ranks import is_distributed
 from workbench.training.gradual import EditSchedule
+from workbench.training.optimizers import as_list
 from workbench.training.watching import Watcher
 
 Schedules = EditSchedule | Sequence[EditSchedule]
@@ -22,7 +23,7 @@ class ScheduleDriver:
     def __init__(self, wb: Any, schedules: Schedules, interval: str, watch: WatchOptions) -> None:
         if not hasattr(wb, "_editor"):
             raise WorkbenchError(f"A callback needs a Workbench, but got a {type(wb).__name__}. Use Workbench(model).")
-        self.schedules = list(schedules) if isinstance(schedules, list | tuple) else [schedules]
+        self.schedules: list[EditSchedule] = as_list(schedules)
         for each in self.schedules:
             if not isinstance(each, EditSchedule):
                 raise WorkbenchError(
