@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TYPESCRIPT := typescript@5.9.3
-OLDEST_TESTS := tests/test_docs.py tests/views tests/base tests/checkpoints/test_hub.py tests/widgets/test_core_panels.py
+OLDEST_TESTS := tests/test_docs.py tests/views tests/base/test_progress.py tests/checkpoints/test_hub.py tests/widgets/test_core_panels.py
+# The newer packages beneath may have pytest plugins that the older ones lack.
+OLDEST_PYTEST := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist --numprocesses 2 $(OLDEST_TESTS)
 # pip compiles nothing below, so without a cache every process would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -21,11 +23,11 @@ test: .venv/.has-test check-js
 
 # The manual's code and the tests nearest to each dependency, with all but PyTorch at their declared lower bounds.
 test-oldest: .venv/.has-test .venv/oldest
-	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest --numprocesses 2 $(OLDEST_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(OLDEST_PYTEST)
 
 # The same with the oldest PyTorch too, which is a download of several GB.
 test-oldest-torch: .venv/.has-test .venv/oldest .venv/oldest-torch
-	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest:$(CURDIR)/.venv/oldest-torch $(BIN)/pytest --numprocesses 2 $(OLDEST_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest:$(CURDIR)/.venv/oldest-torch $(OLDEST_PYTEST) tests/base tests/model
 
 # Checks the JavaScript against its JSDoc. Only this needs Node: the package ships the files as they are.
 check-js:

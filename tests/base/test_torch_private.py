@@ -62,7 +62,8 @@ def exists(owner, name):
 def test_pytorch_still_has_the_private_attributes(path):
     rest = path.split(".")[1:]
     owner = functools.reduce(getattr, rest, torch) if "ops" in rest else pkgutil.resolve_name(path)
-    gone = [name for name in ATTRIBUTES[path].split() if not exists(owner, name)]
+    later = {"_should_skip_dynamo"} if torch.__version__ < "2.10" else set()  # without it, a first run is only slower
+    gone = [name for name in ATTRIBUTES[path].split() if not exists(owner, name) and name not in later]
     assert not gone, f"{path} has no {gone} in PyTorch {torch.__version__}. Search the package for each, and port it."
 
 

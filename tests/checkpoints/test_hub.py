@@ -85,10 +85,13 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    huggingface_hub.close_session()  # it holds the proxy settings
+    close_session = (
+        getattr(huggingface_hub, "close_session", None) or huggingface_hub.utils.reset_sessions
+    )  # before 1.0
+    close_session()  # it holds the proxy settings
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
-    huggingface_hub.close_session()
+    close_session()
     server.shutdown()
     server.server_close()
 
