@@ -20,7 +20,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench
-from benchmarks import one_shot_peer, quality_tasks
+from benchmarks import quality_tasks
 from tests.zoo import call
 
 
@@ -48,7 +48,7 @@ def slim(task, amount, repair=True, **options):
 
 def shrink(task, share):
     wb = calibrated(task)
-    wb.shrink(keep_flops=share, points=0)
+    wb.shrink(keep_flops=share)
     return wb.model
 
 
@@ -58,6 +58,12 @@ def shrink_blocks(task, amount):
     wb = calibrated(task)
     wb.shrink(task.blocks, keep_params=1 - amount * inside / total, blocks=False, points=0)
     return wb.model
+
+
+def one_shot(task, amount):
+    from benchmarks import one_shot_peer
+
+    return one_shot_peer.cut(task, amount)
 
 
 def torch_pruning(task, share, renew_norms=False):
@@ -91,7 +97,7 @@ LANGUAGE = {
 }
 SENTIMENT = {
     "slim-magnitude": partial(slim, amount=2 / 3, repair=False, scores="magnitude"),
-    "one-shot": partial(one_shot_peer.cut, amount=2 / 3),
+    "one-shot": partial(one_shot, amount=2 / 3),
     "slim": partial(slim, amount=2 / 3),
     "slim-global": partial(slim, amount=2 / 3, scope="global"),
     "shrink-third": partial(shrink_blocks, amount=2 / 3),
@@ -100,6 +106,10 @@ SENTIMENT = {
 IMAGES = {"shrink": partial(shrink, share=0.5), "torch-pruning": partial(torch_pruning, share=0.5)}
 TASKS = {
     "gpt2": (quality_tasks.language, LANGUAGE),
+    "distilgpt2": (
+        partial(quality_tasks.language, name="distilbert/distilgpt2", count=32),
+        {"slim": partial(slim, amount=0.5), "best": MASKS["best"]},
+    ),
     "sst2": (quality_tasks.sentiment, SENTIMENT),
     "reviews": (partial(quality_tasks.sentiment, unseen=True), SENTIMENT),
     "resnet": (

@@ -22,8 +22,8 @@ class Task(NamedTuple):
     blocks: str = ""
 
 
-def language(folder, device, name="openai-community/gpt2"):
-    """Calibrates on the first 64 windows of WikiText-2's validation file, and scores the first 32 of its test file."""
+def language(folder, device, name="openai-community/gpt2", count=64):
+    """Calibrates on the first windows of WikiText-2's validation file, and scores half as many of its test file."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name)
@@ -33,14 +33,14 @@ def language(folder, device, name="openai-community/gpt2"):
         text = (folder / f"wikitext2_{part}.txt").read_text()[: 16 * count * WINDOW]
         return torch.tensor(tokenizer(text, verbose=False).input_ids[: count * WINDOW]).view(count, WINDOW)
 
-    scored = windows("test", 32).to(device)
+    scored = windows("test", count // 2).to(device)
 
     @torch.no_grad()
     def perplexity(model):
         losses = [float(model(input_ids=ids, labels=ids).loss) for ids in scored.split(2)]
         return math.exp(sum(losses) / len(losses))
 
-    batches = [{"input_ids": ids} for ids in windows("valid", 64).split(4)]
+    batches = [{"input_ids": ids} for ids in windows("valid", count).split(4)]
     blocks = next(path for path, module in model.named_modules() if isinstance(module, nn.ModuleList))
     return Task(model, batches, {"input_ids": batches[0]["input_ids"][:1]}, perplexity, blocks)
 

@@ -3,14 +3,15 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 from workbench.base.formatting import bytes_text
 
 _QUIET_SECONDS = 2
+_JOINED = "{l_bar}{bar}| {remaining} left"
 Listener = Callable[[float | None, str], None]  # told the share that is done, if known, and a sentence
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
@@ -41,24 +42,56 @@ def progress(label: str | None, total: int | None, *, unit: str = "it", done: in
             listener(done / total if total else None, f"{label}: {text(done)}{f' of {text(total)}' if total else ''}.")
 
         yield advance
-    elif label is None or os.environ.get("TQDM_DISABLE"):  # tqdm's notebook bar ignores that variable
+    elif label is None:
         yield lambda count=1: None
     else:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about a notebook without widgets, where it prints text instead
-            from tqdm.auto import tqdm
+        with _bar(desc=label, total=total, initial=done, unit=unit, unit_scale=unit == "B") as add:
+            yield lambda count=1: add(count)
 
-        shown = tqdm(
-            desc=label, total=total, initial=done, unit=unit, unit_scale=unit == "B", leave=False, delay=_QUIET_SECONDS
-        )
-        with shown as bar, _in_a_passing_output(bar) as show:
-            yield lambda count=1: (bar.update(count), show())
+
+@contextmanager
+def one_bar(label: str, stages: Sequence[tuple[str, float]]) -> Iterator[None]:
+    """Joins the progress of the work inside. `stages` has the label and the cost of each part, in their order.
+
+    A stage that is skipped counts as done, and other work leaves the bar where it is.
+    """
+    total, outer = sum(cost for _, cost in stages), _listener.get()
+    place, share = 0, 0.0
+
+    def follow(done: float | None, text: str) -> None:
+        nonlocal place, share
+        ahead, before = (at for at in range(place, len(stages)) if text.startswith(f"{stages[at][0]}: ")), share
+        if done is not None and (at := next(ahead, None)) is not None:
+            share = (sum(cost for _, cost in stages[:at]) + done * stages[at][1]) / total
+            place = at + (done == 1)
+        if outer is not None:
+            outer(share, text)
+        elif add is not None:
+            add(share - before)
+
+    shown = nullcontext() if outer else _bar(desc=label, total=1, smoothing=0, bar_format=_JOINED)
+    with shown as add, reporting_to(follow):
+        yield
+
+
+@contextmanager
+def _bar(**options: Any) -> Iterator[Callable[[float], object]]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about a notebook without widgets, where it prints text instead
+        from tqdm.auto import tqdm
+
+    if os.environ.get("TQDM_DISABLE"):  # tqdm's notebook bar ignores that variable
+        yield lambda count: None
+        return
+    # With disable=None, it is off unless the output is a terminal or a notebook.
+    with tqdm(leave=False, delay=_QUIET_SECONDS, disable=None, **options) as bar, _in_a_passing_output(bar) as show:
+        yield lambda count: (bar.update(count), show())
 
 
 @contextmanager
 def _in_a_passing_output(bar: Any) -> Iterator[Callable[[], None]]:
     """Shows a notebook's bar in an output that is emptied at the end. A closed widget would be saved as an error."""
-    is_widget, outputs, start = hasattr(bar, "container"), [], time.monotonic()
+    is_widget, outputs, start = hasattr(bar, "container"), list[Any](), time.monotonic()
     bar.displayed = True
 
     def show() -> None:

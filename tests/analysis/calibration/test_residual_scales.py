@@ -8,7 +8,6 @@ from torch import nn
 
 from tests.calibrated_models import Block, calibrated, correlated, error
 from workbench.analysis.calibration import use_tracing
-from workbench.surgery.repair import refitting
 
 SCALINGS = {
     "by channel": lambda block, y: y * block.gamma,
@@ -49,10 +48,9 @@ def slimmed(model, batches):
 
 
 @pytest.mark.parametrize("scaling", SCALINGS.values(), ids=SCALINGS)
-def test_the_repair_is_one_pass_of_that_with_the_factor_folded_in(scaling, monkeypatch):
+def test_the_repair_is_that_with_the_factor_folded_in(scaling):
     model, batches = stack(scaling), list(correlated(2048, 16).split(512))
     ours = slimmed(model, batches)
-    monkeypatch.setattr(refitting, "residual_uses", lambda *_: [])
     expected = slimmed(nn.Sequential(*(block.folded() for block in model)), batches)
     assert error(ours, expected, batches) < 0.02 * error(expected, model, batches)
 

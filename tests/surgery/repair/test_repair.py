@@ -61,7 +61,7 @@ def test_a_loud_unit_goes_first_if_it_fires_only_where_the_output_ignores_it():
     model, x = Gated(), torch.randn(4000, 8)
     model.up.weight.data = torch.eye(8)
     model.down.weight.data = torch.ones(4, 8)
-    x[:, 0] = torch.where(torch.rand(4000) < 0.1, 4.5, -1)
+    x[:, 0] = torch.where(torch.rand(4000) < 0.1, 3.2, -1)
     wb = calibrated(model, x.split(1000))
     assert list(wb.slim(amount=1 / 8).kept["up.weight"][0]) == list(range(1, 8))
 

@@ -1,10 +1,8 @@
-"""The Fisher information at each position and each channel of a layer's output.
+"""The Fisher information of each channel of a layer's output, and of each pair of channels.
 
-A backward pass of a random probe estimates it at every layer. It needs no labels, and it trains
-nothing. The estimate is kept as a product of a weight for each position and one for each channel, or pair of channels.
+A backward pass of a random probe estimates it at every layer. It needs no labels, and it trains nothing.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,8 +22,9 @@ from workbench.model.running.example import output_tensors
 from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
 
-# One probe is noisy, so a position's weight is held to these bounds, relative to the mean, and its root is taken.
-_MIN_WEIGHT, _MAX_WEIGHT = 0.1, 30.0
+ESTIMATING = "Estimating Fisher information"
+# It is an average over positions, so a part of the data serves: this many samples, or a few with this many predictions.
+_SAMPLES, _FEW_SAMPLES, _PREDICTIONS = 256, 8, 2048
 _CORRELATION_WEIGHT = 0.8  # shrinks the correlations between a layer's outputs towards zero
 _PAIRS_SHARE = 0.25  # of the statistics budget
 _CHUNK = 1 << 19  # scores at a time, which stay in the cache
@@ -36,7 +35,6 @@ class OutputFisher:
     """By the id of each weight. An error's damage is the sum of channel weight times its mean square."""
 
     channels: dict[int, Tensor] = field(default_factory=dict)  # (groups, outputs)
-    positions: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)  # by weight, batch and call
     blocks: dict[nn.Module, Tensor] = field(default_factory=dict)  # the damage of skipping each
     # (3, input channels): the sums of the input's squared gradient, times 1, the input, and its square
     inputs: dict[int, Tensor] = field(default_factory=dict)
@@ -70,21 +68,27 @@ def estimate_fisher(
     """Of the `readers`, the input channels and the pairs of outputs are weighed too."""
     probe = _Probe(snapshot, uses, blocks, readers, int(_PAIRS_SHARE * calibration.statistics_budget))
     problem = ""
-    batches = [batch for batch in calibration.batches if batch.origin != "generated"]  # weighing those gains nothing
-    with progress("Estimating Fisher information", len(batches)) as step:
-        for batch in batches:
+    given = calibration.batches
+    samples, predicted, shown = 0, 0, 0
+    with progress(ESTIMATING, 100) as step:
+        for number, place in enumerate(np.random.default_rng(0).permutation(len(given)), 1):  # they may be sorted
             try:
-                probe.run(batch)
+                predicted += probe.run(given[place])
             except (RuntimeError, WorkbenchError) as error:
                 problem = describe_error(error.__cause__ or error)
                 break
-            step()
+            samples += given[place].samples
+            done = max(number / len(given), samples / _SAMPLES, min(samples / _FEW_SAMPLES, predicted / _PREDICTIONS))
+            step((now := min(100, int(100 * done))) - shown)
+            shown = now
+            if done >= 1:
+                break
     found = probe.found
     if calibration.is_distributed:
         problems: list[Any] = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(problems, problem)
         problem = max(problems)
-        for sums in (found.channels, found.inputs, found.pairs, found.blocks, probe.counts, probe.totals):
+        for sums in (found.channels, found.inputs, found.pairs, found.blocks, probe.totals):
             for tensor in sums.values():
                 torch.distributed.all_reduce(tensor)
     total = sum(float(tensor.sum()) for tensor in found.channels.values())
@@ -94,9 +98,6 @@ def estimate_fisher(
             f"({problem or 'the gradient is zero or not finite'})."
         )
         return OutputFisher()
-    for (key, _, _), weights in found.positions.items():
-        mean = float(found.channels[key].sum()) / max(float(probe.counts[key]), 1)
-        weights.div_(mean or 1).clamp_(max=_MAX_WEIGHT).add_(_MIN_WEIGHT).sqrt_()
     if all(each.isfinite().all() for each in probe.totals.values()):
         _undo_normalisation(found, probe.totals)
     return found
@@ -120,12 +121,10 @@ class _Probe:
         bytes_for_pairs: int,
     ) -> None:
         self.found = OutputFisher()
-        self.counts: dict[int, Tensor] = {}
         self._snapshot = snapshot
         for use in uses:
             shape, device = (use.layout.groups, use.layout.outputs), use.weight.device
             self.found.channels[id(use.weight)] = torch.zeros(shape, device=device)
-            self.counts[id(use.weight)] = torch.zeros((), device=device)
         for use in readers:
             channels = use.layout.groups * use.layout.channels
             self.found.inputs[id(use.weight)] = torch.zeros(3, channels, device=use.weight.device)
@@ -135,14 +134,14 @@ class _Probe:
                 self.found.pairs[id(use.weight)] = torch.zeros(outputs, outputs, device=use.weight.device)
         self.found.blocks = {block: torch.zeros((), device=next(block.parameters()).device) for block in blocks}
         # By weight or block: the sum of the squared gradient at its output, before and after per-sample normalisation.
-        owners: dict[Any, Tensor] = {**self.counts, **self.found.blocks}
+        owners: dict[Any, Tensor] = {**self.found.channels, **self.found.blocks}
         self.totals = {key: each.new_zeros(2) for key, each in owners.items()}
         self._layouts = {id(use.weight): use.layout for use in uses}
 
-    def run(self, batch: Batch) -> None:
+    def run(self, batch: Batch) -> int:
+        """Returns the number of predictions."""
         root = self._snapshot.root
         self._batch, self._anchor = batch, torch.zeros((), requires_grad=True, device="cpu")
-        self._call_counts: dict[int, int] = defaultdict(int)
         self._squared_norms: Tensor | None = None  # of each sample's gradient, while only they are being summed
         instance = self._snapshot.instance(dict.fromkeys(self.found.blocks, self._watch_block))
         with observing(instance, gradients=True):
@@ -158,6 +157,7 @@ class _Probe:
             if self._is_normalised:
                 probes = self._normalised(outputs, probes)
             torch.autograd.grad(outputs, self._anchor, probes, allow_unused=True)
+        return max(map(len, outputs))
 
     def _normalised(self, outputs: list[Tensor], probes: list[Tensor]) -> list[Tensor]:
         """Normalises each sample's gradient. In a classifier, a few large ones would otherwise dominate."""
@@ -181,7 +181,6 @@ class _Probe:
 
     def _watch_product(self, product: Product, compute: Callable[[], Tensor]) -> Tensor:
         output, key = compute(), id(product.weight)
-        place, self._call_counts[key] = (key, self._batch.number, self._call_counts[key]), self._call_counts[key] + 1
         if not torch.is_grad_enabled() or product.layout != self._layouts[key]:
             return output
         is_whole = product.options is not None or product.layout.groups == 1
@@ -196,10 +195,7 @@ class _Probe:
             rows = product.output_rows(gradient).float()
             if key in self.found.pairs:
                 self.found.pairs[key].addmm_(rows.T, rows)
-            squares = rows.square()
-            self.found.positions[place] = squares.sum(1)
-            self.found.channels[key][product.part] += squares.sum(0).view(-1, product.layout.outputs)
-            self.counts[key] += len(squares)
+            self.found.channels[key][product.part] += rows.square().sum(0).view(-1, product.layout.outputs)
 
         # The sum puts the output into a graph, though no weight needs a gradient.
         output = output + self._anchor.to(output.dtype)

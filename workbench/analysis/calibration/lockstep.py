@@ -68,12 +68,6 @@ class Run:
         finally:
             self._in_pending_call = False
 
-    def waits_with(self, tensor: Tensor) -> bool:
-        """Whether this shares the memory of the waiting call's input, so that a change to it is passed on."""
-        return self._call is not None and any(
-            each.data_ptr() == tensor.data_ptr() for each in output_tensors(self._call[1:])[:1]
-        )
-
     def close(self) -> None:
         if self._coroutine:
             with self._turn():

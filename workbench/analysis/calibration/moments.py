@@ -51,29 +51,27 @@ class Moments:
             return None
         return self.covariance_gii.baddbmm(self.mean_gi[:, :, None], self.mean_gi[:, None])
 
-    def add(self, part: slice, x_gri: Tensor, y_gro: Tensor | None, weights_r: Tensor | None) -> None:
+    def add(self, part: slice, x_gri: Tensor, y_gro: Tensor | None, weight: float = 1.0) -> None:
         if not x_gri.shape[1]:
             return
         x_gri = x_gri.to(self.mean_gi)
         if not self.total_g[part].any():
             self._origin_gi[part] = x_gri.mean(1)
         x_gri = x_gri - self._origin_gi[part, None]
-        weighted_gri = x_gri if weights_r is None else x_gri * weights_r.to(x_gri)[:, None]
-        weights_r = x_gri.new_ones(x_gri.shape[1]) if weights_r is None else weights_r.to(x_gri)
-        self.total_g[part] += weights_r.sum()
-        self._squared_total_g[part] += weights_r.square().sum()
-        self.mean_gi[part] += weights_r @ x_gri
+        self.total_g[part] += weight * x_gri.shape[1]
+        self._squared_total_g[part] += weight**2 * x_gri.shape[1]
+        self.mean_gi[part] += weight * x_gri.sum(1)
         if self.covariance_gii is None:
-            self.variance_gi[part] += weights_r @ x_gri.square()
+            self.variance_gi[part] += weight * x_gri.square_().sum(1)
         else:
             for start in range(0, x_gri.shape[2], _STRIP):
                 strip, total = slice(start, start + _STRIP), self.covariance_gii[part]
-                _add_product(total[:, strip, start:], weighted_gri[:, :, strip].mT, x_gri[:, :, start:])
+                _add_product(total[:, strip, start:], x_gri[:, :, strip].mT, x_gri[:, :, start:], weight)
         if y_gro is not None and self.target_go is not None:
             y_gro = y_gro.to(x_gri)
-            self.target_go[part] += weights_r @ y_gro
+            self.target_go[part] += weight * y_gro.sum(1)
             if self.cross_goi is not None:
-                _add_product(self.cross_goi[part], y_gro.mT, weighted_gri)
+                _add_product(self.cross_goi[part], y_gro.mT, x_gri, weight)
 
     def finish(self, name: str, *, distributed: bool) -> None:
         self._divide(self.total_g, self.mean_gi, self.target_go, *self._spreads)
@@ -131,8 +129,8 @@ def not_finite(name: str) -> WorkbenchError:
     )
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_product(total: Tensor, left: Tensor, right: Tensor, weight: float) -> None:
     if len(total) == 1:  # the batched form would copy a strided result
-        total[0].addmm_(left[0], right[0])
+        total[0].addmm_(left[0], right[0], alpha=weight)
     else:
-        total += left @ right
+        total.add_(left @ right, alpha=weight)

@@ -17,10 +17,6 @@ class ResidualScale:
     gain: Tensor | None = None  # one factor, or one for each channel, as in LayerScale
     moves_channels: bool = False  # from the last axis to the second, as in ConvNeXt
 
-    @property
-    def is_direct(self) -> bool:
-        return self.gain is None and not self.moves_channels
-
     def like_output(self, stream: Tensor) -> Tensor:
         return stream.movedim(1, -1) if self.moves_channels else stream
 

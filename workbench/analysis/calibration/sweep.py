@@ -1,16 +1,14 @@
 """One pass of all calibration batches through a model, which gives the statistics of one layer at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from workbench.analysis.calibration.attention_calls import AttentionCall, AttentionRecorder
-from workbench.analysis.calibration.fisher import OutputFisher
 from workbench.analysis.calibration.lockstep import Run, StopForward
 from workbench.analysis.calibration.moments import Moments, arithmetic_dtype, bytes_needed, not_finite
 from workbench.analysis.calibration.products import Intercepting, Product
@@ -47,13 +45,8 @@ class Visit:
     """One product with a weight, on one batch."""
 
     run: Run
-    number: int  # among the products with that weight in that run
     product: Product
     target: Tensor | None = None  # (positions, channels)
-    attention_call: AttentionCall | None = None  # the last before the product
-
-    def without_target(self) -> "Visit":
-        return replace(self, target=None)
 
 
 class Sweep:
@@ -66,10 +59,9 @@ class Sweep:
         calibration: Calibration,
         notes: list[str],
         teacher: Teacher | None = None,
-        fisher: OutputFisher | None = None,
     ) -> None:
         self.student, self._teacher, self._execution, self.calibration = student, teacher, execution, calibration
-        self.fisher, self._notes = fisher or OutputFisher(), notes
+        self._notes = notes
         self._watchers = Counter(use.residual for use in execution.uses if use.residual is not None and teacher)
         self._batches = batches_within_budget(
             calibration, execution.bytes_per_element(with_teacher=bool(teacher)), notes
@@ -100,7 +92,7 @@ class Sweep:
             ]
             yield each(stack.enter_context(progress(label, len(self._execution.uses))))
 
-    def moments(self, use: WeightUse, *, gram: bool = True, visits: Iterable[Visit] | None = None) -> Moments:
+    def moments(self, use: WeightUse, *, gram: bool = True) -> Moments:
         """With a teacher, they include its outputs as targets. A Gram matrix over the budget is left out."""
         needed, budget = bytes_needed(use.layout, use.weight), self.calibration.statistics_budget
         if gram and needed > budget:
@@ -110,7 +102,7 @@ class Sweep:
                 f"with statistics_budget={needed}."
             )
         moments = Moments(use.layout, use.weight, gram=gram, targets=self._has_targets(use))
-        for visit in self.visits(use) if visits is None else visits:
+        for visit in self._visits(use):
             self._add(moments, use, visit)
         moments.finish(use.name, distributed=self.calibration.is_distributed)
         if use.layout.is_stack and (idle := int((moments.total_g == 0).sum())):
@@ -123,45 +115,36 @@ class Sweep:
     def _has_targets(self, use: WeightUse) -> bool:
         return self._teacher is not None and (not use.layout.is_stack or id(use.weight) in self._teacher.kept)
 
-    def visits(self, use: WeightUse, *, record_attention: bool = False) -> Iterator[Visit]:
+    def _visits(self, use: WeightUse) -> Iterator[Visit]:
         """Moves the runs on to the layer, so they can be asked for only once."""
         for run, teacher_run in self._runs:
             if use.layout.is_stack:
                 yield from self._expert_visits(use, run, teacher_run)
                 continue
-            with AttentionRecorder() if record_attention else nullcontext() as recorder:
-                calls = self._calls(run, self.student, use, outputs=False)
+            calls = self._calls(run, self.student, use, outputs=False)
             if teacher_run is None or self._teacher is None:
-                yield from (Visit(run, number, call.product) for number, call in enumerate(calls))
+                yield from (Visit(run, call.product) for call in calls)
                 continue
             teacher_calls = self._calls(teacher_run, self._teacher.snapshot, use, outputs=True)
-            for number, (call, teacher_call) in enumerate(zip(calls, teacher_calls, strict=False)):
+            for call, teacher_call in zip(calls, teacher_calls, strict=False):
                 if (target := self._target(use, call, teacher_call, run, teacher_run)) is not None:
-                    yield Visit(run, number, call.product, target, recorder.last if recorder else None)
+                    yield Visit(run, call.product, target)
         if use.residual in self._watchers:
             self._forget(use.residual)
 
     def _expert_visits(self, use: WeightUse, run: Run, teacher_run: Run | None) -> Iterator[Visit]:
         """Each expert's own tokens. The two runs route them differently, so inputs and targets come from one run."""
         if teacher_run is None or self._teacher is None or not self._has_targets(use):
-            for number, call in enumerate(self._calls(run, self.student, use, outputs=False)):
-                yield Visit(run, number, replace(call.product, input=_routed_rows(call.product.input)))
+            for call in self._calls(run, self.student, use, outputs=False):
+                yield Visit(run, replace(call.product, input=_routed_rows(call.product.input)))
             return
         kept, teacher = self._teacher.kept[id(use.weight)], self._teacher.snapshot
         columns, rows = (kept.get(axis, slice(None)) for axis in use.layout.axes)
         matrices = use.layout.matrices(teacher.values(use.weight))
-        for number, call in enumerate(self._calls(teacher_run, teacher, use, outputs=False)):
+        for call in self._calls(teacher_run, teacher, use, outputs=False):
             inputs = _routed_rows(call.product.input)
             target = inputs @ matrices[call.product.part][0, rows].T.to(inputs)
-            yield Visit(run, number, replace(call.product, layout=use.layout, input=inputs[:, columns]), target)
-
-    def error(self, use: WeightUse, visit: Visit) -> Tensor:
-        """What a plain layer's output lacks of its target, with the weights as they are now."""
-        (call,) = self._calls(visit.run, self.student, use, outputs=True)
-        assert call.output is not None
-        assert visit.target is not None
-        error = visit.target - call.product.output_rows(call.output)
-        return error + call.product.bias if use.bias is None and call.product.bias is not None else error
+            yield Visit(run, replace(call.product, layout=use.layout, input=inputs[:, columns]), target)
 
     def write(self, use: WeightUse, tensor: Tensor, values: Tensor, journal: Journal) -> None:
         """Change the layer's weight, or another of its tensors, in the model and for the runs but not the teacher's."""
@@ -227,8 +210,8 @@ class Sweep:
         first, last, _ = product.part.indices(layout.groups)
         return kept[(kept >= first * layout.outputs) & (kept < last * layout.outputs)] - first * layout.outputs
 
-    def rows(self, use: WeightUse, visit: Visit, positions: tuple[int, ...]) -> tuple[Tensor | None, Tensor | None]:
-        """Which of the flattened positions count, and the weight of each position. None is all, and all alike."""
+    def _rows(self, use: WeightUse, visit: Visit, positions: tuple[int, ...]) -> Tensor | None:
+        """Which of the flattened positions count. None is all."""
         batch, product = visit.run.batch, visit.product
         count, rows = torch.Size(positions).numel(), None
         # Whatever its own layout, PyTorch's attention projects in with the batch first and out with it second.
@@ -242,16 +225,14 @@ class Sweep:
                 :limit
             ]
             rows = picked if rows is None else rows[picked]
-        if batch.origin == "generated":
-            return rows, torch.full((count,), _GENERATED_WEIGHT, device=product.input.device)
-        weights = self.fisher.positions.get((id(use.weight), batch.number, visit.number))
-        return rows, weights if weights is not None and len(weights) == count and not use.layout.is_stack else None
+        return rows
 
     def _add(self, moments: Moments, use: WeightUse, visit: Visit) -> None:
         product, target = visit.product, visit.target
         patches = product.patches()
         count = torch.Size(product.positions(patches)).numel()
-        rows, weights = self.rows(use, visit, product.positions(patches))
+        rows = self._rows(use, visit, product.positions(patches))
+        weight = _GENERATED_WEIGHT if visit.run.batch.origin == "generated" else 1.0
         step = max(256, _CHUNK // (use.layout.inputs * use.layout.groups))
         chunks: Sequence[Tensor | None] = [None]
         if rows is not None or count > step:
@@ -260,7 +241,7 @@ class Sweep:
             picks = slice(None) if chunk is None else chunk
             y_gro = None if target is None else target[picks].unflatten(1, (-1, use.layout.outputs)).movedim(1, 0)
             x_gri = product.input_rows(patches, chunk)
-            moments.add(product.part, x_gri, y_gro, None if weights is None else weights[picks])
+            moments.add(product.part, x_gri, y_gro, weight)
 
     def _forget(self, module: nn.Module | None) -> None:
         assert module is not None

@@ -65,14 +65,6 @@ def _merge(known: list[nn.Module | None], found: list[nn.Module]) -> None:
             known.insert(len(known) if known[-1] is before else known.index(before) + 1, module)
 
 
-def _unreshaped(tensor: Tensor) -> Tensor:
-    """The tensor that this is a view of, if both have the same rows in the same order."""
-    base = tensor._base
-    if base is None or tensor.is_nested or (base.numel(), base.shape[-1:]) != (tensor.numel(), tensor.shape[-1:]):
-        return tensor
-    return base if base.is_contiguous() and tensor.is_contiguous() else tensor
-
-
 class _Output(NamedTuple):
     use: WeightUse
     version: int
@@ -101,7 +93,6 @@ class WeightUseTracer(TorchFunctionMode):
         self._call_counts: Counter[WeightUse] = Counter()
         self._outputs: Any = WeakIdKeyDictionary()  # by the tensor that holds a product's output
         self._inputs: Any = WeakIdKeyDictionary()  # a module's input: the module, its version, the number of the call
-        self._streams: Any = WeakIdKeyDictionary()  # a sum: the name of its stream, its version
 
     def enter(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.calls[module] += 1
@@ -118,17 +109,15 @@ class WeightUseTracer(TorchFunctionMode):
         if (in_parts := unstacked(func, args, kwargs, self._owners, self._names)) is not None:
             with self:
                 return in_parts()
-        stream = scaled = None
+        scaled = None
         if func in _ADDITIONS and len(args) == 2 and not kwargs and isinstance(args[1], Tensor):
-            stream = self._note_addition(args[0], args[1]) or self._note_addition(args[1], args[0])
-            stream = stream or self._stream_of(args[0]) or self._stream_of(args[1])
+            self._note_addition(args[0], args[1])
+            self._note_addition(args[1], args[0])
         elif func in _SCALINGS and len(args) == 2 and not kwargs:
             scaled = self._scaled(args[0], args[1]) or self._scaled(args[1], args[0])
         elif func is F.batch_norm:
             self._note_norm(args[0], args[1] if len(args) > 1 else kwargs["running_mean"])
         result = func(*args, **kwargs)
-        if stream is not None:
-            self._streams[_unreshaped(result)] = stream, result._version
         if scaled is not None and isinstance(result, Tensor):
             self._outputs[base_of(result)] = scaled._replace(version=result._version)
         product = recognise(func, args, kwargs, self._owners)
@@ -153,7 +142,6 @@ class WeightUseTracer(TorchFunctionMode):
         use.has_other_readers |= use.layout != product.layout
         use.bias = bias if bias is use.bias else None
         use.bytes_per_element = max(use.bytes_per_element, max(product.input.nbytes, output.nbytes) / self._elements)
-        use.outputs_per_element = max(use.outputs_per_element, output.numel() / self._elements)
         self._call_counts[use] += 1
         if product.layout.is_stack:  # another batch may reach every expert
             use.call_count = max(use.call_count, product.layout.groups)
@@ -189,19 +177,11 @@ class WeightUseTracer(TorchFunctionMode):
         ):
             made.use.norm_mean = owner_of(mean, self._owners)
 
-    def _stream_of(self, tensor: object) -> str | None:
-        name, version = self._streams.get(_unreshaped(tensor), (None, 0)) if isinstance(tensor, Tensor) else (None, 0)
-        return name if isinstance(tensor, Tensor) and version == tensor._version else None
-
-    def _note_addition(self, branch: Tensor, stream: Tensor) -> str | None:
-        """The name of the stream, if the branch is the output of a layer that adds to one."""
-        found = None
+    def _note_addition(self, branch: Tensor, stream: Tensor) -> None:
         if (made := self._made(branch)) and branch.shape == stream.shape:
             for module, version, number in self._inputs.get(stream, []):
                 if version == stream._version and number <= made.calls and self.calls[module] == 1:
                     made.use.residual, made.use.residual_scale = module, made.residual_scale
-                    found = made.use.stream = self._stream_of(stream) or made.use.name
-        return found
 
     def finish(self) -> None:
         for use, count in self._call_counts.items():

@@ -22,11 +22,9 @@ class WeightUse:
     norm_mean: Tensor | None = None  # of a BatchNorm that takes the output
     residual: nn.Module | None = None  # the output is added to this module's input
     residual_scale: ResidualScale = field(default_factory=ResidualScale)  # on the way there
-    stream: str | None = None  # the first weight of the unbroken run of sums that this one adds to
     has_other_readers: bool = False  # something other than a product reads the weight, as an embedding would
     is_plain: bool = False  # it is the weight of a layer that does nothing else
     bytes_per_element: float = 0  # of the larger of its input and output, for each element of a batch
-    outputs_per_element: float = 0
 
     @property
     def module(self) -> nn.Module | None:

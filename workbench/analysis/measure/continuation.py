@@ -16,6 +16,7 @@ from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.tree import device_of, unwrap
 
+GENERATING = "Generating calibration text"
 _TOKENS_AT_ONCE = 1 << 14  # which bounds the KV cache
 
 
@@ -33,7 +34,7 @@ def sample_continuations(
     waiting = iter(sorted(range(len(prompts)), key=lambda row: -lengths[row]))
     parts = [[row, *itertools.islice(waiting, _TOKENS_AT_ONCE // max(1, lengths[row]))] for row in waiting]
     snapshot, found = Snapshot(model, faithful=True), list(prompts)
-    with progress("Generating calibration text", sum(lengths[part[0]] for part in parts)) as step:
+    with progress(GENERATING, sum(lengths[part[0]] for part in parts)) as step:
         for part in parts:
             instance = dataclasses.replace(snapshot.instance(), seed=int(generator.integers(1 << 32)))
             try:
@@ -63,17 +64,22 @@ def _generate(root: Any, prompts: list[Tensor], length: int, step: Callable[[], 
     if start.shape[1] >= length:
         return start.cpu()
 
-    def follow_prompts(ids: Tensor, scores: Tensor) -> Tensor:
+    def draw(ids: Tensor, scores: Tensor) -> Tensor:
+        """By the inverse distribution function. generate() would draw a number for every token of the vocabulary."""
         step()
+        sums = scores.softmax(1).cumsum_(1)
+        if sums[:, -1].isnan().any():
+            raise ValueError("the logits hold NaN")
+        levels = (1 - torch.rand(len(sums), 1, device=sums.device)) * sums[:, -1:]
+        tokens = torch.searchsorted(sums, levels)
         if ids.shape[1] < given.shape[1]:
-            tokens = given[:, ids.shape[1]].to(scores.device)
-            scores[tokens >= 0] = -torch.inf
-            scores[tokens >= 0, tokens[tokens >= 0]] = 0
-        return scores
+            prompted = given[:, ids.shape[1], None].to(tokens.device)
+            tokens = prompted.where(prompted >= 0, tokens)
+        return scores.scatter_(1, tokens, torch.inf)
 
     # generate() fills what a config leaves open from the model's own, whose temperature, penalties, banned tokens or
     # end-of-text token would bias the samples. So that is replaced too, for the length of the run.
-    config = GenerationConfig(do_sample=True, top_k=0, max_length=length)
+    config = GenerationConfig(do_sample=False, max_length=length)
     for module in root.modules():
         if "generation_config" in vars(module):
             module.generation_config = config
@@ -81,6 +87,6 @@ def _generate(root: Any, prompts: list[Tensor], length: int, step: Callable[[], 
         input_ids=start,
         attention_mask=torch.ones_like(start),
         generation_config=config,
-        logits_processor=[follow_prompts],
+        logits_processor=[draw],
     )
     return ids.cpu()

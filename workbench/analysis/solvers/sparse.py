@@ -11,8 +11,9 @@ from workbench.model.structure.weights import Axes
 from workbench.tensors.threshold import Magnitudes
 
 _COLUMNS = 128  # SparseGPT chooses zeros for this many columns at a time
-_PENALTIES = ((0.15, 14), (0.4, 10))  # each with its number of steps
-_GROWING = 8  # steps until all the zeros are there
+_PENALTIES = ((0.15, 6), (0.4, 4))  # each with its number of steps
+_GROWING = 4  # steps until all the zeros are there
+_RELAXATION = 1.5  # over-relaxed steps converge sooner
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ def admm(regression: Regression, sparsity: SparsityTarget, row_weights_go: Tenso
         for _ in range(steps):
             step += 1
             dense = (regression.cross() - dual).add_(sparse, alpha=penalty) @ solver
-            dense.add_(dual, alpha=1 / penalty)
+            dense.lerp_(sparse, 1 - _RELAXATION).add_(dual, alpha=1 / penalty)
             zeros = sparsity.lowest(dense.abs().mul_(emphasis), 1 - (1 - min(1, step / _GROWING)) ** 3)
             sparse = dense.masked_fill(zeros, 0)
             dual = dense.sub_(sparse).mul_(penalty)

@@ -36,7 +36,8 @@ class OptimalBrainSurgeon:
         if self._inverse_gii is None:
             return np.asarray(_array(weights_gio.square().sum((0, 2)).view(units, span).sum(1)) * emphasis)
         rest = _Remaining(weights_gio, _square_part(self._inverse_gii, columns), span)
-        order, added = rest.remove_all(math.ceil(units / _ROUNDS), emphasis)
+        with np.errstate(all="ignore"):
+            order, added = rest.remove_all(math.ceil(units / _ROUNDS), emphasis)
         rising = isotonic_regression(np.nan_to_num(added).clip(min=0)).x
         costs = np.empty(units)
         costs[order] = rising + (rising + 1e-30) * 1e-9 * np.arange(units)
@@ -87,6 +88,8 @@ def _remove_singly(
     groups, size, _ = inverse_gii.shape
     span = size // len(emphasis)
 
+    times: Any = np.multiply if span == 1 else np.matmul  # NumPy is slow at a stack of 1×1 matrices
+
     def by_unit(rows_gsi: Array) -> Array:
         return rows_gsi.reshape(groups, span, -1, span).swapaxes(1, 2)
 
@@ -97,10 +100,10 @@ def _remove_singly(
     # So far, the inverse has lost sharesᵀ links, and the squares have lost sharesᵀ pulls and its transpose.
     shares, links, pulls = np.zeros((3, groups, count * span, size))
     picks: list[int] = []
-    added = []
+    added, is_gone, identity = [], np.zeros(len(emphasis), bool), np.eye(span)
     while True:
-        costs = np.nan_to_num(_costs(inverse_guss, squares_guss) * emphasis, nan=_HUGE, posinf=_HUGE)
-        costs[picks] = np.inf
+        costs = np.fmin(_costs(inverse_guss, squares_guss) * emphasis, _HUGE)
+        costs[is_gone] = np.inf
         past, now = slice(len(picks) * span), slice(len(picks) * span, (len(picks) + 1) * span)
         picks.append(pick := int(costs.argmin()))
         added.append(float(costs[pick]))
@@ -112,10 +115,11 @@ def _remove_singly(
         squares = squares_gii[:, own] - shares[:, past, own].mT @ pulls[:, past]
         squares -= pulls[:, past, own].mT @ shares[:, past]
         pulls[:, now] = squares - squares[:, :, own] @ shares[:, now] / 2
-        inverse_guss -= by_unit(shares[:, now]).mT @ by_unit(links[:, now])
-        half = by_unit(shares[:, now]).mT @ by_unit(pulls[:, now])
+        shares_guss = by_unit(shares[:, now]).mT
+        inverse_guss -= times(shares_guss, by_unit(links[:, now]))
+        half = times(shares_guss, by_unit(pulls[:, now]))
         squares_guss -= half + half.mT
-        inverse_guss[:, picks] = np.eye(span)  # they are zero now, and still get inverted
+        is_gone[pick], inverse_guss[:, pick] = True, identity  # it is zero now, and still gets inverted
 
 
 def _costs(inverse_guss: Array, squares_guss: Array) -> Array:
@@ -124,8 +128,7 @@ def _costs(inverse_guss: Array, squares_guss: Array) -> Array:
 
 def _solve(matrix: Array, right: Array) -> Array:
     if matrix.shape[-1] == 1:
-        with np.errstate(all="ignore"):
-            return right / matrix
+        return right / matrix
     return torch.linalg.solve_ex(torch.from_numpy(matrix), torch.from_numpy(right))[0].numpy()
 
 

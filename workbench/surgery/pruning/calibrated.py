@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.analysis.calibration.fisher import OutputFisher, estimate_fisher
+from workbench.analysis.calibration.fisher import ESTIMATING, OutputFisher, estimate_fisher
 from workbench.analysis.calibration.sweep import Sweep, Teacher
 from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
@@ -15,12 +15,14 @@ from workbench.analysis.solvers.patterns import Pattern
 from workbench.analysis.solvers.regression import finite
 from workbench.analysis.solvers.sparse import SparsityTarget
 from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.progress import one_bar
 from workbench.model.journal import Journal
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.tree import Slot
 from workbench.surgery.pruning.methods import FromInputs, Task
 from workbench.tensors.bitmask import BitMask
 
+_RANKING, _PRUNING = "Ranking layers", "Pruning"
 _QUANTILES = 1024
 _FLOOR = 0.2  # a global ranking leaves each layer at least this share of what an even one would
 
@@ -47,31 +49,33 @@ def prune_in_order(
         if not execution.uses:
             raise WorkbenchError(f"This method needs a layer's inputs, but {why}. Use 'magnitude' or 'taylor'.")
         notes.append(f"Used magnitudes where there are no inputs to go by: {why}.")
-    fisher = OutputFisher()
-    if method.follows_original or together:
-        fisher = estimate_fisher(student, execution.uses, calibration, notes)
-    counts = {use: round(amount * use.weight.numel()) for use in execution.uses}
-    if together:
-        counts = _spread(student, execution, amount, calibration, fisher)
+    needs_fisher = method.follows_original or together
+    with one_bar(_PRUNING, [(ESTIMATING, needs_fisher), (_RANKING, 2 * together), (_PRUNING, 12)]):
+        fisher = OutputFisher()
+        if needs_fisher:
+            fisher = estimate_fisher(student, execution.uses, calibration, notes)
+        counts = {use: round(amount * use.weight.numel()) for use in execution.uses}
+        if together:
+            counts = _spread(student, execution, amount, calibration, fisher)
 
-    teacher = Teacher(Snapshot(journal.model)) if method.follows_original else None
-    sweep = Sweep(student, execution, calibration, notes, teacher, fisher if teacher else None)
-    masks = {}
-    with sweep.uses("Pruning") as uses:
-        for use in uses:
-            old = journal.mask(use.weight)
-            zeros = use.weight.detach() == 0 if old is None else (use.weight == 0) | old.dense(use.weight.device)
-            sparsity = SparsityTarget(counts[use], pattern, use.layout.matrices(zeros), use.layout.is_stack)
-            values = [(use.weight, use.weight.detach())]
-            if not sparsity.is_met():
-                moments = sweep.moments(use, gram=method.needs_gram)
-                zeros_goi, fitted = method.solve(Task(use, moments, sparsity, fisher.channels.get(id(use.weight))))
-                zeros, values = use.layout.weight(zeros_goi), fitted or values
-                del moments
-                for tensor, new in values:
-                    new = new.masked_fill(zeros, 0) if tensor is use.weight else new
-                    sweep.write(use, tensor, finite(use, tensor, new), journal)
-            masks[use.name] = BitMask.from_dense(zeros)
+        teacher = Teacher(Snapshot(journal.model)) if method.follows_original else None
+        sweep = Sweep(student, execution, calibration, notes, teacher)
+        masks = {}
+        with sweep.uses(_PRUNING) as uses:
+            for use in uses:
+                old = journal.mask(use.weight)
+                zeros = use.weight.detach() == 0 if old is None else (use.weight == 0) | old.dense(use.weight.device)
+                sparsity = SparsityTarget(counts[use], pattern, use.layout.matrices(zeros), use.layout.is_stack)
+                values = [(use.weight, use.weight.detach())]
+                if not sparsity.is_met():
+                    moments = sweep.moments(use, gram=method.needs_gram)
+                    zeros_goi, fitted = method.solve(Task(use, moments, sparsity, fisher.channels.get(id(use.weight))))
+                    zeros, values = use.layout.weight(zeros_goi), fitted or values
+                    del moments
+                    for tensor, new in values:
+                        new = new.masked_fill(zeros, 0) if tensor is use.weight else new
+                        sweep.write(use, tensor, finite(use, tensor, new), journal)
+                masks[use.name] = BitMask.from_dense(zeros)
     return masks
 
 
@@ -83,8 +87,8 @@ def _spread(
     snapshot: Snapshot, execution: ExecutionOrder, amount: float, calibration: Calibration, fisher: OutputFisher
 ) -> dict[WeightUse, int]:
     """Each layer's count of zeros under a global ranking by saliency, the estimated error of zeroing one weight."""
-    sweep, samples = Sweep(snapshot, execution, calibration, [], fisher=fisher), []
-    with sweep.uses("Ranking layers") as uses:
+    sweep, samples = Sweep(snapshot, execution, calibration, []), []
+    with sweep.uses(_RANKING) as uses:
         for use in uses:
             squares_gi = sweep.moments(use, gram=False).squares_gi
             harm = use.layout.matrices(use.weight.detach()).to(squares_gi).square() * squares_gi[:, None]

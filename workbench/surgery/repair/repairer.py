@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.analysis.calibration.augmentation import augmented
-from workbench.analysis.calibration.fisher import OutputFisher, estimate_fisher
+from workbench.analysis.calibration.fisher import ESTIMATING, OutputFisher, estimate_fisher
 from workbench.analysis.calibration.moments import Moments
 from workbench.analysis.calibration.sweep import Sweep, Teacher
 from workbench.analysis.calibration.use_tracing import trace_weight_uses
@@ -19,13 +19,20 @@ from workbench.analysis.channels.grouping import CoupledGroup
 from workbench.analysis.channels.scores import Scores
 from workbench.analysis.channels.tracing.ledger import Axis
 from workbench.analysis.measure.calibration_data import Calibration
+from workbench.analysis.measure.continuation import GENERATING
 from workbench.analysis.solvers.regression import Regression
 from workbench.analysis.solvers.units import OptimalBrainSurgeon
 from workbench.model.journal import Journal
 from workbench.model.running.snapshot import Snapshot
-from workbench.surgery.repair.refitting import Refit, Refitted
+from workbench.surgery.repair.refitting import REPAIRING, refit
 
+_SCORING = "Scoring units"
 _MAX_EMPHASIS = 4
+
+
+def repair_stages(refits: int) -> list[tuple[str, float]]:
+    """For `one_bar`."""
+    return [(ESTIMATING, 1), (GENERATING, 1), (_SCORING, 3), *[(REPAIRING, 3)] * refits]
 
 
 def _emphasis(damage_2u: Tensor) -> Tensor | None:
@@ -67,7 +74,7 @@ class Repairer:
     @functools.cached_property
     def fisher(self) -> OutputFisher:
         uses, blocks = self.execution.uses, self._blocks
-        return estimate_fisher(self.snapshot, uses, self.calibration, self._notes, blocks, self.readers)
+        return estimate_fisher(self.snapshot, uses, self._given, self._notes, blocks, self.readers)
 
     def _find_readers(self) -> dict[WeightUse, list[tuple[CoupledGroup, Axis]]]:
         uses = {use.name: use for use in self.execution.uses}
@@ -81,7 +88,7 @@ class Repairer:
 
     def sweep(self, uses: Collection[WeightUse]) -> Sweep:
         execution = ExecutionOrder([use for use in self.execution.uses if use in uses], self.execution.order)
-        return Sweep(self.snapshot, execution, self.calibration, self._notes, fisher=self.fisher)
+        return Sweep(self.snapshot, execution, self.calibration, self._notes)
 
     def unit_costs(self) -> dict[CoupledGroup, Scores]:
         """The damage to the output of removing each unit, in one currency for all groups.
@@ -90,8 +97,9 @@ class Repairer:
         """
         costs = {group: np.zeros(group.size) for group in self.groups}
         covered = {group: np.zeros(group.size, bool) for group in self.groups}
+        self.fisher  # noqa: B018  # its backward pass cannot run inside the sweep
         sweep = self.sweep(self.readers)
-        with sweep.uses("Scoring units") as uses:
+        with sweep.uses(_SCORING) as uses:
             for use in uses:
                 for group, positions, own in self._costs_at(use, sweep.moments(use)):
                     costs[group][positions] += own
@@ -133,10 +141,10 @@ class Repairer:
 
     def teacher(self, kept: Kept) -> Teacher:
         tensors = self.analysis.runnable.tensors
-        self.fisher  # noqa: B018  # it is that of the uncut model
+        self.calibration  # noqa: B018  # synthetic text comes from the uncut model
         by_id = {id(tensors[name]): {d: torch.from_numpy(i) for d, i in axes.items()} for name, axes in kept.items()}
         return Teacher(Snapshot(self.analysis.runnable.model), by_id)
 
-    def refit(self, teacher: Teacher, weights: Mapping[str, Tensor], journal: Journal) -> Refitted:
+    def refit(self, teacher: Teacher, weights: Mapping[str, Tensor], journal: Journal) -> list[str]:
         """Fit each of these weights that is still there to the teacher's activations."""
-        return Refit(weights, teacher, self.calibration, self.fisher, journal, self._notes).run()
+        return refit(weights, teacher, self.calibration, journal, self._notes)

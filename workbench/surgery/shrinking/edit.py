@@ -14,12 +14,14 @@ from workbench.analysis.measure.metric import Metric, fingerprint, set_metric, v
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted, percent
+from workbench.base.progress import one_bar
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.targets import Target
 from workbench.surgery.cut import damaged, repeat_cut
 from workbench.surgery.depth.removing import Remove
 from workbench.surgery.edit import Callables, Data, Edit, perform_in
+from workbench.surgery.repair.repairer import repair_stages
 from workbench.surgery.shrinking.report import BUDGETS, Curve, KeptCurve, Point, ShrinkReport
 from workbench.surgery.shrinking.search import Built, Design, ShrinkSearch
 
@@ -73,6 +75,10 @@ class Shrink(Edit):
         return True
 
     def apply(self, context: ModelContext, journal: Journal) -> ShrinkReport:
+        with one_bar("Shrinking", repair_stages(refits=1 + (self.points if self._budget else _DROP_HALVINGS + 1))):
+            return self._shrink(context, journal)
+
+    def _shrink(self, context: ModelContext, journal: Journal) -> ShrinkReport:
         by_parameters = self.keep_params is not None
         options = {"multiple_of": self.multiple_of, "blocks": self.blocks, "inexact": self.inexact}
         search = ShrinkSearch(context, journal, self.target, by_parameters=by_parameters, **options)  # type: ignore[arg-type]
@@ -132,16 +138,16 @@ class Shrink(Edit):
         cuts += [f"removed {quoted(blocks)}"] * bool(blocks)
         summary = (
             f"Kept {percent(point.flops)} of the multiply-adds and {percent(point.params)} of the parameters: "
-            f"{', '.join(cuts)} and refitted {refitted}. "
+            f"{', '.join(cuts)} and refitted {counted(len(refitted), 'tensor')}. "
             f"It runs {1 / point.latency:.2f}× as fast. The {curve.metric} went from {_change(curve, point)}."
         )
         notes = [*slimmed.notes, *(removed.notes if removed else []), *search.notes]
         if self.keep_latency is not None and point.latency > self.keep_latency and cuts:
             notes.append("It met the budget when it was chosen, but not when it was timed again: timing here is noisy.")
-        result = {"slim": slimmed.result, "remove": removed.result if removed else None, "refitted": refitted.names}
+        result = {"slim": slimmed.result, "remove": removed.result if removed else None, "refitted": refitted}
         return ShrinkReport(
             summary if cuts else "Nothing changed: the model is within that budget as it is.",
-            list(dict.fromkeys([*slimmed.changed, *blocks, *refitted.names])),
+            list(dict.fromkeys([*slimmed.changed, *blocks, *refitted])),
             list(dict.fromkeys(notes)),
             result,
             flops=point.flops,

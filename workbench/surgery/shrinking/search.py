@@ -22,7 +22,6 @@ from workbench.model.structure.reordering import LISTS
 from workbench.model.structure.selection import Spec
 from workbench.model.structure.tree import Layer
 from workbench.surgery.depth.removing import Remove
-from workbench.surgery.repair.refitting import Refitted
 from workbench.surgery.repair.repairer import Repairer
 from workbench.surgery.report import Report
 from workbench.surgery.shrinking.planner import Choice, Planner
@@ -46,7 +45,7 @@ class Built(NamedTuple):
     point: Point
     slimmed: SlimReport
     removed: Report | None
-    refitted: Refitted
+    refitted: list[str]
 
 
 class ShrinkSearch:
@@ -152,7 +151,7 @@ class ShrinkSearch:
         teacher = self._repairer.teacher(design.plan.proof.kept if design.plan.proof else {})
         slimmed, removed = self._cut(design)
         weights = {name: w for name, w in self._repairer.weights.items() if removed or name in slimmed.kept}
-        refitted = self._repairer.refit(teacher, weights, self._journal) if weights else Refitted()
+        refitted = self._repairer.refit(teacher, weights, self._journal) if weights else []
         size, timing = self._size(), self._timing()
         point = Point(
             size[1] / max(1, self.size[1]), size[0] / self.size[0], timing.share, timing.after, self._quality()

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, Self
 
 from torch import nn
@@ -16,6 +17,8 @@ from workbench.analysis.channels.scores import given_scores, magnitudes
 from workbench.analysis.measure.calibration_data import calibrated_context, calibration_of, require_calibration
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.formatting import counted
+from workbench.base.progress import one_bar
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing
@@ -25,7 +28,7 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.surgery.cut import repeat_cut, stream_cut
 from workbench.surgery.edit import Callables, Data, Edit, as_data, perform_in
-from workbench.surgery.repair.repairer import Repairer
+from workbench.surgery.repair.repairer import Repairer, repair_stages
 from workbench.surgery.slimming.choice import units_to_remove
 from workbench.surgery.slimming.committing import make_cut
 from workbench.surgery.slimming.recorded import recorded_removal, total_norm
@@ -88,6 +91,10 @@ class Slim(Edit):
         return resolved
 
     def apply(self, context: ModelContext, journal: Journal) -> SlimReport:
+        with one_bar("Slimming", repair_stages(refits=int(not journal.dry_run))) if self.repair else nullcontext():
+            return self._slim(context, journal)
+
+    def _slim(self, context: ModelContext, journal: Journal) -> SlimReport:
         tree, notes = context.tree(), list[str]()
         calibration = require_calibration(context, "repair=True") if self.repair else None
         with observing(context.model):
@@ -109,9 +116,9 @@ class Slim(Edit):
         if repairer and teacher:
             cut = {name: weight for name, weight in repairer.weights.items() if name in report.kept}
             refitted = repairer.refit(teacher, cut, journal)
-            report.result["refitted"] = refitted.names
-            report.changed = list(dict.fromkeys(report.changed + refitted.names))
-            report.summary += f" Then refitted {refitted} on the calibration data."
+            report.result["refitted"] = refitted
+            report.changed = list(dict.fromkeys(report.changed + refitted))
+            report.summary += f" Then refitted {counted(len(refitted), 'tensor')} on the calibration data."
         elif not self.repair and calibration_of(context):
             report.result["refitted"] = []
         is_blind = any(p.is_meta and not deferred_of(p) for n, p in tree.parameters.items() if n in report.kept)
