@@ -79,3 +79,24 @@ def test_a_detectors_queries_are_not_taken_for_tokens():
         surgery.resize_embedding(model, 9)
     surgery.resize_embedding(model, 9, target="model.query_position_embeddings")
     assert (model.config.num_queries, model.class_labels_classifier.out_features) == (9, 6)
+
+
+def test_a_table_that_no_token_indexes_is_not_taken_for_the_vocabulary():
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8}
+    convs = {"conv_dim": (4,), "conv_stride": (2,), "conv_kernel": (2,)}
+    with pytest.raises(WorkbenchError, match=r"no token embedding.*rel_attn_embed"):
+        surgery.resize_embedding(transformers.WavLMForCTC(transformers.WavLMConfig(**sizes, **convs)), 400)
+
+    class Quantiser(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = nn.Embedding(6, 4)
+
+        def forward(self, x):
+            return self.embedding(torch.cdist(x, self.embedding.weight).argmin(1))
+
+    wb = Workbench(Quantiser(), torch.randn(3, 4))
+    with pytest.raises(WorkbenchError, match="no token embedding"):
+        wb.resize_embedding(9)
+    wb.resize_embedding(9, target="embedding")
+    assert len(wb.model.embedding.weight) == 9

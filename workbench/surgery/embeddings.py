@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.torch_private import pytree
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.journal.growing import grow
 from workbench.model.running.context import ModelContext
+from workbench.model.running.example import Example
 from workbench.model.running.token_ids import decoder_table, other_token_tables, stated_layer
 from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.state.lora_layer import LoRA, lora_of
@@ -27,7 +30,7 @@ from workbench.surgery.new_layers.blueprints import MAX_ELEMENTS
 from workbench.surgery.report import Report
 
 _SIZE_NAMES = ("vocab_size", "num_tokens", "ntoken", "ntokens", "n_vocab", "num_embeddings")
-_NOT_FOR_TOKENS = re.compile(r"(^|_)(pos|positions?|positional|wpe|query|queries)($|_)")
+_NOT_FOR_TOKENS = re.compile(r"(^|_)(pos|positions?|positional|wpe|query|queries|rel|relative|bias)($|_)")
 _SPREAD = 0.01  # of the old rows' own: enough to tell new tokens apart, too little to lift their scores
 
 
@@ -160,7 +163,7 @@ def _rows(embedding: Layer) -> int:
 
 
 def find_embedding(context: ModelContext, target: Target | None, tree: Tree) -> Layer:
-    return _main_embedding(tree) if target is None else _named_embedding(context, target, tree)
+    return _main_embedding(context, tree) if target is None else _named_embedding(context, target, tree)
 
 
 def _embeddings(layers: Any) -> list[Layer]:
@@ -168,12 +171,24 @@ def _embeddings(layers: Any) -> list[Layer]:
     return list({id(each.module.weight): each for each in reversed(found)}.values())[::-1]
 
 
-def _main_embedding(tree: Tree) -> Layer:
+def _takes_only_floats(example: Example | None) -> bool:
+    """Masks aside, as with audio or images. A table is then one of positions, queries or codes."""
+    if example is None or example.forward:
+        return False
+    named = pytree.tree_flatten_with_path(
+        dict(example.inputs) if isinstance(example.inputs, Mapping) else example.inputs
+    )
+    leaves = [leaf for path, leaf in named[0] if "mask" not in pytree.keystr(path)]
+    return all(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in leaves)
+
+
+def _main_embedding(context: ModelContext, tree: Tree) -> Layer:
     if (stated := stated_layer(tree, "get_input_embeddings")) and _embeddings([stated]):
         return stated
     if not (tables := _embeddings(tree.layers.values())):
         raise WorkbenchError("The model has no embedding to resize.")
-    if not (found := [each for each in tables if not _NOT_FOR_TOKENS.search(each.name)]):
+    found = [each for each in tables if not _NOT_FOR_TOKENS.search(each.name)]
+    if not found or _takes_only_floats(context.example):
         raise WorkbenchError(
             f"The model has no token embedding. To resize {quoted(each.path for each in tables)}, name it as target."
         )

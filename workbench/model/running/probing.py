@@ -31,9 +31,16 @@ def with_inputs(context: ModelContext) -> ModelContext | None:
 
 
 def _guesses(model: nn.Module) -> Iterator[Any]:
+    """For the layer that is defined first. If another could feed it, then also for the first that none could feed."""
+    layers = [module for module in model.modules() if isinstance(module, ConvNd | nn.Linear | nn.Embedding)]
+    made = {getattr(each, name, None) for each in layers for name in ("out_features", "out_channels", "embedding_dim")}
+    unfed = [each for each in layers if getattr(each, "in_features", getattr(each, "in_channels", -1)) not in made]
+    for first in dict.fromkeys(layers[:1] + unfed[:1]):
+        yield from _inputs_for(first, model)
+
+
+def _inputs_for(first: Any, model: nn.Module) -> Iterator[Any]:
     generator = torch.Generator().manual_seed(0)
-    kinds = ConvNd | nn.Linear | nn.Embedding
-    first = next((module for module in model.modules() if isinstance(module, kinds)), None)
     if isinstance(first, nn.Embedding):
         tokens = torch.randint(first.num_embeddings, (2, 8), generator=generator, device="cpu")
         yield tokens
@@ -42,11 +49,10 @@ def _guesses(model: nn.Module) -> Iterator[Any]:
     shapes: list[tuple[int, ...]] = []
     if isinstance(first, nn.Linear):
         shapes = [(2, first.in_features), (2, 8, first.in_features)]
-    elif first is not None:
+    else:
         sides = {1: [1024, 16000], 2: [64, 32, 28, 224, *_declared_sides(model)], 3: [16, 32]}[len(first.kernel_size)]
         shapes = [(1, first.in_channels, *[side] * len(first.kernel_size)) for side in dict.fromkeys(sides)]
     for shape in shapes:
-        assert first is not None
         yield torch.randn(shape, generator=generator, device="cpu").to(next(first.parameters()).dtype)
 
 

@@ -1,13 +1,14 @@
 """Finding a model's classifier."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import nn
 
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Layer, Tree, is_within, unwrap
 
+COUNT_NAMES = ("num_classes", "num_labels", "n_classes")
 _HEAD_WORD = re.compile(
     r"(^|_)(heads?|fc|classif\w*|score|logits|outputs?|out|cls|linear|aux\w*|dist\w*)\d*($|_)", re.I
 )
@@ -30,13 +31,36 @@ def find_heads(tree: Tree, run_order: Sequence[str] = ()) -> list[Layer]:
 
     `run_order` lists paths as they were called, for models that define their layers in another order.
     """
-    if declared := _declared(tree):
+    if declared := declared_heads(tree):
         return declared
     if box_layers(tree):
         return _class_layers(tree)
     candidates = [layer for layer in tree.layers.values() if _could_classify(layer.module) and layer.parent]
     main = _last_layer(tree, candidates, run_order)
     return [main, *_twins(main, candidates)] if main else []
+
+
+def is_evident(heads: list[Layer], tree: Tree) -> bool:
+    """Whether no run is needed: the head is defined last, in the only part of the model that is named like one."""
+    named = {layer.name for layer in tree.root.children if _HEAD_WORD.search(layer.name)}
+    last = [layer for layer in tree.layers.values() if layer.tensors][-1:]
+    return heads == last and not tree.root.tensors and named == {each.path.split(".")[0] for each in heads}
+
+
+def likeliest_heads(outputs: list[Layer], tree: Tree) -> list[list[Layer]]:
+    """Of the layers that make a model's outputs, those that nothing tells from the classifier, each with its twins."""
+    counts = {vars(tree.root.module).get(name) for name in COUNT_NAMES if type(vars(tree.root.module).get(name)) is int}
+    signs: list[Callable[[Layer], object]] = [
+        lambda layer: not _EXTRA_HEAD_WORD.search(layer.path.removeprefix("distil")),
+        lambda layer: any(_CLASS_WORD.search(part) or "logit" in part for part in layer.path.split(".")),
+        lambda layer: output_width(layer.module) in counts,
+        lambda layer: output_width(layer.module) > 1,  # a value or a regression beside the classes
+        lambda layer: any(map(_HEAD_WORD.search, layer.path.split("."))),
+    ]
+    for sign in signs:
+        outputs = list(filter(sign, outputs)) or outputs
+    candidates = [layer for layer in tree.layers.values() if _could_classify(layer.module) and layer.parent]
+    return [[layer, *_twins(layer, candidates)] for layer in outputs]
 
 
 def box_layers(tree: Tree) -> list[Layer]:
@@ -95,7 +119,7 @@ def _could_classify(module: nn.Module) -> bool:
     return kinds.is_linear(module)
 
 
-def _declared(tree: Tree) -> list[Layer]:
+def declared_heads(tree: Tree) -> list[Layer]:
     """What the model says of itself, through the methods that timm and transformers define."""
     for method in ("get_classifier", "get_output_embeddings"):
         try:

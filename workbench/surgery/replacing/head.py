@@ -11,9 +11,10 @@ from workbench.integrations import configs
 from workbench.integrations.fresh_heads import ClassDependent, class_dependent, is_stock_layer, library_models
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
+from workbench.model.running.trace import RunError
 from workbench.model.running.training_heads import training_only_heads
 from workbench.model.structure import kinds
-from workbench.model.structure.heads import box_layers, find_heads, looks_like_detector, output_width
+from workbench.model.structure.heads import COUNT_NAMES, box_layers, find_heads, looks_like_detector, output_width
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, is_within
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
@@ -22,9 +23,8 @@ from workbench.surgery.new_layers import blueprints
 from workbench.surgery.new_layers.placement import seeded
 from workbench.surgery.replacing import notes
 from workbench.surgery.replacing.fresh_head import install, places_of, put_new_layer, resized
+from workbench.surgery.replacing.own_head import heads_in_run, is_special, made_like, runnable_if_in_doubt
 from workbench.surgery.report import Report
-
-_COUNTS = ("num_classes", "num_labels", "n_classes")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,9 +48,13 @@ class ReplaceHead(Edit):
         model, found = self._ask_library(heads, tree)
         result: Data
         if model is None:
-            layers = {head.path: _blueprint(head, self.num_classes) for head in self._plain(heads, context, tree)}
-            made = _install(layers, self.num_classes, self.seed, tree, journal)
-            result, remarks = {"layers": layers, "built": None}, list[str]()
+            heads, runnable = self._plain(heads, context, tree)
+            layers = {head.path: _blueprint(head, self.num_classes) for head in heads}
+            special = self._special(heads, tree)
+            made = _install(layers, special, self.num_classes, self.seed, tree, journal)
+            result, remarks = {"layers": layers, "built": None} | ({"special": special} if special else {}), list[str]()
+            if runnable is not None and runnable is not context:
+                _require_running(runnable, heads[0])
         else:
             made, remarks = _install_fresh(found, heads, self.num_classes, self.seed, context, journal)
             layers = {path: blueprints.describe(new) or {} for path, new in made.items()}
@@ -72,7 +76,9 @@ class ReplaceHead(Edit):
         heads = self._heads(context, tree)
         model, found = self._ask_library(heads, tree)
         if model is None:
-            return list({head.path: _blueprint(head, self.num_classes) for head in self._plain(heads, context, tree)})
+            return list(
+                {head.path: _blueprint(head, self.num_classes) for head in self._plain(heads, context, tree)[0]}
+            )
         layers = (each for part in found for listed in places_of(part, tree).values() for each in listed)
         return list(dict.fromkeys(layer.path for layer in layers))
 
@@ -101,24 +107,29 @@ class ReplaceHead(Edit):
             raise WorkbenchError("The model holds several models with classes. Name the one to change with target=.")
         return answers[0] if answers else (None, [])
 
-    def _plain(self, heads: list[Layer], context: ModelContext, tree: Tree) -> list[Layer]:
-        """The layers to give one output for each class."""
+    def _plain(self, heads: list[Layer], context: ModelContext, tree: Tree) -> tuple[list[Layer], ModelContext | None]:
+        """The layers to give one output for each class, and the model with inputs if a run chose them."""
         if self.target is not None:
-            return heads
+            return heads, None
         if looks_like_detector(tree):
             raise WorkbenchError(
                 "This looks like a detector, and nothing says how its layers depend on the number of classes: they may "
                 "count anchors, boxes or a no-object class. Name each layer with the number of outputs that it needs, "
                 f"as in replace_head({self.num_classes}, target={heads[0].path if heads else 'class_embed'!r})."
             )
-        if not heads:
-            raise WorkbenchError("No classifier was found. Name it, as in replace_head(10, target='fc').")
         if owner := next((each for each in configs.owners(heads[:1]) if is_stock_layer(each, heads[0])), None):
             raise WorkbenchError(
                 f"Nothing in a {type(owner.module).__name__} depends on a number of classes. To give its last layer "
                 f"{self.num_classes} outputs all the same, use target={heads[0].path!r}."
             )
-        return [*heads, *training_only_heads(context, tree, heads)]
+        if (runnable := runnable_if_in_doubt(context, tree)) is not None:
+            heads = heads_in_run(runnable, tree)
+        if not heads:
+            raise WorkbenchError("No classifier was found. Name it, as in replace_head(10, target='fc').")
+        return [*heads, *training_only_heads(runnable or context, tree, heads)], runnable
+
+    def _special(self, heads: list[Layer], tree: Tree) -> list[str]:
+        return [head.path for head in heads if is_special(head, tree)]
 
     @classmethod
     def from_step(cls, request: Data, result: Data, callables: Callables) -> Self:
@@ -131,7 +142,7 @@ class ReplaceHead(Edit):
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         tree, count = context.tree(), arguments.whole_number("num_classes", request["num_classes"], low=1)
         if result.get("built") is None:
-            _install(result["layers"], count, 0, tree, journal)
+            _install(result["layers"], result.get("special", []), count, 0, tree, journal)
             return
         heads = [tree.layer(path) for path in result["layers"]]
         if not (found := class_dependent(tree.layer(result["built"]), heads)):
@@ -153,8 +164,11 @@ class _RecordedByName(ReplaceHead):
     def _heads(self, context: ModelContext, tree: Tree) -> list[Layer]:
         return find_heads(tree) if self.target is None else super()._heads(context, tree)
 
-    def _plain(self, heads: list[Layer], context: ModelContext, tree: Tree) -> list[Layer]:
-        return heads if heads and not looks_like_detector(tree) else super()._plain(heads, context, tree)
+    def _plain(self, heads: list[Layer], context: ModelContext, tree: Tree) -> tuple[list[Layer], ModelContext | None]:
+        return (heads, None) if heads and not looks_like_detector(tree) else super()._plain(heads, context, tree)
+
+    def _special(self, heads: list[Layer], tree: Tree) -> list[str]:
+        return []
 
 
 def replace_head(
@@ -168,6 +182,17 @@ def replace_head(
 ) -> Report:
     """Give the model a fresh, trainable classifier. See `Workbench.replace_head`."""
     return perform_once(ReplaceHead(num_classes, target, seed), model, inputs, dry_run=dry_run)
+
+
+def _require_running(runnable: ModelContext, head: Layer) -> None:
+    """The user gave no example inputs, so no later check would see this."""
+    try:
+        runnable.trace()
+    except RunError as error:
+        raise WorkbenchError(
+            f"'{head.path}' looks like the head, but with a new one the model fails {error.where}. Something after it "
+            "depends on its width. Name the head with target=, and change the rest with replace(). Nothing was changed."
+        ) from error
 
 
 def _overlap(one: Layer, other: Layer) -> bool:
@@ -224,14 +249,17 @@ def _for_headless(head: Layer, num_classes: int) -> blueprints.Blueprint:
     return {"layer": "Linear", "arguments": {"in_features": width, "out_features": num_classes}}
 
 
-def _install(layers: Data, num_classes: int, seed: int, tree: Tree, journal: Journal) -> dict[str, nn.Module]:
+def _install(
+    layers: Data, special: list[str], num_classes: int, seed: int, tree: Tree, journal: Journal
+) -> dict[str, nn.Module]:
     made: dict[str, nn.Module] = {}
     by_old: dict[int, nn.Module] = {}
     for path, blueprint in layers.items():
         head = tree.layer(path)
         if id(head.module) not in by_old:
             with seeded(seed, path):
-                by_old[id(head.module)] = blueprints.build(blueprint)
+                new = blueprints.build(blueprint)
+            by_old[id(head.module)] = made_like(head.module, new) if path in special else new
         made[path] = by_old[id(head.module)]
         put_new_layer(head, made[path], tree, journal)
     heads = [tree.layer(path) for path in layers]
@@ -254,13 +282,13 @@ def _width(head: Layer) -> int:
 def _update_counts(heads: list[Layer], old: int, new: int, journal: Journal) -> None:
     """The class counts in attributes and configs, which the model's own loss and `save_pretrained` rely on."""
     for owner in (above.module for head in heads for above in head.ancestors()):
-        for name in _COUNTS:
+        for name in COUNT_NAMES:
             if type(vars(owner).get(name)) is int and vars(owner)[name] == old != new:
                 journal.set_attribute(owner, name, new)
-    configs.follow_size(heads, old, new, journal, _COUNTS, refuse=False)
+    configs.follow_size(heads, old, new, journal, COUNT_NAMES, refuse=False)
 
 
 def _short(layer: nn.Module) -> str:
-    shape = layer.get_parameter("weight").shape
+    shape = getattr(layer, "weight").shape  # noqa: B009  # it may be computed
     sizes = f"{shape[0]}, {shape[1]}" if kinds.is_embedding(layer) else f"{shape[1]} → {output_width(layer)}"
     return f"{type(layer).__name__}({sizes})"
