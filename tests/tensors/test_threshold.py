@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
+from workbench.tensors.bitmask import BitMask, marked_values, put_marked, zero_marked
 from workbench.tensors.threshold import Magnitudes
 
 DRAWS = [
@@ -44,3 +44,18 @@ def test_a_packed_mask_acts_as_a_dense_one(shape, transposed):
     assert torch.equal(marked_values([tensor], [mask])[0][1], taken)
     zero_marked([tensor], [mask])
     assert torch.equal(tensor, expected)
+
+
+@pytest.mark.parametrize("zeros", [slice(0), slice(5, 9), slice(2000, None)])
+def test_marked_values_go_back_where_they_were_across_slabs(zeros, monkeypatch):
+    monkeypatch.setattr("workbench.tensors.chunks._SLAB", 512)
+    torch.manual_seed(0)
+    tensor = torch.randn(3001).bfloat16()
+    tensor[zeros] = 0
+    before, [mask] = tensor.clone(), Magnitudes({"": tensor}).smallest(1500)[0]
+    assert torch.equal(mask.dense().nonzero()[:, 0], before.abs().sort(stable=True)[1][:1500].sort()[0])
+    [(where, values)] = marked_values([tensor], [mask])
+    assert torch.equal(values, before[mask.dense() & (before != 0)])
+    zero_marked([tensor], [mask])
+    put_marked(tensor, where, values)
+    assert torch.equal(tensor, before)

@@ -65,8 +65,9 @@ class BitMask:
     def dense(self, device: torch.device | str = "cpu") -> Tensor:
         return torch.as_tensor(unpack(self.bits.to(device), self.shape.numel()), device=device).view(self.shape)
 
-    def count(self) -> int:
-        return _count_bits(self.bits)
+    def count(self, before: int | None = None) -> int:
+        """`before` is a position that is a multiple of 8."""
+        return _count_bits(self.bits if before is None else self.bits[: before // 8])
 
     def first(self, count: int) -> "BitMask":
         """Only the first `count` marks."""
@@ -135,31 +136,55 @@ def zero_marked(tensors: Sequence[Tensor], masks: Sequence[BitMask]) -> None:
 def marked_values(tensors: Sequence[Tensor], masks: Sequence[BitMask]) -> list[tuple[BitMask, Tensor]]:
     """For each tensor, the marked positions that do not hold +0.0 yet, and their raw values on the CPU."""
     tensors, masks = _own_parts(tensors, masks)
-    bits = [torch.empty_like(mask.bits) for mask in masks]
-    values: list[list[Tensor]] = [[as_integers(torch.empty(0, dtype=tensor.dtype, device="cpu"))] for tensor in tensors]
+    bits: dict[int, Tensor] = {}  # of the masks that mark a zero; the others serve as they are
+    # Room for every marked value. Pages that are never written cost nothing.
+    values = [np.empty(mask.count(), f"i{each.element_size()}") for each, mask in zip(tensors, masks, strict=True)]
 
-    def gather(slab: Slab) -> Tensor:
-        mask = masks[slab.number]
-        # Room for every marked value. Pages that are never written cost nothing.
-        room = _count_bits(mask.bits[byte_range(slab.start, slab.stop - slab.start)])
-        found, filled = np.empty(room, f"i{slab.tensor.element_size()}"), 0
+    def gather(slab: Slab) -> tuple[int, int, list[tuple[slice, Tensor]]]:
+        mask, fewer = masks[slab.number], []
+        start = stop = mask.count(slab.start)
         for offset, chunk in slab.chunks():
             words = as_array(as_integers(chunk))
-            flags = mask.flags(offset, chunk) & (words != 0)
-            bits[slab.number][byte_range(offset, len(chunk))] = pack(flags)
-            part = found[filled : filled + int(count_true(flags))]
+            marked = mask.flags(offset, chunk)
+            flags = marked & (words != 0)
+            part = values[slab.number][stop : stop + int(count_true(flags))]
             if chunk.is_cpu:
-                words.take(np.flatnonzero(flags), out=part, mode="clip")  # "raise" would buffer the result
+                words.take(flags.nonzero()[0], out=part, mode="wrap")  # "raise" would buffer the result
             else:
                 part[:] = words[flags].cpu().numpy()
-            filled += len(part)
-        return torch.from_numpy(found if filled == room else found[:filled].copy())
+            if len(part) < count_true(marked):
+                fewer.append((byte_range(offset, len(words)), pack(flags)))
+            stop += len(part)
+        return start, stop, fewer
 
-    for slab, part in map_slabs(gather, tensors):
-        values[slab.number].append(part)
+    parts: list[list[Array]] = [[each[:0]] for each in values]
+    for slab, (start, stop, fewer) in map_slabs(gather, tensors):
+        parts[slab.number].append(values[slab.number][start:stop])
+        for place, packed in fewer:
+            if slab.number not in bits:
+                bits[slab.number] = masks[slab.number].bits.clone()
+            bits[slab.number][place] = packed
     found = []
-    for tensor, packed, parts in zip(tensors, bits, values, strict=True):
-        joined = parts[1] if len(parts) == 2 else torch.cat(parts)
-        parts.clear()
-        found.append((BitMask(packed, tensor.shape), joined.view(tensor.dtype)))
+    for number, (tensor, mask) in enumerate(zip(tensors, masks, strict=True)):
+        if number in bits:
+            mask, values[number] = BitMask(bits[number], tensor.shape), np.concatenate(parts[number])
+        parts[number].clear()
+        found.append((mask, torch.from_numpy(values[number]).view(tensor.dtype)))
     return found
+
+
+def put_marked(tensor: Tensor, mask: BitMask, values: Tensor) -> None:
+    """Write these values, in order, at the marked positions."""
+    words, values = as_integers(tensor.detach()), as_integers(values.to(tensor))  # 8-bit floats cannot be scattered
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        words.copy_(words.contiguous().masked_scatter(mask.dense(tensor.device), values))
+        return
+
+    def put(slab: Slab) -> None:
+        rest = values.numpy()[mask.count(slab.start) :]
+        for offset, chunk in slab.chunks():
+            positions = mask.flags(offset, chunk).nonzero()[0]
+            chunk.numpy()[positions], rest = rest[: len(positions)], rest[len(positions) :]
+
+    map_slabs(put, [words])
+    torch.autograd.graph.increment_version(tensor)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 Array = Any  # a NumPy array or a tensor: the passes use only operators that both have
 
 # All multiples of 8, so that a chunk starts on a byte of a packed mask.
-CPU_CHUNK = 1 << 17
+CPU_CHUNK = 1 << 18
 DEVICE_CHUNK = 1 << 23
 _SLAB = 1 << 22
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
-from workbench.tensors.chunks import Slab, as_array, count_true, map_slabs, require_values
+from workbench.tensors.chunks import Array, Slab, as_array, as_integers, count_true, map_slabs, require_values
 from workbench.tensors.shards import local, sum_over_shards
 from workbench.tensors.threshold import Magnitudes
 
@@ -18,13 +18,18 @@ Axes = int | Sequence[int]
 
 def count_zeros(tensors: Sequence[Tensor]) -> list[int]:
     def count(slab: Slab) -> int:
-        chunks = (chunk for _, chunk in slab.chunks())
-        return int(sum(count_true(as_array(c) == 0 if c.dtype == torch.float32 else c == 0) for c in chunks))
+        return int(sum(count_true(_is_zero(chunk)) for _, chunk in slab.chunks()))
 
     zeros = [0] * len(tensors)
     for slab, found in map_slabs(count, list(map(local, tensors))):
         zeros[slab.number] += found
     return sum_over_shards(torch.tensor(zeros, dtype=torch.long, device="cpu"), tensors).tolist()
+
+
+def _is_zero(chunk: Tensor) -> Array:
+    if chunk.dtype in (torch.bfloat16, torch.float16):  # as integers less the sign, which needs no conversion
+        return as_array(as_integers(chunk)) & 0x7FFF == 0
+    return as_array(chunk) == 0 if chunk.dtype == torch.float32 else as_array(chunk == 0)
 
 
 @overload

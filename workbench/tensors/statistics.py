@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workbench.tensors.checksum import checksums
-from workbench.tensors.chunks import Slab, as_array, count_true, has_values, map_slabs
+from workbench.tensors.chunks import Slab, as_array, as_integers, count_true, has_values, map_slabs
 from workbench.tensors.deferred import Deferred, Derived
 
 _BINS = 1 << 16
@@ -111,10 +111,12 @@ def _of_slab(slab: Slab) -> Statistics:
     else:
         every, zeros = 0, 0
         for _, chunk in slab.chunks(cpu_size=1 << 20):
-            floats = _as_float32(chunk)
+            floats = chunk.contiguous() if chunk.dtype == torch.bfloat16 and chunk.is_cpu else _as_float32(chunk)
             found = torch.bincount(_top_bits(floats), minlength=_BINS)
             every += found  # type: ignore[assignment]
-            if not floats.is_cpu or found[0] or found[_SIGN]:  # a zero would be in one of these two bins
+            if floats.dtype == torch.bfloat16:  # each has a bin of its own
+                zeros += int(found[0] + found[_SIGN])
+            elif not floats.is_cpu or found[0] or found[_SIGN]:  # a zero would be in one of these two bins
                 zeros += count_true(as_array(floats) == 0)
         dense = torch.as_tensor(every, device="cpu").cpu().numpy()
         bins = np.flatnonzero(dense)
@@ -127,6 +129,8 @@ def _of_slab(slab: Slab) -> Statistics:
 
 
 def _top_bits(floats: Tensor) -> Tensor:
+    if floats.dtype == torch.bfloat16:
+        return torch.from_numpy(as_integers(floats).numpy().view(np.uint16).astype(np.int32))
     if floats.is_cpu:  # PyTorch cannot shift unsigned integers, and would need a second pass
         return torch.from_numpy((floats.numpy().view(np.uint32) >> 16).view(np.int32))
     return (floats.view(torch.int32) >> 16) & 0xFFFF

@@ -1,12 +1,15 @@
 """The k smallest magnitudes of many tensors, exactly, with no sort and no concatenation.
 
 A strided sample brackets the answer. One pass counts what lies outside the bracket and keeps what lies inside, and
-the answer is selected among those few. Floats are compared as integers: without the sign bit, the order is the same.
+the answer is selected among those few. A bracket of half-precision values spans so few keys that each is just counted.
+Floats are compared as integers: without the sign bit, the order is the same.
 """
 
+import bisect
 import functools
 import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +19,8 @@ from workbench.base.errors import WorkbenchError
 from workbench.tensors.bitmask import BitMask, byte_range, pack
 from workbench.tensors.chunks import Array, Slab, as_array, as_integers, count_true, map_slabs, require_values
 
-_SAMPLE_SIZE = 1 << 18
+_SAMPLE_SIZE = 1 << 17
+_FEW_KEYS = 12
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -44,6 +48,18 @@ class Keys:
         )
 
 
+class _Tally(NamedTuple):
+    """One slab's keys within a bracket."""
+
+    under: dict[int, int]  # for some keys, those at both ends among them, how many are smaller
+    inside: Array  # all keys in the gap that those leave
+
+    def below(self, key: int) -> int:
+        if key in self.under:
+            return self.under[key]
+        return self.under[min(self.under) + 1] + int(np.count_nonzero(self.inside < key))
+
+
 class Magnitudes:
     """The absolute values of some named tensors, as one sequence."""
 
@@ -63,84 +79,72 @@ class Magnitudes:
 
     def smallest(self, k: int) -> tuple[list[BitMask], float]:
         """Masks that mark exactly k elements, and the largest magnitude among them. Earlier ties are taken first."""
-        threshold, below = self._select(max(k, 1))
+        threshold, tallies = self._select(max(k, 1))
         bits = [torch.empty((t.numel() + 7) // 8, dtype=torch.uint8, device=t.device) for t in self._tensors]
+        wanted, shares = k - sum(tally.below(threshold) for _, tally in tallies), {}
+        for slab, tally in tallies:
+            ties = tally.below(threshold + 1) - tally.below(threshold)
+            shares[slab.number, slab.start] = min(wanted, ties), ties
+            wanted -= min(wanted, ties)
 
-        def mark_below(slab: Slab) -> int:
-            ties = 0
+        def mark(slab: Slab) -> None:
+            share, ties = shares[slab.number, slab.start]
+            takes_all = share == ties
             for offset, chunk in slab.chunks():
                 keys = self._keys.of(chunk)
-                bits[slab.number][byte_range(offset, len(chunk))] = pack(keys < threshold)
-                ties += count_true(keys == threshold)
-            return int(ties)
+                marked = keys <= threshold if takes_all else keys < threshold
+                if share and not takes_all:
+                    tied = keys == threshold
+                    if (count := int(count_true(tied))) > share:
+                        tied &= tied.cumsum(0) <= share
+                    marked |= tied
+                    share -= min(count, share)
+                bits[slab.number][byte_range(offset, len(keys))] = pack(marked)
 
-        wanted = k - below
-        for slab, ties in map_slabs(mark_below, self._tensors):
-            if ties and wanted:
-                wanted -= self._mark_ties(slab, bits[slab.number], threshold, wanted)
+        map_slabs(mark, self._tensors)
         masks = [BitMask(packed, tensor.shape) for packed, tensor in zip(bits, self._tensors, strict=True)]
         return masks, self._keys.value(threshold) if k else 0.0
 
-    def _mark_ties(self, slab: Slab, bits: Tensor, threshold: int, wanted: int) -> int:
-        taken = 0
-        for offset, chunk in slab.chunks():
-            ties = self._keys.of(chunk) == threshold
-            count = int(count_true(ties))
-            if count > wanted - taken:
-                count = wanted - taken
-                ties &= ties.cumsum(0) <= count
-            bits[byte_range(offset, len(chunk))] |= pack(ties)
-            taken += count
-            if taken == wanted:
-                break
-        return taken
-
-    def _select(self, k: int) -> tuple[int, int]:
-        """The k-th smallest key, and how many keys are smaller."""
+    def _select(self, k: int) -> tuple[int, list[tuple[Slab, _Tally]]]:
+        """The k-th smallest key, and tallies that cover it."""
         sample = self._sample()
         centre = k * len(sample) // self.size
-        margin = 2 * math.isqrt(len(sample)) + 1  # four standard deviations of a sample rank
+        margin = math.isqrt(len(sample)) + 1  # two standard deviations of a sample rank
+
+        def up_to(key: int) -> int:
+            return sum(tally.below(key + 1) for _, tally in tallies)
+
         while True:
             low = int(sample[centre - margin]) if centre >= margin else 0
             high = int(sample[centre + margin]) if centre + margin < len(sample) else self._keys.infinity
-            under_low, up_to_low, inside, up_to_high = self._count(low, high)
-            if under_low < k <= up_to_low:
-                return low, under_low
-            if up_to_low < k <= up_to_low + len(inside):
-                rank = k - up_to_low - 1
-                inside.partition(rank)
-                return int(inside[rank]), up_to_low + int(np.count_nonzero(inside < inside[rank]))
-            if under_low < k <= up_to_high:
-                return high, up_to_low + len(inside)
-            margin *= 8
+            tallies = map_slabs(functools.partial(self._tally, low, high), self._tensors)
+            if up_to(low - 1) < k <= up_to(high):
+                return low + bisect.bisect_left(range(low, high), k, key=up_to), tallies
+            margin *= 4
 
     def _sample(self) -> Array:
         stride = max(self.size // _SAMPLE_SIZE, 31) | 1
         while any(stride % factor == 0 for factor in (3, 5, 7)):  # or it would fall on one position of every kernel
             stride += 2
         picked = [self._keys.of(tensor.detach().reshape(-1)[::stride].cpu().clone()) for tensor in self._tensors]
-        return np.sort(np.concatenate(picked))
+        return np.sort(np.concatenate(picked), kind="stable" if picked[0].itemsize == 2 else None)  # a radix sort
 
-    def _count(self, low: int, high: int) -> tuple[int, int, Array, int]:
-        """How many keys are under `low` and up to it, the keys strictly between, and how many are up to `high`."""
-
-        def count(slab: Slab) -> tuple[int, int, Array, int]:
-            under_low = at_low = in_bracket = 0
-            inside = []
-            for _, chunk in slab.chunks():
-                keys = self._keys.of(chunk)
-                if keys.max() > self._keys.infinity:
-                    raise self._keys.nan_error(self._names[slab.number])
+    def _tally(self, low: int, high: int, slab: Slab) -> _Tally:
+        # The ends are only counted: half of a pruned tensor may sit on one.
+        is_narrow = high - low < _FEW_KEYS
+        under = dict.fromkeys(range(low, high + 2) if is_narrow else (low, low + 1, high, high + 1), 0)
+        inside = []
+        for _, chunk in slab.chunks():
+            keys, before = self._keys.of(chunk), 0
+            if keys.max() > self._keys.infinity:
+                raise self._keys.nan_error(self._names[slab.number])
+            if not is_narrow:
                 within = keys >= low
-                under_low += len(keys) - int(count_true(within))
+                before = len(keys) - count_true(within)
                 within &= keys <= high
-                near = keys.take(np.flatnonzero(within)) if chunk.is_cpu else keys[within]
-                # The ends are only counted: half of a pruned tensor may sit on one.
-                in_bracket += len(near)
-                at_low += int(count_true(near == low))
-                near = near[(near > low) & (near < high)]
-                inside.append(near if chunk.is_cpu else near.cpu().numpy())
-            return under_low, under_low + at_low, np.concatenate(inside), under_low + in_bracket
-
-        under, up_to_low, inside, up_to_high = zip(*(part for _, part in map_slabs(count, self._tensors)), strict=True)
-        return sum(under), sum(up_to_low), np.concatenate(inside), sum(up_to_high)
+                keys = keys.take(np.flatnonzero(within)) if chunk.is_cpu else keys[within]
+                between = keys[(keys > low) & (keys < high)]
+                inside.append(between if chunk.is_cpu else between.cpu().numpy())
+            for key in under:
+                under[key] += before + count_true(keys < key)
+        return _Tally({key: int(count) for key, count in under.items()}, np.concatenate(inside) if inside else None)

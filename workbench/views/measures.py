@@ -110,9 +110,9 @@ def _multiply_adds(source: Source) -> BarValues:
 
 
 def zero_shares(outline: Outline) -> list[float | None]:
-    statistics = outline.statistics(outline.tree.parameters.values())
-    zeros = outline.totals({key: each.zeros for key, each in statistics.items()})
-    sizes = outline.totals({key: each.size for key, each in statistics.items()})
+    counts = outline.zero_counts(outline.tree.parameters.values())
+    zeros = outline.totals({key: each.zeros for key, each in counts.items()})
+    sizes = outline.totals({key: each.size for key, each in counts.items()})
     return [count / size if size else None for count, size in zip(zeros, sizes, strict=True)]
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +18,18 @@ from workbench.model.state import held_norms
 from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.structure.tree import Layer, Slot, Tree
 from workbench.surgery.rates.groups import ParamGroup, build_groups
-from workbench.tensors.chunks import element_count
+from workbench.tensors.chunks import element_count, has_values
 from workbench.tensors.deferred import deferred_of
+from workbench.tensors.sparsity import count_zeros
 from workbench.tensors.statistics import Statistics, deferred_statistics, shared_cache
 from workbench.views.listing import MOST_ROWS, Listing, first_rows
 
 SAMPLED_ABOVE = 256 * 10**6  # bytes
+
+
+class ZeroCount(NamedTuple):
+    zeros: int
+    size: int  # 0 if there are no values to read
 
 
 class Outline:
@@ -38,6 +45,7 @@ class Outline:
         except WorkbenchError as error:
             self.problem = str(error)
         self._statistics: dict[int, Statistics] = {}
+        self._zeros: dict[int, ZeroCount] = {}
         self.items: list[Layer | Slot] = []
         self.parents: list[int] = []
         self._layer_rows: dict[str, int] = {}
@@ -138,6 +146,21 @@ class Outline:
             if values := deferred_of(tensor):
                 self._statistics[identity] = deferred_statistics(values, exact=exact or not self.is_sampled)
         return {identity: self._statistics[identity] for identity in distinct}
+
+    def zero_counts(self, tensors: Iterable[Tensor], *, exact: bool = False) -> dict[int, ZeroCount]:
+        """As `statistics`, at a fraction of the cost of a histogram."""
+        distinct = {id(tensor): tensor for tensor in tensors}
+        new = [each for identity, each in distinct.items() if identity not in self._zeros and has_values(each)]
+        for tensor, zeros in zip(new, count_zeros(new), strict=True):
+            self._zeros[id(tensor)] = ZeroCount(zeros, tensor.numel())
+        unread = self.statistics(
+            (each for identity, each in distinct.items() if identity not in self._zeros), exact=exact
+        )
+        return {key: self._zeros.get(key) or ZeroCount(unread[key].zeros, unread[key].size) for key in distinct}
+
+    def zero_share(self, row: int) -> float | None:
+        counts = self.zero_counts(self.parameters_under(row)).values()
+        return sum(each.zeros for each in counts) / size if (size := sum(each.size for each in counts)) else None
 
     @functools.cached_property
     def is_sampled(self) -> bool:
@@ -244,16 +267,12 @@ class Outline:
         layers = {self._layer_rows[layer.path]: layer for layer in shown}
         rows, notes = first_rows(sorted(layers))
         names = [(layers[row].path.count(".") + 1, layers[row].name) for row in rows]
-        cells = [self._cells(row, layers[row], self._sparsity(row) if zeros else None) for row in rows]
+        cells = [self._cells(row, layers[row], self.zero_share(row) if zeros else None) for row in rows]
         headline, headings = (
-            self.headline(self._sparsity(0) if zeros else None),
+            self.headline(self.zero_share(0) if zeros else None),
             ("Type", "Output", "Params", "Zero", ""),
         )
         return Listing(headline, names, headings, cells, ("Params", "Zero"), notes)
-
-    def _sparsity(self, row: int) -> float | None:
-        counts = self.statistics(self.parameters_under(row)).values()
-        return sum(each.zeros for each in counts) / size if (size := sum(each.size for each in counts)) else None
 
     def _cells(self, row: int, layer: Layer, sparsity: float | None) -> list[str]:
         size = self.parameters[row]

@@ -18,9 +18,9 @@ from workbench.views.outline import Outline
 
 def layer_table(outline: Outline, selection: Selection) -> pd.DataFrame:
     tree, trace = outline.tree, outline.trace
-    statistics = outline.statistics(selection.parameters.values())
-    zeros = outline.totals({key: each.zeros for key, each in statistics.items()})
-    read = outline.totals({key: each.size for key, each in statistics.items()})
+    counts = outline.zero_counts(selection.parameters.values())
+    zeros = outline.totals({key: each.zeros for key, each in counts.items()})
+    read = outline.totals({key: each.size for key, each in counts.items()})
     buffers = outline.totals(
         {id(s.tensor): element_count(s.tensor) for s in tree.tensors.values() if not s.is_parameter}
     )
@@ -51,11 +51,11 @@ def sparsity_table(outline: Outline, selection: Selection) -> pd.DataFrame:
     tree = selection._tree
     wanted = {id(slot.tensor) for slot in prunable_slots(selection)}
     tensors = {name: p for name, p in selection.parameters.items() if id(p) in wanted or MASKS.of(tree, p)}
-    statistics = outline.statistics(tensors.values(), exact=True)
+    counts = outline.zero_counts(tensors.values(), exact=True)
     rows = []
     for name, tensor in tensors.items():
         require_readable(name, tensor)
-        each, mask = statistics[id(tensor)], MASKS.of(tree, tensor)
+        each, mask = counts[id(tensor)], MASKS.of(tree, tensor)
         size, zeros = tensor.numel(), count_zeros([tensor])[0] if is_sharded(tensor) else each.zeros
         rows.append([tuple(tensor.shape), size, zeros, mask.count() if mask else 0, zeros / max(size, 1)])
     index = pd.Index(list(tensors), name="parameter")

@@ -25,9 +25,7 @@ class Header(SavingForm):
 
     def draw(self) -> Iterator[Block]:
         editor, outline = self.live.editor, self.outline
-        counts = outline.statistics(outline.tree.parameters.values()).values() if self.watched else ()
-        size = sum(each.size for each in counts)
-        figures = outline.headline(sum(each.zeros for each in counts) / size if size else None)
+        figures = outline.headline(outline.zero_share(0) if self.watched else None)
         figures += self.live.screen.header_figures() if self.watched else []
         done, undone = (
             stack[-1].steps[-1].edit if stack else "" for stack in (editor.history.done, editor.history.undone)

@@ -128,9 +128,7 @@ class LayerTree(TreeView):
 
     def late_cells(self, row: int) -> Sequence[tuple[str, float | None]]:
         assert self._shown_outline is not None
-        counts = self._shown_outline.statistics(self._shown_outline.parameters_under(row)).values()
-        size = sum(each.size for each in counts)
-        share = sum(each.zeros for each in counts) / size if size else None
+        share = self._shown_outline.zero_share(row)
         return [("" if share is None else percent(share), share)]
 
     def matching(self, query: str) -> Sequence[str]:

@@ -10,8 +10,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.base.torch_private import swap_tensor_impl
 from workbench.model.state.constraints import Constraint
 from workbench.model.structure.tree import device_of
-from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
-from workbench.tensors.chunks import as_integers
+from workbench.tensors.bitmask import BitMask, marked_values, put_marked, zero_marked
 from workbench.tensors.deferred import DEFERRED, Deferred
 from workbench.tensors.resizing import keep_indices
 from workbench.tensors.shards import local
@@ -252,8 +251,7 @@ class Zero(TensorChange):
     def swap(self) -> None:
         tensor = local(self._in_place()).detach()
         if self.applied:
-            words, values = map(as_integers, (tensor, self.values.to(tensor)))  # 8-bit floats cannot be scattered
-            words.copy_(words.contiguous().masked_scatter(self.where.dense(tensor.device), values))
+            put_marked(tensor, self.where, self.values)
             self.values = torch.empty(0, device="cpu")
         else:
             [(where, self.values)] = marked_values([tensor], [self.where])
