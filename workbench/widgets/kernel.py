@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, Protocol
 
 from IPython.core.getipython import get_ipython
 
+_BEFORE_IDLE, _BETWEEN_STEPS = 0.05, 0.001  # seconds
+
 
 class CellWatcher(Protocol):
     def cell_started(self) -> None: ...
@@ -33,6 +35,7 @@ class Kernel:
         self._jobs: deque[Callable[[], None]] = deque()
         self._turns: deque[_Turn] = deque()  # the first stays here while it runs
         self._draining = False
+        self._cells = 0
         self._cell_request: Any = None
         self._outputs: dict[str, list[Callable[[], None]]] = {}
         self._shell: Any = get_ipython()
@@ -46,11 +49,26 @@ class Kernel:
             self._turns.append(_Turn(work, owner))
         else:
             self._jobs.append(work)
-        loop = getattr(getattr(self._shell, "kernel", None), "io_loop", None)
-        if loop is None or _on_main_thread():
+        if self._loop is None or _on_main_thread():
             self.drain()
         else:
-            loop.add_callback(self.drain)
+            self._loop.add_callback(self.drain)
+
+    @property
+    def _loop(self) -> Any:
+        return getattr(getattr(self._shell, "kernel", None), "io_loop", None)
+
+    def when_idle(self, steps: Iterator[None]) -> bool:
+        """Take these steps between messages, until the next cell starts. False if there is no event loop."""
+        loop, cell = self._loop, self._cells
+
+        def step() -> None:
+            if cell == self._cells and next(steps, False) is None:
+                loop.call_later(_BETWEEN_STEPS, step)
+
+        if loop is not None:
+            loop.call_later(_BEFORE_IDLE, step)
+        return loop is not None
 
     def acknowledge_update(self) -> None:
         """ipywidgets sends a widget's next update only once the kernel has gone idle after the last.
@@ -125,6 +143,7 @@ class Kernel:
     def _cell_started(self, info: Any) -> None:
         for forget in self._outputs.pop(info.cell_id or info.raw_cell, []):
             forget()
+        self._cells += 1
         self.busy, self._cell_request = True, getattr(self._shell, "parent_header", None)
         for watcher in list(self.watchers):
             watcher.cell_started()

@@ -2,9 +2,11 @@
 
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import ClassVar, NamedTuple, Protocol
+
+from torch import Tensor
 
 from workbench.base.pacing import Pacer
 from workbench.facade.screen_state import ScreenEvent, ScreenState
@@ -12,6 +14,7 @@ from workbench.model.running.context import structure_signature
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.tree import Tree
 from workbench.tensors.checksum import checksums
+from workbench.tensors.chunks import element_count
 from workbench.views.channel_map import coupled_layers
 from workbench.views.collection import without_collection
 from workbench.views.outline import Outline
@@ -19,11 +22,13 @@ from workbench.widgets.clicks import ClickLog
 from workbench.widgets.kernel import kernel
 
 _DRAWING_SHARE = 0.05  # of the time, while a cell runs
+_READ_AT_ONCE = 1 << 25  # values, which take a few milliseconds
 
 
 class _Fingerprint(NamedTuple):
     structure: int
-    values: int
+    settings: int  # frozen flags and rates
+    checksums: Sequence[Hashable]
 
 
 class Observer(Protocol):
@@ -184,9 +189,33 @@ class Live:
     def cell_ended(self) -> None:
         if not self.editor.is_closed:
             self.screen.watching.cell_ended()
-            self._catch_up()
+            if not (self._only_values_are_unknown() and kernel().when_idle(self._compare_values())):
+                self._catch_up()
         for component in self.components:
             component.show_busy(False)
+
+    def _only_values_are_unknown(self) -> bool:
+        """And they are too many to keep the next cell waiting for. A waiting click has to know now."""
+        if self._seen is None or self._stale or not self._is_watched or self.editor.in_transaction:
+            return False
+        revision, seen = self._seen
+        if revision != self.editor.revision or kernel().has_edits() or self.outline.parameters[0] <= _READ_AT_ONCE:
+            return False
+        return self._fingerprint(self.editor.context.tree(), values=False) == seen._replace(checksums=())
+
+    def _compare_values(self) -> Iterator[None]:
+        """Read every tensor, with a pause after every few, and redraw if one has changed."""
+        seen, read = self._seen, 0
+        if self.editor.is_closed or seen is None:
+            return
+        for tensor, known in zip(_tensors(self.editor.context.tree()), seen[1].checksums, strict=False):
+            if self.editor.is_closed or self._seen is not seen:
+                return
+            if checksums([tensor]) != [known]:
+                return self._catch_up()
+            if (read := read + element_count(tensor)) >= _READ_AT_ONCE:
+                read = 0
+                yield
 
     def _has_time(self) -> bool:
         return not self._paused and (not kernel().busy or self._drawings.is_due)
@@ -223,9 +252,13 @@ class Live:
         if fingerprint is None and not selection_only:
             self._drawings.spent(time.perf_counter() - start)
 
-    def _fingerprint(self, tree: Tree) -> _Fingerprint:
-        tensors = [slots[0].tensor for slots in tree.aliases.values()]
+    def _fingerprint(self, tree: Tree, *, values: bool = True) -> _Fingerprint:
+        tensors = _tensors(tree)
         groups = [group for each in self.editor.optimizers for group in each.optimizer.param_groups]
         rates = tuple(float(group.get("lr") or 0) for group in groups)
         flags = tuple(tensor.requires_grad for tensor in tensors)
-        return _Fingerprint(hash(structure_signature(tree)), hash((flags, rates, tuple(checksums(tensors)))))
+        return _Fingerprint(hash(structure_signature(tree)), hash((flags, rates)), checksums(tensors) if values else ())
+
+
+def _tensors(tree: Tree) -> list[Tensor]:
+    return [slots[0].tensor for slots in tree.aliases.values()]
