@@ -26,7 +26,9 @@ def footprint(tree: Tree, slots: Iterable[Slot], *, with_config: bool = False) -
         layer = tree.layers[slot.path].parent
         while layer is not None and layer not in above:
             above[layer], layer = None, layer.parent
-    found["blocks"] = {layer.path: count for layer in above if (count := _saved_blocks(layer, tree))}
+    counts = tree.memo.setdefault(_saved_blocks, {})
+    counts |= {layer: _saved_blocks(layer, tree) for layer in above if layer not in counts}
+    found["blocks"] = {layer.path: counts[layer] for layer in above if counts[layer]}
     found["config"] = configs.sizes_to_record(tree.root.module) if with_config else {}
     return {key: part for key, part in found.items() if part}
 

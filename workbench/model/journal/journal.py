@@ -18,7 +18,7 @@ from workbench.model.state.held_norms import FROZEN_STATISTICS
 from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.state.masks import MASKS
 from workbench.model.state.parameter_constraints import ParameterConstraint, parameter_constraints
-from workbench.model.structure.tree import Slot, Tree
+from workbench.model.structure.tree import Slot, Tree, current_tree
 from workbench.tensors.bitmask import BitMask, marked_values, zero_marked
 from workbench.tensors.deferred import Deferred, IndexSelected, deferred_of
 from workbench.tensors.resizing import keep_indices
@@ -223,7 +223,7 @@ class Journal:
 
     def _current_tree(self) -> Tree:
         if self._tree is None:
-            self._tree = Tree(self.model)
+            self._tree = current_tree(self.model)
         return self._tree
 
     def _slots(self, tensor: Tensor) -> list[Slot]:

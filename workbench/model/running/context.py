@@ -15,7 +15,7 @@ from workbench.model.structure.experts import SeenWeights
 from workbench.model.structure.rate_plan import RatePlan
 from workbench.model.structure.selection import Selection, Spec
 from workbench.model.structure.targets import Resolver, Target
-from workbench.model.structure.tree import Tree
+from workbench.model.structure.tree import Tree, current_tree
 from workbench.model.structure.weights import Weights
 from workbench.tensors.chunks import shape_of
 from workbench.tensors.shards import reshard
@@ -46,7 +46,7 @@ class ModelContext:
 
     def tree(self) -> Tree:
         reshard(self.model)
-        return Tree(self.model)
+        return current_tree(self.model)
 
     def weights(self, tree: Tree | None = None) -> Weights:
         """What each weight is. The model is run on the example inputs if its classes leave that open."""

@@ -29,19 +29,17 @@ class Selection:
     @functools.cached_property
     def _whole(self) -> set[str]:
         whole: set[str] = set()
-        for path, layer in reversed(self._tree.layers.items()):
-            if (
-                path in self._members
-                and all(slot.name in self._members for slot in layer.tensors)
-                and all(child.path in whole for child in layer.children)
+        for layer in reversed(self._layers()):
+            if all(slot.name in self._members for slot in layer.tensors) and all(
+                child.path in whole for child in layer.children
             ):
-                whole.add(path)
+                whole.add(layer.path)
         return whole
 
     def _listing(self, nested: bool) -> list[str]:
         names = []
-        for path, layer in self._tree.layers.items():
-            if path not in self._whole:
+        for layer in self._tree.layers_in(self._members.union(slot.path for slot in self._slots())):
+            if (path := layer.path) not in self._whole:
                 names += [slot.name for slot in layer.tensors if slot.name in self._members]
             elif nested or layer.parent is None or layer.parent.path not in self._whole:
                 names.append(path)
@@ -72,10 +70,10 @@ class Selection:
         return distinct(slot for slot in self._slots() if slot.is_parameter)
 
     def _slots(self) -> list[Slot]:
-        return [slot for name, slot in self._tree.tensors.items() if name in self._members]
+        return self._tree.slots_in(self._members)
 
     def _layers(self) -> list[Layer]:
-        return [layer for path, layer in self._tree.layers.items() if path in self._members]
+        return self._tree.layers_in(self._members)
 
     def _same_model(self, other: object) -> "Selection":
         if not isinstance(other, Selection) or other._tree.root.module is not self._tree.root.module:

@@ -1,10 +1,12 @@
 """A model's layers and tensors by name. Names ignore the wrappers that parallelism and compilation add."""
 
+import contextvars
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -111,6 +113,7 @@ class Tree:
         self.model = model
         self.layers: dict[str, Layer] = {}
         self.tensors: dict[str, Slot] = {}
+        self.memo: dict[Hashable, Any] = {}  # for what others work out from the whole structure
         self.root = self._add("", model, None, None, "", set())
 
     def _add(
@@ -167,6 +170,39 @@ class Tree:
 
     def first_name(self, tensor: Tensor) -> str:
         return self.aliases[id(tensor)][0].name
+
+    def layers_in(self, names: frozenset[str]) -> list[Layer]:
+        return [self.layers[name] for name in self._in_order(names, "layers")]
+
+    def slots_in(self, names: frozenset[str]) -> list[Slot]:
+        return [self.tensors[name] for name in self._in_order(names, "tensors")]
+
+    def _in_order(self, names: frozenset[str], kind: str) -> list[str]:
+        """A few names cost little, however large the tree."""
+        every = getattr(self, kind)
+        if 8 * len(names) > len(every):
+            return [name for name in every if name in names]
+        if kind not in self.memo:
+            self.memo[kind] = {name: position for position, name in enumerate(every)}
+        return sorted((name for name in names if name in every), key=self.memo[kind].__getitem__)
+
+
+_unchanging = contextvars.ContextVar[Tree | None]("unchanging", default=None)
+
+
+def current_tree(model: nn.Module) -> Tree:
+    known = _unchanging.get()
+    return known if known is not None and known.model is model else Tree(model)
+
+
+@contextmanager
+def unchanging(tree: Tree | None) -> Iterator[None]:
+    """A promise that the structure stays as it is in this block, so that `current_tree` need not walk the model."""
+    token = _unchanging.set(tree)
+    try:
+        yield
+    finally:
+        _unchanging.reset(token)
 
 
 def distinct(slots: "Iterator[Slot] | list[Slot]") -> dict[str, Tensor]:
