@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from workbench.integrations.configs.building import quietly
 from workbench.integrations.configs.fields import configured
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import quick_products
 from workbench.model.structure.tree import Tree, device_of
 from workbench.tensors.chunks import has_values
 from workbench.tensors.comparing import relative_error
@@ -72,7 +73,7 @@ def _logits(model: Any, prompt: dict[str, Tensor], *, use_cache: bool) -> Tensor
         "num_return_sequences": 1,
     }
     options |= {"output_logits": True, "return_dict_in_generate": True, "logits_processor": [same_token]}
-    with observing(model), quietly():
+    with quick_products(model), observing(model), quietly():
         # Not the model's own, which may decode in windows or detect a language first.
         result: Any = GenerationMixin.generate(model, **prompt, **options, use_cache=use_cache)
     return torch.stack(result.logits).nan_to_num(torch.nan, torch.inf, 0)  # some models ban tokens with -inf

@@ -177,13 +177,6 @@ def set_sizes(sizes_by_path: Mapping[str, Sizes], tree: Tree, journal: Journal) 
             journal.set_attribute(module, name, value)
 
 
-def report_verdicts(verdicts: list[configs.Verdict], result: dict[str, Any]) -> list[str]:
-    """Record whether `from_pretrained` loads the edited model. Returns a note on each config."""
-    if verdicts:
-        result["from_pretrained"] = all(verdict.fits for verdict in verdicts)
-    return [verdict.note(result.get("config")) for verdict in verdicts]
-
-
 def _reset_derived_state(names: list[str], tree: Tree, journal: Journal) -> None:
     """Bring up to date what depends on the shapes of these tensors, apart from plain sizes."""
     paths = {slot.path for name in names for slot in tree.aliases[id(tree.tensors[name].tensor)]}

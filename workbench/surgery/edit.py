@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from workbench.analysis.measure.held_out import Samples, note_fitted
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
-from workbench.integrations import configs
 from workbench.model.journal import Journal, wrapping
 from workbench.model.journal.handover import hand_over_constraints
 from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
 from workbench.model.running.following_rates import follow_parameters
+from workbench.model.running.quick_products import remembering_products
 from workbench.surgery import python_code
+from workbench.surgery.config_verdicts import settle_verdicts
 from workbench.surgery.kept_output import check_output_kept
-from workbench.surgery.library_saving import follow_verdicts
 from workbench.surgery.lineage import PastStep, lineage_of
 from workbench.surgery.output_change import OutputChange, samples_fitted_to
 from workbench.surgery.report import Report
@@ -226,44 +226,16 @@ def perform(
     measure: bool = True,
 ) -> tuple[Edit, Report]:
     """Apply an edit wholly or not at all. Returns the resolved edit and its report."""
-    if not _is_built_in(type(edit)):
-        _require_recordable(type(edit))
-    if edit.changes_structure and not edit.works_on_shards:
-        wrapping.before_restructuring(context.model, edit.kind)
-    resolved, start = edit.resolve(context), len(journal.changes)
-    if getattr(edit, "seed", 0) is None and (drawn := getattr(resolved, "seed", None)) is not None:
-        resolved = dataclasses.replace(resolved, seed=wrapping.shared_seed(context.model, drawn))  # type: ignore[call-arg]
-    request = resolved.request()
-    journal.dry_run = dry_run
+    resolved, start = _resolved(edit, context), len(journal.changes)
+    request, journal.dry_run = resolved.request(), dry_run
+    is_uncalibrated_surgery = edit.changes_structure and not edit.needs_calibration(request)
     # A dry run makes a change of structure on trial, but it writes no values.
-    is_complete = not dry_run or (edit.changes_structure and not edit.needs_calibration(request))
-    change = (
-        OutputChange(context, _fitting(edit, request, None, context))
-        if edit.is_lossy and measure and is_complete
-        else None
-    )
-    with journal.atomic(), journal.trial() if dry_run else nullcontext():
-        before, rates = context.tree() if resolved.changes_structure else None, context.rates
-        keeps_output = resolved.keeps_output(context)
-        report = resolved.apply(context, journal)
-        if not isinstance(report, Report):
-            raise WorkbenchError(f"{type(edit).__name__}.apply must return a Report, but returned {report!r:.40}.")
-        if before is not None:
-            hand_over_constraints(before, context.tree(), journal)
-            follow_parameters(before, rates, context, journal)
-        wrapping.check_synchronised(context.model, journal.changes[start:])
-        check_sizes_are_own(context.model, journal.changes[start:])
-        if keeps_output and len(journal.changes) > start:
-            check_output_kept(resolved.kind, context, journal, start, report)
-        if check and resolved.changes_structure:
-            report.checked, unchecked = check_use(context, journal, start)
-            report.notes += unchecked
-        if resolved.changes_structure and len(journal.changes) > start:
-            # The edits that resize a config have already said what came of it.
-            to_note = check and not any("from_pretrained" in note for note in report.notes)
-            verdicts = configs.verdicts(context) if to_note or not dry_run else []
-            report.notes += [verdict.note() for verdict in verdicts if to_note and not verdict.fits]
-            follow_verdicts(verdicts, resolved.kind, context.tree(), journal)
+    measures = edit.is_lossy and measure and (is_uncalibrated_surgery or not dry_run)
+    # Only our own edits are known to write through the journal alone.
+    shares_runs = remembering_products() if is_uncalibrated_surgery and _is_built_in(type(edit)) else nullcontext()
+    with journal.atomic(), journal.trial() if dry_run else nullcontext(), shares_runs:
+        change = OutputChange(context, _fitting(edit, request, None, context)) if measures else None
+        report = _apply_and_check(resolved, context, journal, check)
         if report.changed:
             note_fitted(context, _fitting(edit, request, report.result, context), journal)
         if change is not None:
@@ -272,6 +244,38 @@ def perform(
         report.dry_run, report.code = dry_run, resolved.code(request, report.result)
     wrapping.follow(context.model, journal.changes[start:])
     return resolved, report
+
+
+def _resolved(edit: Edit, context: ModelContext) -> Edit:
+    if not _is_built_in(type(edit)):
+        _require_recordable(type(edit))
+    if edit.changes_structure and not edit.works_on_shards:
+        wrapping.before_restructuring(context.model, edit.kind)
+    resolved = edit.resolve(context)
+    if getattr(edit, "seed", 0) is None and (drawn := getattr(resolved, "seed", None)) is not None:
+        return dataclasses.replace(resolved, seed=wrapping.shared_seed(context.model, drawn))  # type: ignore[call-arg]
+    return resolved
+
+
+def _apply_and_check(edit: Edit, context: ModelContext, journal: Journal, check_uses: bool) -> Report:
+    before, rates, start = context.tree() if edit.changes_structure else None, context.rates, len(journal.changes)
+    keeps_output = edit.keeps_output(context)
+    report = edit.apply(context, journal)
+    if not isinstance(report, Report):
+        raise WorkbenchError(f"{type(edit).__name__}.apply must return a Report, but returned {report!r:.40}.")
+    if before is not None:
+        hand_over_constraints(before, context.tree(), journal)
+        follow_parameters(before, rates, context, journal)
+    wrapping.check_synchronised(context.model, journal.changes[start:])
+    check_sizes_are_own(context.model, journal.changes[start:])
+    if keeps_output and len(journal.changes) > start:
+        check_output_kept(edit.kind, context, journal, start, report)
+    if edit.changes_structure and check_uses:
+        report.checked, unchecked = check_use(context, journal, start)
+        report.notes += unchecked
+    if edit.changes_structure and len(journal.changes) > start:
+        report.notes += settle_verdicts(edit.kind, context, journal, start, with_notes=check_uses)
+    return report
 
 
 def _fitting(edit: Edit, request: Data, result: Data | None, context: ModelContext) -> Samples:

@@ -13,6 +13,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import observing, unfused_attention
 from workbench.model.running.probing import with_inputs
+from workbench.model.running.quick_products import quick_products
 from workbench.model.structure.tree import unwrap
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import has_values
@@ -57,7 +58,7 @@ def check_output_kept(kind: str, context: ModelContext, journal: Journal, start:
 
 
 def _outputs(model: nn.Module, example: Example, *, rounding: bool = False) -> list[Tensor]:
-    with observing(model), unfused_attention():
+    with quick_products(model), observing(model), unfused_attention():
         hook = functools.partial(_rounded, torch.Generator().manual_seed(0))
         for module in model.modules() if rounding else ():
             if module._parameters and not isinstance(module, torch.jit.ScriptModule):

@@ -19,6 +19,8 @@ from workbench.model.running.backward import run_backward
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example
 from workbench.model.running.observing import observing, unfused_attention
+from workbench.model.running.quick_products import quick_products
+from workbench.model.running.skipped_products import for_shapes
 from workbench.model.running.trace import RunError
 from workbench.model.running.training_mode import observing_training
 from workbench.model.structure.tree import Tree, unwrap
@@ -68,7 +70,7 @@ def check_use(context: ModelContext, journal: Journal, start: int = 0) -> Checke
 
 
 def _run_example(context: ModelContext, example: Example) -> Any:
-    with suppress(Exception), observing(context.model), unfused_attention():
+    with suppress(Exception), quick_products(context.model), observing(context.model), unfused_attention():
         return example.call(unwrap(context.model))
     context.trace()  # several times slower than a plain run, but it says in which layer
     return None
@@ -97,6 +99,9 @@ def _checks(
         runs_in_training.append(True)
         return True
 
+    def backward() -> bool:  # a detector needs targets to run in training mode
+        return run_backward(model, example, training=bool(runs_in_training))
+
     def finite_loss() -> bool:
         with observing(model):
             again = _loss(example.call(model))
@@ -106,10 +111,9 @@ def _checks(
 
     if loss is not None and has_values(loss):
         yield _Check("the loss", (lambda: True) if loss.isfinite().all() else finite_loss)
-    yield _Check("training mode", train)
+    yield _Check("training mode", lambda: for_shapes(model, train, example))
     if any(isinstance(each, SetChild | SetChildren) for each in changes):  # a cut leaves the graph as it was
-        # A detector needs targets to run in training mode.
-        yield _Check("a backward pass", lambda: run_backward(model, example, training=bool(runs_in_training)))
+        yield _Check("a backward pass", lambda: for_shapes(model, backward, example))
     if paths := _changed_embeddings(tree, changes):
         yield _Check("the highest token id", lambda: _takes_last_token(context.tree(), example, paths))
     for generator in generating.generators(tree):

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from workbench.analysis.channels.tracing.fields import Indices
 from workbench.model.structure.weights import Weights
+from workbench.tensors.resizing import index_select
 
 
 def select(tensor: Tensor, kept: Mapping[int, Indices]) -> Tensor:
     for axis, indices in kept.items():
-        tensor = tensor.index_select(axis, torch.from_numpy(indices).to(tensor.device))
+        tensor = index_select(tensor, axis, torch.from_numpy(indices))
     return tensor
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from workbench.analysis.channels import choosing
 from workbench.analysis.channels.analysis import Analysis, Removal
 from workbench.analysis.channels.grouping import CoupledGroup
+from workbench.analysis.channels.like_blocks import shortened
 from workbench.analysis.channels.planning import GROUP_PREFIX, plan
 from workbench.analysis.channels.scores import magnitudes
 from workbench.base import arguments
@@ -17,6 +18,7 @@ from workbench.base.errors import WorkbenchError, did_you_mean
 from workbench.base.formatting import counted, short_number
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import is_large
 from workbench.model.running.runnable import RunnableModel
 from workbench.model.structure.tree import Tree
 
@@ -127,7 +129,15 @@ def analyse(context: ModelContext, tree: Tree, *, check: bool) -> Analysis:
 
 
 def lock_what_fails(analysis: Analysis) -> None:
-    """Try a cut of each group on stand-ins, and lock those that fail."""
+    """Lock the groups that fail a trial cut on stand-ins. Of a large model's like blocks, only one is tried."""
+    if not (short := shortened(analysis) if is_large(analysis.runnable.model) else None):
+        return _try_cuts(analysis)
+    _try_cuts(short.analysis)
+    for group in short.twins:
+        group.lock = short.lock_of(group)
+
+
+def _try_cuts(analysis: Analysis) -> None:
     groups = [group for group in analysis.groups if not group.lock]
     scores = magnitudes(analysis, groups)
 

@@ -11,6 +11,7 @@ from workbench.analysis.measure.held_out import Samples, drift_data, fitted_samp
 from workbench.analysis.measure.outputs import Predictions, predictions
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import quick_products
 from workbench.model.structure.tree import unwrap
 
 # Drift is measured after every edit, so it takes only as many batches as give this much.
@@ -83,6 +84,6 @@ def _widened(rows: Tensor) -> Tensor:
 def _run(model: nn.Module, batches: Sequence[Batch]) -> Iterator[list[Predictions]]:
     root = unwrap(model)
     for batch in batches:
-        with observing(model), batch.blamed():
+        with quick_products(model), observing(model), batch.blamed():
             made = predictions(root, batch.example.call(root), batch.padding)
         yield made

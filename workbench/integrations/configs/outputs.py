@@ -11,6 +11,7 @@ from workbench.integrations.configs.building import Architecture
 from workbench.model.running.context import ModelContext
 from workbench.model.running.nested import tensors_in
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import quick_products
 from workbench.model.running.runnable import RunnableModel
 from workbench.model.state.lora_layer import adapters_of
 from workbench.model.structure.tree import is_saved
@@ -40,10 +41,10 @@ def gives_same_output(context: ModelContext, ours: Architecture, built: Architec
     for path, wrapper in ours.adapted.items():
         twin.set_submodule(path, wrapper)
     runnable = RunnableModel.of(context, context.tree(), "")
-    with observing(runnable.instance()):
+    with quick_products(context.model), observing(runnable.instance()):
         _take_off_lora(ours)
         expected = tensors_in(runnable.run(), objects=True)
-    with observing(runnable.instance()):
+    with quick_products(context.model), observing(runnable.instance()):
         # Hooks on the model itself stay: they belong to whoever calls it, as mixed precision's do.
         vars(ours.layers[""].module).update({key: each for key, each in vars(twin).items() if "_hooks" not in key})
         actual = tensors_in(runnable.run(), objects=True)

@@ -1,7 +1,7 @@
 """Whether `save_pretrained` and `from_pretrained` bring the edited model back: yes, no, or could not tell."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.base.errors import describe_error, quoted
@@ -23,6 +23,7 @@ class Verdict:
     names: tuple[str, ...] = ()  # the layers, tensors and attributes that differ
     compared_outputs: bool = False
     has_adapters: bool = False
+    compared_layers: bool = False  # in full, and not only their shapes
 
     @property
     def fits(self) -> bool:
@@ -52,9 +53,16 @@ def _short(value: object) -> str:
     return text if len(text := str(value)) <= 80 else f"{text[:80]}…"
 
 
-def verdicts(context: ModelContext, layers: Iterable[Layer] | None = None) -> list[Verdict]:
-    """One for each configured layer, or for each of these, from the model and the config as they are now."""
-    return [judge(layer, {}, context) for layer in (configured(context.tree()) if layers is None else layers)]
+def verdicts(
+    context: ModelContext, layers: Iterable[Layer] | None = None, known: Iterable[Verdict] = ()
+) -> list[Verdict]:
+    """One for each configured layer, or for each of these, from the model and the config as they are now.
+
+    What the `known` verdicts have compared, on that same model and config, is not compared again.
+    """
+    by_path = {verdict.path: verdict for verdict in known}
+    layers = configured(context.tree()) if layers is None else layers
+    return [judge(layer, {}, context, known=by_path.get(layer.path)) for layer in layers]
 
 
 def rejected(layer: Layer, error: BaseException) -> Verdict:
@@ -65,9 +73,18 @@ def unbuildable(layer: Layer, error: BaseException) -> Verdict:
     return Verdict(layer.path, doubt=f"building the model from it alone fails ({describe_error(error)})")
 
 
-def judge(layer: Layer, values: Mapping[str, Any], context: ModelContext, *, layers_fit: bool = False) -> Verdict:
+def judge(
+    layer: Layer,
+    values: Mapping[str, Any],
+    context: ModelContext,
+    *,
+    layers_fit: bool = False,
+    known: Verdict | None = None,
+) -> Verdict:
     """On the config with these values. `layers_fit` is for a caller that has compared the layers itself."""
-    model = layer.module
+    if known and known.compared_layers:
+        return known
+    model, verdict = layer.module, Verdict(layer.path, compared_layers=not layers_fit)
     if fields(config_of(model)).get("quantization_config") is not None:
         return Verdict(layer.path, doubt="loading quantises the layers that it builds")
     try:
@@ -82,12 +99,14 @@ def judge(layer: Layer, values: Mapping[str, Any], context: ModelContext, *, lay
         return unbuildable(layer, error)
     if differences := ours.resized(built) if layers_fit else ours.differences(built):
         names = tuple(join(layer.path, name) for name in differences)
-        return Verdict(layer.path, f"the model that it builds differs in {quoted(names, 3)}", names=names)
+        return replace(verdict, obstacle=f"the model that it builds differs in {quoted(names, 3)}", names=names)
+    if known and known.fits and known.compared_outputs:
+        return known
     if not has_values or (runnable := with_inputs(context)) is None:
-        return Verdict(layer.path)
+        return verdict
     try:
         same = gives_same_output(runnable, ours, built)
     except Exception as error:
-        return Verdict(layer.path, doubt=f"comparing the outputs fails ({describe_error(error)})")
+        return replace(verdict, doubt=f"comparing the outputs fails ({describe_error(error)})")
     obstacle = "" if same else "the model that it builds gives another output from the same weights"
-    return Verdict(layer.path, obstacle, compared_outputs=True, has_adapters=bool(ours.adapted))
+    return replace(verdict, obstacle=obstacle, compared_outputs=True, has_adapters=bool(ours.adapted))

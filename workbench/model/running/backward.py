@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import is_large
+from workbench.model.running.skipped_products import without_products
 from workbench.model.running.training_mode import observing_training, storage_address
 from workbench.tensors.chunks import has_values
 from workbench.tensors.shards import is_sharded
@@ -51,6 +53,8 @@ def run_backward(model: nn.Module, example: Example, *, training: bool) -> bool:
                 return False
             for parameter in trainable:
                 stack.callback(parameter.register_hook(_dropped).remove)
+            if is_large(model):
+                stack.enter_context(without_products())
             # Not `backward`, which would run the hooks of DDP and of an optimizer that steps in the backward pass.
             torch.autograd.grad([each.sum().abs() for each in outputs], trainable, allow_unused=True)
         except torch.OutOfMemoryError:

@@ -1,6 +1,7 @@
 """Example inputs, and the way to call a model on them."""
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from workbench.base.errors import WorkbenchError
 from workbench.base.torch_private import pytree
 from workbench.model.structure.tree import device_of
 from workbench.tensors.batches import call_with
+
+is_calling = ContextVar("is_calling", default=False)  # tells the model's own work from ours around it
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +31,11 @@ class Example:
         device = device_of(model)
         inputs = dict(self.inputs) if isinstance(self.inputs, Mapping) and not self.forward else self.inputs
         inputs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), inputs)
-        return call_with(model, inputs) if self.forward is None else self.forward(model, inputs)
+        token = is_calling.set(True)
+        try:
+            return call_with(model, inputs) if self.forward is None else self.forward(model, inputs)
+        finally:
+            is_calling.reset(token)
 
 
 def output_tensors(output: Any) -> list[Tensor]:

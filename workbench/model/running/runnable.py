@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from workbench.base.interrupts import interrupt_safe
 from workbench.base.torch_private import DropoutNd, NormBase
 from workbench.model.running.context import ModelContext
+from workbench.model.running.example import Example
 from workbench.model.running.instance import Instance
 from workbench.model.structure.tree import Tree
 from workbench.model.structure.weights import Weights
@@ -31,6 +32,7 @@ class RunnableModel:
     tensors: dict[str, Tensor]  # parameters and buffers, each under its first name
     run: Callable[[], Any]
     weights: Weights
+    example: Example
 
     @classmethod
     def of(cls, context: ModelContext, tree: Tree, purpose: str) -> "RunnableModel":
@@ -38,7 +40,9 @@ class RunnableModel:
         modules = {path: layer.module for path, layer in tree.layers.items()}
         tensors = {slots[0].name: slots[0].tensor for slots in tree.aliases.values()}
         # Not through a wrapper: DDP would wait for the other ranks, and DataParallel would run copies.
-        return cls(tree.root.module, modules, tensors, lambda: example.call(tree.root.module), context.weights(tree))
+        return cls(
+            tree.root.module, modules, tensors, lambda: example.call(tree.root.module), context.weights(tree), example
+        )
 
     def instance(self, stand_ins: Mapping[str, Tensor] | None = None, *, training: bool = False) -> Instance:
         """For `observing`: the model with these tensors in place of its own. Every such run draws the same noise."""

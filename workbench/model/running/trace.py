@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import observing, unfused_attention
+from workbench.model.running.skipped_products import for_shapes
 from workbench.model.structure.tree import Layer, Tree
 
 if TYPE_CHECKING:
@@ -46,6 +47,10 @@ class RunError(WorkbenchError):
 
 
 def trace(tree: Tree, example: Example) -> Trace:
+    return for_shapes(tree.model, lambda: _trace(tree, example), example)
+
+
+def _trace(tree: Tree, example: Example) -> Trace:
     counter = flop_counter()
     recorder = _Recorder(tree, counter.get_total_flops)
     with observing(tree.model), unfused_attention():

@@ -1,5 +1,7 @@
 """What a model without some blocks must equal: the whole model, with those blocks returning their input."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -10,28 +12,39 @@ from workbench.model.running.context import ModelContext
 from workbench.model.running.instance import wrap_forward
 from workbench.model.running.nested import tensors_in
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import quick_products
 from workbench.model.running.runnable import RunnableModel
 from workbench.model.structure.tree import Layer
 from workbench.tensors.comparing import relative_error, tolerance
 
+Rewind = Callable[[], AbstractContextManager[None]]
+
 
 class Bypass:
-    def __init__(self, context: ModelContext, blocks: list[Layer]) -> None:
-        self.context = context
+    """With `rewind`, which puts the blocks back for a while, a reference that is seldom needed waits until it is."""
+
+    def __init__(self, context: ModelContext, blocks: list[Layer], rewind: Rewind | None = None) -> None:
+        self.context, self._blocks, self._rewind = context, blocks, rewind
         self.reshaping: list[str] = []  # blocks whose output does not look like their input, and so has no stand-in
         self.ran: set[str] = set()
-        runnable = RunnableModel.of(context, context.tree(), "")
-        self.outputs = self._run(runnable, blocks, zeros=False)
-        # A loop may add each block to a running sum. Without the block, the sum then gains nothing.
-        listed = not self.reshaping and all(
-            block.parent and type(block.parent.module) is nn.ModuleList for block in blocks
-        )
-        self.references = [self.outputs, *([self._run(runnable, blocks, zeros=True)] if listed else [])]
+        self._runnable = runnable = RunnableModel.of(context, context.tree(), "")
+        self.outputs = self._run(zeros=False)
+        self._with_zeros = None if rewind else self._run_with_zeros()
         self.limit = tolerance({output.dtype for output in self.outputs}, runnable.tensors.values())
 
-    def _run(self, runnable: RunnableModel, blocks: list[Layer], *, zeros: bool) -> list[Tensor]:
-        with observing(runnable.instance()):
-            for block in blocks:
+    def _run_with_zeros(self) -> list[Tensor]:
+        """A loop may add each block to a running sum. Without the block, the sum then gains nothing."""
+        listed = all(block.parent and type(block.parent.module) is nn.ModuleList for block in self._blocks)
+        if self.reshaping or not listed:
+            return self.outputs
+        with (self._rewind or nullcontext)(), suppress(Exception):
+            return self._run(zeros=True)
+        return self.outputs
+
+    def _run(self, *, zeros: bool) -> list[Tensor]:
+        runnable = self._runnable
+        with quick_products(runnable.model), observing(runnable.instance()):
+            for block in self._blocks:
                 self._install(block, zeros)
             return tensors_in(runnable.run(), objects=True)
 
@@ -61,12 +74,15 @@ class Bypass:
         """How the model, as it is now, differs from the bypassed one. Empty if it does not."""
         runnable = RunnableModel.of(self.context, self.context.tree(), "")
         try:
-            with observing(runnable.instance()):
+            with quick_products(runnable.model), observing(runnable.instance()):
                 outputs = tensors_in(runnable.run(), objects=True)
         except Exception as error:
             return f"the model then fails ({describe_error(error)})"
-        mismatches = [self._difference(outputs, reference) for reference in self.references]
-        return mismatches[0] if all(mismatches) else ""
+        if not (mismatch := self._difference(outputs, self.outputs)):
+            return ""
+        if self._with_zeros is None:
+            self._with_zeros = self._run_with_zeros()
+        return mismatch if self._difference(outputs, self._with_zeros) else ""
 
     def _difference(self, outputs: list[Tensor], reference: list[Tensor]) -> str:
         if reference and not outputs:

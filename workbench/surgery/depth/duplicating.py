@@ -18,7 +18,7 @@ from workbench.model.structure.reordering import Reordering
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, is_within, join
 from workbench.surgery import parts
-from workbench.surgery.cut import report_verdicts
+from workbench.surgery.config_verdicts import report_verdicts
 from workbench.surgery.depth.bypass import Bypass
 from workbench.surgery.depth.following import follow_depth, replay_depth, unchecked_slices
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
@@ -68,7 +68,7 @@ class Duplicate(Edit):
                     "be left out. Use wb.insert() to put a layer after it."
                 )
         verdicts = configs.verdicts(context, configs.owners(map(tree.layer, paths)))
-        notes = report_verdicts(verdicts, result)
+        notes = report_verdicts(verdicts, result, journal)
         if self.share and any(verdict.fits for verdict in verdicts):
             notes.append("from_pretrained gives each copy parameters of its own.")
         if any(_moves(each) for each in reorderings):

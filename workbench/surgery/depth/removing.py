@@ -16,7 +16,8 @@ from workbench.model.structure.reordering import LISTS, Reordering
 from workbench.model.structure.size_attributes import Sizes
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree
-from workbench.surgery.cut import damaged, report_verdicts, set_sizes
+from workbench.surgery.config_verdicts import report_verdicts
+from workbench.surgery.cut import damaged, set_sizes
 from workbench.surgery.depth import containers
 from workbench.surgery.depth.bypass import Bypass
 from workbench.surgery.depth.following import follow_depth, kept_slices, replay_depth, unchecked_slices
@@ -43,7 +44,7 @@ class Remove(Edit):
             )
         blocks = [tree.layers[name] for name in names]
         containers.check_removable(blocks)
-        bypass = _bypass(context, blocks)
+        bypass = _bypass(context, blocks, journal)
         reorderings = containers.without(blocks)
         sizes: dict[nn.Module, Sizes] = {}
         for each in reorderings:
@@ -75,7 +76,7 @@ class Remove(Edit):
             result["lists"] += extra
 
         verdicts = configs.verdicts(context, [each for each in configs.configured(tree) if each.module in configured])
-        notes = report_verdicts(verdicts, result)
+        notes = report_verdicts(verdicts, result, journal)
         if "slices" in result:
             notes.append(f"Each block's own part of {quoted(result['slices'])} went with it.")
         if shifted := [f"{old!r} is now {new!r}" for old, new in moves.items() if new is not None]:
@@ -135,10 +136,10 @@ def _parameter_count(tree: Tree) -> int:
     return sum(parameter.numel() for parameter in tree.parameters.values())
 
 
-def _bypass(context: ModelContext, blocks: list[Layer]) -> Bypass | None:
-    runnable = with_inputs(context)
+def _bypass(context: ModelContext, blocks: list[Layer], journal: Journal) -> Bypass | None:
+    runnable, start = with_inputs(context), len(journal.changes)
     try:
-        return None if runnable is None else Bypass(runnable, blocks)
+        return None if runnable is None else Bypass(runnable, blocks, lambda: journal.as_before(start))
     except Exception as error:
         if context.trace_if_it_runs(context.tree()) is None:
             return None  # in the middle of a transaction, which is checked as a whole

@@ -7,7 +7,8 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.surgery.cut import Cut, report_verdicts, set_sizes
+from workbench.surgery.config_verdicts import report_verdicts
+from workbench.surgery.cut import Cut, set_sizes
 from workbench.surgery.edit import Data
 from workbench.surgery.footprint import footprint
 from workbench.surgery.slimming.report import SlimReport, summarise
@@ -61,4 +62,4 @@ def follow_cut(cut: Cut, context: ModelContext, journal: Journal, result: Data) 
         for path, sizes in update.sizes.items():
             cut.sizes[path] = cut.sizes.get(path, {}) | sizes
         verdicts.append(verdict)
-    return report_verdicts(verdicts, result)
+    return report_verdicts(verdicts, result, journal)

@@ -19,6 +19,7 @@ from workbench.analysis.channels.computed_weights import rescaled_gains, select
 from workbench.analysis.channels.grouping import HEADS, KEY_VALUE_GROUPS, CoupledGroup
 from workbench.analysis.channels.tracing.fields import Flags, survivors
 from workbench.analysis.channels.tracing.trace import ForwardPass
+from workbench.model.running.quick_products import quick_products
 from workbench.model.structure import size_attributes
 from workbench.model.structure.layer_sizes import (
     has_stock_forward,
@@ -51,6 +52,10 @@ class Prover:
 
     def prove(self, removal: Removal) -> Proof | dict[CoupledGroup, str]:
         """A proof, or at least one group that has to be left alone, with the reason."""
+        with quick_products(self.runnable.model):
+            return self._prove(removal)
+
+    def _prove(self, removal: Removal) -> Proof | dict[CoupledGroup, str]:
         gone = self.analysis.gone(removal)
         kept = self.analysis.kept(gone)
         evaluation, *others = self.trace.passes

@@ -147,7 +147,7 @@ class ReferenceRecorder:
         self.scopes.pop()
         outputs = tensors_in(result)
         expected.outputs, expected.inside = self._cut(outputs, call.outputs), self.begun[start:]
-        expected.result = _with_tensors(result, dict(zip(map(id, outputs), expected.outputs, strict=True)))
+        expected.result = with_tensors(result, dict(zip(map(id, outputs), expected.outputs, strict=True)))
         return result
 
     def _cut(self, tensors: list[Tensor], fields: list[list[Field]]) -> list[Tensor | None]:
@@ -203,10 +203,10 @@ def _kept(tensor: Tensor, fields: list[Field], gone: Flags) -> dict[int, Indices
     return {axis: np.flatnonzero(flags) for axis, flags in stays.items()}
 
 
-def _with_tensors(value: Any, replacements: dict[int, Tensor | None]) -> Any:
+def with_tensors(value: Any, replacements: dict[int, Tensor | None]) -> Any:
     if isinstance(value, Tensor):
         replacement = replacements.get(id(value))
         return value if replacement is None else replacement
     if type(value) in (tuple, list):
-        return type(value)(_with_tensors(item, replacements) for item in value)
+        return type(value)(with_tensors(item, replacements) for item in value)
     return value

@@ -21,6 +21,7 @@ from workbench.model.running.instance import wrap_forward
 from workbench.model.running.nested import tensors_in
 from workbench.model.running.observing import observing
 from workbench.model.running.runnable import RunnableModel
+from workbench.model.running.skipped_products import for_shapes
 from workbench.model.state.attention import SlimMultiheadAttention
 from workbench.model.structure.layer_sizes import is_watched
 from workbench.model.structure.reading_code import asks_for_its_mode
@@ -32,6 +33,10 @@ _TAKES_SIZES = frozenset({"view", "_unsafe_view", "expand", "repeat", "zeros", "
 
 def trace(runnable: RunnableModel) -> ChannelTrace:
     """Trace eval mode, and training mode too, since it may take other branches. The model is left as it was."""
+    return for_shapes(runnable.model, lambda: _trace(runnable), runnable.example)
+
+
+def _trace(runnable: RunnableModel) -> ChannelTrace:
     result = ChannelTrace()
     fields = {name: result.ledger.label(tensor.shape, name) for name, tensor in runnable.tensors.items()}
     try:
