@@ -26,6 +26,11 @@ def reporting_to(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+def is_reported() -> bool:
+    """Whether someone listens, and shows the progress in a place of their own."""
+    return _listener.get() is not None
+
+
 class Advance(Protocol):
     def __call__(self, count: int = 1, /) -> object: ...
 

@@ -2,8 +2,9 @@
 
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +13,7 @@ from workbench.base.formatting import counted
 from workbench.base.interrupts import interrupt_safe, raise_pending_interrupt, uninterrupted
 from workbench.editing import provenance
 from workbench.editing.autosave import Autosave
-from workbench.editing.history import DEFAULT_BUDGET, Entry, History
+from workbench.editing.history import DEFAULT_BUDGET, Entry, History, TrainedSince
 from workbench.editing.recipe import Recipe, Step, naming_step
 from workbench.editing.script import entry_code, script
 from workbench.model.journal import Journal, wrapping
@@ -21,6 +22,7 @@ from workbench.model.journal.journal import editing_mode
 from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import unwrap
+from workbench.surgery.distilling.teacher import EarlierEdits
 from workbench.surgery.edit import EDITS, Callables, Edit, perform
 from workbench.surgery.lineage import lineage_of
 from workbench.surgery.report import Report
@@ -57,6 +59,7 @@ class Editor:
         self._autosave = None if autosave is None else Autosave(autosave)
         self._open: tuple[Journal, list[Step]] | None = None
         self._followed = 0  # how many of the open journal's changes the followers have been told of
+        context.attachment(EarlierEdits).rewound = weakref.WeakMethod(self._unedited)
 
     @property
     def context(self) -> ModelContext:
@@ -198,6 +201,23 @@ class Editor:
                 context.forget_trace()
                 self._changed(code)
             return Report(f"{'Undid' if back else 'Redid'} {what}", code=code)
+
+    @contextmanager
+    def _unedited(self, journal: Journal) -> Iterator[Sequence[Change]]:
+        """For an edit that is under way: inside, all changes are taken back, those of the open transaction too."""
+        journals = list(dict.fromkeys([journal, self._open[0] if self._open else journal]))
+        with ExitStack() as stack:
+            for each in journals:
+                stack.enter_context(each.as_before(0))
+            try:
+                stack.enter_context(self.history.rewound(0, self.context.model))
+            except TrainedSince:
+                raise WorkbenchError(
+                    "Training or another change has moved the edited weights, so the history cannot give the unedited "
+                    "model back. Pass a copy of it as teacher=."
+                ) from None
+            made: list[Entry | Journal] = [*self.history.done, *journals]
+            yield [change for each in made for change in each.changes]
 
     def _step_if_wrappers_allow(self, back: bool, force: bool) -> tuple[Entry, list[Change]]:
         model = self.context.model

@@ -3,14 +3,14 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Hashable, Iterable
-from contextlib import suppress
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, describe_error, quoted
-from workbench.base.interrupts import uninterrupted
+from workbench.base.interrupts import interrupt_safe, uninterrupted
 from workbench.editing.recipe import Step
 from workbench.model.journal.changes import Change, SetAttribute, SetChild, SetChildren, TensorChange
 from workbench.model.journal.sharing import shared_tensors
@@ -163,6 +163,27 @@ class History:
             changes = source[-1].swap()
             destination.append(source.pop())
         return destination[-1], changes
+
+    @contextmanager
+    def rewound(self, steps: int, model: nn.Module) -> Iterator[None]:
+        """Inside, the model is as it was after this many steps."""
+        gradients, undone = [(parameter, parameter.grad) for parameter in model.parameters()], []
+        with interrupt_safe():
+            try:
+                for entry in reversed(self.done[steps:]):
+                    if entry.moved_since():
+                        raise TrainedSince("Training has moved the weights since.")
+                    with uninterrupted():
+                        entry.swap()
+                        undone.append(entry)
+                yield
+            finally:
+                with uninterrupted():
+                    for entry in reversed(undone):
+                        entry.swap()
+                    for parameter, gradient in gradients:
+                        parameter.grad = gradient
+                    self.keep_to_budget()
 
     @property
     def bytes_in_memory(self) -> int:

@@ -11,7 +11,7 @@ from workbench.analysis.measure.drift import DriftBaseline
 from workbench.analysis.measure.held_out import fitted_samples
 from workbench.analysis.measure.metric import DRIFT, FITTED_DRIFT, Metric, fingerprint, metric_of, value_text
 from workbench.base.errors import WorkbenchError
-from workbench.base.interrupts import interrupt_safe, uninterrupted, unless_interrupted
+from workbench.base.interrupts import unless_interrupted
 from workbench.editing.editor import Editor
 from workbench.editing.history import Entry, TrainedSince
 from workbench.model.running.example import Example
@@ -159,23 +159,7 @@ def monitor_of(editor: Editor) -> Monitor:
 @contextmanager
 def rewound(editor: Editor, steps: int) -> Iterator[None]:
     """Inside, the model is as it was after this many steps. Nobody is told, since it all comes back."""
-    entries, undone = editor.history.done[steps:], []
     if editor.in_transaction:
         raise TrainedSince("The history cannot be rewound inside a transaction.")
-    gradients = [(parameter, parameter.grad) for parameter in editor.context.model.parameters()]
-    with interrupt_safe(), editor.lock:
-        try:
-            for entry in reversed(entries):
-                if entry.moved_since():
-                    raise TrainedSince("Training has moved the weights since.")
-                with uninterrupted():
-                    entry.swap()
-                    undone.append(entry)
-            yield
-        finally:
-            with uninterrupted():
-                for entry in reversed(undone):
-                    entry.swap()
-                for parameter, gradient in gradients:
-                    parameter.grad = gradient
-                editor.history.keep_to_budget()
+    with editor.lock, editor.history.rewound(steps, editor.context.model):
+        yield

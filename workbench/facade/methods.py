@@ -9,6 +9,7 @@ from torch import nn
 from workbench.base.errors import WorkbenchError
 from workbench.facade.calibration import CalibrationMethods
 from workbench.facade.channels import ChannelMethods
+from workbench.facade.distilling import DistillingMethods
 from workbench.facade.edits import EditMethods
 from workbench.facade.exporting import ExportMethods
 from workbench.facade.history import HistoryMethods
@@ -30,6 +31,7 @@ class WorkbenchMethods(
     RateFindingMethods,
     ChannelMethods,
     CalibrationMethods,
+    DistillingMethods,
     RebuildingMethods,
     TrainingMethods,
     LoadingMethods,

@@ -7,6 +7,7 @@ from workbench.surgery.assembling.function import assemble
 from workbench.surgery.checkpointing import checkpoint_activations, keep_activations
 from workbench.surgery.depth.duplicating import duplicate
 from workbench.surgery.depth.removing import remove
+from workbench.surgery.distilling.edit import distill
 from workbench.surgery.edit import Edit
 from workbench.surgery.embeddings import resize_embedding
 from workbench.surgery.finalizing import finalize
@@ -49,6 +50,7 @@ __all__ = [
     "checkpoint_activations",
     "compare_masks",
     "density",
+    "distill",
     "duplicate",
     "factorize",
     "finalize",

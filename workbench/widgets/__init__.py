@@ -5,6 +5,7 @@ from workbench.widgets.explorer import CheckpointExplorer
 from workbench.widgets.header import CodeLine, Header
 from workbench.widgets.layer_tree import LayerTree
 from workbench.widgets.panels.compare import ComparePanel
+from workbench.widgets.panels.distil import DistilPanel
 from workbench.widgets.panels.freeze import FreezePanel
 from workbench.widgets.panels.history import HistoryPanel
 from workbench.widgets.panels.load import LoadPanel
@@ -26,6 +27,7 @@ __all__ = [
     "CodeLine",
     "ComparePanel",
     "DiffView",
+    "DistilPanel",
     "FreezePanel",
     "Header",
     "HistoryPanel",

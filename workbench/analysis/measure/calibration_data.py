@@ -1,8 +1,8 @@
 """The calibration data of a model, read once and checked."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -107,11 +107,11 @@ def require_calibration(context: ModelContext, purpose: str) -> Calibration:
             f"{purpose} needs a few batches of data. Call wb.calibrate(batches) first, or pass batches= to a function "
             "of workbench.surgery."
         )
-    _refuse_shards(context.model)
+    refuse_shards(context.model)
     return calibration
 
 
-def _refuse_shards(model: nn.Module) -> None:
+def refuse_shards(model: nn.Module) -> None:
     if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
         raise WorkbenchError(
             "Calibration needs whole weights, and this model is sharded. Calibrate and edit it before fully_shard: "
@@ -131,28 +131,14 @@ def read_batches(
 ) -> tuple[Batch, ...]:
     """Copies of the batches, up to `max_samples`. The model is run on one batch of each form."""
     max_samples = arguments.whole_number("max_samples", max_samples, low=1)
-    for name, function in (("unpack", unpack), ("mask", mask)):
-        if function is not None and not callable(function):
-            raise WorkbenchError(f"{name} must be a function of a batch, but it is {function!r}.")
-    _refuse_shards(context.model)
-    tree, kept, samples = context.tree(), [], 0
-    forms: set[str] = set()
-    for number, given in enumerate(_each(batches, context)):
-        if samples >= max_samples:
-            notes.append(f"Stopped after {counted(samples, 'sample')}. Raise max_samples to use more.")
-            break
-        whole = _copied(given)
-        inputs = (
-            _copied(_called("unpack", unpack, given, number)) if unpack else _inputs_of(whole, context.example, tree)
-        )
-        real = _called("mask", mask, given, number) if mask else None
-        if mask and not (isinstance(real, Tensor) and real.ndim == 2):
-            raise WorkbenchError("mask must return a tensor of shape (batch, length) that is zero at padding.")
-        example = Example(inputs, context.example.forward if context.example else None)
-        batch = Batch(number, example, find_padding(tree, inputs, real), whole)
-        _check(batch, tree, forms)
-        kept.append(batch)
-        samples += batch.samples
+    kept, samples = [], 0
+    with closing(each_batch(context, batches, unpack=unpack, mask=mask)) as source:
+        for batch in source:
+            if samples >= max_samples:
+                notes.append(f"Stopped after {counted(samples, 'sample')}. Raise max_samples to use more.")
+                break
+            kept.append(batch)
+            samples += batch.samples
     if not kept:
         raise WorkbenchError("There are no calibration batches. Give a list or a DataLoader with at least one.")
     if all(batch.padding.masks and not batch.padding.masks[0].any() for batch in kept):
@@ -160,7 +146,36 @@ def read_batches(
     return tuple(kept)
 
 
-def _each(batches: Iterable[Any], context: ModelContext) -> Iterator[Any]:
+def each_batch(
+    context: ModelContext,
+    batches: Any,
+    *,
+    unpack: Callable[[Any], Any] | None = None,
+    mask: Callable[[Any], Tensor] | None = None,
+    order: Sequence[int] | None = None,
+    tried: bool = True,
+) -> Generator[Batch, None, None]:
+    """Checked copies, one at a time, of all or of those at the indices in `order`. Close it to restore the RNG."""
+    for name, function in (("unpack", unpack), ("mask", mask)):
+        if function is not None and not callable(function):
+            raise WorkbenchError(f"{name} must be a function of a batch, but it is {function!r}.")
+    refuse_shards(context.model)
+    tree, forms = context.tree(), set[str]() if tried else None
+    with closing(_each(batches, context, order)) as source:
+        for number, given in source:
+            whole = _copied(given)
+            unpacked = _copied(_called("unpack", unpack, given, number)) if unpack else None
+            inputs = unpacked if unpack else _inputs_of(whole, context.example, tree)
+            real = _called("mask", mask, given, number) if mask else None
+            if mask and not (isinstance(real, Tensor) and real.ndim == 2):
+                raise WorkbenchError("mask must return a tensor of shape (batch, length) that is zero at padding.")
+            example = Example(inputs, context.example.forward if context.example else None)
+            batch = Batch(number, example, find_padding(tree, inputs, real), whole)
+            _check(batch, tree, forms)
+            yield batch
+
+
+def _each(batches: Any, context: ModelContext, order: Sequence[int] | None) -> Generator[tuple[int, Any], None, None]:
     if isinstance(batches, Tensor | Mapping | str | bytes) or not (
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     ):
@@ -170,7 +185,7 @@ def _each(batches: Iterable[Any], context: ModelContext) -> Iterator[Any]:
         )
     try:
         with keeping_random_state(context.model):  # a DataLoader draws a seed
-            yield from batches
+            yield from enumerate(batches) if order is None else ((number, batches[number]) for number in order)
     except Exception as error:
         raise WorkbenchError(f"Reading the calibration batches failed ({describe_error(error)}).") from error
 
@@ -211,7 +226,7 @@ def _most_arguments(model: nn.Module) -> int | None:
     return sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
 
 
-def _check(batch: Batch, tree: Tree, forms: set[str]) -> None:
+def _check(batch: Batch, tree: Tree, forms: set[str] | None) -> None:
     tensors = output_tensors(batch.example.inputs)
     if tensors and not any(tensor.numel() for tensor in tensors):
         raise WorkbenchError(f"Calibration batch {batch.number} is empty. Leave it out.")
@@ -219,6 +234,8 @@ def _check(batch: Batch, tree: Tree, forms: set[str]) -> None:
         raise WorkbenchError("Calibration runs the model on real values, and tensors on the meta device have none.")
     if any(tensor.is_floating_point() and bool(tensor.isnan().any()) for tensor in tensors):
         raise WorkbenchError(f"Calibration batch {batch.number} holds NaN. Leave it out, or fill the gaps.")
+    if forms is None:
+        return
     # Token ids vary in length from batch to batch, and running each length would be a pass over all the data.
     form = pytree.tree_map_only(
         Tensor, lambda t: (t.dtype, tuple(t.shape[1:]) if t.is_floating_point() else t.ndim), batch.example.inputs

@@ -1,0 +1,1 @@
+"""Knowledge distillation: training the edited model to match the unedited one, or another teacher."""

@@ -1,0 +1,70 @@
+"""The teacher: the unedited model as the history gives it back, or a model of the user's."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import NamedTuple
+
+from torch import nn
+
+from workbench.base.errors import WorkbenchError
+from workbench.model.journal import Journal, wrapping
+from workbench.model.journal.changes import Change, Write, Zero
+from workbench.model.running.context import ModelContext
+from workbench.model.running.snapshot import Snapshot
+from workbench.model.structure.tree import Tree, unwrap
+from workbench.tensors.chunks import has_values
+from workbench.tensors.shards import is_sharded
+
+
+class Teacher(NamedTuple):
+    snapshot: Snapshot
+    tree: Tree  # as it was when the snapshot was taken
+    name: str
+
+
+class EarlierEdits:
+    """An editor sets `rewound`, which takes back all its edits for the length of a block, and gives their changes."""
+
+    rewound: "weakref.WeakMethod[Callable[[Journal], AbstractContextManager[Sequence[Change]]]] | None" = None
+
+
+def given_teacher(teacher: nn.Module) -> Teacher:
+    tree = Tree(teacher)
+    if name := next((n for n, each in tree.parameters.items() if is_sharded(each) or not has_values(each)), None):
+        raise WorkbenchError(f"The teacher cannot be run: {name!r} is sharded, lazy or on the meta device.")
+    return Teacher(Snapshot(teacher), tree, "the teacher")
+
+
+def unedited_teacher(context: ModelContext, journal: Journal) -> Teacher:
+    """It shares its weights with the model and the history. Only those that an edit overwrote in place are copied."""
+    reference = context.attachment(EarlierEdits).rewound
+    rewound, changes = (reference() if reference else None) or _before, list[Change]()
+    try:
+        with rewound(journal) as taken_back:
+            changes += taken_back
+            if not changes:
+                raise WorkbenchError(
+                    "There is no teacher: this workbench has no edit to take back. Edit the model first, or pass the "
+                    "original as teacher=."
+                )
+            snapshot, tree = Snapshot(context.model), Tree(unwrap(context.model))
+            for identity in {id(tensor) for tensor in _overwritten(changes)}:
+                if own := tree.aliases.get(identity):
+                    snapshot.unshare(own[0].tensor)
+    finally:
+        wrapping.follow(context.model, changes)  # a tensor that was resized has lost DDP's hooks
+    return Teacher(snapshot, tree, "the unedited model")
+
+
+@contextmanager
+def _before(journal: Journal) -> Iterator[Sequence[Change]]:
+    with journal.as_before(0):
+        yield journal.changes
+
+
+def _overwritten(changes: Sequence[Change]) -> Iterator[object]:
+    for change in changes:
+        if isinstance(change, Write | Zero):
+            with suppress(WorkbenchError):  # a buffer that an edit added
+                yield change.tensor
