@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.integrations.configs.models import TOKENS, decoder
-from workbench import Workbench
+from workbench import Workbench, WorkbenchError, restore
 
 
 def network():
@@ -64,3 +64,18 @@ def test_a_donor_of_a_new_layer_is_left_alone(how):
     wb.prune(amount=0.5)
     torch.testing.assert_close(values(donor), before, rtol=0, atol=0)
     assert donor[0].training
+
+
+def test_a_block_like_one_of_the_model_is_restored_without_the_donor(tmp_path):
+    wb, donor = Workbench(decoder("llama"), TOKENS), decoder("llama", seed=1)
+    wb.replace("model.layers.0", donor.model.layers[2])
+    wb.save(tmp_path)
+    restored = restore(tmp_path, decoder("llama", seed=2))
+    assert torch.equal(restored(TOKENS).logits, wb.model(TOKENS).logits)
+    assert restored.model.layers[0].self_attn.config is restored.config
+
+    donor.model.layers[1].mlp.act_fn = nn.Tanh()  # no copy of the model's own blocks would compute this
+    wb.replace("model.layers.1", donor.model.layers[1])
+    wb.save(tmp_path)
+    with pytest.raises(WorkbenchError, match="Pass callables"):
+        restore(tmp_path, decoder("llama"))

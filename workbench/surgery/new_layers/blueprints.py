@@ -52,16 +52,16 @@ def _arguments(module: nn.Module) -> dict[str, Any]:
         if name == "bias" and not isinstance(value, bool):
             value = value is not None
         same_everywhere = isinstance(value, tuple) and set(value) == {parameter.default}
-        if _is_plain(value) and value != parameter.default and not same_everywhere:
+        if is_plain(value) and value != parameter.default and not same_everywhere:
             found[name] = list(value) if isinstance(value, tuple) else value
     if isinstance(module, nn.RNNBase):
         del found["mode"]
     return found
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     if isinstance(value, tuple | list):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return value is None or isinstance(value, bool | int | float | str)
 
 
@@ -71,7 +71,7 @@ def _outline(module: nn.Module) -> list[Any]:
     def settings(each: nn.Module) -> dict[str, Any]:
         public = {k: v for k, v in vars(each).items() if not k.startswith("_") and k != "training"}
         return {
-            k: _tuples(v) if _is_plain(v) else getattr(v, "__name__", None) for k, v in public.items() if k != "train"
+            k: _tuples(v) if is_plain(v) else getattr(v, "__name__", None) for k, v in public.items() if k != "train"
         }
 
     shapes = {

@@ -7,8 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.integrations import configs
+from workbench.model.structure.reordering import layer_indices
 from workbench.model.structure.tree import Tree, unwrap
 from workbench.surgery import parts
+from workbench.surgery.new_layers import blueprints
+from workbench.tensors.chunks import shape_of
 
 
 def copies_of_borrowed(given: Mapping[str, nn.Module], tree: Tree) -> dict[str, nn.Module]:
@@ -31,6 +34,38 @@ def copies_of_borrowed(given: Mapping[str, nn.Module], tree: Tree) -> dict[str, 
             else:
                 memo[id(each)] = each
     return {path: parts.copied(module, memo) for path, module in chosen.items()}
+
+
+def twin_of(new: nn.Module, tree: Tree) -> str | None:
+    """The path of a layer that differs from `new` only in its values and its layer index."""
+    alike = (layer for layer in tree.layers.values() if type(layer.module) is type(new))
+    return next((layer.path for layer in alike if _is_twin(layer.module, new)), None)
+
+
+def _is_twin(ours: nn.Module, new: nn.Module) -> bool:
+    def tensors(module: nn.Module) -> dict[str, Any]:
+        return {
+            key: each if each is None else shape_of(each)
+            for key, each in (module._parameters | module._buffers).items()
+        }
+
+    def settings(module: nn.Module) -> dict[str, Any]:
+        apart = {"training", *layer_indices(module)}
+        return {key: each for key, each in vars(module).items() if key[0] != "_" and key not in apart}
+
+    if type(ours) is not type(new) or list(ours._modules) != list(new._modules) or tensors(ours) != tensors(new):
+        return False
+    if any(each._forward_hooks or each._forward_pre_hooks for each in (ours, new)):
+        return False
+    left, right = settings(ours), settings(new)
+    if left.keys() != right.keys() or not all(_is_same(left[key], right[key]) for key in left):
+        return False
+    children = zip(ours._modules.values(), new._modules.values(), strict=True)
+    return all(a is b or (a is not None and b is not None and _is_twin(a, b)) for a, b in children)
+
+
+def _is_same(left: object, right: object) -> bool:
+    return left is right or (blueprints.is_plain(left) and blueprints.is_plain(right) and left == right)
 
 
 def _donors(tensors: set[int], inside: set[int], given: Mapping[str, nn.Module], tree: Tree) -> list[nn.Module]:

@@ -24,7 +24,7 @@ from workbench.model.structure.tree import Layer, Tree, is_within, unwrap
 from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
 from workbench.surgery.library_saving import save_copies
 from workbench.surgery.new_layers import blueprints
-from workbench.surgery.new_layers.donors import copies_of_borrowed
+from workbench.surgery.new_layers.donors import copies_of_borrowed, twin_of
 from workbench.surgery.new_layers.placement import put_in_place, seeded
 from workbench.surgery.parts import copied
 from workbench.surgery.python_code import Code, call, literal, target_code
@@ -40,7 +40,10 @@ Maker = nn.Module | str | Callable[..., nn.Module] | Mapping[str, Any]
 @dataclasses.dataclass(frozen=True, eq=False)
 class Replace(Edit):
     """Its result has `layers`, a blueprint or None for each path, and `exact`: whether the blueprints and the seed
-    give the same weights too, so that a recipe or generated code can do without the user's factory."""
+    give the same weights too, so that a recipe or generated code can do without the user's factory.
+
+    `twins` names, for each layer with no blueprint, one of the model that `restore` can copy in its place.
+    """
 
     kind = "replace"
     is_lossy = True
@@ -98,6 +101,9 @@ class Replace(Edit):
             put_in_place(tree.layers[path], new := fitted[key], tree, journal)
             _carry_freeze(tree.layers[path].module, new, journal, parameters=path in stay_frozen)
         now = context.tree()
+        if None in layers.values() and not isinstance(self.replacement, str):
+            twins = {path: twin_of(now.layers[path].module, tree) for path in made if layers[path] is None}
+            report.result |= {"twins": twins} if all(twins.values()) else {}
         if borrowed:
             report.notes.append(f"{quoted(borrowed)} holds a copy of another model's weights. That model is untouched.")
         if refitted := [path for path, given in made.items() if now.layers[path].module is not unwrap(given)]:
@@ -210,6 +216,10 @@ class Replace(Edit):
             return
         if all(layers.values()):
             request = {**request, "replacement": layers, "options": {}}
+        elif twins := result.get("twins"):
+            tree = context.tree()
+            makers = {path: layers[path] or tree.layer(twins[path]).module for path in layers}
+            request = {**request, "replacement": makers, "options": {}}
         edit = cls.from_step({**request, "target": list(layers)}, result, callables)
         edit.resolve(context).apply(context, journal)
 
@@ -257,7 +267,7 @@ def _with_own_modules(maker: Any) -> Any:
     """With copies of its modules, or two models would end up sharing them."""
     if _is_by_path(maker):
         return {path: _with_own_modules(each) for path, each in maker.items()}
-    return copied(maker, {}) if isinstance(maker, nn.Module) else maker
+    return copied(maker, configs.shared_configs(maker)) if isinstance(maker, nn.Module) else maker
 
 
 def _has_tied_head(tree: Tree) -> bool:
