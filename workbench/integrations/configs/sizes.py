@@ -62,7 +62,7 @@ def _follow(owner: Layer, old: int, new: int, journal: Journal, names: Collectio
     choices: dict[str, list[Any]] = {name: [old, new] for name, v in present.items() if type(v) is int and v == old}
     likely = [name for name in choices if name.rpartition(".")[2] in names]
     if present.get("out_channels", 0) is None:  # it defaults to in_channels, so it may have to be spelled out
-        choices["out_channels"] = [None, old, new]
+        choices = {"out_channels": [None, old, new], **choices}  # first, or in_channels would stand in for it
     start = [*likely, "out_channels"] if "in_channels" in likely and present.get("out_channels") is None else likely
     found = search(owner, choices, lambda built: len(ours.resized(built)), start, likely)
     if names or found.distance == 0:

@@ -74,7 +74,9 @@ def _plan(layer: Layer, sizes: Mapping[str, Sizes], context: ModelContext) -> tu
     if found.distance > 0:
         if found.error:
             return ConfigUpdate(), rejected(layer, found.error)
-        first = wrong(found.built or present)[0]
+        cut = wrong(present)  # the nearest config may instead be wrong about a tensor that was left alone
+        names = {pair.name for pair in wrong(found.built or present)}
+        first = next((pair for pair in cut if pair.name in names), cut[0] if cut else wrong(found.built or present)[0])
         obstacle = f"none of its fields makes {first.name!r} {first.ours} wide while the rest still fits"
         return ConfigUpdate(), Verdict(layer.path, obstacle)
     verdict = judge(layer, found.values, context, layers_fit=True)
