@@ -158,7 +158,8 @@ class Sweep:
         calls: list[_Call] = []
 
         def note(product: Product, compute: Callable[[], Tensor]) -> Tensor:
-            if product.layout.groups != use.layout.groups and snapshot is self.student:
+            is_transposed = product.layout.input_axis != use.layout.input_axis  # as in a tied autoencoder
+            if is_transposed or (product.layout.groups != use.layout.groups and snapshot is self.student):
                 return compute()
             if use.is_plain and not outputs:
                 calls.append(_Call(product))

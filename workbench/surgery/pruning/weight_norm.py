@@ -1,6 +1,7 @@
 """Pruning under weight norm, where the layer's weight is `g * v / |v|` and the mask is on `v`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -41,6 +42,7 @@ def stored_as(slot: Slot, values: Tensor, gains: Mapping[str, Slot]) -> list[tup
 def as_plain_layers(weights: Weights, gains: Mapping[str, Slot], journal: Journal) -> Iterator[None]:
     """Inside, each `v` holds its layer's weight and is used as it is, so a solver can refit it. Then `g` follows."""
     bypasses, tensors = Journal(journal.model), weights.tree.tensors
+    directions = {name: tensors[name].tensor.detach().clone() for name in gains}
     with bypasses.trial():
         for name, gain in gains.items():
             journal.write(tensors[name].tensor, normed_weight(tensors[name].tensor.detach(), gain.tensor.detach()))
@@ -48,10 +50,26 @@ def as_plain_layers(weights: Weights, gains: Mapping[str, Slot], journal: Journa
             if isinstance(step := computing_steps(layer.module, key)[0], nn.Module):
                 bypasses.set_attribute(step, "forward", lambda gain, direction: direction)
             else:
-                bypasses.set_attribute(step, "compute_weight", lambda own, key=key: getattr(own, f"{key}_v"))
+                hooks = layer.module._forward_pre_hooks
+                handle = next(handle for handle, hook in hooks.items() if hook is step)
+                bypasses.set_item(hooks, handle, functools.partial(_use_direction, key))
         yield
     for name, gain in gains.items():
-        journal.write(gain.tensor, lengths_of(tensors[name].tensor.detach(), gain.tensor))
+        weight = tensors[name].tensor.detach()
+        lengths = lengths_of(weight, gain.tensor)
+        journal.write(gain.tensor, lengths)
+        if not lengths.all():  # a channel of zeros is a `g` of zero, since `v` is divided by its length
+            journal.write(tensors[name].tensor, weight.where(lengths > 0, directions[name]))
+
+
+def _use_direction(key: str, layer: nn.Module, args: object) -> None:
+    vars(layer)[key] = getattr(layer, f"{key}_v")
+
+
+def gains_among(weights: Weights, tensors: Iterable[Tensor]) -> dict[str, Slot]:
+    """The `g` of each of these tensors that is a `v` of the model."""
+    slots = (weights.tree.aliases[id(each)][0] for each in tensors if id(each) in weights.tree.aliases)
+    return {slot.name: gain for slot in slots if (gain := weights.gain_of(slot)) is not None}
 
 
 def gains_after(slots: Sequence[Slot], masks: Sequence[BitMask], gains: Mapping[str, Slot]) -> dict[str, Tensor]:

@@ -2,7 +2,8 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -24,6 +25,9 @@ from workbench.analysis.solvers.regression import Regression
 from workbench.analysis.solvers.units import OptimalBrainSurgeon
 from workbench.model.journal import Journal
 from workbench.model.running.snapshot import Snapshot
+from workbench.model.structure.tree import Tree
+from workbench.model.structure.weights import Weights
+from workbench.surgery.pruning.weight_norm import as_plain_layers, gains_among
 from workbench.surgery.repair.refitting import REPAIRING, refit
 
 _SCORING = "Scoring units"
@@ -63,9 +67,25 @@ class Repairer:
             for name in names
             if tensors[name].ndim > 1 and analysis.runnable.weights[name].role != "constant"
         }
-        self.snapshot = Snapshot(analysis.runnable.model)
+        self.gains = gains_among(analysis.runnable.weights, self.weights.values())
+        self.snapshot = self._snapshot()
         self.execution = trace_weight_uses(self.snapshot, self.weights, calibration)
         self.readers = self._find_readers()
+
+    @contextmanager
+    def _as_plain_layers(self) -> Iterator[None]:
+        """Weight norm hides a layer's product from the tracer, and its scale from the regression."""
+        runnable = self.analysis.runnable
+        journal = Journal(runnable.model)
+        with journal.trial(), as_plain_layers(runnable.weights, self.gains, journal):
+            yield
+
+    def _snapshot(self) -> Snapshot:
+        with self._as_plain_layers():
+            snapshot = Snapshot(self.analysis.runnable.model)
+            for name in self.gains:
+                snapshot.unshare(self.analysis.runnable.tensors[name])
+        return snapshot
 
     @functools.cached_property
     def calibration(self) -> Calibration:
@@ -74,6 +94,8 @@ class Repairer:
     @functools.cached_property
     def fisher(self) -> OutputFisher:
         uses, blocks = self.execution.uses, self._blocks
+        if not uses:
+            return OutputFisher()
         return estimate_fisher(self.snapshot, uses, self._given, self._notes, blocks, self.readers)
 
     def _find_readers(self) -> dict[WeightUse, list[tuple[CoupledGroup, Axis]]]:
@@ -99,7 +121,7 @@ class Repairer:
         covered = {group: np.zeros(group.size, bool) for group in self.groups}
         self.fisher  # noqa: B018  # its backward pass cannot run inside the sweep
         sweep = self.sweep(self.readers)
-        with sweep.uses(_SCORING) as uses:
+        with self._as_plain_layers(), sweep.uses(_SCORING) as uses:
             for use in uses:
                 for group, positions, own in self._costs_at(use, sweep.moments(use)):
                     costs[group][positions] += own
@@ -143,8 +165,10 @@ class Repairer:
         tensors = self.analysis.runnable.tensors
         self.calibration  # noqa: B018  # synthetic text comes from the uncut model
         by_id = {id(tensors[name]): {d: torch.from_numpy(i) for d, i in axes.items()} for name, axes in kept.items()}
-        return Teacher(Snapshot(self.analysis.runnable.model), by_id)
+        return Teacher(self._snapshot(), by_id)
 
     def refit(self, teacher: Teacher, weights: Mapping[str, Tensor], journal: Journal) -> list[str]:
         """Fit each of these weights that is still there to the teacher's activations."""
-        return refit(weights, teacher, self.calibration, journal, self._notes)
+        present = Weights(Tree(journal.model))
+        with as_plain_layers(present, gains_among(present, weights.values()), journal):
+            return refit(weights, teacher, self.calibration, journal, self._notes)

@@ -145,6 +145,7 @@ class GroupTrials:
     ) -> Generator[tuple[CoupledGroup, dict[float, Values]]]:
         """Each group as soon as the last layer that reads it has been passed."""
         readers = [use for use in repairer.execution.uses if use in repairer.readers and not use.has_other_readers]
+        readers = [use for use in readers if use.name not in repairer.gains]  # a trial writes the stored tensors
         last = {group: use for use in readers for group, _ in repairer.readers[use]}
         found: dict[CoupledGroup, dict[float, Values]] = defaultdict(lambda: defaultdict(list))
         sweep = repairer.sweep(readers)
