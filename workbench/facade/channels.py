@@ -1,9 +1,11 @@
 """`Workbench` methods that remove channels and blocks."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench.analysis.channels.listing import ChannelGroup, ChannelGroups, as_target, list_groups
+from workbench.analysis.experts.ranking import rank_with_shares
+from workbench.analysis.experts.survey import Survey
 from workbench.facade.base import Facade
 from workbench.model.structure.targets import Target
 from workbench.surgery.depth.removing import Remove
@@ -11,6 +13,9 @@ from workbench.surgery.report import Report
 from workbench.surgery.slimming.edit import Slim
 from workbench.surgery.slimming.report import SlimReport
 from workbench.surgery.slimming.resizing import ResizeTo
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 class ChannelMethods(Facade):
@@ -21,6 +26,15 @@ class ChannelMethods(Facade):
         `check=False` skips that.
         """
         return list_groups(self._editor.context, check=check)
+
+    def expert_usage(self, target: Target | None = None) -> "DataFrame":
+        """One row for each expert of each mixture, with its `share` of the tokens and the `score` that `slim` ranks by.
+
+        It runs on the calibration data, or else on what `slim` would use. `attrs["note"]` says which.
+        """
+        from workbench.views.expert_tables import usage_table
+
+        return usage_table(rank_with_shares(Survey.of(self._editor.context, target)))
 
     def slim(
         self,
@@ -47,6 +61,9 @@ class ChannelMethods(Facade):
 
         After `calibrate`, units are picked by their effect on the output, and the layers that were cut are refitted to
         what they gave before. `repair=False` turns both off.
+
+        `only="experts"` removes whole experts instead, with their rows of the router. They are ranked by routing weight
+        times the norm of their output, and nothing is refitted.
         """
         edit = Slim(as_target(target), amount, scope, only, scores, indices, multiple_of, inexact, repair)
         report = self._editor.apply(edit, dry_run=dry_run)

@@ -76,23 +76,27 @@ def _conditions(context: ModelContext, insist: bool) -> Hashable:
 
 def _run(analysis: Analysis, context: ModelContext, insist: bool) -> _Run:
     model, example, found = context.model, example_batch(context, "Ranking units"), Activations(analysis)
-    is_shared = not insist and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
     try:
-        if reads_plain_text(model, example.example):
-            batches, opening = {SAMPLED: sampled_text(model, seed=0)}, _opening(example, context)
-            if insist or (not is_shared and _is_likely(opening, context)):
-                batches = {EXAMPLE: opening, **batches}
-            for batch in batches.values():
-                found.add_text(model, batch)
-            return _Run(found, tuple(batches))
-        if is_shared:
-            return _Run(None, obstacle="each process may have other example inputs, and all must cut the same units")
-        if not insist and is_placeholder(example.example):
-            return _Run(None, obstacle="the example inputs look random or constant. Real ones rank better")
-        found.add(model, example)
+        batches, obstacle = batches_to_rank_on(example, context, insist=insist)
+        for batch in batches.values():
+            (found.add_text if SAMPLED in batches else found.add)(model, batch)
     except Exception as error:  # the model may lack a backward pass, or memory for one, and can be cut all the same
         return _Run(None, obstacle=f"recording the activations fails ({describe_error(error)})")
-    return _Run(found, (EXAMPLE,))
+    return _Run(found if batches else None, tuple(batches), obstacle)
+
+
+def batches_to_rank_on(example: Batch, context: ModelContext, *, insist: bool) -> tuple[dict[str, Batch], str]:
+    """What stands in for calibration data, by its source. If nothing can, the text continues "since ..."."""
+    is_shared = not insist and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+    if reads_plain_text(context.model, example.example):
+        batches, opening = {SAMPLED: sampled_text(context.model, seed=0)}, _opening(example, context)
+        is_real = insist or (not is_shared and _is_likely(opening, context))
+        return {EXAMPLE: opening, **batches} if is_real else batches, ""
+    if is_shared:
+        return {}, "each process may have other example inputs, and all must cut the same units"
+    if not insist and is_placeholder(example.example):
+        return {}, "the example inputs look random or constant. Real ones rank better"
+    return {EXAMPLE: example}, ""
 
 
 def _opening(batch: Batch, context: ModelContext) -> Batch:

@@ -32,6 +32,10 @@ def follow_in_json(config: Json, edit: str, request: Mapping[str, Any], result: 
             holder[last] = size
     for name, value in changes.items():
         _set(config, name, value)
+    for alias, name in result.get("aliases", {}).items():  # a file may have a field under an older name
+        holder, last = _holder(config, alias)
+        if last in holder and name in changes:
+            _set(config, alias, changes[name])
     for name, value in changes.items():
         holder, last = _holder(config, name)
         if last == OUT_INDICES and "out_features" in holder:

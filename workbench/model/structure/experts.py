@@ -14,6 +14,7 @@ from workbench.tensors.chunks import shape_of
 _EXPERT = re.compile("expert", re.IGNORECASE)
 _ROUTER_CLASS = re.compile(r"(Router|Top\w*Gat(e|ing)|Mo[eE]Gate)$")
 _ROUTER_NAME = re.compile(r"(^|[._])(router|gate|gating|wg)(\.|$)")
+_NO_COUNT = re.compile(r"per_?tok|top_?k|(^|_)k$|activ|select|chosen|used|share|groups?$|capacity|dim|size|layer", re.I)
 _FIRST_OF_MLP = re.compile(r"(^|[._])(up|gate|w1|w3|wi|fc1|input)([._]|$)")
 _LAST_OF_MLP = re.compile(r"(^|[._])(down|w2|wo|fc2|output)([._]|$)")
 
@@ -35,6 +36,7 @@ class Mixtures:
     def __init__(self, tree: Tree, seen: Callable[[], SeenWeights]) -> None:
         self._tree, self._seen = tree, seen
         self.stacks = {id(slot.tensor): slot for slot in tree.tensors.values() if self._is_stack(slot)}
+        self.routes: list[tuple[Slot, Layer]] = []  # each router's matrix, and a layer whose experts it chooses among
         self.routers = {
             id(slot.tensor)
             for layer in tree.layers.values()
@@ -69,6 +71,7 @@ class Mixtures:
                 is_named = is_known and _ROUTER_NAME.search(slot.name[len(block.path) :])
                 if count in shape[:2] and (is_named or self._chooses(slot, count)):
                     found = True
+                    self.routes.append((slot, layer))
                     yield slot
                 elif is_named and shape[0] == 1:  # it weighs a shared expert
                     yield slot
@@ -102,6 +105,11 @@ class Mixtures:
                 votes = {_input_axis(each, each.name[len(block.path) :], widths) for each in stacks} - {None}
                 return {frozenset([1]): (1, 2), frozenset([2]): (2, 1)}.get(frozenset(votes))  # type: ignore[arg-type]
         return None
+
+
+def counts_experts(name: str) -> bool:
+    """Whether an attribute or a config's field is named as the number of routed experts."""
+    return bool(_EXPERT.search(name)) and not _NO_COUNT.search(name)
 
 
 def is_named_expert(slot: Slot) -> bool:

@@ -128,7 +128,7 @@ class Weights:
         return self.seen
 
     @functools.cached_property
-    def _mixtures(self) -> Mixtures:
+    def mixtures(self) -> Mixtures:
         return Mixtures(self.tree, self.observed)
 
     def _describe(self, slot: Slot) -> WeightInfo:
@@ -150,8 +150,8 @@ class Weights:
         tensor = slot.tensor
         if kinds.is_embedding(module):
             return "embedding", (0, 1)
-        if id(tensor) in self._mixtures.stacks:
-            return "experts", self._mixtures.axes(slot)
+        if id(tensor) in self.mixtures.stacks:
+            return "experts", self.mixtures.axes(slot)
         is_matrix = kinds.multiplies_by(module, key)
         axes = (kinds.input_axis(module), 1 - kinds.input_axis(module)) if is_matrix else None
         is_stock = has_stock_forward(module) or kinds.is_conv(module) or kinds.is_transposed_linear(module)
@@ -159,7 +159,7 @@ class Weights:
             axes = self.observed().axes.get(self.tree.first_name(tensor), axes)
         if any(kinds.is_embedding(other.module) for other in self.tree.aliases[id(tensor)]):
             return "embedding", axes
-        if id(tensor) in self._mixtures.routers:
+        if id(tensor) in self.mixtures.routers:
             return "router", axes
         if is_matrix or (axes and is_named_expert(slot)):
             return "constant" if is_constant(tensor) else "matrix", axes

@@ -14,9 +14,9 @@ from workbench.surgery.new_layers.placement import leave_fused_path, match_place
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]*)")
 
 
-def without(blocks: list[Layer]) -> list[Reordering]:
+def without(blocks: list[Layer], lists: tuple[type, ...] = LISTS) -> list[Reordering]:
     """What becomes of each list that holds any of these blocks."""
-    parents = {block.parent: None for block in blocks if block.parent and isinstance(block.parent.module, LISTS)}
+    parents = {block.parent: None for block in blocks if block.parent and isinstance(block.parent.module, lists)}
     gone = set(blocks)
     return [Reordering(each, [at for at, child in enumerate(each.children) if child not in gone]) for each in parents]
 
@@ -33,16 +33,18 @@ def check_removable(blocks: list[Layer]) -> None:
             raise WorkbenchError(f"That would remove every block of {reordering.container.path!r}. Keep at least one.")
 
 
-def take_out(blocks: list[Layer], tree: Tree, journal: Journal) -> dict[str, str | None]:
-    """Returns where each path that changed has gone, the deepest first."""
+def take_out(
+    blocks: list[Layer], tree: Tree, journal: Journal, lists: tuple[type, ...] = LISTS
+) -> dict[str, str | None]:
+    """Returns where each path that changed has gone, the deepest first. `lists` are the parents that close ranks."""
     renames: dict[Layer, str] = {}
     for block in blocks:
-        if block.parent is not None and not isinstance(block.parent.module, LISTS):
+        if block.parent is not None and not isinstance(block.parent.module, lists):
             # The parent's code calls it by name, so something has to answer.
             stand_in = match_placement(nn.Identity(), block, tree)
             leave_fused_path(block, journal, stand_in)
             journal.set_child(block.parent.module, block.name, stand_in)
-    for reordering in without(blocks):
+    for reordering in without(blocks, lists):
         children = reordering.container.children
         staying = [children[source] for source in reordering.sources]
         keys = _renumbered([child.name for child in children], [child.name for child in staying])

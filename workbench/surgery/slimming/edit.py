@@ -14,6 +14,7 @@ from workbench.analysis.channels.listing import as_target
 from workbench.analysis.channels.planning import GROUP_PREFIX, Chooser, by_group, groups_for, plan
 from workbench.analysis.channels.ranking import ACTIVATIONS, EXAMPLE, MAGNITUDE, RANKINGS, Ranking, rank
 from workbench.analysis.channels.scores import given_scores, magnitudes
+from workbench.analysis.experts.finding import EXPERTS
 from workbench.analysis.measure.calibration_data import calibrated_context, calibration_of, require_calibration
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
@@ -31,6 +32,8 @@ from workbench.surgery.edit import Callables, Data, Edit, as_data, perform_in
 from workbench.surgery.repair.repairer import Repairer, repair_stages
 from workbench.surgery.slimming.choice import units_to_remove
 from workbench.surgery.slimming.committing import make_cut
+from workbench.surgery.slimming.experts.cutting import repeat_expert_cut, stream_expert_cut
+from workbench.surgery.slimming.experts.removing import remove_experts
 from workbench.surgery.slimming.recorded import recorded_removal, total_norm
 from workbench.surgery.slimming.report import SlimReport, skipped_notes
 from workbench.surgery.streaming import Stream
@@ -74,6 +77,8 @@ class Slim(Edit):
         elif amount is not None:
             amount = _share(amount)
         only = [self.only] if not isinstance(self.only, list | tuple | None) else self.only
+        if only is not None and EXPERTS in only and len(only) > 1:
+            raise WorkbenchError("Experts go in a call of their own: only='experts', and then the other kinds.")
         repair = calibration_of(context) is not None if self.repair is None else arguments.flag("repair", self.repair)
         resolved = dataclasses.replace(
             self,
@@ -81,7 +86,7 @@ class Slim(Edit):
             target=context.spec(as_target(self.target)),
             amount=amount,
             scope=scope,
-            only=None if only is None else [arguments.choice("only", kind, KINDS) for kind in only],
+            only=None if only is None else [arguments.choice("only", kind, (*KINDS, EXPERTS)) for kind in only],
             scores=as_data(self.scores),
             indices=as_data(sorted(self.indices) if isinstance(self.indices, set) else self.indices),
             multiple_of=multiple_of,
@@ -95,6 +100,8 @@ class Slim(Edit):
             return self._slim(context, journal)
 
     def _slim(self, context: ModelContext, journal: Journal) -> SlimReport:
+        if self.only == [EXPERTS]:
+            return remove_experts(self.request(), vars(self).get("_recorded"), context, journal)
         tree, notes = context.tree(), list[str]()
         calibration = require_calibration(context, "repair=True") if self.repair else None
         with observing(context.model):
@@ -242,16 +249,19 @@ class Slim(Edit):
 
     @classmethod
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
-        repeat_cut(result, context.tree(), journal)
+        if "experts" in result:
+            repeat_expert_cut(result, context, journal)
+        else:
+            repeat_cut(result, context.tree(), journal)
 
     @classmethod
     def stream(cls, request: Data, result: Data, stream: Stream) -> None:
-        stream_cut(result, stream)
+        (stream_expert_cut if "experts" in result else stream_cut)(result, stream)
 
     @classmethod
     def why_not_streamed(cls, request: Data) -> str:
         reason = "It cannot be streamed, as its repair runs the model. Record it with repair=False."
-        return reason if request.get("repair") else ""
+        return reason if request.get("repair") and request.get("only") not in (EXPERTS, [EXPERTS]) else ""
 
 
 def _share(value: object) -> float:
@@ -286,7 +296,7 @@ def slim(
     batches: Iterable[Any] | None = None,
     dry_run: bool = False,
 ) -> SlimReport:
-    """Remove channels, MLP units and heads in place, and check the result on `inputs`. See `Workbench.slim`.
+    """Remove channels, MLP units, heads or experts in place, and check the result on `inputs`. See `Workbench.slim`.
 
     With calibration `batches`, units are picked by their effect on the output, and what remains is refitted.
     `repair=False` turns both off.

@@ -13,6 +13,7 @@ _CHECKS = {
     "zeroing": "it equals the model with those units zeroed",
     "renormalised zeroing": "where a width crosses a norm, it equals the zeroed model once the norm ignores the zeros",
     "permutation": "a permutation of that width leaves the output unchanged",
+    "barred routing": "it equals the full model with those experts barred from routing",
     "shapes": "its shapes fit; a model without weights allows no more",
 }
 _LISTED_ROWS = 300
@@ -53,12 +54,17 @@ def summarise(report: SlimReport, groups: list[CoupledGroup]) -> str:
         counted(totals[kind], nouns.get(kind, kind[:-1]), plurals.get(kind, kind)) for kind in KINDS if totals[kind]
     ]
     what = " and ".join([", ".join(parts[:-1]), parts[-1]] if len(parts) > 1 else parts)
+    return f"Removed {what} from {counted(len(groups), 'group')}. {totals_text(report)}"
+
+
+def totals_text(report: SlimReport) -> str:
+    """What a cut saved, and how it was checked."""
+    parameters = f"Parameters: {_change(*report.parameters)}."
+    if not report.checks:
+        return f"{parameters} Not checked, since the model does not run without weights."
     checks = "; ".join(_CHECKS[name] for name in report.checks)
     error = "" if report.checks == ["shapes"] else f" (largest relative error {report.error:.0e})"
-    return (
-        f"Removed {what} from {counted(len(groups), 'group')}. Parameters: {_change(*report.parameters)}. "
-        f"Multiply-adds: {_change(*report.multiply_adds)}. Checked: {checks}{error}."
-    )
+    return f"{parameters} Multiply-adds: {_change(*report.multiply_adds)}. Checked: {checks}{error}."
 
 
 def _change(before: int, after: int) -> str:

@@ -1,0 +1,1 @@
+"""`slim(only="experts")`: removing whole experts, with their rows of the router."""
