@@ -18,7 +18,8 @@ from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import join
-from workbench.surgery.cut import Cut, report_verdicts
+from workbench.surgery.config_verdicts import report_verdicts
+from workbench.surgery.cut import Cut
 from workbench.surgery.edit import Data
 from workbench.surgery.slimming.experts.cutting import counts_above, cut_experts, merged, size_attempts
 from workbench.surgery.slimming.report import SlimReport, totals_text
@@ -158,7 +159,7 @@ def _cut(removal: ExpertRemoval, survey: Survey, context: ModelContext, journal:
         report.checks, report.error = ["shapes" if is_weightless else "barred routing"], reference.error
     owners = {owner.path for owner in configs.owners(each.block for each in removal)}
     layers = [layer for layer in configs.configured(context.tree()) if layer.path in owners]
-    report.notes += report_verdicts(configs.verdicts(context, layers), report.result)
+    report.notes += report_verdicts(configs.verdicts(context, layers), report.result, journal)
     report.notes += [_uneven_text(uneven)] if uneven else []
 
 
