@@ -134,3 +134,23 @@ def test_a_diffusers_model_comes_back_tuned_or_not_at_all(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(OSError, match=r"config\.json"):
         type(model).from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("edit", ["head", "head and finalize", "lora", "merged lora"])
+def test_embeddings_that_stay_tied_beside_an_untied_head_come_back(edit, tmp_path):
+    sizes = {f"{part}_{key}": 1 for part in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
+    config = transformers.BartConfig(vocab_size=20, d_model=8, max_position_embeddings=8, **sizes)
+    model, tokens = transformers.BartForConditionalGeneration(config).eval(), torch.tensor([[3, 4, 5]])
+    wb = Workbench(model, tokens)
+    if "head" in edit:
+        wb.replace_head(24)
+    else:
+        wb.add_lora("lm_head", rank=2)
+        nn.init.normal_(model.lm_head.lora.B)
+    if " " in edit:
+        wb.finalize()
+    assert model.model.encoder.embed_tokens.weight is model.model.decoder.embed_tokens.weight
+    pickle.loads(pickle.dumps(model)).save_pretrained(tmp_path)
+    back, found = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not found["missing_keys"]
+    torch.testing.assert_close(back(tokens).logits, model(tokens).logits)

@@ -1,6 +1,6 @@
 """Keeping a model's own `save_pretrained` truthful: what it writes comes back as this model, or does not load.
 
-It is replaced only on a model that needs it: one with LoRA, with shared blocks, or that its config cannot describe.
+It is replaced only on a model that needs it: one with LoRA, with shared tensors, or that its config cannot describe.
 `Trainer` calls it for each checkpoint, so it writes even what `from_pretrained` must then reject.
 """
 
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from workbench.base.errors import WorkbenchError
 from workbench.integrations import configs
 from workbench.integrations.configs.fields import is_diffusers
+from workbench.integrations.configs.ties import loses_ties
 from workbench.model.journal import Journal
 from workbench.model.state.lora_layer import adapters_of
 from workbench.model.structure.tree import Layer, Tree
@@ -56,7 +57,8 @@ class SavePretrained:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle does not come to need this package for the sake of an obstacle alone."""
-        if self.copies or any(type(each).__module__.startswith("workbench.") for each in self.model.modules()):
+        has_our_layers = any(type(each).__module__.startswith("workbench.") for each in self.model.modules())
+        if self.copies or has_our_layers or loses_ties(self.model):
             return SavePretrained, (self.model, self.copies, self.obstacle)
         return functools.partial, (self._plain.func, self.model)
 
@@ -76,7 +78,7 @@ class SavePretrained:
                 resumable = "state_dict" in accepted and "max_shard_size" not in options
                 state = merged_state.merged(self.model, state, journal, resumable=resumable)
                 options.update({"max_shard_size": sys.maxsize} if resumable else {})
-            state = _with_copies(state) if self.copies else state
+            state = _with_copies(state) if self.copies or loses_ties(self.model) else state
             if "state_dict" in accepted:
                 options["state_dict"] = state
             # diffusers asks the model itself, and so does transformers if it is quantised.
@@ -129,7 +131,7 @@ def _present(model: nn.Module) -> SavePretrained:
 def _install(model: nn.Module, copies: bool, obstacle: str, journal: Journal) -> None:
     has_lora, present = _has_lora(model), _present(model)
     is_installed = vars(model).get(_SAVE) is present
-    if not (copies or obstacle or has_lora):
+    if not (copies or obstacle or has_lora or loses_ties(model)):
         if is_installed:
             journal.delete_attribute(model, _SAVE)
     elif not is_installed or (present.copies, present.obstacle) != (copies, obstacle):
