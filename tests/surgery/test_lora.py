@@ -263,3 +263,8 @@ def test_lora_trains_where_a_fused_kernel_takes_the_weight_in_training():
     model[0].has_kernel = True
     model(inputs).sum().backward()
     assert model[0].proj.lora.B.grad.any()
+
+
+def test_a_matrix_that_gets_no_adapter_is_reported():
+    report = Workbench(nn.ModuleDict({"rnn": nn.GRU(4, 4), "mix": nn.Linear(4, 4)})).add_lora(rank=2)
+    assert any("Left out 'rnn.weight_ih_l0' and 'rnn.weight_hh_l0'" in note for note in report.notes)

@@ -91,6 +91,7 @@ class AddLora(Edit):
         selection = context.select(self.target)
         tree = selection._tree
         layers, targets, trained = self.layers(context, selection)
+        heads = find_heads(tree, context.run_order(tree))
         result = self._plan({each: targets.weights[each] for each in layers}, always_called(context, tree), journal)
         lenders = result["layers"]
         if self.freeze and (rest := _rest_of(tree, trained)):
@@ -106,7 +107,7 @@ class AddLora(Edit):
             f"{short_number(total)} parameters train ({percent(training / total, 2)})."
         )
         notes = [f"Also trainable: {quoted(trained.roots)}."] if trained else []
-        heads = [each for each in find_heads(tree) if each not in layers and each.path not in trained]
+        heads = [each for each in heads if each not in layers and each.path not in trained]
         if self.freeze and (frozen := [each.path for each in heads if _is_untied(each, tree)]):
             notes.append(f"The head, {quoted(frozen)}, is frozen. If it is new, use also_train='kind:head'.")
         if adapted := [each.path for each in targets.weights if each.path not in trained and each not in layers]:

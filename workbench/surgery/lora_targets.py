@@ -36,7 +36,12 @@ def lora_targets(selection: Selection, *, as_first_release: bool = False) -> Tar
     found: dict[Layer, list[WeightInfo]] = {}
     spared, left = [], defaultdict(list)
     for layer in parts.each_once(tree.layers[path] for path in selection.modules):
-        for info in _weights_of(layer, selection):
+        infos = _weights_of(layer, selection)
+        if not infos and not as_first_release:
+            own = (selection._weights[slot] for slot in layer.tensors)
+            for name in (info.slot.name for info in own if info.is_matrix and not info.computed):
+                left["is not the weight of a linear, conv or embedding layer, nor a stack of experts"].append(name)
+        for info in infos:
             if as_first_release and not _is_standard(layer.module):
                 continue
             if info.spared and info.slot.name not in named and not as_first_release:

@@ -14,6 +14,7 @@ from workbench.model.journal import Journal
 from workbench.model.journal.moves import record_move
 from workbench.model.running.context import ModelContext
 from workbench.model.running.probing import with_inputs
+from workbench.model.running.trace import Trace
 from workbench.model.structure.reordering import Reordering
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, is_within, join
@@ -46,7 +47,8 @@ class Duplicate(Edit):
 
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         names = [block.path for block in parts.outermost_layers(context.select(self.target), "duplicate")]
-        trace = context.trace_if_it_runs(context.tree())
+        original = context.tree()
+        trace = context.trace_if_it_runs(original)
         result: Data = {"blocks": names}
         start = len(journal.changes)
         paths, reorderings = self._deepen(names, context, journal, result)
@@ -61,8 +63,10 @@ class Duplicate(Edit):
         tree = context.tree()
         after = context.trace_if_it_runs(tree) if trace else None
         if trace and after and set(names) <= set(trace.run_order):
-            inside = [{path for path in trace.run_order if is_within(path, name)} for name in names]
-            if len(set(after.run_order)) < len(set(trace.run_order)) + self.times * sum(map(len, inside)):
+            # Only whole blocks count: which experts run, and which block computes a position bias, may change.
+            siblings = {each.module for name in names for each in original.layer(name).ancestors()[0].children}
+            expected = siblings & _running(original, trace) | {tree.layer(path).module for path in paths}
+            if not expected <= _running(tree, after):
                 raise WorkbenchError(
                     f"Cannot duplicate {quoted(names)}: the model's code runs a fixed number of blocks, so one would "
                     "be left out. Use wb.insert() to put a layer after it."
@@ -71,6 +75,8 @@ class Duplicate(Edit):
         notes = report_verdicts(verdicts, result, journal)
         if self.share and any(verdict.fits for verdict in verdicts):
             notes.append("from_pretrained gives each copy parameters of its own.")
+        if trace and after and after.outputs != trace.outputs:
+            notes.insert(0, f"The model's output shapes went from {trace.outputs[:3]} to {after.outputs[:3]}.")
         if any(_moves(each) for each in reorderings):
             notes.insert(0, "The blocks after it have moved down, so their keys have changed.")
         how = "share its parameters" if self.share else "start from its weights"
@@ -128,6 +134,10 @@ class Duplicate(Edit):
             if (owner := tree.places[id(each.owner.module)][0]) not in result["config"]:
                 configs.set_values({owner: configs.plain_config_values(each)}, tree, journal)
         replay_depth(result, tree, journal)
+
+
+def _running(tree: Tree, trace: Trace) -> set[nn.Module]:
+    return {tree.layers[path].module for path in trace.run_order}
 
 
 def _lengthen(

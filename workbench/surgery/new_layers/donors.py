@@ -65,6 +65,14 @@ def _is_twin(ours: nn.Module, new: nn.Module) -> bool:
 
 
 def _is_same(left: object, right: object) -> bool:
+    """Also for a helper object that is no more than its attributes, such as diffusers' attention processors."""
+    if type(left) is type(right) and type(left).__new__ is object.__new__ and hasattr(left, "__dict__"):
+        ours, theirs = vars(left), vars(right)
+        return ours.keys() == theirs.keys() and all(_is_same_value(ours[key], theirs[key]) for key in ours)
+    return _is_same_value(left, right)
+
+
+def _is_same_value(left: object, right: object) -> bool:
     return left is right or (blueprints.is_plain(left) and blueprints.is_plain(right) and left == right)
 
 
