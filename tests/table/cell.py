@@ -99,6 +99,8 @@ def _run(row, column, folder):
     unused = _unused_layers(row)
     if column.kind == "set_input_channels":
         row = _with_one_more_channel(row)
+    if column.kind == "trim_vocabulary":
+        row = _with_new_ids(row, report)
     _train(wb, row.loss, unused)
     _generate(wb.model, row.inputs())
     _restore(wb, row, row.inputs(), folder / "ours")
@@ -117,6 +119,13 @@ def _with_one_more_channel(row):
             return tuple(map(widened, inputs))
         main = max(inputs, key=lambda name: inputs[name].ndim)
         return inputs | {main: widened(inputs[main])}
+
+    return type(row)(row.make, draw, row.labels)
+
+
+def _with_new_ids(row, report):
+    def draw():
+        return {name: report.renumber(each) if "input_ids" in name else each for name, each in row.draw().items()}
 
     return type(row)(row.make, draw, row.labels)
 
@@ -171,7 +180,7 @@ def _generate(model, inputs):
         return
     prompt = {name: value for name, value in inputs.items() if name != "decoder_input_ids"}
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
-    options["suppress_tokens"] = [63]  # LLaVA's image token
+    options["suppress_tokens"] = [getattr(model.config, "image_token_id", 63)]
     cached, plain = (model.generate(**prompt, **options, use_cache=each).logits for each in (True, False))
     assert len(plain) == 3
     assert _close(cached, plain), "The KV cache changes what is generated."

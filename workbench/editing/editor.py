@@ -21,6 +21,8 @@ from workbench.model.journal.changes import Change, SetAttribute
 from workbench.model.journal.journal import editing_mode
 from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
+from workbench.model.running.example import Example
+from workbench.model.running.renumbering import numbering_of, restated
 from workbench.model.structure.tree import unwrap
 from workbench.surgery.distilling.teacher import EarlierEdits
 from workbench.surgery.edit import EDITS, Callables, Edit, perform
@@ -249,7 +251,10 @@ class Editor:
         # The script starts from the model as it was, so it needs the inputs from before any edit adapted them.
         settings = (each for entry in self.history.done for each in entry.changes if isinstance(each, SetAttribute))
         earlier = (each.other for each in settings if each.owner is self.context and each.name == "example")
-        return script([entry.steps for entry in self.history.done], next(earlier, self.context.example))
+        example = next(earlier, None)
+        if example is None and (example := self.context.example) is not None:  # it may have come after a trim
+            example = Example(restated(example.inputs, numbering_of(self.context), ()), example.forward)
+        return script([entry.steps for entry in self.history.done], example)
 
     def history_lines(self) -> tuple[list[str], list[str]]:
         """The code of each step that is done, and of each that can be redone."""

@@ -8,13 +8,14 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from workbench.analysis.measure.drift import DriftBaseline
-from workbench.analysis.measure.held_out import fitted_samples
+from workbench.analysis.measure.held_out import drift_data, fitted_samples
 from workbench.analysis.measure.metric import DRIFT, FITTED_DRIFT, Metric, fingerprint, metric_of, value_text
 from workbench.base.errors import WorkbenchError
 from workbench.base.interrupts import unless_interrupted
 from workbench.editing.editor import Editor
 from workbench.editing.history import Entry, TrainedSince
 from workbench.model.running.example import Example
+from workbench.model.running.renumbering import as_given, numbering_of
 
 _REMEMBERED = 256  # values by fingerprint, which make undo and redo free
 _INTERRUPTED = "Measuring was interrupted."
@@ -33,6 +34,7 @@ class Monitor:
         self.problem = ""
         self._reference: DriftBaseline | None = None
         self._example: Example | None = None  # when the reference was made
+        self._is_from_midway = False  # the reference, since training had moved the weights
         self._start = math.nan
         self._readings: weakref.WeakKeyDictionary[Entry, float] = weakref.WeakKeyDictionary()
         self._earlier: weakref.WeakSet[Entry] = weakref.WeakSet()  # steps from before the start
@@ -65,9 +67,12 @@ class Monitor:
     def reference(self, editor: Editor) -> DriftBaseline:
         """The outputs of the model before its edits, or as it is now if training has made that unknowable."""
         if self._reference is None:
-            fitted, self._example = fitted_samples(editor.context), editor.context.example
+            fitted, self._example = fitted_samples(editor.context), as_given(editor.context)
+            # Text that is sampled from the untrimmed model would hold tokens that are gone.
+            chosen = (drift_data(editor.context, fitted), ids) if (ids := numbering_of(editor.context)) else None
             with suppress(TrainedSince), rewound(editor, 0):
-                self._reference = DriftBaseline(editor.context, fitted)
+                self._reference = DriftBaseline(editor.context, fitted, chosen=chosen)
+            self._is_from_midway = self._reference is None
         self._reference = self._reference or DriftBaseline(editor.context)
         return self._reference
 
@@ -76,7 +81,9 @@ class Monitor:
 
     def follow_example(self, editor: Editor) -> None:
         """Choose the data for drift again if there are new example inputs, which may be the first held-out ones."""
-        if self._reference is not None and self._example is not editor.context.example:
+        if self._reference is not None and (
+            self._reference.has_lost_tokens or self._example is not as_given(editor.context)
+        ):
             earlier, self._reference = self._reference, None
             try:
                 if self.metric is not None and metric_of(editor.context) is None:
@@ -86,6 +93,13 @@ class Monitor:
                 raise
 
     def _changed(self, editor: Editor) -> None:
+        if self._reference is not None and self._reference.has_lost_tokens:
+            with suppress(WorkbenchError):  # the reading below then says why
+                unless_interrupted(lambda: self.follow_example(editor))
+            if self._reference is not None and self._is_from_midway:
+                warnings.warn(
+                    "The text that drift was measured on has lost tokens, so drift counts from now.", stacklevel=2
+                )
         value, done = unless_interrupted(lambda: self.now(editor)), editor.history.done
         if value is None:  # the screen must not start it again
             self._latest, self.problem = (editor.revision, math.nan), _INTERRUPTED

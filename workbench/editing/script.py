@@ -18,6 +18,9 @@ def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
     """Python that repeats the steps on a variable `model`. Each inner sequence is one step of undo."""
     lines = [_as_one_step([_with_weights(step) for step in steps]) for steps in entries]
     calibrated = [any(EDITS[step.edit].needs_calibration(step.request) for step in steps) for steps in entries]
+    if any(calibrated):  # batches with token ids have to be there when the ids change
+        renumbered = (any("batches" in step.result.get("renumbered", ()) for step in steps) for steps in entries)
+        calibrated = list(map(any, zip(calibrated, renumbered, strict=True)))
     if any(calibrated):  # no earlier, since calibration changes what `slim` does by default
         lines.insert(calibrated.index(True), "wb.calibrate(batches)")
     body = "\n".join(lines)
@@ -28,7 +31,8 @@ def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
     own -= set(re.findall(r"^ *(\w+) = ", body, re.M))
     if any(EDITS[step.edit].relied_on_inputs(step.result) for step in steps) and example is not None:
         made = None if example.forward else _inputs_code(example.inputs)
-        if made and "torch.rand" in made and any(EDITS[s.edit].fits_to_inputs(s.request, s.result) for s in steps):
+        need_values = any("renumbered" in s.result or EDITS[s.edit].fits_to_inputs(s.request, s.result) for s in steps)
+        if made and "torch.rand" in made and need_values:
             made = None  # random ones of the same shape would give another result
         setup += [f"inputs = {made}"] if made else []
         own |= set() if made else {"inputs", "forward"} if example.forward else {"inputs"}
@@ -59,7 +63,8 @@ def entry_code(steps: Sequence[Step]) -> str:
 
 
 def _with_weights(step: Step) -> str:
-    return "\n".join([*provenance.setup_code(step.request, step.weights), step.code])
+    setup = (*provenance.setup_code(step.request, step.weights), *EDITS[step.edit].setup_code(step.request))
+    return "\n".join([*setup, step.code])
 
 
 def _as_one_step(codes: Sequence[str]) -> str:

@@ -1,6 +1,6 @@
 """`Workbench` methods that rebuild a model from its parts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
@@ -9,6 +9,7 @@ from workbench.analysis.measure.activations import measure_activations
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.editing.assembled import AssembledEditor
 from workbench.facade.base import Facade
+from workbench.model.running.renumbering import numbering_of
 from workbench.model.structure.targets import Target
 from workbench.surgery.assembling.edit import Assemble
 from workbench.surgery.assembling.features import FeatureModel, build_features
@@ -23,6 +24,7 @@ from workbench.surgery.lora import AddLora, MergeLora, new_heads
 from workbench.surgery.low_rank import Factorize, factorizable
 from workbench.surgery.parts import outermost_layers
 from workbench.surgery.report import Report
+from workbench.surgery.vocabulary.edit import TrimReport, TrimVocabulary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -155,6 +157,31 @@ class RebuildingMethods(Facade):
         New rows start near the mean of the old. With `train_new=True` they train even if the old rows are frozen.
         """
         return self._editor.apply(ResizeEmbedding(num_tokens, target, train_new, seed), dry_run=dry_run)
+
+    def trim_vocabulary(
+        self,
+        tokenizer: Any = None,
+        texts: Iterable[str] | Iterable[int] | None = None,
+        *,
+        ids: Iterable[int] | None = None,
+        target: Target | None = None,
+        exact: bool = False,
+        dry_run: bool = False,
+    ) -> TrimReport:
+        """Drop the tokens that neither the texts nor the `ids` need, from every embedding and head that ids index.
+
+        `report.tokenizer` is the new tokenizer that matches. It splits the texts as before, and can still encode any
+        text. Special tokens stay, as do those in the example inputs and the calibration data, and their ids follow
+        there and in the configs. With `exact=True` it is an error if more than the `ids` would have to stay.
+        """
+        report = self._editor.apply(TrimVocabulary(tokenizer, texts, ids, target, exact), dry_run=dry_run)
+        assert isinstance(report, TrimReport)
+        return report
+
+    @property
+    def trimmed_tokenizer(self) -> Any:
+        """The tokenizer from the last `trim_vocabulary` that is in force, or None. It follows undo and redo."""
+        return next((step.tokenizer for step in reversed(numbering_of(self._editor.context))), None)
 
     def freeze_rows(self, target: Target, rows: Rows, *, dry_run: bool = False) -> Report:
         """Hold these rows of a parameter, or of a layer's weight and bias, against any optimizer and weight decay.

@@ -34,6 +34,7 @@ from workbench.surgery.report import Report
 from workbench.surgery.shrinking.edit import shrink
 from workbench.surgery.slimming.edit import slim
 from workbench.surgery.slimming.resizing import resize_to
+from workbench.surgery.vocabulary.edit import trim_vocabulary
 from workbench.tensors.sparsity import density, kth_magnitude, sample, sparsity
 
 __all__ = [
@@ -87,6 +88,7 @@ __all__ = [
     "shrink",
     "slim",
     "sparsity",
+    "trim_vocabulary",
     "unfreeze",
     "unfreeze_rows",
     "walk",

@@ -155,6 +155,11 @@ class Edit:
             return python_code.call(f"wb.{cls.kind}", positional, values)
         return python_code.call("wb.apply", [python_code.call(cls.__name__, (), named)])  # it has no method
 
+    @classmethod
+    def setup_code(cls, request: Data) -> list[str]:
+        """Lines that a script needs before `code`, for data that is too long to show with it."""
+        return []
+
 
 def _is_built_in(cls: type[Edit]) -> bool:
     return cls.__module__.startswith("workbench.")

@@ -29,7 +29,7 @@ from workbench.surgery.freezing_rows import set_frozen_rows, untrained_rows
 from workbench.surgery.new_layers.blueprints import MAX_ELEMENTS
 from workbench.surgery.report import Report
 
-_SIZE_NAMES = ("vocab_size", "num_tokens", "ntoken", "ntokens", "n_vocab", "num_embeddings")
+SIZE_NAMES = ("vocab_size", "num_tokens", "ntoken", "ntokens", "n_vocab", "num_embeddings")
 _NOT_FOR_TOKENS = re.compile(r"(^|_)(pos|positions?|positional|wpe|query|queries|rel|relative|bias)($|_)")
 _SPREAD = 0.01  # of the old rows' own: enough to tell new tokens apart, too little to lift their scores
 
@@ -59,7 +59,7 @@ class ResizeEmbedding(Edit):
         old, new = len(embedding.module.get_parameter("weight")), self.num_tokens
         if old == new:
             return Report(f"Nothing changed: '{embedding.path}' has {old:,} rows already.", result={"layers": []})
-        layers = _vocabulary_layers(embedding, tree)
+        layers = vocabulary_layers(embedding, tree)
         tables = other_token_tables(context, tree, layers, new, declared=self.target is None)
         names, notes, paths = self._resize_all(layers, tables, tree, journal, refuse=True)
         report = Report(f"Resized {quoted(paths)} from {old:,} to {new:,} tokens.", names, notes)
@@ -76,21 +76,12 @@ class ResizeEmbedding(Edit):
         self, layers: list[Layer], tables: list[str], tree: Tree, journal: Journal, *, refuse: bool
     ) -> tuple[list[str], list[str], list[str]]:
         """`tables` names further tensors that token ids index. Returns the tensors' names, notes, and the layers."""
-        by_size: dict[int, tuple[list[Layer], list[Slot]]] = {_rows(layers[0]): (list(layers), [])}
-        for name in tables:
-            if (slot := tree.tensors.get(name)) is None or not slot.tensor.ndim:
-                raise WorkbenchError(f"The model has no table {name!r}.")
-            group, bare = by_size.setdefault(len(slot.tensor), ([], []))
-            if kinds.is_embedding(slot.module):
-                group += _vocabulary_layers(tree.layers[slot.path], tree)
-            else:
-                bare.append(slot)
         names, notes, paths = [], [], []
-        for old, (group, bare) in by_size.items():
+        for old, (group, bare) in tables_by_size(layers, tables, tree).items():
             group = parts.each_once(group)
             holders = [*group, *(tree.layers[slot.path] for slot in bare)]
             names += self._resize(group, bare, old, tree, journal)
-            notes += configs.follow_size(holders, old, self.num_tokens, journal, _SIZE_NAMES, refuse=refuse)
+            notes += configs.follow_size(holders, old, self.num_tokens, journal, SIZE_NAMES, refuse=refuse)
             paths += [each.path for each in group] + [slot.name for slot in bare]
         return names, notes, paths
 
@@ -99,7 +90,7 @@ class ResizeEmbedding(Edit):
         for layer in layers:
             if (padding := getattr(layer.module, "padding_idx", None)) is not None and padding >= new:
                 raise WorkbenchError(f"'{layer.path}' pads with token {padding}, which {new:,} tokens would cut off.")
-        tensors = _token_axes(layers, old, tree) | {slot.tensor: 0 for slot in bare}
+        tensors = token_axes(layers, old, tree) | {slot.tensor: 0 for slot in bare}
         for tensor, axis in tensors.items():
             name, slot = tree.first_name(tensor), tree.aliases[id(tensor)][0]
             if tensor.numel() // old * new > MAX_ELEMENTS:
@@ -113,7 +104,7 @@ class ResizeEmbedding(Edit):
             if untrained is not None:
                 fresh = untrained.new_full((max(new - old, 0),), not (self.train_new or tensor.requires_grad))
                 set_frozen_rows(tensor, torch.cat([untrained[:new], fresh]), journal)
-        _update_sizes(layers, old, new, journal)
+        update_sizes(layers, old, new, journal)
         return [tree.first_name(tensor) for tensor in tensors]
 
     def _new_entries(self, tensor: Tensor, axis: int, name: str, is_update: bool) -> Tensor:
@@ -147,7 +138,7 @@ def follow_head(
     stated = decoder_table(model)
     if stated is None or _rows(stated) != old:  # as with CTC
         return configs.drop_tokens(head, old, num_tokens, journal, refuse=refuse)
-    layers = [tree.layers[tree.places[id(each.module)][0]] for each in _vocabulary_layers(stated, model)]
+    layers = [tree.layers[tree.places[id(each.module)][0]] for each in vocabulary_layers(stated, model)]
     tables = other_token_tables(context, tree, layers, num_tokens, declared=True)
     edit = ResizeEmbedding(num_tokens, seed=seed)
     _, notes, _ = edit._resize_all(parts.each_once([*layers, head]), tables, tree, journal, refuse=refuse)
@@ -162,8 +153,8 @@ def _rows(embedding: Layer) -> int:
     return len(embedding.module.get_parameter("weight"))
 
 
-def find_embedding(context: ModelContext, target: Target | None, tree: Tree) -> Layer:
-    return _main_embedding(context, tree) if target is None else _named_embedding(context, target, tree)
+def find_embedding(context: ModelContext, target: Target | None, tree: Tree, verb: str = "resize") -> Layer:
+    return _main_embedding(context, tree, verb) if target is None else _named_embedding(context, target, tree)
 
 
 def _embeddings(layers: Any) -> list[Layer]:
@@ -182,15 +173,15 @@ def _takes_only_floats(example: Example | None) -> bool:
     return all(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in leaves)
 
 
-def _main_embedding(context: ModelContext, tree: Tree) -> Layer:
+def _main_embedding(context: ModelContext, tree: Tree, verb: str) -> Layer:
     if (stated := stated_layer(tree, "get_input_embeddings")) and _embeddings([stated]):
         return stated
     if not (tables := _embeddings(tree.layers.values())):
-        raise WorkbenchError("The model has no embedding to resize.")
+        raise WorkbenchError(f"The model has no embedding to {verb}.")
     found = [each for each in tables if not _NOT_FOR_TOKENS.search(each.name)]
     if not found or _takes_only_floats(context.example):
         raise WorkbenchError(
-            f"The model has no token embedding. To resize {quoted(each.path for each in tables)}, name it as target."
+            f"The model has no token embedding. To {verb} {quoted(each.path for each in tables)}, name it as target."
         )
     if len(found) > 1:
         tied = [each for each in found if any(kinds.is_linear(s.module) for s in tree.aliases[id(each.module.weight)])]
@@ -209,7 +200,7 @@ def _named_embedding(context: ModelContext, target: Target, tree: Tree) -> Layer
     return found[0]
 
 
-def _vocabulary_layers(embedding: Layer, tree: Tree) -> list[Layer]:
+def vocabulary_layers(embedding: Layer, tree: Tree) -> list[Layer]:
     """The embedding, what is tied to it, and a head with one output for each of its tokens."""
     weight = embedding.module.get_parameter("weight")
     stated_input, stated_output = decoder_table(tree), stated_layer(tree, "get_output_embeddings")
@@ -222,7 +213,21 @@ def _vocabulary_layers(embedding: Layer, tree: Tree) -> list[Layer]:
     return parts.each_once([embedding, *(tree.layers[slot.path] for slot in tree.aliases[id(weight)]), *heads])
 
 
-def _token_axes(layers: list[Layer], count: int, tree: Tree) -> dict[Tensor, int]:
+def tables_by_size(layers: list[Layer], tables: list[str], tree: Tree) -> dict[int, tuple[list[Layer], list[Slot]]]:
+    """The layers, with those of the named `tables`. A table that is no embedding's weight is listed apart."""
+    by_size: dict[int, tuple[list[Layer], list[Slot]]] = {_rows(layers[0]): (list(layers), [])}
+    for name in tables:
+        if (slot := tree.tensors.get(name)) is None or not slot.tensor.ndim:
+            raise WorkbenchError(f"The model has no table {name!r}.")
+        group, bare = by_size.setdefault(len(slot.tensor), ([], []))
+        if kinds.is_embedding(slot.module):
+            group += vocabulary_layers(tree.layers[slot.path], tree)
+        else:
+            bare.append(slot)
+    return by_size
+
+
+def token_axes(layers: list[Layer], count: int, tree: Tree) -> dict[Tensor, int]:
     """Each tensor with an entry for each token, and the axis that they run along."""
     found: dict[Tensor, int] = {}
     for layer in layers:
@@ -240,9 +245,9 @@ def _token_axes(layers: list[Layer], count: int, tree: Tree) -> dict[Tensor, int
     return found
 
 
-def _update_sizes(layers: list[Layer], old: int, new: int, journal: Journal) -> None:
+def update_sizes(layers: list[Layer], old: int, new: int, journal: Journal) -> None:
     for layer in layers:
-        above = [(each.module, _SIZE_NAMES) for each in layer.ancestors()]
+        above = [(each.module, SIZE_NAMES) for each in layer.ancestors()]
         for module, names in [(layer.module, ("num_embeddings", "out_features", "nf")), *above]:
             for name in names:
                 if type(value := vars(module).get(name)) is int and value == old:

@@ -19,6 +19,7 @@ from workbench.widgets.panels.sensitivity import SensitivityPanel
 from workbench.widgets.panels.shrink import ShrinkPanel
 from workbench.widgets.panels.slim import SlimPanel
 from workbench.widgets.panels.train import TrainPanel
+from workbench.widgets.panels.vocabulary import VocabularyPanel
 from workbench.widgets.panels.weights import WeightsPanel
 from workbench.widgets.screen import Screen
 
@@ -44,5 +45,6 @@ __all__ = [
     "ShrinkPanel",
     "SlimPanel",
     "TrainPanel",
+    "VocabularyPanel",
     "WeightsPanel",
 ]

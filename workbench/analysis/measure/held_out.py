@@ -15,6 +15,7 @@ from workbench.analysis.measure.stand_ins import (
 from workbench.base.errors import WorkbenchError
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
+from workbench.model.running.renumbering import numbering_of
 from workbench.model.structure.tree import unwrap
 from workbench.tensors.checksum import checksums
 
@@ -69,6 +70,13 @@ def note_fitted(context: ModelContext, samples: Samples, journal: Journal) -> No
         journal.set_attribute(kept, "fitted", kept.fitted | samples)
 
 
+def carry_fitted(context: ModelContext, pairs: Iterable[tuple[Batch, Batch]], journal: Journal) -> None:
+    """Each pair is one batch under old and new token ids. A sample that an edit was fitted to stays known as such."""
+    if fitted := fitted_samples(context):
+        sums = (each for old, new in pairs for each in zip(_checksums(old), _checksums(new), strict=True))
+        note_fitted(context, frozenset(new for old, new in sums if old in fitted), journal)
+
+
 def overlaps(batches: Sequence[Batch], fitted: Samples) -> bool:
     return bool(fitted) and len((own := samples_of(batches)) & fitted) > _CHANCE_OVERLAP * len(own)
 
@@ -102,7 +110,7 @@ def _held_out_text(context: ModelContext) -> Batch:
     root: Any = unwrap(context.model)
     kept, conditions = (
         context.attachment(_KeptSamples),
-        (calibration_of(context), root.get_input_embeddings().weight.shape[0]),
+        (calibration_of(context), root.get_input_embeddings().weight.shape[0], numbering_of(context)),
     )
     if kept.text is None or kept.text[0] != conditions:
         kept.text = conditions, sampled_text(context.model, _SEED)

@@ -11,10 +11,11 @@ from workbench.integrations.configs.json_files import (
     model_from_json,
     set_json_dtype,
 )
-from workbench.integrations.configs.recorded import replay, sizes_to_record
+from workbench.integrations.configs.recorded import numbers_to_record, replay, sizes_to_record
 from workbench.integrations.configs.search import ConfigUpdate
 from workbench.integrations.configs.sizes import drop_tokens, follow_size, set_count, untie_embeddings
 from workbench.integrations.configs.timm_layers import declared_layers
+from workbench.integrations.configs.token_ids import renumber_tokens, token_settings
 from workbench.integrations.configs.verdicts import Verdict, verdicts
 from workbench.integrations.configs.widths import plan_widths
 
@@ -30,16 +31,19 @@ __all__ = [
     "follow_in_json",
     "follow_size",
     "model_from_json",
+    "numbers_to_record",
     "owners",
     "plain_config_values",
     "plan_depth",
     "plan_widths",
+    "renumber_tokens",
     "replay",
     "set_count",
     "set_json_dtype",
     "set_values",
     "shared_configs",
     "sizes_to_record",
+    "token_settings",
     "untie_embeddings",
     "verdicts",
 ]

@@ -22,6 +22,14 @@ def sizes_to_record(model: nn.Module) -> dict[str, int]:
     return {name: size for name, size in present.items() if type(size) is int and _SIZE.search(name.rpartition(".")[2])}
 
 
+def numbers_to_record(model: nn.Module) -> dict[str, Any]:
+    """The config's fields that are numbers, or lists of them."""
+    present = fields(config) if is_transformers(config := config_of(model)) else {}
+    lists = {name: list(value) for name, value in present.items() if isinstance(value, list | tuple)}
+    numbers = {name: value for name, value in present.items() if is_number(value)}
+    return numbers | {name: value for name, value in lists.items() if all(map(is_numeric, value))}
+
+
 def checked(data: object) -> Values:
     if not isinstance(data, dict) or not all(isinstance(values, dict) for values in data.values()):
         raise WorkbenchError("The recorded config must be listed by layer and then by field. Save the recipe again.")

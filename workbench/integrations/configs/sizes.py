@@ -36,10 +36,10 @@ def follow_size(
             held = [name for name, value in fields(config).items() if type(value) is int and value == old]
             set_fields(above.module, {name: new for name in held if name.rpartition(".")[2] in names}, journal)
     for owner in owners(layers) if old != new else ():
-        vocabularies = _with_vocabulary(owner, old)
+        vocabularies = with_vocabulary(owner, old)
         _follow(owner, old, new, journal, names)
-        if shrunk := {key: each for key, each in _with_vocabulary(owner, new).items() if key in vocabularies}:
-            notes += generation.drop_token_ids(_token_holders(owner, shrunk), range(new, old), journal, refuse=refuse)
+        if shrunk := {key: each for key, each in with_vocabulary(owner, new).items() if key in vocabularies}:
+            notes += generation.drop_token_ids(token_holders(owner, shrunk), range(new, old), journal, refuse=refuse)
     return notes
 
 
@@ -52,7 +52,7 @@ def set_count(owner: Layer, names: Collection[str], count: int, journal: Journal
 def drop_tokens(head: Layer, old: int, new: int, journal: Journal, *, refuse: bool) -> list[str]:
     """Before a head that no embedding reads back, as in CTC, goes from `old` to `new` tokens. Returns notes."""
     (owner,) = owners([head])
-    holders = _token_holders(owner, _with_vocabulary(owner, old))
+    holders = token_holders(owner, with_vocabulary(owner, old))
     return generation.drop_token_ids(holders, range(new, old), journal, refuse=refuse)
 
 
@@ -75,7 +75,7 @@ def _follow(owner: Layer, old: int, new: int, journal: Journal, names: Collectio
                 journal.set_attribute(inside[path], name, size)
 
 
-def _with_vocabulary(owner: Layer, size: int) -> dict[str, Any]:
+def with_vocabulary(owner: Layer, size: int) -> dict[str, Any]:
     """Each config in the model that has this many tokens, by the name that a user would type."""
     found: dict[int, tuple[str, Any]] = {}
     for layer in owner.walk():
@@ -86,7 +86,7 @@ def _with_vocabulary(owner: Layer, size: int) -> dict[str, Any]:
     return dict(found.values())
 
 
-def _token_holders(owner: Layer, shrunk: dict[str, Any]) -> dict[str, Any]:
+def token_holders(owner: Layer, shrunk: dict[str, Any]) -> dict[str, Any]:
     """The outer config and the generation settings count the decoder's tokens, which an encoder may not share."""
     model: Any = owner.module
     if not any(each is model.config.get_text_config(decoder=True) or each is model.config for each in shrunk.values()):

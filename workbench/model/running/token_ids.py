@@ -1,5 +1,6 @@
 """Which tables token ids index, and running a model with a chosen id."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeGuard
@@ -12,11 +13,16 @@ from workbench.base.torch_private import pytree
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example
 from workbench.model.running.observing import observing
+from workbench.model.running.renumbering import is_integral, map_ids
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Layer, Tree, unwrap
+from workbench.tensors.batches import named_tensors
 
-Lookups = dict[int, list[Tensor]]  # the indices of each lookup, by the id of the table
+Lookups = dict[
+    int, list[Tensor]
+]  # the indices of each lookup, by the id of the table; labels, by the number of classes
 
+_LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 _NOT_TOKENS = re.compile(r"mask|label|position|type")
 _TOKEN_TABLE = re.compile(r"(?!.*(pos|type)).*(token|word|wte)", re.I)
 # The positions and names of the table and of the indices among each function's arguments.
@@ -115,10 +121,31 @@ def with_token(tree: Tree, example: Example, tables: set[int], token: int) -> tu
         after: Lookups = {}
         # A failure does not matter: the lookups up to it count.
         run_with_lookups(tree, Example(pytree.tree_unflatten(trial, spec), example.forward), after)
-        following = {key for key in after if _count(after[key], token) > _count(before.get(key, []), token)}
+        following = {
+            key
+            for key in after.keys() & tree.aliases.keys()
+            if _count(after[key], token) > _count(before.get(key, []), token)
+        }
         if following & tables:
             leaves[at], reached = ids, reached | following
     return (Example(pytree.tree_unflatten(leaves, spec), example.forward), reached) if reached else None
+
+
+def token_inputs(tree: Tree, example: Example, keys: set[int]) -> dict[str, bool]:
+    """For each integer tensor of the inputs, by name, whether its values reach the lookups with these `keys`.
+
+    Empty if the run does not get as far as one of them.
+    """
+    before: Lookups = {}
+    run_with_lookups(tree, example, before)
+    found = {}
+    for name, ids in named_tensors(example.inputs) if keys & before.keys() else ():
+        if is_integral(ids) and ids.numel():
+            token, after = abs(max(int(ids.flatten()[0]), 0) - 1), Lookups()
+            inputs = map_ids(functools.partial(torch.full_like, fill_value=token), example.inputs, [name])
+            run_with_lookups(tree, Example(inputs, example.forward), after)
+            found[name] = any(_count(after.get(key, []), token) > _count(before.get(key, []), token) for key in keys)
+    return found
 
 
 def _count(lookups: list[Tensor], token: int) -> int:
@@ -142,6 +169,8 @@ class _LookupRecorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _LOSSES and len(args) > 1 and is_integral(args[1]) and not args[1].is_meta:
+            self._lookups.setdefault(args[0].shape[args[0].ndim > 1], []).append(args[1].clone())
         if func in _LOOKUPS:
             table, indices = (args[at] if at < len(args) else kwargs.get(name) for at, name in _LOOKUPS[func])
             indices = indices[0] if isinstance(indices, tuple) and indices else indices

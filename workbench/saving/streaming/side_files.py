@@ -14,9 +14,12 @@ from workbench.checkpoints.formats.shards import read_json
 from workbench.checkpoints.hub import NotCached
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor
-from workbench.editing.recipe import Recipe, naming_step
+from workbench.editing.recipe import Recipe, Step, naming_step
 from workbench.integrations import configs
+from workbench.integrations.configs.token_ids import renumbered
+from workbench.integrations.tokenizing.source import is_tokenizer_file
 from workbench.surgery.edit import EDITS
+from workbench.surgery.vocabulary.edit import TrimVocabulary
 
 CONFIG, _GENERATION = "config.json", "generation_config.json"
 _OTHER_WEIGHTS = (*WEIGHT_SUFFIXES, ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite", ".distcp")
@@ -61,15 +64,25 @@ def read_config(checkpoint: CheckpointReader) -> dict[str, Any] | None:
     return config
 
 
-def files_to_copy(checkpoint: CheckpointReader) -> list[Path]:
-    """The tokenizer, the generation settings, the licence and so on."""
+def files_to_copy(checkpoint: CheckpointReader, recipe: Recipe) -> list[Path]:
+    """The tokenizer, unless the token ids change, the generation settings, the licence and so on."""
     folder = model_folder(checkpoint)
     return [
         file
         for file in (sorted(folder.iterdir()) if folder else ())
         if file.is_file() and _is_side_file(file.name)
+        if not (is_tokenizer_file(file) and any(map(_trims_tokens, recipe)))
         if file not in checkpoint.files and file.stat().st_size <= _LARGEST_COPY
     ]
+
+
+def _trims_tokens(step: Step) -> bool:
+    return step.edit == TrimVocabulary.kind and bool(step.result.get("layers"))
+
+
+def tokenizer_notes(recipe: Recipe) -> list[str]:
+    note = "The token ids have changed, so the result has no tokenizer. Save trim_vocabulary's new one there."
+    return [note] if any(map(_trims_tokens, recipe)) else []
 
 
 def updated_generation_config(checkpoint: CheckpointReader, recipe: Recipe) -> dict[str, str]:
@@ -81,6 +94,8 @@ def updated_generation_config(checkpoint: CheckpointReader, recipe: Recipe) -> d
     after = copy.deepcopy(before)
     for step in recipe:
         configs.follow_in_generation_json(after, step.result)
+        if _trims_tokens(step):
+            after |= renumbered(after, {old: new for new, old in enumerate(step.request["ids"])}, step.result["from"])
     return {} if after == before else {_GENERATION: json.dumps(after, indent=2) + "\n"}
 
 

@@ -89,7 +89,7 @@ def write_stream(
     stem = DIFFUSERS_STEM if "_diffusers_version" in (config or ()) else "model"
     named = {names[name]: each for name, each in files.tensors.items()}
     shards = plan_shards(named, _as_bytes(options.shard_size), stem)
-    copies = [file for file in side_files.files_to_copy(source) if file.name not in (MANIFEST, RECIPE)]
+    copies = [file for file in side_files.files_to_copy(source, recipe) if file.name not in (MANIFEST, RECIPE)]
     out.sources += [*source.files, *copies]
     out.recipe = recipe
     others: dict[str, str | Path] = {file.name: file for file in copies}
@@ -110,7 +110,7 @@ def write_stream(
     report.nbytes = sum(tensor.nbytes for tensor in stored.values())
     origins = {names[name]: [stream.tensors[old] for old in olds] for name, olds in files.sources.items()}
     report.changed = [name for name, tensors in origins.items() if any(isinstance(each, Derived) for each in tensors)]
-    report.notes += side_files.config_notes(config, recipe)
+    report.notes += side_files.config_notes(config, recipe) + side_files.tokenizer_notes(recipe)
     verb = "Would write" if options.dry_run else "Wrote"
     if out.earlier.job == manifest.job and _is_intact(out):
         verb = "An earlier run already wrote"

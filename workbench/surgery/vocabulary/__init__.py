@@ -1,0 +1,1 @@
+"""Trimming a vocabulary: the edit, what it keeps, the data that follows, and its check."""
