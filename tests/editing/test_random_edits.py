@@ -73,6 +73,7 @@ EDITS = [
     ),
     lambda wb, rng: ("reestimate_norms", [a_target(wb, rng)], {}),
     lambda wb, rng: ("shrink", [], {"keep_params": rng.choice([0.6, 0.8]), "points": 0}),
+    lambda wb, rng: ("distill", [], {"steps": 3, "lr": 1e-6, "hidden": rng.choice([0, 1]), "seed": rng.randrange(9)}),
 ]
 
 
@@ -102,7 +103,7 @@ def test_undo_redo_recipe_code_and_restore_agree(seed, tmp_path):
         return convnet().train(seed % 2 == 0)
 
     wb = Workbench(fresh(), images(), history_budget=0 if seed % 3 == 0 else 1 << 30)
-    batches = [images()]
+    batches = [images(), images().flip(2)]
     wb.calibrate(batches) if seed % 5 < 2 else None
     optimizer = torch.optim.AdamW(wb.model.parameters())
     wb.attach(optimizer) if seed % 4 == 0 else None

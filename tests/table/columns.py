@@ -124,6 +124,17 @@ def group(wb, row):
     return wb.group(a_block(wb), name="picked", lr=0.003)
 
 
+def pruned(wb, row):
+    wb.prune(amount=0.5)
+    with suppress(WorkbenchError):  # the masks are damage enough
+        wb.remove(a_block(wb))
+
+
+def distill(wb, row):
+    """The rows' inputs are noise, so only the same batch can show in a few steps that the model learns."""
+    return wb.distill([row.inputs()] * 2, steps=5, hidden=0.1)
+
+
 def _prune(**options):
     return Column("prune", lambda wb, row: wb.prune(**options), calibrate, half_is_zero)
 
@@ -194,4 +205,5 @@ COLUMNS = {
         calibrate,
         lambda model, before: size(model) <= 0.85 * before.size,
     ),
+    "distill": Column("distill", distill, pruned, lambda model, before: before.output_moved(model)),
 }
