@@ -180,6 +180,7 @@ COLUMNS = {
     "insert": Column("insert", lambda wb, row: wb.insert(nn.Tanh(), after=a_layer(wb))),
     "duplicate": Column("duplicate", lambda wb, row: wb.duplicate(a_block(wb)), shows=larger),
     "remove": Column("remove", lambda wb, row: wb.remove(a_block(wb)), shows=smaller),
+    "remove, repaired": Column("remove", lambda wb, row: wb.remove(a_block(wb), repair=True), calibrate, smaller),
     "assemble": Column("assemble", first_layers, shows=smaller),
     "factorize": Column("factorize", lambda wb, row: wb.factorize(a_block(wb), rank=2), shows=smaller),
     "add_lora": Column("add_lora", lambda wb, row: wb.add_lora(rank=2, seed=0), shows=larger, keeps_output=True),

@@ -1,7 +1,7 @@
 """`Workbench` methods that calibrate, measure quality and shrink."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -21,6 +21,7 @@ from workbench.surgery.report import Report
 from workbench.surgery.sensitivity.scan import AMOUNTS, last_scan, scan
 from workbench.surgery.shrinking.edit import POINTS, Shrink
 from workbench.surgery.shrinking.report import ShrinkReport, last_curve
+from workbench.views.loss_curve import drawn_in_cell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -203,6 +204,7 @@ class CalibrationMethods(Facade):
         blocks: bool = True,
         inexact: bool = False,
         points: int = POINTS,
+        distill: int | Mapping[str, Any] | None = None,
         dry_run: bool = False,
     ) -> ShrinkReport:
         """Remove the units and blocks that matter least until the model keeps a share of its cost, and repair it.
@@ -210,9 +212,12 @@ class CalibrationMethods(Facade):
         The share is of the whole model as it is now, on the example inputs. If it is out of reach, or the metric gets
         worse by more than `max_drop`, the error says how far it can get. `max_drop` alone goes as far as that allows.
         Widths are rounded to suit the device, or to `multiple_of`. `points` more sizes are built for the curve.
+        `distill` is a number of steps, or a dict of options for `distill`, with which it finishes.
         """
-        edit = Shrink(target, keep_flops, keep_params, keep_latency, max_drop, multiple_of, blocks, inexact, points)
-        report = self._editor.apply(edit, dry_run=dry_run)
+        options = (multiple_of, blocks, inexact, points, distill)
+        edit = Shrink(target, keep_flops, keep_params, keep_latency, max_drop, *options)
+        with drawn_in_cell(self._editor.context):
+            report = self._editor.apply(edit, dry_run=dry_run)
         if dry_run:
             self._editor.announce()  # there is a new curve to show
         assert isinstance(report, ShrinkReport)

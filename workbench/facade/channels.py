@@ -70,9 +70,12 @@ class ChannelMethods(Facade):
         assert isinstance(report, SlimReport)
         return report
 
-    def remove(self, target: Target, *, dry_run: bool = False) -> Report:
-        """Remove whole blocks. Later blocks are renumbered, and the model's config follows."""
-        return self._editor.apply(Remove(target), dry_run=dry_run)
+    def remove(self, target: Target, *, repair: bool | None = None, dry_run: bool = False) -> Report:
+        """Remove whole blocks. Later blocks are renumbered, and the model's config follows.
+
+        Once calibrated, the layers that run after them are refitted, unless `repair=False`.
+        """
+        return self._editor.apply(Remove(target, repair), dry_run=dry_run)
 
     def resize_to(self, source: Any, *, dry_run: bool = False) -> Report:
         """Narrow the model to the widths of a checkpoint or a timm shape file, so that `load` then fits."""

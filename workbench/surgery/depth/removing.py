@@ -2,12 +2,18 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any, Self
 
 from torch import nn
 
+from workbench.analysis.measure.calibration_data import calibrated_context, calibration_of, require_calibration
+from workbench.analysis.measure.continuation import GENERATING
+from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error, quoted
-from workbench.base.formatting import short_number
+from workbench.base.formatting import counted, short_number
+from workbench.base.progress import one_bar
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
@@ -21,8 +27,10 @@ from workbench.surgery.cut import damaged, set_sizes
 from workbench.surgery.depth import containers
 from workbench.surgery.depth.bypass import Bypass
 from workbench.surgery.depth.following import follow_depth, kept_slices, replay_depth, unchecked_slices
-from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.edit import Callables, Data, Edit, perform_in
 from workbench.surgery.footprint import footprint
+from workbench.surgery.repair.after_removal import RemovalRepairer
+from workbench.surgery.repair.refitting import REPAIRING
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
 from workbench.tensors.deferred import IndexSelected
@@ -34,9 +42,18 @@ class Remove(Edit):
     is_lossy = True
     changes_structure = True
     target: Target
+    repair: bool | None = None
+
+    def resolve(self, context: ModelContext) -> Self:
+        repair = calibration_of(context) is not None if self.repair is None else arguments.flag("repair", self.repair)
+        return dataclasses.replace(super().resolve(context), repair=repair)
 
     def apply(self, context: ModelContext, journal: Journal) -> Report:
-        tree = context.tree()
+        with one_bar("Removing", [(GENERATING, 1), (REPAIRING, 3)]) if self.repair else nullcontext():
+            return self._remove(context, journal)
+
+    def _remove(self, context: ModelContext, journal: Journal) -> Report:
+        tree, notes = context.tree(), list[str]()
         names = context.resolver(tree).select(self.target).roots
         if tensors := [name for name in names if name not in tree.layers]:
             raise WorkbenchError(
@@ -45,6 +62,9 @@ class Remove(Edit):
         blocks = [tree.layers[name] for name in names]
         containers.check_removable(blocks)
         bypass = _bypass(context, blocks, journal)
+        if self.repair:
+            require_calibration(context, "repair=True")
+        repairer = RemovalRepairer(context, blocks, notes) if self.repair and not journal.dry_run else None
         reorderings = containers.without(blocks)
         sizes: dict[nn.Module, Sizes] = {}
         for each in reorderings:
@@ -76,7 +96,7 @@ class Remove(Edit):
             result["lists"] += extra
 
         verdicts = configs.verdicts(context, [each for each in configs.configured(tree) if each.module in configured])
-        notes = report_verdicts(verdicts, result, journal)
+        notes += report_verdicts(verdicts, result, journal)
         if "slices" in result:
             notes.append(f"Each block's own part of {quoted(result['slices'])} went with it.")
         if shifted := [f"{old!r} is now {new!r}" for old, new in moves.items() if new is not None]:
@@ -86,7 +106,33 @@ class Remove(Edit):
         summary = (
             f"Removed {quoted(names)}. Parameters: {short_number(before)} → {short_number(_parameter_count(tree))}."
         )
-        return Report(f"{summary} {_what_was_checked(bypass, names)}", changed=names, notes=notes, result=result)
+        summary += f" {_what_was_checked(bypass, names)}"
+        refitted = repairer.refit(journal) if repairer else []
+        if calibration_of(context):
+            result["refitted"] = refitted
+        if refitted:
+            summary += f" Then refitted {counted(len(refitted), 'tensor')} after them on the calibration data."
+        elif repairer:
+            notes.append("No layer that could be refitted runs after them. wb.distill() trains those before them too.")
+        return Report(summary, changed=[*names, *refitted], notes=notes, result=result)
+
+    @classmethod
+    def from_step(cls, request: Data, result: Data, callables: Callables) -> Self:
+        return super().from_step({"repair": False, **request}, result, callables)  # as before there was repair
+
+    @classmethod
+    def needs_calibration(cls, request: Data) -> bool:
+        return request.get("repair") is True
+
+    @classmethod
+    def code(cls, request: Data, result: Data) -> str:
+        went_without_saying = request.get("repair") is False and "refitted" not in result
+        return super().code({**request, "repair": None} if went_without_saying else request, result)
+
+    @classmethod
+    def why_not_streamed(cls, request: Data) -> str:
+        reason = "It cannot be streamed, as its repair runs the model. Record it with repair=False."
+        return reason if request.get("repair") else ""
 
     @classmethod
     def stream(cls, request: Data, result: Data, stream: Stream) -> None:
@@ -177,6 +223,17 @@ def _what_was_checked(bypass: Bypass | None, names: list[str]) -> str:
     return "Checked: it equals the model with those blocks bypassed."
 
 
-def remove(model: nn.Module, target: Target, inputs: Any = None, *, dry_run: bool = False) -> Report:
-    """Remove whole blocks in place. Later blocks are renumbered, and the model's config follows."""
-    return perform_once(Remove(target), model, inputs, dry_run=dry_run)
+def remove(
+    model: nn.Module,
+    target: Target,
+    inputs: Any = None,
+    *,
+    repair: bool | None = None,
+    batches: Iterable[Any] | None = None,
+    dry_run: bool = False,
+) -> Report:
+    """Remove whole blocks in place. Later blocks are renumbered, and the model's config follows.
+
+    With calibration `batches`, the layers that follow them are refitted, unless `repair=False`.
+    """
+    return perform_in(Remove(target, repair), calibrated_context(model, inputs, batches), dry_run=dry_run)

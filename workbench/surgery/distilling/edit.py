@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -24,7 +25,7 @@ from workbench.surgery.distilling.loop import Budget, DistillationLoop
 from workbench.surgery.distilling.report import DistillReport, LatestRun
 from workbench.surgery.distilling.running import LossOptions, ModelPair, is_autocast_faster
 from workbench.surgery.distilling.student import Student
-from workbench.surgery.distilling.teacher import given_teacher, unedited_teacher
+from workbench.surgery.distilling.teacher import DistillationTeacher, given_teacher, unedited_teacher
 from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
 from workbench.tensors.checksum import checksums
 from workbench.tensors.ranks import is_distributed
@@ -116,6 +117,13 @@ class Distill(Edit):
         return True  # they tell the inputs in a batch from its labels
 
     def apply(self, context: ModelContext, journal: Journal) -> DistillReport:
+        if self.teacher is None:
+            return self.train(context, journal, functools.partial(unedited_teacher, context, journal))
+        return self.train(context, journal, functools.partial(given_teacher, self.teacher))
+
+    def train(
+        self, context: ModelContext, journal: Journal, make_teacher: Callable[[], DistillationTeacher]
+    ) -> DistillReport:
         budget = Budget(self.steps, self.seconds, time.monotonic())
         refuse_shards(context.model)
         calibration = calibration_of(context) if self._batches is None else None
@@ -124,7 +132,7 @@ class Distill(Edit):
         source, *about = read(context, self._batches, self.seed, rank, self.unpack, self.mask)
         with closing(source):
             batches = TrainingBatches(source, *about)
-            teacher = unedited_teacher(context, journal) if self.teacher is None else given_teacher(self.teacher)
+            teacher = make_teacher()
             with torch.inference_mode(False):
                 student = Student(context, across_ranks=together)
                 autocast = is_autocast_faster(student.tree) if self.autocast is None else self.autocast

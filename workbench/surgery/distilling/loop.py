@@ -15,6 +15,7 @@ from workbench.surgery.distilling.running import ModelPair
 from workbench.surgery.distilling.student import Student
 from workbench.tensors.ranks import average_over_ranks
 
+DISTILLING = "Distilling"
 _WARMUP = 0.1  # of the run; from there the rate falls linearly to zero
 _CHECKS, _STEPS_PER_HELD_BATCH = 8, 8  # the second keeps the checks to about 3% of the time
 _BLOWN_UP, _NO_BETTER_THAN_ZEROS = 3, 1.0
@@ -65,7 +66,8 @@ class DistillationLoop:
         curve, best, state = self.curve, 0, dict[str, Tensor]()
         gap = _STEPS_PER_HELD_BATCH * self._agreed(len(self._batches.held_out))[0]
         begun, done, checked = time.monotonic(), 0.0, (0, 0.0)
-        with progress("Distilling", None if budget.seconds else budget.steps, unit="step") as advance:
+        total, unit = (math.ceil(budget.seconds), "s") if budget.seconds else (budget.steps or 0, "step")
+        with progress(DISTILLING, total, unit=unit) as advance:
             for step, batch in enumerate(self._batches, 1):
                 loss = self._pair.backward(batch, keep=self._batches.may_return(batch, budget.steps))
                 earlier, (loss, done) = done, self._agreed(loss, self._share_done(step, budget, begun))
@@ -84,7 +86,7 @@ class DistillationLoop:
                     if held < curve.held_out[best]:
                         copies = self._student.copies.items()
                         best, state = step, {name: each.detach().to("cpu", copy=done < 1) for name, each in copies}
-                advance()
+                advance(round(min(done, 1) * total) - round(earlier * total))
                 latest.show(curve)
                 if done >= 1:
                     break

@@ -20,14 +20,14 @@ from workbench.model.structure.tree import Layer, Tree, device_of
 from workbench.surgery.distilling.hidden import HiddenLoss, as_rows, pair_blocks
 from workbench.surgery.distilling.losses import Outputs, output_loss, outputs_of
 from workbench.surgery.distilling.student import Student
-from workbench.surgery.distilling.teacher import Teacher
+from workbench.surgery.distilling.teacher import DistillationTeacher
 from workbench.tensors.batches import map_tensors
 
 CACHE_BYTES = 2 << 30  # of the teacher's outputs, on the CPU
 _WORTH_AUTOCAST = 1 << 22  # parameters; below this the casts cost more than they save
 
 
-class Activations(NamedTuple):
+class TeacherOutputs(NamedTuple):
     outputs: Outputs
     hidden: dict[Layer, Tensor]
 
@@ -42,11 +42,11 @@ class LossOptions(NamedTuple):
 class ModelPair:
     """Both models run in eval mode: dropout would only add noise, and BatchNorm keeps the statistics that it has."""
 
-    def __init__(self, student: Student, teacher: Teacher, options: LossOptions) -> None:
+    def __init__(self, student: Student, teacher: DistillationTeacher, options: LossOptions) -> None:
         self._student, self._teacher, self._options = student, teacher, options
         pairs = pair_blocks(student.tree, teacher.tree) if options.hidden else []
         self._hidden = {pair: HiddenLoss() for pair in pairs}
-        self._cache: dict[Batch, Activations] = {}
+        self._cache: dict[Batch, TeacherOutputs] = {}
         self._room = CACHE_BYTES
         self._dtypes = _dtype(student.tree), _dtype(teacher.tree)
         self.matched: dict[str, str] = {}
@@ -85,7 +85,7 @@ class ModelPair:
                 raise WorkbenchError(f"The model's backward pass fails ({describe_error(error)}).") from error
         return float(loss.detach())
 
-    def _output_loss(self, ours: Outputs, theirs: Activations) -> Tensor:
+    def _output_loss(self, ours: Outputs, theirs: TeacherOutputs) -> Tensor:
         return output_loss(ours, theirs.outputs, self._teacher.name, self._options.temperature)
 
     def _hidden_loss(self, ours: dict[Layer, Tensor], theirs: dict[Layer, Tensor], like: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ class ModelPair:
                 self.matched[block.path] = other.path
         return self._options.hidden * torch.stack(terms).mean() if terms else like.new_zeros(())
 
-    def _teacher_run(self, batch: Batch, *, training: bool, keep: bool) -> Activations:
+    def _teacher_run(self, batch: Batch, *, training: bool, keep: bool) -> TeacherOutputs:
         if batch in self._cache:
             return self._cache[batch]
         snapshot, (ours, theirs), example = self._teacher.snapshot, self._dtypes, batch.example
@@ -113,12 +113,12 @@ class ModelPair:
                     f"{self._teacher.name.capitalize()} rejects batch {batch.number} ({describe_error(error)}). The "
                     "model and its teacher must take the same inputs. Pass unpack=fn to take a batch apart."
                 ) from error
-            found = Activations(outputs_of(snapshot.root, output, batch.padding, self._options.logits), hidden)
+            found = TeacherOutputs(outputs_of(snapshot.root, output, batch.padding, self._options.logits), hidden)
         size = sum(each.nbytes for each in (*hidden.values(), *(rows for rows, _ in found.outputs.values())))
         if keep and size <= self._room:
             self._room -= size
             outputs = {key: Predictions(rows.cpu(), flag) for key, (rows, flag) in found.outputs.items()}
-            self._cache[batch] = Activations(outputs, {block: rows.cpu() for block, rows in hidden.items()})
+            self._cache[batch] = TeacherOutputs(outputs, {block: rows.cpu() for block, rows in hidden.items()})
         return found
 
     def _precision(self, snapshot: Snapshot, training: bool) -> AbstractContextManager[object]:

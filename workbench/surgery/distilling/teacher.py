@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 
 from torch import nn
@@ -17,7 +17,7 @@ from workbench.tensors.chunks import has_values
 from workbench.tensors.shards import is_sharded
 
 
-class Teacher(NamedTuple):
+class DistillationTeacher(NamedTuple):
     snapshot: Snapshot
     tree: Tree  # as it was when the snapshot was taken
     name: str
@@ -29,38 +29,41 @@ class EarlierEdits:
     rewound: "weakref.WeakMethod[Callable[[Journal], AbstractContextManager[Sequence[Change]]]] | None" = None
 
 
-def given_teacher(teacher: nn.Module) -> Teacher:
+def given_teacher(teacher: nn.Module) -> DistillationTeacher:
     tree = Tree(teacher)
     if name := next((n for n, each in tree.parameters.items() if is_sharded(each) or not has_values(each)), None):
         raise WorkbenchError(f"The teacher cannot be run: {name!r} is sharded, lazy or on the meta device.")
-    return Teacher(Snapshot(teacher), tree, "the teacher")
+    return DistillationTeacher(Snapshot(teacher), tree, "the teacher")
 
 
-def unedited_teacher(context: ModelContext, journal: Journal) -> Teacher:
-    """It shares its weights with the model and the history. Only those that an edit overwrote in place are copied."""
-    reference = context.attachment(EarlierEdits).rewound
-    rewound, changes = (reference() if reference else None) or _before, list[Change]()
-    try:
-        with rewound(journal) as taken_back:
-            changes += taken_back
-            if not changes:
-                raise WorkbenchError(
-                    "There is no teacher: this workbench has no edit to take back. Edit the model first, or pass the "
-                    "original as teacher=."
-                )
-            snapshot, tree = Snapshot(context.model), Tree(unwrap(context.model))
-            for identity in {id(tensor) for tensor in _overwritten(changes)}:
-                if own := tree.aliases.get(identity):
-                    snapshot.unshare(own[0].tensor)
-    finally:
-        wrapping.follow(context.model, changes)  # a tensor that was resized has lost DDP's hooks
-    return Teacher(snapshot, tree, "the unedited model")
+def unedited_teacher(context: ModelContext, journal: Journal) -> DistillationTeacher:
+    reference, changes = context.attachment(EarlierEdits).rewound, list[Change]()
+    if reference is not None and (rewound := reference()) is not None:
+        try:
+            with rewound(journal) as taken_back:
+                if changes := list(taken_back):
+                    return _as_it_is(context, changes, "the unedited model")
+        finally:
+            wrapping.follow(context.model, changes)  # a tensor that was resized has lost DDP's hooks
+    raise WorkbenchError(
+        "There is no teacher: this workbench has no edit to take back. Edit the model first, or pass the original as "
+        "teacher=."
+    )
 
 
-@contextmanager
-def _before(journal: Journal) -> Iterator[Sequence[Change]]:
-    with journal.as_before(0):
-        yield journal.changes
+def uncut_teacher(context: ModelContext, journal: Journal, start: int) -> DistillationTeacher:
+    """The model as it was before the journal's changes from `start` on."""
+    with journal.as_before(start):
+        return _as_it_is(context, journal.changes[start:], "the uncut model")
+
+
+def _as_it_is(context: ModelContext, taken_back: Sequence[Change], name: str) -> DistillationTeacher:
+    """It shares its weights with the model and the history. Only those that a change overwrites are copied."""
+    snapshot, tree = Snapshot(context.model), Tree(unwrap(context.model))
+    for identity in {id(tensor) for tensor in _overwritten(taken_back)}:
+        if own := tree.aliases.get(identity):
+            snapshot.unshare(own[0].tensor)
+    return DistillationTeacher(snapshot, tree, name)
 
 
 def _overwritten(changes: Sequence[Change]) -> Iterator[object]:

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from workbench.analysis.channels.listing import as_target
-from workbench.analysis.measure.calibration_data import calibrated_context
+from workbench.analysis.measure.calibration_data import calibrated_context, require_calibration
 from workbench.analysis.measure.metric import Metric, fingerprint, set_metric, value_text
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
@@ -20,6 +20,9 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure.targets import Target
 from workbench.surgery.cut import damaged, repeat_cut
 from workbench.surgery.depth.removing import Remove
+from workbench.surgery.distilling.edit import Distill
+from workbench.surgery.distilling.loop import DISTILLING
+from workbench.surgery.distilling.teacher import uncut_teacher
 from workbench.surgery.edit import Callables, Data, Edit, perform_in
 from workbench.surgery.repair.repairer import repair_stages
 from workbench.surgery.shrinking.report import BUDGETS, Curve, KeptCurve, Point, ShrinkReport
@@ -47,6 +50,7 @@ class Shrink(Edit):
     blocks: bool = True
     inexact: bool = False
     points: int = POINTS
+    distill: int | Mapping[str, Any] | None = None
 
     def resolve(self, context: ModelContext) -> Self:
         if isinstance(self.target, float):
@@ -57,6 +61,7 @@ class Shrink(Edit):
                 "Give one budget: keep_flops, keep_params or keep_latency, such as keep_flops=0.5 for half. "
                 "Or give only max_drop, to shrink as far as that allows."
             )
+        self._distillation(context)  # a mistake in it shows before the search
         return dataclasses.replace(
             self,
             target=context.spec(as_target(self.target)),
@@ -70,12 +75,26 @@ class Shrink(Edit):
             points=arguments.whole_number("points", self.points),
         )
 
+    def _distillation(self, context: ModelContext) -> Distill | None:
+        if self.distill is None or self.distill is False:
+            return None
+        given = {} if self.distill is True else self.distill
+        options = dict(given) if isinstance(given, Mapping) else {"steps": arguments.whole_number("distill", given, 1)}
+        if own := [name for name in ("batches", "teacher", "unpack", "mask") if name in options]:
+            raise WorkbenchError(
+                f"shrink distils the uncut model on the calibration data. For {quoted(own)}, use wb.distill()."
+            )
+        if len(require_calibration(context, "Shrinking").batches) < 2:
+            raise WorkbenchError("distill= needs at least two calibration batches, since one is held out.")
+        return Distill.from_step(options, {}, {}).resolve(context)
+
     @classmethod
     def needs_calibration(cls, request: Data) -> bool:
         return True
 
     def apply(self, context: ModelContext, journal: Journal) -> ShrinkReport:
-        with one_bar("Shrinking", repair_stages(refits=1 + (self.points if self._budget else _DROP_HALVINGS + 1))):
+        stages = repair_stages(refits=1 + (self.points if self._budget else _DROP_HALVINGS + 1))
+        with one_bar("Shrinking", stages + [(DISTILLING, 15)] * bool(self.distill and not journal.dry_run)):
             return self._shrink(context, journal)
 
     def _shrink(self, context: ModelContext, journal: Journal) -> ShrinkReport:
@@ -89,8 +108,10 @@ class Shrink(Edit):
         for share in _other_shares(design.asked, self.points) if self._budget else ():
             explorer.explore(search.design(share))
         with journal.atomic():
-            built = explorer.note(design, search.build(design))
-            if explorer.is_acceptable(built.point):
+            built = search.build(design)
+            if len(journal.changes) > explorer.start and (distillation := self._distillation(context)):
+                built = _distilled(built, distillation, search, explorer, context, journal)
+            if explorer.is_acceptable(explorer.note(design, built).point):
                 curve.chosen = built.point
                 return self._report(search, built, curve)
             journal.roll_back(explorer.start)
@@ -132,7 +153,7 @@ class Shrink(Edit):
         return design
 
     def _report(self, search: ShrinkSearch, built: Built, curve: Curve) -> ShrinkReport:
-        point, slimmed, removed, refitted = built
+        point, slimmed, removed, refitted, distilled = built
         blocks = removed.changed if removed else []
         cuts = [f"narrowed {counted(len(slimmed.sizes), 'group')}"] * bool(slimmed.sizes)
         cuts += [f"removed {quoted(blocks)}"] * bool(blocks)
@@ -141,13 +162,15 @@ class Shrink(Edit):
             f"{', '.join(cuts)} and refitted {counted(len(refitted), 'tensor')}. "
             f"It runs {1 / point.latency:.2f}× as fast. The {curve.metric} went from {_change(curve, point)}."
         )
-        notes = [*slimmed.notes, *(removed.notes if removed else []), *search.notes]
+        notes = [distilled.summary, *distilled.notes] if distilled else []
+        notes += [*slimmed.notes, *(removed.notes if removed else []), *search.notes]
         if self.keep_latency is not None and point.latency > self.keep_latency and cuts:
             notes.append("It met the budget when it was chosen, but not when it was timed again: timing here is noisy.")
         result = {"slim": slimmed.result, "remove": removed.result if removed else None, "refitted": refitted}
+        result |= {"distill": distilled.result} if distilled else {}
         return ShrinkReport(
             summary if cuts else "Nothing changed: the model is within that budget as it is.",
-            list(dict.fromkeys([*slimmed.changed, *blocks, *refitted])),
+            list(dict.fromkeys([*slimmed.changed, *blocks, *refitted, *(distilled.changed if distilled else [])])),
             list(dict.fromkeys(notes)),
             result,
             flops=point.flops,
@@ -216,6 +239,31 @@ class _CurveExplorer:
         return f"Within that drop it can get to keep_{self._curve.budget}={best.asked:g}, where it goes from {change}."
 
 
+def _distilled(
+    built: Built,
+    distillation: Distill,
+    search: ShrinkSearch,
+    explorer: _CurveExplorer,
+    context: ModelContext,
+    journal: Journal,
+) -> Built:
+    """`max_drop` judges the distilled model. If only the repaired one meets it, that one stays."""
+    if journal.dry_run:
+        search.notes.append("A dry run does not distil, so these figures are those after repair alone.")
+        return built
+    start = len(journal.changes)
+    report = distillation.train(context, journal, lambda: uncut_teacher(context, journal, explorer.start))
+    point, name = built.point._replace(value=search.quality()), search.metric.name
+    if explorer.is_acceptable(built.point) and not explorer.is_acceptable(point):
+        journal.roll_back(start)
+        search.notes.append(f"Distilling was taken back: it took the {name} to {value_text(name, point.value)}.")
+        return built
+    if report.changed:
+        before = value_text(name, built.point.value)
+        report.notes.append(f"Before that the {name} was {before}. The other sizes were only repaired.")
+    return built._replace(point=point, distilled=report)
+
+
 def _change(curve: Curve, point: Point) -> str:
     return f"{value_text(curve.metric, curve.points[0].value)} to {value_text(curve.metric, point.value)}"
 
@@ -242,13 +290,15 @@ def shrink(
     blocks: bool = True,
     inexact: bool = False,
     points: int = POINTS,
+    distill: int | Mapping[str, Any] | None = None,
     metric: Callable[[Any], Any] | None = None,
     dry_run: bool = False,
 ) -> ShrinkReport:
     """Shrink a model in place, calibrated on `batches`. The options are those of `Workbench.shrink`."""
     context = calibrated_context(model, inputs, batches)
     set_metric(context, None if metric is None else Metric(metric, "metric"))
-    edit = Shrink(target, keep_flops, keep_params, keep_latency, max_drop, multiple_of, blocks, inexact, points)
+    options = (multiple_of, blocks, inexact, points, distill)
+    edit = Shrink(target, keep_flops, keep_params, keep_latency, max_drop, *options)
     report = perform_in(edit, context, dry_run=dry_run)
     assert isinstance(report, ShrinkReport)
     return report

@@ -46,6 +46,7 @@ class Built(NamedTuple):
     slimmed: SlimReport
     removed: Report | None
     refitted: list[str]
+    distilled: Report | None = None
 
 
 class ShrinkSearch:
@@ -65,7 +66,7 @@ class ShrinkSearch:
         self._example = context.require_example("Shrinking")
         self.notes: list[str] = []
         self.metric = metric_or_drift(context, samples_of(self._calibration.batches))
-        self.baseline = self._quality()
+        self.baseline = self.quality()
         if not math.isfinite(self.baseline):
             raise WorkbenchError(f"The {self.metric.name} is {self.baseline} before any cut, so it cannot guide one.")
         self.size = self._size()
@@ -154,7 +155,7 @@ class ShrinkSearch:
         refitted = self._repairer.refit(teacher, weights, self._journal) if weights else []
         size, timing = self._size(), self._timing()
         point = Point(
-            size[1] / max(1, self.size[1]), size[0] / self.size[0], timing.share, timing.after, self._quality()
+            size[1] / max(1, self.size[1]), size[0] / self.size[0], timing.share, timing.after, self.quality()
         )
         return Built(point, slimmed, removed, refitted)
 
@@ -171,9 +172,9 @@ class ShrinkSearch:
         with self._journal.trial():
             for weight in self._repairer.weights.values():
                 self._journal.write(weight, weight.detach().flip(0).roll(1, 1))
-            return self._quality() <= self.baseline
+            return self.quality() <= self.baseline
 
-    def _quality(self) -> float:
+    def quality(self) -> float:
         return self._calibration.averaged(self.metric(self._context.model))
 
     def _size(self) -> tuple[int, int]:

@@ -23,7 +23,7 @@ _POINTS = 4
 class ShrinkPanel(Panel):
     """Calls `wb.shrink` with the share `keep` of the `budget` ("flops", "params" or "latency").
 
-    `max_drop` and `inexact` are its options.
+    `max_drop`, `inexact` and `distill` are its options.
     """
 
     title = "Shrink"
@@ -34,6 +34,7 @@ class ShrinkPanel(Panel):
     keep = traitlets.Float(0.5, min=0, max=1).tag(sync=True)
     max_drop = traitlets.Float(None, allow_none=True).tag(sync=True)
     inexact = traitlets.Bool(False).tag(sync=True)
+    distill = traitlets.Int(None, allow_none=True).tag(sync=True)
 
     _curve: Measured[Curve] | None = None
     _last_own: Curve | None = None  # any later one is from a cell, with options that the form may not have
@@ -45,6 +46,7 @@ class ShrinkPanel(Panel):
         yield blocks.row(
             blocks.choice("budget", "Of the", BUDGETS),
             blocks.number("max_drop", "Largest drop", optional=True, placeholder="any"),
+            blocks.number("distill", "Steps of distilling", whole=True, optional=True, placeholder="none"),
             blocks.checkbox("inexact", "Inexact cuts too"),
         )
         notes = ["The share is of the whole model, though only the pick is cut."] * (self.selection.roots != [""])
@@ -107,4 +109,4 @@ class ShrinkPanel(Panel):
 
     @action
     def shrink(self) -> Report:
-        return self._shrink(points=0, max_drop=self.max_drop)
+        return self._shrink(points=0, max_drop=self.max_drop, distill=self.distill or None)
