@@ -168,7 +168,7 @@ class Distill(Edit):
             report.summary = f"Nothing changed: in {run}, {held} never fell below {before:.3g}, where it began."
             report.notes.append("Give more batches, or a lower lr.")
         if 0 < best < report.steps:
-            report.notes.append(f"Kept the weights of step {best:,}, which did best. With more data, later ones would.")
+            report.notes.append(f"Kept the weights of step {best:,}, which did best. More data may help.")
         if self.hidden:
             matched = f"Also matched the hidden states of {counted(len(pair.matched), 'block')}."
             report.notes.append(matched if pair.matched else "No hidden states pair, so only the outputs were matched.")
