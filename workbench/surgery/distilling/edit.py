@@ -24,7 +24,7 @@ from workbench.surgery.distilling.batches import TrainingBatches, read
 from workbench.surgery.distilling.loop import Budget, DistillationLoop
 from workbench.surgery.distilling.report import DistillReport, LatestRun
 from workbench.surgery.distilling.running import LossOptions, ModelPair, is_autocast_faster
-from workbench.surgery.distilling.student import Student
+from workbench.surgery.distilling.student import Student, base_rate
 from workbench.surgery.distilling.teacher import DistillationTeacher, given_teacher, unedited_teacher
 from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
 from workbench.tensors.checksum import checksums
@@ -69,7 +69,7 @@ class Distill(Edit):
         if isinstance(self._batches, int | float):
             raise WorkbenchError(f"batches must be a list or a DataLoader. For steps, write steps={self._batches}.")
         steps = STEPS if self.steps is None and self.seconds is None else self.steps
-        lr = context.rates.lr if self.lr is None and context.rates.chosen and context.rates.lr else self.lr
+        lr = (base_rate(context) or None) if self.lr is None and context.rates.chosen else self.lr
         positive = {"seconds": self.seconds, "lr": lr, "temperature": self.temperature}
         checked: Data = {name: _positive(name, value) for name, value in positive.items() if value is not None}
         for name in ("logits", "autocast"):
@@ -185,7 +185,7 @@ def _positive(name: str, value: object) -> float:
 def _are_same(given: Iterable[Any], kept: Sequence[Any]) -> bool:
     if not isinstance(given, Sequence) or len(given) != len(kept):
         return False
-    sides = ([each.contiguous() for each in output_tensors(list(side))] for side in (given, kept))
+    sides = ([each.to_dense().contiguous() for each in output_tensors(list(side))] for side in (given, kept))
     first, second = map(checksums, sides)
     return bool(first) and first == second
 

@@ -30,8 +30,8 @@ class Student:
     def __init__(self, context: ModelContext, *, across_ranks: bool) -> None:
         self.tree, self.snapshot, self._across_ranks = context.tree(), Snapshot(context.model), across_ranks
         runnable = {id(each) for each in self.snapshot.owners.values()}  # not those of TorchScript
-        self._groups = [group for group in build_groups(self.tree, context.rates) if group.lr or not context.rates.lr]
-        self._base = context.rates.lr
+        self._groups = [group for group in build_groups(self.tree, context.rates) if group.lr]
+        self._base = base_rate(context)
         self.parameters = {n: p for group in self._groups for n, p in group.parameters.items() if id(p) in runnable}
         if not self.parameters:
             raise WorkbenchError("Nothing in the model is trainable, so it cannot learn. Unfreeze it, or add LoRA.")
@@ -69,6 +69,7 @@ class Student:
         sizes = [_size_over_root_width(matrices[name]) for name in matrices if name not in adapters]
         rate = _RATE * statistics.median([size for size in sizes if size > 0] or [0.01])
         rate *= _ADAPTER_FACTOR if 2 * len(adapters) > len(trained) else 1
+        rate = from_all_ranks(rate)[0] if self._across_ranks else rate
         return float(f"{rate * min(1, math.sqrt(loss / _LARGE_LOSS)):.2g}")
 
     def start(self, rate: float) -> None:
@@ -76,7 +77,7 @@ class Student:
         groups = []
         for group in self._groups:
             settings = {key: value for key, value in group.settings.items() if key in _ADAMW_OPTIONS}
-            settings["lr"] = group.lr * rate / self._base if self._base else group.lr or rate
+            settings["lr"] = group.lr * rate / self._base
             if members := [self._masters[name] for name in group.parameters if name in self._masters]:
                 groups.append({**settings, "params": members, "peak": settings["lr"]})
         fused = all(each.device.type in ("cpu", "cuda") and each.is_floating_point() for each in self._masters.values())
@@ -137,6 +138,11 @@ class Student:
         for name, copy in self.copies.items():
             if copy is not self._masters[name]:
                 copy.detach().copy_(self._masters[name].detach())
+
+
+def base_rate(context: ModelContext) -> float:
+    """That of the rate plan. If only groups that were picked by hand have a rate, the highest of those."""
+    return context.rates.lr or max((group.lr for group in build_groups(context.tree(), context.rates)), default=0.0)
 
 
 def _matrices(tree: Tree) -> dict[str, Tensor]:
