@@ -100,3 +100,11 @@ def test_a_table_that_no_token_indexes_is_not_taken_for_the_vocabulary():
         wb.resize_embedding(9)
     wb.resize_embedding(9, target="embedding")
     assert len(wb.model.embedding.weight) == 9
+
+
+def test_the_size_that_the_loss_reads_follows():
+    sizes = {f"{part}_{key}": 1 for part in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
+    config = transformers.MarianConfig(vocab_size=20, d_model=8, pad_token_id=1, decoder_start_token_id=1, **sizes)
+    model, tokens = transformers.MarianMTModel(config), torch.tensor([[3, 23]])
+    surgery.resize_embedding(model, 24)
+    assert model(tokens, labels=tokens).loss.isfinite()

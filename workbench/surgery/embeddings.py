@@ -29,7 +29,7 @@ from workbench.surgery.freezing_rows import set_frozen_rows, untrained_rows
 from workbench.surgery.new_layers.blueprints import MAX_ELEMENTS
 from workbench.surgery.report import Report
 
-SIZE_NAMES = ("vocab_size", "num_tokens", "ntoken", "ntokens", "n_vocab", "num_embeddings")
+SIZE_NAMES = ("vocab_size", "decoder_vocab_size", "num_tokens", "ntoken", "ntokens", "n_vocab", "num_embeddings")
 _NOT_FOR_TOKENS = re.compile(r"(^|_)(pos|positions?|positional|wpe|query|queries|rel|relative|bias)($|_)")
 _SPREAD = 0.01  # of the old rows' own: enough to tell new tokens apart, too little to lift their scores
 

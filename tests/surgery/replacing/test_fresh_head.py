@@ -263,3 +263,14 @@ def test_a_box_head_trains_at_the_rate_of_the_head():
 def test_a_model_of_transformers_that_has_no_classes_is_refused():
     with pytest.raises(WorkbenchError, match="Nothing in a BertForMultipleChoice depends"):
         surgery.replace_head(transformers.BertForMultipleChoice(transformers.BertConfig(**SIZES)), 3)
+
+
+def test_a_masked_language_model_is_left_with_no_idle_bias(tmp_path):
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=20, **ENCODER)).eval()
+    tokens = torch.tensor([[3, 4, 5]])
+    assert "predictions.bias" not in " ".join(Workbench(model, tokens).replace_head(24).notes)
+    model(tokens, labels=tokens).loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+    nn.init.normal_(model.cls.predictions.bias)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(type(model).from_pretrained(tmp_path)(tokens).logits, model(tokens).logits)

@@ -68,6 +68,7 @@ def install(found: ClassDependent, num_classes: int, seed: int, tree: Tree, jour
             put_new_layer(place, made[place.path], tree, journal)
             if _PEFT_ORIGINAL in place.path.split("."):
                 made.pop(place.path).requires_grad_(False)
+    _tie_biases(made, tree, journal)
     for path, name in found.attributes:
         value = vars(fresh.layers[path].module)[name]
         module = ours.layers[path].module if path in ours.layers else None
@@ -77,6 +78,15 @@ def install(found: ClassDependent, num_classes: int, seed: int, tree: Tree, jour
             journal.set_attribute(module, name, value)
     configs.set_count(found.owner, found.fields, num_classes, journal)
     return made
+
+
+def _tie_biases(made: dict[str, nn.Module], tree: Tree, journal: Journal) -> None:
+    """BERT's head holds its decoder's bias a second time. Untied, that one would get no gradient, which DDP refuses."""
+    for path, new in made.items():
+        old, bias = tree.tensors.get(join(path, "bias")), new._parameters.get("bias")
+        for other in tree.aliases[id(old.tensor)] if old and bias is not None else ():
+            if not kinds.is_quantizable(other.module):
+                journal.set_attribute(other.module, other.key, bias)
 
 
 def _scoring_layer(place: Layer) -> Layer:

@@ -24,7 +24,8 @@ def side_effects(tree: Tree, made: Mapping[str, nn.Module]) -> list[str]:
             notes.append(f"The {kind.noun}s of {quoted(held)} left with the old weights.")
     if hooked := [path for path, each in gone.items() if each.module._forward_hooks or each.module._forward_pre_hooks]:
         notes.append(f"The hooks on {quoted(hooked)} are not on the new layers.")
-    if tied := [other.name for slot in slots for other in tree.aliases[id(slot.tensor)] if other.path not in gone]:
+    others = (other for slot in slots for other in tree.aliases[id(slot.tensor)] if other.path not in gone)
+    if tied := [other.name for other in others if id(other.module._parameters.get(other.key)) not in reused]:
         notes.append(f"No longer tied to the replaced layers: {quoted(dict.fromkeys(tied))}.")
     return notes
 
