@@ -142,6 +142,14 @@ def test_the_trainer_of_transformers_resumes_exactly(optimizer, interval, accumu
         assert (callback.watcher.samples[0].step, callback.watcher.steps) == (step + 1, 5)
 
 
+def test_rates_apply_also_without_schedules(make_net):
+    wb = Workbench(model := make_net())
+    wb.set_rates(0.3)
+    trainer = SimpleNamespace(optimizers=[optim.AdamW(model.parameters())])
+    lightning_callback(wb).on_fit_start(trainer, model)
+    assert {group["lr"] for group in trainer.optimizers[0].param_groups} == {0.3}
+
+
 def test_a_missing_library_is_named_with_its_install_line(make_net, monkeypatch):
     for name in ("lightning.pytorch", "pytorch_lightning", "transformers"):
         monkeypatch.setitem(sys.modules, name, None)

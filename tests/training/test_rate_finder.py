@@ -174,3 +174,9 @@ def test_a_scaled_optimizer_with_groups_of_its_own_stays_scaled_after_resuming()
     second.load_state_dict(first.state_dict())
     again.freeze("0.bias")
     assert rates_of(second) == pytest.approx([5e-3, 0.05])
+
+
+@pytest.mark.parametrize("criterion", [nn.MSELoss(), nn.functional.mse_loss])
+def test_a_criterion_in_the_place_of_the_loss_is_explained(criterion):
+    with pytest.raises(WorkbenchError, match="not outputs and labels"):
+        Workbench(nn.Linear(2, 2)).find_rate([(torch.ones(2), torch.ones(2))], loss=criterion)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import SGD, AdamW, Muon, lr_scheduler
 
 from workbench import Workbench, WorkbenchError, resume, save_checkpoint, save_distributed
+from workbench.training import GradualUnfreezing
 
 HIDDEN = "kind:hidden_matrix"
 TOKENS = torch.randint(3, 30, (4, 6), generator=torch.Generator().manual_seed(0))
@@ -181,3 +182,28 @@ def test_optimizers_that_were_built_by_hand_keep_their_own_rates_under_a_rule():
     muon, adamw = ([group["lr"] for group in each.param_groups if group["params"]] for each in optimizers)
     assert (max(muon), max(adamw)) == (0.02, 3e-4)
     assert min(muon) > 3e-4 > min(adamw)
+
+
+def a_stack():
+    return Workbench(nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))), torch.ones(2, 4))
+
+
+def test_muon_can_be_built_for_layers_that_a_schedule_will_unfreeze():
+    wb = a_stack()
+    unfreezing = GradualUnfreezing(wb)
+    muon = torch.optim.Muon(wb.param_groups("kind:hidden_matrix"))
+    wb.attach([muon, torch.optim.AdamW(wb.param_groups(exclude="kind:hidden_matrix"))])
+    unfreezing.step()
+    assert [id(p) for group in muon.param_groups for p in group["params"]] == [id(wb.model[2].weight)]
+    assert wb.check() == []
+
+
+def test_no_layer_moves_into_another_optimizers_group_and_no_overlap_is_watched():
+    wb = a_stack()
+    wb.set_rates(0.02, target="kind:hidden_matrix")
+    muon = torch.optim.Muon(wb.param_groups("kind:hidden_matrix"))
+    wb.attach([muon, torch.optim.AdamW(wb.param_groups(exclude="kind:hidden_matrix"))])
+    with pytest.raises(WorkbenchError, match=r"group of Muon, but AdamW steps '0\.weight'"):
+        wb.group("0", into="hidden_matrix.decay")
+    with pytest.raises(WorkbenchError, match="would both step"):
+        wb.watch([muon, torch.optim.SGD(wb.model.parameters())])

@@ -103,6 +103,8 @@ def test_an_optimizer_with_groups_of_its_own_keeps_them_and_an_edited_rate(wb):
     edit(shown, "Beta of group 0", 0.9)
     wb.replace_head(2)
     assert [(g["lr"], g["betas"][1]) for g in optimizer.param_groups] == [(1e-3, 0.9), (0.5, 0.999)]
+    wb.set_rates(eps=1e-6)
+    assert {(g["lr"], g["betas"][1]) for g in optimizer.param_groups if g["params"]} == {(1e-3, 0.9), (0.5, 0.999)}
 
 
 def test_one_cell_sets_the_momentum_of_all_groups(wb):
@@ -111,6 +113,30 @@ def test_one_cell_sets_the_momentum_of_all_groups(wb):
     edit(shown, "Momentum of all groups", 0.5)
     assert len(optimizer.param_groups) > 1
     assert {group["momentum"] for group in optimizer.param_groups} == {0.5}
+
+
+@pytest.mark.parametrize("second", [torch.optim.SGD, torch.optim.AdamW])
+@pytest.mark.parametrize("row", ["all groups", "decay"])
+def test_typed_momentum_is_one_step_and_outlasts_regrouping(wb, second, row):
+    wb.group(name="no_decay", betas=(0.8, 0.7))
+    optimizers = torch.optim.Adam(wb.param_groups(exclude="fc")), second(wb.param_groups("fc"))
+    wb.attach(optimizers)
+
+    def now():
+        controls = map(training.OptimizerControls, optimizers)
+        rows = (zip(c.optimizer.param_groups, c.momentum, c.beta, strict=True) for c in controls)
+        return {p: (momentum, beta) for each in rows for group, momentum, beta in each for p in group["params"]}
+
+    start = now()
+    typed = {p for g in optimizers[0].param_groups if row in ("all groups", g["name"]) for p in g["params"]}
+    wanted = {p: (0.5, old[1]) if p in typed else old for p, old in start.items()}
+    edit(Shown(TrainPanel(wb)), f"Momentum of {row} in Adam", 0.5)
+    assert now() == wanted
+    wb.set_rates(layer_decay=0.5)
+    assert now() == wanted
+    wb.undo()
+    wb.undo()
+    assert now() == start
 
 
 def test_a_run_with_one_sample_says_why_it_has_no_charts(wb):

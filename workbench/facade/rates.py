@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.facade.base import Facade
 from workbench.model.structure.rate_plan import Matcher
 from workbench.model.structure.targets import Target
@@ -12,6 +13,7 @@ from workbench.surgery.rates.plain_code import groups_code
 from workbench.surgery.rates.rules import SetRates
 from workbench.surgery.rates.shares import groups_for
 from workbench.surgery.report import Report
+from workbench.training.gradual import awaited
 
 
 class RateMethods(Facade):
@@ -66,6 +68,8 @@ class RateMethods(Facade):
         """
         edit = PickGroup(target, name, lr, weight_decay, into, twin, options)
         self._check_options(options, target, name)
+        if into is not None and target is not None:
+            self._check_same_optimizer(target, into)
         return self._editor.apply(edit, dry_run=dry_run)
 
     def ungroup(self, name: str, *, dry_run: bool = False) -> Report:
@@ -77,7 +81,8 @@ class RateMethods(Facade):
 
         For one of several optimizers, `target` keeps only those parameters, and `exclude` gives the rest.
         """
-        return groups_for(self._editor.context, target, exclude)
+        context = self._editor.context
+        return groups_for(context, target, exclude, awaited(context))
 
     def groups_code(self) -> str:
         """Python that sets the same frozen flags on `model` and defines the same `param_groups`, without this package.
@@ -86,6 +91,20 @@ class RateMethods(Facade):
         """
         context = self._editor.context
         return groups_code(context.tree(), context.rates)
+
+    def _check_same_optimizer(self, target: Target, into: str) -> None:
+        """Muon's rate would wreck a layer that stays with AdamW."""
+        context, holders = self._editor.context, self._editor.optimizers.holders()
+        groups = [each for each in all_groups(context.tree(), context.rates) if into in (each.name, each.within)]
+        hosts = {holders[id(p)].label for each in groups for p in each.parameters.values() if id(p) in holders}
+        moving = {
+            name: holders[id(p)].label for name, p in context.select(target).parameters.items() if id(p) in holders
+        }
+        if hosts and (strangers := [name for name, label in moving.items() if label not in hosts]):
+            raise WorkbenchError(
+                f"{into!r} is a group of {' and '.join(sorted(hosts))}, but {moving[strangers[0]]} steps "
+                f"{quoted(strangers)}, and a parameter stays with its optimizer. Give them a group of their own."
+            )
 
     def _check_options(self, options: dict[str, Any], target: Target | None, name: str | None = None) -> None:
         """Against the attached optimizers that hold the parameters, or against all of them if none does yet."""

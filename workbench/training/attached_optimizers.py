@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,13 +10,17 @@ from torch import Tensor
 from workbench.base.errors import WorkbenchError
 from workbench.model.journal.changes import Change
 from workbench.model.running.context import ModelContext
-from workbench.model.structure.rate_plan import PartRule, RatePlan
+from workbench.model.structure.rate_plan import Override, PartRule, RatePlan
 from workbench.model.structure.scopes import Scope
 from workbench.model.structure.targets import HIDDEN_MATRIX
-from workbench.surgery.rates.groups import ParamGroup
+from workbench.model.structure.tree import Tree
+from workbench.surgery.rates.groups import ParamGroup, all_groups
+from workbench.training.controls import group_names
+from workbench.training.group_options import own_options
 from workbench.training.optimizer_follower import OptimizerFollower
-from workbench.training.optimizers import as_list, require_disjoint, unwrapped
+from workbench.training.optimizers import as_list, optimizer_labels, require_disjoint, unwrapped
 from workbench.training.ownership import Ownership
+from workbench.training.schedulers import base_rate
 
 
 class AttachedOptimizers:
@@ -62,11 +65,8 @@ class AttachedOptimizers:
         return result
 
     def adopt(self) -> None:
-        counts, seen = Counter(type(each.optimizer).__name__ for each in self), Counter[str]()
-        for follower in self:
-            follower.scheduler = self._schedulers.pop(follower, follower.scheduler)
-            seen[name := type(follower.optimizer).__name__] += 1
-            follower.label = name if counts[name] == 1 else f"{name} {seen[name]}"
+        for follower, label in zip(self, optimizer_labels([each.optimizer for each in self]), strict=True):
+            follower.scheduler, follower.label = self._schedulers.pop(follower, follower.scheduler), label
 
     def follow(self, context: ModelContext, changes: Sequence[Change]) -> None:
         if self._ownership is not None:
@@ -88,7 +88,7 @@ class AttachedOptimizers:
         """
         tree, holders = context.tree(), self.holders()
         main = next((holders[id(each)] for each in reversed(tree.parameters.values()) if id(each) in holders), None)
-        plan = dataclasses.replace(context.rates, parts=())
+        plan = dataclasses.replace(context.rates, parts=(), lent=())
         for follower in self:
             settings: dict[str, Any] = dict(zip(("lr", "weight_decay"), follower.own_settings(), strict=True))
             if follower is (main or self._followers[0]):
@@ -99,7 +99,22 @@ class AttachedOptimizers:
                 spec = HIDDEN_MATRIX if self._ownership.is_for_hidden(follower) else None
                 part = PartRule(follower.label.lower().replace(" ", "_"), Scope.of(tree, names), settings, {}, spec)
                 plan = dataclasses.replace(plan, parts=(*plan.parts, part))
-        return plan
+        return self.lending(plan, tree)
+
+    def lending(self, plan: RatePlan, tree: Tree) -> RatePlan:
+        """With the values in which the optimizers differ from the rules, so an edit changes only what it names."""
+        plan = dataclasses.replace(plan, lent=())
+        ruled = {id(each): group.settings for group in all_groups(tree, plan) for each in group.parameters.values()}
+        lent: dict[str, tuple[str, dict[str, Any], list[str]]] = {}
+        for follower in self:
+            for name, group in zip(group_names(follower.optimizer), follower.optimizer.param_groups, strict=True):
+                own = {"lr": base_rate(group), "weight_decay": float(group.get("weight_decay", 0))}
+                own |= own_options(follower.optimizer, group)
+                for each in (each for each in group["params"] if id(each) in ruled):
+                    if values := {key: value for key, value in own.items() if value != ruled[id(each)].get(key)}:
+                        lent.setdefault(repr(values), (name, values, []))[2].append(tree.first_name(each))
+        entries = (Override(n.replace(" ", "_"), Scope.by_kind(tree, held), v) for n, v, held in lent.values())
+        return dataclasses.replace(plan, lent=tuple(entries))
 
     def holders(self) -> dict[int, OptimizerFollower]:
         """The optimizer that steps each parameter, by the parameter's id."""

@@ -14,6 +14,7 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error, did_you_mean, quoted
 from workbench.base.patterns import name_matcher
 from workbench.training import schedulers, weight_decay
+from workbench.training.group_options import add_buffers
 from workbench.training.optimizers import checked_optimizer
 
 Group = dict[str, Any]
@@ -48,6 +49,16 @@ def read_setting(group: Group, name: str) -> float | None:
     return None if value is None else float(value)
 
 
+def as_option(group: Group, name: str, value: float) -> dict[str, Any]:
+    """The group's option with this value for the setting, under the optimizer's own name for it."""
+    place = _place(group, name)
+    assert place is not None
+    key, position = place
+    if position is None:
+        return {key: value}
+    return {key: tuple(value if index == position else float(each) for index, each in enumerate(group[key]))}
+
+
 def write_setting(optimizer: Optimizer, group: Group, name: str, value: float) -> None:
     place = _place(group, name)
     assert place is not None
@@ -58,11 +69,8 @@ def write_setting(optimizer: Optimizer, group: Group, name: str, value: float) -
     else:
         new = value
     group[key] = new if position is None else (*group[key][:position], new, *group[key][position + 1 :])
-    if key == "momentum" and value > 0:
-        for parameter in group["params"]:  # RMSprop makes this buffer only if it has momentum at its first step
-            state = optimizer.state.get(parameter, {})
-            if "square_avg" in state and "momentum_buffer" not in state:
-                state["momentum_buffer"] = torch.zeros_like(state["square_avg"])
+    if key == "momentum" and not present:
+        add_buffers(optimizer, group)
 
 
 class _Setting:

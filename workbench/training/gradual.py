@@ -1,7 +1,9 @@
 """Edits on a schedule: gradual unfreezing and gradual pruning. They go through the workbench like any other edit."""
 
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -99,6 +101,7 @@ class GradualUnfreezing(EditSchedule):
         named = {arguments.whole_number("A step", step): wb.select(target)._spec for step, target in timed.items()}
         self.stages: dict[int, Spec] = dict(sorted(named.items()))
         self._catch_up(0)
+        self._context.attachment(_Unfreezings).add(self)
 
     def _split(self, position: int) -> tuple[Selection, Selection]:
         """What is due by this position, and what is still to wait."""
@@ -144,6 +147,19 @@ class GradualUnfreezing(EditSchedule):
             else:
                 fractions.append(fractions[-1])
         return {"trainable share": {"trainable": fractions[1:]}}
+
+
+class _Unfreezings(weakref.WeakSet[GradualUnfreezing]):
+    """The schedules that are in use on a model."""
+
+
+def awaited(context: ModelContext) -> set[int]:
+    """The ids of the parameters that a schedule has yet to unfreeze."""
+    found: set[int] = set()
+    for schedule in context.attachment(_Unfreezings):
+        with suppress(WorkbenchError):  # its layers have gone
+            found.update(map(id, schedule._will_train()))
+    return found
 
 
 def _depths_from_the_top(context: ModelContext) -> list[Target]:

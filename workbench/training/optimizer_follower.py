@@ -18,7 +18,7 @@ from workbench.surgery.rates.groups import build_groups
 from workbench.surgery.rates.shares import TARGET_KEY
 from workbench.surgery.rates.stored import rates_as_text, rates_from_text
 from workbench.training import saved_groups, schedulers
-from workbench.training.group_options import follow_options
+from workbench.training.group_options import follow_options, own_options
 from workbench.training.optimizer_probe import Admission
 from workbench.training.optimizer_state import StateKeeper
 from workbench.training.optimizers import require_model_parameters
@@ -61,6 +61,7 @@ class OptimizerFollower:
         self._own = [
             (group.get("name"), schedulers.base_rate(group), group.get("weight_decay", 0.0)) for group in groups
         ]
+        self._own_options = [own_options(optimizer, group) for group in groups]
         self._first_scale = self._scale = context.rates.scale
         # Under an earlier plan, the same names stood for other parameters and rates.
         current = all(
@@ -153,7 +154,13 @@ class OptimizerFollower:
         else:
             factor = context.rates.scale / self._first_scale
             wanted = {index: each._replace(lr=each.lr * factor) for index, each in enumerate(own)}
-        self._set_rates(wanted, keep_ratios=context.rates.scale != self._scale)
+        is_scaled, outside = context.rates.scale != self._scale, {}
+        for index, (lr, decay) in enumerate(self._set if is_scaled else ()):
+            if any(map(self._is_foreign, groups[index]["params"])):  # no rule covers such a group
+                outside[index] = _PlannedGroup(
+                    groups[index].get("name"), lr * context.rates.scale / self._scale, decay, []
+                )
+        self._set_rates(outside | wanted, keep_ratios=is_scaled)
         self._scale = context.rates.scale
 
         before = self.parameters()
@@ -195,7 +202,7 @@ class OptimizerFollower:
         return parameter not in self._home
 
     def _own_grouping(self, tree: Tree, owner: Owner | None) -> list[_PlannedGroup]:
-        wanted = [_PlannedGroup(name, lr, decay, []) for name, lr, decay in self._own]
+        wanted = [_PlannedGroup(*own, [], options) for own, options in zip(self._own, self._own_options, strict=True)]
         latest: dict[bool, int] = {}  # by whether it is a matrix: optimizers often keep vectors in a group of their own
         left_out = {p.ndim > 1 for p in tree.parameters.values() if p in self._home and self._home[p] is None}
         for parameter in reversed(tree.parameters.values()):

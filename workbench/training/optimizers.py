@@ -33,6 +33,12 @@ def as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
+def optimizer_labels(optimizers: Sequence[Optimizer]) -> list[str]:
+    """Each one's class, numbered if several share it."""
+    names = [type(each).__name__ for each in optimizers]
+    return [name if names.count(name) == 1 else f"{name} {names[: n + 1].count(name)}" for n, name in enumerate(names)]
+
+
 def parameter_ids(optimizers: Sequence[Optimizer]) -> set[int]:
     return {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
 

@@ -61,6 +61,11 @@ def trial_training(
     """Train inside this, with twins of some optimizers. Weights, statistics, gradients and random state come back."""
     if not callable(loss):
         raise WorkbenchError(f"loss must be a function, as in loss(model, batch), but it is {loss!r}.")
+    if getattr(loss, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss"):
+        raise WorkbenchError(
+            "loss gets the model and a batch, not outputs and labels. For pairs of inputs and labels, pass "
+            "loss=lambda model, batch: criterion(model(batch[0]), batch[1])."
+        )
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise WorkbenchError(f"batches must be a list or a DataLoader, but it is a {type(batches).__name__}.")
     _check_trainable(context)

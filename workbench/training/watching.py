@@ -3,7 +3,7 @@
 import functools
 import time
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,7 +25,12 @@ from workbench.tensors.chunks import has_values
 from workbench.tensors.sparsity import count_zeros
 from workbench.training.controls import group_names
 from workbench.training.gradient_norms import checked_order, combined
-from workbench.training.optimizers import checked_optimizer, require_model_parameters
+from workbench.training.optimizers import (
+    checked_optimizer,
+    optimizer_labels,
+    require_disjoint,
+    require_model_parameters,
+)
 from workbench.training.precision import outside_master_step
 from workbench.training.updates import LayerStep, LayerUpdate, StepMeter, summarise
 
@@ -102,8 +107,10 @@ class Watcher:
         self.p = checked_order(p)
         every = EVERY_ON_SHARDS if every is None and is_sharded_model(model) else every
         self._every = None if every is None else arguments.whole_number("every", every, low=1)
+        tree = Tree(model)
         for optimizer in optimizers:
-            require_model_parameters(optimizer, Tree(model))
+            require_model_parameters(optimizer, tree)
+        require_disjoint(optimizers, tree)
         self.samples: list[Sample] = []
         self.steered: list[Steered] = []
         self.steps = 0
@@ -233,13 +240,6 @@ class Watcher:
     def __repr__(self) -> str:
         steps = counted(self.steps, "step")
         return f"Watching: {steps} so far" if self.is_running else f"Watched {steps}"
-
-
-def optimizer_labels(optimizers: Sequence[Optimizer]) -> list[str]:
-    """Each one's class, numbered if several share it."""
-    names = [type(each).__name__ for each in optimizers]
-    counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name} {names[: n + 1].count(name)}" for n, name in enumerate(names)]
 
 
 def rates_by_group(optimizers: Sequence[Optimizer], only: Optimizer | None = None) -> dict[str, float]:

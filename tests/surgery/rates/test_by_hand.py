@@ -94,6 +94,22 @@ def test_moved_layers_take_the_options_of_their_new_group():
     assert table(wb)["blocks.0.up.weight"] == table(wb)["stem.weight"] == now["stem.weight"] | {"name": "group_1"}
 
 
+@pytest.mark.parametrize("into", ["blocks.decay", "decay", "mixed", "mixed_2"])
+@pytest.mark.parametrize("moved", ["stem", "blocks.0.up"])
+def test_layers_from_another_part_join_the_very_row(moved, into):
+    wb = Workbench(Net())
+    wb.set_rates(0.1, weight_decay=0.05)
+    wb.set_rates(0.2, weight_decay=0.3, betas=(0.5, 0.6), target="blocks")
+    wb.group(["blocks.3", "fc"], name="mixed")
+    before = table(wb)
+    host = next(name for name, row in before.items() if row["name"] == into)
+    wb.group(moved, into=into)
+    after = table(wb)
+    assert after[f"{moved}.weight"] == after[host]
+    assert after[f"{moved}.bias"] | {"name": into} == before[host] | {"weight_decay": 0}
+    assert all(after[n] | {"name": 0} == before[n] | {"name": 0} for n in before if not n.startswith(moved))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

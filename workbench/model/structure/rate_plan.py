@@ -1,6 +1,6 @@
 """The settings from which parameter groups are worked out, afresh, whenever they are needed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -25,6 +25,12 @@ class Rule:
 
 
 SETTINGS = tuple(each.name for each in fields(Rule) if each.name != "options")
+LISTS = ("parts", "picked", "overrides", "lent")  # of a plan
+
+
+def decided_by(settings: Iterable[str]) -> set[str]:
+    """The keys of a param group that these settings of a rule decide."""
+    return {"weight_decay" if name.startswith(("weight_", "decay_")) else "lr" for name in settings}
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +45,7 @@ class PartRule:
 
     @property
     def has_own_depths(self) -> bool:
-        return any(name in self.settings for name in ("lr", "layer_decay", "min_scale", "matcher"))
+        return "lr" in decided_by(self.settings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +74,8 @@ class RatePlan(Rule):
     parts: tuple[PartRule, ...] = ()
     picked: tuple[PickedGroup, ...] = ()
     overrides: tuple[Override, ...] = ()
+    # What an optimizer that the user grouped has where it differs from the general rule. All the above win over it.
+    lent: tuple[Override, ...] = ()
     scale: float = 1.0  # all factors of `scale_rates`. The rates here include it; an optimizer's own follow it.
     chosen: bool = False  # whether the user has set any of this; until then an attached optimizer keeps its own groups
 
@@ -78,9 +86,16 @@ class RatePlan(Rule):
             rule = replace(rule, **part.settings, options={**rule.options, **part.options})
         return rule
 
+    def with_rule(self, settings: Mapping[str, Any], options: Options) -> Self:
+        """With these for the whole model, in the place of what was lent. New rates also end its weight decays."""
+        gone = {*decided_by(settings), *options, *["weight_decay"] * bool(settings)}
+        lent = (replace(each, options={k: v for k, v in each.options.items() if k not in gone}) for each in self.lent)
+        options = {**self.options, **options}
+        return replace(self, **settings, options=options, lent=tuple(each for each in lent if each.options))
+
     @property
     def entries(self) -> list[PartRule | PickedGroup | Override]:
-        return [*self.parts, *self.picked, *self.overrides]
+        return [entry for key in LISTS for entry in getattr(self, key)]
 
     def with_scopes(self, scopes: Sequence[Scope | None]) -> Self:
         """With a scope for each of `entries`. If none differs, it is this very plan."""
@@ -88,7 +103,6 @@ class RatePlan(Rule):
             return self
         new = iter(scopes)
         lists: dict[str, Any] = {
-            key: tuple(replace(entry, scope=next(new)) for entry in getattr(self, key))
-            for key in ("parts", "picked", "overrides")
+            key: tuple(replace(entry, scope=next(new)) for entry in getattr(self, key)) for key in LISTS
         }
         return replace(self, **lists)

@@ -11,7 +11,7 @@ from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.rate_plan import Options, Override, PickedGroup, RatePlan
-from workbench.model.structure.scopes import Scope, is_vector
+from workbench.model.structure.scopes import Scope
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import Data, Edit
@@ -196,24 +196,43 @@ def _moved_into(tree: Tree, plan: RatePlan, scope: Scope, name: str, notes: list
     groups, members = all_groups(tree, plan), scope.members(tree)
     pick = next((each for each in plan.picked if each.name == name), None) or _named(name, groups).picked
     if pick is None:  # a rule gives these layers their rate by depth, so they and the newcomers have to leave it
-        group = _named(name, groups)
-        options = group.settings if group.is_exempt else {"lr": group.lr, **group.options, **group.typed}
-        pick = PickedGroup(_new_name(plan), scope.adding(tree, set(group.parameters) - members), options)
+        host = _named(name, groups)
+        options: dict[str, Any] = {
+            key: None for group in groups if not members.isdisjoint(group.parameters) for key in group.options
+        }
+        options |= host.settings if host.is_exempt else {"lr": host.lr, **host.options, **host.typed}
+        pick = PickedGroup(_new_name(plan), scope.adding(tree, set(host.parameters) - members), options)
         notes.append(f"{name!r} is now the hand-made group {pick.name!r}, whose rate no longer follows the rule.")
-        return dataclasses.replace(plan, picked=(*plan.picked, pick))
+        return _joined(tree, dataclasses.replace(plan, picked=(*plan.picked, pick)), host, members, host.is_exempt)
 
+    pieces = [group for group in groups if group.picked is pick]
+    members -= {each for group in pieces for each in group.parameters}
     later = plan.picked[plan.picked.index(pick) + 1 :]
-    members -= {each for group in groups if group.picked is pick for each in group.parameters}
     plan = _with_pick(plan, pick, scope=Scope(tuple(dict.fromkeys(pick.scope.names + scope.names))))
     for each in later:
         plan = _with_pick(plan, each, scope=each.scope.without(tree, members))
     plan = _cleared(tree, plan, [each for each in plan.overrides if each.within == pick.name], members)
-    # What was typed for the group's weights holds for the new weights, and likewise for its biases and norms.
-    for vectors in (False, True):
-        pieces = [group for group in groups if group.picked is pick and group.is_exempt == vectors]
-        piece = next((group for group in pieces if group.name == name), pieces[0] if pieces else None)
-        new = [each for each in members if is_vector(tree.tensors[each]) == vectors]
-        names = {(each.name, each.within) for each in piece.overrides} if piece else set()
-        scopes = (e.scope and e.scope.adding(tree, new * ((e.name, e.within) in names)) for e in plan.overrides)
-        plan = plan.with_scopes([*(each.scope for each in plan.entries if not isinstance(each, Override)), *scopes])
+    # New weights join the named row, and new biases and norms its twin.
+    named = next((group for group in pieces if group.name == name), None)
+    for is_exempt in (False, True):
+        like = [group for group in pieces if group.is_exempt == is_exempt]
+        if named is not None:
+            like.sort(key=lambda group: (group is not named, group.lr != named.lr))  # type: ignore[union-attr]
+        if like and (named is not None or len(like) == 1):
+            plan = _joined(tree, plan, like[0], members, is_exempt)
     return plan
+
+
+def _joined(tree: Tree, plan: RatePlan, host: ParamGroup, members: set[str], is_exempt: bool) -> RatePlan:
+    """The plan in which the newcomers of one sort have the host's values, whatever part they lie in."""
+    groups = all_groups(tree, plan)
+    new = {name for group in groups if group.is_exempt == is_exempt for name in group.parameters} & members
+    joined = {name: tree.parameters[name] for name in (*host.parameters, *new)}
+    rows = [group for group in groups if not joined.keys().isdisjoint(group.parameters)]
+    if len(rows) < 2:
+        return plan
+    keys = dict.fromkeys(key for group in (host, *rows) for key in group.settings)
+    values = {key: host.settings.get(key) for key in keys}
+    differing = {key: value for key, value in values.items() if any(row.settings.get(key) != value for row in rows)}
+    row = next(group for group in rows if not host.parameters.keys().isdisjoint(group.parameters))
+    return _overridden(tree, plan, dataclasses.replace(row, parameters=joined), differing)

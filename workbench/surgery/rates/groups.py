@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workbench.base.errors import WorkbenchError
 from workbench.model.structure import kinds
-from workbench.model.structure.rate_plan import Override, PartRule, PickedGroup, RatePlan, Rule
+from workbench.model.structure.rate_plan import Override, PartRule, PickedGroup, RatePlan, Rule, decided_by
 from workbench.model.structure.scopes import is_vector
 from workbench.model.structure.tree import Slot, Tree, join
 from workbench.surgery.rates.depths import Depth, depths_within, find_depths
@@ -30,6 +30,7 @@ class ParamGroup:
     parts: tuple[PartRule, ...] = ()  # those that it lies in, the outermost first
     picked: PickedGroup | None = None
     overrides: tuple[Override, ...] = ()
+    lender: str = ""  # the group of the user's own optimizer that it has its rate from
     is_exempt: bool = False
     tower: str = ""
     depth: int | None = None
@@ -77,6 +78,7 @@ def optimizer_groups(tree: Tree, plan: RatePlan) -> list[dict[str, Any]]:
 def all_groups(tree: Tree, plan: RatePlan) -> list[ParamGroup]:
     """The groups as they would be with nothing frozen. Freezing so changes no name and no rate."""
     parts, picks, overrides = _holding(tree, plan.parts), _holding(tree, plan.picked), _holding(tree, plan.overrides)
+    lent = _holding(tree, plan.lent)
     rules = {within: plan.rule_within(within) for within in {parts[name] for name in tree.parameters}}
     depths = {within: _depths(tree, rule, within) for within, rule in rules.items()}
     listed = _listed_as_exempt(tree)
@@ -90,12 +92,14 @@ def all_groups(tree: Tree, plan: RatePlan) -> list[ParamGroup]:
             pick, rule = picks[name][-1], rules[within]
             spared = exempt[name] and "weight_decay" not in pick.options
             group = _by_hand(pick, rule, spared and rule.weight_decay > 0, pick in has_decay)
-            key: object = pick, group.name, repr(group.settings | dict(pick.options))
         else:
             group = _by_rule(rules[within], within, depths[within].get(name), exempt[name])
-            key = within, group.name
+        _borrow(group, lent[name], within)
         group.overrides = tuple(each for each in overrides[name] if each.within == group.within)
-        found.setdefault((key, group.overrides), group).parameters[name] = parameter
+        values = sorted((key, value) for key, value in (group.settings | group.typed).items() if value is not None)
+        found.setdefault((group.picked or within, group.name, group.overrides, repr(values)), group).parameters[
+            name
+        ] = parameter
 
     for group in found.values():
         group.is_exempt = all(exempt[name] for name in group.parameters)
@@ -141,6 +145,15 @@ def _by_rule(rule: Rule, parts: tuple[PartRule, ...], depth: Depth | None, exemp
     return group
 
 
+def _borrow(group: ParamGroup, lent: Sequence[Override], parts: Sequence[PartRule]) -> None:
+    decided = {key for part in parts for key in (*decided_by(part.settings), *part.options)}
+    for each in lent:
+        values = {key: value for key, value in each.options.items() if key not in decided}
+        group.lender = each.name if "lr" in values else ""
+        group.options = group.settings | values
+        group.lr, group.weight_decay = group.options.pop("lr"), group.options.pop("weight_decay")
+
+
 def _by_hand(pick: PickedGroup, rule: Rule, exempt: bool, has_twin: bool) -> ParamGroup:
     name = f"{pick.name}_no_decay" if exempt and has_twin else pick.name
     weight_decay = 0.0 if exempt else rule.weight_decay
@@ -173,6 +186,8 @@ def _name_apart(groups: list[ParamGroup], plan: RatePlan) -> None:
             wanted[group] = group.overrides[-1].name
         elif group.picked and group.is_exempt:
             wanted[group] = f"{group.family}_no_decay"
+        elif group.lender and not group.picked:
+            wanted[group] = join(group.lender, group.name)
     age = {each: number for number, each in enumerate(reversed(plan.overrides))}
     taken: dict[str, ParamGroup] = {}
     for group in sorted(groups, key=lambda g: (wanted[g] != g.name, age[g.overrides[-1]] if g.overrides else len(age))):

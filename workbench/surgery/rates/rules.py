@@ -46,8 +46,10 @@ class SetRates(RateEdit):
     def resolve(self, context: ModelContext) -> Self:
         values = {name: getattr(self, name) for name in SETTINGS if getattr(self, name) is not None}
         target = None if self.target is None or context.select(self.target).roots == [""] else context.spec(self.target)
-        if target is None:
-            values = {name: getattr(context.rates, name) for name in SETTINGS} | values
+        if target is None:  # a recipe has the whole rule, except where that would replace what an optimizer lent
+            kept = {key for each in context.rates.with_rule(values, {}).lent for key in each.options}
+            is_open = kept.isdisjoint(("lr", "weight_decay"))
+            values = {name: getattr(context.rates, name) for name in SETTINGS if is_open} | values
         elif not values and not checked_values(self.options):
             raise WorkbenchError("Say what to set for this part, such as lr= or layer_decay=.")
         checked: dict[str, Any] = {name: _checked(name, value) for name, value in values.items()}
@@ -60,7 +62,7 @@ class SetRates(RateEdit):
         tree = context.tree()
         plan = self.plan_to_edit(context, tree)
         if self.target is None:
-            plan = dataclasses.replace(plan, **settings, options={**plan.options, **self.options})
+            plan = plan.with_rule(settings, self.options)
             return adopt(plan, context, journal, _notes(tree, plan, None))
         plan, part = with_part(tree, plan, context.select(self.target), settings, self.options)
         return adopt(plan, context, journal, _notes(tree, plan, part))

@@ -43,6 +43,7 @@ class ScaleRates(Edit):
             parts=tuple(dataclasses.replace(each, settings=scaled(each.settings)) for each in plan.parts),
             picked=tuple(dataclasses.replace(each, options=scaled(each.options)) for each in plan.picked),
             overrides=tuple(dataclasses.replace(each, options=scaled(each.options)) for each in plan.overrides),
+            lent=tuple(dataclasses.replace(each, options=scaled(each.options)) for each in plan.lent),
         )
         report = adopt(plan, context, journal, [])
         if factor != 1:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.model.structure.rate_plan import SETTINGS, Override, PartRule, PickedGroup, RatePlan
+from workbench.model.structure.rate_plan import LISTS, SETTINGS, Override, PartRule, PickedGroup, RatePlan
 from workbench.model.structure.scopes import Scope
 from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import as_data
@@ -25,7 +25,7 @@ def rates_as_data(plan: RatePlan, tree: Tree) -> dict[str, Any]:
         own = {"settings": settings(each.settings)} if isinstance(each, PartRule) else {}
         return fields | own | {"scope": each.scope and vars(each.scope)}
 
-    lists = {key: [entry(each) for each in getattr(plan, key)] for key in ("parts", "picked", "overrides")}
+    lists = {key: [entry(each) for each in getattr(plan, key)] for key in LISTS}
     data: dict[str, Any] = as_data(settings(vars(plan)) | lists)
     return data
 
@@ -56,6 +56,7 @@ def rates_from_data(data: Mapping[str, Any]) -> RatePlan:
         parts=tuple(PartRule(**_fields(each)) for each in data.get("parts", ())),
         picked=tuple(PickedGroup(**_fields(each, is_picked=True)) for each in data["picked"]),
         overrides=tuple(Override(**_fields(each)) for each in data["overrides"]),
+        lent=tuple(Override(**_fields(each)) for each in data.get("lent", ())),
     )
 
 

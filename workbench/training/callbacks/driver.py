@@ -56,7 +56,7 @@ class ScheduleDriver:
     def _attach(self, optimizers: Sequence[Optimizer]) -> None:
         """Before a checkpoint's state is loaded into them: only an attached optimizer takes on the saved groups."""
         self._after_wrapping()
-        if self.schedules and optimizers:
+        if optimizers and (self.schedules or self._wb._editor.context.rates.chosen):
             self._wb.attach(list(optimizers))
 
     def _begin(self, optimizers: Sequence[Optimizer], steps: int, epochs: int) -> None:

@@ -12,7 +12,7 @@ from workbench.model.structure.tree import Layer
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import element_count
 from workbench.training.memory import StepMemory, Trainable, activation_bytes, step_memory, trainable_names
-from workbench.training.watching import optimizer_labels
+from workbench.training.optimizers import optimizer_labels
 from workbench.views.outline import Outline
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block

@@ -1,6 +1,5 @@
 """The form of a rule, for the whole model or a part, with a preview of its groups."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -127,7 +126,7 @@ class RuleForm(Panel):
     def _plan_with(self, settings: dict[str, Any]) -> RatePlan:
         plan, layers = self.outline.context.rates, self._part_layers()
         if layers is None:
-            return dataclasses.replace(plan, **settings)
+            return plan.with_rule(settings, {})
         return with_part(self.outline.tree, plan, layers, settings, {})[0] if layers.parameters else plan
 
     @action

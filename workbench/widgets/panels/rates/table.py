@@ -76,7 +76,7 @@ class GroupTable(Panel):
 
     def _draw_picked(self) -> Iterator[Block]:
         by_hand = [each.name for each in self.outline.context.rates.picked]
-        names = [*by_hand, *(group.name for group in self.outline.groups if not group.picked)][:MOST_ROWS]
+        names = [*dict.fromkeys([*by_hand, *(group.name for group in self.outline.groups)])][:MOST_ROWS]
         self.into = self.into if self.into in names else next(iter(names), "")
         state: dict[str, Any] = {"disabled": True, "hint": "Pick layers first"} if self.target is None else {}
         yield blocks.text("Pick layers to group them", "heading") if state else self.heading("a group of its own")

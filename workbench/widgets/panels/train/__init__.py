@@ -1,5 +1,6 @@
 """The Train tool."""
 
+import json
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -7,16 +8,20 @@ from typing import Any
 from torch.optim import Optimizer
 
 from workbench.analysis.measure.calibration_data import calibration_of
+from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import percent
 from workbench.facade.methods import WorkbenchMethods
 from workbench.facade.watched_run import WatchedRun
+from workbench.model.structure.scopes import Scope
 from workbench.surgery import python_code
-from workbench.surgery.edit import as_data
+from workbench.surgery.rates.groups import build_groups
+from workbench.surgery.rates.options import options_of
 from workbench.training import schedulers
-from workbench.training.controls import OptimizerControls, group_names
+from workbench.training.controls import OptimizerControls, as_option, group_names
 from workbench.training.optimizer_follower import OptimizerFollower
-from workbench.training.watching import Watcher, optimizer_labels, rates_by_group
+from workbench.training.optimizers import optimizer_labels
+from workbench.training.watching import Watcher, rates_by_group
 from workbench.views.outline import rate_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
@@ -157,11 +162,19 @@ class TrainPanel(Panel):
         if name is not None and name not in names:
             raise WorkbenchError(f"The group {name!r} is gone, so nothing was done. Look, and try again.")
         index = None if name is None else names.index(name)
+        if setting in ("momentum", "beta") and arguments.number(setting, value) >= 1:
+            raise WorkbenchError(f"{setting} must be below 1, but it is {value:g}.")
         holder = next((each for each in editor.optimizers if each.optimizer is optimizer), None)
-        is_planned = holder and holder.follows_plan(editor.context) and any(g.name == name for g in self.outline.groups)
-        if holder and is_planned and index is not None:
-            return self._set_in_plan(holder, index, setting, value)
+        if holder and holder.follows_plan(editor.context):
+            planned = {group.name for group in self.outline.groups}
+            if index is None and setting in ("momentum", "beta"):
+                return self._set_for_all(holder, setting, value)
+            if index is not None and name in planned:
+                return self._set_in_plan(holder, index, setting, value)
         controls.set(index, **{setting: value})
+        if holder and not any(each.follows_plan(editor.context) for each in editor.optimizers):
+            editor.context.rates = editor.optimizers.lending(editor.context.rates, editor.context.tree())
+            editor.announce()
         given = [] if index is None else [index]
         call = python_code.call(f"OptimizerControls({variable}).set", given, {setting: value})
         self.live.screen.watching.record(call)
@@ -174,14 +187,31 @@ class TrainPanel(Panel):
         if setting == "lr" and (now := float(group["lr"])):
             values = {"lr": float(f"{value * schedulers.base_rate(group) / now:.12g}")}
         elif setting in ("momentum", "beta"):  # under the optimizer's own name for it
-            before = dict(group)
-            controls.set(index, **values)
-            values = {key: as_data(each) for key, each in group.items() if each is not before.get(key)}
+            values = as_option(group, setting, value)
         code = set_row(self, group["name"], holder, values).code
         for place, each in enumerate(holder.optimizer.param_groups):
             if members & set(map(id, each["params"])) and controls.get(setting, place) != [value]:
                 controls.set(place, **{setting: value})  # rounding, or a schedule with a floor
         return code
+
+    def _set_for_all(self, holder: OptimizerFollower, setting: str, value: float) -> str:
+        """As a rule, which also serves later groups, and for each group that the rule does not reach."""
+        optimizer, editor = holder.optimizer, self.live.editor
+        groups = [group for group in optimizer.param_groups if group["params"]]
+        wanted = {id(each): as_option(group, setting, value) for group in groups for each in group["params"]}
+        common = as_option(groups[0], setting, value)
+        target = None
+        if common.keys() & options_of([each.optimizer for each in editor.optimizers if each is not holder]).keys():
+            held = [name for name, each in self.outline.tree.parameters.items() if id(each) in wanted]
+            target = [*map(json.loads, holder.targets)] or Scope.of(self.outline.tree, held).names
+        with self.wb.transaction():
+            codes = [self.wb.set_rates(target=target, **common).code]
+            for group, owner in editor.optimizers.shares(build_groups(self.outline.tree, editor.context.rates)):
+                values = wanted.get(id(next(iter(group.parameters.values()))), common)
+                if owner is holder and not values.items() <= group.options.items():
+                    codes.append(set_row(self, group.name, holder, values).code)
+        OptimizerControls(optimizer).set(None, **{setting: value})  # also a group from outside the model
+        return "\n".join(codes)
 
     @action
     def reset(self, number: int) -> str:
