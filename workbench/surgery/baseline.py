@@ -13,6 +13,7 @@ from workbench.model.state.constraints import CONSTRAINTS, value_kinds
 from workbench.model.state.lora_layer import LoRA
 from workbench.model.structure.heads import find_heads
 from workbench.model.structure.tree import Tree, is_saved
+from workbench.surgery.original_files import Original, originals
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import element_count, has_values, shape_of
 
@@ -26,7 +27,12 @@ class _Mark(NamedTuple):
     name: str
     rows: int
     device: torch.device  # a checksum is made in another way on each kind of device
-    checksum: Hashable
+    checksum: Hashable | Original
+
+    def matches(self, tensor: Tensor) -> bool | None:
+        """None if that can no longer be told."""
+        known = self.checksum.checksum if isinstance(self.checksum, Original) else self.checksum
+        return None if known is None else checksums([tensor.to(self.device).contiguous()]) == [known]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Baseline:
 
     @staticmethod
     def of(model: nn.Module) -> "Baseline":
-        """It cannot wait until a save asks for it: nothing tells of training, or of a write by hand, beforehand."""
+        """Nothing announces training or a write by hand, so only what a file also holds is left unread."""
         tree = Tree(model)
         least, own = _LEAST_OF_MANY if len(tree.tensors) > _MANY else 0, _already_changed(tree)
         slots = [
@@ -47,10 +53,11 @@ class Baseline:
             if id(slot.tensor) not in own and element_count(slot.tensor) >= least and has_values(slot.tensor)
         ]
         tensors = {id(slot.tensor): in_rows(slot.tensor) for slot in slots}
-        dense = {key: tensor for key, tensor in tensors.items() if tensor.is_contiguous()}
-        sums = dict(zip(dense, checksums(list(dense.values())), strict=True))
+        sums: dict[int, Hashable] = dict(originals(tree, tensors))
+        dense = {key: tensor for key, tensor in tensors.items() if tensor.is_contiguous() and key not in sums}
+        sums.update(zip(dense, checksums(list(dense.values())), strict=True))
         # One copy at a time, or a channels-last model would need its size again.
-        sums |= {key: checksums([tensor.contiguous()])[0] for key, tensor in tensors.items() if key not in dense}
+        sums |= {key: checksums([tensor.contiguous()])[0] for key, tensor in tensors.items() if key not in sums}
         marks = {
             (id(module), key): _Mark(
                 weakref.ref(module), name, len(tensors[id(tensor)]), tensor.device, sums[id(tensor)]
@@ -75,7 +82,7 @@ class Baseline:
             mark = self.marks.get((id(slot.module), slot.key))
             if not (mark and mark.owner() is slot.module and has_values(slot.tensor)):
                 continue
-            if checksums([in_rows(slot.tensor).to(mark.device).contiguous()]) != [mark.checksum]:
+            if mark.matches(in_rows(slot.tensor)) is False:
                 found.append(slot.name)
         return found
 
@@ -95,10 +102,9 @@ class Baseline:
                 and mark.owner() is slot.module
                 and has_values(slot.tensor)
                 and (may_move or mark.name == slot.name)
+                and mark.matches(in_rows(slot.tensor)[: mark.rows])
             ):
-                head = in_rows(slot.tensor)[: mark.rows]
-                if checksums([head.to(mark.device).contiguous()]) == [mark.checksum]:
-                    found[slot.name] = mark.rows
+                found[slot.name] = mark.rows
         return found
 
 
