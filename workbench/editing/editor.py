@@ -23,7 +23,7 @@ from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example
 from workbench.model.running.renumbering import numbering_of, restated
-from workbench.model.structure.tree import unwrap
+from workbench.model.structure.tree import unchanging, unwrap
 from workbench.surgery.distilling.teacher import EarlierEdits
 from workbench.surgery.edit import EDITS, Callables, Edit, perform
 from workbench.surgery.lineage import lineage_of
@@ -42,6 +42,12 @@ class EditorEvent(NamedTuple):
 
 class _RollBack(Exception):
     pass
+
+
+def _leaves_structure_alone(step: Step) -> bool:
+    """Even on trial. An edit that can be streamed runs none of the model's code."""
+    edit = EDITS[step.edit]
+    return not (edit.changes_structure or edit.needs_calibration(step.request) or edit.why_not_streamed(step.request))
 
 
 class Editor:
@@ -167,9 +173,13 @@ class Editor:
     def apply_recipe(self, recipe: Recipe, callables: Callables, *, dry_run: bool = False) -> Report:
         reports: list[Report] = []
         with suppress(_RollBack), self.transaction():
+            tree = None
             for number, step in enumerate(recipe, 1):
                 with naming_step(number, step, recipe, self.model_name):
-                    reports.append(self.replay(step, callables))
+                    # One walk of the model serves a run of such steps, or a step for each block would be quadratic.
+                    tree = (tree or self.context.tree()) if _leaves_structure_alone(step) else None
+                    with unchanging(tree):
+                        reports.append(self.replay(step, callables))
             whole = Report(
                 f"Applied {counted(len(reports), 'step')}." if reports else "Nothing changed: the recipe has no steps.",
                 list(dict.fromkeys(name for report in reports for name in report.changed)),

@@ -129,7 +129,10 @@ class Weights:
 
     @functools.cached_property
     def mixtures(self) -> Mixtures:
-        return Mixtures(self.tree, self.observed)
+        found: Mixtures = self.tree.memo.get(Mixtures) or Mixtures(self.tree, self.observed)
+        if self.seen is None and not found.stacks:  # then it follows from the tree alone
+            self.tree.memo[Mixtures] = found
+        return found
 
     def _describe(self, slot: Slot) -> WeightInfo:
         layer, key = self.owner(slot)
