@@ -5,7 +5,7 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -118,7 +118,7 @@ class Blob:
     member: zipfile.ZipInfo | None = None
     big_endian: bool = False
 
-    def stream(self, offset: int, size: int, step: int) -> Iterator[bytearray]:
+    def stream(self, offset: int, size: int, step: int, allocate: Callable[[int], Any] = bytearray) -> Iterator[Any]:
         """`size` bytes from `offset`, `step` at a time. A zip member that is read to its end has its CRC checked."""
         member = self.member
         # torch.save writes 0 when it is told not to compute checksums.
@@ -126,7 +126,7 @@ class Blob:
         with self.file.open() as file, self._positioned(file, 0 if expected else offset) as data:
             checksum = zlib.crc32(data.read(offset)) if expected else 0
             for done in range(0, size, step):
-                piece = bytearray(min(step, size - done))
+                piece = allocate(min(step, size - done))
                 if data.readinto(piece) != len(piece):
                     raise Damaged("it is truncated: a tensor's data ends early")
                 if expected:

@@ -166,7 +166,11 @@ class FileTensor(StoredTensor):
         with reading(self.blob.file.path):
             if not self.span:
                 return torch.empty(self.shape, dtype=self.dtype, device="cpu")
-            flat = self._decode(self.blob.read(self.offset, self.span * self.dtype.itemsize))
+            size = self.span * self.dtype.itemsize
+            # NumPy asks for huge pages, and does not clear them first.
+            [flat] = map(
+                self._decode, self.blob.stream(self.offset, size, size, lambda count: np.empty(count, np.uint8))
+            )
             if self.strides is None:
                 return flat.view(self.shape)
             tensor = flat.as_strided(self.shape, self.strides)

@@ -11,6 +11,7 @@ from workbench.base.torch_private import swap_tensor_impl
 from workbench.model.state.constraints import Constraint
 from workbench.model.structure.tree import device_of
 from workbench.tensors.bitmask import BitMask, marked_values, put_marked, zero_marked
+from workbench.tensors.chunks import CPU_CHUNK, empty_tensor, has_values
 from workbench.tensors.deferred import DEFERRED, Deferred
 from workbench.tensors.resizing import keep_indices
 from workbench.tensors.shards import local
@@ -217,7 +218,8 @@ class Write(TensorChange):
 
     def swap(self) -> None:
         tensor = self._in_place().detach()
-        current = tensor.to("cpu", copy=True)
+        is_large = has_values(tensor) and tensor.numel() > CPU_CHUNK and tensor.is_contiguous()
+        current = empty_tensor(tensor.shape, tensor.dtype).copy_(tensor) if is_large else tensor.to("cpu", copy=True)
         tensor.copy_(self.other)
         self.other = current
 
