@@ -11,10 +11,11 @@ from workbench.analysis.measure.drift import DriftBaseline
 from workbench.analysis.measure.held_out import drift_data, fitted_samples
 from workbench.analysis.measure.metric import DRIFT, FITTED_DRIFT, Metric, fingerprint, metric_of, value_text
 from workbench.base.errors import WorkbenchError
-from workbench.base.interrupts import unless_interrupted
+from workbench.base.interrupts import interrupt_safe, unless_interrupted
 from workbench.editing.editor import Editor
 from workbench.editing.history import Entry, TrainedSince
 from workbench.model.running.example import Example
+from workbench.model.running.quick_products import remembering_products
 from workbench.model.running.renumbering import as_given, numbering_of
 
 _REMEMBERED = 256  # values by fingerprint, which make undo and redo free
@@ -44,8 +45,9 @@ class Monitor:
 
     def start(self, editor: Editor, metric: Metric | None) -> None:
         """Follow this metric, or the drift. If it fails on the model as it is, all stays as it was."""
-        followed = metric or Metric(self.reference(editor).drift, DRIFT, higher_is_better=False)
-        start = value = followed(editor.context.model)
+        with interrupt_safe(), remembering_products():  # of an unedited model, the first reading repeats the reference
+            followed = metric or Metric(self.reference(editor).drift, DRIFT, higher_is_better=False)
+            start = value = followed(editor.context.model)
         if metric is not None and math.isnan(value):
             raise WorkbenchError(f"The metric {metric.name!r} gives NaN on the model as it is.")
         if editor.history.done and metric is not None:

@@ -20,6 +20,7 @@ from workbench.base.torch_private import pytree
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import quick_products
 from workbench.model.structure.tree import unwrap
 
 MAGNITUDE, ACTIVATIONS = RANKINGS = "magnitude", "activations"
@@ -51,7 +52,8 @@ def rank(analysis: Analysis, groups: Iterable[CoupledGroup], context: ModelConte
         return Ranking(scores, (), "Ranked by weight norm, since a model on the meta device has no activations.")
     conditions = _conditions(context, insist)
     if kept.run is None or kept.run[0] != conditions:
-        kept.run = conditions, _run(analysis, context, insist)
+        with quick_products(context.model):
+            kept.run = conditions, _run(analysis, context, insist)
     activations, sources, obstacle = kept.run[1]
     if activations is None:
         return Ranking(scores, (), f"Ranked by weight norm, since {obstacle}.")

@@ -18,6 +18,7 @@ from workbench.base.torch_private import pytree
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import keeping_random_state, observing
+from workbench.model.running.skipped_products import for_shapes
 from workbench.model.structure.tree import Tree
 
 MAX_SAMPLES = 2048
@@ -240,10 +241,14 @@ def _check(batch: Batch, tree: Tree, forms: set[str] | None) -> None:
     form = pytree.tree_map_only(
         Tensor, lambda t: (t.dtype, tuple(t.shape[1:]) if t.is_floating_point() else t.ndim), batch.example.inputs
     )
-    if (key := repr(form) if tensors else type(form).__name__) not in forms:
-        forms.add(key)
+
+    def run() -> None:
         with observing(tree.model), batch.blamed():
             batch.example.call(tree.root.module)
+
+    if (key := repr(form) if tensors else type(form).__name__) not in forms:
+        forms.add(key)
+        for_shapes(tree.model, run, batch.example)
 
 
 def calibrated_context(

@@ -12,6 +12,7 @@ from workbench.analysis.measure.continuation import is_causal_lm, sample_continu
 from workbench.analysis.measure.padding import Padding, find_padding
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example, output_tensors
+from workbench.model.running.quick_products import quick_products
 from workbench.model.structure.tree import unwrap
 
 _ROWS, _LENGTH = 16, 32  # generating takes a step for each position, however many rows there are
@@ -69,6 +70,7 @@ def sampled_text(model: nn.Module, seed: int) -> Batch:
     generator = np.random.default_rng(seed)
     seconds = generator.integers(vocabulary // 100, vocabulary // 10 + _ROWS, _ROWS) % vocabulary
     prompts = [torch.tensor([start, int(second)], device="cpu") for second in seconds]
-    ids = torch.stack(sample_continuations(model, prompts, [length] * _ROWS, generator))
+    with quick_products(model):
+        ids = torch.stack(sample_continuations(model, prompts, [length] * _ROWS, generator))
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     return Batch(0, Example(inputs), Padding(), inputs, "generated")

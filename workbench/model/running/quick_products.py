@@ -8,7 +8,7 @@ import contextvars
 import functools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,7 @@ class _KnownProducts:
 
 
 _memory = contextvars.ContextVar[_KnownProducts | None]("memory", default=None)
+_is_active = contextvars.ContextVar("is_active", default=False)
 
 
 def is_large(model: nn.Module) -> bool:
@@ -81,10 +82,12 @@ def quick_products(model: nn.Module) -> Iterator[None]:
     """Enter it before `observing`, while the model has its own tensors."""
     memory = _memory.get()
     widens = _lacks_half_arithmetic() and any(each.dtype == torch.bfloat16 for each in model.parameters())
-    if not ((memory or widens) and is_large(model)):
+    if _is_active.get() or not ((memory or widens) and is_large(model)):
         yield
         return
-    with interrupt_safe(), Intercept(_ProductRun(model, memory).compute):
+    with interrupt_safe(), ExitStack() as stack:
+        stack.callback(_is_active.reset, _is_active.set(True))
+        stack.enter_context(Intercept(_ProductRun(model, memory).compute))
         yield
 
 

@@ -1,5 +1,6 @@
 """Proves a cut on stand-in tensors, or finds which groups break it."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,7 @@ from workbench.analysis.channels.grouping import HEADS, KEY_VALUE_GROUPS, Couple
 from workbench.analysis.channels.tracing.fields import Flags, survivors
 from workbench.analysis.channels.tracing.trace import ForwardPass
 from workbench.model.running.quick_products import quick_products
+from workbench.model.running.skipped_products import for_shapes
 from workbench.model.structure import size_attributes
 from workbench.model.structure.layer_sizes import (
     has_stock_forward,
@@ -70,13 +72,14 @@ class Prover:
             )
             return dict.fromkeys(removal, f"the model's output is NaN {when} be checked")
         candidate = self._candidate(gone, kept)
-        failures = TrialRun(self.runnable, evaluation, reference, candidate, self.memo, self.limit).run()
+        failures = self._try(evaluation, reference, candidate, self.limit)
         outputs = reference.outputs
         for training in others if not failures else []:
             takes_new_branch = not {call.module for call in training.calls} <= reference.calls.keys()
             reference = self._reference(training, removal, gone) if takes_new_branch else MaskedReference()
             limit = self.limit if _NOISE.isdisjoint(training.operators) else None
-            failures = TrialRun(self.runnable, training, reference, candidate, self.memo, limit).run()
+            run = functools.partial(self._try, training, reference, candidate, limit)
+            failures = run() if limit else for_shapes(self.runnable.model, run, self.runnable.example)
         if failures:
             return {
                 group: why for failure in failures for group, why in self._groups_at_fault(failure, removal).items()
@@ -90,6 +93,11 @@ class Prover:
         modules = dict.fromkeys([*candidate.layer_sizes, *candidate.sizes])
         sizes = {module: candidate.sizes.get(module, {}) | candidate.layer_sizes.get(module, {}) for module in modules}
         return Proof(kept, {module: own for module, own in sizes.items() if own}, candidate.error, checks)
+
+    def _try(
+        self, record: ForwardPass, reference: MaskedReference, cut: CandidateCut, limit: float | None
+    ) -> list[Failure]:
+        return TrialRun(self.runnable, record, reference, cut, self.memo, limit).run()
 
     def _values(self) -> dict[str, Tensor]:
         """Stand-ins for one run, with fresh copies of the parameters that the model writes to."""
