@@ -25,6 +25,6 @@ def test_the_loss_is_drawn_after_a_click_and_live_in_a_cell_which_an_interrupt_r
         expect(chart).to_contain_text("at the start")
         expect(chart).not_to_have_text(chart.text_content())
     lab.command("notebook:interrupt-kernel")
-    expect(lab.page.locator(".jp-OutputArea").last).to_contain_text("KeyboardInterrupt")
+    expect(lab.page.locator(".jp-Cell").nth(1)).to_contain_text("KeyboardInterrupt")
     expect(lab.panel).to_contain_text("The last run.")
     assert lab.value("model[0].weight.tolist()") == weights

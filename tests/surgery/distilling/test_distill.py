@@ -91,6 +91,19 @@ def test_logits_get_the_kl_divergence_without_padding():
     torch.testing.assert_close(distilled(repadded)[0].model.state_dict(), state)
 
 
+@pytest.mark.parametrize("given", [False, True])
+def test_after_a_trim_of_the_vocabulary_the_teacher_reads_its_own_token_ids(given):
+    old = torch.tensor([0, 5, 9, 20, 33, 41])[torch.randint(6, (4, 8))]
+    wb = Workbench(gpt2(), {"input_ids": old})
+    trim = wb.trim_vocabulary(ids=old.unique().tolist())
+    batches, options = [{"input_ids": trim.renumber(old)}] * 2, {"teacher": gpt2()} if given else {}
+    assert "already matches" in wb.distill(batches, **options).summary
+    wb.remove("transformer.h.0")
+    report = wb.distill(batches, steps=3, **options)
+    ours, theirs = wb.model(**batches[0]).logits.log_softmax(2), gpt2()(old).logits[..., trim.kept].softmax(2)
+    assert report.loss[1] == pytest.approx(F.kl_div(ours, theirs, reduction="sum").item() / old.numel(), rel=1e-2)
+
+
 def test_every_output_is_matched():
     class Two(nn.Module):
         def __init__(self):

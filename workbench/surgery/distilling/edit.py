@@ -119,7 +119,7 @@ class Distill(Edit):
     def apply(self, context: ModelContext, journal: Journal) -> DistillReport:
         if self.teacher is None:
             return self.train(context, journal, functools.partial(unedited_teacher, context, journal))
-        return self.train(context, journal, functools.partial(given_teacher, self.teacher))
+        return self.train(context, journal, functools.partial(given_teacher, context, self.teacher))
 
     def train(
         self, context: ModelContext, journal: Journal, make_teacher: Callable[[], DistillationTeacher]

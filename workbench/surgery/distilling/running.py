@@ -86,7 +86,11 @@ class ModelPair:
         return float(loss.detach())
 
     def _output_loss(self, ours: Outputs, theirs: TeacherOutputs) -> Tensor:
-        return output_loss(ours, theirs.outputs, self._teacher.name, self._options.temperature)
+        targets = dict(theirs.outputs)
+        for key in ours.keys() & targets.keys():
+            rows = self._teacher.kept_columns(targets[key].rows, ours[key].rows.shape[1], self._student.numbering)
+            targets[key] = targets[key]._replace(rows=rows)
+        return output_loss(ours, targets, self._teacher.name, self._options.temperature)
 
     def _hidden_loss(self, ours: dict[Layer, Tensor], theirs: dict[Layer, Tensor], like: Tensor) -> Tensor:
         terms = []
@@ -99,15 +103,15 @@ class ModelPair:
     def _teacher_run(self, batch: Batch, *, training: bool, keep: bool) -> TeacherOutputs:
         if batch in self._cache:
             return self._cache[batch]
-        snapshot, (ours, theirs), example = self._teacher.snapshot, self._dtypes, batch.example
+        snapshot, (ours, theirs) = self._teacher.snapshot, self._dtypes
         instance, hidden = _recording(snapshot, [other for _, other in self._hidden] if training else [], batch)
+        inputs = self._teacher.inputs(batch.example.inputs, self._student.numbering)
         if theirs not in (ours, None):
-            inputs = map_tensors(lambda each: each.to(theirs) if each.dtype == ours else each, example.inputs)
-            example = Example(inputs, example.forward)
+            inputs = map_tensors(lambda each: each.to(theirs) if each.dtype == ours else each, inputs)
         with observing(instance):
             try:
                 with self._precision(snapshot, training):
-                    output = example.call(snapshot.root)
+                    output = Example(inputs, batch.example.forward).call(snapshot.root)
             except Exception as error:
                 raise WorkbenchError(
                     f"{self._teacher.name.capitalize()} rejects batch {batch.number} ({describe_error(error)}). The "

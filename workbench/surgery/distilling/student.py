@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
 from workbench.model.running.context import ModelContext
+from workbench.model.running.renumbering import numbering_of
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.state.parameter_constraints import Holder, parameter_constraints
 from workbench.model.structure import kinds
@@ -31,6 +32,7 @@ class Student:
         self.tree, self.snapshot, self._across_ranks = context.tree(), Snapshot(context.model), across_ranks
         runnable = {id(each) for each in self.snapshot.owners.values()}  # not those of TorchScript
         self._groups = [group for group in build_groups(self.tree, context.rates) if group.lr]
+        self.numbering = numbering_of(context)
         self._base = base_rate(context)
         self.parameters = {n: p for group in self._groups for n, p in group.parameters.items() if id(p) in runnable}
         if not self.parameters:

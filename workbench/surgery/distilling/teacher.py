@@ -3,15 +3,17 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
 from workbench.model.journal import Journal, wrapping
 from workbench.model.journal.changes import Change, Write, Zero
 from workbench.model.running.context import ModelContext
+from workbench.model.running.renumbering import Numbering, id_tensors, numbering_of, route, shared_columns
 from workbench.model.running.snapshot import Snapshot
+from workbench.model.structure.kinds import is_embedding
 from workbench.model.structure.tree import Tree, unwrap
 from workbench.tensors.chunks import has_values
 from workbench.tensors.shards import is_sharded
@@ -21,6 +23,24 @@ class DistillationTeacher(NamedTuple):
     snapshot: Snapshot
     tree: Tree  # as it was when the snapshot was taken
     name: str
+    numbering: Numbering  # the trims of the vocabulary that its token ids have been through
+
+    def inputs(self, inputs: Any, ours: Numbering) -> Any:
+        """The same tokens under its own ids."""
+        for step, back in route(ours, self.numbering):
+            if not id_tensors(inputs, step.inputs):
+                raise WorkbenchError(
+                    f"The vocabulary was trimmed, so {self.name} reads other token ids, and it is not known where a "
+                    "batch holds those. Distil before trimming, or trim with example inputs of the batches' form."
+                )
+            inputs = step.batch(inputs, back=back)
+        return inputs
+
+    def kept_columns(self, rows: Tensor, width: int, ours: Numbering) -> Tensor:
+        """Of its scores over tokens, those of the tokens that the model still has, in the model's order."""
+        if rows.shape[1] == width or (shared := shared_columns(rows.shape[1], width, self.numbering, ours)) is None:
+            return rows
+        return rows[:, shared[0][shared[1].argsort()].to(rows.device)]
 
 
 class EarlierEdits:
@@ -29,11 +49,15 @@ class EarlierEdits:
     rewound: "weakref.WeakMethod[Callable[[Journal], AbstractContextManager[Sequence[Change]]]] | None" = None
 
 
-def given_teacher(teacher: nn.Module) -> DistillationTeacher:
+def given_teacher(context: ModelContext, teacher: nn.Module) -> DistillationTeacher:
+    """It is taken to read the token ids from before a trim of the vocabulary if it has a table of that size."""
     tree = Tree(teacher)
     if name := next((n for n, each in tree.parameters.items() if is_sharded(each) or not has_values(each)), None):
         raise WorkbenchError(f"The teacher cannot be run: {name!r} is sharded, lazy or on the meta device.")
-    return DistillationTeacher(Snapshot(teacher), tree, "the teacher")
+    sizes = {len(each) for name, each in tree.parameters.items() if is_embedding(tree.tensors[name].module)}
+    trims = numbering_of(context)
+    own = next((trims[:number] for number, trim in enumerate(trims) if trim.size in sizes), trims)
+    return DistillationTeacher(Snapshot(teacher), tree, "the teacher", own)
 
 
 def unedited_teacher(context: ModelContext, journal: Journal) -> DistillationTeacher:
@@ -63,7 +87,7 @@ def _as_it_is(context: ModelContext, taken_back: Sequence[Change], name: str) ->
     for identity in {id(tensor) for tensor in _overwritten(taken_back)}:
         if own := tree.aliases.get(identity):
             snapshot.unshare(own[0].tensor)
-    return DistillationTeacher(snapshot, tree, name)
+    return DistillationTeacher(snapshot, tree, name, numbering_of(context))
 
 
 def _overwritten(changes: Sequence[Change]) -> Iterator[object]:
