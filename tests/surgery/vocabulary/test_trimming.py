@@ -3,6 +3,7 @@
 import copy
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -112,6 +113,41 @@ def test_a_model_that_knows_a_token_by_its_number_is_refused():
     assert snapshot(wb.model) == before
     assert wb._editor.context.example.inputs[0] is IDS
     assert len(wb.trim_vocabulary(range(21)).kept) == 22
+
+
+class BareHead(nn.Embedding):
+    def __init__(self):
+        super().__init__(50, 8)
+        self.scores = nn.Parameter(torch.randn(8, 50))
+
+    def forward(self, ids):
+        return super().forward(ids) @ self.scores
+
+
+def test_ids_that_cannot_follow_are_refused(tokenizer):
+    with pytest.raises(WorkbenchError, match="still give 50 scores"):
+        surgery.trim_vocabulary(BareHead(), [10, 20])
+    wb = Workbench(model_for(tokenizer), LATIN, forward=lambda model, texts: model(**batch(tokenizer, texts)))
+    with pytest.raises(WorkbenchError, match="hold no token ids"):
+        wb.trim_vocabulary(tokenizer, LATIN)
+
+
+def test_peft_adapters_on_the_embedding_and_the_head_are_cut(tokenizer):
+    config = peft.LoraConfig(r=2, target_modules=["lm_head", "embed_tokens"], init_lora_weights=False)
+    model = peft.get_peft_model(model_for(tokenizer), config)
+    expected, report = run(model, tokenizer), surgery.trim_vocabulary(model, tokenizer, LATIN)
+    torch.testing.assert_close(run(model.merge_and_unload(), report.tokenizer), expected[..., report.kept])
+
+
+def test_a_decoder_with_its_own_vocabulary_is_left_alone(tokenizer):
+    options = {"vocab_size": 700, "eos_token_id": 650, "is_decoder": True, "add_cross_attention": True}
+    decoder, starts = model_for(tokenizer, "BertLMHeadModel", **options), torch.tensor([[600, 400]])
+    model = transformers.EncoderDecoderModel(encoder=model_for(tokenizer, "BertModel"), decoder=decoder).eval()
+    model.config.decoder_start_token_id = 600
+    wb = Workbench(model, batch(tokenizer, LATIN[:1]) | {"decoder_input_ids": starts})
+    assert len(wb.trim_vocabulary(tokenizer, LATIN).kept) == model.config.encoder.vocab_size < len(tokenizer)
+    assert (model.config.decoder_start_token_id, decoder.config.eos_token_id) == (600, 650)
+    assert torch.equal(wb._editor.context.example.inputs["decoder_input_ids"], starts)
 
 
 def labelled(tokenizer, texts):

@@ -13,9 +13,10 @@ from workbench.integrations.tokenizing.source import encode_with
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import observing
-from workbench.model.running.renumbering import Renumbering, map_ids
+from workbench.model.running.renumbering import Renumbering, id_tensors, map_ids
 from workbench.model.structure.tree import unwrap
 from workbench.surgery.vocabulary.planning import TrimPlan
+from workbench.surgery.vocabulary.tables import is_hidden_width
 from workbench.tensors.chunks import has_values
 from workbench.tensors.comparing import relative_error, tolerance
 
@@ -32,8 +33,9 @@ class _Comparison(NamedTuple):
 class TrimCheck:
     """Make it before the cut, and call `after` then."""
 
-    def __init__(self, context: ModelContext, plan: TrimPlan, step: Renumbering) -> None:
+    def __init__(self, context: ModelContext, plan: TrimPlan, step: Renumbering, *, is_only_vocabulary: bool) -> None:
         self._context, self._plan, self._step = context, plan, step
+        self._wants_scores_cut = is_only_vocabulary and not is_hidden_width(plan.tables.tree, step.size)
         self._encoded = encode_with(step.tokenizer, plan.texts) if plan.texts else []
         new_ids = step.new_ids.tolist()
         for text, old, new in zip(plan.texts, plan.encoded, self._encoded, strict=True):
@@ -44,6 +46,11 @@ class TrimCheck:
 
     def _record(self) -> Iterator[_Comparison]:
         if (example := self._context.example) is not None:
+            if example.forward is not None and not id_tensors(example.inputs, self._step.inputs):
+                raise WorkbenchError(
+                    "The example inputs hold no token ids, so their forward= would go on feeding the model the old "
+                    "ones. First give it encoded inputs, or none, with wb.set_inputs(). Nothing was changed."
+                )
             new = Example(self._step.batch(example.inputs), example.forward)
             yield from self._run_before("the example inputs", example, new)
         form = None
@@ -106,7 +113,7 @@ class TrimCheck:
         pieces = f"The {counted(len(self._encoded), 'text')} split as before. " if self._encoded else ""
         if not self._comparisons:
             return f"{pieces}The model's output was not compared with that before: {self._problem}."
-        largest = 0.0
+        largest, uncut = 0.0, []
         for what, example, expected in self._comparisons:
             try:
                 outputs = self._outputs(example)
@@ -122,6 +129,12 @@ class TrimCheck:
                     "number if all lower ids stay too: add them with ids=range(10). Nothing was changed."
                 )
             largest = max(largest, error)
+            uncut.append(any(each.shape[-1:] == (self._step.size,) for each in outputs))
+        if self._wants_scores_cut and all(uncut):
+            raise WorkbenchError(
+                f"The model would still give {self._step.size:,} scores, in the order of the old ids. Only a head that "
+                "is a linear layer, or shares the embedding's weight, can be cut. Nothing was changed."
+            )
         names = [each.what for each in self._comparisons]
         texts = [f"the start of {counted(names.count(_ON_TEXT), 'text')}"] * (_ON_TEXT in names)
         *first, last = [*texts, *(name for name in names if name != _ON_TEXT)]

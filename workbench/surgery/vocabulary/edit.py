@@ -137,7 +137,8 @@ class _PlannedTrim(TrimVocabulary):
             "expects": footprint(tree, [tree.tensors[name] for name in axes]),
             "renumbered": [name for name, present in data.items() if present is not None],
         }
-        check, settings = TrimCheck(context, plan, step), configs.numbers_to_record(tree.root.module)
+        check = TrimCheck(context, plan, step, is_only_vocabulary=self.target is None)
+        settings = configs.numbers_to_record(tree.root.module)
         report.changed = tables.cut(kept, journal)
         renumber_data(context, step, journal)
         report.notes.append(check.after())

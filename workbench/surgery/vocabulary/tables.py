@@ -68,7 +68,12 @@ class TokenTables:
     @property
     def axes(self) -> dict[Tensor, int]:
         """Each tensor with an entry for each token, and the axis that they run along."""
-        return token_axes(self.layers, self.size, self.tree) | {self.tree.tensors[n].tensor: 0 for n in self.bare}
+        found = token_axes(self.layers, self.size, self.tree) | {self.tree.tensors[n].tensor: 0 for n in self.bare}
+        wrappers = [layer.parent for layer in self.layers if layer.parent and layer.name == "base_layer"]  # peft's
+        for slot in (slot for wrapper in wrappers for slot in wrapper.parameters()):
+            if slot.tensor.shape.count(self.size) == 1:
+                found.setdefault(slot.tensor, slot.tensor.shape.index(self.size))
+        return found
 
     @property
     def keys(self) -> set[int]:
@@ -118,10 +123,12 @@ class TokenTables:
 
 
 def _further_heads(tree: Tree, size: int) -> list[Layer]:
-    """Such as a second head, or an adapter on the first. If any layer also reads that width, it is no proof."""
+    """Such as a second head, or an adapter on the first."""
     linears = [layer for layer in tree.layers.values() if kinds.is_linear(layer.module)]
-    if any(getattr(layer.module, name, None) == size for layer in linears for name in ("in_features", "nx")):
-        return []
-    if any(getattr(layer.module, "embedding_dim", None) == size for layer in tree.layers.values()):
-        return []
-    return [layer for layer in linears if output_width(layer.module) == size]
+    return [] if is_hidden_width(tree, size) else [layer for layer in linears if output_width(layer.module) == size]
+
+
+def is_hidden_width(tree: Tree, size: int) -> bool:
+    """If so, that many outputs need not be the scores of tokens."""
+    modules = (e.module for e in tree.layers.values() if kinds.is_linear(e.module) or kinds.is_embedding(e.module))
+    return any(vars(each).get(name) == size for each in modules for name in ("in_features", "nx", "embedding_dim"))
