@@ -174,3 +174,26 @@ def test_lookahead_does_not_pull_pruned_weights_back():
     for _ in range(6):
         train(wb.model, rows(), optimizer)
     assert (wb.model[0].weight == 0).float().mean() == 0.5
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o: lr_scheduler.CyclicLR(o, [lr / 10 for lr in rates(o)], rates(o), 3),
+        lambda o: lr_scheduler.OneCycleLR(o, [10 * lr for lr in rates(o)], 10),
+    ],
+)
+def test_an_unfrozen_layer_joins_a_schedule_that_scales_all_base_rates(schedule):
+    def run(frozen):
+        wb = Workbench(mlp())
+        wb.set_rates(0.1, layer_decay=0.5)
+        wb.freeze("0") if frozen else None
+        optimizer = torch.optim.SGD(wb.param_groups(), momentum=0.9)
+        wb.attach(optimizer, scheduler=(scheduler := schedule(optimizer)))
+        scheduler.step()
+        wb.unfreeze()
+        scheduler.step()
+        return {group["name"]: group["lr"] for group in optimizer.param_groups}
+
+    assert run(frozen=True) == pytest.approx(run(frozen=False))

@@ -1,5 +1,6 @@
 """Keeping an optimizer in step with a model under surgery."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from types import MappingProxyType
@@ -240,11 +241,20 @@ class OptimizerFollower:
         spare += range(len(groups), len(groups) + len(wanted))
         return placed | dict(zip(spare, (each for each in wanted if each.name not in by_name), strict=False))
 
+    def _common_offset(self, stale: list[int]) -> float:
+        """The factor by which all other groups are off their asked rates, as under CyclicLR. New layers take it too."""
+        groups = [
+            (at, each) for at, each in enumerate(self.optimizer.param_groups) if at not in stale and each["params"]
+        ]
+        factors = [schedulers.base_rate(each) / self._set[at][0] for at, each in groups if self._set[at][0]]
+        return (factors[0] or 1) if factors and math.isclose(min(factors), max(factors)) else 1
+
     def _set_rates(self, wanted: dict[int, _PlannedGroup], *, keep_ratios: bool) -> None:
         """With `keep_ratios`, a group that runs at another rate than was asked of it stays off by the same factor."""
         groups = self.optimizer.param_groups
         stale = [index for index in sorted(wanted) if index >= len(groups) or wanted[index].lr != self._set[index][0]]
         running = schedulers.schedulers_of(self.optimizer, self.scheduler) if stale else []
+        stepped, common = set(map(id, self.parameters())), self._common_offset(stale)
         for index in stale:
             if index >= len(groups):
                 schedulers.append_group(self.optimizer, running, like=index - 1)
@@ -253,6 +263,8 @@ class OptimizerFollower:
             by_plateau = running and "initial_lr" not in groups[index]
             old = self._set[index][0] if by_plateau else schedulers.base_rate(groups[index])
             offset = old / self._set[index][0] if keep_ratios and self._set[index][0] else 1
+            if not keep_ratios and not by_plateau and stepped.isdisjoint(map(id, wanted[index].parameters)):
+                offset = common
             schedulers.set_base_rate(self.optimizer, running, index, old, wanted[index].lr * offset)
             self._set[index] = (wanted[index].lr, self._set[index][1])  # the next new group starts from this one
         for index, group in enumerate(groups):
