@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -105,6 +106,39 @@ def test_mixtures_that_no_name_gives_away(build):
     surgery.slim(model, features(), amount=0.5, only="experts")
     assert model.pick.out_features == 2
     assert model.last.out_features == 4
+
+
+class Sorting(nn.Module):
+    """Every axis is 8 long, the router is noisy and sorts, and the count is in a plain config."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.settings, self.norm = SimpleNamespace(n_experts=8), nn.LayerNorm(8)
+        self.w_gate, self.bank, self.shift = (nn.Parameter(torch.randn([8] * axes)) for axes in (2, 3, 2))
+
+    def forward(self, x):
+        logits = self.norm(x) @ self.w_gate
+        values, chosen = (each[:, :3] for each in (logits + torch.randn_like(logits)).sort(descending=True))
+        gates = (nn.functional.one_hot(chosen, self.settings.n_experts) * values.softmax(-1)[..., None]).sum(1)
+        return (gates[..., None] * (torch.einsum("ti,eio->teo", x, self.bank) + self.shift)).sum(1)
+
+
+def test_top_k_and_the_axes_come_from_the_run():
+    wb = Workbench(Sorting(), features())
+    with pytest.raises(WorkbenchError, match="picks the top 3"):
+        wb.slim(amount=0.75, only="experts")
+    report = wb.slim(amount=0.5, only="experts")
+    assert {name: list(axes) for name, axes in report.kept.items()} == {"w_gate": [1], "bank": [0], "shift": [0]}
+
+
+def test_what_cannot_be_cut_says_why():
+    model = top_two()
+    model[0].gate.register_buffer("by_token", torch.randint(6, (50, 2)))
+    assert "table of whole numbers" in surgery.slim(model, features(), amount=0.5, only="experts").skipped["0"]
+    assert [len(block.experts) for block in model[:2]] == [6, 3]
+    with pytest.raises(WorkbenchError, match="Found no mixture of experts"):
+        surgery.slim(nn.Linear(8, 4), features(), amount=0.5, only="experts")
 
 
 def test_scores_are_routing_weight_times_output_norm_without_padding():

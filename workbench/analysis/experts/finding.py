@@ -66,7 +66,7 @@ def _complete(mixture: Mixture, weights: Weights) -> None:
     for layer in mixture.layers:
         for slot in layer.tensors:
             is_stacked = layer in stacked and slot.tensor.shape[:1] == (mixture.size,)
-            is_stacked &= weights[slot].role == "experts" or (layer is not block and weights[slot].role == "other")
+            is_stacked &= weights[slot].role in ("experts", "other") and (layer is not block or slot.tensor.ndim > 1)
             axis = 0 if is_stacked else _expert_axis(slot, mixture.size, weights)
             if axis is not None:
                 mixture.axes[tree.first_name(slot.tensor)] = axis

@@ -50,7 +50,9 @@ def rank_experts(
     idle = [each for each in mixtures if not usage[each].tokens]
     scores = {each: usage[each].scores for each in mixtures} | by_weight_norm(idle, tree).scores
     note = f"Ranked by routing weight times output norm, on {' and '.join(sources)}."
-    note += f" {quoted(each.name for each in idle)} did not run there, and went by weight norm." if idle else ""
+    note += (
+        f" {quoted(each.name for each in idle)} could not be measured there, and went by weight norm." if idle else ""
+    )
     return ExpertRanking(scores, note, usage, sources)
 
 

@@ -34,6 +34,14 @@ class RouterCall:
     top_groups: int = 0
     per_group: int = 1  # how many of its experts make a group's score
 
+    def note_choice(self, indices: Tensor, *, is_top_k: bool) -> None:
+        indices = indices.reshape(self.tokens, indices.numel() // max(1, self.tokens)).clone()
+        if is_top_k or self.chosen is None:
+            self.chosen, self.is_final = indices, is_top_k
+        elif not self.is_final:  # one maximum after another
+            self.chosen = torch.cat([self.chosen, indices], 1)
+        self.top_k = max(self.top_k, indices.shape[1])
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -68,6 +76,7 @@ class RouterWatcher:
     def __post_init__(self) -> None:
         self._weights: Any = WeakIdKeyDictionary()
         self._scores: Any = WeakIdKeyDictionary()  # tensors with a value for each token and expert
+        self._sorted: Any = WeakIdKeyDictionary()  # all experts in order, of which the code takes the first few
         for mixture in self.mixtures:
             for slot in mixture.routers:
                 self._weights[slot.tensor] = mixture
@@ -85,6 +94,8 @@ class RouterWatcher:
             if call.groups > 1 and not call.is_final and args[0].numel() == call.tokens * call.groups:
                 call.top_groups = args[1]
         result = operator(*args, **kwargs)
+        if name == "slice" and args[0] in self._sorted and result.shape[-1] < args[0].shape[-1]:
+            self._sorted[args[0]].note_choice(result, is_top_k=True)
         if scores is not None and self.exact and name in _NOISE:
             result.fill_(0.5)
         for known, source in ((self._weights, weight), (self._scores, scores)):
@@ -136,13 +147,10 @@ class RouterWatcher:
             result = tuple(each[..., : result[0].shape[-1]].contiguous() for each in ranked)
         if not is_whole:
             call.groups, call.per_group = scores.shape[-2], max(call.per_group, count)
-        elif name != "sort":
-            indices = output_tensors(result)[-1].reshape(call.tokens, count).clone()
-            if name == "topk" or call.chosen is None:
-                call.chosen, call.is_final = indices, name == "topk"
-            elif not call.is_final:  # one maximum after another
-                call.chosen = torch.cat([call.chosen, indices], 1)
-            call.top_k = max(call.top_k, count)
+        elif name == "sort":
+            self._sorted[result[1]] = call
+        else:
+            call.note_choice(output_tensors(result)[-1], is_top_k=name == "topk")
         return result
 
 

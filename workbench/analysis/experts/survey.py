@@ -7,8 +7,9 @@ from workbench.analysis.experts.routing import Limits, routing_limits
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.model.running.context import ModelContext
 from workbench.model.running.probing import with_inputs
+from workbench.model.structure.experts import is_named_expert
 from workbench.model.structure.targets import Target
-from workbench.model.structure.tree import is_within
+from workbench.model.structure.tree import Tree, is_within
 
 
 @dataclass
@@ -27,11 +28,7 @@ class Survey:
             context.trace()
         every = find_mixtures(context.weights())
         if not (targeted := _selected(every, context, target)):
-            where = f"The mixtures are {quoted(each.name for each in every)}."
-            what = "A mixture is a stack or a list of experts, beside a router with one output for each."
-            raise WorkbenchError(
-                f"Found no experts in {'the target' if every else 'the model'}. {where if every else what}"
-            )
+            raise WorkbenchError(why_no_experts(every, context.tree()))
         limits = routing_limits(every, context)
         for mixture in every:
             if mixture not in limits:
@@ -48,6 +45,15 @@ class Survey:
             hint = did_you_mean(name, names) or f" The mixtures are {quoted(names)}."
             raise WorkbenchError(f"No mixture of experts is named {name!r}.{hint}")
         return found[0]
+
+
+def why_no_experts(every: list[Mixture], tree: Tree) -> str:
+    if every:
+        return f"Found no experts in the target. The mixtures are {quoted(each.name for each in every)}."
+    needed = "a stack with a matrix for each expert, or a list of layers, beside a router with one output for each"
+    if named := next((slot for slot in tree.tensors.values() if is_named_expert(slot)), None):
+        return f"{named.name!r} seems to belong to experts, but not in a form that can be cut. That takes {needed}."
+    return f"Found no mixture of experts in the model: {needed}."
 
 
 def _selected(mixtures: list[Mixture], context: ModelContext, target: Target | None) -> list[Mixture]:

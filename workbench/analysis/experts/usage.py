@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,8 +38,8 @@ class Usage:
 
     @property
     def shares(self) -> Scores:
-        """Of the tokens. They add up to top-k."""
-        return self.routed / max(1, self.tokens)
+        """Of the tokens. They add up to top-k, and are NaN if nothing was measured."""
+        return self.routed / (self.tokens or np.nan)
 
     @property
     def scores(self) -> Scores:
@@ -122,11 +122,14 @@ class _Meter:
         with Intercept(watcher):
             output = forward(*args, **kwargs)
         self._reruns.append(self._mixture)
-        sizes = self._by_slot()
-        if sizes is None:
-            sizes = self._by_silencing(_PartCall(forward, *given, output))
+        if (sizes := self._by_slot()) is None:
+            with suppress(RuntimeError, IndexError, ValueError):  # the block cannot run twice, as with a KV cache
+                sizes = self._by_silencing(_PartCall(forward, *given, output))
         self._reruns.pop()
         self._calls.clear()
+        self._silent = set()
+        if sizes is None:
+            return output
         choices = [each for each in map(picked, watcher.calls) if each is not None and each.shape == sizes.shape]
         routed = functools.reduce(Tensor.logical_or, choices) if choices else sizes > 0
         real = self._batch.padding.real_rows([len(sizes)], in_decoder="decoder" in self._mixture.name)
@@ -194,6 +197,5 @@ class _Meter:
             getattr(slot.module, slot.key)[expert] = 0
         self._silent = set() if expert is None else {layer.module for layer in self._mixture.members(expert)}
         yield
-        self._silent = set()
         for slot in slots:
             getattr(slot.module, slot.key)[expert] = slot.tensor[expert]

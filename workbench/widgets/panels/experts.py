@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import traitlets
 
 from workbench.analysis.experts import choosing
@@ -10,7 +11,7 @@ from workbench.analysis.experts.choosing import ExpertRemoval
 from workbench.analysis.experts.finding import Mixture, find_mixtures
 from workbench.analysis.experts.ranking import ExpertRanking, rank_with_shares
 from workbench.analysis.experts.routing import Limits
-from workbench.analysis.experts.survey import Survey
+from workbench.analysis.experts.survey import Survey, why_no_experts
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted, percent
 from workbench.surgery.report import Report
@@ -53,7 +54,7 @@ class ExpertsPanel(Panel):
             yield missing
             return
         if not find_mixtures(self.live.editor.context.weights(self.outline.tree)):
-            yield blocks.text("Found no mixture of experts in this model.", "muted")
+            yield blocks.text(why_no_experts([], self.outline.tree), "muted")
             return
         kept = self._routing
         if kept is None or kept.problem:
@@ -134,7 +135,7 @@ class ExpertsPanel(Panel):
 
 def _plan(routing: _Routing, removal: ExpertRemoval) -> str:
     count, total = sum(map(len, removal.values())), sum(each.size for each in routing.rows)
-    shares = {each: usage.shares for each, usage in routing.ranking.usage.items()}
+    shares = {each: np.nan_to_num(usage.shares) for each, usage in routing.ranking.usage.items()}
     moved = sum(shares[each][gone].sum() for each, gone in removal.items())
     whole = sum(each.sum() for each in shares.values()) or 1
     return f"Removes {count:,} of {counted(total, 'expert')}, which get {percent(moved / whole)} of the routing."
@@ -142,12 +143,13 @@ def _plan(routing: _Routing, removal: ExpertRemoval) -> str:
 
 def _heat_map(routing: _Routing, removal: ExpertRemoval) -> Block:
     rows, usage = routing.rows, routing.ranking.usage
-    width, busiest = max(each.size for each in rows), max(each.shares.max() for each in usage.values()) or 1
+    width = max(each.size for each in rows)
+    busiest = max((each.shares.max() for each in usage.values() if each.tokens), default=0) or 1
     shades, texts = [], []
     for each in rows:
-        shares, missing = usage[each].shares.tolist(), width - each.size
+        shares, missing = np.nan_to_num(usage[each].shares).tolist(), width - each.size
         shades.append([None if each.lock else share / busiest for share in shares] + [None] * missing)
-        texts.append([percent(share) for share in shares] + [""] * missing)
+        texts.append([percent(share) if usage[each].tokens else "–" for share in shares] + [""] * missing)
     return blocks.heat_map(
         [each.name for each in rows],
         [str(expert) for expert in range(width)],

@@ -21,7 +21,7 @@ from workbench.model.structure.layer_sizes import has_stock_forward, layer_sizes
 from workbench.model.structure.reading_code import names_in_code
 from workbench.model.structure.reordering import LISTS
 from workbench.model.structure.size_attributes import Sizes, is_settings, own_sizes
-from workbench.model.structure.tree import Layer, Tree
+from workbench.model.structure.tree import Layer, Tree, join
 from workbench.surgery.cut import Cut, checked_sizes, damaged, set_sizes, stream_cut
 from workbench.surgery.depth.containers import take_out
 from workbench.surgery.edit import Data
@@ -31,6 +31,7 @@ from workbench.surgery.streaming import Stream
 SizesByPath = dict[str, Sizes]
 _LISTS = (*LISTS, nn.ModuleDict)
 _PER_GROUP = re.compile(r"per_?group|group_size")
+_TELLING = re.compile(r"expert|top_?k|dim|size|head|group|idx")
 _MOST_ATTEMPTS = 16
 
 
@@ -45,13 +46,20 @@ def size_attempts(removal: ExpertRemoval, limits: Mapping[Mixture, Limits]) -> I
                 last = name.rpartition(".")[2]
                 if value == old // groups and _PER_GROUP.search(last):
                     named.setdefault(layer.path, {})[name] = new // groups
-                elif value == old and counts_experts(name) and name == last:
+                elif value == old and counts_experts(last) and (name == last or not configs.owners([layer])):
                     named.setdefault(layer.path, {})[name] = new
                 elif value in (old, old // groups) and not has_stock_forward(layer.module):
                     others.setdefault((type(layer.module), name), {})[layer.path] = {name: value * new // old}
     picks = (pick for count in range(len(others) + 1) for pick in itertools.combinations(others.values(), count))
     for pick in itertools.islice(picks, _MOST_ATTEMPTS):
         yield merged(named, *pick)
+
+
+def doubtful_size(attempts: list[SizesByPath]) -> str:
+    """An attribute that may count the experts, though its name does not say what it is. Empty if there is none."""
+    tried = (join(path, name) for each in attempts for path, own in each.items() for name in own)
+    certain = {join(path, name) for path, own in attempts[0].items() for name in own}
+    return next((name for name in tried if name not in certain and not _TELLING.search(name.rpartition(".")[2])), "")
 
 
 def _held_sizes(layer: Layer) -> dict[str, int]:

@@ -17,11 +17,10 @@ from workbench.base.formatting import counted
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.structure.tree import join
 from workbench.surgery.config_verdicts import report_verdicts
 from workbench.surgery.cut import Cut
 from workbench.surgery.edit import Data
-from workbench.surgery.slimming.experts.cutting import counts_above, cut_experts, merged, size_attempts
+from workbench.surgery.slimming.experts.cutting import counts_above, cut_experts, doubtful_size, merged, size_attempts
 from workbench.surgery.slimming.report import SlimReport, totals_text
 
 
@@ -133,10 +132,9 @@ def _cut(removal: ExpertRemoval, survey: Survey, context: ModelContext, journal:
     reference, (outer, uneven) = _reference(removal, survey.context), counts_above(survey.every, removal)
     start, problems = len(journal.changes), []
     attempts = list(size_attempts(removal, survey.limits))
-    if reference is None and len(attempts) > 1:
-        path, name = next((p, n) for p, own in attempts[1].items() for n in own if n not in attempts[0].get(p, ()))
+    if reference is None and (name := doubtful_size(attempts)):
         raise WorkbenchError(
-            f"Nothing was cut. Only a run can tell whether {join(path, name)!r} counts the experts, and this model "
+            f"Nothing was cut. Only a run can tell whether {name!r} counts the experts, and this model "
             "does not run on the meta device. Load its weights first."
         )
     for sizes in attempts:
