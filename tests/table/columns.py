@@ -199,6 +199,7 @@ COLUMNS = {
     ),
     "slim": Column("slim", lambda wb, row: wb.slim(amount=0.25), shows=smaller),
     "slim, repaired": Column("slim", lambda wb, row: wb.slim(amount=0.5, repair=True), calibrate, smaller),
+    "slim, experts": Column("slim", lambda wb, row: wb.slim(amount=0.5, only="experts"), calibrate, smaller),
     "resize_to": Column("resize_to", resize_to_slimmed, shows=smaller),
     "shrink": Column(
         "shrink",

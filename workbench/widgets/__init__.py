@@ -6,6 +6,7 @@ from workbench.widgets.header import CodeLine, Header
 from workbench.widgets.layer_tree import LayerTree
 from workbench.widgets.panels.compare import ComparePanel
 from workbench.widgets.panels.distil import DistilPanel
+from workbench.widgets.panels.experts import ExpertsPanel
 from workbench.widgets.panels.freeze import FreezePanel
 from workbench.widgets.panels.history import HistoryPanel
 from workbench.widgets.panels.load import LoadPanel
@@ -29,6 +30,7 @@ __all__ = [
     "ComparePanel",
     "DiffView",
     "DistilPanel",
+    "ExpertsPanel",
     "FreezePanel",
     "Header",
     "HistoryPanel",

@@ -60,9 +60,7 @@ def rank_with_shares(survey: Survey) -> ExpertRanking:
     """The default ranking of the targeted mixtures, with their usage even if it goes by weight norm."""
     context, mixtures = survey.context, survey.targeted
     if any(parameter.is_meta for parameter in context.model.parameters()):
-        raise WorkbenchError(
-            "Routing depends on the weights, and a model on the meta device has none. Load them first."
-        )
+        raise WorkbenchError("Routing depends on the weights, and this model is on the meta device. Load them first.")
     ranking = rank_experts(mixtures, context, calibration_of(context))
     return ranking._replace(
         usage=ranking.usage or measure_usage(mixtures, [example_batch(context, "Routing")], context)

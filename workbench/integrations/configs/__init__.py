@@ -4,6 +4,7 @@ Names only suggest fields. A value is chosen by building the model from the conf
 """
 
 from workbench.integrations.configs.depth import follow_block, plain_config_values, plan_depth
+from workbench.integrations.configs.experts import field_aliases, plan_expert_count
 from workbench.integrations.configs.fields import config_for, configured, owners, set_values, shared_configs
 from workbench.integrations.configs.json_files import (
     follow_in_generation_json,
@@ -26,6 +27,7 @@ __all__ = [
     "configured",
     "declared_layers",
     "drop_tokens",
+    "field_aliases",
     "follow_block",
     "follow_in_generation_json",
     "follow_in_json",
@@ -35,6 +37,7 @@ __all__ = [
     "owners",
     "plain_config_values",
     "plan_depth",
+    "plan_expert_count",
     "plan_widths",
     "renumber_tokens",
     "replay",

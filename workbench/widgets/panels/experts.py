@@ -22,6 +22,7 @@ from workbench.widgets.needs import needs
 from workbench.widgets.panel import Panel, action
 
 _MEASURE = "Measure routing"
+_IN_VIEW = 12  # columns of the table, beyond which a picture gives the overview
 
 
 class _Routing(NamedTuple):
@@ -75,12 +76,12 @@ class ExpertsPanel(Panel):
             None if problem else blocks.text(_plan(routing, removal)),
         )
         yield blocks.text(problem, "warning") if problem else None
-        yield _heat_map(routing, removal)
         yield blocks.text(f"{routing.ranking.note} Click an expert to remove or keep it.", "muted")
         if locked := [[each.name, each.lock] for each in routing.rows if each.lock]:
             yield blocks.details("Why rows are locked", blocks.table(["Layer", "Reason"], locked, label="", left=2))
         if missing := needs(self, "Ranking on your own data", calibration=True):
             yield blocks.details("Rank on more data", missing)
+        yield from _maps(routing, removal)
 
     def _removal(self, routing: _Routing) -> ExpertRemoval:
         removal = {}
@@ -141,21 +142,33 @@ def _plan(routing: _Routing, removal: ExpertRemoval) -> str:
     return f"Removes {count:,} of {counted(total, 'expert')}, which get {percent(moved / whole)} of the routing."
 
 
-def _heat_map(routing: _Routing, removal: ExpertRemoval) -> Block:
+def _maps(routing: _Routing, removal: ExpertRemoval) -> Iterator[Block]:
     rows, usage = routing.rows, routing.ranking.usage
     width = max(each.size for each in rows)
-    busiest = max((each.shares.max() for each in usage.values() if each.tokens), default=0) or 1
-    shades, texts = [], []
-    for each in rows:
-        shares, missing = np.nan_to_num(usage[each].shares).tolist(), width - each.size
-        shades.append([None if each.lock else share / busiest for share in shares] + [None] * missing)
-        texts.append([percent(share) if usage[each].tokens else "–" for share in shares] + [""] * missing)
-    return blocks.heat_map(
-        [each.name for each in rows],
+    shares = np.array([np.pad(usage[e].shares, (0, width - e.size), constant_values=np.nan) for e in rows])
+    shades = np.nan_to_num(shares) / (np.nan_to_num(shares).max() or 1)
+    if width > _IN_VIEW:
+        yield blocks.image(shades, label="All layers, downwards, and all experts. A stronger colour is more tokens.")
+    pattern, names = _short_names([each.name for each in rows])
+    yield blocks.heat_map(
+        names,
         [str(expert) for expert in range(width)],
-        shades,
-        texts,
-        label="Each expert's share of the tokens. Those in a frame go.",
+        [
+            [None if each.lock or expert >= each.size else shade for expert, shade in enumerate(own)]
+            for each, own in zip(rows, shades.tolist(), strict=True)
+        ],
+        [["–" if np.isnan(share) else percent(share) for share in own] for own in shares.tolist()],
+        label=f"Each expert's share of the tokens{f', in {pattern}' if pattern else ''}. Those in a frame go.",
         chosen=[(row, expert) for row, each in enumerate(rows) for expert in removal.get(each, ())],
         action="toggle",
     )
+
+
+def _short_names(names: list[str]) -> tuple[str, list[str]]:
+    """Names that differ in one part become that part, as in 'layers.*.mlp' with '0' and '1'."""
+    parts = [name.split(".") for name in names]
+    columns = list(zip(*parts, strict=True)) if len(set(map(len, parts))) == 1 else []
+    varying = [column for column in columns if len(set(column)) > 1]
+    if len(varying) != 1 or len(columns) == 1:
+        return "", names
+    return ".".join("*" if column is varying[0] else column[0] for column in columns), list(varying[0])

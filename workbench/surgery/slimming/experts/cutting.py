@@ -13,7 +13,6 @@ from workbench.analysis.experts.finding import Mixture
 from workbench.analysis.experts.routing import Limits
 from workbench.base.errors import WorkbenchError
 from workbench.integrations import configs
-from workbench.integrations.configs.experts import field_aliases, plan_expert_count
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.experts import counts_experts
@@ -123,13 +122,13 @@ def cut_experts(
     for owner in configs.owners(mixture.block for mixture in removal):
         inside = [each for each in every if owner in (each.block, *each.block.ancestors())]
         counts = [each.size - len(removal.get(each, ())) for each in inside]
-        update = plan_expert_count(tree.layers[owner.path], counts)
+        update = configs.plan_expert_count(tree.layers[owner.path], counts)
         configs.set_values(update.values, tree, journal)
         set_sizes(update.sizes, tree, journal)
         result["config"] |= update.values
         result["config_sizes"] |= update.sizes
         if not owner.path:
-            result["aliases"] = field_aliases(owner, update.values.get("", {}))
+            result["aliases"] = configs.field_aliases(owner, update.values.get("", {}))
     return result
 
 
