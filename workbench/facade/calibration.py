@@ -49,7 +49,7 @@ class CalibrationMethods(Facade):
         Each batch has the form of `inputs`, or `unpack(batch)` gives that. Padding is found from the usual masks, or
         `mask(batch)` is zero there. `loss(model, batch)` is for Taylor and Fisher scores. The budgets are in bytes.
         Under torch.distributed, every rank must make the same calls, unless `across_ranks=False`.
-        With `augment`, repair adds synthetic calibration text when there are too few tokens for the widest layer.
+        With `augment`, a causal LM's repair adds synthetic text when there are too few tokens for its widest layer.
         `held_out` batches have the same form. No edit is fitted to them, and drift is measured on them.
         """
         if loss is not None and not callable(loss):

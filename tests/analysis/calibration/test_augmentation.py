@@ -1,4 +1,4 @@
-"""Made-up text for a repair that has too little."""
+"""Synthetic text for a repair that has too little."""
 
 import numpy as np
 import pytest
@@ -6,31 +6,10 @@ import torch
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, MistralConfig, MistralForCausalLM
 
-from tests.calibrated_models import assert_state, calibrated, error, mlp, state
+from tests.calibrated_models import assert_state, calibrated, mlp, state
 from tests.models import gpt2
+from workbench.analysis.calibration import augmentation
 from workbench.analysis.measure.continuation import sample_continuations
-
-START, SEPARATOR = 1, 2
-
-
-class Tagger(nn.Module):
-    """Each position also sees the two before it, so new joins give new activations."""
-
-    def __init__(self):
-        super().__init__()
-        self.table, self.up, self.down = nn.Embedding(30, 8, padding_idx=0), nn.Linear(24, 96), nn.Linear(96, 8)
-
-    def forward(self, ids):
-        x = self.table(ids)
-        return self.down(self.up(torch.cat([x, x.roll(1, 1), x.roll(2, 1)], 2)).relu())
-
-
-def sentences(count, length=12):
-    """Each has a start, a separator in the middle and at the end, and padding."""
-    ids = torch.randint(3, 30, (count, length))
-    for row, end in zip(ids, torch.randint(length - 3, length, (count,)), strict=True):
-        row[0], row[end // 2], row[end], row[end + 1 :] = START, SEPARATOR, SEPARATOR, 0
-    return ids
 
 
 def synthesised_by(edit, wb, given):
@@ -46,64 +25,18 @@ def is_augmented(report):
     return any("synthesised" in note for note in report.notes)
 
 
-def test_spliced_text_keeps_the_marks_and_the_padding_of_real_text():
-    ids = sentences(24)
-    wb = calibrated(Tagger(), ids.split(8))
-    report, rows = synthesised_by(lambda: wb.slim(amount=0.5), wb, ids)
-    assert is_augmented(report)
-    assert 24 < len(rows) <= 48
-    skeletons = {tuple(row) for row in ids.clamp_max(3).tolist()}
-    assert all(tuple(min(token, 3) for token in row) in skeletons for row in rows)
-
-
-def test_spliced_text_lowers_the_error_on_new_text():
-    model, batches, new = Tagger(), sentences(24).split(8), [sentences(500)]
-    errors = {}
-    for augment in (True, False):
-        wb = calibrated(model, batches, augment=augment)
-        assert is_augmented(wb.slim(amount=0.5)) == augment
-        errors[augment] = error(wb.model, model, new)
-    assert errors[True] < errors[False]
-
-
 @pytest.mark.parametrize(
     ("make", "options"),
     [
         (mlp, {}),
-        (lambda: (Tagger(), sentences(200).split(50)), {}),
-        (lambda: (Tagger(), torch.randint(3, 30, (24, 4)).split(8)), {}),
-        (lambda: (Tagger(), [sentences(8)]), {"activation_budget": 1000}),
+        (lambda: (gpt2(), torch.randint(50, (64, 16)).split(16)), {}),
+        (lambda: (gpt2(), [torch.randint(50, (8, 16))]), {"activation_budget": 1000}),
     ],
-    ids=["no text", "enough text", "records", "no room"],
+    ids=["no text", "enough text", "no room"],
 )
 def test_nothing_is_synthesised_where_it_has_no_place(make, options):
     model, batches = make()
     repaired, plain = (calibrated(model, batches, augment=augment, **options) for augment in (True, False))
-    assert not is_augmented(repaired.slim(amount=0.5))
-    plain.slim(amount=0.5)
-    assert_state(repaired.model, state(plain.model))
-
-
-class Strict(Tagger):
-    """The last token of each row is a checksum of the others."""
-
-    def __init__(self, raises):
-        super().__init__()
-        self.raises = raises
-
-    def forward(self, ids):
-        if torch.equal(ids[:, :-1].sum(1) % 29 + 1, ids[:, -1]):
-            return super().forward(ids)
-        if self.raises:
-            raise ValueError("wrong checksum")
-        return super().forward(ids) * torch.nan
-
-
-@pytest.mark.parametrize("raises", [True, False])
-def test_a_model_that_cannot_take_spliced_text_is_repaired_from_the_given_text(raises):
-    model, ids = Strict(raises), torch.randint(3, 30, (24, 12))
-    ids[:, -1] = ids[:, :-1].sum(1) % 29 + 1
-    repaired, plain = (calibrated(model, ids.split(8), augment=augment) for augment in (True, False))
     assert not is_augmented(repaired.slim(amount=0.5))
     plain.slim(amount=0.5)
     assert_state(repaired.model, state(plain.model))
@@ -156,8 +89,9 @@ def greedy(model, ids, length):
     return ids
 
 
-@pytest.mark.parametrize("start", [[], [START]])
-def test_a_long_row_is_generated_as_separate_passages_each_after_the_bos_token(start):
+@pytest.mark.parametrize("start", [[], [1]])
+def test_a_long_row_is_generated_as_separate_passages_each_after_the_bos_token(start, monkeypatch):
+    monkeypatch.setattr(augmentation, "_TOKENS_PER_INPUT", 16)
     model, ids, start = confident(llama()), torch.randint(3, 50, (2, 120)), torch.tensor(start, dtype=torch.long)
     ids[:, 0] = start if len(start) else torch.tensor([3, 4])
     wb = calibrated(model, [ids])
@@ -200,9 +134,8 @@ def test_sampling_is_seeded_and_leaves_the_generation_config_and_the_random_stat
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_language_model_that_cannot_generate_gets_spliced_text_and_the_report_says_why():
+def test_a_language_model_that_cannot_generate_is_repaired_all_the_same_and_the_report_says_why():
     model = gpt2()
     model.prepare_inputs_for_generation = lambda *args, **kwargs: 1 / 0
     notes = calibrated(model, torch.randint(50, (8, 16)).split(4)).slim(amount=0.5, only="MLP units").notes
-    assert any("by splicing" in note for note in notes)
     assert any("generate() fails" in note for note in notes)

@@ -14,6 +14,7 @@ from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.measure.calibration_data import require_calibration
 from workbench.analysis.solvers.units import OptimalBrainSurgeon
 from workbench.model.running.snapshot import Snapshot
+from workbench.surgery.repair import repairer
 
 
 @pytest.mark.parametrize("span", [1, 3])
@@ -156,6 +157,19 @@ def test_a_loud_unit_goes_first_if_its_outputs_cancel_further_on():
     model[2].weight.data = torch.tensor([[2.0, 1.0], [-2.0, 1.0]])
     wb = calibrated(model, torch.randn(2000, 2).split(500))
     assert list(wb.slim("0", amount=0.5).kept["0.weight"][0]) == [1]
+
+
+@pytest.mark.parametrize("make", [residual, cnn])
+def test_recorded_targets_give_the_weights_that_a_running_teacher_does_with_fewer_runs(make, monkeypatch):
+    (model, batches), found = make(), []
+    for share in (0.25, 1e-6):
+        monkeypatch.setattr(repairer, "_RECORDING_SHARE", share)
+        wb, runs = calibrated(model, batches), []
+        with wb.model.register_forward_pre_hook(lambda *_, runs=runs: runs.append(1)):
+            wb.slim(amount=0.5, inexact=True)
+        found.append((state(wb.model), len(runs)))
+    torch.testing.assert_close(found[0][0], found[1][0], rtol=1e-3, atol=1e-4)
+    assert found[0][1] == found[1][1] - len(batches)
 
 
 class Steep(nn.Module):

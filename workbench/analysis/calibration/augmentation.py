@@ -1,11 +1,10 @@
-"""Synthetic calibration text, for when there is too little real text to refit the widest layer.
+"""Synthetic calibration text from a causal LM, for when there is too little real text to refit the widest layer.
 
 A refit needs no labels, since the teacher gives the targets. It only needs inputs that are varied enough.
 """
 
 import dataclasses
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,19 +14,14 @@ from torch import Tensor, nn
 
 from workbench.analysis.calibration.sweep import bytes_while_waiting
 from workbench.analysis.calibration.weight_uses import ExecutionOrder
-from workbench.analysis.measure.calibration_data import Batch, Calibration, Origin
+from workbench.analysis.measure.calibration_data import Batch, Calibration
 from workbench.analysis.measure.continuation import is_causal_lm, sample_continuations
-from workbench.base.errors import WorkbenchError, describe_error
+from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted
-from workbench.base.progress import progress
 from workbench.model.running.example import Example, output_tensors
-from workbench.model.running.observing import observing
-from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.tree import unwrap
 
-_TOKENS_PER_INPUT = 16  # of the widest layer
-_MAX_SPLICED, _MAX_GENERATED = 2, 1  # times the calibration data. Generating takes a step for each token.
-_SHORTEST = 8  # on average; shorter rows of whole numbers are more likely records than text
+_TOKENS_PER_INPUT = 4  # of the widest layer. With more, synthetic text gains little.
 _PASSAGE = 64  # tokens on one topic. Many short passages teach more than a few long ones, and are quicker to generate.
 _RARE = 1e-3  # a token that makes up less of the text than this is no part of its style
 _RENAMED = 0.5  # of the rare tokens of a prompt
@@ -38,66 +32,37 @@ class _Text(NamedTuple):
     ids: Tensor  # (samples, length)
     real: Tensor
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether the model gets the tokens and their masks alone, and so can generate the like."""
-        example = self.batch.example
-        return example.forward is None and all(each.shape == self.ids.shape for each in output_tensors(example.inputs))
-
     def rows(self) -> list[Tensor]:
         return [ids[real] for ids, real in zip(self.ids, self.real, strict=True)]
 
 
 def augmented(model: nn.Module, execution: ExecutionOrder, calibration: Calibration, notes: list[str]) -> Calibration:
     """The calibration with synthetic batches after its own, if those are text and too few. The result is repeatable."""
-    texts = [text for batch in calibration.batches if (text := _text_of(batch))] if calibration.augment else []
-    rows = [row for text in texts for row in text.rows()]
-    if len(texts) < len(calibration.batches) or not execution.uses or sum(map(len, rows)) < _SHORTEST * len(rows):
+    if not (calibration.augment and execution.uses and is_causal_lm(model)):
         return calibration
-    generator = np.random.default_rng(0)
-    generates = all(text.is_plain for text in texts) and is_causal_lm(model)
-    templates = _templates(texts, execution, calibration, _MAX_GENERATED if generates else _MAX_SPLICED)
+    texts = [text for batch in calibration.batches if (text := _text_of(batch))]
+    templates = _templates(texts, execution, calibration) if len(texts) == len(calibration.batches) else []
     if not (shapes := [row for text in templates for row in text.rows()]):
         return calibration
     try:
-        made = _generated(model, shapes, rows, generator) if generates else None
+        rows = iter(_generated(model, shapes, [row for text in texts for row in text.rows()], np.random.default_rng(0)))
     except WorkbenchError as error:
-        notes.append(f"No calibration text was generated. {error}")
-        made = None
-    how = "sampled from the model with their openings as prompts" if made else "by splicing them"
-    supply = iter(made or _spliced(shapes, rows, generator))
+        notes.append(f"There is little calibration text for layers this wide, and none could be generated. {error}")
+        return calibration
     extra = [
-        _refilled(text, [next(supply) for _ in text.ids], number, "generated" if made else "spliced")
+        _refilled(text, [next(rows) for _ in text.ids], number)
         for number, text in enumerate(templates, len(calibration.batches))
     ]
-    if not made and (objection := _objection(model, extra)):
-        notes.append(f"There is little calibration text for layers this wide, and spliced text {objection}.")
-        return calibration
     notes.append(
         f"The calibration samples are few for layers this wide, so {counted(len(shapes), 'was', 'were')} "
-        f"synthesised, {how}. To save that time, calibrate with augment=False."
+        "synthesised, sampled from the model with their openings as prompts. To save that time, calibrate with "
+        "augment=False."
     )
     return dataclasses.replace(calibration, batches=(*calibration.batches, *extra))
 
 
-def _objection(model: nn.Module, batches: Sequence[Batch]) -> str:
-    """A model may check its tokens against each other or its other inputs, as for the places of images."""
-    snapshot = Snapshot(model)
-    with progress("Trying spliced text", len(batches)) as step:
-        for batch in batches:
-            try:
-                with observing(snapshot.instance()):
-                    outputs = output_tensors(batch.example.call(snapshot.root))
-            except Exception as error:
-                return f"makes the model fail ({describe_error(error)})"
-            if any(each.isnan().any() for each in outputs):
-                return "gives NaN"
-            step()
-    return ""
-
-
 def _text_of(batch: Batch) -> _Text | None:
-    """None unless the batch is token ids with the samples first, and nothing that has to match them."""
+    """None unless the batch is token ids and their masks alone, with the samples first, which a model can generate."""
     inputs = batch.example.inputs
     if isinstance(inputs, Mapping):
         ids = inputs.get("input_ids")
@@ -105,46 +70,28 @@ def _text_of(batch: Batch) -> _Text | None:
         ids = inputs[0] if isinstance(inputs, tuple) and inputs else inputs
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64):
         return None
-    if batch.padding.sequence_first or any(
-        each.is_floating_point() for each in output_tensors(inputs) if each.ndim > 2
-    ):
+    if batch.padding.sequence_first or batch.example.forward is not None:
+        return None
+    if any(each.shape != ids.shape for each in output_tensors(inputs)):
         return None
     real = next(iter(batch.padding.masks), torch.ones(ids.shape, dtype=torch.bool, device="cpu"))
     return _Text(batch, ids.cpu(), real) if real.shape == ids.shape else None
 
 
-def _templates(texts: Sequence[_Text], execution: ExecutionOrder, calibration: Calibration, most: int) -> list[_Text]:
-    """The batches whose shapes and masks the new ones take: as many as are needed and fit the budget."""
+def _templates(texts: Sequence[_Text], execution: ExecutionOrder, calibration: Calibration) -> list[_Text]:
+    """The batches whose shapes and masks the new ones take: as many as are needed, once each, and fit the budget."""
     tokens = [int(text.real.sum()) for text in texts]
     missing = _TOKENS_PER_INPUT * max(use.layout.inputs for use in execution.uses) - sum(tokens) * calibration.ranks
     sizes = [bytes_while_waiting(text.batch, execution.bytes_per_element(with_teacher=True)) for text in texts]
     room = calibration.activation_budget - sum(sizes)
     order = np.random.default_rng(0).permutation(len(texts)).tolist()  # they may be sorted by length
     found = []
-    for position in order * most:
+    for position in order:
         room -= sizes[position]
         if missing <= 0 or room < 0:
             break
         missing -= tokens[position] * calibration.ranks
         found.append(texts[position])
-    return found
-
-
-def _spliced(shapes: Sequence[Tensor], rows: Sequence[Tensor], generator: np.random.Generator) -> list[Tensor]:
-    """Each row with the opening of another. Special tokens such as [SEP] stay in place, since models count them."""
-    endings = Counter(int(row[-1]) for row in rows if len(row))
-    marks = torch.tensor(
-        [token for token, count in endings.items() if 2 * count > len(rows)], dtype=torch.long, device="cpu"
-    )
-
-    def free_length(row: Tensor) -> int:
-        at_mark = torch.isin(row[1:], marks).nonzero()
-        return int(at_mark[0]) + 1 if len(at_mark) else len(row)
-
-    lengths, found = np.array([free_length(row) for row in rows]), []
-    for row in shapes:
-        cut = int(generator.integers(min(1, len(row)), max(free_length(row), min(2, len(row) + 1))))
-        found.append(torch.cat([rows[generator.choice(np.flatnonzero(lengths >= cut))][:cut], row[cut:]]))
     return found
 
 
@@ -172,7 +119,7 @@ def _generated(
     return list(joined.split([len(row) for row in shapes]))
 
 
-def _refilled(text: _Text, rows: list[Tensor], number: int, origin: Origin) -> Batch:
+def _refilled(text: _Text, rows: list[Tensor], number: int) -> Batch:
     ids = text.ids.masked_scatter(text.real, torch.cat(rows).to(text.ids))
     example = text.batch.example
     inputs: Any = example.inputs
@@ -180,4 +127,4 @@ def _refilled(text: _Text, rows: list[Tensor], number: int, origin: Origin) -> B
         inputs = {**inputs, "input_ids": ids}
     else:
         inputs = (ids, *inputs[1:]) if isinstance(inputs, tuple) else ids
-    return Batch(number, Example(inputs, example.forward), text.batch.padding, None, origin)
+    return Batch(number, Example(inputs, example.forward), text.batch.padding, None, "generated")

@@ -1,17 +1,18 @@
 """One pass of all calibration batches through a model, which gives the statistics of one layer at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from workbench.analysis.calibration.lockstep import Run, StopForward
-from workbench.analysis.calibration.moments import Moments, arithmetic_dtype, bytes_needed, not_finite
+from workbench.analysis.calibration.moments import Moments, bytes_needed, not_finite
 from workbench.analysis.calibration.products import Intercepting, Product
+from workbench.analysis.calibration.teacher import Recording, Teacher, TeacherOutput
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
 from workbench.analysis.measure.calibration_data import Batch, Calibration
 from workbench.base.formatting import counted
@@ -24,14 +25,6 @@ _LIVE_TENSORS = 4  # a run that waits holds about this many times its largest ac
 _CONVOLUTION_ROWS = (1 << 16, 32)  # neighbouring patches say much the same: use this many, or this many for each input
 _CHUNK = 1 << 24  # elements of patches at a time
 _GENERATED_WEIGHT = 0.5  # generated text is further from the real distribution
-
-
-@dataclass
-class Teacher:
-    """The model before the edit, whose activations the layers are fitted to."""
-
-    snapshot: Snapshot
-    kept: Mapping[int, Mapping[int, Tensor]] = field(default_factory=dict)  # by the id of a cut weight, and by axis
 
 
 @dataclass
@@ -50,7 +43,10 @@ class Visit:
 
 
 class Sweep:
-    """Ask for the weights in execution order. What is written to one, all later ones see."""
+    """Ask for the weights in execution order. What is written to one, all later ones see.
+
+    With `record`, the outputs are kept there, for when this model is the teacher of another sweep.
+    """
 
     def __init__(
         self,
@@ -59,10 +55,14 @@ class Sweep:
         calibration: Calibration,
         notes: list[str],
         teacher: Teacher | None = None,
+        record: Recording | None = None,
     ) -> None:
         self.student, self._teacher, self._execution, self.calibration = student, teacher, execution, calibration
-        self._notes = notes
-        self._watchers = Counter(use.residual for use in execution.uses if use.residual is not None and teacher)
+        self._notes, self._record = notes, record
+        recorded = teacher.recording if teacher else None
+        self._recorded = recorded if recorded and recorded.covers(execution.uses) else None
+        streams = [use.residual for use in execution.uses if use.residual is not None]
+        self._watchers = Counter(streams if teacher or record else ())
         self._batches = batches_within_budget(
             calibration, execution.bytes_per_element(with_teacher=bool(teacher)), notes
         )
@@ -86,9 +86,9 @@ class Sweep:
                 stack.callback(run.close)
                 return run
 
+            teacher = self._teacher.snapshot if self._teacher and not self._recorded else None
             self._runs = [
-                (start(self.student, batch), start(self._teacher.snapshot, batch) if self._teacher else None)
-                for batch in self._batches
+                (start(self.student, batch), start(teacher, batch) if teacher else None) for batch in self._batches
             ]
             yield each(stack.enter_context(progress(label, len(self._execution.uses))))
 
@@ -121,16 +121,32 @@ class Sweep:
             if use.layout.is_stack:
                 yield from self._expert_visits(use, run, teacher_run)
                 continue
-            calls = self._calls(run, self.student, use, outputs=False)
-            if teacher_run is None or self._teacher is None:
+            record = self._record if self._record and self._record.takes(use) else None
+            calls = self._calls(run, self.student, use, outputs=record is not None)
+            stream = _stream_of(use, run)
+            for call in calls:
+                if record and call.output is not None:
+                    record.add(use, run.batch.number, TeacherOutput.of(use, call.product, call.output, stream))
+            if self._teacher is None:
                 yield from (Visit(run, call.product) for call in calls)
                 continue
-            teacher_calls = self._calls(teacher_run, self._teacher.snapshot, use, outputs=True)
-            for call, teacher_call in zip(calls, teacher_calls, strict=False):
-                if (target := self._target(use, call, teacher_call, run, teacher_run)) is not None:
+            for call, theirs in zip(calls, self._teacher_outputs(use, run.batch, teacher_run), strict=False):
+                if (target := theirs.target(use, call.product, stream)) is not None:
                     yield Visit(run, call.product, target)
         if use.residual in self._watchers:
             self._forget(use.residual)
+
+    def _teacher_outputs(self, use: WeightUse, batch: Batch, run: Run | None) -> list[TeacherOutput]:
+        assert self._teacher is not None
+        kept = partial(self._teacher.kept_outputs, use)
+        if run is None:
+            found = self._recorded.get(use, batch.number) if self._recorded else None
+            return [found.cut(kept(found.product))] if found else []
+        return [
+            TeacherOutput.of(use, call.product, call.output, _stream_of(use, run), kept(call.product))
+            for call in self._calls(run, self._teacher.snapshot, use, outputs=True)
+            if call.output is not None
+        ]
 
     def _expert_visits(self, use: WeightUse, run: Run, teacher_run: Run | None) -> Iterator[Visit]:
         """Each expert's own tokens. The two runs route them differently, so inputs and targets come from one run."""
@@ -177,40 +193,6 @@ class Sweep:
             run.call_pending(mode, keep_result=outputs and use.is_plain, copy=None if use.is_plain else copy)
         return calls
 
-    def _target(self, use: WeightUse, call: _Call, teacher_call: _Call, run: Run, teacher_run: Run) -> Tensor | None:
-        """The teacher's output, as (positions, channels). None if the two runs have gone different ways."""
-        assert teacher_call.output is not None
-        assert self._teacher is not None
-        ours, theirs = call.product, teacher_call.product
-        same_axes = slice(2, None) if ours.options is not None else slice(0, -1)
-        if ours.input.shape[same_axes] != theirs.input.shape[same_axes] or ours.part != theirs.part:
-            return None
-        kept = self._kept_outputs(use, theirs)
-
-        def kept_rows(tensor: Tensor) -> Tensor:
-            rows = theirs.output_rows(tensor)
-            return rows if kept is None else rows[:, kept.to(rows.device)]
-
-        target = kept_rows(teacher_call.output)
-        stream, their_stream = (each.inputs.get(use.residual) if use.residual else None for each in (run, teacher_run))
-        # What is added to a stream should also make up for the error that the stream has gathered so far.
-        if stream is not None and their_stream is not None and their_stream.numel() == teacher_call.output.numel():
-            stream, their_stream = map(use.residual_scale.like_output, (stream, their_stream))
-            gathered = kept_rows(their_stream).to(arithmetic_dtype(target)) - ours.output_rows(stream)
-            target = use.residual_scale.from_stream(gathered).add_(target)
-        # A bias that is not the layer's own is one that we may not change.
-        return target - ours.bias if use.bias is None and ours.bias is not None else target
-
-    def _kept_outputs(self, use: WeightUse, product: Product) -> Tensor | None:
-        assert self._teacher is not None
-        layout = product.layout
-        if (kept := self._teacher.kept.get(id(use.weight), {}).get(1 - layout.input_axis)) is None:
-            return None
-        if layout.input_axis == 0:  # a transposed convolution has one index for a channel in each group
-            return (torch.arange(layout.groups, device="cpu")[:, None] * layout.outputs + kept).flatten()
-        first, last, _ = product.part.indices(layout.groups)
-        return kept[(kept >= first * layout.outputs) & (kept < last * layout.outputs)] - first * layout.outputs
-
     def _rows(self, use: WeightUse, visit: Visit, positions: tuple[int, ...]) -> Tensor | None:
         """Which of the flattened positions count. None is all."""
         batch, product = visit.run.batch, visit.product
@@ -250,6 +232,10 @@ class Sweep:
         if not self._watchers[module]:
             for run in (each for pair in self._runs for each in pair if each is not None):
                 run.inputs.pop(module, None)
+
+
+def _stream_of(use: WeightUse, run: Run) -> Tensor | None:
+    return None if use.residual is None else run.inputs.get(use.residual)
 
 
 def _padding_marked(use: WeightUse, batch: Batch, tensor: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ MAX_SAMPLES = 2048
 STATISTICS_BUDGET = 2 << 30
 ACTIVATION_BUDGET = 8 << 30
 Loss = Callable[[Any, Any], Tensor]
-Origin = Literal["given", "spliced", "generated"]
+Origin = Literal["given", "generated"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from workbench.analysis.calibration.fisher import ESTIMATING, OutputFisher, estimate_fisher
-from workbench.analysis.calibration.sweep import Sweep, Teacher
+from workbench.analysis.calibration.sweep import Sweep
+from workbench.analysis.calibration.teacher import Teacher
 from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
 from workbench.analysis.measure.calibration_data import Calibration

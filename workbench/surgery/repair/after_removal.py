@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from workbench.analysis.calibration.augmentation import augmented
-from workbench.analysis.calibration.sweep import Teacher
+from workbench.analysis.calibration.teacher import Teacher
 from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.calibration.weight_uses import ExecutionOrder
 from workbench.analysis.measure.calibration_data import require_calibration

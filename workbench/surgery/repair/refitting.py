@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from workbench.analysis.calibration.sweep import Sweep, Teacher
+from workbench.analysis.calibration.sweep import Sweep
+from workbench.analysis.calibration.teacher import Teacher
 from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.measure.calibration_data import Calibration
 from workbench.analysis.solvers.regression import REFIT_RIDGE, Regression, finite

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from workbench.analysis.calibration.augmentation import augmented
 from workbench.analysis.calibration.fisher import ESTIMATING, OutputFisher, estimate_fisher
 from workbench.analysis.calibration.moments import Moments
-from workbench.analysis.calibration.sweep import Sweep, Teacher
+from workbench.analysis.calibration.sweep import Sweep
+from workbench.analysis.calibration.teacher import Recording, Teacher
 from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
 from workbench.analysis.channels.analysis import Analysis, Kept
@@ -32,6 +33,7 @@ from workbench.surgery.repair.refitting import REPAIRING, refit
 
 _SCORING = "Scoring units"
 _MAX_EMPHASIS = 4
+_RECORDING_SHARE = 0.25  # of the activation budget
 
 
 def repair_stages(refits: int) -> list[tuple[str, float]]:
@@ -71,6 +73,7 @@ class Repairer:
         self.snapshot = self._snapshot()
         self.execution = trace_weight_uses(self.snapshot, self.weights, calibration)
         self.readers = self._find_readers()
+        self._recording: Recording | None = None
 
     @contextmanager
     def _as_plain_layers(self) -> Iterator[None]:
@@ -108,19 +111,21 @@ class Repairer:
                     found[use].append((group, axis))
         return dict(found)
 
-    def sweep(self, uses: Collection[WeightUse]) -> Sweep:
+    def sweep(self, uses: Collection[WeightUse], record: Recording | None = None) -> Sweep:
         execution = ExecutionOrder([use for use in self.execution.uses if use in uses], self.execution.order)
-        return Sweep(self.snapshot, execution, self.calibration, self._notes)
+        return Sweep(self.snapshot, execution, self.calibration, self._notes, record=record)
 
-    def unit_costs(self) -> dict[CoupledGroup, Scores]:
+    def unit_costs(self, *, for_refit: bool = False) -> dict[CoupledGroup, Scores]:
         """The damage to the output of removing each unit, in one currency for all groups.
 
         A group is left out if some of its units are read by no layer that the calibration data reaches.
+        `for_refit` keeps the teacher's outputs from this pass, which spares each refit a run of it.
         """
         costs = {group: np.zeros(group.size) for group in self.groups}
         covered = {group: np.zeros(group.size, bool) for group in self.groups}
         self.fisher  # noqa: B018  # its backward pass cannot run inside the sweep
-        sweep = self.sweep(self.readers)
+        self._recording = Recording(_RECORDING_SHARE * self._given.activation_budget) if for_refit else None
+        sweep = self.sweep(self.readers, self._recording)
         with self._as_plain_layers(), sweep.uses(_SCORING) as uses:
             for use in uses:
                 for group, positions, own in self._costs_at(use, sweep.moments(use)):
@@ -165,10 +170,12 @@ class Repairer:
         tensors = self.analysis.runnable.tensors
         self.calibration  # noqa: B018  # synthetic text comes from the uncut model
         by_id = {id(tensors[name]): {d: torch.from_numpy(i) for d, i in axes.items()} for name, axes in kept.items()}
-        return Teacher(self._snapshot(), by_id)
+        return Teacher(self._snapshot(), by_id, self._recording)
 
     def refit(self, teacher: Teacher, weights: Mapping[str, Tensor], journal: Journal) -> list[str]:
-        """Fit each of these weights that is still there to the teacher's activations."""
+        """Fit those of these weights that read a group, and are still there, to the teacher's activations."""
+        readers = {axis.tensor for group in self.groups for axis in group.readers}
+        weights = {name: weight for name, weight in weights.items() if name in readers}
         present = Weights(Tree(journal.model))
         with as_plain_layers(present, gains_among(present, weights.values()), journal):
             return refit(weights, teacher, self.calibration, journal, self._notes)

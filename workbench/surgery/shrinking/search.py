@@ -82,7 +82,7 @@ class ShrinkSearch:
         self.notes += skipped_notes(waiting, locked, [])
         candidates = self._candidates(target) if blocks else []
         self._repairer = Repairer(self._analysis, groups, self._calibration, self.notes, [b.module for b in candidates])
-        costs = self._repairer.unit_costs() if groups else {}
+        costs = self._repairer.unit_costs(for_refit=True) if groups else {}
         if unseen := [group.name for group in groups if group not in costs]:
             self.notes.append(f"Left {quoted(unseen)} alone: no plain layer reads them on the calibration data.")
         known = self._repairer.fisher.blocks if groups else {}

@@ -190,7 +190,7 @@ class Slim(Edit):
             notes.append("Cut the units that the recipe records.")
             return lambda groups: {group: removal[group] for group in groups}, recorded["ranking"]
         by_damage = repairer is not None and self.scores is None
-        costs = repairer.unit_costs() if repairer and by_damage else {}
+        costs = repairer.unit_costs(for_refit=True) if repairer and by_damage else {}
         if "scores" in given or by_damage or not allowed:
             ranking = Ranking(given.get("scores") or magnitudes(analysis, allowed) | costs, (), "")
         elif self.scores == MAGNITUDE:
