@@ -27,7 +27,7 @@ class VocabularyPanel(Panel):
 
     title = "Vocabulary"
     tab_group = "Compress"
-    position = 49
+    position = 48
     follows_selection = False
     tokenizer = traitlets.Unicode("").tag(sync=True)
     texts = traitlets.Unicode("").tag(sync=True)
