@@ -99,6 +99,13 @@ def one_more_channel(wb, row):
     return wb.set_input_channels(convs[0].in_channels + 1 if convs else 4)
 
 
+def trim_vocabulary(wb, row):
+    """To the tokens of the example inputs, and of those that the cell trains on."""
+    inputs = row.inputs(9)
+    ids = [each.flatten() for name, each in inputs.items() if "input_ids" in name] if isinstance(inputs, dict) else []
+    return wb.trim_vocabulary(ids=torch.cat([torch.tensor([0]), *ids]))
+
+
 def resize_to_slimmed(wb, row):
     other = Workbench(row.model(), row.inputs())
     other.slim(amount=0.25, scores="magnitude")
@@ -171,6 +178,7 @@ COLUMNS = {
     ),
     "replace_head": Column("replace_head", lambda wb, row: wb.replace_head(70, seed=0), shows=larger),
     "resize_embedding": Column("resize_embedding", lambda wb, row: wb.resize_embedding(70, seed=0), shows=larger),
+    "trim_vocabulary": Column("trim_vocabulary", trim_vocabulary, shows=smaller),
     "set_input_channels": Column("set_input_channels", one_more_channel, shows=larger),
     "load": Column(
         "load",

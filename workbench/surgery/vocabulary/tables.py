@@ -48,7 +48,7 @@ class TokenTables:
         layers, bare = tables_by_size(layers, others, tree)[size]
         found = cls(tree, parts.each_once(layers), [slot.name for slot in bare])
         if found.has_head:
-            return dataclasses.replace(found, layers=parts.each_once([*layers, *_further_heads(tree, size)]))
+            return dataclasses.replace(found, layers=parts.each_once([*layers, *_further_heads(tree, layers, size)]))
         head, reader = stated_layer(tree, "get_output_embeddings"), decoder_table(tree)
         if head and reader and id(reader.module.weight) in found.keys:
             raise WorkbenchError(
@@ -122,9 +122,12 @@ class TokenTables:
         return [self.tree.first_name(tensor) for tensor in axes]
 
 
-def _further_heads(tree: Tree, size: int) -> list[Layer]:
-    """Such as a second head, or an adapter on the first."""
-    linears = [layer for layer in tree.layers.values() if kinds.is_linear(layer.module)]
+def _further_heads(tree: Tree, known: list[Layer], size: int) -> list[Layer]:
+    """Such as a second head, or an adapter on the first. A layer inside a block may have that width by chance."""
+    beside = {layer.parent for layer in known if kinds.is_linear(layer.module)}
+    linears = [
+        e for e in tree.layers.values() if kinds.is_linear(e.module) and (e.parent in beside or "head" in e.path)
+    ]
     return [] if is_hidden_width(tree, size) else [layer for layer in linears if output_width(layer.module) == size]
 
 
