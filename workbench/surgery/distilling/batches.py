@@ -45,7 +45,7 @@ class TrainingBatches:
         return batch in self._kept and (steps is None or steps > self._count - len(self.held_out))
 
     def __iter__(self) -> Iterator[Batch]:
-        kept, size, count = [], 0, 0
+        kept, size, count = list[Batch](), 0, 0
         for batch in itertools.chain(self._first, self._source):
             count, size = count + 1, size + sum(each.nbytes for each in output_tensors(batch.whole))
             if size <= KEPT_BYTES or not kept:

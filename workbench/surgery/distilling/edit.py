@@ -129,9 +129,9 @@ class Distill(Edit):
         calibration = calibration_of(context) if self._batches is None else None
         together = self.across_ranks and is_distributed() and (calibration is None or calibration.across_ranks)
         rank = torch.distributed.get_rank() if together else 0
-        source, *about = read(context, self._batches, self.seed, rank, self.unpack, self.mask)
+        source, fitted, seed, count = read(context, self._batches, self.seed, rank, self.unpack, self.mask)
         with closing(source):
-            batches = TrainingBatches(source, *about)
+            batches = TrainingBatches(source, fitted, seed, count)
             teacher = make_teacher()
             with torch.inference_mode(False):
                 student = Student(context, across_ranks=together)

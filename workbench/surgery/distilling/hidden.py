@@ -112,5 +112,5 @@ class HiddenLoss:
 
 def _agreement(rows: Tensor, target: Tensor) -> float:
     """The mean correlation of a channel with its namesake. It is near zero for models that were trained apart."""
-    centred = (each - each.mean(0) for each in (rows, target))
-    return float(nn.functional.cosine_similarity(*centred, dim=0).mean())
+    ours, theirs = (each - each.mean(0) for each in (rows, target))
+    return float(nn.functional.cosine_similarity(ours, theirs, dim=0).mean())

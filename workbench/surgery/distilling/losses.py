@@ -67,7 +67,7 @@ def _relative_error(rows: Tensor, target: Tensor) -> Tensor:
 
 def kl_divergence(logits: Tensor, target: Tensor, temperature: float = 1.0) -> Tensor:
     """KL(teacher ‖ student) for each row, averaged, and times the temperature squared."""
-    loss: Tensor = _KLDivergence.apply(logits, target, temperature)  # type: ignore[no-untyped-call]
+    loss: Tensor = _KLDivergence.apply(logits, target, temperature)
     return loss
 
 

@@ -137,8 +137,8 @@ def is_autocast_faster(tree: Tree) -> bool:
     if device is None or size < _WORTH_AUTOCAST or _dtype(tree) != torch.float32:
         return False
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    features = getattr(torch.cpu, "get_capabilities", dict)()  # older versions of PyTorch cannot tell
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    features: Any = getattr(torch.cpu, "get_capabilities", dict)()  # older versions of PyTorch cannot tell
     return device.type == "cpu" and bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 

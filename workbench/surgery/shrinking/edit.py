@@ -55,7 +55,8 @@ class Shrink(Edit):
     def resolve(self, context: ModelContext) -> Self:
         if isinstance(self.target, float):
             raise WorkbenchError(f"Say what to keep {self.target:g} of, as in keep_flops={self.target:g}.")
-        budgets = {name: arguments.share(name, value) for name in _NOUNS if (value := getattr(self, name)) is not None}
+        given = {name: getattr(self, name) for name in _NOUNS}
+        budgets: Data = {name: arguments.share(name, value) for name, value in given.items() if value is not None}
         if len(budgets) > 1 or not (budgets or self.max_drop is not None):
             raise WorkbenchError(
                 "Give one budget: keep_flops, keep_params or keep_latency, such as keep_flops=0.5 for half. "
