@@ -29,7 +29,7 @@ class Subwords:
 
     @property
     def unknown(self) -> int | None:
-        return self._model.get("unk_id", self.ids.get(self._model.get("unk_token") or ""))  # type: ignore[no-any-return]
+        return self._model.get("unk_id", self.ids.get(self._model.get("unk_token") or ""))
 
     def alphabet(self) -> set[int]:
         """The tokens with which any text can be spelt that the whole vocabulary can encode."""
@@ -80,7 +80,7 @@ class Subwords:
 
     @functools.cached_property
     def _parts(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
+        found = defaultdict[str, list[str]](list)
         for pair in self._ranks:
             found[self._merged(*pair)] += pair
         return found
