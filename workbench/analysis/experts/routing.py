@@ -137,9 +137,9 @@ class RouterWatcher:
             return operator(*args, **kwargs)
         args = (self._bar(call, scores), *args[1:])
         if name in _NORMALISERS:
-            result = self._summed(operator, args, kwargs)
-            self._scores[result] = call
-            return result
+            normalised = self._summed(operator, args, kwargs)
+            self._scores[normalised] = call
+            return normalised
         count, result = args[1] if name == "topk" else 1, operator(*args, **kwargs)
         if self.exact and name in ("topk", "sort"):
             descending = argument(operator, args, kwargs, "largest" if name == "topk" else "descending")

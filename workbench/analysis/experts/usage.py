@@ -69,7 +69,7 @@ def measure_usage(
     if across_ranks:
         ranks: list[Any] = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(ranks, [(u.routed, u.contribution, u.tokens) for u in found.values()])
-        totals = (map(sum, zip(*own, strict=True)) for own in zip(*ranks, strict=True))
+        totals: list[Any] = [map(sum, zip(*own, strict=True)) for own in zip(*ranks, strict=True)]
         found = {mixture: Usage(*total) for mixture, total in zip(found, totals, strict=True)}
     return found
 
@@ -84,7 +84,8 @@ def _rows(output: Any) -> Tensor:
 
 
 def _norms(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows.float(), dim=-1).cpu()
+    norms: Tensor = torch.linalg.vector_norm(rows.float(), dim=-1)
+    return norms.cpu()
 
 
 class _Meter:
@@ -124,7 +125,7 @@ class _Meter:
         self._reruns.append(self._mixture)
         if (sizes := self._by_slot()) is None:
             with suppress(RuntimeError, IndexError, ValueError):  # the block cannot run twice, as with a KV cache
-                sizes = self._by_silencing(_PartCall(forward, *given, output))
+                sizes = self._by_silencing(_PartCall(forward, given[0], given[1], output))
         self._reruns.pop()
         self._calls.clear()
         self._silent = set()

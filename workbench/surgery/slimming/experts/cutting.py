@@ -151,7 +151,7 @@ def _listed(result: Mapping[str, Any]) -> tuple[list[str], dict[str, int], dict[
 
 def repeat_expert_cut(result: Data, context: ModelContext, journal: Journal) -> None:
     (removed, lengths, _), tree = _listed(result), context.tree()
-    members = []
+    members: list[Layer] = []
     for path, length in lengths.items():
         own, present = [name for name in removed if name.rpartition(".")[0] == path], len(tree.layer(path).children)
         if present == length:

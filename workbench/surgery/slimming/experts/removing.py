@@ -93,7 +93,7 @@ def _choose(
         if "indices" not in given:
             raise WorkbenchError(f"indices must be a list of whole numbers, but is {request['indices']!r}.")
         return {each: choosing.given_experts(each, limits[each], given["indices"][each]) for each in allowed}
-    shares = given.get("amount") or dict.fromkeys(allowed, request["amount"])
+    shares: dict[Mixture, Any] = given.get("amount") or dict.fromkeys(allowed, request["amount"])
     counts = {}
     if request["scope"] != "global":  # before the ranking, which is slow
         counts = {each: choosing.count_to_remove(each, limits[each], shares[each], multiple_of) for each in allowed}
