@@ -21,10 +21,10 @@ def require_own(tokenizer: SourceTokenizer, rows: int, configs: list[Any]) -> No
         own = _saved_tokens(name)
         if (1 - _SPARE) * rows <= len(own) <= rows:  # or an edit has changed the vocabulary since
             ours = {index: token for token, index in tokenizer.ids.items()}
-            other = [index for index, token in own.items() if ours.get(index) != token]
+            other = [index for index, token in own.items() if ours.get(index, token) != token]
             if len(other) > _SPARE * rows:  # reserved tokens are often renamed
                 _refuse(
-                    f"its token {other[-1]} is {ours.get(other[-1])!r}, which is {own[other[-1]]!r} in '{name}'",
+                    f"its token {other[0]} is {ours.get(other[0])!r}, which is {own[other[0]]!r} in '{name}'",
                     'If you have trained the model for it since, set model.config.name_or_path = "".',
                 )
             return
