@@ -20,11 +20,12 @@ def test_the_loss_is_drawn_after_a_click_and_live_in_a_cell_which_an_interrupt_r
     expect(lab.panel.locator("figcaption")).to_contain_text("at step 60.")
     weights = lab.value("model[0].weight.tolist()")
 
-    lab.start("wb.distill(batches, steps=10**7)", cell=1)
+    # After a cell that fails, the kernel would abort the next request.
+    lab.start("try: wb.distill(batches, steps=10**7)\nexcept KeyboardInterrupt: print('stopped')", cell=1)
     for chart in (lab.page.locator(".wb-loss-curve"), lab.panel.locator("figcaption")):
         expect(chart).to_contain_text("at the start")
         expect(chart).not_to_have_text(chart.text_content())
     lab.command("notebook:interrupt-kernel")
-    expect(lab.page.locator(".jp-Cell").nth(1)).to_contain_text("KeyboardInterrupt")
+    assert "stopped" in lab.finish(cell=1)
     expect(lab.panel).to_contain_text("The last run.")
     assert lab.value("model[0].weight.tolist()") == weights
