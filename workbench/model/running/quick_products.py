@@ -156,7 +156,8 @@ def _product(operator: Operator, args: tuple[Any, ...]) -> Tensor:
         *bias, left, right = args
         if len(left) >= _FEWEST_ROWS and right.numel() >= LARGE_WEIGHT:
             step = max(1, 2 * CPU_CHUNK // len(right), min(len(left), 1024))  # columns, which stay in the cache
-            result, wide = left.new_empty(len(left), right.shape[1]), left.float()
+            result: Tensor = left.new_empty(len(left), right.shape[1])
+            wide = left.float()
             for start in range(0, right.shape[1], step):
                 part = wide @ right[:, start : start + step].float()
                 result[:, start : start + step] = part + bias[0][start : start + step] if bias else part
