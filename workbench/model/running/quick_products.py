@@ -159,7 +159,7 @@ def _product(operator: Operator, args: tuple[Any, ...]) -> Tensor:
             result: Tensor = left.new_empty(len(left), right.shape[1])
             wide = left.float()
             for start in range(0, right.shape[1], step):
-                part = wide @ right[:, start : start + step].float()
+                part = torch.mm(wide, right[:, start : start + step].float())
                 result[:, start : start + step] = part + bias[0][start : start + step] if bias else part
             return result
     found: Tensor = operator(*args)
