@@ -32,6 +32,18 @@ def test_it_starts_on_loopback_and_passes_options_on(started, tmp_path):
     assert {"--ip=127.0.0.1", "--no-browser", str(tmp_path / "new folder/1_quick_start.ipynb")} <= set(command)
 
 
+def test_it_says_where_a_token_of_the_users_own_goes_and_never_prints_it(started, tmp_path, monkeypatch, capsys):
+    started(tmp_path)
+    assert not capsys.readouterr().err
+    monkeypatch.setenv("JUPYTER_TOKEN", "mine-alone")
+    started(tmp_path)
+    started(tmp_path, "--IdentityProvider.token=mine-alone")
+    said = capsys.readouterr().err
+    assert "JUPYTER_TOKEN in place of '...'" in said
+    assert "--IdentityProvider.token in place of '...'" in said
+    assert "mine-alone" not in said
+
+
 def test_a_damaged_checkpoint_is_reported_before_jupyter_starts(started, tmp_path, capsys):
     torch.save({"weight": torch.ones(100)}, path := tmp_path / "cut.pth")
     path.write_bytes(path.read_bytes()[:300])

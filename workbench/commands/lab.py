@@ -43,9 +43,24 @@ def run(options: argparse.Namespace) -> int:
     command += [f"--LabApp.default_url=/lab/tree/{quote(first.name)}"]
     command += [f"--{name}={value}" for name in ("ip", "port") if (value := getattr(options, name)) is not None]
     command += ["--allow-root", *options.passed_on]  # as in most containers, where Jupyter would refuse to start
+    if source_of_token := _own_token(options.passed_on):
+        note = (
+            f"Jupyter keeps your token out of its log. In the address below, put {source_of_token} in place of '...'."
+        )
+        print(note, file=sys.stderr, flush=True)
     if os.name == "posix":
         os.execve(sys.executable, command, os.environ)
     return subprocess.call(command)
+
+
+def _own_token(passed_on: list[str]) -> str:
+    """Where the user has set a token, if anywhere that can be seen from here."""
+    for name, _, value in (option.partition("=") for option in passed_on):
+        if name.endswith(".token"):
+            return f"the value of {name}" if value else ""
+    if os.environ.get("JUPYTER_TOKEN"):
+        return "the value of JUPYTER_TOKEN"
+    return "the contents of JUPYTER_TOKEN_FILE" if os.environ.get("JUPYTER_TOKEN_FILE") else ""
 
 
 def copy_tutorials(folder: Path) -> list[Path]:
