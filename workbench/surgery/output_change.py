@@ -52,5 +52,6 @@ def _reason(error: Exception) -> str:
 def _text(drift: float, before: DriftBaseline, context: ModelContext) -> str:
     if drift != drift:
         return f"The output on {before.source} holds NaN or has another shape, so it cannot be compared."
-    figure = f"The output moved by {percent(drift, 1)} ({before.measure}) on {before.source}."
+    source = f"one batch of {before.source}" if before.is_first_batch else before.source  # the header takes more
+    figure = f"The output moved by {percent(drift, 1)} ({before.measure}) on {source}."
     return f"{figure} {before.caveat(context)}".rstrip()

@@ -36,6 +36,7 @@ class DriftBaseline:
         self._numbering = self._trims.numbering
         data, numbering = chosen or (drift_data(context, fitted_samples(context) | fitting), self._numbering)
         batches, self.source, self._problem = data
+        self.is_first_batch = most_batches == 1 < len(batches)
         self._batches: list[Batch] = []
         self._outputs: list[list[tuple[torch.Size, int, Predictions]]] = []  # full shape, step between rows, rows
         samples = rows = values = 0
