@@ -165,3 +165,21 @@ def test_an_interrupt_of_the_metric_after_apply_says_that_the_edit_stands(lab):
     expect(lab.message).to_contain_text("so this stands: wb.slim(")
     expect(lab.header).to_contain_text("not measured")
     assert lab.value("[step.edit for step in wb.recipe]") == ["slim"]
+
+
+def test_a_preview_is_marked_while_it_is_behind_and_a_waiting_click_keeps_its_message(lab):
+    lab.show(SHOW)
+    lab.open_tab("Prune")
+    note = lab.panel.locator(".wb-behind")
+    with busy_kernel(lab):
+        lab.field("Amount").fill("0.6")
+        expect(note).to_be_hidden()
+        lab.pick("stem")
+        expect(note).to_be_visible()
+        press(lab, "Apply")
+        lab.pick("fc")
+    expect(lab.panel).to_contain_text("fc: 1 tensor")
+    expect(note).to_be_hidden()
+    expect(lab.message).to_contain_text("Pruned 1 tensor")
+    lab.field("Amount").fill("0.37")
+    expect(lab.panel).to_contain_text("by a dry run (37")

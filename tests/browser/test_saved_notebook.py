@@ -14,6 +14,11 @@ CELLS = [
     "with progress.progress('Reading', 1) as advance:\n    time.sleep(0.2); advance()",
 ]
 
+# As on a loaded machine, the models arrive during ipywidgets' last pause between two looks for them.
+LATE_POLL = """const wait = setTimeout;
+window.setTimeout = (work, delay, ...more) =>
+    wait(work, delay === 100 && new Error().stack.includes("get_model") ? 2500 : delay, ...more)"""
+
 
 @pytest.fixture
 def own_lab(server, browser):
@@ -39,12 +44,9 @@ def test_the_screen_outlives_its_kernel_in_the_page_and_in_the_file(own_lab):
     expect(lab.page.locator(".wb-saved:visible")).to_have_count(0)
     assert 'wb.freeze("stem")' in "".join(save(lab, path)[0]["outputs"][0]["data"]["text/plain"])
 
-    for _ in range(3):  # on a loaded machine, ipywidgets may give up on the kernel's widgets
-        lab.page.reload()  # after which JupyterLab no longer knows the output's display id
-        lab.wait_for_kernel()
-        lab.screen.or_(lab.page.get_by_text("model not found")).first.wait_for(state="attached")
-        if lab.screen.count():
-            break
+    lab.page.add_init_script(LATE_POLL)
+    lab.page.reload()  # after which JupyterLab no longer knows the output's display id
+    lab.wait_for_kernel()
     lab.pick("fc")
     lab.open_tab("Prune")
     lab.click("Apply")

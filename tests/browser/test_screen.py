@@ -54,7 +54,7 @@ def test_a_click_that_fails_shows_why_and_changes_nothing(lab):
     lab.show(SHOW)
     lab.pick("stem")
     lab.open_tab("Replace")
-    lab.field("With").select_option(label="identity (1 layer)")
+    lab.field("Replacement").select_option(label="identity (1 layer)")
     lab.click("Replace")
     expect(lab.message).to_contain_text("blocks.0.conv1")
     assert lab.value("snapshot(wb.model) == snapshot(convnet())")

@@ -147,6 +147,6 @@ def test_the_freeze_bars_open_a_backbone_that_is_most_of_the_model():
 
 def test_the_prune_preview_says_when_nothing_more_would_go():
     shown = Shown(widgets.PrunePanel(Workbench(nn.Sequential(nn.Linear(40, 40))), amount=0.5))
-    assert "about 800 more" in shown.blocks("histogram")[0]["label"]
+    assert ": 800 more" in shown.blocks("histogram")[0]["label"]
     shown.click("Apply")
     assert "nothing more" in shown.blocks("histogram")[0]["label"]

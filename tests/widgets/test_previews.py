@@ -38,16 +38,53 @@ def zeros(wb, bars):
 def test_a_dry_run_of_prune_counts_the_zeros_that_apply_leaves(form):
     wb = calibrated(*cnn())
     shown = Shown(widgets.PrunePanel(wb, **form))
-    shown.click("Dry run")
+    if "method" in form:  # by magnitude, it is made unasked
+        shown.click("Dry run")
     [bars] = shown.blocks("bars")
     assert "dry run" in bars["label"]
     assert not len(wb.recipe)
     shown.click("Apply")
     assert bars["after"] == pytest.approx(zeros(wb, bars))
-    assert "dry run" not in shown.blocks("bars")[0]["label"]
+    assert ("dry run" in shown.blocks("bars")[0]["label"]) == ("method" not in form)
 
 
-def test_a_dry_run_of_prune_is_shown_only_for_its_amount_and_form():
+@pytest.mark.parametrize("form", [{"scope": "global"}, {"scope": "layer"}, {"method": "random"}], ids=str)
+def test_a_resting_prune_slider_is_exact_where_histograms_cannot_be(form):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    for layer in model:
+        nn.init.constant_(layer.weight, 0.5)
+    wb = Workbench(model)
+    shown = Shown(widgets.PrunePanel(wb, **form))
+    shown.panel.amount = 0.4
+    [bars], [histogram] = shown.blocks("bars"), shown.blocks("histogram")
+    assert button(shown, "Release masks")["disabled"]
+    shown.click("Apply")
+    assert bars["after"] == pytest.approx(zeros(wb, bars))
+    assert f": {round(9 * sum(zeros(wb, bars)))} more weights" in histogram["label"]
+    assert button(shown, "Adopt zeros")["disabled"]
+
+
+def test_a_pattern_that_fits_nothing_is_refused_before_the_click():
+    shown = Shown(widgets.PrunePanel(Workbench(nn.Sequential(nn.Linear(3, 3))), pattern="2:4"))
+    assert "2:4" in shown.text
+    assert button(shown, "Apply")["disabled"]
+
+
+def test_a_calibrated_prune_shows_no_guess():
+    shown = Shown(widgets.PrunePanel(calibrated(*cnn()), method="wanda"))
+    assert shown.blocks("bars")[0]["after"] is None
+
+
+def test_weights_names_the_tensor_with_a_nan_and_opens_on_it():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].weight.data[0, 0] = torch.nan
+    shown = Shown(widgets.WeightsPanel(Workbench(model)))
+    assert "1 NaN in '1.weight'." in shown.text
+    assert shown.panel.tensor == "1.weight"
+
+
+def test_a_dry_run_of_prune_is_shown_only_for_its_amount_and_form(monkeypatch):
+    monkeypatch.setattr("workbench.widgets.panels.prune._QUICK_WEIGHTS", 0)
     shown = Shown(widgets.PrunePanel(calibrated(*cnn())))
     shown.click("Dry run")
     for trait, other, back in [("amount", 0.6, 0.5), ("scope", "global", "layer")]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from workbench.base.formatting import percent
+from workbench.base.formatting import counted, percent
 from workbench.checkpoints.companions.group import form_of
 from workbench.checkpoints.compare import Comparison, TensorDiff
 from workbench.checkpoints.delta import Delta
@@ -118,7 +118,7 @@ class DiffOutline:
         if found.rules:
             notes.append(f"Renamed {rules_text(found.rules)}.")
         if broken := sum(entry.change.newly_nonfinite for entry in self.entries if entry.change):
-            notes.append(f"{broken:,} values became NaN or infinite.")
+            notes.append(f"{counted(broken, 'value')} became NaN or infinite.")
         if any(entry.before and entry.after and entry.before.view == entry.after.view for entry in self.entries):
             notes.append(
                 "The two sides share memory, so a change shows in both. To keep a model's weights for later, "

@@ -70,6 +70,13 @@ class Kernel:
             loop.call_later(_BEFORE_IDLE, step)
         return loop is not None
 
+    def after(self, seconds: float, work: Callable[[], None]) -> None:
+        """Call this between messages once the time has passed, or now if there is no event loop."""
+        if (loop := self._loop) is None:
+            work()
+        else:
+            loop.add_callback(loop.call_later, seconds, work)
+
     def acknowledge_update(self) -> None:
         """ipywidgets sends a widget's next update only once the kernel has gone idle after the last.
 

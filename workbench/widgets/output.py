@@ -45,9 +45,9 @@ def _bundle(widget: ipywidgets.Widget, text: str, page: str) -> dict[str, Any]:
     if not kernel().is_asked_by_jupyterlab:
         return {"text/plain": text, "text/html": page, **view}
     if (part := _live_part(widget)) is None:
-        publish_display_data(_saved(text, page))
+        publish_display_data(_saved(widget.model_id, text, page))
     else:
-        SavedView(part, text, page)
+        SavedView(part, widget.model_id, text, page)
     return {"text/plain": "", **view}  # which is what GitHub shows
 
 
@@ -58,10 +58,11 @@ def _live_part(widget: ipywidgets.Widget) -> Any:
     return next(filter(None, map(_live_part, getattr(widget, "children", ()))), None)
 
 
-def _saved(text: str, page: str, code: str = "") -> dict[str, str]:
+def _saved(model_id: str, text: str, page: str, code: str = "") -> dict[str, str]:
     if code:
         text, page = f"{text}\n\n{code}", f"{page}<pre><code>{html.escape(code)}</code></pre>"
-    page = f'<div class="wb-saved tex2jax_ignore mathjax_ignore">{page}<p><i>{_HINT}</i></p>{_STYLE}</div>'
+    attributes = f'class="wb-saved tex2jax_ignore mathjax_ignore" data-widget="{model_id}"'  # see static/reloading.js
+    page = f"<div {attributes}>{page}<p><i>{_HINT}</i></p>{_STYLE}</div>"
     return {"text/plain": text, "text/html": page}
 
 
@@ -71,10 +72,10 @@ class SavedView:
     drawing_order: ClassVar[int] = 2  # after the header, whose statistics it shares
     watched = False
 
-    def __init__(self, part: Any, text: str, page: str) -> None:
+    def __init__(self, part: Any, model_id: str, text: str, page: str) -> None:
         live: Live = part.live
         self._part, self._live, self._revision = part, live, live.editor.revision
-        self._id = uuid.uuid4().hex
+        self._id, self._model_id = uuid.uuid4().hex, model_id
         self._publish(text, page, update=False)
         live.components.append(self)
         kernel().when_output_goes(self, lambda: self.retire(""))
@@ -104,7 +105,7 @@ class SavedView:
             self._revision = revision
 
     def _publish(self, text: str, page: str, *, update: bool) -> dict[str, str]:
-        data = _saved(text, page, self._code())
+        data = _saved(self._model_id, text, page, self._code())
         publish_display_data(data, {"workbench": self._id}, transient={"display_id": self._id}, update=update)
         return data
 

@@ -118,7 +118,7 @@ class Panel(Component):
         finally:
             with uninterrupted():
                 pick = self._live.screen.selected_roots if self._live and self.follows_selection else None
-                about = {"revision": self._revision(), "pick": pick, "fields": self._fields}
+                about = {"revision": self._revision(), "pick": pick, "fields": self._fields, "live": self.previewed}
                 self._drawing = json.dumps(about | {"blocks": blocks.as_json_data(drawn)}, separators=(",", ":"))
 
     @action

@@ -117,7 +117,7 @@ def _chart(rows: list[LayerError], roots: list[str], is_current: bool) -> Block:
     kinds = ["nan" if row.nans or row.error == math.inf else "differs" if row.differs else "agrees" for row in rows]
     return {
         "type": "layer_errors",
-        "label": "Error of each layer's output, in the order of the run",
+        "label": "Error of each layer's output, in the order of the run, on a log scale",
         "paths": [row.layer for row in rows],
         "errors": [row.error for row in rows],
         "kinds": kinds,

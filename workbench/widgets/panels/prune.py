@@ -9,17 +9,22 @@ from numpy.typing import NDArray
 
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted, percent, short_number
+from workbench.model.state.masks import MASKS
 from workbench.surgery.pruning.methods import METHODS
 from workbench.surgery.pruning.weights import weights_to_prune
 from workbench.surgery.report import Report
+from workbench.tensors.shards import is_sharded
 from workbench.views.prune_preview import AMOUNTS, preview
 from workbench.views.weight_set import WeightSet
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
+from workbench.widgets.kernel import kernel
 from workbench.widgets.measured import Measured
 from workbench.widgets.needs import method_needs
 from workbench.widgets.panel import Panel, action
 
+_AT_REST = 0.3  # seconds after the slider's last move
+_QUICK_WEIGHTS, _QUICK_TENSORS = 1 << 24, 1000  # up to here, a dry run is made unasked
 _PATTERNS = {"": "none", "2:4": "2:4", "4:8": "4:8", "1:4": "1:4", "4x4": "4×4 blocks", "8x8": "8×8 blocks"}
 _ABOUT = {
     "wanda": "Ranks each weight by its size times that of its input, within each output.",
@@ -43,6 +48,7 @@ class PrunePanel(Panel):
     pattern = traitlets.Unicode("").tag(sync=True)
 
     _tried: Measured[tuple[float, dict[str, int]]] | None = None  # an amount, and the zeros that its dry run left
+    _counts_unasked = _is_uncounted = False
 
     def draw(self) -> Iterator[Block | None]:
         try:
@@ -60,21 +66,20 @@ class PrunePanel(Panel):
         now = np.array([pool.sparsity for pool in pools.values()])
         heights, edges = total.histogram()
         marked, after = None, None
-        about = "Values that are not zero."
+        about: Any = "Values that are not zero."
+        self._counts_unasked = self._is_quick(weights)
+        try:
+            exact, refused = self._counted(weights, unasked=self._counts_unasked), None
+        except WorkbenchError as refusal:
+            exact, refused = {}, blocks.text(str(refusal), "warning")
         if self.method in ("magnitude", "random") and not self.pattern:
             guess = preview(weights, edges, together=self.scope == "global", by_magnitude=self.method == "magnitude")
             marked = blocks.following("amount", AMOUNTS, guess.zeroed.round(1))
             after = guess.sparsities.round(4)
             more = np.maximum(guess.sparsities @ [pool.size for pool in pools.values()] - total.zeros, 0)
-            texts = (
-                f"Orange would be zeroed: about {short_number(n)} more weights."
-                if n >= 1
-                else "This amount would zero nothing more."
-                for n in more
-            )
-            about = blocks.following("amount", AMOUNTS, texts)  # type: ignore[assignment]
-        elif self.scope == "layer" and not self.pattern:
-            after = np.maximum(AMOUNTS[:, None], now).round(4)
+            texts = {at: _more(n, f"about {short_number(n)}") for at, n in zip(AMOUNTS.tolist(), more, strict=True)}
+            texts |= {at: _more(n := sum(each) - total.zeros, f"{n:,}") for at, each in exact.items()}
+            about = blocks.following("amount", list(texts), texts.values())
         yield blocks.histogram(heights.round(1), edges[0], edges[-1], marked=marked, label=about)
         yield None if ":" in self.pattern else blocks.slider("amount", "Amount")
         yield blocks.row(
@@ -86,32 +91,70 @@ class PrunePanel(Panel):
                 {self.pattern: self.pattern, **_PATTERNS} if self.pattern not in _PATTERNS else _PATTERNS,
             ),
         )
-        missing = method_needs(self, self.method)
+        missing = method_needs(self, self.method) or refused
         yield blocks.text(_ABOUT[self.method], "muted") if self.method in _ABOUT else None
         yield missing
+        held = sum(mask.count() for slot in weights.slots if (mask := MASKS.of(self.outline.tree, slot.tensor)))
         yield blocks.row(
             blocks.button("Apply", "apply", primary=True, disabled=bool(missing)),
             None
-            if self.method == "random"  # another draw would give other counts
+            if self.method == "random" or self._counts_unasked  # another draw would give other counts
             else blocks.button("Dry run", "try_out", disabled=bool(missing), hint="Count what Apply would zero"),
-            blocks.button("Adopt zeros", "adopt", disabled=not total.zeros, hint="Hold today's zeros in training"),
-            blocks.button("Release masks", "release", disabled=not total.zeros, hint="Let pruned weights train again"),
+            blocks.button("Adopt zeros", "adopt", disabled=total.zeros <= held, hint="Hold today's zeros in training"),
+            blocks.button("Release masks", "release", disabled=not held, hint="Let pruned weights train again"),
         )
-        yield self._bars(weights, now, after)
+        yield self._bars(weights, now, after, exact)
 
-    def _bars(self, weights: WeightSet, now: NDArray[np.float64], estimates: NDArray[np.float64] | None) -> Block:
+    def _is_quick(self, weights: WeightSet) -> bool:
+        """Whether a dry run is cheap, and counts the same each time."""
+        return (
+            (self.method == "magnitude" or (self.method, self.scope, self.pattern) == ("random", "layer", ""))
+            and weights.total.size <= _QUICK_WEIGHTS
+            and len(weights.slots) <= _QUICK_TENSORS
+            and not any(slot.tensor.is_meta or is_sharded(slot.tensor) for slot in weights.slots)
+        )
+
+    def _counted(self, weights: WeightSet, *, unasked: bool) -> dict[float, list[int]]:
+        """The zeros of each tensor after a dry run, by its amount, if one holds or can be made now."""
+        tried = self._tried.value if self._tried and not self._tried.problem else None
+        self._is_uncounted = unasked and kernel().busy  # the cell may be in the middle of an edit or a step
+        if unasked and not self._is_uncounted:
+            tried = self._dry_run()
+        if tried is None:
+            return {}
+        pairs = zip(weights.slots, weights.counts, strict=True)
+        return {tried[0]: [tried[1].get(slot.name, own.zeros) for slot, own in pairs]}
+
+    @traitlets.observe("amount")
+    def _slider_moved(self, change: dict[str, Any]) -> None:
+        def count() -> None:
+            if self._counts_unasked and self.amount == change["new"]:
+                self.later(self.redraw)
+
+        kernel().after(_AT_REST, count)
+
+    def show_busy(self, busy: bool) -> None:
+        super().show_busy(busy)
+        if self._is_uncounted and not busy:
+            self.later(self.redraw)
+
+    def _bars(
+        self,
+        weights: WeightSet,
+        now: NDArray[np.float64],
+        estimates: NDArray[np.float64] | None,
+        exact: dict[float, list[int]],
+    ) -> Block:
         """For each amount an estimate from the histograms, if there is one, or else the counts of a dry run."""
         label, pools = f"Zeros now ({percent(weights.total.sparsity)} in all)", weights.pools()
         stops: dict[float, tuple[str, Any]] = dict.fromkeys(AMOUNTS.tolist(), (label, None))
         if estimates is not None:
             stops = {at: (f"{label}, and an estimate of after", row) for at, row in zip(stops, estimates, strict=True)}
-        if self._tried is not None and not self._tried.problem:
-            amount, zeros = self._tried.value
-            each = [zeros.get(slot.name, own.zeros) for slot, own in zip(weights.slots, weights.counts, strict=True)]
+        for amount, each in exact.items():
             pooled = np.add.reduceat(each, range(0, len(each), weights.pool_size))
             total = percent(sum(each) / weights.total.size, 1)
             counted_after = (
-                f"{label}, and after the dry run ({total})",
+                f"{label}, and after, by a dry run ({total})",
                 pooled / [pool.size or 1 for pool in pools.values()],
             )
             stops |= dict.fromkeys(stops if ":" in self.pattern else [amount], counted_after)
@@ -123,11 +166,12 @@ class PrunePanel(Panel):
         options: dict[str, Any] = {"method": self.method, "scope": self.scope, "pattern": self.pattern or None}
         return self.wb.prune(self.target, amount, **options, dry_run=dry_run)
 
+    def _dry_run(self) -> tuple[float, dict[str, int]]:
+        return self.amount, self._prune(dry_run=True).result.get("zeros", {})
+
     @action
     def try_out(self) -> None:
-        report = self._prune(dry_run=True)
-        tried = self.amount, report.result.get("zeros", {})
-        self._tried = Measured(self, tried, "Dry run", form=["method", "scope", "pattern"])
+        self._tried = Measured(self, self._dry_run(), "Dry run", form=["method", "scope", "pattern"])
 
     @action
     def apply(self) -> Report:
@@ -140,3 +184,7 @@ class PrunePanel(Panel):
     @action
     def release(self) -> Report:
         return self.wb.release_masks(self.target)
+
+
+def _more(count: float, text: str) -> str:
+    return f"Orange would be zeroed: {text} more weights." if count >= 1 else "This amount would zero nothing more."

@@ -44,7 +44,7 @@ class ReplacePanel(Panel):
         self.options = {name: self._kept(name, option) for name, option in chosen.options.items()}
         names = {name: f"{name.replace('_', ' ')} ({counted(count, 'layer')})" for name, count in offered.items()}
         fields = [_field(name, option) for name, option in chosen.options.items()]
-        yield blocks.row(blocks.choice("replacement", "With", names), *fields)
+        yield blocks.row(blocks.choice("replacement", "Replacement", names), *fields)
         yield blocks.text(chosen.description.replace("`", ""), "muted")
         yield blocks.row(blocks.button("Replace", "replace", primary=True))
 

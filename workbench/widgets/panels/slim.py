@@ -171,7 +171,7 @@ class SlimPanel(Panel):
             return blocks.text(f"{group.name} has no weights to rank.", "muted")
         marked = _each(positions, lambda p: ranked_bars(scores[group], p.removal[group]))
         label = f"{what} Orange would be removed."
-        return blocks.histogram(ranked_bars(scores[group]), 0, group.size, marked=marked, label=label)
+        return blocks.histogram(ranked_bars(scores[group]), 0, group.size, marked=marked, label=label) | {"units": True}
 
     def _form(self, picked: list[CoupledGroup], allowed: list[CoupledGroup]) -> Block:
         kinds = [kind for kind in KINDS if kind == self.only or any(g.kind == kind and not g.lock for g in picked)]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import traitlets
 from torch import Tensor
 
+from workbench.base.errors import quoted
 from workbench.base.formatting import counted, percent, short_number
 from workbench.checkpoints.stored import StoredTensor
 from workbench.model.state.masks import MASKS
@@ -42,7 +43,8 @@ class WeightsPanel(PicturingPanel):
         yield blocks.facts({**figures, "held by masks": percent(masked / total.size)})
         is_one = len(weights.slots) == 1
         yield self._heat_map(weights) if is_one else None
-        yield from _distribution(total)
+        yield _distribution(total)
+        yield _not_finite(weights)
         if not is_one and not total.estimated:  # a picture would read a whole tensor from its file
             yield self._heat_map(weights)
         pools = weights.pools()
@@ -51,6 +53,7 @@ class WeightsPanel(PicturingPanel):
     def _heat_map(self, weights: WeightSet) -> Block | None:
         tensors = {slot.name: slot.tensor for slot in (*weights.slots, *self.selection._slots())}
         names = [name for name, each in tensors.items() if (has_values(each) or deferred_of(each)) and each.numel()]
+        names = list(dict.fromkeys(_broken(weights) + names))
         return self.picture(names, lambda name: _stored(tensors[name]), close_up=self.close_up)
 
 
@@ -58,13 +61,21 @@ def _stored(tensor: Tensor) -> StoredTensor:
     return StoredTensor(tuple(tensor.shape), tensor.dtype, lambda: values_of(tensor).detach())
 
 
-def _distribution(counts: Statistics) -> Iterator[Block]:
+def _distribution(counts: Statistics) -> Block:
     heights, edges = counts.histogram()
-    yield blocks.histogram(
+    return blocks.histogram(
         heights.round(1),
         edges[0],
         edges[-1],
         label="Values that are not zero" + ", from a sample of the checkpoint" * counts.estimated,
     )
-    if counts.nans or counts.infinities:
-        yield blocks.text(f"{counts.nans:,} values are NaN, and {counts.infinities:,} are infinite.", "warning")
+
+
+def _broken(weights: WeightSet) -> list[str]:
+    return [slot.name for slot, own in zip(weights.slots, weights.counts, strict=True) if own.nans or own.infinities]
+
+
+def _not_finite(weights: WeightSet) -> Block | None:
+    counts = {"NaN": weights.total.nans, "infinite value": weights.total.infinities}
+    found = " and ".join(counted(count, kind) for kind, count in counts.items() if count)
+    return blocks.text(f"{found} in {quoted(_broken(weights))}.", "warning") if found else None

@@ -7,6 +7,7 @@ import { onKernelGone, writeSavedView } from "./jupyterlab.js";
 const SVG = "http://www.w3.org/2000/svg";
 const GONE = "The kernel has restarted or stopped. Run the cells again, down to this one.";
 const ASK_PICK = "wb-ask-pick";
+export const PICKED = "wb-picked";
 const pickedAt = /** @type {WeakMap<object, number>} */ (new WeakMap()); // by the model of a tree
 
 /** @typedef {Node | string | null | false | 0 | undefined} Child */
@@ -102,6 +103,7 @@ export function store(model, trait, value) {
   if (trait === "selected") pickedAt.set(model, performance.now());
   model.set(trait, value);
   model.save_changes();
+  if (trait === "selected") document.dispatchEvent(new CustomEvent(PICKED, { detail: model.get("_pick_id") }));
 }
 
 /**

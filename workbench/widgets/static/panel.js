@@ -1,7 +1,8 @@
 // A panel's view: it draws the blocks that Python sends, and sends back form values and actions.
 
+import { initialize } from "./reloading.js";
 import { Requests } from "./requests.js";
-import { html, listen, root, send, store } from "./dom.js";
+import { PICKED, html, listen, root, send, store } from "./dom.js";
 import { CHARTS } from "./blocks/charts.js";
 import { rate_curve } from "./blocks/rate_curve.js";
 import { CONTROLS } from "./blocks/controls.js";
@@ -13,6 +14,7 @@ import { LAYOUTS, blockList } from "./blocks/layout.js";
 /** @import { Context, Drawing, Model, PanelMessage, PanelTraits } from "./types" */
 
 const STOP = "Interrupt the kernel to stop.";
+const BEHIND = "This preview is of the earlier pick or settings until the cell ends. A click uses the new ones.";
 const INPUTS = ["pointerdown", "keydown"];
 
 /** @param {Element} element */
@@ -52,11 +54,12 @@ function render({ model, el }) {
   const message = html("div", { class: "wb-message", role: "status" });
   const meter = html("progress");
   const progressText = html("span");
-  element.append(content, html("div", { class: "wb-progress" }, meter, progressText), message);
+  const behind = html("p", { class: "wb-warning wb-behind", role: "status" });
+  element.append(content, behind, html("div", { class: "wb-progress" }, meter, progressText), message);
   el.append(element);
 
   /** @type {Drawing} */
-  let drawing = { revision: -1, pick: null, fields: [], blocks: [{ type: "text", text: "Reading the model…", tone: "muted" }] };
+  let drawing = { revision: -1, pick: null, fields: [], live: [], blocks: [{ type: "text", text: "Reading the model…", tone: "muted" }] };
   const requests = new Requests(model);
   /** @type {Element | null} */
   let clicked = null;
@@ -71,6 +74,7 @@ function render({ model, el }) {
     set(trait, value) {
       const [name, key] = trait.split(".");
       requests.entered.add(name);
+      if (!drawing.live.includes(name)) showBehind(true);
       store(model, name, key === undefined ? value : { ...model.get(name), [key]: value });
     },
     async act(action, { label = "", once = false } = {}) {
@@ -80,6 +84,7 @@ function render({ model, el }) {
       if (!answered) return showWaiting(`${label} is already under way.`);
       if (content.contains(document.activeElement)) clicked = document.activeElement;
       if (requests.waiting === 1) dismiss();
+      hasMovedOn = false;
       showWaiting();
       await answered;
       showWaiting();
@@ -97,7 +102,20 @@ function render({ model, el }) {
     progressText.textContent = `${note} ${text}`.trim();
   }
 
+  /** While a cell runs, Python cannot draw for what the user has just changed. @param {boolean} isChanged */
+  function showBehind(isChanged) {
+    behind.textContent = isChanged && model.get("_status").busy && drawing.pick ? BEHIND : "";
+  }
+
+  let hasMovedOn = false; // picked while a click waited: that pick would clear the click's message at once
+  function notePick(/** @type {Event} */ event) {
+    if (/** @type {CustomEvent} */ (event).detail !== model.get("_pick_id")) return;
+    hasMovedOn = requests.waiting > 0;
+    showBehind(true);
+  }
+
   function readDrawing() {
+    showBehind(false);
     if (model.get("_drawing")) drawing = JSON.parse(model.get("_drawing"));
     draw();
   }
@@ -115,10 +133,11 @@ function render({ model, el }) {
     const { tone, text, notes = [], retry } = model.get("_message");
     if (!text && isUnread) return message.querySelector(".wb-button")?.remove();
     const earlier = text || requests.waiting ? model.get("_earlier_failures") : [];
-    isUnread = tone === "error" || earlier.length > 0;
+    const hasFailed = tone === "error" || earlier.length > 0;
+    isUnread = hasFailed || (hasMovedOn && Boolean(text));
     dismiss();
     message.dataset.tone = earlier.length ? "error" : (tone ?? "");
-    message.setAttribute("role", isUnread ? "alert" : "status");
+    message.setAttribute("role", hasFailed ? "alert" : "status");
     if (!text && !earlier.length) return;
     const list = notes.length && html("ul", {}, ...notes.map((note) => html("li", {}, note)));
     const again = retry && html("button", { class: "wb-button", click: () => context.act(retry.action, retry) }, retry.label);
@@ -138,20 +157,25 @@ function render({ model, el }) {
   readDrawing();
   showMessage();
   const stop = listen(model, element, {
-    "change:_drawing": readDrawing,
+    "change:_drawing"() {
+      readDrawing();
+      if (!isUnread && message.dataset.tone === "done" && !model.get("_message").text) dismiss();
+    },
     "change:_message": showMessage,
     "change:_earlier_failures": () => (noteInput(), showMessage()),
-    "change:_status": () => showWaiting(),
+    "change:_status": () => (showBehind(false), showWaiting()),
     change: draw,
     "msg:custom": receive,
   });
   const announce = setTimeout(() => send(model, { type: "shown" }), 40); // after the tree has asked for its rows
   for (const input of INPUTS) document.addEventListener(input, noteInput, true);
+  document.addEventListener(PICKED, notePick);
   return () => {
+    document.removeEventListener(PICKED, notePick);
     for (const input of INPUTS) document.removeEventListener(input, noteInput, true);
     clearTimeout(announce);
     stop();
   };
 }
 
-export default { render };
+export default { initialize, render };

@@ -1,6 +1,7 @@
 // A tree's view. Only the rows in view exist as elements.
 
 import { html, listen, patch, root, send, store } from "./dom.js";
+import { initialize } from "./reloading.js";
 import { ViewControls } from "./tree/controls.js";
 import { ROW_HEIGHT, fitting, headings, rowElement, scaled } from "./tree/drawing.js";
 import { Filter } from "./tree/filter.js";
@@ -311,4 +312,4 @@ function render({ model, el }) {
   };
 }
 
-export default { render };
+export default { initialize, render };

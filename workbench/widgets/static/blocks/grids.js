@@ -3,7 +3,7 @@
 import { html } from "../dom.js";
 import { percent } from "../format.js";
 import { GROUPS } from "./groups.js";
-import { blockList, whenChanged } from "./layout.js";
+import { blockList, breakable, whenChanged } from "./layout.js";
 
 /** @import { BlockType, Update } from "../types" */
 
@@ -21,9 +21,6 @@ function resize(parts, parent, length, make) {
 function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
-
-/** A dotted name that may wrap after each dot. */
-const breakable = (/** @type {string} */ name) => name.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")]);
 
 /** @param {string} className @param {HTMLElement} caption @param {HTMLElement} body */
 function figure(className, caption, body) {

@@ -25,8 +25,9 @@ function layer_errors(context) {
   /** @param {Errors} block @param {number} width */
   function shapes({ errors, kinds, picked }, width) {
     const logs = errors.flatMap((error) => (error ? [Math.log10(error)] : []));
-    const low = logs.length ? Math.floor(logs.reduce((a, b) => Math.min(a, b)) - 0.2) : -6;
     const high = logs.length ? Math.ceil(logs.reduce((a, b) => Math.max(a, b))) : 0;
+    // At least two levels are labelled, or the axis would read as a linear one.
+    const low = logs.length ? Math.min(Math.floor(logs.reduce((a, b) => Math.min(a, b)) - 0.2), high - 2) : -6;
     const y = (/** @type {number} */ log) => FLOOR - ((log - low) / (high - low)) * (FLOOR - TOP);
     step = (width - LEFT) / errors.length;
     const bar = (/** @type {number} */ n, /** @type {number} */ top, /** @type {number} */ bottom, share = 0.85) =>

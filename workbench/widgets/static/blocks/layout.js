@@ -63,12 +63,17 @@ function details(context) {
   };
 }
 
+const DOTTED_NAME = /^[a-z_]\S{23,}$/i; // long enough to squeeze the other columns of a table
+
+/** A dotted name that may wrap after each dot. */
+export const breakable = (/** @type {string} */ name) => name.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")]);
+
 /** @type {BlockType<"text">} */
 function text() {
   const element = html("p");
   /** @type {Update<"text">} */
   const update = whenChanged((block) => {
-    element.textContent = block.text;
+    element.replaceChildren(...(DOTTED_NAME.test(block.text) ? breakable(block.text) : [block.text]));
     element.className = `wb-${block.tone || "text"}`;
   });
   return { element, update };

@@ -94,7 +94,8 @@ function picture(context) {
 
   function refresh() {
     const [above, ratio] = [view.size[0] > 1 ? STRIP : 0, window.devicePixelRatio];
-    view.pixels = [Math.min(Math.max(24 * view.size[0], 40), 220), Math.max(element.clientWidth - above, 1)];
+    const tallest = Math.max(element.closest(".wb-screen:popover-open") ? Math.round(window.innerHeight / 2) : 0, 220);
+    view.pixels = [Math.min(Math.max(24 * view.size[0], 40), tallest), Math.max(element.clientWidth - above, 1)];
     canvas.style.height = `${view.pixels[0] + above}px`;
     Object.assign(canvas, { width: element.clientWidth * ratio, height: (view.pixels[0] + above) * ratio });
     const [pen, ink] = [canvas.getContext("2d"), getComputedStyle(canvas).color];
