@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from workbench.analysis.calibration.lockstep import Run, StopForward
 from workbench.analysis.calibration.moments import Moments, bytes_needed, not_finite
 from workbench.analysis.calibration.products import Intercepting, Product
-from workbench.analysis.calibration.teacher import Recording, Teacher, TeacherOutput
+from workbench.analysis.calibration.teacher import Teacher, TeacherOutput, TeacherRecord
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
 from workbench.analysis.measure.calibration_data import Batch, Calibration
 from workbench.base.formatting import counted
@@ -55,7 +55,7 @@ class Sweep:
         calibration: Calibration,
         notes: list[str],
         teacher: Teacher | None = None,
-        record: Recording | None = None,
+        record: TeacherRecord | None = None,
     ) -> None:
         self.student, self._teacher, self._execution, self.calibration = student, teacher, execution, calibration
         self._notes, self._record = notes, record

@@ -53,7 +53,7 @@ def _stream_rows(use: WeightUse, product: Product, stream: Tensor, kept: Tensor 
     return use.residual_scale.from_stream(rows.to(arithmetic_dtype(rows)))
 
 
-class Recording:
+class TeacherRecord:
     """The teacher's outputs from one sweep, so that later ones need not run it. Past `budget` bytes, it keeps none."""
 
     def __init__(self, budget: float) -> None:
@@ -81,7 +81,7 @@ class Recording:
 class Teacher:
     snapshot: Snapshot
     kept: Mapping[int, Mapping[int, Tensor]] = field(default_factory=dict)  # by the id of a cut weight, and by axis
-    recording: Recording | None = None
+    recording: TeacherRecord | None = None
 
     def kept_outputs(self, use: WeightUse, product: Product) -> Tensor | None:
         """The channels of one of its products that the student still has. None is all."""

@@ -13,7 +13,7 @@ from workbench.analysis.calibration.augmentation import augmented
 from workbench.analysis.calibration.fisher import ESTIMATING, OutputFisher, estimate_fisher
 from workbench.analysis.calibration.moments import Moments
 from workbench.analysis.calibration.sweep import Sweep
-from workbench.analysis.calibration.teacher import Recording, Teacher
+from workbench.analysis.calibration.teacher import Teacher, TeacherRecord
 from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
 from workbench.analysis.channels.analysis import Analysis, Kept
@@ -73,7 +73,7 @@ class Repairer:
         self.snapshot = self._snapshot()
         self.execution = trace_weight_uses(self.snapshot, self.weights, calibration)
         self.readers = self._find_readers()
-        self._recording: Recording | None = None
+        self._recording: TeacherRecord | None = None
 
     @contextmanager
     def _as_plain_layers(self) -> Iterator[None]:
@@ -111,7 +111,7 @@ class Repairer:
                     found[use].append((group, axis))
         return dict(found)
 
-    def sweep(self, uses: Collection[WeightUse], record: Recording | None = None) -> Sweep:
+    def sweep(self, uses: Collection[WeightUse], record: TeacherRecord | None = None) -> Sweep:
         execution = ExecutionOrder([use for use in self.execution.uses if use in uses], self.execution.order)
         return Sweep(self.snapshot, execution, self.calibration, self._notes, record=record)
 
@@ -124,7 +124,7 @@ class Repairer:
         costs = {group: np.zeros(group.size) for group in self.groups}
         covered = {group: np.zeros(group.size, bool) for group in self.groups}
         self.fisher  # noqa: B018  # its backward pass cannot run inside the sweep
-        self._recording = Recording(_RECORDING_SHARE * self._given.activation_budget) if for_refit else None
+        self._recording = TeacherRecord(_RECORDING_SHARE * self._given.activation_budget) if for_refit else None
         sweep = self.sweep(self.readers, self._recording)
         with self._as_plain_layers(), sweep.uses(_SCORING) as uses:
             for use in uses:
