@@ -48,6 +48,16 @@ def test_an_edit_changes_only_what_it_names(run, edit, expected):
     assert values(wb.model, optimizer.param_groups) == start
 
 
+def test_options_stay_with_their_parameters_under_rates_that_were_set_before():
+    wb = Workbench(Net())
+    wb.set_rates(0.1, layer_decay=0.5)
+    rest = [each for name, each in wb.model.named_parameters() if "fc" not in name]
+    optimizer = torch.optim.AdamW([{"params": rest}, {"params": wb.model.fc.parameters(), "betas": (0.5, 0.6)}])
+    wb.attach(optimizer)
+    now = values(wb.model, optimizer.param_groups)
+    assert {name: each[0] for name, each in now.items() if each[2] == (0.5, 0.6)} == {"fc.weight": 0.1, "fc.bias": 0.1}
+
+
 @pytest.mark.parametrize("is_planned", [True, False])
 def test_scaling_reaches_a_group_from_outside_the_model(is_planned):
     wb = Workbench(Net())

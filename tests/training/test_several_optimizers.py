@@ -193,6 +193,7 @@ def test_muon_can_be_built_for_layers_that_a_schedule_will_unfreeze():
     unfreezing = GradualUnfreezing(wb)
     muon = torch.optim.Muon(wb.param_groups("kind:hidden_matrix"))
     wb.attach([muon, torch.optim.AdamW(wb.param_groups(exclude="kind:hidden_matrix"))])
+    assert wb.watch().optimizers[0] is muon
     unfreezing.step()
     assert [id(p) for group in muon.param_groups for p in group["params"]] == [id(wb.model[2].weight)]
     assert wb.check() == []

@@ -139,3 +139,14 @@ def test_the_tool_offers_the_code(wb):
     shown = Shown(RatesPanel(wb))
     shown.panel.show_code = True
     assert shown.blocks("code")[-1]["text"] == wb.groups_code()
+
+
+def test_a_new_weight_decay_is_previewed_with_the_optimizers_own_rates():
+    wb = Workbench(model := torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)))
+    wb.attach(torch.optim.SGD([{"params": model[0].parameters(), "lr": 0.02}, {"params": model[1].parameters()}], 0.5))
+    shown = Shown(panel := RatesPanel(wb))
+    panel.weight_decay = 0.1
+    preview = [each for each in shown.blocks("table") if each["label"].startswith("Preview")][-1]
+    shown.click("Apply")
+    assert [row[0] for row in preview["rows"]] == list(wb.group_table().index)
+    assert set(wb.group_table()["lr"]) == {0.02, 0.5}

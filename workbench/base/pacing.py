@@ -15,17 +15,17 @@ class Pacer:
     def __init__(self, share: float, *, at_least: float = 0.0, patience: float = 3.0) -> None:
         self._share, self._at_least, self._patience = share, at_least, patience
         self._rests: deque[float] = deque(maxlen=_REMEMBERED)
-        self._due = 0.0
+        self.due = 0.0  # on the clock of `perf_counter`
 
     @property
     def is_due(self) -> bool:
-        return time.perf_counter() >= self._due
+        return time.perf_counter() >= self.due
 
     def spent(self, seconds: float) -> None:
         """A turn has just ended, and took this long."""
         self._rests.append(rest := seconds / self._share)
         usual = min(self._rests) if len(self._rests) > 1 else 0.0
-        self._due = time.perf_counter() + max(min(rest, self._patience), usual, self._at_least)
+        self.due = time.perf_counter() + max(min(rest, self._patience), usual, self._at_least)
 
     def wake(self) -> None:
-        self._due = 0.0
+        self.due = 0.0

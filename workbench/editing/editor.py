@@ -301,7 +301,7 @@ class Editor:
             self.ema = self.ema if ema is None else EmaFollower(ema, context)
             self.optimizers = attached
             attached.adopt()
-            if set(attached) - before and not any(each.follows_plan(context) for each in attached):
+            if set(attached) - before:
                 context.rates = attached.own_plan(context)
             self._tell_followers(())
             self.announce()

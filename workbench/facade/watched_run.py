@@ -20,7 +20,7 @@ from workbench.training.updates import LayerUpdate
 from workbench.training.watching import Steered, Watcher
 
 # Shares of a run's time. The samples have their own.
-REFRESH_SHARE, COUNT_SHARE, MESSAGE_SHARE = 0.004, 0.002, 0.002
+REFRESH_SHARE, COUNT_SHARE, MESSAGE_SHARE = 0.003, 0.001, 0.002
 _COUNT_EVERY, _PAUSED_POLL = 1.0, 0.03  # seconds
 _TURNS = 8  # of the event loop, which a kernel needs to get a message from its socket to a widget
 # The edits that change no weight and no layer, so that the loop's own variables stay valid.
@@ -49,6 +49,7 @@ class WatchedRun:
         self.is_steered = False  # and the loop has called `steer`
         self.is_paused = False
         self.is_between_steps = False  # `steer` is letting clicks act
+        self.next_look = 0.0
         self._screen = weakref.ref(screen)  # the optimizer's hooks must not keep a workbench alive
         self._measured: Watcher | None = None
         self._structure: Hashable = None
@@ -107,7 +108,7 @@ class WatchedRun:
         return f"up to step {step:,}{'' if self._measured is self.watcher else ' of a trial'}"
 
     def show_layers(self, measured: Watcher) -> None:
-        self._measured = measured
+        self._measured, self.next_look = measured, 0.0
         self._note_structure()
         self.tell_listeners()
 
@@ -140,8 +141,10 @@ class WatchedRun:
                 started = time.perf_counter()
                 work()
                 pacer.spent(time.perf_counter() - started)
+        self.next_look = min(self._refreshes.due, self._counts.due) if self.is_steered else 0.0
 
     def cell_ended(self) -> None:
+        self.next_look = 0.0
         was_looping, self.is_looping, self.is_steered = self.is_looping, False, False
         if was_looping and (screen := self._screen()):
             screen.note_loop()

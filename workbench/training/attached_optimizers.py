@@ -16,7 +16,7 @@ from workbench.model.structure.targets import HIDDEN_MATRIX
 from workbench.model.structure.tree import Tree
 from workbench.surgery.rates.groups import ParamGroup, all_groups
 from workbench.training.controls import group_names
-from workbench.training.group_options import own_options
+from workbench.training.group_options import follow_options, own_options
 from workbench.training.optimizer_follower import OptimizerFollower
 from workbench.training.optimizers import as_list, optimizer_labels, require_disjoint, unwrapped
 from workbench.training.ownership import Ownership
@@ -85,7 +85,10 @@ class AttachedOptimizers:
         """A plan that starts from the optimizers' own settings. The one that has the head gives the general rule.
 
         Each other one gets a rule for its part, or the first `set_rates` would give Muon and AdamW the same rate.
+        Where the workbench has rates already, they hold, and the optimizers add only their groups' other options.
         """
+        if any(each.follows_plan(context) for each in self):
+            return self._with_own_options(context.rates, context.tree())
         tree, holders = context.tree(), self.holders()
         main = next((holders[id(each)] for each in reversed(tree.parameters.values()) if id(each) in holders), None)
         plan = dataclasses.replace(context.rates, parts=(), lent=())
@@ -100,6 +103,18 @@ class AttachedOptimizers:
                 part = PartRule(follower.label.lower().replace(" ", "_"), Scope.of(tree, names), settings, {}, spec)
                 plan = dataclasses.replace(plan, parts=(*plan.parts, part))
         return self.lending(plan, tree)
+
+    def _with_own_options(self, plan: RatePlan, tree: Tree) -> RatePlan:
+        """Or they would stay with a group's position, while other parameters move into it."""
+        names, lent = {group.name for group in all_groups(tree, plan)}, list(plan.lent)
+        for optimizer in (each.optimizer for each in self):
+            for group in optimizer.param_groups:
+                held = [tree.first_name(each) for each in group["params"] if id(each) in tree.aliases]
+                if held and group.get("name") not in names and (options := own_options(optimizer, group)):
+                    follow_options(optimizer, group, options)
+                    options = {key: value for key, value in options.items() if key not in plan.options}
+                    lent.append(Override("", Scope.by_kind(tree, held), options))
+        return dataclasses.replace(plan, lent=tuple(lent))
 
     def lending(self, plan: RatePlan, tree: Tree) -> RatePlan:
         """With the values in which the optimizers differ from the rules, so an edit changes only what it names."""

@@ -34,7 +34,7 @@ from workbench.training.optimizers import (
 from workbench.training.precision import outside_master_step
 from workbench.training.updates import LayerStep, LayerUpdate, StepMeter, summarise
 
-TIME_SHARE = 0.008  # of a run's time, for samples
+TIME_SHARE = 0.006  # of a run's time, for samples
 MAX_SAMPLES = 2000
 EVERY_ON_SHARDS = 100  # a sample sums over the ranks, and by their own clocks they would pick different steps
 _JUDGED = 5  # the latest samples, from which a layer's status comes
@@ -63,6 +63,8 @@ class Steered(NamedTuple):
 
 class Audience(Protocol):
     """What a watcher asks of the screen."""
+
+    next_look: float  # until this time, `before_step` would have nothing to do
 
     def before_step(self) -> None: ...
     def tell_listeners(self) -> None: ...
@@ -109,7 +111,8 @@ class Watcher:
         self._every = None if every is None else arguments.whole_number("every", every, low=1)
         tree = Tree(model)
         for optimizer in optimizers:
-            require_model_parameters(optimizer, tree)
+            if any(group["params"] for group in optimizer.param_groups):  # freezing empties an attached one
+                require_model_parameters(optimizer, tree)
         require_disjoint(optimizers, tree)
         self.samples: list[Sample] = []
         self.steered: list[Steered] = []
@@ -162,11 +165,13 @@ class Watcher:
                 self._audience.tell_listeners()
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        """A step evicts this code from the CPU's caches, so each call that it can do without saves microseconds."""
         if not self._stepped or id(optimizer) in self._stepped:
             self._begin_step(optimizer)
-        self._stepped.add(id(optimizer))
-        if len(self._stepped) == len(self._optimizers):
-            self._stepped.clear()
+        if len(self._optimizers) > 1:
+            self._stepped.add(id(optimizer))
+            if len(self._stepped) == len(self._optimizers):
+                self._stepped.clear()
         if (reading := self._reading) is None:
             return
         with reading.timed():
@@ -180,12 +185,14 @@ class Watcher:
                 reading.meter.read_gradients()
 
     def _begin_step(self, optimizer: Optimizer) -> None:
-        self._finish_sample()  # if an optimizer sat the last step out
+        if self._reading is not None:  # an optimizer sat the last step out
+            self._finish_sample()
         self._stepped.clear()
-        if self._audience is not None:
+        now = time.perf_counter()
+        if self._audience is not None and now >= self._audience.next_look:
             outside_master_step(optimizer, self._audience.before_step)  # before the step, the masks are sure to hold
         self.steps += 1
-        is_due = self._pacer.is_due if self._every is None else (self.steps - 1) % self._every == 0
+        is_due = now >= self._pacer.due if self._every is None else (self.steps - 1) % self._every == 0
         is_steered = bool(self.steered) and self.steered[-1].step == self.steps
         if (is_due or is_steered) and self.is_running and (model := self._model()) is not None:
             self._reading = _Reading(StepMeter(model, self.optimizers, self.p))

@@ -68,7 +68,7 @@ class ScheduleDriver:
         if self._watch is not False and optimizers:
             self.watcher = self._wb.watch(list(optimizers), **({} if self._watch is True else self._watch))
             assert self.watcher is not None
-            self.watcher.steps = steps
+            self.watcher.steps = steps // len(optimizers)  # Lightning counts the step of each
 
     def _advance(self, steps: int, epochs: int) -> None:
         while self._count < (epochs if self._by_epoch else steps):

@@ -112,16 +112,25 @@ class RuleForm(Panel):
             return depth_rate(group.rule, decay, group.below_top) if slides else group.lr
 
         yield blocks.stack(*present, hidden=blocks.following("layer_decay", decays, [not same for same in as_applied]))
-        future = build_groups(self.outline.tree, self._plan_with(self._entered() | {"layer_decay": _SLIDING}))
-        rows = [
-            [g.name, size_text(g), follow(lambda decay, g=g: rate_text(rate(g, decay))), f"{g.weight_decay:g}"]  # type: ignore[misc]
-            for g in future[:MOST_ROWS]
-        ]
-        yield blocks.stack(
-            rate_plot(future, {}, lambda groups: follow(lambda decay: [rate(group, decay) for group in groups])),
-            blocks.table(["Group", "Params", "Rate", "Weight decay"], rows, label="Preview, until you apply it"),
-            hidden=blocks.following("layer_decay", decays, as_applied),
-        )
+
+        def preview(settings: dict[str, Any], shown: list[bool]) -> Block:
+            future = build_groups(self.outline.tree, self._plan_with(settings))
+            rows = [
+                [g.name, size_text(g), follow(lambda decay, g=g: rate_text(rate(g, decay))), f"{g.weight_decay:g}"]  # type: ignore[misc]
+                for g in future[:MOST_ROWS]
+            ]
+            return blocks.stack(
+                rate_plot(future, {}, lambda groups: follow(lambda decay: [rate(group, decay) for group in groups])),
+                blocks.table(["Group", "Params", "Rate", "Weight decay"], rows, label="Preview, until you apply it"),
+                hidden=blocks.following("layer_decay", decays, [not each for each in shown]),
+            )
+
+        # What an optimizer lent stays unless the slider moves, so that one position has other groups.
+        others = {name: value for name, value in self._entered().items() if name != "layer_decay"}
+        at_rest = [decay == applied and bool(others and self.outline.context.rates.lent) for decay in decays]
+        yield preview(others | {"layer_decay": _SLIDING}, [not (a or b) for a, b in zip(as_applied, at_rest, strict=True)])
+        if any(at_rest):
+            yield preview(others, at_rest)
 
     def _plan_with(self, settings: dict[str, Any]) -> RatePlan:
         plan, layers = self.outline.context.rates, self._part_layers()
