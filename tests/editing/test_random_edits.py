@@ -50,6 +50,8 @@ EDITS = [
     lambda wb, rng: ("replace_head", [rng.randint(2, 9)], {"seed": rng.randrange(99)}),
     lambda wb, rng: ("set_rates", [rng.random()], {"layer_decay": rng.choice([0.5, 1]), "weight_decay": 0.1}),
     lambda wb, rng: ("group", [a_target(wb, rng)], {"name": rng.choice("ab"), "lr": rng.random()}),
+    lambda wb, rng: ("set_rates", [rng.random()], {"target": a_target(wb, rng), "layer_decay": 0.5, "eps": 1e-6}),
+    lambda wb, rng: ("group", [a_target(wb, rng)], {"into": rng.choice(list(wb.group_table().index) or "a")}),
     lambda wb, rng: ("scale_rates", [rng.choice([1e-4, 0.3])], {}),
     lambda wb, rng: ("ungroup", [rng.choice("ab")], {}),
     lambda wb, rng: ("finalize", [], {}),
@@ -78,7 +80,7 @@ EDITS = [
 
 
 def state(wb):
-    return snapshot(wb.model), wb.group_table().to_dict()
+    return snapshot(wb.model), wb.group_table().astype(str).to_dict()
 
 
 def edit_at_random(wb, rng, count):
