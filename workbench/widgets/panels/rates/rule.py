@@ -128,7 +128,9 @@ class RuleForm(Panel):
         # What an optimizer lent stays unless the slider moves, so that one position has other groups.
         others = {name: value for name, value in self._entered().items() if name != "layer_decay"}
         at_rest = [decay == applied and bool(others and self.outline.context.rates.lent) for decay in decays]
-        yield preview(others | {"layer_decay": _SLIDING}, [not (a or b) for a, b in zip(as_applied, at_rest, strict=True)])
+        yield preview(
+            others | {"layer_decay": _SLIDING}, [not (a or b) for a, b in zip(as_applied, at_rest, strict=True)]
+        )
         if any(at_rest):
             yield preview(others, at_rest)
 
