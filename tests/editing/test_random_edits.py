@@ -79,16 +79,41 @@ EDITS = [
 ]
 
 
+def some_tokens(wb, rng):
+    size = len(wb.model[0].weight)
+    return rng.sample(range(size), size * 2 // 3)
+
+
+# For a model that reads token ids.
+TOKEN_EDITS = [
+    *[lambda wb, rng: ("trim_vocabulary", [some_tokens(wb, rng)], {})] * 3,
+    lambda wb, rng: ("resize_embedding", [len(wb.model[0].weight) + 3], {"seed": 0, "train_new": rng.random() < 0.5}),
+    lambda wb, rng: ("freeze_rows", ["0", some_tokens(wb, rng)], {}),
+    lambda wb, rng: ("prune", [rng.choice("13"), rng.random()], {"method": rng.choice(["magnitude", "wanda"])}),
+    lambda wb, rng: ("add_lora", [rng.choice("013")], {"rank": 2, "seed": 0}),
+    lambda wb, rng: ("merge_lora", [], {}),
+    lambda wb, rng: ("slim", ["1", 0.25], {}),
+]
+
+
+def language_model(seed=0, tied=False):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Embedding(90, 8, padding_idx=50), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 90))
+    if tied:
+        model[3].weight = model[0].weight
+    return model
+
+
 def state(wb):
     return snapshot(wb.model), wb.group_table().astype(str).to_dict()
 
 
-def edit_at_random(wb, rng, count):
+def edit_at_random(wb, rng, count, edits=EDITS):
     """The state after each step that was taken."""
     states = [state(wb)]
     while len(states) <= count:
         try:
-            name, arguments, options = rng.choice(EDITS)(wb, rng)
+            name, arguments, options = rng.choice(edits)(wb, rng)
             getattr(wb, name)(*arguments, **options, dry_run=True)
         except WorkbenchError:
             continue
@@ -133,6 +158,28 @@ def test_undo_redo_recipe_code_and_restore_agree(seed, tmp_path):
     for earlier in states[-2::-1]:
         wb.undo()
         assert state(wb) == earlier
+    for later in states[1:]:
+        wb.redo()
+        assert state(wb) == later
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_they_also_agree_when_token_ids_change(seed, tmp_path):
+    fresh, batches = functools.partial(language_model, tied=seed % 2), [torch.arange(40, 80).view(4, 10)]
+    wb, other = Workbench(fresh(), batches[0]), Workbench(fresh(), batches[0])
+    for each in (wb, other):
+        each.calibrate(batches)
+    states = edit_at_random(wb, random.Random(seed), 7, TOKEN_EDITS)
+    assert "trim_vocabulary" in [step.edit for step in wb.recipe]
+    wb.save(tmp_path)
+    other.apply(tmp_path / "recipe.yaml")
+    exec(wb.code(), names := {"model": fresh(), "batches": batches})
+    for model in (other.model, names["model"], workbench.restore(tmp_path, fresh(seed=1))):
+        assert snapshot(model) == states[-1][0]
+    for earlier in states[-2::-1]:
+        wb.undo()
+        assert state(wb) == earlier
+    assert wb.drift() == 0
     for later in states[1:]:
         wb.redo()
         assert state(wb) == later
