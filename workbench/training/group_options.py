@@ -35,7 +35,7 @@ def follow_options(optimizer: Optimizer, group: dict[str, Any], options: Options
 
 def own_options(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     """The options in which a group differs from the optimizer's defaults, unless a schedule moves them."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, default in options_of([optimizer]).items():
         is_cycled = "max_momentum" in group and name in ("betas", "momentum")
         with suppress(WorkbenchError):  # such as a function, which a plan cannot hold

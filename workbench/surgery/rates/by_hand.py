@@ -217,7 +217,7 @@ def _moved_into(tree: Tree, plan: RatePlan, scope: Scope, name: str, notes: list
     for is_exempt in (False, True):
         like = [group for group in pieces if group.is_exempt == is_exempt]
         if named is not None:
-            like.sort(key=lambda group: (group is not named, group.lr != named.lr))  # type: ignore[union-attr]
+            like.sort(key=lambda group: (group is not named, group.lr != named.lr))
         if like and (named is not None or len(like) == 1):
             plan = _joined(tree, plan, like[0], members, is_exempt)
     return plan
