@@ -1,6 +1,6 @@
 // Building elements. Strings only ever become text nodes or attribute values, never markup.
 
-import { onKernelGone, writeSavedView } from "./jupyterlab.js";
+import { onKernelGone, recoverFromSlowStart, writeSavedView } from "./jupyterlab.js";
 
 /** @import { ComponentTraits, Model } from "./types" */
 
@@ -80,6 +80,7 @@ export function listen(model, element, listeners) {
     element.dataset.closed = closed ?? "";
   };
   showStatus();
+  recoverFromSlowStart(model);
   const stopWatching = onKernelGone(model, element, () => ((isGone = true), showStatus()));
   const own = { "change:_status": showStatus, "change:_saved_view": () => writeSavedView(model) };
   const all = [...Object.entries(listeners), ...Object.entries(own)];

@@ -33,3 +33,17 @@ export function writeSavedView(model) {
     }
   }
 }
+
+/**
+ * anywidget 0.11 gives a module two seconds to load. In a busier browser, as while training takes every core, it still
+ * draws the widget, but drops all of Python's messages from then on. This hands them to ipywidgets itself.
+ * @param {Model<{}>} model
+ */
+export function recoverFromSlowStart(model) {
+  const widget = /** @type {any} */ (model).set({}); // Backbone returns the model that anywidget's proxy hides
+  widget?._handle_comm_msg?.({ content: { data: { method: "none" } } })?.catch(() => {
+    const plain = Object.getPrototypeOf(Object.getPrototypeOf(widget));
+    widget.comm?.on_msg(plain._handle_comm_msg.bind(widget));
+    widget.comm?.send({ method: "request_state" }, {});
+  });
+}
