@@ -146,3 +146,18 @@ def test_a_layer_that_does_not_run_is_pruned_by_magnitude_and_the_report_says_so
     assert "'1.unused.weight'" in wb.prune(amount=0.5, method="best").notes[0]
     sizes = model[1].unused.weight.abs()
     assert torch.equal(wb.model[1].unused.weight == 0, sizes <= sizes.median())
+
+
+def test_best_spends_more_steps_on_a_small_layer_and_gets_closer(monkeypatch):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(64, 64), correlated(1024, 64)
+
+    def error_of_a_deep_cut():
+        pruned = copy.deepcopy(layer)
+        workbench.surgery.prune(pruned, amount=0.8, method="best", batches=x.split(256))
+        assert (pruned.weight == 0).sum() == round(0.8 * 64 * 64)
+        return F.mse_loss(pruned(x), layer(x)).item()
+
+    thorough = error_of_a_deep_cut()
+    monkeypatch.setattr("workbench.analysis.solvers.sparse._SMALL", 0)
+    assert thorough < 0.98 * error_of_a_deep_cut()

@@ -13,6 +13,7 @@ from workbench.tensors.threshold import Magnitudes
 _COLUMNS = 128  # SparseGPT chooses zeros for this many columns at a time
 _PENALTIES = ((0.15, 6), (0.4, 4))  # each with its number of steps
 _GROWING = 4  # steps until all the zeros are there
+_SMALL = 1 << 18  # weights. Up to here steps cost next to nothing, and twice as many lower the error of a deep cut.
 _RELAXATION = 1.5  # over-relaxed steps converge sooner
 
 
@@ -133,13 +134,14 @@ def admm(regression: Regression, sparsity: SparsityTarget, row_weights_go: Tenso
         return regression.solve(zeros), zeros
     sparse = regression.present_goi
     dual, step, zeros = torch.zeros_like(sparse), 0, sparsity.zeros_goi
+    pace = 2 if sparse.numel() <= _SMALL else 1
     for penalty, steps in _PENALTIES:
         solver = inverse(regression.hessian_gii, penalty)
-        for _ in range(steps):
+        for _ in range(pace * steps):
             step += 1
             dense = (regression.cross() - dual).add_(sparse, alpha=penalty) @ solver
             dense.lerp_(sparse, 1 - _RELAXATION).add_(dual, alpha=1 / penalty)
-            zeros = sparsity.lowest(dense.abs().mul_(emphasis), 1 - (1 - min(1, step / _GROWING)) ** 3)
+            zeros = sparsity.lowest(dense.abs().mul_(emphasis), 1 - (1 - min(1, step / (pace * _GROWING))) ** 3)
             sparse = dense.masked_fill(zeros, 0)
             dual = dense.sub_(sparse).mul_(penalty)
         del solver
