@@ -82,7 +82,10 @@ export function listen(model, element, listeners) {
   showStatus();
   recoverFromSlowStart(model);
   const stopWatching = onKernelGone(model, element, () => ((isGone = true), showStatus()));
-  const own = { "change:_status": showStatus, "change:_saved_view": () => writeSavedView(model) };
+  // ipywidgets does not apply classes that came after a slow start, and the layout rests on them.
+  const addClasses = () => element.parentElement?.classList.add(...model.get("_dom_classes"));
+  addClasses();
+  const own = { "change:_status": showStatus, "change:_dom_classes": addClasses, "change:_saved_view": () => writeSavedView(model) };
   const all = [...Object.entries(listeners), ...Object.entries(own)];
   writeSavedView(model);
   for (const [event, listener] of all) model.on(event, listener);

@@ -1,6 +1,7 @@
 // A tree's view. Only the rows in view exist as elements.
 
 import { html, listen, patch, root, send, store } from "./dom.js";
+import { recoverFromSlowStart } from "./jupyterlab.js";
 import { initialize } from "./reloading.js";
 import { ViewControls } from "./tree/controls.js";
 import { ROW_HEIGHT, fitting, headings, rowElement, scaled } from "./tree/drawing.js";
@@ -284,8 +285,18 @@ export class Tree {
   }
 }
 
+/** The rows come in an update, which a widget that was slow to load has missed. @param {Model<TreeTraits>} model */
+function lateRows(model) {
+  recoverFromSlowStart(model);
+  return new Promise((resolve) => {
+    const arrived = () => (model.off("change:_rows", arrived), resolve(null));
+    model.on("change:_rows", arrived);
+  });
+}
+
 /** @param {{model: Model<TreeTraits>, el: HTMLElement}} view */
-function render({ model, el }) {
+async function render({ model, el }) {
+  if (!model.get("_rows")) await lateRows(model);
   const element = root("wb-tree");
   el.append(element);
   const tree = new Tree(model, element);

@@ -11,6 +11,7 @@ export interface Model<Traits> {
 }
 
 export interface ComponentTraits {
+  _dom_classes: string[];
   _status: { busy?: boolean; closed?: string };
   _pick_id: string;
   _saved_view: { id?: string; data: Record<string, string> };
