@@ -30,7 +30,9 @@ class Shortened:
     def lock_of(self, group: CoupledGroup) -> str | None:
         reason = self.twins[group].lock
         path = next((path for path in self.firsts if f"{group.name}.".startswith(f"{path}.")), None)
-        for end in "'." if reason and path else "":
+        if reason is None or path is None:
+            return reason
+        for end in "'.":
             reason = reason.replace(f"'{self.firsts[path]}{end}", f"'{path}{end}")
         return reason
 
@@ -81,7 +83,7 @@ def _keeps_its_channels(block: Layer, analysis: Analysis) -> bool:
     return len(calls) == 1 and units(calls[0].inputs) == units(calls[0].outputs) != []
 
 
-def _signature(block: Layer, index: int, analysis: Analysis) -> Hashable:
+def _signature(block: Layer, index: int, analysis: Analysis) -> tuple[object, ...]:
     """Classes, shapes, settings, and the shapes that each layer's code handled. A block may know its own number."""
     parts = []
     for layer in block.walk():
