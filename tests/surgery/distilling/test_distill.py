@@ -129,7 +129,7 @@ def test_the_teacher_is_the_unedited_model_and_shares_what_no_edit_overwrote(bud
     wb.prune("blocks.0", 0.5)
     wb.slim("blocks.0.conv1", 0.5)
     with wb.transaction():
-        wb.remove("blocks.1")
+        wb.remove("blocks.1", repair=False)
         wb.fold_norms("blocks")
         wb.add_lora("fc", rank=2)
         state = snapshot(model)
