@@ -1,3 +1,4 @@
+import asyncio
 import functools
 import http.server
 import threading
@@ -43,6 +44,18 @@ def site(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_event_loop_of_the_browser(request):
+    """Playwright leaves its loop marked as running for the whole session, which other tests must not see."""
+    loop = asyncio._get_running_loop()
+    if request.node.get_closest_marker("browser"):
+        yield
+        return
+    asyncio._set_running_loop(None)
+    yield
+    asyncio._set_running_loop(loop)
 
 
 @pytest.fixture(autouse=True)

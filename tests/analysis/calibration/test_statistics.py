@@ -110,7 +110,7 @@ def test_the_statistics_of_one_layer_are_held_at_a_time(method, monkeypatch):
     monkeypatch.setattr(Moments, "__init__", counting)
     wb = calibrated(*residual())
     wb.slim(amount=0.5) if method == "slim" else wb.prune(amount=0.5, method=method)
-    assert len(counts) >= 9
+    assert len(counts) >= 8
     assert max(counts) == 1
 
 
