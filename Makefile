@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TYPESCRIPT := typescript@5.9.3
-OLDEST_TESTS := tests/test_docs.py tests/views tests/base/test_progress.py tests/checkpoints/test_hub.py tests/widgets/test_core_panels.py
+# That page imports transformers, which needs a newer hub client than this package does.
+OLDEST_TESTS := --deselect 'tests/test_docs.py::test_the_code_runs[slimming.md]' \
+  tests/test_docs.py tests/views tests/base/test_progress.py tests/checkpoints/test_hub.py tests/widgets/test_core_panels.py
 # The newer packages beneath may have pytest plugins that the older ones lack.
 OLDEST_PYTEST := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist --numprocesses 2 $(OLDEST_TESTS)
 # pip compiles nothing below, so without a cache every process would compile PyTorch again.

@@ -9,7 +9,7 @@ import re
 import threading
 from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
+import huggingface_hub.file_download
 import pytest
 import safetensors.torch
 import torch
@@ -71,7 +71,7 @@ def hub(tmp_path, monkeypatch):
     """Serves `hub.repos[repo, revision] = {name: bytes}`. `hub.disconnect()` switches the client to offline mode."""
     server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
     server.repos, server.damages, server.url = {}, False, f"http://127.0.0.1:{server.server_port}"
-    server.disconnect = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    server.disconnect = lambda: (monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True), close_session())
     settings = {
         "ENDPOINT": server.url,
         "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
@@ -83,6 +83,9 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+    template = "HUGGINGFACE_CO_URL_TEMPLATE"  # of which older clients keep a copy
+    monkeypatch.setattr(huggingface_hub.file_download, template, settings[template], raising=False)
+    assert huggingface_hub.hf_hub_url("o/r", "file").startswith(server.url)
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     close_session = (
