@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from workbench.analysis.channels.grouping import HEADS, KEY_VALUE_GROUPS, Counts, CoupledGroup
-from workbench.analysis.channels.scores import Scores
+from workbench.analysis.channels.scores import Scores, UnitGroup
 from workbench.analysis.channels.tracing.fields import Indices
 from workbench.base.errors import WorkbenchError
 
@@ -88,7 +88,8 @@ def shares_of_one_ranking(scores: Mapping[CoupledGroup, Scores], amount: float) 
     return dict(zip(scores, np.bincount(losers, minlength=len(scores)).tolist(), strict=True))
 
 
-def given_indices(group: CoupledGroup, indices: object) -> Indices:
+def given_positions(group: UnitGroup, indices: object) -> Indices:
+    """A user's indices, checked, sorted and counted from the start."""
     if not isinstance(indices, list) or not all(type(index) is int for index in indices):
         raise WorkbenchError(f"The indices for {group.name!r} must be a list of whole numbers, but are {indices!r}.")
     if outside := [index for index in indices if not -group.size <= index < group.size]:
@@ -96,7 +97,11 @@ def given_indices(group: CoupledGroup, indices: object) -> Indices:
             f"{group.name!r} has {group.size:,} {group.kind}, so there is no index {outside[0]}. "
             f"Use 0 to {group.size - 1}."
         )
-    positions = np.unique(np.array(indices, np.intp) % group.size)
+    return np.unique(np.array(indices, np.intp) % group.size)
+
+
+def given_indices(group: CoupledGroup, indices: object) -> Indices:
+    positions = given_positions(group, indices)
     if len(positions) == group.size:
         raise WorkbenchError(
             f"That would remove all {group.size:,} {group.kind} of {group.name!r}. Keep at least one, "

@@ -1,6 +1,7 @@
 """How much each unit matters. Scoring is separate from cutting: any score can drive the same cut."""
 
 from collections.abc import Iterable
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,6 +17,16 @@ from workbench.tensors.deferred import Deferred, deferred_of, values_of
 Scores = npt.NDArray[np.float64]
 _CHUNK = 1 << 18  # elements squared at a time, so that they stay in the cache
 _already_read: "WeakKeyDictionary[Deferred, list[Scores]]" = WeakKeyDictionary()
+
+
+class UnitGroup(Protocol):
+    """What a user gives scores or indices for: a coupled group, or a mixture's experts."""
+
+    name: str
+    kind: str
+
+    @property
+    def size(self) -> int: ...
 
 
 def magnitudes(analysis: Analysis, groups: Iterable[CoupledGroup]) -> dict[CoupledGroup, Scores]:
@@ -64,7 +75,7 @@ def _squares_by_axis(tensor: Tensor) -> list[Scores]:
     return [sums.to("cpu", torch.float64).numpy() for sums in by_axis]
 
 
-def given_scores(group: CoupledGroup, values: object) -> Scores:
+def given_scores(group: UnitGroup, values: object) -> Scores:
     try:
         scores = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from workbench.analysis.channels.choosing import given_positions
 from workbench.analysis.channels.scores import Scores
 from workbench.analysis.experts.finding import Mixture
 from workbench.analysis.experts.routing import Limits
@@ -69,14 +70,7 @@ def counts_of_one_ranking(
 
 
 def given_experts(mixture: Mixture, limits: Limits, indices: object) -> list[int]:
-    if not isinstance(indices, list) or not all(type(index) is int for index in indices):
-        raise WorkbenchError(f"The indices for {mixture.name!r} must be a list of whole numbers, but are {indices!r}.")
-    if outside := [index for index in indices if not -mixture.size <= index < mixture.size]:
-        raise WorkbenchError(
-            f"{mixture.name!r} has {mixture.size} experts, so there is no index {outside[0]}. "
-            f"Use 0 to {mixture.size - 1}."
-        )
-    gone, width = sorted({index % mixture.size for index in indices}), mixture.size // limits.groups
+    gone, width = list(map(int, given_positions(mixture, indices))), mixture.size // limits.groups
     _require_enough(mixture, limits, len(gone))
     if len(set(np.bincount(np.array(gone, np.intp) // width, minlength=limits.groups))) > 1:
         raise WorkbenchError(
@@ -84,15 +78,3 @@ def given_experts(mixture: Mixture, limits: Limits, indices: object) -> list[int
             "each lose the same number. These indices do not. Give scores= instead, and a balanced choice is made."
         )
     return gone
-
-
-def given_expert_scores(mixture: Mixture, values: object) -> Scores:
-    try:
-        scores = np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError):
-        scores = np.empty(0)
-    if scores.shape != (mixture.size,) or np.isnan(scores).any():
-        raise WorkbenchError(
-            f"{mixture.name!r} has {mixture.size} experts, so its scores must be {mixture.size} numbers, none NaN."
-        )
-    return scores

@@ -25,6 +25,7 @@ class Mixture:
     axes: dict[str, int] = field(default_factory=dict)  # by tensor: the axis along which the experts run
     layers: list[Layer] = field(default_factory=list)  # those that may know the number of experts
     lock: str = ""  # why no expert can be removed
+    kind: str = field(default="experts", init=False)
 
     def members(self, expert: int) -> list[Layer]:
         return [each.children[expert] for each in self.lists]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.analysis.channels.ranking import ACTIVATIONS, MAGNITUDE
+from workbench.analysis.channels.scores import given_scores
 from workbench.analysis.experts import choosing
 from workbench.analysis.experts.checking import BarredReference
 from workbench.analysis.experts.choosing import ExpertRemoval
@@ -98,7 +99,7 @@ def _choose(
     if request["scope"] != "global":  # before the ranking, which is slow
         counts = {each: choosing.count_to_remove(each, limits[each], shares[each], multiple_of) for each in allowed}
     if "scores" in given:
-        ranking = ExpertRanking({e: choosing.given_expert_scores(e, given["scores"][e]) for e in allowed}, "", {})
+        ranking = ExpertRanking({e: given_scores(e, given["scores"][e]) for e in allowed}, "", {})
     elif request["scores"] == MAGNITUDE:
         ranking = by_weight_norm(allowed, tree)
     elif recorded and math.isclose(recorded["ranking"]["norm"], _total_norm(allowed, context), rel_tol=1e-6):
