@@ -228,7 +228,7 @@ class TrainPanel(Panel):
     def try_steps(self) -> None:
         if (data := calibration_of(self.live.editor.context)) is None or data.loss is None:
             raise WorkbenchError("A trial needs batches and a loss. Use wb.calibrate(batches, loss=fn).")
-        self.wb.layer_updates([each.whole for each in data.batches if each.origin == "given"], loss=data.loss)
+        self.wb.layer_updates([each.whole for each in data.batches], loss=data.loss)
 
     @action
     def watch(self) -> None:
