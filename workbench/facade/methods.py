@@ -15,6 +15,7 @@ from workbench.facade.exporting import ExportMethods
 from workbench.facade.history import HistoryMethods
 from workbench.facade.loading import LoadingMethods
 from workbench.facade.looking import LookingMethods
+from workbench.facade.quantizing import QuantizingMethods
 from workbench.facade.rate_finding import RateFindingMethods
 from workbench.facade.rates import RateMethods
 from workbench.facade.rebuilding import RebuildingMethods
@@ -27,6 +28,7 @@ Forward = Callable[[Any, Any], Any]
 
 class WorkbenchMethods(
     EditMethods,
+    QuantizingMethods,
     RateMethods,
     RateFindingMethods,
     ChannelMethods,

@@ -14,6 +14,8 @@ from workbench.base.interrupts import interrupt_safe, raise_pending_interrupt, u
 from workbench.model.journal import changes
 from workbench.model.journal.changes import ABSENT, Change
 from workbench.model.state.constraints import Constraint, Stored, V, constraint_named
+from workbench.model.state.grid import Grid
+from workbench.model.state.grids import GRIDS
 from workbench.model.state.held_norms import FROZEN_STATISTICS
 from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.state.masks import MASKS
@@ -163,6 +165,9 @@ class Journal:
 
     def set_mask(self, tensor: Tensor, mask: BitMask | None) -> None:
         self.constrain(MASKS, tensor, mask)
+
+    def grid(self, tensor: Tensor) -> Grid | None:
+        return GRIDS.of(self._current_tree(), tensor)
 
     def hold_rows(self, parameter: Tensor, rows: Tensor | None) -> None:
         self.constrain(FROZEN_ROWS, parameter, rows)

@@ -8,7 +8,7 @@ import functools
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic
+from typing import Any, ClassVar, Generic
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,8 @@ from workbench.tensors.shards import local, refuse_flattened_step
 
 
 class ParameterConstraint(Constraint[V]):
+    goes_first: ClassVar[bool] = False  # after a step, before the other kinds
+
     def __init__(self) -> None:
         # A notebook's cell may define the kind again, and the models that have it must stay constrained.
         holders: weakref.WeakSet[Holder[V]] = getattr(CONSTRAINTS.get(self.name), "_holders", weakref.WeakSet())
@@ -118,7 +120,8 @@ class Holder(Generic[V]):
 
 
 def parameter_constraints() -> list[ParameterConstraint[Any]]:
-    return [kind for kind in CONSTRAINTS.values() if isinstance(kind, ParameterConstraint)]
+    kinds = (kind for kind in CONSTRAINTS.values() if isinstance(kind, ParameterConstraint))
+    return sorted(kinds, key=lambda kind: not kind.goes_first)
 
 
 def _in_use() -> list[ParameterConstraint[Any]]:

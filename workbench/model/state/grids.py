@@ -1,0 +1,97 @@
+"""Grids that keep quantised weights on their values, and the hook that rounds a layer's input to int8.
+
+The model always runs on the rounded weights, so their gradient is the straight-through one. What a step adds below the
+grid's resolution is kept in the optimizer's state and counts towards the next: the two add up to the latent weight.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from workbench.model.state.grid import Grid
+from workbench.model.state.parameter_constraints import ParameterConstraint
+from workbench.model.structure import kinds
+from workbench.tensors.shards import local
+
+HOOK = "workbench_int8_inputs"  # its key among the layer's forward pre-hooks
+REMAINDER = "grid_remainder"  # its key in an optimizer's state. It counts in steps of the grid.
+
+
+def round_activations(inputs: Tensor, axes: Sequence[int]) -> Tensor:
+    """Dynamic symmetric int8, as in compressed-tensors and vLLM, with a straight-through gradient.
+
+    The values along `axes` share a scale.
+    """
+    if not inputs.numel():
+        return inputs
+    values = inputs.detach().float()
+    scale = (values.abs().amax(tuple(axes), keepdim=True) / 127.5).clamp_min(torch.finfo(torch.float32).tiny)
+    rounded = ((values / scale).round().clamp(-128, 127) * scale).to(inputs.dtype)
+    return rounded + (inputs - inputs.detach()) if inputs.requires_grad else rounded
+
+
+def round_input(layer: Any, args: Any, kwargs: Any) -> Any:
+    """A forward pre-hook, which pickled models name. Each token has a scale, or for a conv each sample."""
+    axes = tuple(range(-1 - len(layer.kernel_size), 0)) if kinds.is_conv(layer) else (-1,)
+    if args:
+        return (round_activations(args[0], axes), *args[1:]), kwargs
+    key = next(iter(kwargs))
+    return args, {**kwargs, key: round_activations(kwargs[key], axes)}
+
+
+class Grids(ParameterConstraint[Grid]):
+    name = "grids"
+    noun = "grid"
+    when_stripped = "The weights keep their rounded values, but can now leave them, and are handed off as floats."
+    restricts_values = True
+    goes_first = True  # it keeps zeros and frozen rows as they are, but only if they are put back after it
+
+    def fits(self, value: Grid, owner: Tensor) -> bool:
+        return value.shape == owner.shape and owner.is_floating_point()
+
+    def cut(self, value: Grid, kept: Mapping[int, Tensor]) -> Grid:
+        return value.cut(kept)
+
+    def grown(self, value: Grid, shape: torch.Size) -> Grid:
+        """New entries borrow the scales of the last."""
+        sizes = enumerate(zip(value.shape, shape, strict=True))
+        return value.cut({axis: torch.arange(new, device="cpu").clamp_max(old - 1) for axis, (old, new) in sizes})
+
+    def encode(self, value: Grid) -> Tensor:
+        return value.encoded
+
+    def decode(self, stored: Tensor, owner: Tensor) -> Grid | None:
+        return Grid.decode(stored, owner.shape)
+
+    def put(self, module: nn.Module, values: Mapping[str, Grid]) -> None:
+        super().put(module, values)
+        module._forward_pre_hooks.pop(HOOK, None)  # type: ignore[call-overload]
+        module._forward_pre_hooks_with_kwargs.pop(HOOK, None)  # type: ignore[call-overload]
+        if (grid := values.get("weight")) is not None and grid.scheme.activations and kinds.is_quantizable(module):
+            module._forward_pre_hooks[HOOK] = round_input  # type: ignore[index]
+            module._forward_pre_hooks_with_kwargs[HOOK] = True  # type: ignore[index]
+
+    def project(self, tensors: Sequence[Tensor], values: Sequence[Grid]) -> None:
+        for tensor, grid in zip(tensors, values, strict=True):
+            local(tensor).detach().copy_(grid.rounded(tensor))
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        for parameter, grid in zip(*self.stepped_by(optimizer), strict=True):
+            if parameter.grad is not None:  # the optimizer has then made its own state, which it does only if empty
+                _carry(parameter, grid, optimizer.state[parameter])
+
+
+GRIDS = Grids()
+
+
+def _carry(parameter: Tensor, grid: Grid, state: dict[str, Any]) -> None:
+    if REMAINDER not in state or state[REMAINDER].shape != parameter.shape:
+        state[REMAINDER] = torch.zeros_like(parameter.detach())
+    weight, remainder, scales = local(parameter).detach(), local(state[REMAINDER]), grid.spread(grid.scales, parameter)
+    latent = weight.float().addcmul(remainder, scales)
+    weight.copy_(grid.rounded(parameter, latent))
+    # Clamped, so that a weight at the end of its range can come back as soon as its gradient turns.
+    remainder.copy_(latent.sub_(weight).div_(scales).clamp_(-0.5, 0.5))

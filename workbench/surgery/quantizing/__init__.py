@@ -1,0 +1,1 @@
+"""Quantisation: choosing grids for weights, and rounding onto them."""
