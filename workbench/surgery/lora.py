@@ -94,11 +94,11 @@ class AddLora(Edit):
         heads = find_heads(tree, context.run_order(tree))
         result = self._plan({each: targets.weights[each] for each in layers}, always_called(context, tree), journal)
         lenders = result["layers"]
-        if self.freeze and (rest := _rest_of(tree, trained)):
+        if self.freeze and (rest := rest_of(tree, trained)):
             Freeze(rest).apply(context, journal)
         if trained:
             Unfreeze(trained).apply(context, journal)
-        added = self._install(result, tree, journal)
+        added = self.install(result, tree, journal)
 
         parameters = context.tree().parameters.values()
         total, training = (sum(element_count(p) for p in parameters if p.requires_grad or every) for every in (1, 0))
@@ -141,7 +141,7 @@ class AddLora(Edit):
     def relied_on_inputs(cls, result: Data) -> bool:
         return any(lender not in (None, path) for path, lender in result.get("layers", {}).items())
 
-    def _install(self, result: Data, tree: Tree, journal: Journal) -> list[str]:
+    def install(self, result: Data, tree: Tree, journal: Journal) -> list[str]:
         """Returns the paths of the adapters."""
         added, weights = [], Weights(tree)
         for path, lender in result["layers"].items():
@@ -172,7 +172,7 @@ class AddLora(Edit):
     @classmethod
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         edit = cls.from_step({**request, "target": None, "also_train": []}, result, callables)
-        edit.resolve(context)._install(result, context.tree(), journal)
+        edit.resolve(context).install(result, context.tree(), journal)
 
 
 class _FirstAddLora(AddLora):
@@ -191,7 +191,7 @@ def _is_untied(layer: Layer, tree: Tree) -> bool:
     return all(len(tree.aliases[id(slot.tensor)]) == 1 for slot in layer.parameters())
 
 
-def _rest_of(tree: Tree, trained: Selection) -> Selection:
+def rest_of(tree: Tree, trained: Selection) -> Selection:
     """All but earlier LoRA layers, tensors of which chosen rows train, and what was asked to train."""
     kept = {*trained._members}
     for name, slot in tree.tensors.items():
@@ -277,11 +277,16 @@ def _merged(layer: Layer, lora: LoRA, weights: Weights, journal: Journal) -> tup
     return weight, merged
 
 
+def lends_to_itself(module: nn.Module) -> bool:
+    """Not so for a layer whose weight is read by its parent."""
+    return _LENDING in module._forward_hooks  # type: ignore[comparison-overlap]
+
+
 def drop_idle_hooks(model: nn.Module, journal: Journal) -> None:
     for module in model.modules():
         if lora_of(module) is None:
             hooks.set_forward_hook(module, _ADDING, None, journal)
-        if _LENDING in module._forward_hooks and not any(isinstance(m, LoRA) and m.lent for m in module.modules()):  # type: ignore[comparison-overlap]
+        if lends_to_itself(module) and not any(isinstance(m, LoRA) and m.lent for m in module.modules()):
             hooks.set_pre_hook(module, _LENDING, None, journal)
             hooks.set_forward_hook(module, _LENDING, None, journal)
 
