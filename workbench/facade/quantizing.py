@@ -16,6 +16,7 @@ class QuantizingMethods(Facade):
         symmetric: bool | None = None,
         activations: bool = False,
         method: str | None = None,
+        average_bits: float | None = None,
         dry_run: bool = False,
     ) -> Report:
         """Round the weights of the target's linear layers, convs and experts to a grid that holds in training.
@@ -23,6 +24,9 @@ class QuantizingMethods(Facade):
         `bits` is 2 to 8, or a dict of those by layer. There is a scale for each output channel, or for each
         `group_size` of its inputs. Grids are `symmetric` at 8 bits or with `activations`, which also rounds the layers'
         inputs to int8 at each call. `method` is "round", or after `calibrate` by default "gptq".
+        `average_bits` spreads that budget over the layers by their sensitivity. `bits` is then the most that one
+        gets, or a list of the widths to choose from.
         The weights stay floats: size and speed come with `save_pretrained` or `export`.
         """
-        return self._editor.apply(Quantize(target, bits, group_size, symmetric, activations, method), dry_run=dry_run)
+        edit = Quantize(target, bits, group_size, symmetric, activations, method, average_bits)
+        return self._editor.apply(edit, dry_run=dry_run)

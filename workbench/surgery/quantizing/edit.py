@@ -1,11 +1,12 @@
 """The quantize edit."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from torch import nn
 
+from workbench.analysis.channels.ranking import EXAMPLE, SAMPLED
 from workbench.analysis.measure.calibration_data import calibrated_context
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
@@ -15,13 +16,14 @@ from workbench.model.running.context import ModelContext
 from workbench.model.state.grids import GRIDS
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
-from workbench.surgery.edit import Edit, perform
+from workbench.surgery.edit import Callables, Data, Edit, perform
 from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
+from workbench.surgery.quantizing.budget import checked_average, spread, widths_on_offer
 from workbench.surgery.quantizing.planning import Plan, plan
 from workbench.surgery.report import Report
 
-Bits = int | Mapping[str, int]
+Bits = int | Mapping[str, int] | Sequence[int]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,26 +36,53 @@ class Quantize(Edit):
     symmetric: bool | None = None
     activations: bool = False
     method: str | None = None
+    average_bits: float | None = None
 
     def resolve(self, context: ModelContext) -> Self:
         if isinstance(self.bits, Mapping) and self.bits and all(isinstance(part, str) for part in self.bits):
             bits: Bits = {part: _checked_bits(count) for part, count in self.bits.items()}
+        elif isinstance(self.bits, list | tuple | range) and self.bits and self.average_bits is not None:
+            bits = sorted({_checked_bits(count) for count in self.bits})
         else:
             bits = _checked_bits(self.bits)
-        return dataclasses.replace(
+        resolved = dataclasses.replace(
             self,
             target=context.spec(self.target),
             bits=bits,
+            average_bits=None if self.average_bits is None else checked_average(self.average_bits, bits),
             group_size=None if self.group_size is None else arguments.whole_number("group_size", self.group_size, 2),
             symmetric=None if self.symmetric is None else arguments.flag("symmetric", self.symmetric),
             activations=arguments.flag("activations", self.activations),
             method=arguments.choice("method", self.method or "round", ("round",)),
         )
+        vars(resolved)["_recorded"] = vars(self).get("_recorded")  # the bits that a recipe's budget gave
+        return resolved
 
     def schemes(self, context: ModelContext, notes: list[str]) -> Plan:
-        """What the resolved request gives each weight."""
-        selection = context.select(self.target)
-        return plan(context, selection, self.bits, self.group_size, self.symmetric, self.activations, notes)
+        """What the resolved request gives each weight. Under a budget, that is the most that it may get."""
+        selection, bits = context.select(self.target), max(self.bits) if isinstance(self.bits, Sequence) else self.bits
+        return plan(context, selection, bits, self.group_size, self.symmetric, self.activations, notes)
+
+    def _within_budget(self, context: ModelContext, notes: list[str]) -> tuple[Plan, Data]:
+        assert self.average_bits is not None
+        assert not isinstance(self.bits, Mapping)
+        plans = {n: dataclasses.replace(self, bits=n).schemes(context, []) for n in widths_on_offer(self.bits)}
+        budget = spread(context, plans, self.average_bits, vars(self).get("_recorded"), notes)
+        return {name: plans[count][name] for name, count in budget["bits"].items()}, {"budget": budget}
+
+    @classmethod
+    def from_step(cls, request: Data, result: Data, callables: Callables) -> Self:
+        edit = super().from_step(request, result, callables)
+        vars(edit)["_recorded"] = result.get("budget")
+        return edit
+
+    @classmethod
+    def relied_on_inputs(cls, result: Data) -> bool:
+        return bool(set(result.get("budget", {}).get("on", ())) & {EXAMPLE, SAMPLED})
+
+    @classmethod
+    def fits_to_inputs(cls, request: Data, result: Data | None) -> bool:
+        return result is not None and EXAMPLE in result.get("budget", {}).get("on", ())
 
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         notes: list[str] = []
@@ -62,12 +91,13 @@ class Quantize(Edit):
         for slot in slots:
             if not bool(slot.tensor.isfinite().all()):
                 raise WorkbenchError(f"{slot.name!r} holds NaN or infinity, so no grid fits it. Reload it first.")
+        schemes, result = self._within_budget(context, notes) if self.average_bits else (schemes, {})
         for slot in () if journal.dry_run else slots:
             grid = schemes[slot.name].fit(slot.tensor)
             journal.write(slot.tensor, grid.rounded(slot.tensor))
             journal.constrain(GRIDS, slot.tensor, grid)
         notes += tie_notes(context.select(self.target), {slot.name: slot.tensor for slot in slots}, "quantised")
-        return Report(self._summary(tree, schemes), list(schemes), notes, {"expects": footprint(tree, slots)})
+        return Report(self._summary(tree, schemes), list(schemes), notes, {"expects": footprint(tree, slots), **result})
 
     def _summary(self, tree: Tree, schemes: Plan) -> str:
         sizes = {name: tree.tensors[name].tensor.numel() for name in schemes}
@@ -98,6 +128,7 @@ def quantize(
     symmetric: bool | None = None,
     activations: bool = False,
     method: str | None = None,
+    average_bits: float | None = None,
     batches: Iterable[Any] | None = None,
     dry_run: bool = False,
 ) -> Report:
@@ -107,6 +138,6 @@ def quantize(
     """
     context, edit = (
         calibrated_context(model, None, batches),
-        Quantize(target, bits, group_size, symmetric, activations, method),
+        Quantize(target, bits, group_size, symmetric, activations, method, average_bits),
     )
     return perform(edit, context, Journal(model), dry_run=dry_run)[1]
