@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tests.widgets.fake_browser import Shown
-from workbench import diff
+from workbench import Workbench, diff
 from workbench.widgets import DiffView
 
 
@@ -76,3 +76,49 @@ def test_changes_that_have_no_finite_size_can_be_shown(after):
     view = DiffView(difference)
     assert Shown(view.panel).text
     json.loads(view.tree._rows, parse_constant=pytest.fail)
+
+
+def stack(name="body"):
+    return nn.ModuleDict({name: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))})
+
+
+@pytest.mark.parametrize("other", "AB")
+def test_a_click_takes_the_picked_layers_from_the_other_side_and_another_undoes_it(tmp_path, other):
+    wb, donor = Workbench(stack()), stack("backbone")
+    torch.save(donor.state_dict(), path := tmp_path / "donor.pth")
+    before = copy.deepcopy(wb.model)
+    view = DiffView(diff(wb, path) if other == "B" else diff(path, wb))
+    shown, picked = Shown(view.panel), "backbone.2" if other == "B" else "body.2"
+    assert shown.blocks("button")[0]["disabled"]
+    shown.act("take", pick=[picked])
+    assert shown.message.startswith("Loaded only 'body.2': 100% of the target's parameters")
+    assert diff(before, wb).changed == ["body.2.weight", "body.2.bias"]
+    assert torch.equal(wb.model.body[2].weight, donor.backbone[2].weight)
+    assert f"{picked}: renamed" in shown.text
+    assert f"Take these layers from {other}" in [each["label"] for each in shown.blocks("button")]
+    shown.click("Undo")
+    assert diff(before, wb).identical
+    assert f"{picked}: changed" in shown.text
+    wb.redo()
+    assert "The model has changed" in shown.text
+    wb.freeze()
+    shown.act("undo")
+    assert "other edits" in shown.error
+
+
+def test_layers_are_taken_as_the_diff_paired_them():
+    wb, donor = Workbench(nn.ModuleDict({"a": nn.Linear(4, 4), "b": nn.Linear(4, 4)})), nn.Linear(4, 4)
+    other = {f"x.{key}": value for key, value in donor.state_dict().items()}
+    shown = Shown(DiffView(diff(wb, other, rename={"b": "x"})).panel)
+    shown.act("take", pick=["x"])
+    assert torch.equal(wb.model.b.weight, donor.weight), shown.error
+
+
+def test_a_file_that_was_saved_over_since_the_diff_is_not_taken_from(tmp_path):
+    torch.save(stack().state_dict(), path := tmp_path / "last.pth")
+    wb = Workbench(stack())
+    shown = Shown(DiffView(diff(wb, path)).panel)
+    torch.save({"model": stack().state_dict()}, path)
+    shown.act("take", pick=["body.0"])
+    assert "changed" in shown.error
+    assert not len(wb.recipe)

@@ -93,3 +93,15 @@ def test_the_plan_shows_what_is_unreadable_and_leaves_out_a_tied_pair_together(t
     shown.click("Load")
     assert "2 of 4 tensors" in shown.message
     assert torch.equal(model[1].weight, before)
+
+
+def test_only_the_picked_layers_can_be_filled(saved):
+    wb = Workbench(network())
+    before, shown = copy.deepcopy(wb.model), Shown(LoadPanel(wb, source=saved[1], only_picked=True))
+    assert "Pick the layers" in shown.text
+    wb.selection = "body.1"
+    assert plan(shown) == {"body.1": "loaded"}
+    assert shown.facts["of the picked parameters"] == "100%"
+    shown.click("Load")
+    assert diff(before, wb.model).changed == ["body.1.weight", "body.1.bias"]
+    assert 'target="body.1"' in wb.code()

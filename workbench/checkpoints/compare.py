@@ -89,6 +89,9 @@ class TensorDiff:
 class Comparison:
     """How `b` differs from `a`. `workbench.Diff` adds the table, plot and tree."""
 
+    _sources: tuple[Source, Source]  # files as they were opened, and all else as it was given
+    _options: dict[str, Any]
+
     def __init__(
         self, first: CheckpointReader, second: CheckpointReader, entries: list[TensorDiff], rules: dict[str, str]
     ) -> None:
@@ -153,6 +156,8 @@ def compare(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = N
     entries += [TensorDiff(name, None, old[name], None, None) for name in old if name not in pairs]
     comparison = Comparison(first, second, entries, summarise(pairs, (name for name in old if name not in pairs)))
     comparison.notes += layout.notes
+    comparison._sources = first if first.files else a, second if second.files else b
+    comparison._options = {"ema": ema, "rename": rename}
     return comparison
 
 

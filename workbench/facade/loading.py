@@ -20,6 +20,7 @@ class LoadingMethods(Facade):
         self,
         source: Source,
         *,
+        target: Target | None = None,
         ema: bool = False,
         strict: bool = False,
         match: str = "auto",
@@ -31,12 +32,13 @@ class LoadingMethods(Facade):
     ) -> LoadReport:
         """Load what fits from a file, a folder, a URL, `hf://org/name`, a state dict or another model.
 
-        Clear renamings are found and applied, and stems, 1×1 convs and position embeddings are adapted. `strict=True`
-        refuses anything skipped, missing or unused. `match` is "auto", "exact" or "order". The other `options` are
-        `key`, `adapt`, `label_offset`, `grid`, `model_grid`, `input_size`, `first_conv`, `classifier`, `in_chans`,
-        `load_fn`, `sha256` and `cache_dir`.
+        With a `target`, only those layers are filled, and the report speaks of them alone. Clear renamings are found
+        and applied, and stems, 1×1 convs and position embeddings are adapted. `strict=True` refuses anything skipped,
+        missing or unused. `match` is "auto", "exact" or "order". The other `options` are `key`, `adapt`,
+        `label_offset`, `grid`, `model_grid`, `input_size`, `first_conv`, `classifier`, `in_chans`, `load_fn`, `sha256`
+        and `cache_dir`.
         """
-        options |= {"ema": ema, "strict": strict, "match": match, "rename": rename, "drop": drop}
+        options |= {"target": target, "ema": ema, "strict": strict, "match": match, "rename": rename, "drop": drop}
         report = self._editor.apply(Load.of(source, filter_fn=filter_fn, **options), dry_run=dry_run)
         assert isinstance(report, LoadReport)
         return report

@@ -5,21 +5,24 @@ from collections.abc import Iterator
 from typing import Any
 
 from workbench.base.errors import WorkbenchError
-from workbench.checkpoints.compare import Comparison
+from workbench.checkpoints.compare import Comparison, compare
+from workbench.editing.editor import EditorEvent
+from workbench.surgery.report import Report
 from workbench.views.diff_outline import LOOKS, DiffOutline, Tally, change_text, detail_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
 from workbench.widgets.output import output_bundle
 from workbench.widgets.panel import action
+from workbench.widgets.taking import Taking
 from workbench.widgets.tree_view import Badge, Column
 
 _MOST_MOVED = 8
 _LARGEST_SHARE = 1e300  # JSON has no infinity
 
 
-def _change_tree(outline: DiffOutline) -> NamesView:
-    tree = outline.tree
+def _show_changes(outline: DiffOutline, view: NamesView) -> None:
+    tree = view.names = outline.tree
     tallies = [outline.tally(tree.under(row)) for row in range(len(tree))]
     changes, cosines, masks = zip(*(tally.figures() for tally in tallies), strict=True)
     # Bars are scaled to the layer that moved most. A bias or a running mean may go past that.
@@ -32,9 +35,7 @@ def _change_tree(outline: DiffOutline) -> NamesView:
         Column("Cosine", 58, cosines, spare=1),
     ]
     columns += [Column("Mask", 54, masks, spare=3)] if any(masks) else []
-    view = NamesView(tree)
     view.show_columns(columns, [_marks(tally) for tally in tallies])
-    return view
 
 
 def _word(tally: Tally) -> str:
@@ -58,14 +59,33 @@ def _largest(layers: dict[str, Tally]) -> float:
 
 
 class _ChangePanel(PickedPanel):
-    def __init__(self, outline: DiffOutline) -> None:
+    def __init__(self, outline: DiffOutline, header: Headline) -> None:
+        self._header, self._taking = header, Taking.of(outline.difference)
+        super().__init__(NamesView(outline.tree))
+        self._show(outline)
+        if self._taking:
+            self._taking.wb._editor.listeners.append(self._model_changed)
+
+    def _show(self, outline: DiffOutline) -> None:
         self.contents = outline
-        super().__init__(_change_tree(outline))
+        _show_changes(outline, self.tree)
+        self._header.show(outline.headline(), outline.notes())
+
+    def _model_changed(self, event: EditorEvent) -> None:
+        self.later(self.redraw)
+
+    def retire(self, reason: str) -> None:
+        if self._taking and self._model_changed in (listeners := self._taking.wb._editor.listeners):
+            listeners.remove(self._model_changed)
+        self._taking = None
+        super().retire(reason)
 
     def draw(self) -> Iterator[Block]:
         items = self.items
         tally, layers = self.contents.tally(items), self.contents.layers(items)
         yield self.heading(tally.text)
+        if self._taking:
+            yield from self._taking.draw(self.contents.difference, is_picked=bool(self.tree.selected))
         figures = dict(zip(("relative change", "cosine", "mask change"), tally.figures(), strict=True))
         if tally.change.differing:
             yield blocks.facts({label: text for label, text in figures.items() if text})
@@ -93,11 +113,36 @@ class _ChangePanel(PickedPanel):
         row = tree.items.index(item)
         self.tree.selected = [tree.paths[row if self.contents.entries[item].name == layer else tree.parents[row]]]
 
+    @action
+    def take(self) -> Report:
+        if not self._taking or not any(path in self.tree.names.row_of for path in self.tree.selected):
+            raise WorkbenchError("Pick the layers to take, in the tree.")
+        report = self._taking.take(self.contents.difference, [self.contents.entries[item] for item in self.items])
+        self.compare_again()
+        return report
+
+    @action
+    def undo(self, force: bool = False) -> Report:
+        assert self._taking
+        report = self._taking.undo(force)
+        self.compare_again()
+        return report
+
+    @action
+    def compare_again(self) -> None:
+        assert self._taking
+        old = self.contents.difference
+        new = compare(*old._sources, **old._options)
+        self._taking.revision, outline = self._taking.wb._editor.revision, DiffOutline(new)
+        self.tree.selected = [path for path in self.tree.selected if path in outline.tree.row_of]
+        self._show(outline)
+
 
 class DiffView(Browser):
     """What a diff shows as the last line of a cell: a tree coloured by change, and a chart by depth.
 
-    `selected` holds the paths that are picked in the tree.
+    `selected` holds the paths that are picked in the tree. If one side is a workbench, it can take those layers from
+    the other.
     """
 
     def __init__(self, difference: Comparison) -> None:
@@ -105,8 +150,7 @@ class DiffView(Browser):
         if not isinstance(difference, Comparison):
             raise WorkbenchError(f"DiffView takes what workbench.diff returns, but got a {type(difference).__name__}.")
         self.outline, header = DiffOutline(difference), Headline()
-        header.show(self.outline.headline(), self.outline.notes())
-        super().__init__(header, _ChangePanel(self.outline))
+        super().__init__(header, _ChangePanel(self.outline, header))
 
 
 def diff_bundle(difference: Comparison) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from workbench.checkpoints.reader import CheckpointReader, Source, droppable, re
 from workbench.checkpoints.rules import Patterns, Rules, as_patterns, as_rules, matching
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
+from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import Data, Edit, perform_once
 from workbench.surgery.loading.adaptations import Adaptations
@@ -29,7 +30,9 @@ from workbench.surgery.loading.places import Place, places_of
 from workbench.surgery.loading.plan import MATCHES, LoadPlan, Transfer, make_plan
 from workbench.surgery.loading.positions import Grid, as_grid
 from workbench.surgery.loading.report import LoadReport, make_report, problems_text
+from workbench.surgery.loading.transplant import Transplant, defer_copies, recorded, stream_transplant
 from workbench.surgery.loading.writing import write_steps
+from workbench.surgery.streaming import Stream
 
 
 class NothingFits(WorkbenchError):
@@ -43,6 +46,7 @@ class Load(Edit):
     kind = "load"
     positional = ("source",)
     source: Source
+    target: Target | None = None
     ema: bool = False
     key: str | None = None
     strict: bool = False
@@ -79,6 +83,7 @@ class Load(Edit):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise WorkbenchError(f"{name} must be a function, but it is {getattr(self, name)!r}.")
         changes: dict[str, Any] = {
+            "target": None if self.target is None or (spec := context.spec(self.target)) == "" else spec,
             "rename": as_rules(self.rename) or None,
             "label_offset": arguments.whole_number("label_offset", self.label_offset),
             "in_chans": None if self.in_chans is None else arguments.whole_number("in_chans", self.in_chans, low=1),
@@ -100,7 +105,16 @@ class Load(Edit):
 
     @classmethod
     def why_not_streamed(cls, request: Data) -> str:
-        return "A load cannot be streamed. Take the step out, and give its checkpoint as the source."
+        if request.get("target") is None:
+            return "A load cannot be streamed. Take the step out, and give its checkpoint as the source."
+        if not isinstance(request["source"], str) or request.get("filter_fn") or request.get("load_fn"):
+            return "A transplant is streamed only from a file, with no filter_fn or load_fn. Save its weights to one."
+        return ""
+
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        options = {name: request[name] for name in ("ema", "key", "sha256", "cache_dir") if name in request}
+        stream_transplant(read_checkpoint(request["source"], **options), result, stream)
 
     def _named_source(self) -> tuple[str, bool]:
         """The source's address and True; or, for weights in memory, the name of a variable and False."""
@@ -127,6 +141,7 @@ class Load(Edit):
         traced = context.trace_if_it_runs(tree)
         places = places_of(tree, traced, as_patterns(self.first_conv), as_patterns(self.classifier), self.in_chans)
         computed = computed_places(tree)
+        part = None if self.target is None else Transplant(context.select(self.target), places | computed)
         checkpoint = self._open(tree)
         origin = checkpoint.name
         known = dict.fromkeys([*droppable(checkpoint), *checkpoint._objects])
@@ -137,34 +152,44 @@ class Load(Edit):
         # A pickle's order is taken at its word when the user asks to match by it.
         is_guessed = not keeps_order(checkpoint) and (self.match != "order" or "safetensors" in checkpoint.format)
         saved = {name: saved[name] for name in sorted(saved, key=depth_guess)} if is_guessed else saved
-        computed_steps = load_computed_state(tree, checkpoint, saved, gone.__contains__, journal)
+        holds = part.holds if part else lambda name: True
+        computed_steps = load_computed_state(tree, checkpoint, saved, lambda n: n in gone or not holds(n), journal)
+        rename = part.own_rule(saved) if part and not self.rename and self.match == "auto" else self.rename
         plan = make_plan(
             saved,
             places,
             tree,
             origin,
-            rename=self.rename,
+            rename=rename,
             match="certain" if self.strict and self.match == "auto" else self.match,
             adaptations=Adaptations(
                 self.adapt, self.match == "order", self.label_offset, self.grid, self.model_grid, self.input_size
             ),
             saved_groups=groups_in_checkpoint(checkpoint),
+            only=part.names if part else places,
         )
+        plan.leftovers += [Transfer(name, "dropped", [name]) for name in dropped]
+        if part:
+            part.narrow(plan, saved)
         settle_adapters(plan, checkpoint._groups, tree, origin)
         keep_together(plan, companions, {name for name, step in computed_steps.items() if step.status == "loaded"})
         check_ties(plan, places, dropped, origin)
         count_masked_out(plan, places, tree, journal)
         own_steps, places = list(plan.steps.values()), places | computed
-        plan.steps |= computed_steps
-        plan.leftovers += [Transfer(name, "dropped", [name]) for name in dropped]
+        plan.steps |= {name: step for name, step in computed_steps.items() if holds(name)}
+        plan.notes += part.tie_notes(plan) if part else []
         if is_guessed and self.match == "order":
             plan.notes.append("The file has lost the model's order, so that was guessed from names. Check .table().")
         plan.notes += filter(None, [checkpoint.ema_note])
         named = repr(origin) if checkpoint.files else origin
         if self.ema or checkpoint.is_ema:
             named = f"the {'averaged' if checkpoint.is_ema else 'plain'} weights of {named}"
-        report = make_report(plan, plan.share(places), named, is_ema=checkpoint.is_ema, dry_run=journal.dry_run)
+        share, into = plan.share(places), part.roots if part else []
+        report = make_report(plan, share, named, into, is_ema=checkpoint.is_ema, dry_run=journal.dry_run)
         self._require_enough(plan, places, origin, report)
+        if part and not journal.dry_run:
+            report.result |= {} if self.why_not_streamed(self.request()) else recorded(plan, checkpoint, tree)
+            own_steps = defer_copies(own_steps, tree, journal)
         report.notes += write_steps(own_steps, saved, tree, journal)
         return report
 
@@ -192,16 +217,16 @@ class Load(Edit):
         return result
 
     def _require_enough(self, plan: LoadPlan, places: Mapping[str, Place], origin: str, report: LoadReport) -> None:
-        problems = problems_text(plan)
+        problems, whole = problems_text(plan), "the model" if self.target is None else "the target"
         if not report.changed:
             needs_advice = not plan.proposals and not report.unreadable
             advice = " Check that it is for this model, or use rename=, key= or match='order'." * needs_advice
-            error = NothingFits(f"Nothing in '{origin}' fits the model. {problems}{advice}")
+            error = NothingFits(f"Nothing in '{origin}' fits {whole}. {problems}{advice}")
             error.report = report
             raise error
         if self.strict and problems:
             raise WorkbenchError(
-                f"'{origin}' does not fit the model exactly, so nothing was loaded. {problems} "
+                f"'{origin}' does not fit {whole} exactly, so nothing was loaded. {problems} "
                 "To load what fits, use strict=False."
             )
 
@@ -225,6 +250,7 @@ def load(
     model: nn.Module,
     source: Source,
     *,
+    target: Target | None = None,
     ema: bool = False,
     strict: bool = False,
     match: str = "auto",
@@ -235,9 +261,7 @@ def load(
     **options: Any,
 ) -> LoadReport:
     """`wb.load` as a plain function of a model: all or nothing, with no history."""
-    edit = Load.of(
-        source, ema=ema, strict=strict, match=match, rename=rename, drop=drop, filter_fn=filter_fn, **options
-    )
-    report = perform_once(edit, model, dry_run=dry_run)
+    options |= {"target": target, "ema": ema, "strict": strict, "match": match, "rename": rename, "drop": drop}
+    report = perform_once(Load.of(source, filter_fn=filter_fn, **options), model, dry_run=dry_run)
     assert isinstance(report, LoadReport)
     return report

@@ -1,7 +1,7 @@
 """The plan of a load: which saved tensor goes where, and how. It is made from names and shapes, and reads no values."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,6 +43,7 @@ class LoadPlan:
     proposals: list[dict[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     masked_out: dict[str, int] = field(default_factory=dict)  # how many saved values a mask keeps out of a tensor
+    outside: list[str] = field(default_factory=list)  # names on either side that have no step, for a load's target
 
     @property
     def unused(self) -> list[str]:
@@ -70,17 +71,23 @@ def make_plan(
     match: str = "auto",
     adaptations: Adaptations | None = None,
     saved_groups: Groups = lambda name: groups_by_config(name, {}),
+    only: Collection[str] | None = None,
 ) -> LoadPlan:
-    """`match` may also be "certain", which infers nothing. `saved_groups` gives the order of a fused projection."""
+    """`match` may also be "certain", which infers nothing. `saved_groups` gives the order of a fused projection.
+
+    With `only`, there are steps for those of the model's names alone. All names are still evidence for the matching.
+    """
     options = adaptations or Adaptations()
     if match == "order":
         matching = _match_by_order(saved, places, origin, options)
     else:
         ruled = apply_rules(rename or {}, saved, origin)
         matching = match_by_name(saved, ruled, places, tree, origin, evidence=match, saved_groups=saved_groups)
-    sources = matching.sources
+    sources, wanted = matching.sources, places if only is None else only
     fits = {
-        name: find_fit(name, sources[name][0], each, saved, places, options) for name, each in matching.tensors.items()
+        name: find_fit(name, sources[name][0], each, saved, places, options)
+        for name, each in matching.tensors.items()
+        if name in wanted or (places[name].is_head and f"{name.removesuffix('weight')}bias" in wanted)
     }
     for name, fit in list(fits.items()):  # a saved bias means nothing beside a head's fresh weight
         weight = fits.get(f"{name.removesuffix('bias')}weight") if places[name].is_head else None
@@ -89,7 +96,7 @@ def make_plan(
     computed = {name for name in never_saved(tree) if name in places and not tree.tensors[name].tensor.is_meta}
     tied = {name: names for names in ties_of(places).values() for name in names}
     steps = {}
-    for name in places:
+    for name in filter(wanted.__contains__, places):
         twins = [other for other in tied[name] if other in fits and fits[other].status in FILLED]
         if name in fits and (fits[name].status in FILLED or not twins):
             status, reason, convert = fits[name]

@@ -14,6 +14,7 @@ from workbench.surgery.loading.places import is_sparse_buffer
 from workbench.surgery.loading.plan import FILLED, Transfer
 from workbench.tensors.bitmask import BitMask
 from workbench.tensors.casting import can_hold
+from workbench.tensors.deferred import deferred_of
 
 
 def write_steps(steps: list[Transfer], saved: Mapping[str, StoredTensor], tree: Tree, journal: Journal) -> list[str]:
@@ -61,6 +62,7 @@ def write_steps(steps: list[Transfer], saved: Mapping[str, StoredTensor], tree: 
             journal.write(tensor, values)
         broken += [step.name] * (tree.tensors[step.name].is_parameter and not _is_finite(tensor))
     empty = [name for name, slot in tree.tensors.items() if slot.tensor.is_meta and id(slot.tensor) not in writes]
+    empty = [name for name in empty if not deferred_of(tree.tensors[name].tensor)]
     notes = {
         f"Pruned in the checkpoint, and now masked: {quoted(masked)}.": masked,
         f"Still on the meta device, with no values: {quoted(empty)}.": empty,

@@ -37,7 +37,7 @@ class LoadPanel(Panel):
     """Shows the plan for loading `source`, and loads it. The user can change the plan, through `wb.load`'s options.
 
     Those are `ema`, `key`, `match`, `adapt`, `rename`, `drop` and `label_offset`. `grid` and `model_grid` are text,
-    such as "14×14".
+    such as "14×14". With `only_picked`, what is picked in the tree is the `target`.
     """
 
     title = "Load"
@@ -45,6 +45,7 @@ class LoadPanel(Panel):
     position = 70
     previewed = ("rule_from", "rule_to", "pattern")
     source = traitlets.CUnicode("").tag(sync=True)
+    only_picked = traitlets.Bool(False).tag(sync=True)
     ema = traitlets.Bool(False).tag(sync=True)
     key = traitlets.Unicode("").tag(sync=True)
     match = traitlets.Unicode("auto").tag(sync=True)
@@ -72,6 +73,7 @@ class LoadPanel(Panel):
         if not self._address or (self._is_remote and self._downloaded_from != self._address):
             yield blocks.text("Plan shows what would be loaded, and lets you change that first.", "muted")
             return
+        yield blocks.checkbox("only_picked", "only into the picked layers")
         try:
             report = self._plan()[1]
         except WorkbenchError as error:  # the form stays, so that a bad rule can be taken back
@@ -83,11 +85,17 @@ class LoadPanel(Panel):
         counts = Counter[str](step.status for step in report._steps)
         figures = {status: f"{counts[status]:,}" for status in reversed(_STATUSES) if counts[status]}
         filled = f"{len(report.changed):,} of {len(report.changed + report.skipped + report.missing):,}"
-        yield blocks.facts({"of the parameters": percent(report.share, 1), "tensors filled": filled, **figures})
+        whose = "the picked" if report.target else "the"
+        yield blocks.facts({f"of {whose} parameters": percent(report.share, 1), "tensors filled": filled, **figures})
         yield from (blocks.text(note, "warning") for note in report._cautions)
         yield blocks.row(
             blocks.button("Load", "load", primary=True, disabled=not report.changed),
-            blocks.button("Leave out picked", "leave_picked", disabled=not self.target, hint="They stay as they are"),
+            blocks.button(
+                "Leave out picked",
+                "leave_picked",
+                disabled=not self.target or self.only_picked,
+                hint="They stay as they are",
+            ),
         )
         yield from self._renamings(report)
         yield from self._form()
@@ -155,7 +163,10 @@ class LoadPanel(Panel):
     def _options(self) -> dict[str, Any]:
         grids = {name: _grid(getattr(self, name)) for name in ("grid", "model_grid")}
         options = {name: getattr(self, name) for name in ("ema", "match", "adapt", "rename", "drop", "label_offset")}
-        return options | grids | {"key": self.key.strip() or None}
+        if self.only_picked and not self.target:
+            raise WorkbenchError("Pick the layers to fill, in the tree.")
+        target = self.selection.roots if self.only_picked else None
+        return options | grids | {"key": self.key.strip() or None, "target": target}
 
     def _for_file(self, options: dict[str, Any], checkpoint: CheckpointReader) -> dict[str, Any]:
         """`load` refuses a rule whose tensors are all dropped. The form keeps it, for when a drop is taken back."""
