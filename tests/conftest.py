@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import http.server
+import signal
 import threading
 
 import pytest
@@ -23,6 +24,13 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+@pytest.fixture
+def interruptible():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

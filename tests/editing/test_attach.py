@@ -68,3 +68,13 @@ def test_an_optimizer_with_no_rate_is_refused():
     model = mlp()
     with pytest.raises(WorkbenchError, match="no learning rate"):
         Workbench(model).attach(torch.optim.Optimizer(model.parameters(), {"lr": None}))
+
+
+def test_lora_on_a_pruned_layer_is_trained():
+    wb = Workbench(mlp(), rows())
+    optimizer = torch.optim.AdamW(wb.model.parameters())
+    wb.attach(optimizer)
+    wb.prune(amount=0.5)
+    wb.add_lora("0")
+    train(wb.model, rows(), optimizer)
+    assert wb.model[0].lora.B.any()

@@ -54,4 +54,8 @@ class Admission:
 
 def _sort_of(slot: Slot) -> tuple[int, bool, bool]:
     tensor: Tensor = slot.tensor
-    return tensor.ndim, tensor.is_complex(), getattr(slot.module, "sparse", False) is True
+    return (
+        tensor.ndim,
+        tensor.is_complex(),
+        isinstance(slot.module, nn.Embedding | nn.EmbeddingBag) and slot.module.sparse,
+    )

@@ -8,17 +8,15 @@ import signal
 import sys
 import time
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from tests.interrupting import MARKS, Clock, process_state
 from workbench import Workbench, surgery
 
 TRIES = int(os.environ.get("INTERRUPTS", 3))
-# Python discards an interrupt that lands in a finaliser, and says so.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = MARKS
 
 
 class Block(nn.Module):
@@ -75,37 +73,6 @@ def model_state(model):
     return modules | tensors
 
 
-def process_state():
-    return {
-        "grad mode": torch.is_grad_enabled(),
-        "inference mode": torch.is_inference_mode_enabled(),
-        "dispatch modes": len(_get_current_dispatch_mode_stack()),
-        "function modes": len(torch.overrides._get_current_function_mode_stack()),
-        "fast path": torch.backends.mha.get_fastpath_enabled(),
-        "random state": hash((*torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tobytes())),
-        "handler": signal.getsignal(signal.SIGINT),
-    }
-
-
-class Clock:
-    """Interrupts after a share of the time that the operation took."""
-
-    def __init__(self):
-        self.length = 0
-
-    def run(self, work, share=None):
-        before, start = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT)), time.monotonic()
-        try:
-            try:
-                signal.setitimer(signal.ITIMER_REAL, 0 if share is None else 1e-5 + share * self.length)
-                work()
-            finally:
-                signal.setitimer(signal.ITIMER_REAL, 0)
-        finally:
-            signal.signal(signal.SIGALRM, before)
-        self.length = time.monotonic() - start
-
-
 class Boundary:
     """Interrupts where it hurts most: as a context manager's setup returns, or as its cleanup begins."""
 
@@ -131,14 +98,6 @@ class Boundary:
         self.length = seen if share is None else self.length
 
 
-@pytest.fixture(autouse=True)
-def interruptible():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="has no interval timer")
 @pytest.mark.parametrize("kind", [Clock, Boundary])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_an_interrupt_leaves_the_model_and_the_process_as_they_were(name, kind, tmp_path):
