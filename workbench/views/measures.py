@@ -116,6 +116,12 @@ def zero_shares(outline: Outline) -> list[float | None]:
     return [count / size if size else None for count, size in zip(zeros, sizes, strict=True)]
 
 
+def _bits(source: Source) -> BarValues:
+    if source.outline.bits[0] is None:
+        return BarValues(note="Nothing is quantised. Use the Quantise tool, or run:", code="wb.quantize(bits=8)")
+    return BarValues(source.outline.bits, note="The mean over the quantised weights.")
+
+
 def _rate(source: Source) -> BarValues:
     if not source.outline.context.rates.chosen:
         return BarValues(note="No learning rates are set. Use the Rates tool, or run:", code="wb.set_rates(1e-4)")
@@ -193,6 +199,7 @@ MEASURES = {
     "time": Measure("Time", "time", seconds_text, _time, needs_inputs=True, is_volatile=True),
     "memory": Measure("Memory", "activation memory", bytes_text, _memory, needs_inputs=True),
     "zeros": Measure("Zero", "zeros", percent, lambda source: BarValues(zero_shares(source.outline)), full_bar=1.0),
+    "bits": Measure("Bits", "bits", "{:.3g}".format, _bits, full_bar=8.0),
     "rate": Measure("LR", "learning rate", rate_text, _rate),
     "gradient": Measure("Gradient", "gradient norm", _norm_text, _gradient, is_volatile=True),
     "update": Measure("Update", "update-to-weight ratio", rate_text, _update, is_volatile=True),

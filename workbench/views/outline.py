@@ -15,6 +15,7 @@ from workbench.base.formatting import percent, short_number
 from workbench.editing.editor import Editor
 from workbench.model.running.trace import Trace
 from workbench.model.state import held_norms
+from workbench.model.state.grids import GRIDS
 from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.structure.tree import Layer, Slot, Tree
 from workbench.surgery.rates.groups import ParamGroup, build_groups
@@ -161,6 +162,16 @@ class Outline:
     def zero_share(self, row: int) -> float | None:
         counts = self.zero_counts(self.parameters_under(row)).values()
         return sum(each.zeros for each in counts) / size if (size := sum(each.size for each in counts)) else None
+
+    @functools.cached_property
+    def bits(self) -> list[float | None]:
+        """For each row, the mean bits of the quantised weights under it, if it has any."""
+        if not any(GRIDS.on(layer.module) for layer in self.tree.layers.values()):
+            return [None] * len(self.items)
+        grids = {id(self.tree.parameters[name]): grid for name, grid in GRIDS.by_name(self.tree).items()}
+        sizes = {key: math.prod(grid.shape) for key, grid in grids.items()}
+        totals = self.totals({key: grid.scheme.bits * sizes[key] for key, grid in grids.items()})
+        return [total / size if size else None for total, size in zip(totals, self.totals(sizes), strict=True)]
 
     @functools.cached_property
     def is_sampled(self) -> bool:

@@ -42,6 +42,7 @@ def layer_table(outline: Outline, selection: Selection) -> pd.DataFrame:
                 "macs": trace.multiply_adds[layer.path] if trace else math.nan,
                 "shapes": {slot.key: shape_of(slot.tensor) for slot in layer.tensors},
                 "shared_with": outline.shared_with(row),
+                "bits": outline.bits[row] or math.nan,
             }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("layer")
 

@@ -13,6 +13,7 @@ from workbench.widgets.panels.load import LoadPanel
 from workbench.widgets.panels.metric import MetricPanel
 from workbench.widgets.panels.prune import PrunePanel
 from workbench.widgets.panels.quality import QualityPanel
+from workbench.widgets.panels.quantise import QuantisePanel
 from workbench.widgets.panels.rates import RatesPanel
 from workbench.widgets.panels.rebuild import RebuildPanel
 from workbench.widgets.panels.replace import ReplacePanel
@@ -39,6 +40,7 @@ __all__ = [
     "MetricPanel",
     "PrunePanel",
     "QualityPanel",
+    "QuantisePanel",
     "RatesPanel",
     "RebuildPanel",
     "ReplacePanel",

@@ -115,10 +115,21 @@ def bars(
 
 
 def histogram(
-    counts: Numbers, low: float, high: float, *, label: str, marked: Numbers | None = None, log: bool = False
+    counts: Numbers,
+    low: float,
+    high: float,
+    *,
+    label: str,
+    marked: Numbers | None = None,
+    log: bool = False,
+    grid: Sequence[float] = (),
 ) -> Block:
-    """Even bins from `low` to `high`. `marked` is the part of each count to draw in the second colour."""
-    return {"type": "histogram", "counts": counts, "range": [low, high], "marked": marked, "label": label, "log": log}
+    """Even bins from `low` to `high`. `marked` is the part of each count to draw in the second colour.
+
+    `grid` has the values at which to draw upright lines.
+    """
+    options = {"marked": marked, "log": log, "grid": grid}
+    return {"type": "histogram", "counts": counts, "range": [low, high], "label": label, **options}
 
 
 def series(name: str, x: Numbers, y: Numbers, *, dashed: bool = False, chosen: int | Following | None = None) -> Block:

@@ -94,6 +94,9 @@ def _columns(outline: Outline, rows: Sequence[int], sizes: Numbers, show: str, r
         costs = [outline.trace.multiply_adds[each.path] or None if isinstance(each, Layer) else None for each in items]
         figures["macs"] = Column("MACs", 56, _texts("macs", costs), values=costs, spare=4)
     figures["zeros"] = Column("Zero", 50, values=functools.partial(zero_shares, outline))
+    if outline.bits[0] is not None:
+        bits = [outline.bits[row] for row in rows]
+        figures["bits"] = Column("Bits", 44, _texts("bits", bits), values=bits)
     if outline.context.rates.chosen:
         ranges = [outline.rate_ranges[row] for row in rows]
         texts = list(map(functools.cache(_range_text), ranges))

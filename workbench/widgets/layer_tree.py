@@ -26,7 +26,8 @@ class LayerTree(TreeView):
 
     `highlighted` points names out: after a pick, the layers that share its channels. `filter` is the text of the
     search box, and `fold_repeats` shows a run of like blocks as one row. `mode` is "tree" or "flow", and `show` is
-    what the bars measure: "parameters", "macs", "time", "memory", "zeros", "rate", "gradient", "update" or "change".
+    what the bars measure: "parameters", "macs", "time", "memory", "zeros", "bits", "rate", "gradient", "update" or
+    "change".
     """
 
     mode = traitlets.Enum(["tree", "flow"], "tree").tag(sync=True)

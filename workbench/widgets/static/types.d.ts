@@ -98,7 +98,15 @@ export interface Blocks {
   slider: Field & { range: [low: number, high: number, step: number]; percent: boolean };
   button: { label: string; action: Action; primary: boolean; disabled: boolean; hint: string };
   tabs: { trait: string; options: string[] };
-  histogram: { label: string; counts: number[]; marked: number[] | null; range: [number, number]; log: boolean; units?: boolean };
+  histogram: {
+    label: string;
+    counts: number[];
+    marked: number[] | null;
+    range: [number, number];
+    log: boolean;
+    grid: number[];
+    units?: boolean;
+  };
   lines: { label: string; series: Series[]; x_label: string; log: boolean; action: string | null; marks: [number, string][] };
   rate_curve: {
     label: string;

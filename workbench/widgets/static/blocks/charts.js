@@ -44,7 +44,7 @@ export const label = (text, x, y, anchor = "middle") => svg("text", { x, y, "tex
 /** @type {BlockType<"histogram">} */
 function histogram() {
   const floor = 96;
-  return chart(floor + 18, ({ counts, marked, log, units, range: [low, high] }, width) => {
+  return chart(floor + 18, ({ counts, marked, log, grid, units, range: [low, high] }, width) => {
     const step = width / counts.length;
     const lift = log ? Math.log1p : Number;
     const scale = (floor - 2) / (lift(Math.max(...counts)) || 1);
@@ -52,10 +52,12 @@ function histogram() {
       values.map((count, n) => (count > 0 ? `M${n * step} ${floor}v${-lift(count) * scale}h${step * 0.88}V${floor}z` : "")).join("");
     const shift = units ? 0.56 : 0; // a unit's number is under the middle of its bar
     const x = (/** @type {number} */ value) => ((value - shift - low) / (high - low)) * width;
-    const marks = ticks(low, high, width / 60, units ? 1 : 0).filter((value) => x(value) > 14 && x(value) < width - 14);
+    const marks = ticks(low, high, width / 60, units || grid.length ? 1 : 0).filter((value) => x(value) > 14 && x(value) < width - 14);
+    const thickness = Math.min(1.2, width / 6 / grid.length); // a fine grid must not hide the bars
     return [
       svg("path", { d: outline(counts), class: "wb-fill" }),
       svg("path", { d: outline(marked ?? []), class: "wb-fill wb-marked" }),
+      svg("path", { d: grid.map((v) => `M${x(v)} 0V${floor}`).join(""), class: "wb-levels", "stroke-width": thickness }),
       svg("path", { d: `M0 ${floor}H${width}${marks.map((v) => `M${x(v)} ${floor}v4`).join("")}`, class: "wb-axis" }),
       ...marks.map((value) => label(short(value), x(value), floor + 15)),
     ];
