@@ -37,6 +37,7 @@ class Monitor:
         self._example: Example | None = None  # when the reference was made
         self._is_from_midway = False  # the reference, since training had moved the weights
         self._start = math.nan
+        self.unedited = math.nan  # the metric before any edit, if that could be measured
         self._readings: weakref.WeakKeyDictionary[Entry, float] = weakref.WeakKeyDictionary()
         self._earlier: weakref.WeakSet[Entry] = weakref.WeakSet()  # steps from before the start
         self._known: dict[Hashable, tuple[float, str]] = {}
@@ -50,15 +51,17 @@ class Monitor:
             start = value = followed(editor.context.model)
         if metric is not None and math.isnan(value):
             raise WorkbenchError(f"The metric {metric.name!r} gives NaN on the model as it is.")
+        unedited = math.nan if editor.history.done else value
         if editor.history.done and metric is not None:
             try:
                 with suppress(TrainedSince), rewound(editor, 0):
-                    start = followed(editor.context.model)
+                    start = unedited = followed(editor.context.model)
             except WorkbenchError as error:
                 warnings.warn(
                     f"The metric fails on the unedited model, so changes count from now. {error}", stacklevel=3
                 )
         self.metric, self._start, self.problem = followed, start if metric else 0.0, ""
+        self.unedited = unedited
         self._readings.clear()
         self._earlier = weakref.WeakSet([*editor.history.done, *editor.history.undone])
         self._known = {fingerprint(editor.context): (value, "")}

@@ -9,6 +9,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from workbench.integrations.configs.fields import config_of, configured, with_values
 from workbench.model.state.constraints import CONSTRAINTS, value_kinds
 from workbench.model.state.lora_layer import LoRA
 from workbench.model.structure.heads import find_heads
@@ -37,10 +38,14 @@ class _Mark(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Baseline:
-    """`marks` are by module and key, so that they follow layers that are renumbered."""
+    """`marks` are by module and key, so that they follow layers that are renumbered.
+
+    `configs` are copies of those that other libraries build the model from, by the path of their layer.
+    """
 
     architecture: str
     marks: Mapping[tuple[int, str], _Mark]
+    configs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(model: nn.Module) -> "Baseline":
@@ -64,7 +69,7 @@ class Baseline:
             )
             for name, module, _, key, tensor, _ in reversed(slots)  # of a shared module, the first name wins
         }
-        return Baseline(architecture_of(tree), marks)
+        return Baseline(architecture_of(tree), marks, _config_copies(tree))
 
     def for_copies(self, copies: Mapping[int, Any]) -> "Baseline":
         """The baseline of a model that is made from copies of this one's layers."""
@@ -73,7 +78,7 @@ class Baseline:
             for (owner, key), mark in self.marks.items()
             if owner in copies and mark.owner() is not None
         }
-        return Baseline(self.architecture, marks)
+        return dataclasses.replace(self, marks=marks)
 
     def changed(self, tree: Tree) -> list[str]:
         """The tensors that are known to hold other values than they did."""
@@ -106,6 +111,13 @@ class Baseline:
             ):
                 found[slot.name] = mark.rows
         return found
+
+
+def _config_copies(tree: Tree) -> dict[str, Any]:
+    try:
+        return {layer.path: with_values(config_of(layer.module), {}) for layer in configured(tree)}
+    except Exception:  # a config may hold something that cannot be copied
+        return {}
 
 
 def _already_changed(tree: Tree) -> set[int]:

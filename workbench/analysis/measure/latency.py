@@ -36,7 +36,7 @@ def time_beside(before: Snapshot, after: Snapshot, example: Example) -> Timing:
     def seconds(instance: Instance) -> float:
         with observing(instance):
             start = clock()
-            example.call(before.root)
+            example.call(instance.root)
             return clock() - start
 
     old, new = before.instance(), after.instance()

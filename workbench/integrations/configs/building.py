@@ -51,9 +51,9 @@ def reloaded_config(model: nn.Module, values: Mapping[str, Any]) -> Any:
 
 
 def build(
-    model: nn.Module, config: Any, *, buffers: bool = False, shapes: Collection[tuple[int, ...]] = ()
+    model: nn.Module, config: Any, *, buffers: bool = False, shapes: Collection[tuple[int, ...]] = (), kind: Any = None
 ) -> nn.Module:
-    """A model of the same class, with its parameters on the meta device.
+    """A model of the same class, or of `kind`, with its parameters on the meta device.
 
     `buffers` computes the buffers, and then the parameters of these `shapes` are initialised too.
     """
@@ -62,7 +62,7 @@ def build(
         stays = parameter is None or parameter.is_meta or tuple(parameter.shape) in shapes
         return None if parameter is None or stays else nn.Parameter(parameter.to("meta"), False)
 
-    kind: Any = type(model)
+    kind = kind or type(model)
     with (
         nn.modules.module.register_module_parameter_registration_hook(to_meta),
         quietly(),
@@ -107,25 +107,25 @@ class Architecture:
                 names.append(path)
                 continue
             ours, theirs = self.layers[path].module, built.layers[path].module
-            if not _same_kind(ours, theirs):
+            if not same_kind(ours, theirs):
                 names.append(path)
             elif any(part.isdecimal() for part in path.split(".")):
                 # Short inputs would not show a wrong sliding window, nor a run without a cache a wrong layer_idx.
-                own = _settings(ours)
+                own = plain_settings(ours)
                 names += [
-                    join(path, name) for name, value in _settings(theirs).items() if own.get(name, value) != value
+                    join(path, name) for name, value in plain_settings(theirs).items() if own.get(name, value) != value
                 ]
         shapes = {**self.shapes, **built.shapes}
         return [name for name in shapes if self.shapes.get(name, "") != built.shapes.get(name, "")] + names
 
 
-def _same_kind(ours: nn.Module, theirs: nn.Module) -> bool:
+def same_kind(ours: nn.Module, theirs: nn.Module) -> bool:
     if type(theirs).__name__ in class_names(type(ours)):  # type: ignore[arg-type]  # a parametrized layer is a subclass
         return True
     return all(_STOCHASTIC_DEPTH.search(type(each).__name__) for each in (ours, theirs))
 
 
-def _settings(module: nn.Module) -> dict[str, Any]:
+def plain_settings(module: nn.Module) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(module).items()

@@ -6,13 +6,13 @@ It compares the model with the one that its config builds now, so it does not ma
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from workbench.integrations.configs import generation
-from workbench.integrations.configs.building import Architecture
+from workbench.integrations.configs.building import Architecture, reloaded_config
 from workbench.integrations.configs.fields import config_of, fields, is_transformers, nested
 from workbench.integrations.configs.search import ConfigUpdate, adopt, search
 from workbench.integrations.configs.verdicts import Verdict, judge, rejected, unbuildable
@@ -20,6 +20,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure.size_attributes import Sizes, counts_heads, is_size, looks_like_width, own_sizes
 from workbench.model.structure.tree import Layer, join
 
+Shapes = Mapping[str, tuple[int, ...]]
 _HEAD_SIZE = re.compile(r"(?<!all_)head_?([qkv]+_)?(dim|size)|dim_head|d_kv")
 _FILLED_IN_LATER = re.compile(r"inner|intermediate|ffn|head_dim|key_value_heads")
 _OTHER_WIDTHS = re.compile(r"^d_|ffn?($|_)|rank$")
@@ -65,12 +66,8 @@ def _plan(layer: Layer, sizes: Mapping[str, Sizes], context: ModelContext) -> tu
     def wrong(built: Architecture) -> list[Pair]:
         return [pair for pair in _pairs(ours, built, own) if pair.built != pair.ours]
 
-    def distance(built: Architecture) -> float:
-        # Ratios tell the search that a field has come nearer, where a count of mismatches would not.
-        return sum(0.1 + abs(math.log(max(pair.built, 1) / max(pair.ours, 1))) for pair in wrong(built))
-
     choices, likely = _candidates(layer.module, pairs)
-    found = search(layer, choices, distance, likely)
+    found = search(layer, choices, lambda built: _distance(_pairs(ours, built, own)), likely)
     if found.distance > 0:
         if found.error:
             return ConfigUpdate(), rejected(layer, found.error)
@@ -83,19 +80,42 @@ def _plan(layer: Layer, sizes: Mapping[str, Sizes], context: ModelContext) -> tu
     return adopt(layer, found, lambda *_: True) if verdict.fits else ConfigUpdate(), verdict
 
 
-def _pairs(ours: Architecture, built: Architecture, sizes: Mapping[str, Sizes]) -> Iterator[Pair]:
+def values_for_shapes(layer: Layer, present: Architecture, shapes: Shapes) -> dict[str, Any] | None:
+    """The fields with which the config, which builds `present` now, builds these shapes and keeps each head's size."""
+    pairs = list(_pairs(present, present, {}, shapes))
+    choices, likely = _candidates(layer.module, pairs)
+    found = search(layer, choices, lambda built: _distance(_pairs(present, built, {}, shapes)), likely)
+    if found.distance > 0 or found.built is None or found.built.shapes.keys() != present.shapes.keys():
+        return None
+    try:
+        reloaded_config(layer.module, found.values)
+    except Exception:  # loading validates more than building does
+        return None
+    return found.values
+
+
+def _distance(pairs: Iterable[Pair]) -> float:
+    """Ratios tell the search that a field has come nearer, where a count of mismatches would not."""
+    return sum(0.1 + abs(math.log(max(p.built, 1) / max(p.ours, 1))) for p in pairs if p.built != p.ours)
+
+
+def _pairs(
+    ours: Architecture, built: Architecture, sizes: Mapping[str, Sizes], shapes: Shapes | None = None
+) -> Iterator[Pair]:
+    """`shapes` stand in for those of our tensors."""
     attention = {path for path, layer in ours.layers.items() if any("head" in name for name in own_sizes(layer.module))}
     for name, slot in built.tensors.items():
         if name in ours.tensors:
             inside = slot.path.rpartition(".")[0] in attention
-            for axis, both in enumerate(zip(slot.tensor.shape, ours.tensors[name].tensor.shape, strict=False)):
+            shape = (shapes or {}).get(name, ours.tensors[name].tensor.shape)
+            for axis, both in enumerate(zip(slot.tensor.shape, shape, strict=False)):
                 yield Pair(name, axis, *both, inside)
     for path in filter(ours.layers.__contains__, built.layers):
         theirs = built.layers[path].module
         head_sizes = {
             name: size for name, size in own_sizes(ours.layers[path].module).items() if _HEAD_SIZE.search(name)
         }
-        for name, size in (head_sizes | sizes[path]).items():
+        for name, size in (head_sizes | sizes.get(path, {})).items():
             holder, _, inner = name.rpartition(".")
             other = getattr(getattr(theirs, holder, None) if holder else theirs, inner, None)
             # The sizes of PyTorch's own layers only repeat the shapes of their tensors.

@@ -79,13 +79,13 @@ class ResizeTo(Edit):
 def _cut_by_groups(context: ModelContext, wanted: Mapping[str, Shape], journal: Journal) -> Report | None:
     with observing(context.model):
         analysis = Analysis(RunnableModel.of(context, context.tree(), ""))
-        if not (removal := _removal_that_gives(analysis, wanted)):
+        if not (removal := removal_that_gives(analysis, wanted)):
             return None
         outcome = plan(analysis, removal, lambda groups: {group: removal[group] for group in groups})
     return make_cut(analysis, outcome, context, journal) if outcome.proof else None
 
 
-def _removal_that_gives(analysis: Analysis, wanted: Mapping[str, Shape]) -> Removal | None:
+def removal_that_gives(analysis: Analysis, wanted: Mapping[str, Shape]) -> Removal | None:
     """The last units of each group, as many as the shapes call for. None if the shapes contradict each other."""
     equations = []  # for each axis: how many positions it loses, and how many a unit of each group has in it
     for axis in analysis.trace.ledger.axes:

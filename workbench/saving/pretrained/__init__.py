@@ -1,0 +1,1 @@
+"""A folder that plain transformers or diffusers loads, from an edited model."""
