@@ -34,6 +34,7 @@ from workbench.training.resuming.latest import latest_checkpoint
 from workbench.training.resuming.resuming import Resumed, resume
 from workbench.training.resuming.saving import save_checkpoint
 from workbench.training.resuming.sharded_saving import save_distributed
+from workbench.views.extraction import ExtractedLora, extract_lora
 
 register_old_paths()
 
@@ -56,6 +57,7 @@ __all__ = [
     "CheckpointFolder",
     "Diff",
     "ExportReport",
+    "ExtractedLora",
     "FeatureModel",
     "LoadReport",
     "Placeholder",
@@ -72,6 +74,7 @@ __all__ = [
     "convert_checkpoint",
     "diff",
     "export",
+    "extract_lora",
     "fingerprint",
     "latest_checkpoint",
     "load_pretrained",

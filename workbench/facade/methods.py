@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from workbench.base.errors import WorkbenchError
+from workbench.facade.adapters import AdapterMethods
 from workbench.facade.calibration import CalibrationMethods
 from workbench.facade.channels import ChannelMethods
 from workbench.facade.distilling import DistillingMethods
@@ -37,6 +38,7 @@ class WorkbenchMethods(
     RebuildingMethods,
     TrainingMethods,
     LoadingMethods,
+    AdapterMethods,
     HistoryMethods,
     ExportMethods,
     LookingMethods,

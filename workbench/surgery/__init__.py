@@ -18,6 +18,7 @@ from workbench.surgery.input_channels import set_input_channels
 from workbench.surgery.inserting import insert
 from workbench.surgery.layers import flatten, get_layer, parameters_without_head, select, set_layer, walk
 from workbench.surgery.loading.edit import load
+from workbench.surgery.loading.peft_adapter import load_adapter
 from workbench.surgery.lora import add_lora, merge_lora
 from workbench.surgery.low_rank import factorize
 from workbench.surgery.pruning.edit import prune
@@ -69,6 +70,7 @@ __all__ = [
     "kth_magnitude",
     "layer_depths",
     "load",
+    "load_adapter",
     "merge_lora",
     "param_groups",
     "parameters_without_head",
