@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from workbench import surgery
+from workbench.model.state.grids import GRIDS
+from workbench.model.structure.tree import Tree
 
 
 class Block(nn.Module):
@@ -90,5 +92,6 @@ def snapshot(model):
         "ties": {name: first_names.setdefault(id(tensor), name) for name, tensor in tensors},
         "modules": {path: settings(module) for path, module in model.named_modules(remove_duplicate=False)},
         "masks": {name: bits(mask) for name, mask in surgery.get_masks(model).items()},
+        "grids": {name: bits(grid.encoded) for name, grid in GRIDS.by_name(Tree(model)).items()},
         "config": copy.deepcopy(config.to_dict() if hasattr(config, "to_dict") else config and dict(config)),
     }

@@ -11,6 +11,8 @@ from torch import nn
 import workbench
 from tests.models import convnet, images, snapshot
 from workbench import Workbench, WorkbenchError
+from workbench.model.state.grids import GRIDS
+from workbench.model.structure.tree import Tree
 
 
 def some(wb, rng, kind="kind:leaf"):
@@ -41,6 +43,9 @@ EDITS = [
     lambda wb, rng: ("prune", [a_target(wb, rng), rng.random()], {"scope": rng.choice(["layer", "global"])}),
     lambda wb, rng: ("prune", [a_target(wb, rng), rng.random()], {"method": "random", "seed": rng.randrange(99)}),
     lambda wb, rng: ("prune", [a_target(wb, rng)], {"pattern": "2:4"}),
+    lambda wb, rng: ("quantize", [a_target(wb, rng), rng.randint(2, 8)], {"group_size": rng.choice([None, 4])}),
+    lambda wb, rng: ("quantize", [a_target(wb, rng)], {"activations": True, "method": "round"}),
+    lambda wb, rng: ("release_grids", [a_target(wb, rng)], {}),
     lambda wb, rng: ("adopt_masks", [], {}),
     lambda wb, rng: ("release_masks", [a_target(wb, rng)], {}),
     lambda wb, rng: ("replace", [nn.ReLU, lambda old: nn.LeakyReLU(0.2)], {}),
@@ -92,6 +97,7 @@ TOKEN_EDITS = [
     lambda wb, rng: ("freeze_rows", ["0", some_tokens(wb, rng)], {}),
     lambda wb, rng: ("prune", [rng.choice("13"), rng.random()], {"method": rng.choice(["magnitude", "wanda"])}),
     lambda wb, rng: ("add_lora", [rng.choice("013")], {"rank": 2, "seed": 0}),
+    lambda wb, rng: ("quantize", [rng.choice("013"), 4], {}),
     lambda wb, rng: ("merge_lora", [], {}),
     lambda wb, rng: ("slim", ["1", 0.25], {}),
 ]
@@ -122,6 +128,7 @@ def edit_at_random(wb, rng, count, edits=EDITS):
             assert state(wb) == states[-1]
         getattr(wb, name)(*arguments, **options)
         states.append(state(wb))
+        assert all(grid.holds(wb.model.get_parameter(name)) for name, grid in GRIDS.by_name(Tree(wb.model)).items())
     return states
 
 

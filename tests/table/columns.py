@@ -10,6 +10,8 @@ from torch import nn
 
 from tests import zoo
 from workbench import Workbench, WorkbenchError, surgery
+from workbench.model.state.grids import GRIDS
+from workbench.model.structure.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,11 @@ def half_is_zero(model, before):
     masks = surgery.get_masks(model).values()
     pruned = sum(int((~mask).sum()) for mask in masks)
     return zeros(model) >= pruned > 0.2 * size(model) and abs(pruned / sum(map(torch.numel, masks)) - 0.5) < 0.02
+
+
+def on_grids(model, before):
+    weights = [(model.get_parameter(name), grid) for name, grid in GRIDS.by_name(Tree(model)).items()]
+    return sum(each.numel() for each, _ in weights) > 0.2 * size(model) and all(g.holds(w) for w, g in weights)
 
 
 def a_block(wb):
@@ -161,6 +168,11 @@ COLUMNS = {
     "prune, 2:4": _prune(pattern="2:4"),
     "prune, Wanda": _prune(amount=0.5, method="wanda"),
     "prune, SparseGPT 2:4": _prune(pattern="2:4", method="sparsegpt"),
+    "quantize": Column("quantize", lambda wb, row: wb.quantize(), shows=on_grids),
+    "quantize, GPTQ": Column("quantize", lambda wb, row: wb.quantize(bits=4), calibrate, on_grids),
+    "release_grids": Column(
+        "release_grids", lambda wb, row: wb.release_grids(), lambda wb, row: wb.quantize(), keeps_output=True
+    ),
     "adopt_masks": Column("adopt_masks", lambda wb, row: wb.adopt_masks(), unmasked_zeros, half_is_zero, True),
     "release_masks": Column(
         "release_masks", lambda wb, row: wb.release_masks(), lambda wb, row: wb.prune(amount=0.5), keeps_output=True

@@ -10,6 +10,7 @@ from workbench.base.errors import describe_error, quoted
 from workbench.editing.editor import Editor
 from workbench.integrations import configs
 from workbench.model.state import held_norms
+from workbench.model.state.grids import GRIDS
 from workbench.model.state.masks import MASKS
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree
@@ -53,7 +54,9 @@ class Findings(list[Finding]):
 
 def check(editor: Editor) -> Findings:
     tree = editor.context.tree()
-    findings = Findings([*_values(tree), *_masks(tree), *_drifting_norms(tree, editor), *_optimizer(tree, editor)])
+    findings = Findings(
+        [*_values(tree), *_masks(tree), *_grids(tree), *_drifting_norms(tree, editor), *_optimizer(tree, editor)]
+    )
     _check_configs(editor, findings)
     example = editor.context.example
     if tree.parameters and not any(parameter.requires_grad for parameter in tree.parameters.values()):
@@ -107,6 +110,16 @@ def _masks(tree: Tree) -> Iterator[Finding]:
     ]
     if stale:
         yield Finding("mask_broken", tuple(stale), f"The masks of {quoted(stale)} do not hold: the shape has changed.")
+
+
+def _grids(tree: Tree) -> Iterator[Finding]:
+    weights = ((name, grid, tree.parameters[name]) for name, grid in GRIDS.by_name(tree).items())
+    if off := [name for name, grid, weight in weights if has_values(weight) and not grid.holds(weight)]:
+        message = (
+            f"The weights of {quoted(off)} are off their grid: something other than an optimizer wrote or cast them. "
+            "The next step will round them, as will quantize(). Use release_grids() to keep them."
+        )
+        yield Finding("off_grid", tuple(off), message)
 
 
 def _drifting_norms(tree: Tree, editor: Editor) -> Iterator[Finding]:

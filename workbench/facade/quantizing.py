@@ -1,8 +1,9 @@
-"""The `Workbench` method that quantises."""
+"""The `Workbench` methods that quantise."""
 
 from workbench.facade.base import Facade
 from workbench.model.structure.targets import Target
 from workbench.surgery.quantizing.edit import Bits, Quantize
+from workbench.surgery.quantizing.releasing import ReleaseGrids
 from workbench.surgery.report import Report
 
 
@@ -30,3 +31,7 @@ class QuantizingMethods(Facade):
         """
         edit = Quantize(target, bits, group_size, symmetric, activations, method, average_bits)
         return self._editor.apply(edit, dry_run=dry_run)
+
+    def release_grids(self, target: Target | None = None, *, dry_run: bool = False) -> Report:
+        """Make the target's quantised weights ordinary floats again. They keep their rounded values."""
+        return self._editor.apply(ReleaseGrids(target), dry_run=dry_run)

@@ -12,7 +12,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_folder, finish_commit
 from workbench.checkpoints.formats.paths import MODEL_FILES
 from workbench.checkpoints.sharded.writer import KIND, metadata_of, write_safetensors
-from workbench.checkpoints.stored import in_memory
+from workbench.checkpoints.stored import StoredTensor, in_memory
 from workbench.editing.recipe import Recipe, Step, overwrite_rule
 from workbench.saving import version_1
 from workbench.saving.manifest import (
@@ -28,7 +28,7 @@ from workbench.saving.manifest import (
 )
 
 WHOLE, CHANGES = "saved model", "saved changes"  # the kinds of tensor file
-Extras = Mapping[str, Mapping[str, Tensor]]
+Extras = Mapping[str, Mapping[str, Tensor | StoredTensor]]
 
 
 class Destination:
@@ -96,7 +96,8 @@ def write_rest(
 ) -> None:
     """All but the weights, whose checksums the manifest has. `others` are texts, or files to copy."""
     if extras is not None:
-        flat = {f"{section}:{name}": in_memory(each) for section in extras for name, each in extras[section].items()}
+        named = {f"{section}:{name}": each for section in extras for name, each in extras[section].items()}
+        flat = {name: each if isinstance(each, StoredTensor) else in_memory(each) for name, each in named.items()}
         manifest.checksums[EXTRAS] = write_safetensors(staging / EXTRAS, flat, {KIND: WHOLE})
     manifest.recipe = recipe_digest(recipe)
     for name, content in {**others, RECIPE: recipe.to_yaml()}.items():

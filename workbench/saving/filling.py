@@ -15,6 +15,7 @@ from workbench.checkpoints.reader import CheckpointReader
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.state.constraints import CONSTRAINTS
+from workbench.model.state.grids import GRIDS
 from workbench.model.structure.tree import Slot, Tree, is_saved
 from workbench.saving import objects
 from workbench.saving.changed_only import fill_in
@@ -137,6 +138,7 @@ def fill_from_stream(context: ModelContext, saved: SavedModel, journal: Journal)
     is_renamed = saved.manifest.architecture or any(
         step.edit in EDITS and EDITS[step.edit].is_replayed() for step in saved.recipe
     )
+    journal.restore_constraints({GRIDS.name: {}})  # the load would round to them
     report: Any = perform(Load(checkpoint, adapt=False, match="exact" if is_renamed else "auto"), context, journal)[1]
     if not report.complete:
         raise misfit(saved, [f"they differ at {quoted([*report.missing, *report.skipped, *report.unreadable])}"])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from workbench.analysis.measure.held_out import Samples, note_fitted
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.model.journal import Journal, wrapping
-from workbench.model.journal.handover import hand_over_constraints
+from workbench.model.journal.handover import hand_over_constraints, settle_constraints
 from workbench.model.journal.sharing import check_sizes_are_own
 from workbench.model.running.context import ModelContext
 from workbench.model.running.following_rates import follow_parameters
@@ -271,6 +271,7 @@ def _apply_and_check(edit: Edit, context: ModelContext, journal: Journal, check_
     if before is not None:
         hand_over_constraints(before, context.tree(), journal)
         follow_parameters(before, rates, context, journal)
+    report.notes += settle_constraints(journal, start)
     wrapping.check_synchronised(context.model, journal.changes[start:])
     check_sizes_are_own(context.model, journal.changes[start:])
     if keeps_output and len(journal.changes) > start:

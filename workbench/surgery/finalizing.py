@@ -11,6 +11,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.state.casts import half_dtype
 from workbench.model.state.constraints import CONSTRAINTS
 from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
+from workbench.model.state.grids import GRIDS
 from workbench.model.state.held_norms import FROZEN_STATISTICS
 from workbench.model.state.lora_layer import LoRA
 from workbench.model.state.masks import MASKS
@@ -19,6 +20,8 @@ from workbench.surgery import stripping
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.new_layers.placement import put_in_place
 from workbench.surgery.pruning.deferred import Remasked
+from workbench.surgery.quantizing.deferred import Released, rounding_of
+from workbench.surgery.quantizing.releasing import release
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
 
@@ -30,14 +33,22 @@ class Finalize(Edit):
     works_on_shards = True
 
     def keeps_output(self, context: ModelContext) -> bool:
+        if any(grid.scheme.activations for grid in GRIDS.by_name(context.tree()).values()):
+            return False  # their rounding ends
         return any(isinstance(each, LoRA | FrozenBatchNorm) for each in context.model.modules())
 
     def apply(self, context: ModelContext, journal: Journal) -> Report:
-        stripped, notes = stripping.strip(context.tree(), journal)
+        tree = context.tree()
+        grids = list(GRIDS.by_name(tree))
+        # LoRA that does not round moves its weight off the grid, and LoRA that does needs the grid to merge.
+        rounding = {id(each.grid) for each in context.model.modules() if isinstance(each, LoRA)}
+        planned = release(tree.parameters, journal, but=rounding)
+        stripped, notes = stripping.strip(tree, journal)
         tree = context.tree()
         masks = MASKS.by_name(tree)
         journal.zero([tree.parameters[name] for name in masks], list(masks.values()))
         freed = {kind: list(kind.by_name(tree)) for kind in CONSTRAINTS.values()}
+        freed[GRIDS] = list(dict.fromkeys([*grids, *planned]))
         journal.restore_constraints({name: {} for name in CONSTRAINTS})
         freed[FROZEN_STATISTICS] = list(dict.fromkeys([*freed[FROZEN_STATISTICS], *_thaw_batch_norms(tree, journal)]))
         freed = {kind: names for kind, names in freed.items() if names}
@@ -63,6 +74,7 @@ class Finalize(Edit):
     def stream(cls, request: Data, result: Data, stream: Stream) -> None:
         masked = [name for name, tensor in stream.tensors.items() if tensor.has_mask]
         stream.derive(masked, lambda tensor: Remasked(tensor, zero_first=True))
+        stream.derive([name for name, tensor in stream.tensors.items() if rounding_of(tensor)], Released)
         stream.constraints.clear()
 
 

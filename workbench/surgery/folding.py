@@ -13,6 +13,7 @@ from workbench.base.formatting import counted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing
+from workbench.model.state.grids import GRIDS
 from workbench.model.structure import kinds
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree
@@ -80,6 +81,8 @@ def _obstacle(feeder: Layer, norm: Layer, tree: Tree) -> str:
     weight = module._parameters.get("weight")
     if weight is None or feeder.children or module._forward_hooks:
         return _NOT_LINEAR
+    if GRIDS.of(tree, weight) and getattr(module, "transposed", False) and module.groups > 1:
+        return "the layer before it is quantised, with scales that its groups share"
     try:
         if not _scales_with_its_weight(module):
             return _NOT_LINEAR
@@ -112,7 +115,11 @@ def _fold_all(pairs: Data, tree: Tree, journal: Journal) -> None:
         bias = ((0 if layer.bias is None else as_float64(layer.bias)) - as_float64(norm.running_mean)) * scale
         bias = (bias if norm.bias is None else bias + as_float64(norm.bias)).to(layer.weight)
         if has_values(layer.weight):
-            journal.write(layer.weight, _scaled(layer, scale).to(layer.weight.dtype) + 0.0)  # masks hold no −0.0
+            values = _scaled(layer, scale).to(layer.weight.dtype) + 0.0  # masks hold no −0.0
+            if (grid := journal.grid(layer.weight)) is not None:
+                journal.constrain(GRIDS, layer.weight, grid := grid.scaled(scale, values.dtype))
+                values = grid.rounded(values)
+            journal.write(layer.weight, values)
         if layer.bias is None:
             journal.set_attribute(layer, "bias", nn.Parameter(bias, layer.weight.requires_grad))
         elif has_values(layer.bias):

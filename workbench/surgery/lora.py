@@ -40,7 +40,8 @@ MAX_RANK = 1 << 16
 class AddLora(Edit):
     """Its result has, for each layer, the path of the one whose call lends it its weight, or None.
 
-    `stacks` has the input axis of each stack of experts, and `sparse` names the weights that were pruned.
+    `stacks` has the input axis of each stack of experts, `sparse` names the weights that were pruned, and
+    `rounds` those that were on a grid.
     """
 
     kind = "add_lora"
@@ -112,15 +113,18 @@ class AddLora(Edit):
             notes.append(f"The head, {quoted(frozen)}, is frozen. If it is new, use also_train='kind:head'.")
         if adapted := [each.path for each in targets.weights if each.path not in trained and each not in layers]:
             notes.append(f"Left out {quoted(adapted)}: it has LoRA already.")
+        if rounds := result.get("rounds"):
+            notes.append(f"The update of {quoted(rounds)} is rounded to the grid at each call, so it merges exactly.")
         if self.dropout and (lent := [path for path, lender in lenders.items() if lender is not None]):
             notes.append(f"There is no dropout on {quoted(lent)}, where the update goes into the weight itself.")
         return Report(summary, added, notes + targets.notes, result)
 
     def _plan(self, targets: dict[Layer, list[WeightInfo]], run_order: Any, journal: Journal) -> Data:
-        lenders, stacks, sparse = {}, {}, []
+        lenders, stacks, sparse, rounds = {}, {}, [], []
         for layer, infos in targets.items():
             masked = [info.slot.name for info in infos if journal.mask(info.slot.tensor) and not self.as_first_release]
-            lenders[layer.path] = lender_of(layer, infos[0], run_order, masked=bool(masked))
+            gridded = [info.slot.name for info in infos if journal.grid(info.slot.tensor)]
+            lenders[layer.path] = lender_of(layer, infos[0], run_order, masked=bool(masked or gridded))
             if infos[0].packed and lenders[layer.path] is not None:
                 raise WorkbenchError(
                     f"The weight of '{layer.path}' is quantised, and '{lenders[layer.path]}' reads it without calling "
@@ -129,7 +133,9 @@ class AddLora(Edit):
             if infos[0].role == "experts":
                 stacks[layer.path] = {info.slot.key: info.input_axis for info in infos}
             sparse += masked
-        return {"layers": lenders} | ({} if self.as_first_release else {"stacks": stacks, "sparse": sparse})
+            rounds += gridded
+        result = {"layers": lenders} | ({"rounds": rounds} if rounds else {})
+        return result | ({} if self.as_first_release else {"stacks": stacks, "sparse": sparse})
 
     @classmethod
     def from_step(cls, request: Data, result: Data, callables: Callables) -> Any:
@@ -153,6 +159,8 @@ class AddLora(Edit):
                 options = (self.rank, self.alpha or 0.0, self.dropout, lender is not None)
                 with seeded(self.seed or 0, path if axis is None else name):
                     lora = LoRA(layer.module, info.slot.key, *options, name in result.get("sparse", ()), axis)
+                if name in result.get("rounds", ()):
+                    lora.rounds, lora.grid = True, journal.grid(info.slot.tensor)
                 lora.to(info.slot.tensor.device, self._dtype(info)).train(held_norms.asked_mode(layer.module))
                 journal.set_children(layer.module, {**layer.module._modules, child: lora})
                 added.append(join(path, child))
@@ -266,6 +274,11 @@ def _merged(layer: Layer, lora: LoRA, weights: Weights, journal: Journal) -> tup
         )
     weight = layer.module.get_parameter(lora.key)
     merged = lora.updated(weight)
+    if journal.grid(weight) and not lora.rounds and not weight.is_meta and not torch.equal(merged, weight):
+        raise WorkbenchError(
+            f"The update of {name!r} is off its grid, as when quantize follows add_lora, so a merge cannot keep both "
+            "the grid and the output. Nothing was changed. Call release_grids(), merge, and quantize again."
+        )
     if (mask := journal.mask(weight)) is not None and not weight.is_meta:
         if (merged != weight)[mask.dense(merged.device)].any():
             raise WorkbenchError(

@@ -94,6 +94,7 @@ class IndexSelected(Derived):
 
     def __init__(self, parent: Deferred, kept: Mapping[int, Tensor]) -> None:
         super().__init__(parent, tuple(len(kept[a]) if a in kept else n for a, n in enumerate(parent.shape)))
+        self.kept = kept
         self._kept = {axis: indices.numpy() for axis, indices in kept.items()}
         self._rows = self._kept.pop(0, np.arange(parent.shape[0]))
         self._streams = self.numel > 0 and math.prod(parent.shape[1:]) <= LARGEST_UNIT

@@ -66,7 +66,8 @@ class EmaFollower:
                 pairs = [
                     (tensor, value) for tensor, value in pairs if has_values(local(tensor)) and kind.fits(value, tensor)
                 ]
-                kind.project([tensor for tensor, _ in pairs], [value for _, value in pairs])
+                if kind.survives_averaging:
+                    kind.project([tensor for tensor, _ in pairs], [value for _, value in pairs])
                 for layer in twins.layers.values():  # a copy made after pruning must not cling to masks that are undone
                     kind.put(layer.module, {})
 

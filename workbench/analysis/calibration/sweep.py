@@ -108,7 +108,7 @@ class Sweep:
         if use.layout.is_stack and (idle := int((moments.total_g == 0).sum())):
             self._notes.append(
                 f"No calibration token reaches {idle} of the {use.layout.groups} experts in {use.name!r}, so those "
-                "went by magnitudes and were not refitted."
+                "went by their weights alone."
             )
         return moments
 

@@ -76,7 +76,7 @@ def sparsegpt(weights_goi: Tensor, gram_gii: Tensor, sparsity: SparsityTarget) -
         return torch.cat(weights), torch.cat(zeros)
     size = float(gram_gii.diagonal(dim1=1, dim2=2).mean()) or 1.0
     # Row j of this factor is row j of the inverse Hessian of the columns from j on, over the root of its diagonal.
-    factor = _upper_factor(gram_gii / size)
+    factor = upper_factor(gram_gii / size)
     pivots_gi = factor.diagonal(dim1=1, dim2=2)
     weights_gio, zeros_gio = weights_goi.mT.clone(memory_format=torch.contiguous_format), sparsity.zeros_goi.mT.clone()
     pattern, columns = sparsity.pattern, weights_goi.shape[2]
@@ -110,7 +110,7 @@ def sparsegpt(weights_goi: Tensor, gram_gii: Tensor, sparsity: SparsityTarget) -
     return weights_gio.masked_fill_(zeros_gio, 0).mT, zeros_gio.mT
 
 
-def _upper_factor(gram_gii: Tensor) -> Tensor:
+def upper_factor(gram_gii: Tensor) -> Tensor:
     """U with UᵀU = H⁻¹. It is the inverse of the Cholesky factor of H taken from the last column to the first."""
     flipped, identity = gram_gii.flip(1, 2), torch.eye(gram_gii.shape[1], dtype=gram_gii.dtype, device=gram_gii.device)
     for damping in (DAMPING, 10 * DAMPING, 100 * DAMPING):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from workbench.checkpoints.companions.group import Group, Origin, Tensors, present
 from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.stored import StoredTensor
+from workbench.model.state.grid import Grid
 from workbench.model.state.lora_layer import lora_of
 from workbench.model.structure.wrappers import without_wrappers
 
@@ -38,6 +39,7 @@ class _Update(NamedTuple):
     scale: float
     transposed: bool
     sparse: bool = False  # it passes over the weight's zeros
+    grid: Grid | None = None  # the sum is rounded to it
 
 
 def find_adapters(tensors: Tensors, origin: Origin) -> Iterator[Group]:
@@ -96,7 +98,7 @@ def _lora(layer: str, factors: list[re.Match[str]], tensors: Tensors, origin: Or
 
 def _live_update(layer: Any, factor: re.Match[str]) -> _Update | None:
     if (own := lora_of(layer)) is not None:
-        return _Update(own.scale, own.transposed, own.sparse)
+        return _Update(own.scale, own.transposed, own.sparse, own.grid)
     name, scales = factor["adapter"], getattr(layer, "scaling", None)
     if not isinstance(scales, dict) or name not in scales or name in getattr(layer, "lora_variant", ()):
         return None
@@ -122,4 +124,5 @@ def _merged(update: _Update, weight: Tensor, a: Tensor, b: Tensor, *_: Tensor) -
     exact = torch.promote_types(weight.dtype, torch.float32)
     change = b.flatten(1).to(exact) @ a.flatten(1).to(exact) * update.scale
     change = (change.T if update.transposed else change).reshape(weight.shape)
-    return weight.to(exact) + (change * (weight != 0) if update.sparse else change)
+    change = change * (weight != 0) if update.sparse else change
+    return weight.to(exact) + change if update.grid is None else update.grid.moved(weight, change).to(exact)

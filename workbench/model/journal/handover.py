@@ -1,8 +1,9 @@
-"""Constraints sit on a parameter's owners. When an edit changes those, they must follow the parameter."""
+"""Constraints follow a parameter when an edit gives it other owners or other values."""
 
 from collections.abc import Callable
 
-from workbench.model.journal.changes import Change, SetConstraints
+from workbench.base.errors import quoted
+from workbench.model.journal.changes import Change, Resize, SetConstraints, Write
 from workbench.model.journal.journal import Journal
 from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure.tree import Slot, Tree
@@ -25,6 +26,19 @@ def hand_over_constraints(before: Tree, after: Tree, journal: Journal) -> None:
                 _release(slot, lambda change: change.swap())
             for kind, value in values.items():
                 journal.constrain(kind, tensor, value)
+
+
+def settle_constraints(journal: Journal, start: int) -> list[str]:
+    """Bring what the changes from `start` on have written back within its constraints. Returns notes."""
+    written = {id(each.tensor): each.tensor for each in journal.changes[start:] if isinstance(each, Write | Resize)}
+    moved: dict[str, list[str]] = {}
+    for tensor in written.values():
+        for kind, value in journal.constraints(tensor).items():
+            if (settled := kind.settled(value, tensor)) is not None:
+                journal.constrain(kind, tensor, settled[0])
+                journal.write(tensor, settled[1])
+                moved.setdefault(kind.when_settled, []).append(journal._slots(tensor)[0].name)
+    return [text.format(owners=quoted(names)) for text, names in moved.items()]
 
 
 def _release(slot: Slot, make: Callable[[Change], None]) -> None:

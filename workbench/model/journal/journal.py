@@ -189,10 +189,11 @@ class Journal:
         self.record(changes.Write(self._place(tensor), values.detach()))
 
     def assign(self, tensor: Tensor, values: Tensor) -> None:
-        """Make a tensor become `values`, of any shape, dtype and device. Constraints that no longer fit are dropped."""
+        """Make a tensor become `values`, of any shape, dtype and device. A mask that no longer fits is dropped."""
         for kind, value in self.constraints(tensor).items():
             if not kind.fits(value, values):
-                self.constrain(kind, tensor, None)
+                is_resized = values.shape != tensor.shape and values.numel() and values.is_floating_point()
+                self.constrain(kind, tensor, kind.reshaped(value, values.shape) if is_resized else None)
         self.defer(tensor, None)
         self.record(changes.Resize(self._place(tensor), values.detach(), None))
 

@@ -16,6 +16,7 @@ from workbench.base.torch_private import DropoutNd, NormBase
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example
 from workbench.model.running.instance import Instance
+from workbench.model.state.grids import stop_rounding
 from workbench.model.structure.tree import Tree
 from workbench.model.structure.weights import Weights
 
@@ -45,7 +46,11 @@ class RunnableModel:
         )
 
     def instance(self, stand_ins: Mapping[str, Tensor] | None = None, *, training: bool = False) -> Instance:
-        """For `observing`: the model with these tensors in place of its own. Every such run draws the same noise."""
+        """For `observing`: the model with these tensors in place of its own. Every such run draws the same noise.
+
+        With `stand_ins`, nothing is rounded in the run: grids fit only the model's own shapes, and rounding would
+        turn the least difference between two runs into a whole step.
+        """
         given, used = stand_ins or {}, dict[int, Tensor]()
 
         def stand_in(tensor: Tensor, is_written: bool) -> Tensor:
@@ -64,6 +69,8 @@ class RunnableModel:
         for module, state in instance.states.items():
             if isinstance(module, _MODELESS):
                 state["training"] = False
+            if stand_ins is not None:
+                stop_rounding(module, state)
         return instance
 
     @functools.cached_property

@@ -12,6 +12,7 @@ from workbench.model.structure.weights import Axes
 from workbench.tensors.resizing import keep_indices
 from workbench.tensors.shards import local, local_part
 
+DITHER = 0.99  # latent weights start anywhere in this share of their step
 _HEADER = 32  # bytes
 
 
@@ -43,6 +44,9 @@ class Scheme(NamedTuple):
         sizes = [size if axis <= max(self.axes) else 1 for axis, size in enumerate(shape)]
         sizes[self.axes.inputs] = -(-shape[self.axes.inputs] // self.group_size) if self.group_size else 1
         return tuple(sizes)
+
+    def encoded_size(self, shape: Sequence[int]) -> int:
+        return _HEADER + 5 * math.prod(self.scale_shape(shape))
 
     def grouped(self, tensor: Tensor) -> Tensor:
         """(*scale_shape, the members of a group). A short group is filled with zeros."""
@@ -102,7 +106,7 @@ class Grid:
         bits, size, symmetric, axes, _ = grid.scheme
         if not (2 <= bits <= 8 and (size or 1) > 0 and sorted(axes) in ([0, 1], [1, 2]) and max(axes) < len(shape)):
             return None
-        if len(stored) != _HEADER + 5 * math.prod(grid.scheme.scale_shape(shape)):
+        if len(stored) != grid.scheme.encoded_size(shape):
             return None
         first, last = (0, 0) if symmetric else grid.scheme.code_range
         is_valid = grid.scales.isfinite() & (grid.scales > 0) & (grid.zero_points >= first) & (grid.zero_points <= last)
@@ -134,20 +138,49 @@ class Grid:
         steps = local(weight).detach().float() / self.spread(self.scales, weight)
         return steps.round_().add_(zero_points).clamp_(*self.scheme.code_range).to(torch.int8)
 
-    def rounded(self, weight: Tensor, values: Tensor | None = None) -> Tensor:
-        """The points of the grid that are nearest to the weight, or to `values`, in its dtype. NaN stays NaN."""
-        (first, last), scales = self.scheme.code_range, self.spread(self.scales, weight)
-        zero_points = self.spread(self.zero_points.float(), weight)
-        values = local(weight).detach() if values is None else values
-        steps = (values.float() / scales).round_().add_(zero_points).clamp_(first, last)
-        return steps.sub_(zero_points).mul_(scales).to(weight.dtype)
+    def nearest(self, like: Tensor, values: Tensor) -> Tensor:
+        """In float32, the points of the grid that are nearest to these values of the weight `like`. NaN stays NaN."""
+        scales, zero_points = self.spread(self.scales, like), self.spread(self.zero_points.float(), like)
+        codes = (values.float() / scales).round_().add_(zero_points).clamp_(*self.scheme.code_range)
+        return codes.sub_(zero_points).mul_(scales)
 
-    def strays(self, weight: Tensor) -> Tensor:
-        """True where a value is off the grid."""
-        return self.rounded(weight) != local(weight).detach()
+    def rounded(self, weight: Tensor, values: Tensor | None = None) -> Tensor:
+        """The same in the weight's dtype, and by default of its own values."""
+        return self.nearest(weight, local(weight).detach() if values is None else values).to(weight.dtype)
+
+    def moved(self, weight: Tensor, update: Tensor) -> Tensor:
+        """The weight with an update, on the grid. A tenth of a step moves about a tenth of the weights by a whole one.
+
+        Which ones is decided by a hash of each value, so it stays the same through cuts, casts and saves.
+        """
+        points, scales = self.nearest(weight, weight.detach()), self.spread(self.scales, weight)
+        hashed = points.add(scales).view(torch.int32) % 65521 * 20251 % 65521
+        return self.rounded(weight, points + update + (hashed / 65521 - 0.5) * DITHER * scales)
 
     def holds(self, weight: Tensor) -> bool:
-        return tuple(weight.shape) == self.shape and not bool(self.strays(weight).any())
+        return tuple(weight.shape) == self.shape and torch.equal(self.rounded(weight), local(weight).detach())
+
+    def refitted(self, weight: Tensor) -> "Grid":
+        """For values that have left the grid. Each group takes a new scale only if that rounds it better."""
+        fresh, values = self.scheme.fit(weight), weight.detach().float()
+        old, new = (
+            self.scheme.grouped(each.rounded(weight) - values).square_().sum(-1).cpu() for each in (self, fresh)
+        )
+        is_better = new < old
+        scales, zero_points = (
+            fresh.scales.where(is_better, self.scales),
+            fresh.zero_points.where(is_better, self.zero_points),
+        )
+        return Grid.of(self.scheme, self.shape, scales, zero_points)
+
+    def scaled(self, factors: Tensor, dtype: torch.dtype) -> "Grid":
+        """For the weight times a factor for each output. A negative one mirrors the codes."""
+        shape = [-1 if axis == self.scheme.axes.outputs else 1 for axis in range(len(self.shape))]
+        factors, (first, last) = factors.detach().cpu().view(shape), self.scheme.code_range
+        scales = (self.scales * factors.abs()).to(dtype).float().clamp_min(_least_scale(dtype))
+        zero_points = self.zero_points.where(factors >= 0, first + last - self.zero_points.int())
+        scheme = self.scheme._replace(symmetric=False) if zero_points.any() else self.scheme
+        return Grid.of(scheme, self.shape, scales, zero_points)
 
     def cut(self, kept: Mapping[int, Tensor]) -> "Grid":
         """Exact unless it cuts into groups. A new group then has the scale of its first input."""

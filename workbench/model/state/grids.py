@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from workbench.model.state.grid import Grid
+from workbench.model.state.grid import DITHER, Grid
+from workbench.model.state.lora_layer import LoRA, adapters_of
 from workbench.model.state.parameter_constraints import ParameterConstraint
 from workbench.model.structure import kinds
-from workbench.tensors.shards import local
+from workbench.tensors.chunks import has_values
+from workbench.tensors.shards import is_sharded, local, local_part
 
 HOOK = "workbench_int8_inputs"  # its key among the layer's forward pre-hooks
 REMAINDER = "grid_remainder"  # its key in an optimizer's state. It counts in steps of the grid.
@@ -42,12 +44,25 @@ def round_input(layer: Any, args: Any, kwargs: Any) -> Any:
     return args, {**kwargs, key: round_activations(kwargs[key], axes)}
 
 
+def stop_rounding(module: nn.Module, state: dict[str, Any]) -> None:
+    """In this copy of the module's attributes, neither its input nor LoRA's update is rounded."""
+    if HOOK in state.get("_forward_pre_hooks", ()):
+        del state["_forward_pre_hooks"][HOOK]
+    if isinstance(module, LoRA):
+        state["grid"] = None
+
+
 class Grids(ParameterConstraint[Grid]):
     name = "grids"
     noun = "grid"
-    when_stripped = "The weights keep their rounded values, but can now leave them, and are handed off as floats."
+    when_stripped = (
+        "The weights keep their rounded values, but are ordinary floats again, in training and at hand-off. "
+        "No layer's input is rounded."
+    )
+    when_settled = "This moved {owners} off the grid, so they were rounded again. Quantising last loses less."
     restricts_values = True
     goes_first = True  # it keeps zeros and frozen rows as they are, but only if they are put back after it
+    survives_averaging = False
 
     def fits(self, value: Grid, owner: Tensor) -> bool:
         return value.shape == owner.shape and owner.is_floating_point()
@@ -60,6 +75,15 @@ class Grids(ParameterConstraint[Grid]):
         sizes = enumerate(zip(value.shape, shape, strict=True))
         return value.cut({axis: torch.arange(new, device="cpu").clamp_max(old - 1) for axis, (old, new) in sizes})
 
+    def reshaped(self, value: Grid, shape: torch.Size) -> Grid | None:
+        return self.grown(value, shape) if len(shape) == len(value.shape) else None
+
+    def settled(self, value: Grid, tensor: Tensor) -> tuple[Grid, Tensor] | None:
+        if is_sharded(tensor) or not has_values(tensor) or not tensor.numel() or value.holds(tensor):
+            return None
+        grid = value.refitted(tensor)
+        return grid, grid.rounded(tensor)
+
     def encode(self, value: Grid) -> Tensor:
         return value.encoded
 
@@ -68,6 +92,9 @@ class Grids(ParameterConstraint[Grid]):
 
     def put(self, module: nn.Module, values: Mapping[str, Grid]) -> None:
         super().put(module, values)
+        for lora in adapters_of(module).values():
+            if lora.rounds:
+                lora.grid = values.get(lora.key)
         module._forward_pre_hooks.pop(HOOK, None)  # type: ignore[call-overload]
         module._forward_pre_hooks_with_kwargs.pop(HOOK, None)  # type: ignore[call-overload]
         if (grid := values.get("weight")) is not None and grid.scheme.activations and kinds.is_quantizable(module):
@@ -89,9 +116,17 @@ GRIDS = Grids()
 
 def _carry(parameter: Tensor, grid: Grid, state: dict[str, Any]) -> None:
     if REMAINDER not in state or state[REMAINDER].shape != parameter.shape:
-        state[REMAINDER] = torch.zeros_like(parameter.detach())
+        state[REMAINDER] = torch.empty_like(parameter.detach())
+        # From the middle of their steps, all weights would stand still at first, and then jump together and overshoot.
+        generator = torch.Generator().manual_seed(0)  # the same on every rank
+        draws = torch.rand(parameter.shape, generator=generator, dtype=torch.float32, device="cpu")
+        local(state[REMAINDER]).copy_(local_part(draws.sub_(0.5).mul_(DITHER), parameter))
     weight, remainder, scales = local(parameter).detach(), local(state[REMAINDER]), grid.spread(grid.scales, parameter)
     latent = weight.float().addcmul(remainder, scales)
-    weight.copy_(grid.rounded(parameter, latent))
+    if weight.itemsize < 4:  # its values are a little off the grid's points, which is no part of the step
+        points = grid.nearest(parameter, weight)
+        latent += points - points.to(weight.dtype)
+    points = grid.nearest(parameter, latent)
+    weight.copy_(points)
     # Clamped, so that a weight at the end of its range can come back as soon as its gradient turns.
-    remainder.copy_(latent.sub_(weight).div_(scales).clamp_(-0.5, 0.5))
+    remainder.copy_(latent.sub_(points).div_(scales).clamp_(-0.5, 0.5))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from workbench.model.state.grid import Grid
 from workbench.model.structure import kinds
 
 CHILD = "lora"
@@ -25,9 +26,12 @@ class LoRA(nn.Module):
     With `lent`, the layer is lent the whole updated weight during each call. That serves a layer whose weight is read
     by its parent, or used in a way of its own. With `sparse`, the update passes over the zeros of the weight, so a
     merge keeps both the output and the sparsity. With `stack_input_axis`, each expert has factors of its own.
+    If it `rounds`, the updated weight is put on the layer's grid, with a straight-through gradient. A merge then keeps
+    both the output and the grid.
     """
 
-    sparse = is_stack = False  # as in the pickles of the first release
+    sparse = is_stack = rounds = False  # as in the pickles of the first release
+    grid: Grid | None = None  # kept up to date by `GRIDS`
 
     def __init__(
         self,
@@ -70,7 +74,11 @@ class LoRA(nn.Module):
         a, b = (each.flatten(1 + self.is_stack).to(weight.device, exact) for each in factors or (self.A, self.B))
         update = b @ a * self.scale
         update = (update.mT if self.transposed else update).reshape(weight.shape)
-        return (weight.to(exact) + (update * (weight != 0) if self.sparse else update)).to(weight.dtype)
+        update = update * (weight != 0) if self.sparse else update
+        summed = (weight.to(exact) + update).to(weight.dtype)
+        if self.grid is None or weight.is_meta:
+            return summed
+        return self.grid.moved(weight, update.detach()) + (summed - summed.detach())
 
     def forward(self, inputs: Tensor, layer: Any) -> Tensor:
         if self.is_embedding:

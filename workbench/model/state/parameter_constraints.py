@@ -24,6 +24,8 @@ from workbench.tensors.shards import local, refuse_flattened_step
 
 class ParameterConstraint(Constraint[V]):
     goes_first: ClassVar[bool] = False  # after a step, before the other kinds
+    survives_averaging: ClassVar[bool] = True  # if not, an EMA copy is left as it is
+    when_settled: ClassVar[str] = ""  # a note on what `settled` did, which may name the {owners}
 
     def __init__(self) -> None:
         # A notebook's cell may define the kind again, and the models that have it must stay constrained.
@@ -39,6 +41,14 @@ class ParameterConstraint(Constraint[V]):
     @abstractmethod
     def grown(self, value: V, shape: torch.Size) -> V:
         """The value once its parameter has grown to this shape. The new entries are free."""
+
+    def reshaped(self, value: V, shape: torch.Size) -> V | None:
+        """The value once its parameter has been given new contents of another shape, or None to drop it."""
+        return None
+
+    def settled(self, value: V, tensor: Tensor) -> tuple[V, Tensor] | None:
+        """Once an edit has written or resized the parameter: a new value and new contents, if it needs them."""
+        return None
 
     def project(self, tensors: Sequence[Tensor], values: Sequence[V]) -> None:
         """Move the tensors, in place, to the nearest values that are allowed. Needed with `restricts_values`."""

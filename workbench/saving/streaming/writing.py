@@ -32,11 +32,13 @@ from workbench.checkpoints.sharded.writer import KIND, checksum_of
 from workbench.checkpoints.stored import in_memory
 from workbench.editing.recipe import Recipe
 from workbench.integrations.key_conversions import ConversionPlan
+from workbench.model.state.grids import GRIDS
 from workbench.model.structure.tree import Tree
 from workbench.saving.destination import WHOLE, Destination, put, write_rest
 from workbench.saving.manifest import EXTRAS, MANIFEST, RECIPE, Manifest, read_checked, read_fields, read_tensors
 from workbench.saving.streaming import side_files
 from workbench.surgery.pruning.deferred import rankings_of
+from workbench.surgery.quantizing.deferred import stored_grids
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
 from workbench.tensors.deferred import Derived, Given
@@ -97,7 +99,8 @@ def write_stream(
         others[side_files.CONFIG] = json.dumps(config, indent=2) + "\n"
     others |= side_files.updated_generation_config(source, recipe)
     others[f"{stem}.safetensors.index.json"] = index_text(shards)
-    extras = stream.constraints if any(stream.constraints.values()) else None
+    grids = {**stream.constraints.get(GRIDS.name, {}), **stored_grids(stream.tensors)}
+    extras = {**stream.constraints, GRIDS.name: grids} if grids or any(stream.constraints.values()) else None
     manifest.frozen = sorted(stream.frozen)
     manifest.masked = [name for name, tensor in stream.tensors.items() if tensor.has_mask]
     manifest.renamed = {new: old for old, new in names.items() if new != old}

@@ -45,20 +45,26 @@ def _how_to_untie(name: str) -> str:
 
 
 def count_masked_out(plan: LoadPlan, places: Mapping[str, Place], tree: Tree, journal: Journal) -> None:
-    """The model keeps its masks, so a pruned tensor holds the saved values only if they are zero under its mask."""
+    """The model keeps its masks and grids, so a tensor holds the saved values only if those allow them."""
     for names in ties_of(places).values():
         steps = [plan.steps[name] for name in names if name in plan.steps and plan.steps[name].status in FILLED]
         step = next((step for step in steps if step.stored is not None), None)
         if step is None or step.stored is None or isinstance(step.stored, MaskedTensor):
             continue
         tensor = tree.tensors[step.name].tensor
-        if (mask := journal.mask(tensor)) is not None:
-            values = step.convert(step.stored.values().cpu(), tensor) if step.convert else step.stored.values()
-            if lost := int(((values != 0) & mask.dense(values.device)).sum()):
-                for each in steps:
-                    reason = "the model's masks still hold, so saved values under them are zeroed"
-                    plan.steps[each.name] = each._replace(status="adapted", reason=reason)
-                    plan.masked_out[each.name] = lost
+        mask, grid = journal.mask(tensor), None if tensor.is_meta else journal.grid(tensor)
+        if mask is None and grid is None:
+            continue
+        values = step.convert(step.stored.values().cpu(), tensor) if step.convert else step.stored.values()
+        lost, reason = 0, ""
+        if mask is not None and (lost := int(((values != 0) & mask.dense(values.device)).sum())):
+            reason = "the model's masks still hold, so saved values under them are zeroed"
+        if grid is not None and not grid.holds(cast := values.to(tensor.dtype).reshape(tensor.shape)):
+            lost = max(lost, int((grid.refitted(cast).rounded(cast) != cast).sum()))
+            reason = "the model is quantised, so it was rounded. See release_grids()"
+        for each in steps if lost else ():
+            plan.steps[each.name] = each._replace(status="adapted", reason=reason)
+            plan.masked_out[each.name] = lost
 
 
 def keep_together(plan: LoadPlan, companions: Iterable[list[str]], taken: Collection[str] = ()) -> None:

@@ -2,26 +2,33 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, Self
 
 from torch import nn
 
 from workbench.analysis.channels.ranking import EXAMPLE, SAMPLED
-from workbench.analysis.measure.calibration_data import calibrated_context
+from workbench.analysis.measure.calibration_data import calibrated_context, calibration_of, require_calibration
 from workbench.base import arguments
-from workbench.base.errors import WorkbenchError
+from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.state.grids import GRIDS
+from workbench.model.state.grid import Scheme
+from workbench.model.state.lora_layer import adapters_of
 from workbench.model.structure.targets import Target
-from workbench.model.structure.tree import Tree
+from workbench.model.structure.tree import Slot, Tree
+from workbench.model.structure.weights import Axes
 from workbench.surgery.edit import Callables, Data, Edit, perform
 from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
 from workbench.surgery.quantizing.budget import checked_average, spread, widths_on_offer
+from workbench.surgery.quantizing.deferred import Rounded, require_finite
 from workbench.surgery.quantizing.planning import Plan, plan
+from workbench.surgery.quantizing.rounding import round_in_order, round_to_nearest
 from workbench.surgery.report import Report
+from workbench.surgery.streaming import Stream
+from workbench.tensors.deferred import deferred_of
 
 Bits = int | Mapping[str, int] | Sequence[int]
 
@@ -45,6 +52,7 @@ class Quantize(Edit):
             bits = sorted({_checked_bits(count) for count in self.bits})
         else:
             bits = _checked_bits(self.bits)
+        method = ("gptq" if calibration_of(context) else "round") if self.method is None else self.method
         resolved = dataclasses.replace(
             self,
             target=context.spec(self.target),
@@ -53,7 +61,7 @@ class Quantize(Edit):
             group_size=None if self.group_size is None else arguments.whole_number("group_size", self.group_size, 2),
             symmetric=None if self.symmetric is None else arguments.flag("symmetric", self.symmetric),
             activations=arguments.flag("activations", self.activations),
-            method=arguments.choice("method", self.method or "round", ("round",)),
+            method=arguments.choice("method", method, ("round", "gptq")),
         )
         vars(resolved)["_recorded"] = vars(self).get("_recorded")  # the bits that a recipe's budget gave
         return resolved
@@ -87,17 +95,42 @@ class Quantize(Edit):
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         notes: list[str] = []
         tree, schemes = context.tree(), self.schemes(context, notes)
-        slots = [tree.tensors[name] for name in schemes]
-        for slot in slots:
-            if not bool(slot.tensor.isfinite().all()):
-                raise WorkbenchError(f"{slot.name!r} holds NaN or infinity, so no grid fits it. Reload it first.")
+        slots = {name: tree.tensors[name] for name in schemes}
+        present = {name: slot for name, slot in slots.items() if not slot.tensor.is_meta}
+        for name, slot in present.items():
+            require_finite(name, slot.tensor)
+        calibration = require_calibration(context, "method='gptq'") if self.method == "gptq" else None
         schemes, result = self._within_budget(context, notes) if self.average_bits else (schemes, {})
-        for slot in () if journal.dry_run else slots:
-            grid = schemes[slot.name].fit(slot.tensor)
-            journal.write(slot.tensor, grid.rounded(slot.tensor))
-            journal.constrain(GRIDS, slot.tensor, grid)
-        notes += tie_notes(context.select(self.target), {slot.name: slot.tensor for slot in slots}, "quantised")
-        return Report(self._summary(tree, schemes), list(schemes), notes, {"expects": footprint(tree, slots), **result})
+        notes += _earlier_edits(slots, schemes, journal)
+        notes += tie_notes(context.select(self.target), {name: s.tensor for name, s in slots.items()}, "quantised")
+        for name, slot in slots.items():
+            if later := deferred_of(slot.tensor):
+                journal.defer(slot.tensor, Rounded(name, later, schemes[name]))
+        if not journal.dry_run and calibration:
+            round_in_order(present, schemes, calibration, journal, notes)
+        elif not journal.dry_run:
+            round_to_nearest(present, schemes, journal)
+        result |= {"expects": footprint(tree, slots.values()), "schemes": _recorded(schemes)}
+        return Report(self._summary(tree, schemes), list(schemes), notes, result)
+
+    @classmethod
+    def needs_calibration(cls, request: Data) -> bool:
+        return request.get("method") == "gptq"
+
+    @classmethod
+    def why_not_streamed(cls, request: Data) -> str:
+        if cls.needs_calibration(request):
+            return "GPTQ runs the model on data, so it cannot be streamed. Use method='round', or apply it in memory."
+        return ""
+
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        found = stream.expected(result)
+        for entry in result["schemes"]:
+            fields = {key: value for key, value in entry.items() if key != "weights"}
+            scheme = Scheme(**fields | {"bits": _checked_bits(entry["bits"]), "axes": Axes(*entry["axes"])})
+            for name in (name for name in entry["weights"] if name in found):
+                stream.tensors |= dict.fromkeys(found[name], Rounded(name, stream.tensors[found[name][0]], scheme))
 
     def _summary(self, tree: Tree, schemes: Plan) -> str:
         sizes = {name: tree.tensors[name].tensor.numel() for name in schemes}
@@ -108,13 +141,31 @@ class Quantize(Edit):
         rounding = sum(scheme.activations for scheme in schemes.values())
         inputs = f", with int8 inputs in {counted(rounding, 'layer')}" * bool(rounding)
         return (
-            f"Quantised {sum(sizes.values()):,} weights in {counted(len(sizes), 'tensor')} to {bits} {layout}{inputs}. "
+            f"Quantised {sum(sizes.values()):,} weights in {counted(len(sizes), 'tensor')} to {bits} {layout}{inputs}"
+            f"{', by GPTQ' * (self.method == 'gptq')}. "
             "They are still floats here: size and speed come at hand-off, with save_pretrained or export."
         )
 
 
+def _recorded(schemes: Plan) -> list[Data]:
+    """Each scheme once, with the weights that have it."""
+    distinct = dict.fromkeys(schemes.values())
+    return [{**each._asdict(), "weights": [name for name in schemes if schemes[name] == each]} for each in distinct]
+
+
+def _earlier_edits(slots: Mapping[str, Slot], schemes: Plan, journal: Journal) -> list[str]:
+    notes, grids = [], {name: grid for name, slot in slots.items() if (grid := journal.grid(slot.tensor))}
+    if again := [name for name, grid in grids.items() if grid.scheme != schemes[name]]:
+        notes.append(f"{quoted(again)} had been quantised, and the errors add up. Undo that first for a better result.")
+    if adapted := [
+        name for name, slot in slots.items() if any(not x.rounds for x in adapters_of(slot.module).values())
+    ]:
+        notes.append(f"The LoRA of {quoted(adapted)} stays in floats and cannot merge. For hand-off, merge it first.")
+    return notes
+
+
 def _checked_bits(value: object) -> int:
-    if isinstance(value, bool) or value not in range(2, 9):
+    if not isinstance(value, Real) or value not in range(2, 9):
         raise WorkbenchError(f"bits must be a whole number from 2 to 8, or a dict of those by layer, not {value!r}.")
     return arguments.whole_number("bits", value)
 
@@ -136,8 +187,5 @@ def quantize(
 
     With `batches`, as `Workbench.calibrate` takes them, it uses GPTQ.
     """
-    context, edit = (
-        calibrated_context(model, None, batches),
-        Quantize(target, bits, group_size, symmetric, activations, method, average_bits),
-    )
-    return perform(edit, context, Journal(model), dry_run=dry_run)[1]
+    edit = Quantize(target, bits, group_size, symmetric, activations, method, average_bits)
+    return perform(edit, calibrated_context(model, None, batches), Journal(model), dry_run=dry_run)[1]

@@ -20,6 +20,7 @@ from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoi
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.state.constraints import Stored, constraint_named, value_kinds
+from workbench.model.state.grids import GRIDS
 from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import perform
 from workbench.surgery.loading.edit import Load
@@ -164,11 +165,14 @@ def _load_weights(
 ) -> LoadReport:
     context, journal = ModelContext(model), Journal(model)
     undo.callback(journal.roll_back)
-    journal.restore_constraints(constraints)  # the load reports any tensor whose shape differs
+    # An EMA copy is off its grid, and a load would round it. The load reports any tensor whose shape differs.
+    grids = {kind: values for kind, values in constraints.items() if kind == GRIDS.name}
+    journal.restore_constraints({**constraints, **{kind: {} for kind in grids}})
     try:
         report = perform(Load(source, strict=exactly, adapt=not exactly), context, journal)[1]
     except WorkbenchError as error:
         raise WorkbenchError(str(error).replace("use strict=False", "use finetune=True")) from None
+    journal.restore_constraints(grids)
     assert isinstance(report, LoadReport)
     return report
 
