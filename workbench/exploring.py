@@ -20,7 +20,7 @@ class Checkpoint(CheckpointReader):
 
     As the last line of a cell it shows an explorer. `key` says where in the file the weights were, `other_keys` where
     there are more, and `extras` holds everything else. A lookup gives a tensor as it is stored, without its scales or
-    other companions; statistics, `diff` and loading apply those.
+    other companions; `dequantized`, statistics, `diff` and loading apply those.
     """
 
     def __init__(self, reader: CheckpointReader) -> None:
@@ -31,6 +31,15 @@ class Checkpoint(CheckpointReader):
         from workbench.views.checkpoint_outline import tensor_table
 
         return tensor_table(self, values=values)
+
+    def optimizer_table(self) -> "DataFrame":
+        """One row for each parameter of the saved optimizers, with the root mean square of each array of its state.
+
+        A row is called by its number, as "#3", unless the file proves its name. `named_by` gives the evidence.
+        """
+        from workbench.views.optimizer_outline import OptimizerOutline
+
+        return OptimizerOutline(self).table()
 
     def plot_weights(self, target: Patterns | None = None, *, ax: "Axes | None" = None) -> "Figure":
         """A histogram of the weight matrices under a path, a glob or "re:…", or of its other tensors if it has none."""

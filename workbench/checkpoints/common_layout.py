@@ -1,12 +1,15 @@
-"""For a diff: a transformers folder and the model that it was saved from, in one layout."""
+"""For a diff: a transformers folder or an export, and the model that it came from, in one layout."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import nn
 
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.checkpoints.key_conversions import Converted, converted, in_module_layout
+from workbench.base.formatting import counted
+from workbench.checkpoints.foreign.counterparts import Counterparts
+from workbench.checkpoints.key_conversions import Converted, converted, in_layout_of, in_module_layout
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor
 from workbench.integrations import configs
@@ -26,13 +29,19 @@ def in_common_layout(first: CheckpointReader, old: Tensors, second: CheckpointRe
     """Both sides as the modules hold them, if more of their tensors then have a counterpart."""
     plain, notes = [converted(side, ConversionPlan()) for side in (old, new)], list[str]()
     tree = _model_of(first, second, old, new, notes)
-    if tree is None:
-        return CommonLayout(plain[0], plain[1], notes)
-    sides = [in_module_layout(tree, side) for side in (old, new)]
-    if _in_common(sides[0].tensors, sides[1].tensors) > _in_common(old, new):
-        notes.append("Names and shapes are those of the model's modules, as transformers converts them.")
-    else:
+    sides = plain if tree is None else [in_module_layout(tree, side) for side in (old, new)]
+    if _in_common(sides[0].tensors, sides[1].tensors) <= _in_common(old, new):
         sides = plain
+    elif not any(each.foreign for side in (old, new) for each in side.values()):
+        notes.append("Names and shapes are those of the model's modules, as transformers converts them.")
+    for index, reader in enumerate(() if first.format == second.format == "gguf" else (first, second)):
+        others = {name: each for name, each in sides[1 - index].tensors.items() if not each.foreign}
+        sides[index] = in_layout_of(
+            Counterparts({n: each.shape for n, each in others.items()}, None, others), sides[index]
+        )
+        notes += _foreign_notes(reader, sides[index], sides[1 - index])
+    if tree is None:
+        return CommonLayout(sides[0], sides[1], notes)
     left_out = []
     for side, other in (sides, sides[::-1]):
         for slots in tree.aliases.values():  # `save_pretrained` writes one name of a tied tensor
@@ -46,6 +55,16 @@ def in_common_layout(first: CheckpointReader, old: Tensors, second: CheckpointRe
     if left_out:
         notes.append(f"Not compared: {quoted(left_out)}, which transformers computes and does not save.")
     return CommonLayout(sides[0], sides[1], notes)
+
+
+def _foreign_notes(reader: CheckpointReader, side: Converted, other: Converted) -> list[str]:
+    if reader.format not in ("gguf", "onnx"):
+        return []
+    counts = Counter(side.rearranged.values())
+    notes = [f"In '{reader.name}', {counted(count, 'tensor')} had to be {how}." for how, count in counts.items() if how]
+    if unpaired := [name for name in side.failures if name in side.tensors and name not in other.tensors]:
+        notes.append(f"Not paired: {quoted(unpaired, 3)}. For the first, {side.failures[unpaired[0]]}.")
+    return notes
 
 
 def _in_common(old: Tensors, new: Tensors) -> int:

@@ -1,5 +1,6 @@
 """The arithmetic that turns quantized codes into values."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,6 +32,27 @@ def affine(block: Sequence[int], codes: Tensor, scale: Tensor, zero_point: Tenso
     if zero_point is not None:
         values -= _spread(zero_point.float(), codes.shape, block)
     return values.mul_(_spread(_as_scale(scale), codes.shape, block))
+
+
+def unpacked(words: Tensor, bits: int) -> Tensor:
+    """The unsigned codes in each row of a matrix, read as one stream of bits that starts at the low end."""
+    data = words.contiguous().view(torch.uint8)
+    if 8 % bits == 0:
+        return torch.stack([data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).flatten(1)
+    single = unpacked(data, 1).unflatten(1, (-1, bits))
+    return functools.reduce(torch.bitwise_or, (single[..., place] << place for place in range(bits)))
+
+
+def gptq(bits: int, offset: int, packed: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor) -> Tensor:
+    """As [outputs, inputs]. `groups` has the group of each input, and the zero points are stored less `offset`."""
+    zero_points = unpacked(zeros, bits) + offset & (1 << bits) - 1
+    return unpacked(packed.T, bits).float().sub_(zero_points.T[:, groups.long()]).mul_(scales.T[:, groups.long()])
+
+
+def awq(packed: Tensor, zeros: Tensor, scales: Tensor) -> Tensor:
+    """As [outputs, inputs]. A word holds eight outputs, the even ones first."""
+    codes, zero_points = (unpacked(each, 4).unflatten(1, (-1, 2, 4)).mT.flatten(1).T for each in (packed, zeros))
+    return affine([1, len(packed) // len(scales)], codes, scales.T, zero_points).contiguous()
 
 
 def mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:

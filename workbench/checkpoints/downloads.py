@@ -115,7 +115,8 @@ def _download(url: str, path: Path, sha256: str | None) -> None:
         output.flush()
         try:  # an error page that came with status 200 must not stay in the cache
             file = DataFile.at(partial)
-            read_weight_map(file) if sniff(file)[0] == "json" else read_file(file)
+            if (kind := sniff(file)[0]) not in ("gguf", "onnx"):  # those may need files that are yet to come
+                read_weight_map(file) if kind == "json" else read_file(file)
         except WorkbenchError as error:
             raise WorkbenchError(str(error).replace(str(partial.absolute()), shown)) from None
         if expected is not None:

@@ -11,7 +11,14 @@ from urllib.parse import unquote
 from workbench.base.errors import WorkbenchError, describe_error, did_you_mean
 from workbench.base.files import atomic_write
 from workbench.checkpoints.datafile import DataFile, reading
-from workbench.checkpoints.formats.paths import INDEX_NAME, MODEL_FILES, WEIGHT_SUFFIXES, only_choice, usual_choice
+from workbench.checkpoints.formats.paths import (
+    INDEX_NAME,
+    MODEL_FILES,
+    WEIGHT_SUFFIXES,
+    exports_among,
+    only_choice,
+    usual_choice,
+)
 from workbench.checkpoints.formats.shards import read_json, shards_listed_in
 
 # The hub's own grammar, hf://[type/]id[@revision][/path], which we let end in the revision as well.
@@ -68,7 +75,7 @@ class HubSource:
             raise WorkbenchError(f"'{self.address}' does not exist.{hint}")
         names = [name for name in names if not name.endswith(".metadata")]
         candidates = [name for name in names if name.endswith(WEIGHT_SUFFIXES) or INDEX_NAME.fullmatch(name)]
-        name = usual_choice(names) or only_choice(candidates, self.address)
+        name = usual_choice(names) or only_choice(candidates or exports_among(names), self.address)
         if (found := self.beside(name)) is None:
             raise WorkbenchError(f"'{self.address}' lists {name!r}, and does not have it. Try again.")
         return found

@@ -8,6 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from workbench.checkpoints.foreign.counterparts import Counterparts
+from workbench.checkpoints.foreign.pairing import pair_foreign
 from workbench.checkpoints.sharded.files import InFile
 from workbench.checkpoints.stored import Shape, StoredTensor, Unreadable
 from workbench.integrations.key_conversions import Conversion, ConversionPlan, plan_to_files, plan_to_modules
@@ -18,7 +20,7 @@ from workbench.model.structure.tree import Tree, is_saved
 class Converted:
     tensors: dict[str, StoredTensor]
     sources: dict[str, list[str]]  # for each of `tensors`, the old names that it comes from
-    rearranged: set[str] = field(default_factory=set)  # those that are more than renamed
+    rearranged: dict[str, str] = field(default_factory=dict)  # what was done to those that are more than renamed
     failures: dict[str, str] = field(default_factory=dict)
 
 
@@ -27,7 +29,27 @@ def in_module_layout(
 ) -> Converted:
     """`saved` as `from_pretrained` would hand it to the model. `shapes` stands in for the model's state dict."""
     shapes = shapes or {name: tuple(slot.tensor.shape) for name, slot in tree.tensors.items() if is_saved(slot)}
-    return converted(saved, plan_to_modules(tree, _on_meta(saved), shapes))
+    native = in_layout_of(Counterparts(shapes, tree), converted(saved, ConversionPlan()))
+    return _chained(native, converted(native.tensors, plan_to_modules(tree, _on_meta(native.tensors), shapes)))
+
+
+def in_layout_of(other: Counterparts, given: Converted) -> Converted:
+    """With what a GGUF or ONNX file holds under other names, or in other layouts, as `other` holds it."""
+    found, failures = pair_foreign(given.tensors, other)
+    result, new_names = Converted({}, {}, failures=failures), {key: new for new in found for key in found[new].sources}
+    for key, tensor in given.tensors.items():
+        if (new := new_names.get(key)) is None:
+            result.tensors[key], result.sources[key] = tensor, [key]
+        else:
+            result.sources[new], result.tensors[new], result.rearranged[new] = found[new]
+    return _chained(given, result)
+
+
+def _chained(first: Converted, second: Converted) -> Converted:
+    sources = {new: [old for key in keys for old in first.sources[key]] for new, keys in second.sources.items()}
+    earlier = {new: how for new, keys in second.sources.items() if (how := first.rearranged.get(keys[0]))}
+    failures = {old: why for key, why in second.failures.items() for old in first.sources[key]}
+    return Converted(second.tensors, sources, earlier | second.rearranged, first.failures | failures)
 
 
 def in_file_layout(tree: Tree, tensors: Mapping[str, StoredTensor]) -> Converted:
@@ -57,7 +79,7 @@ def converted(tensors: Mapping[str, StoredTensor], plan: ConversionPlan) -> Conv
                     Unreadable(shape, meta.dtype, problem) if problem else StoredTensor(shape, meta.dtype, read)
                 )
                 result.sources[new] = conversion.inputs
-                result.rearranged.add(new)
+                result.rearranged[new] = "converted by transformers"
     return result
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.base.files import PathLike
+from workbench.checkpoints.averages import is_swapped_by_mmengine
 from workbench.checkpoints.companions.combining import FittedWeights, after_dropping, find_groups, fitted
 from workbench.checkpoints.companions.group import Group, Origin
 from workbench.checkpoints.datafile import DataFile, reading
@@ -23,7 +24,7 @@ from workbench.checkpoints.formats.shards import read_json
 from workbench.checkpoints.hub import HubSource, NotCached
 from workbench.checkpoints.layout import find_weights
 from workbench.checkpoints.saved_checksums import with_checksums
-from workbench.checkpoints.stored import Shape, StoredTensor, refusal
+from workbench.checkpoints.stored import Shape, StoredTensor, plain, refusal
 
 Source = PathLike | Mapping[str, Any] | nn.Module
 
@@ -62,6 +63,11 @@ class CheckpointReader(Mapping[str, Tensor]):
         if tensor.problem:
             raise refusal(name, tensor.problem)
         return tensor.read()
+
+    def dequantized(self, name: str) -> Tensor:
+        """The values that a quantized weight stands for, by its name in `table()`. Any other tensor is as it is."""
+        group = next((each for each in self._groups if each.is_quantized and name in (each.name, each.main)), None)
+        return plain(self[name]) if group is None else group.values()
 
     def _entry(self, name: str) -> StoredTensor:
         if name not in self._stored:
@@ -130,7 +136,7 @@ class CheckpointReader(Mapping[str, Tensor]):
     @property
     def nbytes(self) -> int:
         """The size of the weights in bytes."""
-        return sum({tensor.view: tensor.nbytes for tensor in self._stored.values()}.values())
+        return sum({tensor.view: tensor.stored_bytes for tensor in self._stored.values()}.values())
 
 
 def read_checkpoint(
@@ -165,6 +171,19 @@ def read_checkpoint(
     return CheckpointReader(
         with_checksums(read_path(path)), name.partition("?")[0] if "://" in name else name, ema=ema, key=key, hub=hub
     )
+
+
+def plain_and_averaged(checkpoint: CheckpointReader) -> list[CheckpointReader]:
+    """Both copies of the weights. Empty if the file has only one, or was opened at some other entry."""
+
+    def opened(ema: bool, key: str | None = None) -> CheckpointReader:
+        return CheckpointReader(checkpoint._contents, checkpoint.name, ema=ema, key=key, hub=checkpoint._hub)
+
+    root = checkpoint._contents.root
+    if checkpoint.format in ("model", "gguf", "onnx") or not (averaged := opened(True)).is_ema:
+        return []
+    raw = opened(False, "ema_state_dict" if is_swapped_by_mmengine(root) else None)
+    return [raw, averaged] if not raw.is_ema and checkpoint.key in (raw.key, averaged.key) else []
 
 
 def weights_of(checkpoint: CheckpointReader) -> dict[str, StoredTensor]:

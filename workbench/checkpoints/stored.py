@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -65,16 +66,28 @@ def as_numbers(chunk: Tensor, is_complex: bool) -> np.ndarray:
         return raw_bytes(chunk).astype(np.float64)
 
 
-class StoredTensor:
-    """`storage` is equal for tensors that share memory, and `view` for those that are the very same values."""
+class Encoding(NamedTuple):
+    """How a quantized weight is stored."""
 
-    __slots__ = ("_read", "dtype", "shape", "storage", "view")
+    kind: str
+    nbytes: int  # with its scales
+
+
+class StoredTensor:
+    """`storage` is equal for tensors that share memory, and `view` for those that are the very same values.
+
+    `foreign` is what a GGUF or ONNX file says about a tensor whose name and layout are not PyTorch's.
+    """
+
+    __slots__ = ("_read", "dtype", "encoding", "foreign", "shape", "storage", "view")
     problem: str | None = None  # why its values cannot be had, if that is known without reading
 
     def __init__(self, shape: Shape, dtype: torch.dtype, read: Callable[[], Tensor]) -> None:
         self.shape, self.dtype, self._read = shape, dtype, read
         self.storage: Hashable = object()
         self.view: Hashable = self.storage
+        self.encoding: Encoding | None = None
+        self.foreign: object = None
 
     @property
     def numel(self) -> int:
@@ -83,6 +96,11 @@ class StoredTensor:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    @property
+    def stored_bytes(self) -> int:
+        """Fewer than `nbytes`, for a quantized weight that is read as floats."""
+        return self.encoding.nbytes if self.encoding else self.nbytes
 
     def read(self) -> Tensor:
         return self._read()
@@ -125,6 +143,9 @@ def in_memory(tensor: Tensor) -> StoredTensor:
     if kind.__module__.startswith("torchao.") and kind.dequantize is Tensor.dequantize:
         return Unreadable(tuple(tensor.shape), tensor.dtype, f"it is a {kind.__name__}, which has no dequantize()")
     stored = StoredTensor(tuple(tensor.shape), tensor.dtype, tensor.detach)
+    if kind.__module__.startswith("torchao.") and hasattr(tensor, "__tensor_flatten__"):
+        size = sum(getattr(tensor, name).nbytes for name in tensor.__tensor_flatten__()[0])
+        stored.encoding = Encoding(f"torchao {kind.__name__}", size)
     if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.data_ptr():
         stored.storage = (tensor.device, tensor.untyped_storage().data_ptr())
         stored.view = (stored.storage, tensor.storage_offset(), stored.shape, tensor.stride(), tensor.dtype)
@@ -159,7 +180,7 @@ class FileTensor(StoredTensor):
             strides,
             span,
         )
-        self.storage = blob
+        self.storage, self.encoding, self.foreign = blob, None, None
         self.view = (blob, offset, shape, strides if count else None, dtype)
 
     def read(self) -> Tensor:

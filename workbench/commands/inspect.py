@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
     is_read = checkpoint.nbytes <= READ_UNASKED if options.values is None else options.values
     if is_read:
         with progress("Reading", checkpoint.nbytes, unit="B") as advance:
-            outline.read(range(len(checkpoint)), advance)
+            outline.read(range(len(outline.names)), advance)
         outline.read_the_rest(math.inf if options.values else READ_UNASKED)
     if options.json:
         terminal.write_json(_as_data(outline, is_read))
@@ -55,11 +55,11 @@ def _as_data(outline: CheckpointOutline, is_read: bool) -> dict[str, Any]:
         "is_ema": checkpoint.is_ema,
         "unreadable": outline.unreadable,
         "notes": outline.notes(),
-        "values": checkpoint.numel,
+        "values": outline.numel,
         "bytes": checkpoint.nbytes,
         "values_read": is_read,
         "metadata": Extras(checkpoint.metadata, checkpoint.name).as_data(),
         "extras": checkpoint.extras.as_data(),
         "shared": checkpoint.shared,
-        "tensors": [outline.record(item) for item in range(len(checkpoint))],
+        "tensors": [outline.record(item) for item in range(len(outline.names))],
     }

@@ -11,7 +11,8 @@ import xxhash
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.formats.paths import read_path
-from workbench.checkpoints.formats.shards import read_json, shard_name
+from workbench.checkpoints.formats.relative_paths import within_folder
+from workbench.checkpoints.formats.shards import read_json
 from workbench.checkpoints.limits import Damaged
 from workbench.checkpoints.sharded.writer import checksum_of
 from workbench.checkpoints.stored import StoredTensor
@@ -85,7 +86,7 @@ def require_version(found: object, known: int, folder: Path) -> None:
 
 
 def require_files(folder: Path, names: Iterable[str]) -> None:
-    if missing := [name for name in names if not (folder / shard_name(name, folder / MANIFEST)).is_file()]:
+    if missing := [name for name in names if not (folder / within_folder(name, folder / MANIFEST)).is_file()]:
         raise WorkbenchError(f"'{folder}' is not a whole folder that wb.save() wrote: it lacks {quoted(missing)}.")
 
 

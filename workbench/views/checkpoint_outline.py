@@ -1,6 +1,7 @@
 """A checkpoint as rows: what its explorer, its table and its text form all show."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,8 @@ import torch
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import bytes_text, counted, percent, short_number
-from workbench.checkpoints.companions.group import Group
+from workbench.checkpoints.companions.combining import combined
+from workbench.checkpoints.companions.group import Group, form_of
 from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.ordering import in_depth_order
 from workbench.checkpoints.reader import CheckpointReader
@@ -30,13 +32,16 @@ _VALUE_FIELDS = ("zeros", "sparsity", "nans", "infinities", "min", "max", "mean"
 class CheckpointOutline:
     """An item is the index of a tensor. Totals count a tied tensor once, and no values are read until `read`.
 
-    Sizes are those of what is stored. The values of a group's main tensor are those of the weight that it stands for.
+    A quantized weight is one item, with the shape and values that it stands for and the bytes that it takes. Any other
+    group keeps its parts, and its main tensor has the values of the whole.
     """
 
     def __init__(self, checkpoint: CheckpointReader, *, histograms: bool = False) -> None:
         self.checkpoint = checkpoint
-        self.names = in_depth_order(checkpoint)
-        self.tensors = [checkpoint._stored[name] for name in self.names]
+        in_order = {name: checkpoint._stored[name] for name in in_depth_order(checkpoint)}
+        logical = combined(in_order, (each for each in checkpoint._groups if each.is_quantized and not each.problem))
+        self.names, self.tensors = list(logical), list(logical.values())
+        self.is_quantized = any(tensor.encoding for tensor in self.tensors)
         self.groups = {name: group for group in checkpoint.shared for name in group}
         self.unreadable = checkpoint.unreadable
         self.failures: dict[str, str] = {}  # by the name of each tensor whose reading went wrong
@@ -61,7 +66,7 @@ class CheckpointOutline:
 
     def unread_bytes(self, items: Iterable[int]) -> int:
         unread = (item for item in items if self.weights[item].view not in self._summaries)
-        return sum(tensor.nbytes for tensor in self.distinct(unread))
+        return sum(tensor.stored_bytes for tensor in self.distinct(unread))
 
     def read(self, items: Iterable[int], progress: Callable[[int], object] = int) -> None:
         """Measure these tensors, telling `progress` the bytes of each. One that cannot be read counts as empty."""
@@ -73,7 +78,7 @@ class CheckpointOutline:
                 except WorkbenchError as error:
                     found, self.failures[self.names[item]] = Summary(), str(error)
                 self._summaries[weight.view] = found
-                progress(self.tensors[item].nbytes)
+                progress(self.tensors[item].stored_bytes)
 
     @functools.cached_property
     def _elsewhere(self) -> dict[str, StoredTensor]:
@@ -123,19 +128,34 @@ class CheckpointOutline:
         item, tensors = self.tree.items[row], self.distinct(self.tree.under(row))
         by_dtype: dict[str, int] = {}
         for tensor in tensors:
-            by_dtype[dtype_name(tensor.dtype)] = by_dtype.get(dtype_name(tensor.dtype), 0) + tensor.nbytes
+            by_dtype[form_of(tensor)] = by_dtype.get(form_of(tensor), 0) + tensor.stored_bytes
         # A step counter beside a norm layer does not make its dtypes mixed.
-        kinds = {tensor.dtype for tensor in tensors if tensor.shape}
+        kinds = {form_of(tensor) for tensor in tensors if tensor.shape}
         dtype = max(by_dtype, key=by_dtype.__getitem__, default="") + " +" * (len(kinds) > 1)
         shape = "" if item is None else shape_text(self.tensors[item].shape)
         if item is not None and self.tensors[item].problem and not self.tensors[item].numel:
             return "", "", "", ""
         return dtype, shape, short_number(sum(tensor.numel for tensor in tensors)), bytes_text(sum(by_dtype.values()))
 
+    def bits_text(self, items: Iterable[int]) -> str:
+        """For each value, with its share of the scales."""
+        items = list(items)
+        tensors = self.distinct(items)
+        count = sum(tensor.numel for tensor in tensors)
+        if not count or any(self.names[item] in self.unreadable and not self.tensors[item].encoding for item in items):
+            return ""  # nobody knows how many values those bytes stand for
+        return f"{8 * sum(tensor.stored_bytes for tensor in tensors) / count:.3g}"
+
+    @functools.cached_property
+    def numel(self) -> int:
+        return sum(tensor.numel for tensor in self.distinct(range(len(self.names))))
+
     def headline(self) -> list[str]:
         checkpoint, total = self.checkpoint, self.total(range(len(self.names)))
-        parts = [checkpoint.name, checkpoint.format, counted(len(checkpoint), "tensor")]
-        parts += [f"{short_number(checkpoint.numel)} values", bytes_text(checkpoint.nbytes)]
+        parts = [checkpoint.name, checkpoint.format, counted(len(self.names), "tensor")]
+        parts += [f"{short_number(self.numel)} values", bytes_text(checkpoint.nbytes)]
+        if self.is_quantized and (bits := self.bits_text(range(len(self.names)))):
+            parts.append(f"{bits} bits per value")
         if missed := len(self.unreadable) + len(self.failures):
             return [*parts, f"{missed:,} unreadable", *filter(None, [not_finite_text(total or Summary())])]
         if total is not None and total.size:
@@ -151,10 +171,13 @@ class CheckpointOutline:
         if checkpoint.other_keys:
             notes.append(f"There are more under {quoted(checkpoint.other_keys)}.")
         notes += [checkpoint.ema_note] if checkpoint.ema_note else []
-        if groups := [each for each in self.weights if isinstance(each, Group) and not each.problem]:
-            kinds = ", ".join(dict.fromkeys(group.kind for group in groups))
+        if kinds := Counter(each.encoding.kind for each in self.tensors if each.encoding and not each.problem):
+            listed = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
+            notes.append(f"Quantized weights ({listed}) are shown as the values that they stand for.")
+        if groups := [each for each in self.weights if isinstance(each, Group) and not (each.problem or each.encoding)]:
+            listed = ", ".join(dict.fromkeys(group.kind for group in groups))
             notes.append(
-                f"The values of {quoted(each.main for each in groups)} are read with their companions ({kinds})."
+                f"The values of {quoted(each.main for each in groups)} are read with their companions ({listed})."
             )
         if found := self._not_finite_elsewhere:
             shown = [f"{name!r} ({text})" for name, text in list(found.items())[:3]]
@@ -174,21 +197,23 @@ class CheckpointOutline:
             zero, broken = (percent(total.sparsity), not_finite_text(total)) if total and total.size else ("", "")
             if self.count_unreadable(self.tree.under(row)):
                 zero, broken = "", broken or "unreadable"
-            cells.append([*self.sizes(row), zero, broken, self.sharing_text(row)])
+            bits = [self.bits_text(self.tree.under(row))] if self.is_quantized else []
+            cells.append([*self.sizes(row), *bits, zero, broken, self.sharing_text(row)])
         notes += [" ".join(about)] if (about := self.notes()) else []
         extras = [f"  {key}: {text}" for key, text in self.checkpoint.extras.previews().items()]
         notes += ["Extras:", *extras[:_EXTRAS_SHOWN]] if extras else []
         notes += [f"  … and {len(extras) - _EXTRAS_SHOWN:,} more"] * (len(extras) > _EXTRAS_SHOWN)
-        headings = ("Dtype", "Shape", "Values", "Bytes", "Zero", "Not finite", "Storage")
-        return Listing(self.headline(), self.tree.indented(rows), headings, cells, headings[2:6], notes)
+        headings = ("Dtype", "Shape", "Values", "Bytes", *["Bits"] * self.is_quantized, "Zero", "Not finite", "Storage")
+        return Listing(self.headline(), self.tree.indented(rows), headings, cells, headings[2:-1], notes)
 
     def record(self, item: int) -> dict[str, Any]:
         """Its figures about values are None if it has not been read."""
         tensor, weight = self.tensors[item], self.weights[item]
         found = self._summaries.get(weight.view)
         record: dict[str, Any] = {"name": self.names[item], "shape": tensor.shape, "dtype": dtype_name(tensor.dtype)}
-        record |= {"values": tensor.numel, "bytes": tensor.nbytes, "shared_with": self.shared_with(item, 100)}
-        record["read_as"] = weight.kind if isinstance(weight, Group) else None
+        record |= {"values": tensor.numel, "bytes": tensor.stored_bytes, "shared_with": self.shared_with(item, 100)}
+        record["read_as"] = weight.kind if isinstance(weight, Group) else weight.encoding and weight.encoding.kind
+        record["bits"] = 8 * tensor.stored_bytes / tensor.numel if self.bits_text([item]) else None
         record["unreadable"] = weight.problem or self.failures.get(self.names[item])
         if found is None or record["unreadable"]:
             return record | dict.fromkeys(_VALUE_FIELDS)
@@ -208,12 +233,15 @@ def _is_matrix(name: str, tensor: StoredTensor) -> bool:
 def tensor_table(checkpoint: CheckpointReader, *, values: bool) -> "DataFrame":
     import pandas as pd
 
-    outline, items = CheckpointOutline(checkpoint), range(len(checkpoint))
+    outline = CheckpointOutline(checkpoint)
+    items = range(len(outline.names))
     outline.read(items if values else ())
     if outline.failures:
         raise WorkbenchError(outline.failure_text())
     columns = ["name", "shape", "dtype", "values", "bytes", *(_VALUE_FIELDS if values else ()), "shared_with"]
-    columns += ["read_as", "unreadable"] * bool(checkpoint._groups or outline.unreadable)
+    columns += ["read_as", "bits", "unreadable"] * bool(
+        checkpoint._groups or outline.unreadable or outline.is_quantized
+    )
     return pd.DataFrame(map(outline.record, items), columns=columns).set_index("name")
 
 

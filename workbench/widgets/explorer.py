@@ -5,14 +5,18 @@ from typing import Any
 
 import traitlets
 
+from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import bytes_text, counted, percent, short_number
-from workbench.checkpoints.extras import LONGEST_SHOWN, Line, whole_text
-from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint
+from workbench.checkpoints.optimizer_state import ParameterState
+from workbench.checkpoints.reader import CheckpointReader, Source, plain_and_averaged, read_checkpoint
 from workbench.checkpoints.summary import Summary, histogram_of
 from workbench.views.checkpoint_outline import READ_UNASKED, CheckpointOutline, not_finite_text
+from workbench.views.optimizer_outline import OptimizerOutline
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
+from workbench.widgets.file_blocks import extra_block, file_blocks
+from workbench.widgets.optimizer_blocks import optimizer_blocks, states_shown
 from workbench.widgets.output import output_bundle
 from workbench.widgets.panel import action
 from workbench.widgets.picturing import PicturingPanel
@@ -26,22 +30,35 @@ _MANY_TENSORS = 1000  # each takes time, however small
 
 class _TensorTree(NamesView):
     def __init__(self, outline: CheckpointOutline) -> None:
-        self.outline = outline
         super().__init__(outline.tree)
-        self._sizes = list(zip(*map(outline.sizes, range(len(outline.tree))), strict=True))
+        self.take(outline)
+
+    def take(self, outline: CheckpointOutline) -> None:
+        self.outline, self.names = outline, outline.tree
+        self.selected = [path for path in self.selected if path in self.names.row_of]
+        rows = range(len(self.names))
+        self._sizes = list(zip(*map(outline.sizes, rows), strict=True))
+        self._bits = [outline.bits_text(self.names.under(row)) for row in rows] if outline.is_quantized else []
         self.show()
 
     def show(self) -> None:
         dtypes, shapes, values, sizes = self._sizes
         columns = [
-            Column("Dtype", 66, dtypes, right=False, spare=2),
+            Column(
+                "Dtype",
+                max(66, min(7 * max(map(len, dtypes)), 130)) if self._bits else 66,
+                dtypes,
+                right=False,
+                spare=2,
+            ),
             Column("Shape", 92, shapes, right=False, spare=1),
         ]
         tensors = [None if item is None else self.outline.tensors[item] for item in self.names.items]
-        nbytes = [each.nbytes if each else None for each in tensors]
+        nbytes = [each.stored_bytes if each else None for each in tensors]
         columns += [
             Column("Values", 58, values, spare=3, values=lambda: [each.numel if each else None for each in tensors]),
             Column("Bytes", 64, sizes, nbytes, full_bar=None, values=nbytes),
+            *[Column("Bits", 40, self._bits)] * bool(self._bits),
             Column("Zero", 46, values=lambda: self._measured(lambda found: found.sparsity)),
             Column(_NOT_FINITE, 76, values=lambda: self._measured(lambda found: found.size - found.finite)),
         ]
@@ -88,23 +105,60 @@ class _TensorTree(NamesView):
 
 class _ValuesPanel(PickedPanel, PicturingPanel):
     tab = traitlets.Unicode("Weights").tag(sync=True)
+    averaged = traitlets.Bool(False).tag(sync=True)
 
     _reads_next = False  # once the heat map has its cells
 
     def __init__(self, tree: _TensorTree, header: Headline) -> None:
         self._tensor_tree, self._header, self.contents = tree, header, tree.outline
+        checkpoint = self.contents.checkpoint
+        self._optimizer, self._copies = OptimizerOutline(checkpoint), plain_and_averaged(checkpoint)
+        self._outlines = {checkpoint.is_ema: self.contents}
         super().__init__(tree)
+        self.averaged = checkpoint.is_ema
         self.tab = "Weights" if self.contents.names or not self.contents.checkpoint.extras else "Extras"
         header.show(self.contents.headline(), self.contents.notes())
 
+    @traitlets.validate("averaged")
+    def _check_averaged(self, proposal: Any) -> Any:
+        if not self._copies and proposal["value"] not in self._outlines:
+            raise WorkbenchError(f"'{self.contents.checkpoint.name}' does not hold both plain and averaged weights.")
+        return proposal["value"]
+
+    @traitlets.observe("averaged")
+    def _switch(self, change: object) -> None:
+        if self.averaged not in self._outlines:
+            self._outlines[self.averaged] = _outline_of(self._copies[self.averaged])
+        if self.contents is not self._outlines[self.averaged]:
+            self.contents, self._picture = self._outlines[self.averaged], None
+            self._tensor_tree.take(self.contents)
+            self._header.show(self.contents.headline(), self.contents.notes())
+
+    def _picked_states(self) -> list[ParameterState]:
+        names = {self.contents.names[item] for item in self.items}
+        return states_shown(self._optimizer, names if len(names) < len(self.contents.names) else None)
+
+    @action
+    def read_optimizer(self) -> None:
+        states = self._picked_states()[:MOST_ROWS]
+        for done, state in enumerate(states):
+            self.show_progress(done / len(states), "Reading the optimizer's state.")
+            self._optimizer.figures(state)
+
     def draw(self) -> Iterator[Block | None]:
         checkpoint = self.contents.checkpoint
-        yield blocks.tabs("tab", ["Weights", *["Extras"] * bool(checkpoint.extras), "File"])
-        if self.tab == "Extras":
-            yield from map(_extra, checkpoint.extras.lines())
+        more = ["Optimizer"] * bool(self._optimizer.states) + ["Extras"] * bool(checkpoint.extras)
+        yield blocks.tabs("tab", ["Weights", *more, "File"])
+        if self.tab == "Optimizer":
+            states = self._picked_states()
+            yield self.heading(counted(len(states), "parameter"))
+            yield from optimizer_blocks(self._optimizer, states)
+        elif self.tab == "Extras":
+            yield from map(extra_block, checkpoint.extras.lines())
         elif self.tab == "File":
-            yield from _about_file(checkpoint)
+            yield from file_blocks(checkpoint)
         else:
+            yield blocks.checkbox("averaged", "Averaged weights (EMA)") if self._copies else None
             yield from self._weights(self.items)
 
     def _weights(self, items: list[int]) -> Iterator[Block | None]:
@@ -192,42 +246,32 @@ class _ValuesPanel(PickedPanel, PicturingPanel):
             self._header.show(contents.headline(), contents.notes())
 
 
-def _extra(line: Line) -> Block:
-    text = f"{line.key}: {line.text}" if line.key else line.text
-    if line.whole:
-        return blocks.details(text, blocks.code(line.whole))
-    return blocks.details(text, *map(_extra, line.inside)) if line.inside else blocks.text(text)
-
-
-def _cell(text: str, most: int) -> Block | str:
-    return text if len(text) <= 200 else blocks.details(f"{text[:79]}…", blocks.code(whole_text(text, most)))
-
-
-def _about_file(checkpoint: CheckpointReader) -> Iterator[Block]:
-    yield blocks.text(f"Format: {checkpoint.format}")
-    if checkpoint.files:
-        yield blocks.table(["Path"], [[str(path)] for path in checkpoint.files[:MOST_ROWS]], label="Files")
-    entries = list(checkpoint.metadata.items())[:MOST_ROWS]
-    if metadata := [[str(key)[:200], _cell(str(value), 10 * LONGEST_SHOWN // len(entries))] for key, value in entries]:
-        yield blocks.table(["Key", "Value"], metadata, label="Metadata", left=2)
-    if shared := [[", ".join(group[:10]) + " …" * (len(group) > 10)] for group in checkpoint.shared]:
-        yield blocks.table(["Names"], shared[:MOST_ROWS], label="Shared storage")
-
-
 class CheckpointExplorer(Browser):
     """What a checkpoint shows as the last line of a cell. It takes anything that `open_checkpoint` does.
 
-    `selected` holds the paths that are picked in the tree.
+    `selected` holds the paths that are picked in the tree, and `averaged` switches to the averaged weights.
     """
+
+    averaged = traitlets.Bool(False)
 
     def __init__(self, source: Source) -> None:
         self.comm = None  # so that a refusal leaves something that can be closed
-        self.outline = CheckpointOutline(read_checkpoint(source), histograms=True)
-        if self.outline.checkpoint.nbytes <= _READ_FOR_STATIC_FORMS and len(self.outline.names) <= _MANY_TENSORS:
-            self.outline.read(range(len(self.outline.names)))
-            self.outline.read_the_rest(_READ_FOR_STATIC_FORMS)
         header = Headline()
-        super().__init__(header, _ValuesPanel(_TensorTree(self.outline), header))
+        self._tensors = _TensorTree(_outline_of(read_checkpoint(source)))
+        super().__init__(header, _ValuesPanel(self._tensors, header))
+        traitlets.link((self.panel, "averaged"), (self, "averaged"))
+
+    @property
+    def outline(self) -> CheckpointOutline:
+        return self._tensors.outline
+
+
+def _outline_of(checkpoint: CheckpointReader) -> CheckpointOutline:
+    outline = CheckpointOutline(checkpoint, histograms=True)
+    if checkpoint.nbytes <= _READ_FOR_STATIC_FORMS and len(outline.names) <= _MANY_TENSORS:
+        outline.read(range(len(outline.names)))
+        outline.read_the_rest(_READ_FOR_STATIC_FORMS)
+    return outline
 
 
 def checkpoint_bundle(checkpoint: CheckpointReader) -> dict[str, Any]:

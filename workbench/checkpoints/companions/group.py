@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.checkpoints.datafile import reading
-from workbench.checkpoints.stored import Shape, StoredTensor, dtype_name, refusal
+from workbench.checkpoints.stored import Encoding, Shape, StoredTensor, dtype_name, refusal
 
 Tensors = Mapping[str, StoredTensor]
 
@@ -54,6 +54,8 @@ class Group(StoredTensor):
 
         super().__init__(main.shape if shape is None else shape, dtype, read)
         self.storage, self.view = main.storage, (kind, *(part.view for part in parts.values()))
+        if is_quantized:
+            self.encoding = Encoding(kind, sum(part.stored_bytes for part in parts.values()))
 
     @property
     def main(self) -> str:
@@ -62,7 +64,7 @@ class Group(StoredTensor):
 
 def form_of(tensor: StoredTensor) -> str:
     """Its dtype; or, for a quantized weight, how it is stored."""
-    return tensor.kind if isinstance(tensor, Group) and tensor.is_quantized else dtype_name(tensor.dtype)
+    return tensor.encoding.kind if tensor.encoding else dtype_name(tensor.dtype)
 
 
 def present(tensors: Tensors, *names: str) -> dict[str, StoredTensor]:

@@ -1,24 +1,23 @@
 """Quantized weights. A layout is decoded only if its library defines it; anything like it is recognised and refused."""
 
 import json
-import math
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
 from workbench.checkpoints import dequantizing, limits
+from workbench.checkpoints.companions.blocks import block_of
 from workbench.checkpoints.companions.group import Group, Origin, Tensors, present, split_name
+from workbench.checkpoints.companions.packed import packed_group
 from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.limits import OverLimit
-from workbench.checkpoints.stored import Shape, StoredTensor, checked_shape, dtype_name, raw_bytes
+from workbench.checkpoints.stored import checked_shape, dtype_name, raw_bytes
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _CODES = (*_FLOAT8, torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32, torch.float4_e2m1fn_x2)
-_DEEPSEEK_BLOCK = 128
 _COMPANION = re.compile(r"scale|zero|absmax|codebook|g_idx|shift|offset|SCB|biases|weight_(format|shape)|quant_|^meta$")
 _OF_ACTIVATIONS = re.compile(r"input|output|act(?!_pre_scale)|^[qkv]_|^kv_|^prob_")
 _OF_LAYER = ("weight", "qweight", "weight_packed", "_weight_qdata", "W_q", "codes")  # all its companions are theirs
@@ -34,7 +33,8 @@ def find_quantized(tensors: Tensors, origin: Origin) -> Iterator[Group]:
             ordered = ordered or sorted(tensors)
             parts = present(tensors, name, *_companions(name, ordered))
             if len(parts) > 1 or split_name(name)[1] in _PACKED_BY:
-                yield _bitsandbytes(parts) or _mxfp4(parts) or _scaled(parts, origin) or _unknown(parts)
+                known = packed_group(parts, origin) or _bitsandbytes(parts) or _mxfp4(parts) or _scaled(parts, origin)
+                yield known or _unknown(parts)
 
 
 def _plain_name(name: str) -> str:
@@ -135,7 +135,7 @@ def _scaled(parts: Tensors, origin: Origin) -> Group | None:
     if not is_unpacked or len(known) < len(parts) or len({part.numel for part in list(known.values())[1:]}) > 1:
         return None
     kind = f"scaled {dtype_name(codes.dtype)}"
-    block = _block(codes, parts[scale].shape, origin)
+    block = block_of(codes.shape, parts[scale].shape, origin, is_float8=codes.dtype in _FLOAT8)
     problem = (
         f"the blocks that its {list(parts[scale].shape)} scales stand for cannot be told from its shape, "
         f"{list(codes.shape)}. Keep the model's config.json beside the weights"
@@ -143,45 +143,3 @@ def _scaled(parts: Tensors, origin: Origin) -> Group | None:
     group = Group(kind, plain, known, partial(dequantizing.affine, block) if block else problem, is_quantized=True)
     group.settings, group.view = block, (group.view, block)
     return group
-
-
-def _block(codes: StoredTensor, grid: Shape, origin: Origin) -> Shape | None:
-    """How many values along each axis share a scale."""
-    shape = codes.shape
-    if not codes.numel or not math.prod(grid):
-        return None
-    if math.prod(grid) == 1:
-        return shape
-    if grid == shape[: len(grid)]:
-        return (1,) * len(grid) + shape[len(grid) :]
-    if len(grid) != len(shape):
-        return None
-    stated = _stated_blocks(origin.config("config.json"))
-    for block in stated:
-        block = (1,) * (len(shape) - 2) + block
-        if all(math.ceil(size / step) == count for size, step, count in zip(shape, block, grid, strict=True)):
-            return block
-    steps = tuple(_step(size, count, codes.dtype in _FLOAT8) for size, count in zip(shape, grid, strict=True))
-    return steps if all(steps) else None
-
-
-def _stated_blocks(config: dict[str, Any]) -> list[Shape]:
-    with reading("config.json"):
-        settings = config.get("quantization_config") or {}
-        blocks = [settings.get("weight_block_size")]
-        for scheme in (settings.get("config_groups") or {}).values():
-            weights = scheme.get("weights") or {}
-            blocks += [weights.get("block_structure"), [1, weights.get("group_size")]]
-    pairs = (tuple(block) for block in blocks if isinstance(block, list) and len(block) == 2)
-    return [pair for pair in pairs if all(type(step) is int and step > 0 for step in pair)]
-
-
-def _step(size: int, count: int, is_float8: bool) -> int:
-    """0 if it is open to doubt: 24 values under two scales may be 12 + 12, or 16 + 8."""
-    if count == 1:
-        return size
-    if is_float8 and math.ceil(size / _DEEPSEEK_BLOCK) == count:
-        return _DEEPSEEK_BLOCK
-    steps = {step for step in (size // count, *(1 << power for power in range(20))) if step}
-    fitting = [step for step in steps if math.ceil(size / step) == count]
-    return fitting[0] if len(fitting) == 1 else 0

@@ -8,7 +8,9 @@ from typing import Any
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.datafile import Blob, DataFile, reading
 from workbench.checkpoints.formats.archive import list_members
+from workbench.checkpoints.formats.gguf_file import read_gguf
 from workbench.checkpoints.formats.numpy_files import read_array, read_npz
+from workbench.checkpoints.formats.onnx.reading import read_onnx
 from workbench.checkpoints.formats.safetensors_file import read_safetensors
 from workbench.checkpoints.formats.torch_save import archive_root, read_archive, read_pickles
 from workbench.checkpoints.formats.torch_tar import read_tar, tar_parts
@@ -31,7 +33,6 @@ _FAILED_DOWNLOADS = (
 _OTHER_FORMATS = (
     (rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", f"is a compressed archive. {_UNPACK}"),
     (rb"(?s).{257}ustar", f"is a tar archive. {_UNPACK}"),
-    (rb"GGUF", "is a GGUF file, which is not supported. Open the model's safetensors or PyTorch weights."),
     (rb"\x89HDF", "is an HDF5 file, as Keras writes, which is not supported. Export its arrays as .npz."),
 )
 
@@ -47,7 +48,7 @@ class Contents:
 
 
 def sniff(file: DataFile) -> tuple[str, bytes]:
-    """One of "zip", "safetensors", "pickle", "npy", "json", "tar" and "other"; and the first bytes."""
+    """One of "zip", "safetensors", "pickle", "npy", "json", "gguf", "onnx", "tar" and "other"; and the first bytes."""
     with file.open() as stream:
         start = stream.read(512)
     # First, because the length of a safetensors header can look like any magic number.
@@ -58,6 +59,8 @@ def sniff(file: DataFile) -> tuple[str, bytes]:
         ("npy", rb"\x93NUMPY"),
         ("pickle", rb"\x80[\x02-\x05]|L119547037146038801333356L"),
         ("json", rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{[\s\0]*[\"}]"),
+        ("gguf", rb"GGUF"),
+        ("onnx", rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42\x72]"),  # its IR version, and a model's next field
         ("tar", rb"(?s).{257}ustar"),
         ("safetensors", rb'(?s).{8}\{"'),
     ):
@@ -85,6 +88,8 @@ def read_file(file: DataFile) -> Contents:
         if kind == "safetensors":
             tensors, metadata = read_safetensors(file)
             return Contents(kind, tensors, [file.path], metadata)
+        if kind in ("gguf", "onnx"):
+            return Contents(kind, *(read_gguf if kind == "gguf" else read_onnx)(file))
         if kind == "zip":
             return Contents(*_read_zip(file), [file.path])
         if kind == "pickle":
@@ -96,7 +101,7 @@ def read_file(file: DataFile) -> Contents:
     _refuse_matching(_FAILED_DOWNLOADS + _OTHER_FORMATS, file, start)
     raise WorkbenchError(
         f"'{file.path}' is not a checkpoint, or is corrupt or truncated: it starts with {start[:40]!r}. "
-        "Open a file from torch.save, safetensors, TorchScript or numpy.savez, or a folder of shards."
+        "Open a file from torch.save, safetensors, GGUF, ONNX, TorchScript or numpy.savez, or a folder of shards."
     )
 
 

@@ -9,6 +9,7 @@ from workbench.base.files import finish_commit
 from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.formats.detect import Contents, read_file, sniff
 from workbench.checkpoints.formats.distributed import is_metadata, read_distributed, read_unindexed
+from workbench.checkpoints.formats.gguf_file import part_names
 from workbench.checkpoints.formats.shards import read_sharded
 
 _MODEL_STEMS = (
@@ -23,6 +24,7 @@ _ONE_OF_MANY = re.compile(r"-\d+-of-0*(?!1\b)[1-9]\d*\b|\.distcp$|^__\d+\.metada
 _OF_A_TRAINER = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)")
 INDEX_NAME = re.compile(r".+\.index(\.\w+)?\.json")
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".npz", ".pth.tar")
+_EXPORT_SUFFIXES = (".gguf", ".onnx")
 
 
 def usual_choice(names: Iterable[str]) -> str | None:
@@ -41,6 +43,12 @@ def usual_choice(names: Iterable[str]) -> str | None:
     return indexes[0] if len(indexes) == 1 else None
 
 
+def exports_among(names: Iterable[str]) -> list[str]:
+    """GGUF and ONNX files, which a folder is opened by only if it has no other weights. A split one counts once."""
+    exports = (name for name in names if name.endswith(_EXPORT_SUFFIXES) and not name.startswith("."))
+    return list(dict.fromkeys(next(iter(part_names(Path(name))), name) for name in exports))
+
+
 def only_choice(names: list[str], place: object) -> str:
     """Of checkpoint files and indexes."""
     if any(map(INDEX_NAME.fullmatch, names)):
@@ -53,7 +61,7 @@ def only_choice(names: list[str], place: object) -> str:
         )
     if not names:
         raise WorkbenchError(f"'{place}' holds no checkpoint. Name a file, or the folder that holds the weights.")
-    if all(_ONE_OF_MANY.search(name) for name in names):
+    if all(_ONE_OF_MANY.search(name) and not name.endswith(".gguf") for name in names):
         raise WorkbenchError(
             f"'{place}' holds the shards {quoted(sorted(names))}, but their index is missing. "
             "Download or copy the whole folder again, with its hidden files."
@@ -82,7 +90,8 @@ def _choose_file(folder: Path) -> Path:
     indexes = [entry.name for entry in entries if not entry.name.startswith(".") and _is_index(entry)]
     if len(indexes) == 1:
         return folder / indexes[0]
-    return folder / only_choice(indexes or [entry.name for entry in entries if looks_like_checkpoint(entry)], folder)
+    names = indexes or [entry.name for entry in entries if looks_like_checkpoint(entry)]
+    return folder / only_choice(names or exports_among(entry.name for entry in entries), folder)
 
 
 def _is_index(path: Path) -> bool:
@@ -101,7 +110,11 @@ def read_path(path: Path) -> Contents:
         if not path.exists():
             beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
             hint = did_you_mean(path.name, beside) or " Give a file, a folder, a URL or 'hf://org/name'."
-            if len(path.parts) == 2 and not path.parent.exists() and not path.name.endswith(WEIGHT_SUFFIXES):
+            if (
+                len(path.parts) == 2
+                and not path.parent.exists()
+                and not path.name.endswith(WEIGHT_SUFFIXES + _EXPORT_SUFFIXES)
+            ):
                 hint = f" For a model on the hub, write 'hf://{path.as_posix()}'."
             raise WorkbenchError(f"'{path}' does not exist.{hint}")
         if not path.is_file():

@@ -1,31 +1,22 @@
 """Checkpoints in several files, with a JSON index that says which file holds each tensor."""
 
 import json
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints import limits
 from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.formats.detect import Contents, read_file, refuse_foreign, sniff
+from workbench.checkpoints.formats.gguf_file import part_names
+from workbench.checkpoints.formats.onnx.reading import data_names
+from workbench.checkpoints.formats.relative_paths import within_folder
 from workbench.checkpoints.limits import OverLimit
 from workbench.checkpoints.placeholder import preview
 
 
-def shard_name(name: object, index: Path) -> PurePosixPath:
-    """The path of a shard under its index's folder. Links are followed, because the hub's cache is made of them."""
-    if not isinstance(name, str) or not name or "\0" in name:
-        raise WorkbenchError(f"'{index}' gives {preview(name)} as a shard, which is not a file name. Repair the index.")
-    path = PureWindowsPath(name)  # takes both kinds of slash
-    if path.anchor or ".." in path.parts:
-        raise WorkbenchError(
-            f"'{index}' names the shard {preview(name)}, which leaves its folder. Keep the shards beside the index."
-        )
-    return PurePosixPath(*path.parts)
-
-
 def shard_files(names: list[Any], index: Path) -> dict[str, DataFile]:
-    paths = {name: index.parent / shard_name(name, index) for name in names}
+    paths = {name: index.parent / within_folder(name, index) for name in names}
     if missing := [name for name, path in paths.items() if not path.is_file()]:
         raise WorkbenchError(
             f"'{index}' lists {len(paths)} shards, and {quoted(missing)} {'is' if len(missing) == 1 else 'are'} "
@@ -52,16 +43,22 @@ def read_weight_map(file: DataFile) -> tuple[dict[str, str], dict[str, Any]]:
         )
     for name in weight_map.values():
         if not isinstance(name, str):
-            shard_name(name, file.path)
+            within_folder(name, file.path)
     metadata = index.get("metadata")
     return weight_map, metadata if isinstance(metadata, dict) else {}
 
 
 def shards_listed_in(path: Path) -> list[str]:
-    """Empty, unless the file is an index."""
+    """The other files that an index, a part of a split GGUF or an ONNX model needs."""
     file = DataFile.at(path)
-    names = read_weight_map(file)[0].values() if sniff(file)[0] == "json" else ()
-    return [str(shard_name(name, path)) for name in dict.fromkeys(names)]
+    kind = sniff(file)[0]
+    if kind == "gguf":
+        return [name for name in part_names(path) if name != path.name]
+    if kind == "onnx":
+        with reading(path):
+            return data_names(file)
+    names = read_weight_map(file)[0].values() if kind == "json" else ()
+    return [str(within_folder(name, path)) for name in dict.fromkeys(names)]
 
 
 def read_sharded(index: DataFile) -> Contents:

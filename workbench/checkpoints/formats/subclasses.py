@@ -5,7 +5,7 @@ from typing import Any
 from workbench.checkpoints import dequantizing
 from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.placeholder import Placeholder
-from workbench.checkpoints.stored import StoredTensor, Unreadable, checked_shape
+from workbench.checkpoints.stored import Encoding, StoredTensor, Unreadable, checked_shape
 
 # These hold one byte for each value, and a scale for each block.
 _TORCHAO_AFFINE = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor")
@@ -32,6 +32,8 @@ def _wrapper(fields: dict[str, Any], kind: Placeholder, dtype: Any, sizes: Any, 
             with reading(name):
                 return dequantizing.affine(fields["block_size"], *(part.read() for part in parts)).to(dtype)
 
-        return StoredTensor(shape, dtype, read)
+        stored = StoredTensor(shape, dtype, read)
+        stored.encoding = Encoding(f"torchao {name.rpartition('.')[2]}", sum(part.nbytes for part in parts))
+        return stored
     advice = "Gather it with full_tensor()" if name.endswith(".DTensor") else "Make it a plain tensor"
     return Unreadable(shape, dtype, f"it is a {name}, which only that class's code can read. {advice} before saving")

@@ -64,7 +64,7 @@ def match_by_name(
         matching.conversions |= {present[name]: conversion} if conversion else {}
 
     for key, name in pairs.items():
-        add(name, tensors[key], sources[key], "converted by transformers" * (key in converted.rearranged))
+        add(name, tensors[key], sources[key], converted.rearranged.get(key, ""))
     taken, refitted = set(pairs.values()), set[str]()
     for keys, name, tensor in refit_projections(
         {key: tensor for key, tensor in tensors.items() if key not in pairs and not tensor.problem},

@@ -1,0 +1,1 @@
+"""ONNX models, as their weights. No operator ever runs."""
