@@ -16,11 +16,13 @@ from workbench.model.structure.selection import Selection
 from workbench.saving.export.export import ExportReport, export
 from workbench.saving.restoring import restore
 from workbench.saving.streaming.applying import apply_to_checkpoint
+from workbench.saving.streaming.merging import merge_checkpoints
 from workbench.saving.streaming.writing import ApplyReport
 from workbench.surgery.assembling.features import FeatureModel
 from workbench.surgery.loading.building import build_model
 from workbench.surgery.loading.pretrained import load_pretrained
 from workbench.surgery.loading.report import LoadReport
+from workbench.surgery.merging.searching import SoupReport
 from workbench.surgery.new_layers.adapters import register_adapter
 from workbench.surgery.pruning.methods import register_pruning_method
 from workbench.surgery.replacing.registry import register_replacement
@@ -67,6 +69,7 @@ __all__ = [
     "Selection",
     "ShrinkReport",
     "SlimReport",
+    "SoupReport",
     "Workbench",
     "WorkbenchError",
     "apply_to_checkpoint",
@@ -78,6 +81,7 @@ __all__ = [
     "fingerprint",
     "latest_checkpoint",
     "load_pretrained",
+    "merge_checkpoints",
     "open_checkpoint",
     "register_adapter",
     "register_pruning_method",

@@ -1,6 +1,7 @@
 """Apply a recipe to a checkpoint, one tensor at a time, and write sharded safetensors."""
 
 import argparse
+from typing import Any
 
 from workbench.base.errors import WorkbenchError
 from workbench.saving.streaming.applying import apply_to_checkpoint
@@ -15,6 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rule = {"action": "append", "default": [], "metavar": "OLD=NEW"}
     parser.add_argument("--rename", help="turn the source's names into the recipe's; repeatable", **rule)  # type: ignore[arg-type]
     parser.add_argument("--rename-output", help="rename the result's tensors; repeatable", **rule)  # type: ignore[arg-type]
+    add_output_arguments(parser)
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", help="cast the result's floating-point tensors, as in bfloat16")
     parser.add_argument("--shard-size", default=SHARD_SIZE, metavar="SIZE", help="as in 500MB (default: 2GB)")
     parser.add_argument("--overwrite", action="store_true", help="replace files in OUT that workbench did not write")
@@ -27,18 +32,19 @@ def run(options: argparse.Namespace) -> None:
         options.recipe,
         options.source,
         options.out,
-        rename=_rules(options.rename),
-        rename_output=_rules(options.rename_output),
-        dtype=options.dtype,
-        shard_size=options.shard_size,
-        progress=not options.quiet,
-        overwrite=options.overwrite,
-        dry_run=options.dry_run,
+        rename=rules_from(options.rename),
+        rename_output=rules_from(options.rename_output),
+        **output_options(options),
     )
     write(repr(report))
 
 
-def _rules(texts: list[str]) -> dict[str, str]:
+def output_options(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in ("dtype", "shard_size", "overwrite", "dry_run")}
+    return given | {"progress": not options.quiet}
+
+
+def rules_from(texts: list[str]) -> dict[str, str]:
     for text in texts:
         if "=" not in text:
             raise WorkbenchError(f"{text!r} is not a renaming. Write OLD=NEW, as in backbone=encoder.")

@@ -15,11 +15,12 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, describe_error
+from workbench.base.files import PathLike
 from workbench.checkpoints.fingerprints import files_of, fingerprint
+from workbench.checkpoints.reader import Source
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import EDITS, Callables, Data, Edit, callable_name
-from workbench.surgery.loading.edit import Load
 from workbench.surgery.new_layers import blueprints
 from workbench.surgery.new_layers.placement import seeded
 from workbench.surgery.parts import copied
@@ -36,10 +37,8 @@ Records = Sequence[Data]
 
 def record(edit: Edit, context: ModelContext, earlier: Callable[[], list[Records]]) -> tuple[Records, dict[str, Any]]:
     """Call it before the edit is applied. Also returns the given modules, by their names in generated code."""
-    if isinstance(edit, Load):
-        files = [str(file) for file in files_of(edit.source, edit.cache_dir)[:1]]
-        found = {"source": edit.request()["source"], "fingerprint": fingerprint(edit.source, cache_dir=edit.cache_dir)}
-        return ({"at": ["source"], **found, **({"file": files[0]} if files else {})},), {}
+    if checkpoints := getattr(edit, "checkpoints", lambda _: [])(context):
+        return tuple(_of_checkpoint(*each, getattr(edit, "cache_dir", None)) for each in checkpoints), {}
     given = [each for name in _MAY_HOLD_MODULES for each in _modules([name], getattr(edit, name, None))]
     if not given:
         return (), {}
@@ -51,6 +50,11 @@ def record(edit: Edit, context: ModelContext, earlier: Callable[[], list[Records
             modules[_variable(described)] = module
             room -= len(described.get("values", ""))
     return tuple(records), modules
+
+
+def _of_checkpoint(at: list[Any], name: Any, source: Source, cache_dir: PathLike | None) -> Data:
+    file = {"file": str(files[0])} if (files := files_of(source, cache_dir)) else {}
+    return {"at": at, "source": name, "fingerprint": fingerprint(source, cache_dir=cache_dir), **file}
 
 
 def _modules(at: list[str], value: Any) -> Iterator[tuple[list[str], nn.Module]]:
@@ -104,6 +108,7 @@ def _in_force(request: Data, records: Records) -> list[Data]:
     for each in records:
         value: Any = request
         for key in each["at"]:
+            value = dict(enumerate(value)) if isinstance(value, list) else value
             value = value.get(key) if isinstance(value, Mapping) else None
         name = str(value.get("callable")).partition("#")[0] if isinstance(value, Mapping) else ""
         if value is not None and (value == each.get("source", each.get("layer")) or name == each.get("class")):

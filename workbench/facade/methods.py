@@ -16,6 +16,7 @@ from workbench.facade.exporting import ExportMethods
 from workbench.facade.history import HistoryMethods
 from workbench.facade.loading import LoadingMethods
 from workbench.facade.looking import LookingMethods
+from workbench.facade.merging import MergingMethods
 from workbench.facade.quantizing import QuantizingMethods
 from workbench.facade.rate_finding import RateFindingMethods
 from workbench.facade.rates import RateMethods
@@ -38,6 +39,7 @@ class WorkbenchMethods(
     RebuildingMethods,
     TrainingMethods,
     LoadingMethods,
+    MergingMethods,
     AdapterMethods,
     HistoryMethods,
     ExportMethods,

@@ -21,6 +21,7 @@ from workbench.surgery.loading.edit import load
 from workbench.surgery.loading.peft_adapter import load_adapter
 from workbench.surgery.lora import add_lora, merge_lora
 from workbench.surgery.low_rank import factorize
+from workbench.surgery.merging.edit import merge
 from workbench.surgery.pruning.edit import prune
 from workbench.surgery.pruning.mask_edits import adopt_masks, compare_masks, get_masks, release_masks
 from workbench.surgery.pruning.methods import PruningLayer, register_pruning_method
@@ -71,6 +72,7 @@ __all__ = [
     "layer_depths",
     "load",
     "load_adapter",
+    "merge",
     "merge_lora",
     "param_groups",
     "parameters_without_head",

@@ -124,6 +124,10 @@ class Load(Edit):
             return str(self.source), True
         return "state_dict" if isinstance(self.source, Mapping) else "source_model", False
 
+    def checkpoints(self, context: ModelContext) -> list[tuple[list[Any], Any, Source]]:
+        name, is_address = self._named_source()
+        return [(["source"], name if is_address else {"callable": name}, self.source)]
+
     def request(self) -> Data:
         name, is_address = self._named_source()
         request = Edit.request(dataclasses.replace(self, source=name))
