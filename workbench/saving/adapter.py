@@ -55,7 +55,7 @@ def save_adapter(context: ModelContext, folder: PathLike, overwrite: bool) -> Re
             updates[layer.path] = update
     if not updates:
         raise WorkbenchError(
-            f"peft has no LoRA for {quoted(merged)}: it is pruned, grouped, transposed, shared or used in "
+            f"peft has no LoRA for {quoted(merged)}: it is pruned, on a grid, grouped, transposed, shared or used in "
             "a way of its own. Use wb.save(folder, changed_only=True)."
         )
     if merged:
@@ -84,7 +84,7 @@ def save_adapter(context: ModelContext, folder: PathLike, overwrite: bool) -> Re
 def _peft_computes(layer: Layer, lora: LoRA, tree: Tree) -> bool:
     """peft adds `B @ A @ x` to a layer's output, which is our update only if the layer is called and linear."""
     module: Any = layer.module
-    if lora.sparse or layer.parent is None or len(tree.places[id(module)]) > 1:
+    if lora.sparse or lora.grid or layer.parent is None or len(tree.places[id(module)]) > 1:
         return False
     if lora.is_stack:
         return lends_to_itself(module)

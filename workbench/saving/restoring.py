@@ -20,7 +20,7 @@ from workbench.saving import filling, layers, version_1
 from workbench.saving.manifest import EXTRAS, MANIFEST, Manifest, SavedModel, read_checked, read_fields
 from workbench.surgery.baseline import architecture_of
 from workbench.surgery.edit import EDITS, Callables, perform
-from workbench.surgery.library_saving import follow_verdicts
+from workbench.surgery.library_saving import follow_int8_inputs, follow_verdicts
 from workbench.surgery.lineage import Lineage, PastStep, lineage_of, set_lineage
 from workbench.surgery.rates.stored import rates_from_data
 
@@ -110,6 +110,7 @@ def _rebuild(
             _check_stateless(context.tree(), saved)
         if edits := dict.fromkeys(step.edit for step in steps if EDITS[step.edit].changes_structure):
             follow_verdicts(configs.verdicts(context), ", ".join(edits), context.tree(), journal)
+        follow_int8_inputs(context.tree(), journal)
     return context
 
 

@@ -1,6 +1,7 @@
 """Keeping a model's own `save_pretrained` truthful: what it writes comes back as this model, or does not load.
 
-It is replaced only on a model that needs it: one with LoRA, with shared tensors, or that its config cannot describe.
+It is replaced only on a model that needs it: one with LoRA, shared tensors or int8 inputs, or that its config cannot
+describe.
 `Trainer` calls it for each checkpoint, so it writes even what `from_pretrained` must then reject.
 """
 
@@ -22,6 +23,7 @@ from workbench.integrations import configs
 from workbench.integrations.configs.fields import is_diffusers
 from workbench.integrations.configs.ties import loses_ties
 from workbench.model.journal import Journal
+from workbench.model.state.grids import HOOK
 from workbench.model.state.lora_layer import adapters_of
 from workbench.model.structure.tree import Layer, Tree
 from workbench.surgery import merged_state
@@ -65,7 +67,7 @@ class SavePretrained:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.__signature__.bind(*args, **kwargs)
         options, accepted = call.arguments, call.signature.parameters
-        obstacle = self.obstacle or merged_state.obstacle(self.model)
+        obstacle = self.obstacle or merged_state.obstacle(self.model) or _int8_inputs(self.model)
         if obstacle and options.get("push_to_hub"):
             raise WorkbenchError(f"Nothing was saved or pushed. {_explained(obstacle)}")
         state = dict(self.model.state_dict() if options.get("state_dict") is None else options["state_dict"])
@@ -123,6 +125,11 @@ def _has_lora(model: nn.Module) -> bool:
     return any(map(adapters_of, model.modules()))
 
 
+def _int8_inputs(model: nn.Module) -> str:
+    rounds = any(HOOK in module._forward_pre_hooks for module in model.modules())  # type: ignore[comparison-overlap]
+    return "its layers round their inputs to int8, which only wb.save_pretrained() writes down" if rounds else ""
+
+
 def _present(model: nn.Module) -> SavePretrained:
     found = vars(model).get(_SAVE)
     return found if isinstance(found, SavePretrained) else SavePretrained(model)
@@ -131,7 +138,7 @@ def _present(model: nn.Module) -> SavePretrained:
 def _install(model: nn.Module, copies: bool, obstacle: str, journal: Journal) -> None:
     has_lora, present = _has_lora(model), _present(model)
     is_installed = vars(model).get(_SAVE) is present
-    if not (copies or obstacle or has_lora or loses_ties(model)):
+    if not (copies or obstacle or has_lora or loses_ties(model) or _int8_inputs(model)):
         if is_installed:
             journal.delete_attribute(model, _SAVE)
     elif not is_installed or (present.copies, present.obstacle) != (copies, obstacle):
@@ -153,6 +160,12 @@ def follow_verdicts(verdicts: Iterable[configs.Verdict], edit: str, tree: Tree, 
         elif verdict.fits:
             obstacle = ""
         _install(model, present.copies, obstacle, journal)
+
+
+def follow_int8_inputs(tree: Tree, journal: Journal) -> None:
+    for layer in configs.configured(tree):
+        if _int8_inputs(layer.module) or _SAVE in vars(layer.module):
+            _install(layer.module, _present(layer.module).copies, _present(layer.module).obstacle, journal)
 
 
 def save_copies(copies: Iterable[nn.Module], tree: Tree, journal: Journal) -> None:

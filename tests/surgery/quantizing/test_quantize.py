@@ -143,6 +143,16 @@ def test_int8_inputs_are_rounded_by_token_and_pass_gradients():
     assert not layer._forward_pre_hooks
 
 
+def test_the_models_own_save_pretrained_does_not_lose_int8_inputs_unnoticed(tmp_path):
+    wb = Workbench(model := language_model("llama"), torch.arange(48).view(4, 12))
+    wb.quantize(activations=True)
+    assert wb.slim("*.mlp", 0.5, scores="magnitude").result["from_pretrained"]
+    with pytest.warns(UserWarning, match="wb.save_pretrained"):
+        model.save_pretrained(tmp_path)
+    wb.release_grids()
+    assert "save_pretrained" not in vars(model)
+
+
 def _with_nan(model):
     model[2].weight.data[0, 0] = torch.nan
 

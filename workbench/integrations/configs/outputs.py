@@ -41,10 +41,10 @@ def gives_same_output(context: ModelContext, ours: Architecture, built: Architec
     for path, wrapper in ours.adapted.items():
         twin.set_submodule(path, wrapper)
     runnable = RunnableModel.of(context, context.tree(), "")
-    with quick_products(context.model), observing(runnable.instance()):
+    with quick_products(context.model), observing(runnable.instance({})):  # the twin rounds no inputs either
         _take_off_lora(ours)
         expected = tensors_in(runnable.run(), objects=True)
-    with quick_products(context.model), observing(runnable.instance()):
+    with quick_products(context.model), observing(runnable.instance({})):
         # Hooks on the model itself stay: they belong to whoever calls it, as mixed precision's do.
         vars(ours.layers[""].module).update({key: each for key, each in vars(twin).items() if "_hooks" not in key})
         actual = tensors_in(runnable.run(), objects=True)

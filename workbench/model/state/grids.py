@@ -59,7 +59,9 @@ class Grids(ParameterConstraint[Grid]):
         "The weights keep their rounded values, but are ordinary floats again, in training and at hand-off. "
         "No layer's input is rounded."
     )
-    when_settled = "This moved {owners} off the grid, so they were rounded again. Quantising last loses less."
+    when_settled = (
+        "The new values of {owners} were off the grid, so they were rounded again. Quantise last to lose less."
+    )
     restricts_values = True
     goes_first = True  # it keeps zeros and frozen rows as they are, but only if they are put back after it
     survives_averaging = False

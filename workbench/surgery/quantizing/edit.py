@@ -22,6 +22,7 @@ from workbench.model.structure.weights import Axes
 from workbench.surgery.edit import Callables, Data, Edit, perform
 from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
+from workbench.surgery.library_saving import follow_int8_inputs
 from workbench.surgery.quantizing.budget import checked_average, spread, widths_on_offer
 from workbench.surgery.quantizing.deferred import Rounded, require_finite
 from workbench.surgery.quantizing.planning import Plan, plan
@@ -110,6 +111,7 @@ class Quantize(Edit):
             round_in_order(present, schemes, calibration, journal, notes)
         elif not journal.dry_run:
             round_to_nearest(present, schemes, journal)
+        follow_int8_inputs(tree, journal)
         result |= {"expects": footprint(tree, slots.values()), "schemes": _recorded(schemes)}
         return Report(self._summary(tree, schemes), list(schemes), notes, result)
 

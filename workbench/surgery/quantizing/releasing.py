@@ -12,6 +12,7 @@ from workbench.model.state.grids import GRIDS
 from workbench.model.state.lora_layer import LoRA
 from workbench.model.structure.targets import Target
 from workbench.surgery.edit import Edit, perform_once
+from workbench.surgery.library_saving import follow_int8_inputs
 from workbench.surgery.quantizing.deferred import Released, rounding_of
 from workbench.surgery.report import Report
 from workbench.tensors.deferred import deferred_of
@@ -26,6 +27,7 @@ class ReleaseGrids(Edit):
         rounding = [each for each in context.model.modules() if isinstance(each, LoRA) and each.grid]
         if not (freed := release(context.select(self.target).parameters, journal)):
             return Report("Nothing changed: the target is not quantised.")
+        follow_int8_inputs(context.tree(), journal)
         notes = [GRIDS.when_stripped]
         if not all(each.grid for each in rounding):
             notes.append("LoRA's update is no longer rounded, so the output moves. merge_lora() first keeps it.")
