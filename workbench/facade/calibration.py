@@ -205,6 +205,7 @@ class CalibrationMethods(Facade):
         inexact: bool = False,
         points: int = POINTS,
         distill: int | Mapping[str, Any] | None = None,
+        uniform: bool = False,
         dry_run: bool = False,
     ) -> ShrinkReport:
         """Remove the units and blocks that matter least until the model keeps a share of its cost, and repair it.
@@ -213,8 +214,9 @@ class CalibrationMethods(Facade):
         worse by more than `max_drop`, the error says how far it can get. `max_drop` alone goes as far as that allows.
         Widths are rounded to suit the device, or to `multiple_of`. `points` more sizes are built for the curve.
         `distill` is a number of steps, or a dict of options for `distill`, with which it finishes.
+        `uniform=True` keeps to widths that the model's config can express, so that `save_pretrained` pads nothing.
         """
-        options = (multiple_of, blocks, inexact, points, distill)
+        options = (multiple_of, blocks, inexact, points, distill, uniform)
         edit = Shrink(target, keep_flops, keep_params, keep_latency, max_drop, *options)
         with drawn_in_cell(self._editor.context):
             report = self._editor.apply(edit, dry_run=dry_run)

@@ -48,6 +48,7 @@ class ChannelMethods(Facade):
         multiple_of: int = 1,
         inexact: bool = False,
         repair: bool | None = None,
+        uniform: bool = False,
         dry_run: bool = False,
     ) -> SlimReport:
         """Remove `amount` of the channels, MLP units and heads that the target makes, and check the result.
@@ -57,7 +58,8 @@ class ChannelMethods(Facade):
         your own. `scope="global"` ranks all groups together.
         `indices={group: units}` says exactly what to remove. `only="heads"` keeps to one kind of
         group. `multiple_of=8` rounds the widths that remain. `inexact=True` also cuts widths that cross a LayerNorm or
-        the like, where removing is not the same as zeroing.
+        the like, where removing is not the same as zeroing. `uniform=True` keeps to the nearest widths that the model's
+        config can express, so that `save_pretrained` pads nothing.
 
         After `calibrate`, units are picked by their effect on the output, and the layers that were cut are refitted to
         what they gave before. `repair=False` turns both off.
@@ -65,7 +67,7 @@ class ChannelMethods(Facade):
         `only="experts"` removes whole experts instead, with their rows of the router. They are ranked by routing weight
         times the norm of their output, and nothing is refitted.
         """
-        edit = Slim(as_target(target), amount, scope, only, scores, indices, multiple_of, inexact, repair)
+        edit = Slim(as_target(target), amount, scope, only, scores, indices, multiple_of, inexact, repair, uniform)
         report = self._editor.apply(edit, dry_run=dry_run)
         assert isinstance(report, SlimReport)
         return report

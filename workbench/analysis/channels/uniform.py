@@ -71,6 +71,13 @@ class UniformWidths:
             self._tried[key] = self._search(self.kept(shares, multiple_of))
         return self._tried[key]
 
+    def rejected(self, shares: Shares) -> Shares:
+        """Those of the shares that have to change before the config accepts them all."""
+        if self.values(shares) is not None:
+            return {}
+        alone = {family: share for family, share in shares.items() if self.values({family: share}) is None}
+        return alone or dict([min(shares.items(), key=lambda item: item[0][0].size)])
+
     def _search(self, kept: Kept) -> Values | None:
         cut, found = {id(self._analysis.runnable.tensors[name]): axes for name, axes in kept.items()}, {}
         for layer, ours, present in self._owners:

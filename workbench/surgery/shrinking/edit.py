@@ -51,6 +51,7 @@ class Shrink(Edit):
     inexact: bool = False
     points: int = POINTS
     distill: int | Mapping[str, Any] | None = None
+    uniform: bool = False
 
     def resolve(self, context: ModelContext) -> Self:
         if isinstance(self.target, float):
@@ -73,6 +74,7 @@ class Shrink(Edit):
             else arguments.whole_number("multiple_of", self.multiple_of, 1),
             blocks=arguments.flag("blocks", self.blocks),
             inexact=arguments.flag("inexact", self.inexact),
+            uniform=arguments.flag("uniform", self.uniform),
             points=arguments.whole_number("points", self.points),
         )
 
@@ -100,8 +102,8 @@ class Shrink(Edit):
 
     def _shrink(self, context: ModelContext, journal: Journal) -> ShrinkReport:
         by_parameters = self.keep_params is not None
-        options = {"multiple_of": self.multiple_of, "blocks": self.blocks, "inexact": self.inexact}
-        search = ShrinkSearch(context, journal, self.target, by_parameters=by_parameters, **options)  # type: ignore[arg-type]
+        options = {name: getattr(self, name) for name in ("multiple_of", "blocks", "inexact", "uniform")}
+        search = ShrinkSearch(context, journal, self.target, by_parameters=by_parameters, **options)
         curve = Curve(search.metric.name, "params" if by_parameters else "flops", fingerprint(context))
         explorer = _CurveExplorer(search, journal, curve, self.max_drop)
         design = self._design(search, explorer)
@@ -292,13 +294,14 @@ def shrink(
     inexact: bool = False,
     points: int = POINTS,
     distill: int | Mapping[str, Any] | None = None,
+    uniform: bool = False,
     metric: Callable[[Any], Any] | None = None,
     dry_run: bool = False,
 ) -> ShrinkReport:
     """Shrink a model in place, calibrated on `batches`. The options are those of `Workbench.shrink`."""
     context = calibrated_context(model, inputs, batches)
     set_metric(context, None if metric is None else Metric(metric, "metric"))
-    options = (multiple_of, blocks, inexact, points, distill)
+    options = (multiple_of, blocks, inexact, points, distill, uniform)
     edit = Shrink(target, keep_flops, keep_params, keep_latency, max_drop, *options)
     report = perform_in(edit, context, dry_run=dry_run)
     assert isinstance(report, ShrinkReport)

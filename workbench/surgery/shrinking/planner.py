@@ -1,11 +1,12 @@
 """Chooses the units and blocks that meet a budget with the least estimated damage.
 
-Each saving gets one price. At that price every group takes the cut whose saving most outweighs its damage, and a block
-goes if that beats the cuts inside it. The price is raised until the budget is met.
+Each saving gets one price. At that price every family takes the cut whose saving most outweighs its damage, and a block
+goes if that beats the cuts inside it. The price is raised until the budget is met. A family is one group, or all those
+that a config gives the same width.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from workbench.analysis.channels.analysis import Analysis, Removal
 from workbench.analysis.channels.grouping import CoupledGroup
 from workbench.analysis.channels.scores import Scores
 from workbench.analysis.channels.tracing.fields import Indices
+from workbench.analysis.channels.uniform import Family, Shares
 from workbench.model.structure.tree import Layer, is_within
 
 _WIDTHS = 96  # tried for each group, or a few where a solver has to balance each cut
@@ -30,6 +32,7 @@ class Choice:
     removal: Removal
     blocks: tuple[Layer, ...]
     share: float  # what is expected to remain
+    shares: Shares  # that each family loses
 
 
 def fast_multiple(tensor: torch.Tensor) -> int:
@@ -44,6 +47,7 @@ class Planner:
         self,
         analysis: Analysis,
         costs: Mapping[CoupledGroup, Scores],
+        families: Iterable[Family],
         blocks: Mapping[Layer, float],
         *,
         by_parameters: bool,
@@ -52,8 +56,15 @@ class Planner:
         self._analysis, self._measure = analysis, 0 if by_parameters else 1
         self._total = max(1, analysis.totals()[self._measure])
         whole = analysis.by_group(analysis.parameter_costs if by_parameters else analysis.multiply_add_costs)
-        self.cuts = {group: self._legal_cuts(group, own, multiple_of) for group, own in costs.items()}
-        self._damage = {g: np.array([costs[g][cut].sum() for cut in cuts]) for g, cuts in self.cuts.items()}
+        self._shares: dict[Family, list[float]] = {}
+        self.cuts: dict[CoupledGroup, list[Indices]] = {}  # within a family, in step with its shares
+        for family in families:
+            lead = min(family, key=lambda group: group.size)
+            self.cuts[lead] = self._legal_cuts(lead, costs[lead], multiple_of)
+            self._shares[family] = shares = [len(cut) / lead.size for cut in self.cuts[lead]]
+            for group in set(family) - {lead}:
+                self.cuts[group] = [choosing.lowest(group, costs[group], share * group.size) for share in shares]
+        self._damage = {g: np.array([float(costs[g][cut].sum()) for cut in cuts]) for g, cuts in self.cuts.items()}
         self._saving = {g: np.array([whole[g] * len(cut) / g.size for cut in cuts]) for g, cuts in self.cuts.items()}
         self.blocks = {block: damage for block, damage in blocks.items() if math.isfinite(damage)}
         self._inside = {
@@ -71,6 +82,14 @@ class Planner:
         cuts = (choosing.lowest(group, costs, float(count), multiple) for count in counts)
         return list({len(cut): cut for cut in cuts}.values())
 
+    def leave_out(self, groups: Collection[CoupledGroup]) -> None:
+        self._shares = {family: each for family, each in self._shares.items() if set(family).isdisjoint(groups)}
+
+    def rule_out(self, shares: Shares) -> None:
+        for family, share in shares.items():
+            for group in family:
+                self._damage[group][self._shares[family].index(share)] = np.inf
+
     def choose(self, share: float) -> Choice:
         """The mildest choice that keeps at most this share, or else the smallest."""
         blocks = self._search(share, None).blocks
@@ -87,16 +106,22 @@ class Planner:
         price = math.exp(log_price)
         # The floor keeps units that do no damage at all from going before they are needed.
         gains = {
-            group: price * saving - self._damage[group] - 1e-60 * saving**2
-            for group, saving in self._saving.items()
-            if group in self.cuts
+            group: price * self._saving[group] - self._damage[group] - 1e-60 * self._saving[group] ** 2
+            for family in self._shares
+            for group in family
         }
+
+        def best(moot: Collection[CoupledGroup]) -> dict[Family, int]:
+            counted = {family: [gains[g] for g in family if g not in moot] for family in self._shares}
+            return {family: int(np.argmax(sum(each))) for family, each in counted.items() if each}
+
         if blocks is None:
-            blocks = self._blocks_at(price, {group: float(gain.max()) for group, gain in gains.items()})
-        moot = {group for block in blocks for group in self._inside[block]}
-        removal = {group: self.cuts[group][int(gain.argmax())] for group, gain in gains.items() if group not in moot}
-        removal = {group: cut for group, cut in removal.items() if len(cut)}
-        return Choice(removal, blocks, self._share(removal, blocks))
+            blocks = self._blocks_at(price, {g: float(gains[g][at]) for family, at in best(()).items() for g in family})
+        # A group in a block that goes is still cut with its family, so that the config fits at each step.
+        picks = best({group for block in blocks for group in self._inside[block]})
+        shares = {family: share for family, at in picks.items() if (share := self._shares[family][at])}
+        removal = {g: cut for family in shares for g in family if len(cut := self.cuts[g][picks[family]])}
+        return Choice(removal, blocks, self._share(removal, blocks), shares)
 
     def _blocks_at(self, price: float, gains: Mapping[CoupledGroup, float]) -> tuple[Layer, ...]:
         extra = {

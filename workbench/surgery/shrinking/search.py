@@ -9,6 +9,7 @@ import torch
 from workbench.analysis.calibration.block_change import blocks_among
 from workbench.analysis.channels.listing import analyse
 from workbench.analysis.channels.planning import CutPlan, groups_for, plan
+from workbench.analysis.channels.uniform import UniformWidths
 from workbench.analysis.measure.calibration_data import require_calibration
 from workbench.analysis.measure.held_out import samples_of
 from workbench.analysis.measure.latency import Timing, time_beside
@@ -26,7 +27,7 @@ from workbench.surgery.repair.repairer import Repairer
 from workbench.surgery.report import Report
 from workbench.surgery.shrinking.planner import Choice, Planner
 from workbench.surgery.shrinking.report import Point
-from workbench.surgery.slimming.committing import make_cut
+from workbench.surgery.slimming.committing import make_cut, require_described
 from workbench.surgery.slimming.report import SlimReport, skipped_notes
 
 _TIGHTENINGS = 4
@@ -60,6 +61,7 @@ class ShrinkSearch:
         multiple_of: int | None,
         blocks: bool,
         inexact: bool,
+        uniform: bool,
     ) -> None:
         self._context, self._journal, self._measure = context, journal, 0 if by_parameters else 1
         self._calibration = require_calibration(context, "Shrinking")
@@ -87,7 +89,12 @@ class ShrinkSearch:
             self.notes.append(f"Left {quoted(unseen)} alone: no plain layer reads them on the calibration data.")
         known = self._repairer.fisher.blocks if groups else {}
         damage = {block: float(known[block.module]) for block in candidates if block.module in known}
-        self._planner = Planner(self._analysis, costs, damage, by_parameters=by_parameters, multiple_of=multiple_of)
+        self._widths = widths = UniformWidths(self._analysis, costs) if uniform else None
+        self.notes += widths.note() if widths else []
+        families = widths.families if widths else [(group,) for group in costs]
+        self._planner = Planner(
+            self._analysis, costs, families, damage, by_parameters=by_parameters, multiple_of=multiple_of
+        )
         self._removable: set[Layer] = set()
         self._original = Snapshot(context.model, faithful=True)
 
@@ -125,18 +132,22 @@ class ShrinkSearch:
                 for block in stuck:
                     del planner.blocks[block]
                 continue
+            if self._widths and (rejected := self._widths.rejected(choice.shares)):
+                planner.rule_out(rejected)
+                continue
             with observing(self._context.model):
                 proved = plan(self._analysis, choice.removal, lambda gs, c=choice: {g: c.removal[g] for g in gs})  # type: ignore[misc]
             if not proved.failed:
                 return choice, proved
-            for group in proved.failed:
-                del planner.cuts[group]
+            planner.leave_out(proved.failed)
 
     def _can_remove(self, block: Layer) -> bool:
         if block not in self._removable:
             try:
                 with self._journal.trial():
-                    Remove(block.path).apply(self._context, self._journal)
+                    removed = Remove(block.path).apply(self._context, self._journal)
+                if self._widths and removed.result.get("from_pretrained") is False:
+                    raise WorkbenchError("The config cannot describe the model without it.")
                 self._removable.add(block)
             except WorkbenchError as error:
                 self.notes.append(f"Kept the block {block.path!r}, and cut elsewhere. {error}")
@@ -145,7 +156,10 @@ class ShrinkSearch:
     def _cut(self, design: Design) -> tuple[SlimReport, Report | None]:
         slimmed = make_cut(self._analysis, design.plan, self._context, self._journal)
         paths = [block.path for block in design.blocks]
-        return slimmed, Remove(paths).apply(self._context, self._journal) if paths else None
+        removed = Remove(paths).apply(self._context, self._journal) if paths else None
+        if self._widths:
+            require_described(removed or slimmed)
+        return slimmed, removed
 
     def build(self, design: Design) -> Built:
         """Make the design in the model itself. Use it inside a trial, unless it is the one to keep."""

@@ -11,6 +11,7 @@ from workbench.surgery.config_verdicts import report_verdicts
 from workbench.surgery.cut import Cut, set_sizes
 from workbench.surgery.edit import Data
 from workbench.surgery.footprint import footprint
+from workbench.surgery.report import Report
 from workbench.surgery.slimming.report import SlimReport, summarise
 from workbench.tensors.deferred import deferred_of
 
@@ -49,6 +50,13 @@ def make_cut(analysis: Analysis, outcome: CutPlan, context: ModelContext, journa
             f"Only eval mode was checked: in training mode, the example inputs give {analysis.trace.training_error}"
         )
     return report
+
+
+def require_described(report: Report) -> None:
+    """For `uniform=True`. The shapes were known to fit, but the config may also decide how they are used."""
+    if report.result.get("from_pretrained") is False:
+        why = " ".join(note.partition(". ")[0] + "." for note in report.notes if "from_pretrained" in note)
+        raise WorkbenchError(f"Nothing was cut, since uniform=True cannot be met. {why} Leave those groups out.")
 
 
 def follow_cut(cut: Cut, context: ModelContext, journal: Journal, result: Data) -> list[str]:

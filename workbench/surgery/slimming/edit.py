@@ -14,6 +14,7 @@ from workbench.analysis.channels.listing import as_target
 from workbench.analysis.channels.planning import GROUP_PREFIX, Chooser, by_group, groups_for, plan
 from workbench.analysis.channels.ranking import ACTIVATIONS, EXAMPLE, MAGNITUDE, RANKINGS, Ranking, rank
 from workbench.analysis.channels.scores import given_scores, magnitudes
+from workbench.analysis.channels.uniform import UniformWidths
 from workbench.analysis.experts.finding import EXPERTS
 from workbench.analysis.measure.calibration_data import calibrated_context, calibration_of, require_calibration
 from workbench.base import arguments
@@ -31,7 +32,7 @@ from workbench.surgery.cut import repeat_cut, stream_cut
 from workbench.surgery.edit import Callables, Data, Edit, as_data, perform_in
 from workbench.surgery.repair.repairer import Repairer, repair_stages
 from workbench.surgery.slimming.choice import units_to_remove
-from workbench.surgery.slimming.committing import make_cut
+from workbench.surgery.slimming.committing import make_cut, require_described
 from workbench.surgery.slimming.experts.cutting import repeat_expert_cut, stream_expert_cut
 from workbench.surgery.slimming.experts.removing import remove_experts
 from workbench.surgery.slimming.recorded import recorded_removal, total_norm
@@ -57,6 +58,7 @@ class Slim(Edit):
     multiple_of: int = 1
     inexact: bool = False
     repair: bool | None = None
+    uniform: bool = False
 
     def resolve(self, context: ModelContext) -> Self:
         if (self.amount is None) == (self.indices is None):
@@ -65,6 +67,8 @@ class Slim(Edit):
         multiple_of = arguments.whole_number("multiple_of", self.multiple_of, low=1)
         if self.indices is not None and (self.scores is not None or scope != "group" or multiple_of > 1):
             raise WorkbenchError("indices says exactly what to remove, so scores, scope and multiple_of do not apply.")
+        if arguments.flag("uniform", self.uniform) and self.indices is not None:
+            raise WorkbenchError("indices says exactly what to remove, so uniform does not apply. Give an amount.")
         if callable(self.scores) or (isinstance(self.scores, str) and self.scores not in RANKINGS):
             raise WorkbenchError(
                 "scores takes a number for each unit, as in scores={group: values}, or 'magnitude' or 'activations'."
@@ -97,7 +101,10 @@ class Slim(Edit):
 
     def apply(self, context: ModelContext, journal: Journal) -> SlimReport:
         with one_bar("Slimming", repair_stages(refits=int(not journal.dry_run))) if self.repair else nullcontext():
-            return self._slim(context, journal)
+            report = self._slim(context, journal)
+        if self.uniform:
+            require_described(report)
+        return report
 
     def _slim(self, context: ModelContext, journal: Journal) -> SlimReport:
         if self.only == [EXPERTS]:
@@ -110,10 +117,20 @@ class Slim(Edit):
             waiting = [group for group in targeted if not group.lock and group.inexact and not self.inexact]
             allowed = [group for group in targeted if not group.lock and (self.inexact or not group.inexact)]
             insists = self.indices is not None or isinstance(self.amount, Mapping)
+            widths = UniformWidths(analysis, allowed) if self.uniform and allowed else None
+            fixed = widths.fixed if widths else []
+            allowed = [group for group in allowed if group not in fixed]
+            notes += widths.note() if widths else []
             repairer = Repairer(analysis, allowed, calibration, notes) if calibration and allowed else None
-            choose, ranking = self._chooser(analysis, allowed, given, repairer, context, notes)
+            choose, ranking = self._chooser(analysis, allowed, given, repairer, widths, context, notes)
             outcome = plan(analysis, allowed, choose)
         locked = {group: group.lock for group in targeted if group.lock} | outcome.failed
+        if fixed and (insists or not allowed):
+            raise WorkbenchError(
+                f"Nothing was cut: the config has no field that changes only the widths of "
+                f"{quoted(group.name for group in fixed)}. Most configs have one width for all blocks, so target them "
+                "all. Without uniform=True, wb.save_pretrained() pads uneven widths."
+            )
         if len(outcome.failed) == len(allowed) or (insists and (locked or waiting)):
             raise WorkbenchError(_refusal(locked, waiting))
 
@@ -138,6 +155,7 @@ class Slim(Edit):
         report.skipped = {
             **{group.name: reason for group, reason in locked.items()},
             **{group.name: f"{group.inexact}, so it needs inexact=True" for group in waiting},
+            **{group.name: "the config cannot express another width" for group in fixed},
             **{group.name: "the nearest legal number to remove is none" for group in untouched},
         }
         surprising = {group: why for group, why in locked.items() if self.target != "" or "model's output" not in why}
@@ -179,6 +197,7 @@ class Slim(Edit):
         allowed: list[CoupledGroup],
         given: dict[str, dict[CoupledGroup, Any]],
         repairer: Repairer | None,
+        widths: UniformWidths | None,
         context: ModelContext,
         notes: list[str],
     ) -> tuple[Chooser, Data]:
@@ -205,7 +224,8 @@ class Slim(Edit):
 
         def choose(groups: list[CoupledGroup]) -> Removal:
             options: dict[str, Any] = {"scope": self.scope, "multiple_of": self.multiple_of, "by_damage": costs}
-            return units_to_remove({g: scores[g] for g in groups}, share, own_shares=given.get("amount"), **options)
+            own = {group: scores[group] for group in groups}
+            return units_to_remove(own, share, own_shares=given.get("amount"), widths=widths, **options)
 
         return choose, {"on": ranking.sources, "norm": total_norm(analysis, allowed)} if ranking.sources else {}
 
@@ -293,6 +313,7 @@ def slim(
     multiple_of: int = 1,
     inexact: bool = False,
     repair: bool | None = None,
+    uniform: bool = False,
     batches: Iterable[Any] | None = None,
     dry_run: bool = False,
 ) -> SlimReport:
@@ -301,7 +322,7 @@ def slim(
     With calibration `batches`, units are picked by their effect on the output, and what remains is refitted.
     `repair=False` turns both off.
     """
-    edit = Slim(target, amount, scope, only, scores, indices, multiple_of, inexact, repair)
+    edit = Slim(target, amount, scope, only, scores, indices, multiple_of, inexact, repair, uniform)
     report = perform_in(edit, calibrated_context(model, inputs, batches), dry_run=dry_run)
     assert isinstance(report, SlimReport)
     return report
