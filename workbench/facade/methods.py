@@ -13,6 +13,7 @@ from workbench.facade.channels import ChannelMethods
 from workbench.facade.distilling import DistillingMethods
 from workbench.facade.edits import EditMethods
 from workbench.facade.exporting import ExportMethods
+from workbench.facade.handing_off import HandOffMethods
 from workbench.facade.history import HistoryMethods
 from workbench.facade.loading import LoadingMethods
 from workbench.facade.looking import LookingMethods
@@ -43,6 +44,7 @@ class WorkbenchMethods(
     AdapterMethods,
     HistoryMethods,
     ExportMethods,
+    HandOffMethods,
     LookingMethods,
 ):
     @property
