@@ -11,7 +11,7 @@ from workbench.bench import Workbench
 from workbench.checkpoints.fingerprints import fingerprint
 from workbench.checkpoints.placeholder import Placeholder
 from workbench.editing.recipe import Recipe
-from workbench.exploring import Checkpoint, Diff, convert_checkpoint, diff, open_checkpoint
+from workbench.exploring import Checkpoint, Diff, Timeline, convert_checkpoint, diff, open_checkpoint, timeline
 from workbench.model.structure.selection import Selection
 from workbench.saving.export.export import ExportReport, export
 from workbench.saving.restoring import restore
@@ -70,6 +70,7 @@ __all__ = [
     "ShrinkReport",
     "SlimReport",
     "SoupReport",
+    "Timeline",
     "Workbench",
     "WorkbenchError",
     "apply_to_checkpoint",
@@ -93,5 +94,6 @@ __all__ = [
     "save_distributed",
     "save_shapes",
     "surgery",
+    "timeline",
     "training",
 ]

@@ -1,6 +1,6 @@
-"""`Checkpoint` and `Diff`: the plain readers of `checkpoints/`, with the tables, plots and widgets that show them."""
+"""`Checkpoint`, `Diff` and `Timeline`: plain readers of files, with the tables, plots and widgets that show them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from workbench.base.files import PathLike
@@ -8,6 +8,7 @@ from workbench.checkpoints.compare import Comparison, compare
 from workbench.checkpoints.convert import DType, convert
 from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint
 from workbench.checkpoints.rules import Patterns, Rules
+from workbench.training.timeline.history import RunHistory
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -93,6 +94,53 @@ class Diff(Comparison):
         return diff_bundle(self)
 
 
+class Timeline(RunHistory):
+    """What each layer did over a run. As the last line of a cell it shows a heat map of layer against step.
+
+    `paths` are the checkpoints, and `steps` their places along the `axis`: "step", "epoch" or "checkpoint". `layers`
+    are in order of depth. `duplicates` maps each copy to its original, and `skipped` says why a file was left out.
+    """
+
+    def table(self, measure: str | None = None) -> "DataFrame":
+        """A row for each layer of each checkpoint. With a `measure`, that column alone, as layer against step."""
+        from workbench.views.timeline import layer_table
+
+        return layer_table(self, measure)
+
+    def metrics(self) -> "DataFrame":
+        """What the checkpoints and the run's log record, by step. It may have steps at which nothing was saved."""
+        from workbench.views.timeline import metric_table
+
+        return metric_table(self)
+
+    def plot(
+        self,
+        measure: str | None = None,
+        target: Patterns | None = None,
+        *,
+        metric: str | None = None,
+        ax: "Axes | None" = None,
+    ) -> "Figure":
+        """The heat map of "speed", "change", "norm", "growth" or "zeros", for the layers under a path or a glob."""
+        from workbench.views.timeline_plot import plot_timeline
+
+        return plot_timeline(self, measure, target, metric, ax)
+
+    def diff(self, step: float, *, since: float | None = None) -> Diff:
+        """How the checkpoint at `step` differs from the one before it, or from the one at `since`."""
+        return Diff(self._compare(step, since))
+
+    def __repr__(self) -> str:
+        from workbench.views.timeline import listing
+
+        return listing(self).text()
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        from workbench.widgets.timeline_view import timeline_bundle
+
+        return timeline_bundle(self)
+
+
 def open_checkpoint(
     source: Source,
     *,
@@ -113,6 +161,14 @@ def open_checkpoint(
 def diff(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = None) -> Diff:
     """Compare any two of file, state dict and model, a chunk at a time. `rename` gives rules for the names of `a`."""
     return Diff(compare(a, b, ema=ema, rename=rename))
+
+
+def timeline(run: PathLike | Iterable[PathLike], *, ema: bool = False, key: str | None = None) -> Timeline:
+    """Follow a run's folder, or a list of checkpoints in their order, comparing two at a time and running no code.
+
+    It reads our folders, timm's, Lightning's and those of `Trainer`. `ema` and `key` are as for `open_checkpoint`.
+    """
+    return Timeline(run, ema=ema, key=key)
 
 
 def convert_checkpoint(

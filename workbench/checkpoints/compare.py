@@ -161,6 +161,12 @@ def compare(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = N
     return comparison
 
 
+def entries_alone(side: CheckpointReader) -> list[TensorDiff]:
+    """One checkpoint's tensors as a comparison would name and order them, all as added. No values are read."""
+    tensors = _comparable(side, side)
+    return [TensorDiff(name, None, None, tensors[name], None) for name in _by_depth(side, side, (), tensors)]
+
+
 def _title(side: CheckpointReader, other: CheckpointReader) -> str:
     if side.is_ema != other.is_ema:
         return f"{side.name} ({'averaged' if side.is_ema else 'not averaged'})"

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import Counter
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -17,8 +16,8 @@ from workbench.views import plots
 from workbench.views.checkpoint_outline import CheckpointOutline, unreadable_text
 from workbench.views.diff_outline import LOOKS, DiffOutline, change_text
 from workbench.views.listing import printable
+from workbench.views.name_tree import MOST_SECTIONS, sections_of
 
-_MOST_SECTIONS = 30
 _MOST_BARS = 200
 _NAMED = 3
 _MARKERS = {"added": "P", "removed": "X", "reshaped": "D", "unreadable": "s"}
@@ -84,18 +83,7 @@ def plot_diff(difference: Comparison, ax: Axes | None) -> Figure:
 
 
 def _sections(names: list[str]) -> list[str]:
-    """For each layer, the part of the model that it is in. The largest part is split for as long as there is room."""
-    paths = [name.split(".") for name in names]
-    sections, unsplit = [tuple(path[:1]) for path in paths], set()
-    while sizes := Counter(section for section in sections if section not in unsplit):
-        largest, size = sizes.most_common(1)[0]
-        if 3 * size <= len(names) and len(names) > _MOST_SECTIONS:
-            break
-        finer = [tuple(p[: len(s) + 1]) if s == largest else s for p, s in zip(paths, sections, strict=True)]
-        if finer == sections or (len(set(finer)) > 4 * _MOST_SECTIONS and 2 * size < len(names)):
-            unsplit.add(largest)
-        else:
-            sections = finer
+    sections = sections_of(names)
     # The last parts are enough, as long as they tell the sections apart.
     distinct = set(sections)
     kept = next(count for count in itertools.count(2) if len({each[-count:] for each in distinct}) == len(distinct))
@@ -110,7 +98,7 @@ def _label_sections(ax: Axes, names: list[str]) -> None:
         if index % 2 and size * _MOST_BARS >= len(names):
             ax.axvspan(start - 0.5, start + size - 0.5, color="grey", alpha=0.1, linewidth=0)
         middle = start + (size - 1) / 2
-        if not ticks or middle - next(reversed(ticks)) >= len(names) / _MOST_SECTIONS:
+        if not ticks or middle - next(reversed(ticks)) >= len(names) / MOST_SECTIONS:
             ticks[middle] = plots.plain(printable(section if len(section) <= 28 else f"…{section[-27:]}"))
         start += size
     ax.set_xticks(list(ticks), list(ticks.values()), rotation=40, ha="right", rotation_mode="anchor", fontsize=8)

@@ -1,9 +1,11 @@
 """The tree that tensor names imply, for when there is no model to ask."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+MOST_SECTIONS = 30
 _DEEPEST = 32
 _SEPARATOR = re.compile(r"[./]")  # Flax and Keras use slashes
 
@@ -77,3 +79,19 @@ class NameTree:
 
     def rows_to(self, depth: int) -> list[int]:
         return [row for row in range(1, len(self)) if self.depths[row] <= depth]
+
+
+def sections_of(names: Sequence[str]) -> list[tuple[str, ...]]:
+    """For each layer, the part of the model that it is in. The largest part is split for as long as there is room."""
+    paths = [name.split(".") for name in names]
+    sections, unsplit = [tuple(path[:1]) for path in paths], set()
+    while sizes := Counter(section for section in sections if section not in unsplit):
+        largest, size = sizes.most_common(1)[0]
+        if 3 * size <= len(names) and len(names) > MOST_SECTIONS:
+            break
+        finer = [tuple(p[: len(s) + 1]) if s == largest else s for p, s in zip(paths, sections, strict=True)]
+        if finer == sections or (len(set(finer)) > 4 * MOST_SECTIONS and 2 * size < len(names)):
+            unsplit.add(largest)
+        else:
+            sections = finer
+    return sections

@@ -24,6 +24,7 @@ from workbench.widgets.panels.train import TrainPanel
 from workbench.widgets.panels.vocabulary import VocabularyPanel
 from workbench.widgets.panels.weights import WeightsPanel
 from workbench.widgets.screen import Screen
+from workbench.widgets.timeline_view import TimelineView
 
 __all__ = [
     "CheckpointExplorer",
@@ -48,6 +49,7 @@ __all__ = [
     "SensitivityPanel",
     "ShrinkPanel",
     "SlimPanel",
+    "TimelineView",
     "TrainPanel",
     "VocabularyPanel",
     "WeightsPanel",

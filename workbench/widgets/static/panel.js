@@ -9,6 +9,7 @@ import { CONTROLS } from "./blocks/controls.js";
 import { GRIDS } from "./blocks/grids.js";
 import { ERRORS } from "./blocks/layer_errors.js";
 import { PICTURES } from "./blocks/picture.js";
+import { timeline } from "./blocks/timeline.js";
 import { LAYOUTS, blockList } from "./blocks/layout.js";
 
 /** @import { Context, Drawing, Model, PanelMessage, PanelTraits } from "./types" */
@@ -66,7 +67,7 @@ function render({ model, el }) {
 
   /** @type {Context} */
   const context = {
-    types: { ...LAYOUTS, ...CONTROLS, ...CHARTS, rate_curve, ...GRIDS, ...ERRORS, ...PICTURES },
+    types: { ...LAYOUTS, ...CONTROLS, ...CHARTS, rate_curve, timeline, ...GRIDS, ...ERRORS, ...PICTURES },
     get(trait) {
       const [name, key] = trait.split(".");
       return key === undefined ? model.get(name) : model.get(name)[key];
