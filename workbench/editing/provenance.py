@@ -37,7 +37,7 @@ Records = Sequence[Data]
 
 def record(edit: Edit, context: ModelContext, earlier: Callable[[], list[Records]]) -> tuple[Records, dict[str, Any]]:
     """Call it before the edit is applied. Also returns the given modules, by their names in generated code."""
-    if checkpoints := getattr(edit, "checkpoints", lambda _: [])(context):
+    if checkpoints := edit.checkpoints(context):
         return tuple(_of_checkpoint(*each, getattr(edit, "cache_dir", None)) for each in checkpoints), {}
     given = [each for name in _MAY_HOLD_MODULES for each in _modules([name], getattr(edit, name, None))]
     if not given:

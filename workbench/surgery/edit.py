@@ -113,6 +113,10 @@ class Edit:
         """Whether the values of the example inputs shaped the result. With None for that, whether they may."""
         return False
 
+    def checkpoints(self, context: ModelContext) -> list[tuple[list[Any], Any, Any]]:
+        """Those that it reads, for a replay to check: each one's place in `request`, what stands there, and itself."""
+        return []
+
     def request(self) -> Data:
         """The fields as plain data. Functions and classes are named."""
         named: dict[str, Callable[..., Any]] = {}

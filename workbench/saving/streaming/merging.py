@@ -27,7 +27,7 @@ from workbench.model.structure.tree import Tree
 from workbench.saving.destination import Destination
 from workbench.saving.manifest import MANIFEST, RECIPE, Manifest, read_fields
 from workbench.saving.streaming import side_files
-from workbench.saving.streaming.writing import SHARD_SIZE, ApplyReport, Options, _identity, _keep_clear_of, write_stream
+from workbench.saving.streaming.writing import SHARD_SIZE, ApplyReport, Options, write_stream
 from workbench.surgery.merging.edit import Merge
 from workbench.surgery.merging.pairing import Paired, paired
 from workbench.surgery.merging.planning import STATISTICS
@@ -81,12 +81,8 @@ def merge_checkpoints(
     recipe = Recipe((Step(edit.kind, _recorded(edit, request)),), type(context.model).__name__)
     manifest = _structure_of(first)
     stream = Stream(tensors, set(manifest.frozen), notes=[*plan.notes, *notes])
-    for each in inputs:
-        _keep_clear_of(each, destination.path)
-        destination.sources += each.files
-    manifest.job = repr([_identity(each, ()) for each in inputs])
     options = Options(dtype=dtype, shard_size=shard_size, progress=progress, dry_run=dry_run)
-    report = write_stream(stream, recipe, manifest, first, destination, options, tree)
+    report = write_stream(stream, recipe, manifest, first, destination, options, tree, inputs)
     report.changed = [name for name in names if name in plan.tensors]
     made = f"{counted(len(report.changed), 'tensor')} of {request.describe(found, on)}"
     report.summary = f"{report.summary.partition(', by 1 step')[0]}, with the merge of {made}."

@@ -77,9 +77,15 @@ def write_stream(
     out: Destination,
     options: Options,
     tree: Tree | None,
+    inputs: Sequence[CheckpointReader] = (),
 ) -> ApplyReport:
-    """With the `tree` of a model, the stream has that model's names. Otherwise it has those of its source."""
-    _keep_clear_of(source, out.path)
+    """With the `tree` of a model, the stream has that model's names. Otherwise it has those of its source.
+
+    `inputs` are any other checkpoints that it reads.
+    """
+    inputs = list(dict.fromkeys([source, *inputs]))
+    for each in inputs:
+        _keep_clear_of(each, out.path)
     stored = cast_tensors({name: ToWrite(each) for name, each in stream.tensors.items()}, options.dtype, "the result")
     config = side_files.updated_config(source, recipe, stored, options.dtype is not None)
     files = converted(stored, ConversionPlan())
@@ -92,7 +98,7 @@ def write_stream(
     named = {names[name]: each for name, each in files.tensors.items()}
     shards = plan_shards(named, _as_bytes(options.shard_size), stem)
     copies = [file for file in side_files.files_to_copy(source, recipe) if file.name not in (MANIFEST, RECIPE)]
-    out.sources += [*source.files, *copies]
+    out.sources += [*(file for each in inputs for file in each.files), *copies]
     out.recipe = recipe
     others: dict[str, str | Path] = {file.name: file for file in copies}
     if config is not None:
@@ -105,7 +111,8 @@ def write_stream(
     manifest.masked = [name for name, tensor in stream.tensors.items() if tensor.has_mask]
     manifest.renamed = {new: old for old, new in names.items() if new != old}
     layout = [(name, each.shape, each.dtype) for name, each in files.tensors.items()]
-    work = (_identity(source, copies), _values_in_memory(stream), as_rules(options.rename), layout, others)
+    stamps = [_identity(each, copies) for each in inputs]
+    work = (stamps, _values_in_memory(stream), as_rules(options.rename), layout, others)
     manifest.job = hashlib.sha256(repr((work, recipe.to_dict(), manifest)).encode()).hexdigest()
 
     report = ApplyReport(path=out.path, dry_run=arguments.flag("dry_run", options.dry_run), notes=stream.notes)

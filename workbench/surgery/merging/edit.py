@@ -186,7 +186,9 @@ class Merge(Edit):
         constrained = _write(plan, tree, journal)
         notes = [*plan.notes]
         if constrained:
-            notes.append(f"The masks or grids of {quoted(constrained)} still hold, and were applied to the result.")
+            notes.append(
+                f"The masks or other constraints of {quoted(constrained)} still hold, and were applied to the result."
+            )
         if sparse := [slot.name for slot in selection._slots() if is_sparse_buffer(slot)]:
             notes.append(f"Left the sparse {quoted(sparse)} alone.")
         if self.reestimate_norms and not journal.dry_run:
@@ -220,8 +222,8 @@ def _write(plan: MergePlan, tree: Tree, journal: Journal) -> list[str]:
         tensor = tree.tensors[name].tensor
         values = results.pop(name).to(tensor.dtype)
         for kind, value in journal.constraints(tensor).items():
-            if kind.restricts_values:
-                values = values if tensor.is_meta else values.to(tensor.device)
+            values = values if tensor.is_meta else values.to(tensor.device)
+            if kind.restricts_values and kind.settled(value, values) is None:  # or else it is fitted after the edit
                 kind.project([values], [value])
                 constrained.append(name)
         (journal.assign if tensor.is_meta else journal.write)(tensor, values)

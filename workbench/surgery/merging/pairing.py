@@ -101,7 +101,7 @@ def _adapted(checkpoint: CheckpointReader, base: Paired | None, tree: Tree) -> P
         )
     # In half precision, much of a small update would be rounded away before it is merged.
     wide = {name: _Widened(each) if each.dtype in _HALVES else each for name, each in base.tensors.items()}
-    updated = with_adapter(wide, read_adapter(checkpoint), tree)
+    updated = with_adapter(wide, read_adapter(checkpoint, tree), tree)
     tensors = {name: base.tensors[name] if each is wide[name] else each for name, each in updated.items()}
     return dataclasses.replace(base, origin=checkpoint.name, tensors=tensors, notes=[])
 
