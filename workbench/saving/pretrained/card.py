@@ -20,10 +20,17 @@ _MOST_EDITS = 30
 
 
 def model_card(
-    live: Any, plain: Any, steps: Sequence[PastStep], figures: Sequence[Figure], example: Example, notes: Iterable[str]
+    live: Any,
+    plain: Any,
+    steps: Sequence[PastStep],
+    figures: Sequence[Figure],
+    example: Example,
+    notes: Iterable[str],
+    *,
+    is_packed: bool = False,
 ) -> str:
     library, kind = type(plain).__module__.partition(".")[0], type(plain).__name__
-    base = _hub_name(live)
+    base, needs = _hub_name(live), "and compressed-tensors" if is_packed else "alone"
     header = ["---", f"library_name: {library}", *[f"base_model: {json.dumps(base)}"] * bool(base), "---"]
     origin = f"An edited {_code(base)}" if base else "An edited model"
     edits = [f"{number}. {_code(_call(step))}" for number, step in enumerate(steps[:_MOST_EDITS], 1)]
@@ -32,7 +39,7 @@ def model_card(
     sections = [
         "\n".join(header),
         f"# {kind}",
-        f"{origin}, made with model-surgery-workbench. It loads with {library} alone.",
+        f"{origin}, made with model-surgery-workbench. It loads with {library} {needs}.",
         f'```python\nfrom {library} import {kind}\n\nmodel = {kind}.from_pretrained("path/to/this/folder")\n```',
         "## Edits",
         "\n".join(edits) or "None.",

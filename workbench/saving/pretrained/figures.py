@@ -23,6 +23,7 @@ from workbench.surgery.lineage import lineage_of
 from workbench.tensors.chunks import element_count
 
 UNKNOWN = "not measured"
+_PACKING = ("weight_scale", "weight_zero_point", "weight_shape")  # compressed-tensors makes parameters of them
 _NOISE = 4099  # a prime, so that no two rows are alike
 
 
@@ -83,7 +84,7 @@ def _unedited(loaded: Any, config: Any) -> nn.Module:
 def _sizes(model: nn.Module) -> tuple[int, int]:
     """Parameters, and the bytes of the state dict."""
     slots: list[Any] = [slots[0] for slots in Tree(model).aliases.values() if is_saved(slots[0])]
-    count = sum(element_count(slot.tensor) for slot in slots if slot.is_parameter)
+    count = sum(element_count(slot.tensor) for slot in slots if slot.is_parameter and slot.key not in _PACKING)
     return count, sum(element_count(slot.tensor) * slot.tensor.dtype.itemsize for slot in slots)
 
 

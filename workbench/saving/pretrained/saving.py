@@ -1,5 +1,6 @@
 """The hand-off: make a plain model, write it, load it back, compare, and only then put the folder in place."""
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ from workbench.saving.pretrained.card import model_card
 from workbench.saving.pretrained.figures import UNKNOWN, measure
 from workbench.saving.pretrained.folder import CARD, HandOffFolder, write_listing
 from workbench.saving.pretrained.obstacles import Inexpressible
+from workbench.saving.pretrained.packing.choosing import live_grids
+from workbench.saving.pretrained.packing.writing import rounding_noise, write_packed
 from workbench.saving.pretrained.plain import plain_model
 from workbench.saving.pretrained.tokenizer import matching_tokenizer, write_tokenizer
 from workbench.surgery.lineage import lineage_of
@@ -89,6 +92,7 @@ def hand_off(
     destination = HandOffFolder(folder, overwrite, pretrained_files(tree), with_tokenizer=tokenizer is not None)
     example = (with_inputs(context) or context).require_example("Checking the folder")
     expected, steps = _outputs(tree.root.module, example, "The model"), lineage_of(context.model).steps
+    grids, is_default = live_grids(live), tolerance is None
     if tolerance is None:
         tensors = [*tree.parameters.values(), *expected]
         tolerance = _DEPTH_ALLOWANCE * comparing.tolerance({tensor.dtype for tensor in tensors}, tensors)
@@ -96,15 +100,21 @@ def hand_off(
         with torch.inference_mode(False):
             plain = plain_model(live, example)
         with destination.staging() as staging:
-            writing.write(plain, staging)
+            if grids:
+                loaded = write_packed(plain, grids, staging, live)
+            else:
+                writing.write(plain, staging)
+                loaded = writing.read_back(plain, staging, live)
             size = sum(file.stat().st_size for file in staging.glob("*.safetensors"))
             if tokenizer is not None:
                 write_tokenizer(tokenizer, staging)
-            loaded = writing.read_back(plain, staging, live)
-            error = _difference(_outputs(loaded, example, "Loaded back, the model"), expected, tolerance)
+            run = functools.partial(_outputs, loaded, example, "Loaded back, the model")
+            if is_default:
+                tolerance = max(tolerance, _DEPTH_ALLOWANCE * rounding_noise(loaded, run))
+            error = _difference(run(), expected, tolerance)
             figures = measure(context, editor, layer.path, loaded, example, size)
-            del loaded  # it may have mapped the files
-            card = model_card(live, plain.model, steps, figures, example, plain.notes)
+            del loaded, run  # it may have mapped the files
+            card = model_card(live, plain.model, steps, figures, example, plain.notes, is_packed=bool(grids))
             (staging / CARD).write_text(card, "utf-8")
             files = [destination.path / file.name for file in sorted(staging.iterdir())]
             write_listing(staging)

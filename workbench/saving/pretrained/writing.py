@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.integrations.configs.building import quietly
@@ -18,10 +18,13 @@ _CONFIG = "config.json"
 _NOT_FOR_OTHERS = ("_name_or_path", "auto_map")  # a path on this machine, and code that the class does not need
 
 
-def write(plain: PlainModel, staging: Path) -> None:
+def write(plain: PlainModel, staging: Path, packed: tuple[dict[str, Tensor], dict[str, Any]] | None = None) -> None:
+    """`packed` has the tensors as the files are to hold them, and their `quantization_config`."""
+    options = {"state_dict": packed[0], "save_original_format": False} if packed else {}
     with library_call(plain.library, "write it"):
-        plain.model.save_pretrained(staging)
+        plain.model.save_pretrained(staging, **options)
     settings = json.loads((staging / _CONFIG).read_text("utf-8"), object_hook=_for_others)
+    settings |= {"quantization_config": packed[1]} if packed else {}
     (staging / _CONFIG).write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
 
 

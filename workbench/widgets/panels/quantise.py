@@ -14,6 +14,7 @@ from workbench.base.formatting import bytes_text, counted, percent
 from workbench.model.state.grid import Grid, Scheme
 from workbench.model.state.grids import GRIDS
 from workbench.model.state.masks import MASKS
+from workbench.saving.pretrained.packing.regridding import packed_bytes
 from workbench.surgery.quantizing.edit import Quantize
 from workbench.surgery.report import Report
 from workbench.views.rounding import error_made, histogram_in_steps, relative_errors
@@ -70,7 +71,7 @@ class QuantisePanel(Panel):
             return
         pending, total = self._pending(rows), sum(row.weight.numel() for row in rows)
         schemes = [row.schemes[pending[row.name]] if row.name in pending else _held(row).scheme for row in rows]
-        packed = sum(_packed_bytes(row.weight, scheme) for row, scheme in zip(rows, schemes, strict=True))
+        packed = sum(packed_bytes(scheme, row.weight) for row, scheme in zip(rows, schemes, strict=True))
         mean = sum(scheme.bits * row.weight.numel() for row, scheme in zip(rows, schemes, strict=True)) / total
         floats = bytes_text(sum(row.weight.nbytes for row in rows))
         yield self.heading(f"{mean:.3g} bits, {floats} → {bytes_text(packed)} at hand-off")
@@ -192,12 +193,6 @@ def _error_text(error: float, row: _Row) -> str:
 
 def _label(row: _Row) -> str:
     return row.name.removesuffix(".weight")
-
-
-def _packed_bytes(weight: Tensor, scheme: Scheme) -> int:
-    """Its codes, scales and zero points."""
-    groups = math.prod(scheme.scale_shape(weight.shape))
-    return (weight.numel() + groups * (not scheme.symmetric)) * scheme.bits // 8 + groups * weight.itemsize
 
 
 def _histogram(row: _Row, grid: Grid | Scheme) -> Block:
