@@ -26,6 +26,7 @@ from workbench.surgery.pruning.edit import prune
 from workbench.surgery.pruning.mask_edits import adopt_masks, compare_masks, get_masks, release_masks
 from workbench.surgery.pruning.methods import PruningLayer, register_pruning_method
 from workbench.surgery.quantizing.edit import quantize
+from workbench.surgery.quantizing.releasing import release_grids
 from workbench.surgery.rates.depths import layer_depths
 from workbench.surgery.rates.matchers import JOIN_PREVIOUS, group_modules, group_parameters
 from workbench.surgery.rates.rules import param_groups
@@ -81,6 +82,7 @@ __all__ = [
     "reestimate_norms",
     "register_pruning_method",
     "register_replacement",
+    "release_grids",
     "release_masks",
     "remove",
     "replace",

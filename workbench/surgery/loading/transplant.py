@@ -20,6 +20,7 @@ from workbench.model.structure.tree import Tree, is_within, join
 from workbench.surgery.footprint import footprint
 from workbench.surgery.loading.places import Place, ties_of
 from workbench.surgery.loading.plan import FILLED, LoadPlan, Transfer
+from workbench.surgery.quantizing.deferred import rounding_of
 from workbench.surgery.streaming import NeedsModel, Stream
 from workbench.tensors.casting import can_hold
 from workbench.tensors.deferred import Deferred, Derived, Values, deferred_of
@@ -76,11 +77,18 @@ def _layer(name: str) -> str:
     return name.rpartition(".")[0]
 
 
+def _refuse_rounded(name: str, replaced: Deferred) -> None:
+    if rounding_of(replaced):
+        raise WorkbenchError(f"{name!r} has a grid that is not worked out yet. Load first, and then quantize.")
+
+
 def defer_copies(steps: list[Transfer], tree: Tree, journal: Journal) -> list[Transfer]:
     """A tensor that is still in the model's checkpoint is only pointed to the other file. Returns the steps left."""
     left = []
     for step in steps:
         old = deferred_of(tensor := tree.tensors[step.name].tensor)
+        if old:
+            _refuse_rounded(step.name, old)
         if old and step.status == "loaded" and not step.convert and isinstance(step.stored, FileTensor):
             journal.defer(tensor, _Transplanted(InFile(step.stored), old, step.name))
         else:
@@ -117,6 +125,7 @@ def stream_transplant(checkpoint: CheckpointReader, result: Mapping[str, Any], s
         for each in found[name]:
             if stream.tensors[each].has_mask:
                 raise WorkbenchError(f"{each!r} {_PRUNED}")
+            _refuse_rounded(each, stream.tensors[each])
         stream.derive(found[name], partial(_Transplanted, InFile(checkpoint._entry(sources[name])), name=name))
 
 

@@ -11,10 +11,11 @@ from workbench.model.running.context import ModelContext
 from workbench.model.state.grids import GRIDS
 from workbench.model.state.lora_layer import LoRA
 from workbench.model.structure.targets import Target
-from workbench.surgery.edit import Edit, perform_once
+from workbench.surgery.edit import Data, Edit, perform_once
 from workbench.surgery.library_saving import follow_int8_inputs
 from workbench.surgery.quantizing.deferred import Released, rounding_of
 from workbench.surgery.report import Report
+from workbench.surgery.streaming import Stream
 from workbench.tensors.deferred import deferred_of
 
 
@@ -31,7 +32,11 @@ class ReleaseGrids(Edit):
         notes = [GRIDS.when_stripped]
         if not all(each.grid for each in rounding):
             notes.append("LoRA's update is no longer rounded, so the output moves. merge_lora() first keeps it.")
-        return Report(f"Released {counted(len(freed), 'grid')}.", freed, notes)
+        return Report(f"Released {counted(len(freed), 'grid')}.", freed, notes, {"released": freed})
+
+    @classmethod
+    def stream(cls, request: Data, result: Data, stream: Stream) -> None:
+        stream.derive(result.get("released", ()), Released)
 
 
 def release(parameters: Mapping[str, Tensor], journal: Journal, but: Collection[int] = ()) -> list[str]:
