@@ -40,14 +40,14 @@ class Sensitivity(NamedTuple):
     notes: list[str]
 
 
-class _Kept:
+class _KeptSensitivity:
     conditions: Hashable = None
     sensitivity: Sensitivity | None = None
 
 
 def sensitivity_of(context: ModelContext, weights: Mapping[str, Tensor]) -> Sensitivity:
     """On the calibration data, or else on what `slim` would rank by. It is kept until the model or the data change."""
-    kept = context.attachment(_Kept)
+    kept = context.attachment(_KeptSensitivity)
     conditions = (fingerprint(context), calibration_of(context), context.example, *weights)
     if kept.sensitivity is None or kept.conditions != conditions:
         kept.sensitivity, kept.conditions = _measure(context, weights), conditions
