@@ -82,10 +82,11 @@ def test_adapters_are_merged_as_peft_applies_them(tmp_path):
     assert same_bits(type(model).from_pretrained(tmp_path / "out"), model)
 
 
-def test_depth_needs_the_architecture_which_may_be_weightless(tmp_path):
+def test_depth_and_order_need_the_architecture_which_may_be_weightless(tmp_path):
     _, sources = files(tmp_path, model := convnet())
-    with pytest.raises(WorkbenchError, match="model="):
-        merge_checkpoints(sources, tmp_path / "out", weights=[[1, 0], [0, 1]])
+    for options in ({"weights": [[1, 0], [0, 1]]}, {"target": ["fc", "before:blocks"]}):
+        with pytest.raises(WorkbenchError, match="model="):
+            merge_checkpoints(sources, tmp_path / "out", **options)
     merge_checkpoints(sources, tmp_path / "out", weights=[[1, 0], [0, 1]], model=convnet().to("meta"), dtype="fp16")
     surgery.merge(model.half(), sources, weights=[[1, 0], [0, 1]])
     assert same_bits(written(tmp_path / "out"), model)

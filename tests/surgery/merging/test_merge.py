@@ -129,6 +129,13 @@ def test_sources_are_paired_as_a_load_pairs_them(tmp_path):
     assert same_bits(model, expected)
 
 
+def test_sources_may_be_a_glob(tmp_path):
+    for seed in (1, 2):
+        torch.save(mlp(seed).state_dict(), tmp_path / f"{seed}.pt")
+    (wb := Workbench(mlp())).merge(tmp_path.glob("*.pt"))
+    torch.testing.assert_close(wb.model[2].weight, (mlp(1)[2].weight + mlp(2)[2].weight) / 2)
+
+
 def test_a_model_on_the_meta_device_is_filled():
     surgery.merge(model := mlp().to("meta"), [mlp(1), mlp(2)])
     torch.testing.assert_close(model[2].weight, (mlp(1)[2].weight + mlp(2)[2].weight) / 2)

@@ -1,6 +1,7 @@
 """Merging checkpoints into a folder, without ever holding a model."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -84,8 +85,7 @@ def merge_checkpoints(
     options = Options(dtype=dtype, shard_size=shard_size, progress=progress, dry_run=dry_run)
     report = write_stream(stream, recipe, manifest, first, destination, options, tree, inputs)
     report.changed = [name for name in names if name in plan.tensors]
-    made = f"{counted(len(report.changed), 'tensor')} of {request.describe(found, on)}"
-    report.summary = f"{report.summary.partition(', by 1 step')[0]}, with the merge of {made}."
+    report.summary += f" The step merges {counted(len(report.changed), 'tensor')} of {request.describe(found, on)}."
     return report
 
 
@@ -113,8 +113,9 @@ def _architecture(edit: Merge, first: CheckpointReader, inputs: Sequence[Checkpo
     if isinstance(root, nn.Module) and not _folded(first):
         return root
     by_depth = follows_depth(edit.weights) or follows_depth(edit.density)
-    by_target = edit.target is not None or isinstance(edit.weights, Mapping) or isinstance(edit.density, Mapping)
-    if (by_depth or by_target or any(each.shapes != first.shapes for each in inputs)) and not is_adapter(first):
+    targets = [name for each in (edit.weights, edit.density) if isinstance(each, Mapping) for name in each]
+    targets += [] if edit.target is None else [edit.target]
+    if (by_depth or targets or any(each.shapes != first.shapes for each in inputs)) and not is_adapter(first):
         try:
             built = configs.model_from_json(side_files.read_config(first))
             [fit], _ = paired([first], None, ModelContext(built).tree())
@@ -123,13 +124,21 @@ def _architecture(edit: Merge, first: CheckpointReader, inputs: Sequence[Checkpo
             problem = str(error)
         else:
             return built
-    if by_depth:
+    if by_depth or not _is_by_name(targets):
         raise WorkbenchError(
-            f"Names alone do not say how deep each layer lies. {problem} Pass the architecture as model=, on the meta "
-            "device if you like, or give the weights by target."
+            f"Names alone do not say {'how deep each layer lies' if by_depth else 'what each layer is'}. {problem} "
+            "Pass the architecture as model=, on the meta device if you like, or pick the layers by name."
         )
     tensors = unwrapped(combined(weights_of(first), _folded(first)))
     return _from_names({rename_one(name, edit.rename or {}, set()): each for name, each in tensors.items()})
+
+
+def _is_by_name(target: object) -> bool:
+    if isinstance(target, Mapping | list | tuple | set):
+        return all(map(_is_by_name, target.values() if isinstance(target, Mapping) else target))
+    if isinstance(target, str):
+        return not target.startswith(("kind:", "class:", "before:"))
+    return isinstance(target, re.Pattern)
 
 
 def _folded(checkpoint: CheckpointReader) -> list[Group]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -56,6 +56,10 @@ class Merge(Edit):
     reestimate_norms: bool = False
     ema: bool = False
     rename: Rules | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.sources, Iterator):  # such as a glob, which can be read only once
+            object.__setattr__(self, "sources", list(self.sources))
 
     def listed_sources(self) -> list[Source]:
         if isinstance(self.sources, str | Mapping | nn.Module) or not isinstance(self.sources, Iterable):
@@ -151,7 +155,12 @@ class Merge(Edit):
     ) -> MergePlan:
         """Of a resolved edit. Only tensors that have one of the `dtypes` are merged."""
         tree, operands = context.tree(), list(sources)
-        names = tensors_in(context, tree, self.target)
+        names, roots = tensors_in(context, tree, self.target), context.select(self.target).roots
+        if packed := [name for name in computed_places(tree) if any(is_within(name, root) for root in roots)]:
+            raise WorkbenchError(
+                f"The model keeps {quoted(packed)} outside its parameters, as a quantized layer does, and that cannot "
+                "be averaged. Merge into a model with plain float weights, or leave that layer out of the target."
+            )
         if self.method in NEEDS_BASE:
             if base is None:
                 raise WorkbenchError(
@@ -163,7 +172,7 @@ class Merge(Edit):
         schedule = Schedule(context, self.method, len(sources), self.weights, self.density, self.scale, self.seed)
         plan = MergePlan(tree, operands, names & dtypes.keys(), schedule, dtypes, whole_model=self.target == "")
         if not plan.tensors:
-            raise WorkbenchError(f"There is nothing to merge: {self.target or 'the model'!r} has no saved tensors.")
+            raise WorkbenchError(f"There is nothing to merge: the target, {self.target!r}, has no saved tensors.")
         plan.notes[:0] = [note for each in dict.fromkeys([*sources, *filter(None, [base])]) for note in each.notes]
         return plan
 
@@ -175,11 +184,6 @@ class Merge(Edit):
         tree, selection = context.tree(), context.select(self.target)
         if self.reestimate_norms:
             require_calibration(context, "Re-estimating BatchNorm statistics")
-        if packed := [name for name in computed_places(tree) if any(is_within(name, root) for root in selection.roots)]:
-            raise WorkbenchError(
-                f"{quoted(packed)} is neither a parameter nor a buffer, as in a quantized layer, and cannot be "
-                "averaged. Merge into a model with plain float weights, or leave that layer out of the target."
-            )
         sources, base = paired(*self.open(context.model), tree, self.rename)
         dtypes = {name: slot.tensor.dtype for name, slot in tree.tensors.items() if not is_sparse_buffer(slot)}
         plan = self.plan(context, sources, base, dtypes)
@@ -189,6 +193,8 @@ class Merge(Edit):
             notes.append(
                 f"The masks or other constraints of {quoted(constrained)} still hold, and were applied to the result."
             )
+        if len(sources) == 1 and self.method == "linear":
+            notes.append("A mean of one source is that source. To mix in the model's own weights, list wb.model too.")
         if sparse := [slot.name for slot in selection._slots() if is_sparse_buffer(slot)]:
             notes.append(f"Left the sparse {quoted(sparse)} alone.")
         if self.reestimate_norms and not journal.dry_run:

@@ -19,7 +19,7 @@ from workbench.surgery.loading.places import places_of, ties_of
 from workbench.surgery.merging.arithmetic import Merged, Mix, Operand
 from workbench.surgery.merging.pairing import Paired, are_equal
 from workbench.surgery.merging.settings import NEEDS_BASE, Schedule
-from workbench.tensors.deferred import Deferred, Derived
+from workbench.tensors.deferred import Deferred
 
 STATISTICS = ("running_mean", "running_var")
 _FACTOR = re.compile(r"(.*?)(?:^|[._])lora[._].+")
@@ -138,10 +138,12 @@ def _merged_part(name: str, mix: Mix, operands: Sequence[Operand], dtype: torch.
     return Merged(name, mix, held, dtype).read().tensor
 
 
-class _Rejoined(Derived):
+class _Rejoined(InFile):
+    """While it is read, each operand's tensor is in memory too."""
+
     def __init__(self, stored: StoredTensor, operands: int) -> None:
-        super().__init__(InFile(stored))
-        self.read, self._operands = self.parent.read, operands  # type: ignore[method-assign]
+        super().__init__(stored)
+        self._operands = operands
 
     @property
     def read_bytes(self) -> int:
