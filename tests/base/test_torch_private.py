@@ -19,6 +19,8 @@ ATTRIBUTES = {
     "torch.Tensor": "_base _cdata _indices _nnz _post_accumulate_grad_hooks",
     "torch": "_make_per_channel_quantized_tensor _make_per_tensor_quantized_tensor",
     "torch.ScriptObject": "_type",
+    "torch.export.ExportedProgram": "_guards_code",
+    "torch.export._unlift": "_guards_fn",
     "torch.ops.aten": "_cudnn_rnn _local_scalar_dense _scaled_dot_product_flash_attention_for_cpu",
     "torch.ops.aten.add.Tensor": "_schema",
     "torch.utils._python_dispatch.TorchDispatchMode": "_should_skip_dynamo",
@@ -55,7 +57,8 @@ def exists(owner, name):
     """On the object itself, or on the instances of a class, whose code then assigns it."""
     if hasattr(owner, name) or hasattr(nn.Module(), name):
         return True
-    return inspect.isclass(owner) and re.search(rf"self\.{name}\b[^=\n]* = ", inspect.getsource(owner)) is not None
+    has_code = inspect.isclass(owner) or inspect.ismodule(owner)
+    return has_code and re.search(rf"\w\.{name}\b[^=\n]* = ", inspect.getsource(owner)) is not None
 
 
 @pytest.mark.parametrize("path", ATTRIBUTES)

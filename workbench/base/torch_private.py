@@ -10,6 +10,7 @@ from torch import _foreach_mul_ as foreach_mul_
 from torch._C import DispatchKey
 from torch._C import _swap_tensor_impl as swap_tensor_impl
 from torch._ops import OpOverload
+from torch.fx.experimental import _config as shape_config
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormBase
 from torch.nn.modules.conv import _ConvNd as ConvNd
@@ -28,6 +29,7 @@ __all__ = [
     "foreach_mul_",
     "is_dynamo_loaded",
     "pytree",
+    "shape_config",
     "swap_tensor_impl",
 ]
 

@@ -31,7 +31,7 @@ def test_both_formats_hold_the_edited_model_at_any_batch_size(tmp_path):
     for name in ("model.pt2", "model.onnx"):
         report = wb.export(tmp_path / name, dynamic_batch=True)
         assert report.files == [tmp_path / name]
-        assert "batch sizes 1, 2 and 3" in report.summary
+        assert "1 or more: checked at 1, 2, 3 and 4" in report.notes[0]
     assert model.training
     assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.pt2"]
 

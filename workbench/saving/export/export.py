@@ -2,12 +2,10 @@
 
 import importlib.util
 import io
-import itertools
 import logging
 import warnings
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,26 +17,40 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_write
 from workbench.base.formatting import short_number
-from workbench.base.torch_private import pytree
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing, unfused_attention
-from workbench.saving.export.signature import ExportCall, ExportWrapper, is_plain, named_tensors, plain
+from workbench.model.state.grids import GRIDS
+from workbench.saving.export import activations, program_file
+from workbench.saving.export.axes import Dynamic, Sizes, requested, resized
+from workbench.saving.export.capturing import Captured, capture
+from workbench.saving.export.limits import Limits
+from workbench.saving.export.signature import (
+    ExportCall,
+    ExportWrapper,
+    Runner,
+    input_names,
+    is_plain,
+    named_tensors,
+    plain,
+)
 from workbench.surgery.report import Report
 from workbench.tensors import comparing
 from workbench.tensors.chunks import require_values
 from workbench.tensors.shards import is_sharded
 
-Runner = Callable[[ExportCall], list[Tensor]]
-_MARK = "exported_by_workbench"  # in each file, so that the next export may replace it
 _DEPTH_ALLOWANCE = 10  # rounding adds up over a whole model's layers
 
 
 @dataclass(repr=False)
 class ExportReport(Report):
-    """`files` were written, the one asked for first. `error` is the largest relative error of its outputs."""
+    """`files` were written, the one asked for first. `error` is the largest relative error of its outputs.
+
+    `limits` has the `low`, `high` and `step` of each dynamic axis, by input and axis.
+    """
 
     files: list[Path] = field(default_factory=list)
     error: float = 0.0
+    limits: dict[tuple[str, int], Limits] = field(default_factory=dict)
 
 
 def export(
@@ -46,70 +58,134 @@ def export(
     inputs: Any,
     path: PathLike,
     *,
+    dynamic: Dynamic | None = None,
     dynamic_batch: bool = False,
     tolerance: float | None = None,
     overwrite: bool = False,
 ) -> ExportReport:
     """Write the model in eval mode to a `.pt2` or `.onnx` file, and check it by running it. See `Workbench.export`."""
-    return export_context(ModelContext(model, inputs), path, dynamic_batch, tolerance, overwrite)
+    return export_context(ModelContext(model, inputs), path, dynamic, dynamic_batch, tolerance, overwrite)
 
 
 def export_context(
-    context: ModelContext, path: PathLike, dynamic_batch: bool, tolerance: float | None, overwrite: bool
+    context: ModelContext,
+    path: PathLike,
+    dynamic: Dynamic | None,
+    dynamic_batch: bool,
+    tolerance: float | None,
+    overwrite: bool,
 ) -> ExportReport:
     final, tree, example = as_path(path), context.tree(), context.require_example("Exporting")
-    is_onnx = _is_onnx(final)
+    if is_onnx := _is_onnx(final):
+        from workbench.saving.export import onnx_file, onnx_integers
+    is_marked = onnx_file.is_marked if is_onnx else program_file.is_marked
     # The weights of a large ONNX file are ours if that file is.
-    rule = OverwriteRule("an exported model", lambda _: final.is_file() and _is_marked(final, is_onnx), overwrite)
+    rule = OverwriteRule("an exported model", lambda _: final.is_file() and is_marked(final), overwrite)
     tolerance = None if tolerance is None else arguments.number("tolerance", tolerance)
     for name, slot in tree.tensors.items():
         if slot.tensor.is_meta or nn.parameter.is_lazy(slot.tensor) or is_sharded(slot.tensor):
             require_values(name, slot.tensor)
     context.trace(tree)
     model, call = tree.root.module, ExportCall.of(example, context.model)
-    calls, batched = [call], None
-    if arguments.flag("dynamic_batch", dynamic_batch):  # a batch of one would be taken for a constant
-        size = max(call.batch_size(), 2)
-        calls = [call.with_batch(size), call.with_batch(size + 1), call.with_batch(1)]
-        batched = list(map(call.is_batched, call.tensors()))
+    inputs = input_names(call, model if example.forward is None else None)
+    asked = requested(call, inputs, dynamic, arguments.flag("dynamic_batch", dynamic_batch))
+    quantized = onnx_integers.quantized_weights(tree) if is_onnx else []
 
     dropped: list[str] = []
     leaves = (Tensor,) if is_onnx else (Tensor, int, float)
     with observing(context.model), unfused_attention(), _quiet(), atomic_write(final, rule) as staged:
-        output = example.call(model)
-        if not (names := list(named_tensors(plain(output, leaves, dropped)))):
+        if not (outputs := named_tensors(plain(output := example.call(model), leaves, dropped))):
             raise WorkbenchError("The model returns no tensor, so there is nothing to export.")
         module = (
             model if is_plain(output, leaves) and example.forward is None else ExportWrapper(model, example, leaves)
         )
-        with _blaming("torch.export cannot capture this model"):
-            program = _capture(module, calls[0], batched)
-        with _blaming(f"The model cannot be written as {'ONNX' if is_onnx else 'a program'}"):
-            run = _write_onnx(program, staged, names) if is_onnx else _write_program(program, staged)
-        with _blaming("The exported model does not run"):
-            pairs = [
-                pair for each in calls for pair in zip(run(each), named_tensors(each.run(module)).values(), strict=True)
-            ]
-        error = max(comparing.relative_error(actual.to(wanted.device), wanted) for actual, wanted in pairs)
         if tolerance is None:
-            tensors = [*tree.parameters.values(), *(wanted for _, wanted in pairs)]
+            tensors = [*tree.parameters.values(), *outputs.values()]
             tolerance = _DEPTH_ALLOWANCE * comparing.tolerance({tensor.dtype for tensor in tensors}, tensors)
-        if error > tolerance:
-            raise WorkbenchError(
-                f"The exported model's output differs from the model's by {error:.1e}, which is over the tolerance of "
-                f"{tolerance:.1e}, so nothing was written. If the model is random in eval mode, pass a tolerance=."
-            )
+
+        def trace(sample: ExportCall, shapes: torch.export.ShapesCollection | None) -> torch.export.ExportedProgram:
+            with _blaming("torch.export cannot capture this model"), activations.marked() if is_onnx else nullcontext():
+                return torch.export.export(module, sample.args, sample.kwargs, dynamic_shapes=shapes)
+
+        captured = capture(module, call, inputs, asked, trace)
+        attempts = captured.without_guards() if is_onnx else [captured]
+        for captured in attempts:
+            with _blaming(f"The model cannot be written as {'ONNX' if is_onnx else 'a program'}"):
+                if is_onnx:
+                    run, read_codes, notes = onnx_file.write(captured, staged, list(outputs), quantized)
+                else:
+                    run, read_codes, notes = program_file.write(captured.program, staged), None, []
+            with suppress(WorkbenchError) if captured is not attempts[-1] else nullcontext():
+                errors = [_check(run, read_codes, module, call, sizes, tolerance) for sizes in captured.checks]
+                break
         files = [final, *(final.parent / file.name for file in staged.parent.iterdir() if file != staged)]
 
-    sizes = f" at batch sizes {quoted(sorted(each.batch_size() for each in calls))}" if dynamic_batch else ""
+    error, given_ties = map(max, zip(*errors, strict=True))
     size_text = short_number(sum(file.stat().st_size for file in files))
     summary = (
         f"Wrote '{final}' ({size_text}{'' if size_text[-1].isalpha() else ' '}B). Checked: run by "
-        f"{'ONNX Runtime' if is_onnx else 'PyTorch'}{sizes}, it gives the model's output (relative error {error:.0e})."
+        f"{'ONNX Runtime' if is_onnx else 'PyTorch'}{f' at {len(errors)} shapes' if asked else ''}, "
     )
-    notes = [f"Left out of the output, as it is not made of tensors: {quoted(dropped)}."] if dropped else []
+    if error <= tolerance:
+        summary += f"it gives the model's output (relative error {error:.0e})."
+    else:
+        summary += (
+            f"it gives the model's output when both break the ties in rounding activations alike (relative error "
+            f"{given_ties:.0e}). With each breaking its own, they differ by {error:.0e}."
+        )
+    if not is_onnx and GRIDS.by_name(tree):
+        notes.append("A program holds quantised weights as floats, so it is no smaller. An .onnx file holds integers.")
+    notes += [f"Left out of the output, as it is not made of tensors: {quoted(dropped)}."] if dropped else []
+    notes += _axis_notes(captured)
     notes += [f"The weights are in '{file}', which must stay beside it." for file in files[1:]]
-    return ExportReport(summary, notes=notes, files=files, error=error)
+    limits = {
+        (member.input, member.dim): each.following(axis.size, member.size, member.rate)
+        for axis, each in captured.limits.items()
+        for member in axis.members
+    }
+    return ExportReport(summary, notes=notes, files=files, error=error, limits=limits)
+
+
+def _check(
+    run: Runner,
+    read_codes: activations.CodeReader | None,
+    module: nn.Module,
+    call: ExportCall,
+    sizes: Sizes,
+    tolerance: float,
+) -> tuple[float, float]:
+    """The file's error, and that error if the model breaks ties in rounding its activations as the file does."""
+    where = " with " * bool(sizes) + " and ".join(f"{axis.members[0]} at {size}" for axis, size in sizes.items())
+    call = resized(call, sizes)
+
+    def compared() -> float:
+        pairs = zip(found, named_tensors(call.run(module)).values(), strict=True)
+        return max(comparing.relative_error(actual.to(wanted.device), wanted) for actual, wanted in pairs)
+
+    with _blaming(f"The exported model does not run{where}"):
+        found = run(call)
+        error = given_ties = compared()
+        if read_codes is not None and error > tolerance / 100:
+            with activations.breaking_ties_as(read_codes(call)):
+                given_ties = compared()
+    if given_ties > tolerance:
+        raise WorkbenchError(
+            f"The exported model's output differs from the model's by {given_ties:.1e}{where}, which is over the "
+            f"tolerance of {tolerance:.1e}, so nothing was written. If the model is random in eval mode, pass a "
+            "tolerance=."
+        )
+    return error, given_ties
+
+
+def _axis_notes(captured: Captured) -> list[str]:
+    notes = []
+    for axis, limits in captured.limits.items():
+        checked = quoted(sorted({sizes[axis] for sizes in captured.checks}), limit=12)
+        lead, *followers = axis.members
+        follows = f" It goes with {' and '.join(map(str, followers))}." if followers else ""
+        but = f", except {quoted(holes)}" if (holes := captured.holes.get(axis)) else ""
+        notes.append(f"The size of {lead} may be {limits}{but}: checked at {checked}.{follows}")
+    return notes
 
 
 def _is_onnx(path: Path) -> bool:
@@ -120,80 +196,6 @@ def _is_onnx(path: Path) -> bool:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
         raise WorkbenchError(f"ONNX needs {quoted(missing)}. Run: pip install 'model-surgery-workbench[onnx]'")
     return True
-
-
-def _capture(module: nn.Module, call: ExportCall, batched: list[bool] | None) -> torch.export.ExportedProgram:
-    """`batched` says of each tensor whether its first axis may have any size."""
-    call, shapes = call.copy(), torch.export.ShapesCollection()
-    for tensor in itertools.compress(call.tensors(), batched or ()):
-        shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
-    return torch.export.export(module, call.args, call.kwargs, dynamic_shapes=shapes if batched else None)
-
-
-def _is_marked(path: Path, is_onnx: bool) -> bool:
-    if not is_onnx:
-        if not zipfile.is_zipfile(path):
-            return False
-        with zipfile.ZipFile(path) as archive:
-            return any(name.endswith(f"/{_MARK}") for name in archive.namelist())
-    import onnx
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-
-    try:
-        return any(entry.key == _MARK for entry in onnx.load(path, load_external_data=False).metadata_props)
-    except DecodeError:
-        return False
-
-
-class _ErrorOnClose(io.FileIO):
-    """If a write raises, PyTorch's archive writer fails again in its destructor, which aborts the process."""
-
-    _error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        left = whole = memoryview(data).cast("B")
-        try:
-            while left and self._error is None:
-                left = left[super().write(left) :]
-        except OSError as error:
-            self._error = error.with_traceback(None)
-        return len(whole)
-
-    def __exit__(self, *raised: Any) -> None:
-        super().__exit__(*raised)
-        if self._error is not None:
-            raise self._error
-
-
-def _write_program(program: torch.export.ExportedProgram, path: Path) -> Runner:
-    with _ErrorOnClose(path, "wb") as stream:
-        torch.export.save(program, stream, extra_files={_MARK: ""})
-    with path.open("rb") as stream:
-        loaded = torch.export.load(stream).module()
-    return lambda call: list(named_tensors(call.run(loaded)).values())
-
-
-def _write_onnx(program: torch.export.ExportedProgram, path: Path, output_names: list[str]) -> Runner:
-    import onnxruntime
-
-    taken = set(program.graph_signature.user_inputs)
-    names = [f"{name}_out" if name in taken else name for name in output_names]
-    converted = torch.onnx.export(program, output_names=names, verbose=False)
-    assert converted is not None
-    converted.model.metadata_props[_MARK] = "1"
-    converted.save(path)
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    # The exporter renames an input that is also an output.
-    wanted = {e.name if e.name in taken else e.name.removesuffix("_orig"): e.name for e in session.get_inputs()}
-
-    def run(call: ExportCall) -> list[Tensor]:
-        leaves = zip(program.graph_signature.user_inputs, pytree.tree_leaves((call.args, call.kwargs)), strict=True)
-        feed = {wanted[name]: leaf.cpu().numpy() for name, leaf in leaves if name in wanted}
-        return [torch.as_tensor(array, device="cpu") for array in session.run(names, feed)]
-
-    return run
 
 
 @contextmanager

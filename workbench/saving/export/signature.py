@@ -2,17 +2,17 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from workbench.base.errors import WorkbenchError
 from workbench.base.torch_private import pytree
 from workbench.model.running.example import Example
 from workbench.model.structure.tree import device_of
 
+MARK = "exported_by_workbench"  # in each file, so that the next export may replace it
 Leaves = tuple[type, ...]  # what a format can hold in an output
 
 
@@ -43,19 +43,19 @@ class ExportCall(NamedTuple):
         args, kwargs = self.copy()
         return module(*args, **kwargs)
 
-    def batch_size(self) -> int:
-        sizes = [len(tensor) for tensor in self.tensors() if tensor.ndim]
-        if not sizes or not sizes[0]:
-            raise WorkbenchError("dynamic_batch=True needs an example input whose first axis is the batch.")
-        return sizes[0]
 
-    def is_batched(self, tensor: Tensor) -> bool:
-        return tensor.ndim > 0 and len(tensor) == self.batch_size()
+Runner = Callable[[ExportCall], list[Tensor]]
 
-    def with_batch(self, size: int) -> "ExportCall":
-        """The same examples, repeated or cut to that many."""
-        picks = torch.arange(size, device="cpu") % self.batch_size()
-        return self.mapped(lambda tensor: tensor[picks.to(tensor.device)] if self.is_batched(tensor) else tensor)
+
+def input_names(call: ExportCall, model: nn.Module | None) -> list[str]:
+    """A name for each tensor of the call: its keyword, or its parameter in the model's `forward`, then its keys."""
+    parameters = inspect.signature(model.forward).parameters.values() if model is not None else ()
+    known = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    if model is None:  # a forward function takes all inputs as one
+        named = call.args[0] if isinstance(call.args[0], dict) else {"inputs": call.args[0]}
+    else:
+        named = {known[index] if index < len(known) else f"args_{index}": arg for index, arg in enumerate(call.args)}
+    return list(named_tensors({**named, **call.kwargs}))
 
 
 def _as_tuple(inputs: Any) -> tuple[Any, ...]:

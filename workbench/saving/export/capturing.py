@@ -1,0 +1,209 @@
+"""Capturing a model with dynamic axes, finding their limits, and choosing the sizes at which to check the file."""
+
+import inspect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from workbench.base.errors import describe_error
+from workbench.base.torch_private import pytree, shape_config
+from workbench.saving.export.axes import Axis, Refusal, Sizes, all_members, cannot_vary, grouped, resized, separated
+from workbench.saving.export.limits import Limits, Lookups, guarded, table_limits
+from workbench.saving.export.signature import ExportCall
+
+_LONGEST_RUN = 1024  # an upper limit beyond this is reported, but costs too much to check
+_MOST_SHORTER = 3
+
+
+@dataclass
+class Captured:
+    """`checks` are the sizes to run, the example's first.
+
+    The model also runs at sizes that the program's guards refuse, and may take another path there: at the `holes`
+    within the limits, at the few `shorter` sizes below them, and at any number of others if the axis is `fenced`.
+    """
+
+    program: ExportedProgram
+    traced: dict[Axis, int] = field(default_factory=dict)
+    limits: dict[Axis, Limits] = field(default_factory=dict)
+    holes: dict[Axis, list[int]] = field(default_factory=dict)
+    shorter: dict[Axis, list[int]] = field(default_factory=dict)
+    fenced: set[Axis] = field(default_factory=set)
+    checks: list[Sizes] = field(default_factory=lambda: [{}])
+
+    def without_guards(self) -> list["Captured"]:
+        """For a format that has none. Its file is checked at the holes. Either it is right at the shorter sizes too,
+        as it mostly is, or it must refuse them."""
+
+        def checked_at(odd: dict[Axis, list[int]]) -> list[Sizes]:
+            return [{**self.traced, axis: size} for axis, sizes in odd.items() for size in sizes]
+
+        checks = self.checks + [sizes for sizes in checked_at(self.holes) if sizes not in self.checks]
+        narrow = replace(self, holes={}, fenced=self.fenced | set(self.shorter), checks=checks)
+        if not self.shorter:
+            return [narrow]
+        limits = self.limits | {axis: self.limits[axis]._replace(low=min(each)) for axis, each in self.shorter.items()}
+        return [replace(self, holes={}, limits=limits, checks=checks + checked_at(self.shorter)), narrow]
+
+
+class _Trials:
+    """Runs of the model at other sizes, each made once."""
+
+    def __init__(self, module: nn.Module, call: ExportCall) -> None:
+        self.module, self._call = module, call
+        self._outcomes: dict[tuple[torch.Size, ...], tuple[str | None, Lookups]] = {}
+
+    def refusal(self, sizes: Sizes) -> str | None:
+        return self._outcome(sizes)[0]
+
+    def lookups(self, sizes: Sizes) -> list[tuple[int, int]]:
+        return self._outcome(sizes)[1].seen
+
+    def _outcome(self, sizes: Sizes) -> tuple[str | None, Lookups]:
+        call = resized(self._call, sizes)
+        if (key := tuple(tensor.shape for tensor in call.tensors())) not in self._outcomes:
+            self._outcomes[key] = None, (lookups := Lookups())
+            try:
+                with lookups:
+                    call.run(self.module)
+            except Exception as error:
+                self._outcomes[key] = describe_error(error), lookups
+        return self._outcomes[key]
+
+
+def capture(
+    module: nn.Module,
+    call: ExportCall,
+    names: list[str],
+    asked: list[Axis],
+    trace: Callable[[ExportCall, torch.export.ShapesCollection | None], ExportedProgram],
+) -> Captured:
+    """`trace` calls torch.export on the module."""
+    if not asked:
+        return Captured(trace(call.copy(), None))
+    trials = _Trials(module, call)
+    groups = grouped(asked, all_members(call, names), trials.refusal)
+    program, traced, guards_refuse = _trace_general(call, groups, trials, trace)
+    program_trials = _Trials(program.module(), call)
+
+    def refused(sizes: Sizes) -> bool:
+        return bool(guards_refuse(sizes) or trials.refusal(sizes))
+
+    def works_apart(part: Axis, size: int) -> bool:
+        """The program is run too. The model may ignore an input, such as a mask of ones, that the program reads."""
+        return not (refused(sizes := {**traced, part: size}) or program_trials.refusal(sizes))
+
+    captured = Captured(program)
+    for group, others in groups.items():
+        sizes = {group.size, *others, traced[group] - 1} - {traced[group], 0, 1}
+        sizes = {size for size in sizes if not refused({**traced, group: size})}
+        parts = separated(group, asked, sizes, works_apart)
+        captured.traced |= dict.fromkeys(parts, traced[group])
+    for axis in captured.traced:
+        _find_limits(captured, axis, trials, guards_refuse)
+    captured.checks = _checks(captured, refused)
+    return captured
+
+
+def _trace_general(
+    call: ExportCall,
+    groups: dict[Axis, list[int]],
+    trials: _Trials,
+    trace: Callable[[ExportCall, torch.export.ShapesCollection], ExportedProgram],
+) -> tuple[ExportedProgram, dict[Axis, int], Refusal]:
+    """The example's own sizes may be special: one, square, or just those for which nothing needs padding."""
+    own = {axis: axis.size if axis.size > 1 else others[0] for axis, others in groups.items()}
+    distinct: dict[Axis, int] = {}
+    for axis, others in groups.items():
+        distinct[axis] = next((size for size in others if size not in distinct.values()), others[0])
+    attempts = []
+    for traced in [own] if distinct == own or trials.refusal(distinct) else [own, distinct]:
+        sample, shapes = resized(call, traced).copy(), torch.export.ShapesCollection()
+        members = [member for axis in groups for member in axis.members]
+        for position, tensor in enumerate(sample.tensors()):
+            shapes[tensor] = {each.dim: torch.export.Dim.AUTO for each in members if each.position == position}
+        with shape_config.patch(backed_size_oblivious=True):  # or no size in the model may ever come to one
+            program = trace(sample, shapes)
+        _mend_keywords(program, trials.module)
+        refuses = _guards(program, call)
+        causes = {
+            axis: [refuses({**traced, axis: size}) for size in sorted({axis.size, *others} - {traced[axis]})]
+            for axis, others in groups.items()
+        }
+        stuck = {axis: found[0] for axis, found in causes.items() if all(found)}
+        refused = sum(cause is not None for found in causes.values() for cause in found)
+        attempts.append((stuck, refused, program, traced, refuses))
+        if not refused:
+            break
+    stuck, _, program, traced, refuses = min(attempts, key=lambda attempt: (len(attempt[0]), attempt[1]))
+    for axis, cause in stuck.items():
+        raise cannot_vary(axis, f"the model's code makes a constant of it ({cause})")
+    return program, traced, refuses
+
+
+def _mend_keywords(program: ExportedProgram, module: nn.Module) -> None:
+    """PyTorch's guards look for keyword inputs inside `**kwargs`, which the program lacks, so each call would fail."""
+    for each in inspect.signature(module.forward).parameters.values():
+        if each.kind is each.VAR_KEYWORD:
+            program._guards_code[:] = [guard.replace(f"L['{each.name}']", "L") for guard in program._guards_code]
+
+
+def _guards(program: ExportedProgram, call: ExportCall) -> Refusal:
+    """The conditions on shapes under which the program holds. They need no values, so any size is cheap to try."""
+    check = program.module()._guards_fn
+
+    def refusal(sizes: Sizes) -> str | None:
+        try:
+            check(*pytree.tree_leaves(tuple(resized(call, sizes, values=False))))  # type: ignore[operator]
+        except (AssertionError, ArithmeticError) as error:
+            return str(error)[:300]
+        return None
+
+    return refusal
+
+
+def _find_limits(captured: Captured, axis: Axis, trials: _Trials, guards: Refusal) -> None:
+    base, traced = captured.traced, captured.traced[axis]
+
+    def runs(size: int) -> bool:
+        return size > 0 and not trials.refusal({**base, axis: size})
+
+    limits, holes = guarded(lambda size: not guards({**base, axis: size}), traced)
+    low, high, step = limits
+    captured.holes[axis] = list(filter(runs, holes))
+    outside = [traced + 1, traced + step // 2] * (step > 1) + ([high + step] if high else [])
+    shorter = list(itertools.islice(itertools.takewhile(runs, range(low - step, 0, -step)), _MOST_SHORTER + 1))
+    if len(shorter) > _MOST_SHORTER or any(size > max(_LONGEST_RUN, traced + step) or runs(size) for size in outside):
+        captured.fenced.add(axis)
+    if 0 < len(shorter) <= _MOST_SHORTER:
+        captured.shorter[axis] = shorter
+
+    if not runs(traced + step):
+        high = traced
+    else:  # past the example's size, indices that are values of the input only repeat
+        lookups = {size: trials.lookups({**base, axis: size}) for size in (traced, traced + step)}
+        forecasts = (limits.at_most(size) for size in table_limits(lookups))
+        high = next((size for size in forecasts if size > 8 * _LONGEST_RUN or not runs(size + step)), high)
+    captured.limits[axis] = Limits(next(filter(runs, range(low, traced, step)), traced), high, step)
+
+
+def _checks(captured: Captured, refused: Callable[[Sizes], bool]) -> list[Sizes]:
+    """The example, all axes at their lowest, all at once at sizes that differ, and each alone at its ends."""
+    base, limits = captured.traced, captured.limits
+    lowest = {axis: each.low for axis, each in limits.items()}
+    larger = {
+        axis: each.at_most(base[axis] * 3 // 2 + rank * each.step)
+        for rank, (axis, each) in enumerate(limits.items(), 1)
+    }
+    wanted = [base, lowest, larger]
+    for axis, each in limits.items():
+        wanted += [{**base, axis: size} for size in (each.low, each.at_most(base[axis] + each.step))]
+        if each.high and each.high <= _LONGEST_RUN:
+            cheap = {**lowest, axis: each.high}
+            wanted.append({**base, axis: each.high} if refused(cheap) else cheap)
+    checks = [{axis: axis.size for axis in base}, *itertools.filterfalse(refused, wanted)]
+    return list({tuple(sizes.values()): sizes for sizes in checks}.values())
