@@ -10,6 +10,7 @@ from torch import nn
 from tests.widgets.fake_browser import Shown
 from tests.widgets.test_layer_tree import bars, listed, shown
 from workbench import Workbench, widgets
+from workbench.model.state.grids import GRIDS
 
 
 def bench():
@@ -38,6 +39,8 @@ def test_a_click_changes_one_layer_and_the_cells_foretell_the_edit():
     estimate = tool.blocks("heat_map")[0]["texts"][1][0]
     assert estimate.startswith("≈")
     assert float(estimate.strip("≈%")) == pytest.approx(100 * error, rel=0.15)
+    wb.undo()
+    assert tool.blocks("heat_map")[0] == cells
 
 
 def test_a_quantised_weight_is_drawn_on_its_lines_and_a_click_leaves_the_others_alone():
@@ -53,6 +56,9 @@ def test_a_quantised_weight_is_drawn_on_its_lines_and_a_click_leaves_the_others_
     tool.click("Apply")
     assert bits_of(wb) == [4, 4, 3]
     assert torch.equal(wb.model[0].weight, first)
+    assert GRIDS.on(wb.model[4])["weight"].scheme.group_size == 16
+    tool.click("Release grids")
+    assert wb.layers()["bits"].isna().all()
 
 
 @pytest.mark.parametrize("is_adjusted", [False, True])

@@ -91,6 +91,13 @@ def test_a_recipe_repeats_the_bits_without_the_data():
     assert all(torch.equal(a, b) for a, b in zip(other.model.parameters(), wb.model.parameters(), strict=True))
 
 
+def test_the_generated_code_gives_the_same_bits():
+    wb, names = calibrated(Branches()), {"model": Branches()}
+    wb.quantize(average_bits=4.5, method="round")
+    exec(wb.code(), names)
+    assert bits_of(names["model"]) == bits_of(wb.model)
+
+
 def test_without_any_data_it_says_what_it_went_by():
     wb = Workbench(Branches())
     with torch.no_grad():

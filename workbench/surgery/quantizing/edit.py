@@ -24,6 +24,7 @@ from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
 from workbench.surgery.library_saving import follow_int8_inputs
 from workbench.surgery.quantizing.budget import checked_average, spread, widths_on_offer
+from workbench.surgery.quantizing.damage import CALIBRATION
 from workbench.surgery.quantizing.deferred import Rounded, require_finite
 from workbench.surgery.quantizing.planning import Plan, plan
 from workbench.surgery.quantizing.rounding import round_in_order, round_to_nearest
@@ -84,6 +85,13 @@ class Quantize(Edit):
         edit = super().from_step(request, result, callables)
         vars(edit)["_recorded"] = result.get("budget")
         return edit
+
+    @classmethod
+    def code(cls, request: Data, result: Data) -> str:
+        """A script calibrates only for GPTQ, so without that it gets the bits that the calibration data led to."""
+        if CALIBRATION in result.get("budget", {}).get("on", ()) and not cls.needs_calibration(request):
+            request = {**request, "bits": result["budget"]["bits"], "average_bits": None}
+        return super().code(request, result)
 
     @classmethod
     def relied_on_inputs(cls, result: Data) -> bool:

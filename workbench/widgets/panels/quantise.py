@@ -1,6 +1,7 @@
 """The Quantise tool: each layer's error at each number of bits, and one layer's grid over its histogram."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class _Row(NamedTuple):
 
 
 class QuantisePanel(Panel):
-    """Calls `wb.quantize`, and has its options `bits`, `group_size`, `activations` and `average_bits`.
+    """Calls `wb.quantize`, and has its options `bits`, `group_size`, `activations`, `method` and `average_bits`.
 
     `layer_bits` has the clicked cells by weight, and `drawn` names the weight in the histogram. Other layers that have
     a grid keep it, unless `again`.
@@ -49,20 +50,25 @@ class QuantisePanel(Panel):
     bits = traitlets.Int(4, min=2, max=8).tag(sync=True)
     group_size = traitlets.Int(None, allow_none=True).tag(sync=True)
     activations = traitlets.Bool(False).tag(sync=True)
+    method = traitlets.Unicode("gptq").tag(sync=True)  # with calibration data
     average_bits = traitlets.Float(None, allow_none=True).tag(sync=True)
     again = traitlets.Bool(False).tag(sync=True)
     layer_bits = traitlets.Dict().tag(sync=True)
     drawn = traitlets.Unicode("").tag(sync=True)
 
     _errors: tuple[Hashable, list[list[float]]] | None = None
+    _kept_rows: tuple[object, list[_Row]] | None = None
+    _adopted: object = None
     _spread: object = None  # the `_question` that Spread last answered
 
     def draw(self) -> Iterator[Block | None]:
+        self._adopt_present_grids()
         sizes = sorted({*_GROUP_SIZES, self.group_size or _GROUP_SIZES[0]})
         form = blocks.row(
             blocks.choice("bits", "Bits", _WIDTHS),
             blocks.choice("group_size", "Scale", {None: "per channel"} | {n: f"per {n} inputs" for n in sizes}),
             blocks.checkbox("activations", "int8 activations"),
+            blocks.choice("method", "Method", ["gptq", "round"]) if self._is_calibrated else None,
         )
         try:
             rows = self._rows()
@@ -83,11 +89,12 @@ class QuantisePanel(Panel):
             blocks.button("Apply", "apply", primary=True, disabled=not pending),
         )
         if held := sum(row.grid is not None for row in rows):
-            yield blocks.checkbox("again", f"Quantise again the {counted(held, 'tensor')} with a grid")
-        if any(row.grid and pending.get(row.name, 0) > row.grid.scheme.bits for row in rows):
-            yield blocks.text(
-                "More bits do not bring back what was rounded away. Undo the quantisation first.", "warning"
+            yield blocks.row(
+                blocks.checkbox("again", f"Quantise again the {counted(held, 'tensor')} with a grid"),
+                blocks.button("Release grids", "release", hint="Let the weights leave their grids"),
             )
+        if any(row.grid and pending.get(row.name, 0) > row.grid.scheme.bits for row in rows):
+            yield blocks.text("More bits do not bring back what was rounded away. Undo first.", "warning")
         row = next((row for row in rows if row.name == self.drawn), rows[0])
         yield _histogram(row, row.schemes[pending[row.name]] if row.name in pending else _held(row))
         if len(rows) > _MOST_LAYERS:
@@ -97,7 +104,28 @@ class QuantisePanel(Panel):
     def _options(self) -> dict[str, Any]:
         return {"group_size": self.group_size, "activations": self.activations}
 
+    @property
+    def _is_calibrated(self) -> bool:
+        return calibration_of(self.live.editor.context) is not None
+
+    def _adopt_present_grids(self) -> None:
+        """Once, so that a click on a layer that a cell has quantised changes only its bits."""
+        schemes = (grid.scheme for grid in GRIDS.by_name(self.outline.tree).values())
+        usual = Counter((each.group_size, each.activations) for each in schemes).most_common(1)
+        if usual and usual[0][0] != self._adopted:
+            self.group_size, self.activations = self._adopted = usual[0][0]
+
     def _rows(self) -> list[_Row]:
+        conditions = (self.outline, self.selection.roots, self._options())
+        if self._kept_rows is None or self._kept_rows[0] != conditions:
+            self._kept_rows = conditions, self._planned_rows()
+        return self._kept_rows[1]
+
+    def retire(self, reason: str) -> None:
+        super().retire(reason)
+        self._kept_rows = self._errors = None  # they hold the weights
+
+    def _planned_rows(self) -> list[_Row]:
         context = self.live.editor.context
         edits = {bits: Quantize(self.target, bits, **self._options()).resolve(context) for bits in _WIDTHS}
         plans, tree = {bits: edit.schemes(context, []) for bits, edit in edits.items()}, context.tree()
@@ -109,8 +137,11 @@ class QuantisePanel(Panel):
 
     def _pending(self, rows: list[_Row]) -> dict[str, int]:
         """The bits that Apply would give."""
-        taken = (row.name for row in rows if self.again or row.grid is None or row.name in self.layer_bits)
-        return {name: self.layer_bits.get(name, self.bits) for name in taken}
+        wanted = ((row, self.layer_bits.get(row.name, self._usual_bits(row))) for row in rows)
+        return {row.name: bits for row, bits in wanted if self.again or not row.grid or bits != row.grid.scheme.bits}
+
+    def _usual_bits(self, row: _Row) -> int:
+        return row.grid.scheme.bits if row.grid and not self.again else self.bits
 
     def _errors_of(self, row: _Row) -> list[float]:
         """The weights from before a grid are gone, so the error that it has made is estimated, and stays in each."""
@@ -142,8 +173,8 @@ class QuantisePanel(Panel):
     def pick_cell(self, row: int, column: int) -> None:
         picked, bits = self._rows()[row], _WIDTHS[column]
         others = {name: each for name, each in self.layer_bits.items() if name != picked.name}
-        usual = picked.grid.scheme.bits if picked.grid and not self.again else self.bits
-        self.layer_bits, self.drawn = others if bits == usual else {**others, picked.name: bits}, picked.name
+        is_usual = bits == self.bits == self._usual_bits(picked)
+        self.layer_bits, self.drawn = others if is_usual else {**others, picked.name: bits}, picked.name
         self.live.highlight([_label(picked)])
 
     @action
@@ -166,7 +197,7 @@ class QuantisePanel(Panel):
 
     @action
     def apply(self) -> Report:
-        rows = self._rows()
+        rows = self._planned_rows()
         pending = self._pending(rows)
         unusual = {name: bits for name, bits in pending.items() if bits != self.bits}
         asked: dict[str, Any] = {"bits": pending}
@@ -176,10 +207,14 @@ class QuantisePanel(Panel):
             asked = {"bits": self.bits}
         elif len(pending) == len(rows) and self.target is None:
             asked = {"bits": {"": self.bits, **unusual}}
-        report: Report = self.wb.quantize(self.target, **asked, **self._options())
-        self.again = False
-        self.clear()
+        method = self.method if self._is_calibrated else None
+        report: Report = self.wb.quantize(self.target, **asked, **self._options(), method=method)
+        self.again = False  # the cells stay, to be adjusted after an undo
         return report
+
+    @action
+    def release(self) -> Report:
+        return self.wb.release_grids(self.target)
 
 
 def _held(row: _Row) -> Grid:
