@@ -80,21 +80,35 @@ def peer_config(method, base, sources):
     return config if method == "linear" else config | {"base_model": str(base)}
 
 
-def difference(first, second, inputs):
-    """The share of equal values, and the largest gap in units of bfloat16's rounding of the values that went in."""
-    first, second, *inputs = map(workbench.open_checkpoint, (first, second, *inputs))
-    assert first.shapes == second.shapes
-    equal, worst = 0, 0.0
-    for name in first:
-        for a, b, *given in zip(
-            *(each[name].view(-1).split(1 << 18) for each in (first, second, *inputs)), strict=True
-        ):
-            where = (a != b).nonzero()[:, 0]
-            equal += len(a) - len(where)
-            if len(where):
-                size = torch.stack([each[where] for each in (a, *given)]).abs().amax(0).float()
-                worst = max(worst, float(((a[where].float() - b[where].float()).abs() / size).max()))
-    return equal / first.numel, worst / torch.finfo(torch.bfloat16).eps
+def threshold(source, base):
+    """The smallest change that TIES keeps."""
+    changes = source.float().sub_(base).abs_().view(-1).numpy()
+    changes.partition(first := len(changes) - max(1, int(DENSITY * len(changes))))
+    return float(changes[first])
+
+
+def difference(first, second, inputs, trimmed):
+    """Gaps are in units of bfloat16's eps, relative to the largest value that went in or came out.
+
+    Many bfloat16 changes are exactly at the threshold of TIES. Which of those are kept is arbitrary.
+    """
+    checkpoints = [workbench.open_checkpoint(each) for each in (first, second, *inputs)]
+    assert checkpoints[0].shapes == checkpoints[1].shapes
+    differing, tied, worst = 0, 0, 0.0
+    for name in checkpoints[0]:
+        own, peer, base, *sources = tensors = [each[name].view(-1) for each in checkpoints]
+        where = (own != peer).nonzero()[:, 0]
+        differing += len(where)
+        for source in sources if trimmed else ():
+            is_tied = (source[where].float() - base[where]).abs() == threshold(source, base)
+            where, tied = where[~is_tied], tied + int(is_tied.sum())
+        if len(where):
+            values = torch.stack([each[where] for each in tensors]).float()
+            worst = max(worst, float(((values[0] - values[1]).abs() / values.abs().amax(0)).max()))
+    count, eps = checkpoints[0].numel, torch.finfo(torch.bfloat16).eps
+    return (
+        f"{1 - differing / count:.3%} equal, {tied / count:.3%} at a threshold, the rest within {worst / eps:.2f} eps"
+    )
 
 
 def main():
@@ -120,7 +134,7 @@ def main():
             line = f"{method}: ours {sides[0]}, mergekit {sides[1]}, "
             line += f"{peer[0] / own[0]:.1f}× ({peer[1] / own[1]:.1f}× in CPU)"
             if method != "dare":
-                line += ", {:.4%} equal, the others within {:.2f} eps".format(*difference(out, peer_out, (base, a, b)))
+                line += ", " + difference(out, peer_out, (base, a, b), method == "ties")
             print(line, flush=True)
             for folder in (out, peer_out):
                 shutil.rmtree(folder)
