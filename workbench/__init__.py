@@ -14,6 +14,7 @@ from workbench.editing.recipe import Recipe
 from workbench.exploring import Checkpoint, Diff, Timeline, convert_checkpoint, diff, open_checkpoint, timeline
 from workbench.model.structure.selection import Selection
 from workbench.saving.export.export import ExportReport, export
+from workbench.saving.pretrained.saving import PretrainedReport, save_pretrained
 from workbench.saving.restoring import restore
 from workbench.saving.streaming.applying import apply_to_checkpoint
 from workbench.saving.streaming.merging import merge_checkpoints
@@ -63,6 +64,7 @@ __all__ = [
     "FeatureModel",
     "LoadReport",
     "Placeholder",
+    "PretrainedReport",
     "Recipe",
     "Report",
     "Resumed",
@@ -92,6 +94,7 @@ __all__ = [
     "resume",
     "save_checkpoint",
     "save_distributed",
+    "save_pretrained",
     "save_shapes",
     "surgery",
     "timeline",

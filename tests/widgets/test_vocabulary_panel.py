@@ -6,13 +6,14 @@ from torch import nn
 from tests.tiny_tokenizers import GREEK, LATIN, model_for, tiny_tokenizer
 from tests.widgets.fake_browser import Shown
 from workbench import Workbench
+from workbench.widgets import needs
 from workbench.widgets.panels import vocabulary
 
 
 @pytest.fixture
 def variables(monkeypatch):
     shell = SimpleNamespace(user_ns={"In": ["a cell"] * 99}, user_ns_hidden={"In": None})
-    monkeypatch.setattr(vocabulary, "get_ipython", lambda: shell)
+    monkeypatch.setattr(needs, "get_ipython", lambda: shell)
     return shell.user_ns
 
 

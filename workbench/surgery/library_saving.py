@@ -22,6 +22,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.integrations import configs
 from workbench.integrations.configs.fields import is_diffusers
 from workbench.integrations.configs.ties import loses_ties
+from workbench.integrations.configs.verdicts import ALTERNATIVES
 from workbench.model.journal import Journal
 from workbench.model.state.grids import HOOK
 from workbench.model.state.lora_layer import adapters_of
@@ -93,10 +94,7 @@ class SavePretrained:
 
 
 def _explained(obstacle: str) -> str:
-    return (
-        f"from_pretrained cannot bring this model back: {obstacle}. "
-        "Save it with wb.save() and load it with workbench.restore()."
-    )
+    return f"from_pretrained cannot bring this model back: {obstacle}. Use {ALTERNATIVES}."
 
 
 def _bar_loading(model: nn.Module, folder: Path, reason: str) -> None:

@@ -1,6 +1,9 @@
 """What a tool needs besides the model, and the lines that supply it."""
 
 from collections.abc import Mapping
+from typing import Any
+
+from IPython.core.getipython import get_ipython
 
 from workbench.analysis.measure.calibration_data import Calibration, calibration_of
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs
@@ -37,3 +40,9 @@ def method_needs(panel: Panel, method: str) -> Block | None:
     """The same, for a pruning method."""
     entry = METHODS.get(method)
     return needs(panel, f"“{method}”", calibration=isinstance(entry, FromInputs), loss=isinstance(entry, FromGradients))
+
+
+def notebook_variables() -> list[tuple[str, Any]]:
+    shell = get_ipython()
+    shown = (each for each in shell.user_ns.items() if each[0] not in shell.user_ns_hidden) if shell else ()
+    return [(name, value) for name, value in shown if not name.startswith("_")]

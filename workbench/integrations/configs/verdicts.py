@@ -12,7 +12,10 @@ from workbench.model.running.context import ModelContext
 from workbench.model.running.probing import with_inputs
 from workbench.model.structure.tree import Layer, join
 
-_ADVICE = "save it with wb.save() and load it with workbench.restore()"
+ALTERNATIVES = (
+    "wb.save_pretrained(), which pads uneven widths and restores factorised and folded layers, or wb.save() and "
+    "workbench.restore(), which keep any edit"
+)
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,10 @@ class Verdict:
         """For a report. `values` are the fields that the edit has set."""
         config = f"config of {self.path!r}" if self.path else "config"
         if self.obstacle:
-            outcome = f"Plain from_pretrained will not load it, so {_ADVICE}."
+            outcome = f"After its own save_pretrained, from_pretrained will not load it. Use {ALTERNATIVES}."
             return f"The {config} cannot describe this model: {self.obstacle}. {outcome}"
         if self.doubt:
-            outcome = f"To be sure, {_ADVICE}."
+            outcome = "wb.save_pretrained() loads what it writes to find out, and wb.save() keeps any edit."
             return f"Could not tell whether from_pretrained loads this model from the {config}: {self.doubt}. {outcome}"
         changed = ", ".join(f"{name}={_short(value)}" for name, value in (values or {}).get(self.path, {}).items())
         state = f"The {config} {f'now has {changed}' if changed else 'still fits'}"

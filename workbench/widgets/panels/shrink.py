@@ -8,6 +8,7 @@ import traitlets
 from workbench.analysis.measure.metric import DRIFTS, metric_of, value_text
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import percent
+from workbench.integrations.configs import configured
 from workbench.surgery.report import Report
 from workbench.surgery.shrinking.report import BUDGETS, Curve, last_curve
 from workbench.views.quality_scale import chart_scale
@@ -23,7 +24,7 @@ _POINTS = 4
 class ShrinkPanel(Panel):
     """Calls `wb.shrink` with the share `keep` of the `budget` ("flops", "params" or "latency").
 
-    `max_drop`, `inexact` and `distill` are its options.
+    `max_drop`, `inexact`, `uniform` and `distill` are its options.
     """
 
     title = "Shrink"
@@ -34,6 +35,7 @@ class ShrinkPanel(Panel):
     keep = traitlets.Float(0.5, min=0, max=1).tag(sync=True)
     max_drop = traitlets.Float(None, allow_none=True).tag(sync=True)
     inexact = traitlets.Bool(False).tag(sync=True)
+    uniform = traitlets.Bool(False).tag(sync=True)
     distill = traitlets.Int(None, allow_none=True).tag(sync=True)
 
     _curve: Measured[Curve] | None = None
@@ -48,6 +50,7 @@ class ShrinkPanel(Panel):
             blocks.number("max_drop", "Largest drop", optional=True, placeholder="any"),
             blocks.number("distill", "Steps of distilling", whole=True, optional=True, placeholder="none"),
             blocks.checkbox("inexact", "Inexact cuts too"),
+            blocks.checkbox("uniform", "Only widths that the config holds") if configured(self.outline.tree) else None,
         )
         notes = ["The share is of the whole model, though only the pick is cut."] * (self.selection.roots != [""])
         notes += ["A drop of 0.05 is a drift of 5%."] * (metric_of(self.live.editor.context) is None)
@@ -88,7 +91,7 @@ class ShrinkPanel(Panel):
     def _shrink(self, **options: Any) -> Report:
         options[f"keep_{self.budget}"] = self.keep
         try:
-            return self.wb.shrink(self.target, inexact=self.inexact, **options)
+            return self.wb.shrink(self.target, inexact=self.inexact, uniform=self.uniform, **options)
         except WorkbenchError as error:
             raise WorkbenchError(str(error).replace("inexact=True", "“Inexact cuts too”")) from error
         finally:
@@ -99,7 +102,7 @@ class ShrinkPanel(Panel):
         self._curve = None
         self._shrink(points=_POINTS, dry_run=True)
         if self._last_own is not None:
-            self._curve = Measured(self, self._last_own, "Measure the curve", form=["inexact"])
+            self._curve = Measured(self, self._last_own, "Measure the curve", form=["inexact", "uniform"])
 
     @action
     def pick_point(self, series: int, point: int) -> None:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import traitlets
-from IPython.core.getipython import get_ipython
 
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.formatting import counted, saving, short_number
@@ -17,6 +16,7 @@ from workbench.surgery.vocabulary.edit import TrimReport
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
 from workbench.widgets.measured import Measured
+from workbench.widgets.needs import notebook_variables
 from workbench.widgets.panel import Panel, action
 
 _TRIMMED, _FILE = "wb.trimmed_tokenizer", "a text file"  # neither can be the name of a variable
@@ -44,7 +44,7 @@ class VocabularyPanel(Panel):
         """After a trim, only the new one fits."""
         if (trimmed := self.wb.trimmed_tokenizer) is not None:
             return {_TRIMMED: trimmed}
-        return {name: value for name, value in _variables() if backend_of(value) is not None}
+        return {name: value for name, value in notebook_variables() if backend_of(value) is not None}
 
     def draw(self) -> Iterator[Block | None]:
         context = self.live.editor.context
@@ -115,11 +115,6 @@ def _outcome(report: TrimReport) -> Iterator[Block]:
     yield blocks.table(["Kept for", "Tokens"], rows, label="Why tokens stay")
 
 
-def _variables() -> list[tuple[str, Any]]:
-    shell = get_ipython()
-    shown = (each for each in shell.user_ns.items() if each[0] not in shell.user_ns_hidden) if shell else ()
-    return [(name, value) for name, value in shown if not name.startswith("_")]
-
-
 def _texts() -> dict[str, list[str] | tuple[str, ...]]:
-    return {name: each for name, each in _variables() if type(each) in (list, tuple) and each and type(each[0]) is str}
+    lists = {name: each for name, each in notebook_variables() if type(each) in (list, tuple)}
+    return {name: each for name, each in lists.items() if each and type(each[0]) is str}
