@@ -40,7 +40,7 @@ def language_model(family):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-@pytest.mark.parametrize(("bits", "size"), itertools.product([2, 3, 4, 8], [None, 8]))
+@pytest.mark.parametrize(("bits", "size"), list(itertools.product([2, 3, 4, 8], [None, 8])))
 def test_rounding_is_that_of_pytorchs_fake_quantiser(bits, size):
     model = mlp()
     groups = model[0].weight.detach().clone().view(-1, size or 32)
@@ -53,7 +53,7 @@ def test_rounding_is_that_of_pytorchs_fake_quantiser(bits, size):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize(("bits", "symmetric"), itertools.product([2, 5, 8], [True, False]))
+@pytest.mark.parametrize(("bits", "symmetric"), list(itertools.product([2, 5, 8], [True, False])))
 def test_codes_and_scales_give_the_weights_exactly_in_their_dtype(dtype, bits, symmetric):
     torch.manual_seed(0)
     layer = nn.Linear(256, 256).to(dtype)
@@ -141,6 +141,17 @@ def test_int8_inputs_are_rounded_by_token_and_pass_gradients():
     torch.testing.assert_close(inputs.grad[0, 0], layer.weight.sum(0))
     wb.finalize()
     assert not layer._forward_pre_hooks
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_int8_inputs_survive_the_fast_path_of_pytorchs_encoder():
+    torch.manual_seed(0)
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+    inputs, padding = correlated(2, 3, 16), torch.tensor([[False] * 3, [False, False, True]])
+    assert "stay floats" in str(surgery.quantize(model, activations=True))
+    expected = model(inputs, src_key_padding_mask=padding)
+    with torch.no_grad():
+        torch.testing.assert_close(model(inputs, src_key_padding_mask=padding)[~padding], expected[~padding])
 
 
 def test_the_models_own_save_pretrained_does_not_lose_int8_inputs_unnoticed(tmp_path):

@@ -27,6 +27,8 @@ def round_activations(inputs: Tensor, axes: Sequence[int]) -> Tensor:
 
     The values along `axes` share a scale.
     """
+    if inputs.is_nested:  # as nn.TransformerEncoder makes of padded batches
+        return torch.nested.as_nested_tensor([round_activations(each, axes) for each in inputs.unbind()])
     if not inputs.numel():
         return inputs
     values = inputs.detach().float()
