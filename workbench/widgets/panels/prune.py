@@ -187,4 +187,6 @@ class PrunePanel(Panel):
 
 
 def _more(count: float, text: str) -> str:
-    return f"Orange would be zeroed: {text} more weights." if count >= 1 else "This amount would zero nothing more."
+    if count < 1:
+        return "This amount would zero nothing more."
+    return f"Orange bars would be zeroed: {text} more weights."
