@@ -153,7 +153,7 @@ class Merged(Deferred):
         first = self._size - max(1, int(density * self._size))
         keys = magnitudes.view(f"i{magnitudes.itemsize}")  # they sort as the floats do, and faster
         keys.partition(first)
-        return _Trim(magnitudes[first], np.count_nonzero(keys[first:] == keys[first]))
+        return _Trim(magnitudes[first], int(np.count_nonzero(keys[first:] == keys[first])))
 
 
 def _weighted_mean(values: Sequence[Array], shares: Sequence[float]) -> Array:

@@ -144,7 +144,7 @@ class Merge(Edit):
         """The sources and the base. Those in memory get names that tell them apart."""
         readers = []
         for at, _, source in self._named():
-            reader = read_checkpoint(model if source is _ITSELF else source, ema=self.ema)
+            reader = read_checkpoint(model if source is _ITSELF and model is not None else source, ema=self.ema)
             if not reader.files and reader is not source:
                 reader.name = "wb.model" if source is _ITSELF else "base" if at == ["base"] else f"sources[{at[1]}]"
             readers.append(reader)
