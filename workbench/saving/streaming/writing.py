@@ -8,6 +8,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from torch import Tensor
+
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import as_path
@@ -29,12 +31,12 @@ from workbench.checkpoints.sharded.output import (
     write_shard,
 )
 from workbench.checkpoints.sharded.writer import KIND, checksum_of
-from workbench.checkpoints.stored import in_memory
+from workbench.checkpoints.stored import StoredTensor, in_memory
 from workbench.editing.recipe import Recipe
 from workbench.integrations.key_conversions import ConversionPlan
 from workbench.model.state.grids import GRIDS
 from workbench.model.structure.tree import Tree
-from workbench.saving.destination import WHOLE, Destination, put, write_rest
+from workbench.saving.destination import WHOLE, Destination, Extras, put, write_rest
 from workbench.saving.manifest import EXTRAS, MANIFEST, RECIPE, Manifest, read_checked, read_fields, read_tensors
 from workbench.saving.streaming import side_files
 from workbench.surgery.pruning.deferred import rankings_of
@@ -105,8 +107,9 @@ def write_stream(
         others[side_files.CONFIG] = json.dumps(config, indent=2) + "\n"
     others |= side_files.updated_generation_config(source, recipe)
     others[f"{stem}.safetensors.index.json"] = index_text(shards)
-    grids = {**stream.constraints.get(GRIDS.name, {}), **stored_grids(stream.tensors)}
-    extras = {**stream.constraints, GRIDS.name: grids} if grids or any(stream.constraints.values()) else None
+    grids: dict[str, Tensor | StoredTensor] = {**stream.constraints.get(GRIDS.name, {}), **stored_grids(stream.tensors)}
+    sections: Extras = {**stream.constraints, GRIDS.name: grids}
+    extras = sections if any(sections.values()) else None
     manifest.frozen = sorted(stream.frozen)
     manifest.masked = [name for name, tensor in stream.tensors.items() if tensor.has_mask]
     manifest.renamed = {new: old for old, new in names.items() if new != old}

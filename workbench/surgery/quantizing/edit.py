@@ -137,8 +137,9 @@ class Quantize(Edit):
     def stream(cls, request: Data, result: Data, stream: Stream) -> None:
         found = stream.expected(result)
         for entry in result["schemes"]:
-            fields = {key: value for key, value in entry.items() if key != "weights"}
-            scheme = Scheme(**fields | {"bits": _checked_bits(entry["bits"]), "axes": Axes(*entry["axes"])})
+            size = entry["group_size"] and arguments.whole_number("group_size", entry["group_size"], 2)
+            symmetric, activations = (arguments.flag(key, entry[key]) for key in ("symmetric", "activations"))
+            scheme = Scheme(_checked_bits(entry["bits"]), size, symmetric, Axes(*entry["axes"]), activations)
             for name in (name for name in entry["weights"] if name in found):
                 stream.tensors |= dict.fromkeys(found[name], Rounded(name, stream.tensors[found[name][0]], scheme))
 
