@@ -33,6 +33,7 @@ def main():
     task = language(options.folder, "cpu", options.model, count=32)
     wb = Workbench(task.model)
     wb.calibrate(task.batches)
+    print(f"unedited: perplexity {task.score(wb.model):.2f}", flush=True)
     for method in options.methods:
         for bits in options.bits:
             for option in ("bits", "average_bits"):
