@@ -104,8 +104,8 @@ class MergePlan:
             ):
                 raise WorkbenchError(
                     f"The sources differ in the LoRA factors {quoted(own)}, and a mean of factors is not the mean of "
-                    "their updates. Merge into a model without adapters, as after merge_lora(). The sources may keep "
-                    "theirs."
+                    "their updates. Merge into a model without adapters, as after merge_lora() or peft's "
+                    "merge_and_unload(). The sources may keep theirs."
                 )
         if layers:
             self.notes.append("The model's LoRA adapters stay as they are, on top of the merged weights.")
