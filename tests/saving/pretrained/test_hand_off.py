@@ -85,6 +85,14 @@ def test_an_architecture_that_reads_a_width_for_each_block_is_not_padded(tmp_pat
     assert reloaded(wb, tmp_path).config.intermediate_size == [48, 36]
 
 
+def test_heads_go_into_per_layer_config_where_the_architecture_reads_that(tmp_path):
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 4, "mlp_layer_types": ["dense"] * 2}
+    wb = decoder("Step3p7TextModel", **sizes, sliding_window=4)
+    wb.slim("layers.1.self_attn", 0.34)
+    assert not wb.save_pretrained(tmp_path).padded
+    assert [each.num_attention_heads for each in reloaded(wb, tmp_path).config.per_layer_config] == [6, 4]
+
+
 def test_experts_that_went_while_widths_were_uneven(tmp_path):
     wb = bench("Qwen3-MoE")
     wb.slim("model.layers.0.mlp", 0.5, only="MLP units")

@@ -44,12 +44,13 @@ class UniformWidths:
         self._tried: dict[Hashable, Values | None] = {}
         self._accepted: Shares = {}
         self.fixed = list(groups)
-        for key in _GATHERINGS:
+        for level, key in enumerate(_GATHERINGS):
             gathered = defaultdict(list)
             for group in self.fixed:
                 gathered[key(group)].append(group)
             for family in map(tuple, gathered.values()):
-                shares = (share for share in _PROBES if last_units({family: share}))
+                probes = _PROBES[:1] if level else _PROBES  # each that fails costs a search
+                shares = (share for share in probes if last_units({family: share}))
                 if share := next((share for share in shares if self.values({family: share}) is not None), None):
                     self._accepted[family] = share
                     self.fixed = [group for group in self.fixed if group not in family]
@@ -99,8 +100,8 @@ class UniformWidths:
             step = max(multiple_of if size > _NEAREST * multiple_of else 1, choosing.step_of(family[0]) or 1)
             around = (share + offset * step / size for offset in range(-_NEAREST, _NEAREST + 1))
             real = {_share_lost(family, each, multiple_of) for each in (*around, *_PROBES) if 0 < each < 1}
-            options = sorted((each for each in {0.0, *real} if each <= share + 1e-9 or not at_most), key=abs)
-            options.sort(key=lambda each: round(abs(each - share), 9))
+            options = [each for each in {0.0, *real} if each <= share + 1e-9 or not at_most]
+            options.sort(key=lambda each: (round(abs(each - share), 9), each))
             for each in (*options[:_NEAREST], *(each for each in options if each in (0, self._accepted[family]))):
                 if not each or self.values(chosen | {family: each}, multiple_of) is not None:
                     chosen |= {family: each} if each else {}

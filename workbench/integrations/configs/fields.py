@@ -178,6 +178,10 @@ def copy_implementations(source: Any, target: Any) -> None:
     vars(target).update({name: vars(source)[name] for name in _IMPLEMENTATIONS if name in vars(source)})
 
 
+def has_eager_attention(config: Any) -> bool:
+    return bool(vars(config).get(_IMPLEMENTATIONS[0]) == "eager")
+
+
 def shared_configs(module: nn.Module) -> dict[int, Any]:
     """A memo for `deepcopy`, so that the copy shares the module's configs as its siblings do."""
     return {id(vars(each)["config"]): vars(each)["config"] for each in module.modules() if "config" in vars(each)}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.integrations.configs.building import quietly
+from workbench.integrations.configs.fields import has_eager_attention
 from workbench.model.running.observing import keeping_random_state
 from workbench.saving.pretrained.plain import PlainModel
 
@@ -37,7 +38,7 @@ def read_back(plain: PlainModel, staging: Path, live: Any) -> nn.Module:
     options: dict[str, Any] = {"output_loading_info": True, "local_files_only": True}
     if plain.library == "diffusers":
         options["torch_dtype"] = plain.model.dtype
-    elif live.config._attn_implementation == "eager":
+    elif has_eager_attention(live.config):
         options["attn_implementation"] = "eager"
     with library_call(plain.library, "load what it wrote"), keeping_random_state(live):
         loaded, found = type(plain.model).from_pretrained(staging, **options)
