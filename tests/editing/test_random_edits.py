@@ -34,6 +34,13 @@ def other_weights():
     return file
 
 
+@functools.cache
+def an_adapter():
+    folder = tempfile.TemporaryDirectory()
+    workbench.extract_lora(convnet(), convnet(seed=2), folder.name, rank=2)
+    return folder
+
+
 POINTWISE = {"in_channels": 8, "out_channels": 8, "kernel_size": 1}
 
 # Each gives the name of a method, its arguments and its options. An edit that is refused must change nothing.
@@ -70,6 +77,7 @@ EDITS = [
     lambda wb, rng: ("duplicate", [a_block(wb, rng)], {"share": rng.random() < 0.3}),
     lambda wb, rng: ("factorize", [a_target(wb, rng)], {"rank": rng.randint(1, 4)}),
     lambda wb, rng: ("add_lora", [a_target(wb, rng)], {"rank": 2, "seed": rng.randrange(99)}),
+    lambda wb, rng: ("load_adapter", [an_adapter().name], {"freeze": rng.random() < 0.5}),
     lambda wb, rng: ("merge_lora", [a_target(wb, rng)], {}),
     lambda wb, rng: ("fold_norms", [a_target(wb, rng)], {}),
     lambda wb, rng: (rng.choice(["freeze_rows", "unfreeze_rows"]), [some(wb, rng, "kind:conv"), [0, -1]], {}),
@@ -140,7 +148,8 @@ def test_undo_redo_recipe_code_and_restore_agree(seed, tmp_path):
     wb = Workbench(fresh(), images(), history_budget=0 if seed % 3 == 0 else 1 << 30)
     batches = [images(), images().flip(2)]
     wb.calibrate(batches) if seed % 5 < 2 else None
-    optimizer = torch.optim.AdamW(wb.model.parameters())
+    # distill takes the decay that an attached optimizer lends, and a recipe does not record that.
+    optimizer = torch.optim.AdamW(wb.model.parameters(), weight_decay=0)
     wb.attach(optimizer) if seed % 4 == 0 else None
     states = edit_at_random(wb, random.Random(seed), 9)
     if seed % 4 == 0:

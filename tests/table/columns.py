@@ -1,6 +1,8 @@
 """The columns of the table: every edit, with targets that no rule ties to a model."""
 
+import functools
 import itertools
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -88,6 +90,17 @@ def trained_lora(wb, row):
         for name, parameter in wb.model.named_parameters():
             if name.endswith("lora.B"):
                 parameter.normal_(0, 0.05)
+
+
+def saved_adapter(wb, row):
+    tuned = Workbench(row.model(), row.inputs())
+    trained_lora(tuned, row)
+    tuned.save_adapter(_folder().name)
+
+
+@functools.cache
+def _folder():
+    return tempfile.TemporaryDirectory()
 
 
 def pruned_with_lora(wb, row):
@@ -204,6 +217,12 @@ COLUMNS = {
     "assemble": Column("assemble", first_layers, shows=smaller),
     "factorize": Column("factorize", lambda wb, row: wb.factorize(a_block(wb), rank=2), shows=smaller),
     "add_lora": Column("add_lora", lambda wb, row: wb.add_lora(rank=2, seed=0), shows=larger, keeps_output=True),
+    "load_adapter": Column(
+        "load_adapter",
+        lambda wb, row: wb.load_adapter(_folder().name),
+        saved_adapter,
+        lambda model, before: larger(model, before) and before.output_moved(model),
+    ),
     "merge_lora": Column("merge_lora", lambda wb, row: wb.merge_lora(), trained_lora, smaller, True),
     "finalize": Column("finalize", lambda wb, row: wb.finalize(), pruned_with_lora, is_plain, True),
     "fold_norms": Column("fold_norms", lambda wb, row: wb.fold_norms(), shows=fewer_tensors, keeps_output=True),

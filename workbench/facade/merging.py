@@ -9,6 +9,7 @@ from workbench.checkpoints.reader import Source
 from workbench.checkpoints.rules import Rules
 from workbench.facade.base import Facade
 from workbench.model.structure.targets import Target
+from workbench.surgery.merging.disagreement import disagreement
 from workbench.surgery.merging.edit import Merge
 from workbench.surgery.merging.searching import SoupReport, curve, greedy_soup
 from workbench.surgery.merging.settings import Density, Weights
@@ -44,6 +45,27 @@ class MergingMethods(Facade):
         """
         edit = Merge(sources, method, base, weights, density, scale, target, seed, reestimate_norms, ema, rename)
         return self._editor.apply(edit, dry_run=dry_run)
+
+    def compare_sources(
+        self, sources: Sequence[Source], *, base: Source | None = None, target: Target | None = None
+    ) -> "DataFrame":
+        """By layer, how far each source is from the `base`, by default the model, and how much they disagree.
+
+        "moved 0" is the norm of the first source's change over that of the base. "cosine" is the mean over pairs of
+        changes, and "cancelled" the share of their L1 norm that is lost when they are added. Parameters that not all
+        have are listed in `.attrs["left_out"]`.
+        """
+        import pandas as pd
+
+        found = disagreement(self._editor.context, Merge(sources, base=base, target=target))
+        rows = {
+            layer: {f"moved {n}": x for n, x in enumerate(each.moved)}
+            | {"cosine": each.cosine, "cancelled": each.cancelled}
+            for layer, each in found.layers.items()
+        }
+        table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("layer")
+        table.attrs["left_out"] = found.left_out
+        return table
 
     def merge_curve(self, a: Source, b: Source, *, points: int = 11, **options: Any) -> "DataFrame":
         """How good `merge([a, b], weights=[1 - t, t], **options)` is, by `t`. The model is left as it was.

@@ -24,6 +24,7 @@ from workbench.model.structure.weights import Weights
 from workbench.surgery.baseline import in_rows
 from workbench.surgery.edit import EDITS
 from workbench.surgery.lineage import lineage_of
+from workbench.surgery.loading.peft_adapter import has_peft_layers
 from workbench.surgery.lora import lends_to_itself
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import has_values
@@ -36,10 +37,10 @@ def save_adapter(context: ModelContext, folder: PathLike, overwrite: bool) -> Re
     tree = context.tree()
     weights = Weights(tree)
     adapters = [(layer, lora) for layer in tree.layers.values() for lora in adapters_of(layer.module).values()]
+    if has_peft_layers(tree):
+        raise WorkbenchError("This model has peft's layers, so use its own call: model.save_pretrained(folder).")
     if not adapters:
-        is_peft = any(weights[name].role == "adapter" for name in tree.parameters)
-        advice = "Its adapters are peft's, so use its save_pretrained()." if is_peft else "Call add_lora() first."
-        raise WorkbenchError(f"The model has no LoRA of this package to save. {advice}")
+        raise WorkbenchError("The model has no LoRA to save. Call add_lora() or load_adapter() first.")
     rule = adapter_rule(folder, overwrite, pretrained_files(tree))
     updates, merged, notes = {}, {}, list[str]()
     for layer, lora in adapters:
@@ -131,12 +132,16 @@ def _tuned(context: ModelContext, weights: Weights, notes: list[str]) -> list[st
     }
     rows = lineage.baseline.unchanged_rows(tree, may_move=False)
     differing = {n for n, slot in own.items() if rows.get(tree.first_name(slot.tensor)) != len(in_rows(slot.tensor))}
-    if any(step.edit == "load" for step in lineage.steps):  # the base is then what was loaded, of which nothing is kept
+    if any(
+        step.edit in ("load", "merge") for step in lineage.steps
+    ):  # the base is then what was loaded, of which nothing is kept
         loaded = {name for step in lineage.steps if step.edit == "load_adapter" for name in step.result["whole"]}
         heads = {slot.name for head in find_heads(tree) for slot in head.parameters()}
         kept = {n for n in differing if n in loaded or n in heads or not own[n].is_parameter or _is_masked(n, tree)}
         if left := [name for name in own if name in differing - kept and not own[name].tensor.requires_grad]:
-            notes.append(f"The adapter is for the frozen weights as they are now, after load(): {quoted(left, 2)}.")
+            notes.append(
+                f"The adapter is for the frozen weights as they are now, after load() or merge(): {quoted(left, 2)}."
+            )
         differing = kept
     edits = dict.fromkeys(step.edit for step in lineage.steps if step.edit not in _KEEP_THE_ARCHITECTURE)
     if reshaping := [edit for edit in edits if edit in EDITS and EDITS[edit].is_replayed()]:

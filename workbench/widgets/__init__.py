@@ -4,12 +4,14 @@ from workbench.widgets.diff_view import DiffView
 from workbench.widgets.explorer import CheckpointExplorer
 from workbench.widgets.header import CodeLine, Header
 from workbench.widgets.layer_tree import LayerTree
+from workbench.widgets.panels.adapter import AdapterPanel
 from workbench.widgets.panels.compare import ComparePanel
 from workbench.widgets.panels.distil import DistilPanel
 from workbench.widgets.panels.experts import ExpertsPanel
 from workbench.widgets.panels.freeze import FreezePanel
 from workbench.widgets.panels.history import HistoryPanel
 from workbench.widgets.panels.load import LoadPanel
+from workbench.widgets.panels.merge import MergePanel
 from workbench.widgets.panels.metric import MetricPanel
 from workbench.widgets.panels.prune import PrunePanel
 from workbench.widgets.panels.quality import QualityPanel
@@ -27,6 +29,7 @@ from workbench.widgets.screen import Screen
 from workbench.widgets.timeline_view import TimelineView
 
 __all__ = [
+    "AdapterPanel",
     "CheckpointExplorer",
     "CodeLine",
     "ComparePanel",
@@ -38,6 +41,7 @@ __all__ = [
     "HistoryPanel",
     "LayerTree",
     "LoadPanel",
+    "MergePanel",
     "MetricPanel",
     "PrunePanel",
     "QualityPanel",

@@ -1,6 +1,5 @@
 """LoRA factors, as peft, this package, loralib, diffusers and kohya's scripts name them."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from workbench.base.errors import WorkbenchError
+from workbench.checkpoints.adapter_config import CONFIG, ROOT, AdapterConfig
 from workbench.checkpoints.companions.group import Group, Origin, Tensors, present
-from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.stored import StoredTensor
 from workbench.model.state.grid import Grid
 from workbench.model.state.lora_layer import lora_of
@@ -78,7 +78,7 @@ def _lora(layer: str, factors: list[re.Match[str]], tensors: Tensors, origin: Or
     if is_plain and layer in live:
         update = _live_update(live[layer], first)
     elif is_plain:
-        update = _saved_update(layer, first, adapter, origin.config("adapter_config.json"))
+        update = _saved_update(layer, first, adapter, origin.config(CONFIG))
     decode: Callable[..., Tensor] | str
     if not base:
         decode = _ONLY_AN_UPDATE
@@ -113,11 +113,14 @@ def _saved_update(layer: str, factor: re.Match[str], adapter: Tensors, config: d
     alpha: StoredTensor | None = adapter.get(f"{layer}alpha")
     if alpha is not None and alpha.numel == 1:
         return _Update(float(alpha.values()) / shape[0], False)
-    if "lora_alpha" not in config or config.get("alpha_pattern") or config.get("alora_invocation_tokens"):
+    if "lora_alpha" not in config:
         return None
-    with reading("adapter_config.json"):
-        scale = config["lora_alpha"] / (math.sqrt(shape[0]) if config.get("use_rslora") else shape[0])
-    return _Update(scale, bool(factor["embedding"] or config.get("fan_in_fan_out")))
+    try:
+        known = AdapterConfig(config, CONFIG)
+        scale = known.scale(layer.removeprefix(ROOT).removesuffix("."), shape[0])
+    except WorkbenchError:  # a variant, whose update is more than the product
+        return None
+    return _Update(scale, bool(factor["embedding"] or known.fan_in_fan_out))
 
 
 def _merged(update: _Update, weight: Tensor, a: Tensor, b: Tensor, *_: Tensor) -> Tensor:

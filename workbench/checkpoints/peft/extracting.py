@@ -13,6 +13,8 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.files import PathLike
 from workbench.base.progress import progress
+from workbench.checkpoints.adapter_config import ROOT
+from workbench.checkpoints.companions.adapters import LORA
 from workbench.checkpoints.compare import pair_tensors
 from workbench.checkpoints.delta import measure_delta
 from workbench.checkpoints.key_conversions import in_module_layout
@@ -123,7 +125,7 @@ def _model_of(sides: tuple[CheckpointReader, ...], model: nn.Module | None) -> T
     if model is not None:
         return Tree(model)
     for side in reversed(sides):
-        if isinstance(root := side._contents.root, nn.Module) and not side._groups:
+        if isinstance(root := side._contents.root, nn.Module) and all(group.kind != LORA for group in side._groups):
             return Tree(root)
         with suppress(WorkbenchError):
             return Tree(configs.model_from_json(side._side_config("config.json")))
@@ -135,7 +137,9 @@ def _paired(
 ) -> dict[str, tuple[StoredTensor | None, StoredTensor]]:
     """Each tensor of the tuned model with the base's, under the model's name for it, or else the base's."""
     known: Mapping[str, object] = tree.tensors if tree else {}
-    old, new = (weights_for(side, known).tensors for side in sides)
+    decoded = {name for group in sides[0]._groups if group.is_quantized or group.kind == LORA for name in group.parts}
+    held = known or [name for name in sides[0] if name not in decoded]  # such as the parts of a weight norm
+    old, new = ({n.removeprefix(ROOT): t for n, t in weights_for(side, held).tensors.items()} for side in sides)
     if tree is not None:
         old, new = (in_module_layout(tree, tensors).tensors for tensors in (old, new))
     partners = pair_tensors(old, new, {name: name for name in old})

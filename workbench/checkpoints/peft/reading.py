@@ -12,8 +12,8 @@ from torch import Tensor
 
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.base.files import as_path, finish_commit
+from workbench.checkpoints.adapter_config import CONFIG, ROOT, WEIGHTS, AdapterConfig
 from workbench.checkpoints.key_conversions import in_module_layout
-from workbench.checkpoints.peft.config import CONFIG, ROOT, WEIGHTS, AdapterConfig
 from workbench.checkpoints.peft.updates import Update, stacks_transposed, takes_transposed
 from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint, weights_of
 from workbench.checkpoints.stored import Shape, StoredTensor
@@ -126,7 +126,7 @@ def is_adapter(checkpoint: CheckpointReader) -> bool:
 
 def read_adapter(source: Source, tree: Tree | None = None) -> Adapter:
     """From a folder, its weights' file, or `hf://org/name`. No tensor is read yet. Experts need the `tree`."""
-    checkpoint = _open(source)
+    checkpoint = open_adapter(source)
     origin = os.fspath(source) if isinstance(source, str | os.PathLike) else checkpoint.name
     if not (fields := checkpoint._side_config(CONFIG)):
         raise WorkbenchError(
@@ -157,8 +157,8 @@ def read_adapter(source: Source, tree: Tree | None = None) -> Adapter:
     return Adapter(origin, config, updates, whole, set() if config.keeps_ties else copied, trained, as_stored)
 
 
-def _open(source: Source) -> CheckpointReader:
-    """A folder may hold a whole model too."""
+def open_adapter(source: Source) -> CheckpointReader:
+    """The adapter's own file, since its folder may hold a whole model too."""
     if isinstance(source, str | os.PathLike) and "://" not in str(source) and (folder := as_path(source)).is_dir():
         finish_commit(folder)
         source = next((folder / name for name in (WEIGHTS, "adapter_model.bin") if (folder / name).exists()), source)

@@ -1,5 +1,9 @@
 """Writing LoRA factors and whole tensors as a folder that peft loads."""
 
+import dis
+import functools
+import inspect
+import itertools
 import json
 import re
 from collections import Counter
@@ -12,14 +16,16 @@ from torch import nn
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_folder
+from workbench.checkpoints.adapter_config import CONFIG, ROOT, VERSION, WEIGHTS
 from workbench.checkpoints.formats.paths import MODEL_FILES
 from workbench.checkpoints.formats.safetensors_file import require_writable
-from workbench.checkpoints.peft.config import CONFIG, ROOT, VERSION, WEIGHTS
 from workbench.checkpoints.peft.updates import Update, stacks_transposed
 from workbench.checkpoints.sharded.writer import KIND, metadata_of, write_safetensors
 from workbench.checkpoints.stored import StoredTensor, in_memory
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Layer, Tree, is_saved, is_within, join
+
+_ON_THE_WRAPPER = {"weight", "bias", "in_features", "out_features"}
 
 
 def peft_adapts(layer: Layer, key: str) -> bool:
@@ -29,13 +35,24 @@ def peft_adapts(layer: Layer, key: str) -> bool:
         return False  # peft puts a wrapper in the layer's place, and the root has none
     if attention is not None:
         return attention.module.in_proj_weight is not None and key in ("weight", "in_proj_weight")
+    if not _attributes_read(type(layer.parent.module), layer.key) <= _ON_THE_WRAPPER:
+        return False
     if kinds.is_conv(module):  # peft makes the factors of the layer's own class
         is_stock = type(module).forward in (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
         return key == "weight" and is_stock and module.groups == 1
     if isinstance(module, nn.Embedding):
         is_stock = type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
         return key == "weight" and is_stock and not module.max_norm
-    return key == "weight" and kinds.is_linear(module)
+    ends_mamba = layer.key == "out_proj" and hasattr(layer.parent.module, "A_log")  # peft refuses that one
+    return key == "weight" and kinds.is_linear(module) and not ends_mamba
+
+
+@functools.cache
+def _attributes_read(parent: type[nn.Module], child: str) -> set[str]:
+    """Those of a child that the parent's `forward` names, as in `self.conv1.stride`."""
+    code = getattr(inspect.unwrap(parent.forward), "__code__", None)
+    steps = itertools.pairwise(dis.get_instructions(code) if code else ())
+    return {b.argval for a, b in steps if a.opname == b.opname == "LOAD_ATTR" and a.argval == child}
 
 
 def _attention_of(layer: Layer) -> Layer | None:

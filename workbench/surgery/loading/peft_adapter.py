@@ -11,8 +11,9 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.files import PathLike
 from workbench.base.formatting import counted
-from workbench.checkpoints.peft.reading import Adapter, read_adapter
+from workbench.checkpoints.peft.reading import Adapter, open_adapter, read_adapter
 from workbench.checkpoints.peft.updates import Update, takes_transposed
+from workbench.checkpoints.reader import Source
 from workbench.checkpoints.stored import Shape
 from workbench.integrations import configs
 from workbench.model.journal import Journal
@@ -47,9 +48,12 @@ class LoadAdapter(Edit):
             raise WorkbenchError(f"An adapter is a folder or 'hf://org/name', not a {type(self.source).__name__}.")
         return dataclasses.replace(self, freeze=arguments.flag("freeze", self.freeze))
 
+    def checkpoints(self, context: ModelContext) -> list[tuple[list[Any], Any, Source]]:
+        return [(["source"], self.resolve(context).request()["source"], open_adapter(self.source))]
+
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         tree = context.tree()
-        if any(hasattr(type(layer.module), "adapter_layer_names") for layer in tree.layers.values()):
+        if has_peft_layers(tree):
             raise WorkbenchError("This model has peft's layers, so use its own call: model.load_adapter(folder, name).")
         shapes = _shapes(tree)
         adapter = read_adapter(self.source, tree).placed(shapes, tree)
@@ -82,11 +86,13 @@ class LoadAdapter(Edit):
         for parameter in trained.parameters.values():
             journal.set_trainable(parameter, parameter.is_floating_point())
         masked = [name for name, info in infos.items() if journal.mask(info.slot.tensor)]
+        gridded = [name for name, info in infos.items() if journal.grid(info.slot.tensor)]
         notes += [
             note
             for note, names in {
                 f"{quoted(result['untied'])} has a weight of its own now, as in peft.": result["untied"],
                 f"The update reaches the pruned weights of {quoted(masked)}, so a merge needs release_masks().": masked,
+                f"The update is off the grid of {quoted(gridded)}, so a merge needs release_grids().": gridded,
                 f"The LoRA that {quoted(earlier)} had already still adds to the output.": earlier,
             }.items()
             if names
@@ -117,6 +123,10 @@ class LoadAdapter(Edit):
             path, _, key = name.rpartition(".")
             plan = {"layers": {path: each["lender"]}, "stacks": {path: {key: each["axis"]}}}
             AddLora(None, each["rank"], each["alpha"], result["dropout"]).install(plan, tree, journal)
+
+
+def has_peft_layers(tree: Tree) -> bool:
+    return any(hasattr(type(layer.module), "adapter_layer_names") for layer in tree.layers.values())
 
 
 def _shapes(tree: Tree) -> dict[str, Shape]:

@@ -1,0 +1,32 @@
+"""The Merge tool: one form, and three views of what merging its sources would do."""
+
+from collections.abc import Iterator
+
+import traitlets
+
+from workbench.widgets import blocks
+from workbench.widgets.blocks import Block
+from workbench.widgets.panels.merge.layers import LayersView
+from workbench.widgets.panels.merge.trials import TrialViews
+
+_VIEWS = ("Layers", "Curve", "Soup")
+
+
+class MergePanel(LayersView, TrialViews):
+    """Calls `wb.merge` on `sources`, which are addresses or "wb.model". `view` is "Layers", "Curve" or "Soup"."""
+
+    title = "Merge"
+    tab_group = "Files"
+    position = 72
+    previewed = ("typed",)
+    view = traitlets.Enum(_VIEWS, "Layers").tag(sync=True)
+
+    def draw(self) -> Iterator[Block | None]:
+        yield from self._draw_form()
+        if self.sources:
+            yield blocks.tabs("view", _VIEWS)
+            yield from getattr(self, f"_draw_{self.view.lower()}")()
+
+    def retire(self, reason: str) -> None:
+        super().retire(reason)
+        self._applied = None
