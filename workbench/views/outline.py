@@ -18,6 +18,7 @@ from workbench.model.state import held_norms
 from workbench.model.state.grids import GRIDS
 from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.structure.tree import Layer, Slot, Tree
+from workbench.surgery.quantizing.deferred import rounding_of
 from workbench.surgery.rates.groups import ParamGroup, build_groups
 from workbench.tensors.chunks import element_count, has_values
 from workbench.tensors.deferred import deferred_of
@@ -166,11 +167,16 @@ class Outline:
     @functools.cached_property
     def bits(self) -> list[float | None]:
         """For each row, the mean bits of the quantised weights under it, if it has any."""
-        if not any(GRIDS.on(layer.module) for layer in self.tree.layers.values()):
+        tensors, bits = self.tree.parameters, {}
+        if any(GRIDS.on(layer.module) for layer in self.tree.layers.values()):
+            bits = {name: grid.scheme.bits for name, grid in GRIDS.by_name(self.tree).items()}
+        for name, tensor in tensors.items():
+            if (later := deferred_of(tensor)) and (rounding := rounding_of(later)):
+                bits[name] = rounding[0].scheme.bits
+        if not bits:
             return [None] * len(self.items)
-        grids = {id(self.tree.parameters[name]): grid for name, grid in GRIDS.by_name(self.tree).items()}
-        sizes = {key: math.prod(grid.shape) for key, grid in grids.items()}
-        totals = self.totals({key: grid.scheme.bits * sizes[key] for key, grid in grids.items()})
+        sizes = {id(tensors[name]): tensors[name].numel() for name in bits}
+        totals = self.totals({id(tensors[name]): count * tensors[name].numel() for name, count in bits.items()})
         return [total / size if size else None for total, size in zip(totals, self.totals(sizes), strict=True)]
 
     @functools.cached_property

@@ -108,6 +108,15 @@ def test_without_any_data_it_says_what_it_went_by():
     assert "own rounding error" in str(report)
 
 
+def test_a_model_that_is_still_in_its_checkpoint_gets_the_same_bits(tmp_path):
+    loaded = Workbench(Branches())
+    torch.save(loaded.model.state_dict(), tmp_path / "model.pt")
+    planned = Workbench(Branches().to("meta"), weights=tmp_path / "model.pt")
+    for wb in (loaded, planned):
+        wb.quantize(average_bits=4.5)
+    assert planned.layers()["bits"].tolist() == loaded.layers()["bits"].tolist()
+
+
 def test_a_layer_that_never_runs_is_not_taken_for_harmless():
     model = Branches()
     model.spare = nn.Linear(32, 32)

@@ -16,13 +16,15 @@ from workbench.analysis.calibration.products import MatmulLayout
 from workbench.analysis.calibration.sweep import Sweep
 from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.channels.ranking import batches_to_rank_on
-from workbench.analysis.measure.calibration_data import Calibration, calibration_of
+from workbench.analysis.measure.calibration_data import Batch, Calibration, calibration_of
 from workbench.analysis.measure.metric import fingerprint
 from workbench.analysis.measure.stand_ins import example_batch
 from workbench.base.progress import progress
 from workbench.model.running.context import ModelContext
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.state.grid import Scheme
+from workbench.surgery.quantizing.deferred import require_finite
+from workbench.tensors.deferred import values_of
 
 CALIBRATION = "the calibration data"
 _SAMPLES, _FEW_SAMPLES, _ELEMENTS = 64, 16, 4096  # mean squares need no more: many samples, or a few long ones
@@ -58,8 +60,11 @@ def _measure(context: ModelContext, weights: Mapping[str, Tensor]) -> Sensitivit
     notes: list[str] = []
     sources: tuple[str, ...] = (CALIBRATION,)
     if (calibration := calibration_of(context)) is None:
-        stand_ins, why = {}, "there are no example inputs"
-        if context.example is not None:
+        stand_ins: dict[str, Batch] = {}
+        why = "there are no example inputs"
+        if any(each.is_meta for each in context.model.parameters()):
+            why = "the model is still in its checkpoint"
+        elif context.example is not None:
             stand_ins, why = batches_to_rank_on(example_batch(context, "average_bits"), context, insist=False)
         if not stand_ins:
             note = f"The bits went by the weights' own rounding error, since {why}. wb.calibrate(batches) does better."
@@ -101,7 +106,8 @@ def damages(
     names, found = list(sensitivity.weights if sensitivity.sources else weights), {}
     with progress("Trying each width", len(names)) as step:
         for name in names:
-            weight = weights[name].detach()
+            weight = values_of(weights[name]).detach()  # it may still be in its checkpoint
+            require_finite(name, weight)
             errors = (scheme.fit(weight).rounded(weight).float() - weight for scheme in schemes[name])
             if sensitivity.sources:
                 found[name] = [_weighted(sensitivity.weights[name], error) for error in errors]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from workbench.analysis.channels.tracing.fields import Indices
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import bytes_text
 from workbench.integrations.configs.building import Architecture
@@ -22,7 +23,7 @@ _STACK = Axes(2, 1)
 
 def live_grids(live: nn.Module) -> dict[str, tuple[Tensor, Grid]]:
     """By the library's name for the weight. A tied one is there once."""
-    found = {}
+    found: dict[int, tuple[str, tuple[Tensor, Grid]]] = {}
     for name, slot in Architecture(live).tensors.items():
         if (grid := GRIDS.on(slot.module).get(slot.key)) and GRIDS.fits(grid, slot.tensor):
             found.setdefault(id(slot.tensor), (name, (slot.tensor, grid)))
@@ -85,7 +86,7 @@ def _obstacle(slot: Slot, grid: Grid, tree: Tree, files: ConversionPlan) -> str:
     return ""
 
 
-def _fitted(grid: Grid, weight: Tensor, placed: Mapping[int, Tensor]) -> tuple[Grid, str]:
+def _fitted(grid: Grid, weight: Tensor, placed: Mapping[int, Indices]) -> tuple[Grid, str]:
     """The grid for the weight as it is written, and why it cannot be packed."""
     off_grid = "the values are off their grid, after a cast, a merged adapter or a change by hand"
     if any(len(placed.get(axis, range(size))) != grid.shape[axis] for axis, size in enumerate(weight.shape)):

@@ -21,8 +21,8 @@ def _format(scheme: Scheme) -> str:
 def _their_scheme(scheme: Scheme, targets: list[str]) -> Any:
     from compressed_tensors.quantization import QuantizationScheme
 
-    weights = {"num_bits": scheme.bits, "symmetric": scheme.symmetric, "group_size": scheme.group_size}
-    weights |= {"strategy": "group" if scheme.group_size else "channel"}
+    layout = {"strategy": "group" if scheme.group_size else "channel", "group_size": scheme.group_size}
+    weights = {"num_bits": scheme.bits, "symmetric": scheme.symmetric, **layout}
     inputs = {"num_bits": 8, "strategy": "token", "dynamic": True} if scheme.activations else None
     return QuantizationScheme.model_validate(
         {"targets": targets, "weights": weights, "input_activations": inputs, "format": _format(scheme)}

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from workbench.analysis.channels.tracing.fields import Indices
 from workbench.model.state.grid import Grid, Scheme
 
 
-def padded(grid: Grid, shape: Sequence[int], placed: Mapping[int, Tensor]) -> Grid:
+def padded(grid: Grid, shape: Sequence[int], placed: Mapping[int, Indices]) -> Grid:
     """For the weight with zeros around the `placed` indices. Groups shrink until all are whole and have one scale."""
     inputs, scales, zero_points, scheme = grid.scheme.axes.inputs, grid.scales, grid.zero_points, grid.scheme
     for axis, length in enumerate(shape):
