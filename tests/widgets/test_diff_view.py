@@ -114,6 +114,17 @@ def test_layers_are_taken_as_the_diff_paired_them():
     assert torch.equal(wb.model.b.weight, donor.weight), shown.error
 
 
+def test_an_adapter_is_taken_from_a_peft_folder(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["0", "2"], init_lora_weights=False)
+    model, donor = (peft.get_peft_model(stack().body, config) for _ in "ab")
+    donor.save_pretrained(tmp_path)
+    shown = Shown(DiffView(diff(Workbench(model), tmp_path)).panel)
+    shown.act("take", pick=["base_model.model.2"])
+    same = [torch.equal(*(each.base_model.model[n].lora_B.default.weight for each in (model, donor))) for n in (0, 2)]
+    assert same == [False, True], shown.error
+
+
 def test_a_file_that_was_saved_over_since_the_diff_is_not_taken_from(tmp_path):
     torch.save(stack().state_dict(), path := tmp_path / "last.pth")
     wb = Workbench(stack())

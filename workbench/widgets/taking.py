@@ -1,7 +1,8 @@
 """In the diff of a workbench: taking the picked layers from the other side."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.compare import Comparison, TensorDiff
@@ -10,6 +11,7 @@ from workbench.checkpoints.rule_summary import summarise
 from workbench.checkpoints.rules import covering
 from workbench.editing.history import Entry
 from workbench.facade.methods import WorkbenchMethods
+from workbench.surgery.loading.report import LoadReport
 from workbench.surgery.report import Report
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -62,10 +64,14 @@ class Taking:
         ema = difference.is_ema[1 - self.side]
         stored = read_checkpoint(source, ema=ema)
         wanted = {other: own for own, other in pairs if own and other and other in stored}
-        rename = summarise(wanted, (name for name in stored if name not in wanted))
+        views = {own: stored._stored[other].view for other, own in wanted.items() if own in chosen and own != other}
+        load, rename = partial(self.wb.load, source, target=target, ema=ema), None
+        if views and not _pairs_alike(load, views):
+            rename = summarise(wanted, (name for name in stored if name not in wanted))
+        done = list(self.wb._editor.history.done)
         with self._clicking():
-            report = self.wb.load(source, target=target, ema=ema, rename=rename or None)
-        self._taken += self.wb._editor.history.done[-1:]
+            report = load(rename=rename)
+        self._taken += [entry for entry in self.wb._editor.history.done[-1:] if entry not in done]
         return report
 
     def undo(self, force: bool) -> Report:
@@ -80,3 +86,12 @@ class Taking:
         with live.one_outline(), live.clicking():
             yield
         live.draw_changes()
+
+
+def _pairs_alike(load: Callable[..., LoadReport], views: Mapping[str, Hashable]) -> bool:
+    """Whether a load with no rules fills each of these names from the same values."""
+    try:
+        planned = {step.name: step.stored.view for step in load(dry_run=True)._steps if step.stored}
+    except WorkbenchError:
+        return False
+    return views.items() <= planned.items()

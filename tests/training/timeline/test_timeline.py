@@ -109,6 +109,8 @@ def test_the_order_is_that_of_the_run(tmp_path, files, axis, steps):
 
 def test_only_a_number_that_varies_between_names_is_a_place_in_the_run(tmp_path):
     paths = [save(tmp_path, f"resnet50_{name}_fp16.pt") for name in ("9_0.7", "10_0.65", "best")]
+    for step in (9, 10):
+        torch.save({"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": []}, tmp_path / f"adam_{step}.pt")
     run = workbench.timeline(tmp_path)
     assert (run.steps, list(run.skipped)) == ([9, 10], paths[2:])
     for name in ("critic_9.pt", "critic_10.pt"):

@@ -11,12 +11,12 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.delta import fingerprint
 from workbench.checkpoints.layer_matching import COUNTER
 from workbench.checkpoints.reader import CheckpointReader
-from workbench.checkpoints.rules import rename_one
+from workbench.checkpoints.rules import paths_to, rename_one
 from workbench.checkpoints.sharded.files import InFile
 from workbench.checkpoints.stored import FileTensor, StoredTensor, dtype_name
 from workbench.model.journal import Journal
 from workbench.model.structure.selection import Selection
-from workbench.model.structure.tree import Tree, is_within, join
+from workbench.model.structure.tree import Tree, join
 from workbench.surgery.footprint import footprint
 from workbench.surgery.loading.places import Place, ties_of
 from workbench.surgery.loading.plan import FILLED, LoadPlan, Transfer
@@ -32,17 +32,19 @@ class Transplant:
     """`names` are the target's entries of the state dict, with the other names of those that are tied."""
 
     def __init__(self, selection: Selection, places: Mapping[str, Place]) -> None:
-        self.roots, self._tree = selection.roots, selection._tree
+        self._paths, self._tree = set(selection.roots), selection._tree
         self._own = {name for name in places if self.holds(name)}
         if not self._own:
-            raise WorkbenchError(f"{quoted(self.roots)} holds no weights, so there is nothing to load into it.")
+            raise WorkbenchError(f"{quoted(selection.roots)} holds no weights, so there is nothing to load into it.")
+        holding = {"", *(path for name in self._own for path in paths_to(name))}
+        self.roots = [root for root in selection.roots if root in holding]
         self.names = {name for names in ties_of(places).values() if not self._own.isdisjoint(names) for name in names}
         for name in sorted(self.names & self._tree.tensors.keys()):
             if (deferred := deferred_of(self._tree.tensors[name].tensor)) and deferred.has_mask:
                 raise WorkbenchError(f"{name!r} {_PRUNED}")
 
     def holds(self, name: str) -> bool:
-        return any(is_within(name, root) for root in self.roots)
+        return not self._paths.isdisjoint(["", *paths_to(name)])
 
     def own_rule(self, saved: Mapping[str, StoredTensor]) -> dict[str, str]:
         """The prefix for a source that is the state dict of the target layer alone."""

@@ -1,8 +1,9 @@
 """Which entries of a folder are a run's checkpoints, and where in the run each one is."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -64,12 +65,20 @@ def described(paths: Iterable[Path], folder: Path, key: str | None, *, is_listed
         try:
             if _RECOVERY.fullmatch(path.name) and not is_listed:
                 found.skipped[path] = f"'{path.name}' is from an unknown point within its epoch."
-            elif (checkpoint := read_checkpoint(path, key=key)) or is_listed:
+            elif _has_weights(checkpoint := read_checkpoint(path, key=key)) or is_listed:
                 found.saves.append(_save(path, checkpoint))
         except WorkbenchError as error:
             found.skipped[path] = str(error)
     _number([save for save in found.saves if save.progress == Progress()], is_listed=is_listed)
     return found
+
+
+def _has_weights(checkpoint: CheckpointReader) -> bool:
+    root = checkpoint._contents.root
+    is_optimizer = isinstance(root, Mapping) and "param_groups" in root and "state" in root
+    return not is_optimizer and any(
+        each.dtype.is_floating_point or each.problem for each in checkpoint._stored.values()
+    )
 
 
 def _number(saves: Sequence[Save], *, is_listed: bool) -> None:
@@ -91,7 +100,10 @@ def _number(saves: Sequence[Save], *, is_listed: bool) -> None:
 
 
 def _save(path: Path, checkpoint: CheckpointReader) -> Save:
-    counts = zip(runs.recorded_progress(checkpoint), (_EPOCH.search(path.name), _STEP.search(path.name)), strict=True)
+    recorded = (
+        count if count is not None and abs(count) < math.inf else None for count in runs.recorded_progress(checkpoint)
+    )
+    counts = zip(recorded, (_EPOCH.search(path.name), _STEP.search(path.name)), strict=True)
     progress = Progress(*(int(named[1]) if named and own is None else own for own, named in counts))
     if path.is_dir() and isinstance(step := logs.trainer_state(path).get("global_step"), int):
         progress = Progress(None, step)
