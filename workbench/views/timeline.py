@@ -42,7 +42,7 @@ _MOST_POINTS = 1000
 def titles(run: RunHistory) -> dict[str, str]:
     """The measures that a heat map can show."""
     return {
-        "speed": f"relative change per {run.axis}",
+        "speed": f"relative change per {run.axis}" + " number" * (run.axis == "checkpoint"),
         "change": "relative change since the last checkpoint",
         "norm": "norm",
         "growth": "norm, as a multiple of the first",
