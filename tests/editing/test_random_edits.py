@@ -69,6 +69,16 @@ EDITS = [
     lambda wb, rng: ("finalize", [], {}),
     lambda wb, rng: ("load", [other_weights().name], {"drop": rng.choice([None, "stem", "*.bias"])}),
     lambda wb, rng: ("load", [other_weights().name], {"target": a_target(wb, rng)}),
+    lambda wb, rng: (
+        "merge",
+        [[wb.model, other_weights().name]],
+        {"method": rng.choice(["linear", "slerp"]), "weights": [[1, 0.5], rng.random()], "target": a_target(wb, rng)},
+    ),
+    lambda wb, rng: (
+        "merge",
+        [[other_weights().name]],
+        {"method": rng.choice(["ties", "dare"]), "base": wb.model, "target": a_target(wb, rng), "scale": 0.5},
+    ),
     lambda wb, rng: ("set_input_channels", [rng.randint(1, 4)], {}),
     lambda wb, rng: ("slim", [a_target(wb, rng), rng.choice([0.25, 0.5])], {"inexact": rng.random() < 0.5}),
     lambda wb, rng: ("remove", [a_block(wb, rng)], {}),

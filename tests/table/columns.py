@@ -210,6 +210,11 @@ COLUMNS = {
         lambda wb, row: wb.load(row.model(2).state_dict(), strict=True),
         shows=lambda model, before: before.output_moved(model),
     ),
+    "merge": Column(
+        "merge",
+        lambda wb, row: wb.merge([row.model(2), row.model(3)], method="ties", base=wb.model, weights=[[1, 2], 1]),
+        shows=lambda model, before: before.output_moved(model),
+    ),
     "insert": Column("insert", lambda wb, row: wb.insert(nn.Tanh(), after=a_layer(wb))),
     "duplicate": Column("duplicate", lambda wb, row: wb.duplicate(a_block(wb)), shows=larger),
     "remove": Column("remove", lambda wb, row: wb.remove(a_block(wb)), shows=smaller),
