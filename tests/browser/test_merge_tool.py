@@ -1,7 +1,6 @@
 from playwright.sync_api import expect
 
 SETUP = """
-import copy
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4))
 inputs = torch.randn(32, 8)
@@ -20,6 +19,7 @@ def test_sources_are_compared_and_a_point_of_the_curve_is_applied_by_mouse_and_b
     lab.open_tab("Merge")
     lab.field("Source").fill("merge-*.pt")
     lab.click("Add")
+    lab.panel.get_by_role("tab", name="Layers").click()
     lab.click("Compare the sources")
     expect(lab.panel.locator(".wb-heat tbody tr")).to_have_count(3)
     lab.panel.get_by_role("tab", name="Curve").click()
@@ -31,4 +31,6 @@ def test_sources_are_compared_and_a_point_of_the_curve_is_applied_by_mouse_and_b
     points.nth(8).press("Enter")
     expect(lab.code_line).to_contain_text("weights=[0.2, 0.8]")
     expect(lab.message).to_contain_text(f"the error is {lab.value('error(model)'):.4g}")
+    expect(points.nth(8)).to_have_attribute("r", "6")
+    expect(points.nth(8)).to_be_focused()
     assert lab.value("len(wb.recipe.steps)") == 1

@@ -67,6 +67,7 @@ def test_sources_are_added_compared_and_merged_in_the_picked_layer(files, tmp_pa
     assert shown.panel.sources == files
     shown.act("forget", files[2])
     shown.act("weigh", files[1], 3)
+    shown.panel.view = "Layers"
     shown.click("Compare the sources")
     [heat] = shown.blocks("heat_map")
     assert heat["columns"] == ["A", "B", "cosine", "cancels"]
@@ -118,7 +119,11 @@ def test_the_soup_leaves_out_what_hurts_and_waits_for_a_click(files):
     assert "needs a score" in shown.text
     wb.set_metric(error, higher_is_better=False)
     shown.click("Find the soup")
-    assert dict(row[:2] for row in shown.blocks("table")[1]["rows"]) == {"A": "kept", "B": "kept", "C": "left out"}
+    assert [dict(row[:2] for row in shown.blocks("table")[0]["rows"])[file] for file in files] == [
+        "kept",
+        "kept",
+        "left out",
+    ]
     assert not wb.can_undo
     shown.click("Apply the soup")
     torch.testing.assert_close(flat(wb.model).float(), ((flat(moved(1)) + flat(moved(2))) / 2).float())

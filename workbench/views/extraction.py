@@ -82,7 +82,7 @@ class ExtractedLora(Extraction):
     def _remarks(self) -> list[str]:
         name, worst = min(self.spectra.items(), key=lambda item: item[1].kept_at(self.rank) / item[1].energy)
         share = worst.kept_at(self.rank) / worst.energy
-        return [f"The least is kept of {name!r}: {percent(share, 1)}."] * (share < 0.999) + self.notes
+        return [f"The least that a weight keeps is {percent(share, 1)}, in {name!r}."] * (share < 0.999) + self.notes
 
     def _rows(self) -> list[tuple[int, float, str]]:
         shown = [rank for rank in self._ranks() if rank.bit_count() == 1 or rank == self.rank]

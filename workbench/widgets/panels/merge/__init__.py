@@ -1,4 +1,4 @@
-"""The Merge tool: one form, and three views of what merging its sources would do."""
+"""The Merge tool: a form, and three views of what merging its sources would do."""
 
 from collections.abc import Iterator
 
@@ -9,23 +9,21 @@ from workbench.widgets.blocks import Block
 from workbench.widgets.panels.merge.layers import LayersView
 from workbench.widgets.panels.merge.trials import TrialViews
 
-_VIEWS = ("Layers", "Curve", "Soup")
+_VIEWS = ("Sources", "Layers", "Curve", "Soup")
 
 
 class MergePanel(LayersView, TrialViews):
-    """Calls `wb.merge` on `sources`, which are addresses or "wb.model". `view` is "Layers", "Curve" or "Soup"."""
+    """Calls `wb.merge` on `sources`, which are addresses or "wb.model". `view` is the tab that is open."""
 
     title = "Merge"
     tab_group = "Files"
     position = 72
     previewed = ("typed",)
-    view = traitlets.Enum(_VIEWS, "Layers").tag(sync=True)
+    view = traitlets.Enum(_VIEWS, "Sources").tag(sync=True)
 
     def draw(self) -> Iterator[Block | None]:
-        yield from self._draw_form()
-        if self.sources:
-            yield blocks.tabs("view", _VIEWS)
-            yield from getattr(self, f"_draw_{self.view.lower()}")()
+        yield blocks.tabs("view", _VIEWS)
+        yield from getattr(self, f"_draw_{self.view.lower()}" if self.sources else "_draw_sources")()
 
     def retire(self, reason: str) -> None:
         super().retire(reason)

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ class MergeForm(Panel):
 
     _files: Sequence[Path] = ()  # of the sources and the base, when they were last opened
 
-    def _draw_form(self) -> Iterator[Block | None]:
+    def _draw_sources(self) -> Iterator[Block | None]:
         yield blocks.row(
             blocks.entry("typed", "Source", placeholder="file, folder, glob or hf://org/name"),
             blocks.button("Add", "add", primary=not self.sources),
@@ -69,14 +69,21 @@ class MergeForm(Panel):
             ]
             for number, name in enumerate(self.sources)
         ]
-        yield blocks.table(["", "Source", "Weight", ""], rows, label="", left=2)
-        yield blocks.row(
-            blocks.entry("base", "Base", placeholder="this model"),
-            blocks.choice("method", "Method", {name: _NAMES.get(name, name) for name in METHODS}),
-        )
+        yield blocks.table(["", "Source", "Weight", ""], rows, label="What to merge", left=2)
+        yield blocks.row(blocks.entry("base", "Base", placeholder="this model"))
+        yield self._method_form()
+        yield self._merge_button(primary=True)
+
+    def _merge_button(self, *, primary: bool) -> Block:
+        return blocks.button("Merge picked" if self.target else "Merge", "merge", primary=primary)
+
+    def _legend(self, numbers: Iterable[int]) -> Block:
+        return blocks.text(" · ".join(f"{letter(n)}:\N{NO-BREAK SPACE}{self.sources[n]}" for n in numbers), "muted")
+
+    def _method_form(self) -> Block:
         density = blocks.number("density", "Density", optional=True, placeholder=f"{DENSITIES.get(self.method, 1):g}")
-        yield blocks.row(
-            blocks.button("Merge picked" if self.target else "Merge", "merge", primary=True),
+        return blocks.row(
+            blocks.choice("method", "Method", {name: _NAMES.get(name, name) for name in METHODS}),
             density if self.method in DENSITIES else None,
             blocks.number("scale", "Scale") if self.method in NEEDS_BASE else None,
             blocks.checkbox("reestimate_norms", "Re-estimate BatchNorm") if self._has_norms else None,

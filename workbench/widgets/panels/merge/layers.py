@@ -27,7 +27,8 @@ class LayersView(MergeForm):
         return names, model, self._file_stamps()
 
     def _draw_layers(self) -> Iterator[Block | None]:
-        yield blocks.row(blocks.button(_COMPARE, "compare"))
+        yield blocks.row(blocks.button(_COMPARE, "compare", primary=True), self._merge_button(primary=False))
+        yield self._legend(range(len(self.sources)))
         if self._compared is None:
             yield blocks.text("Shows how far each source moved from the base, and where they disagree.", "muted")
             return

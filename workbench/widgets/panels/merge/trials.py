@@ -55,16 +55,18 @@ class TrialViews(MergeForm):
         if count < 2:
             yield blocks.text("A curve runs between two sources. Add another.", "muted")
             return
-        if max(self.start, self.end) >= count:
+        if not {self.start, self.end} <= {*range(count)}:
             self.start, self.end = 0, 1
         has_data = context.example is not None or metric_of(context) or calibration_of(context)
         letters = {number: letter(number) for number in range(count)}
+        yield self._method_form()
         yield blocks.row(
-            blocks.button(_CURVE, "measure", disabled=not has_data, hint="The model is left as it is"),
+            blocks.button(_CURVE, "measure", primary=True, disabled=not has_data, hint="The model is left as it is"),
             blocks.choice("start", "From", letters),
             blocks.choice("end", "to", letters),
             blocks.number("points", "Points", whole=True),
         )
+        yield self._legend([self.start, self.end])
         if not has_data:
             yield blocks.text("The curve needs a metric or calibration data. Run one of these in a cell:", "warning")
             yield blocks.code(f"{_SET_METRIC}\nwb.calibrate(batches)")
@@ -133,7 +135,7 @@ class TrialViews(MergeForm):
         score = score_of(self.live.editor.context)
         is_current = self._soup is not None and not self._soup.problem
         yield blocks.row(
-            blocks.button(_SOUP, "find_soup", disabled=score is None, hint="The model is left as it is"),
+            blocks.button(_SOUP, "find_soup", primary=True, disabled=score is None, hint="The model is left as it is"),
             blocks.button("Apply the soup", "apply_soup", disabled=not is_current) if self._soup else None,
         )
         if score is None:
@@ -146,7 +148,7 @@ class TrialViews(MergeForm):
         yield self._soup.warning()
         yield blocks.text(soup.summary, "" if is_current else "muted")
         rows = [
-            [letter(each.number), "kept" if each.kept else "left out", *(value_text(name, x) for x in each[2:4])]
+            [each.source, "kept" if each.kept else "left out", *(value_text(name, x) for x in each[2:4])]
             for each in soup.candidates
         ]
         yield blocks.table(["Source", "", "Alone", "In the soup"], rows, label=f"The {name}, in order of trial", left=2)

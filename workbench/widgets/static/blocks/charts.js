@@ -18,7 +18,13 @@ export function chart(height, draw) {
   const element = html("figure", { class: "wb-chart" }, caption, picture);
   let block = /** @type {Fields | null} */ (null);
   let width = 0;
-  const redraw = () => block && width && picture.replaceChildren(...draw(block, width));
+  const points = () => [...picture.querySelectorAll("circle")];
+  function redraw() {
+    if (!block || !width) return;
+    const focused = points().findIndex((point) => point === document.activeElement);
+    picture.replaceChildren(...draw(block, width));
+    points()[focused]?.focus();
+  }
   new ResizeObserver(([{ contentRect }]) => width !== (width = contentRect.width) && redraw()).observe(element);
   const update = whenChanged((/** @type {Fields} */ current) => {
     block = current;
