@@ -9,6 +9,7 @@ from workbench.widgets.panels.compare import ComparePanel
 from workbench.widgets.panels.distil import DistilPanel
 from workbench.widgets.panels.experts import ExpertsPanel
 from workbench.widgets.panels.freeze import FreezePanel
+from workbench.widgets.panels.hand_off import HandOffPanel
 from workbench.widgets.panels.history import HistoryPanel
 from workbench.widgets.panels.load import LoadPanel
 from workbench.widgets.panels.merge import MergePanel
@@ -37,6 +38,7 @@ __all__ = [
     "DistilPanel",
     "ExpertsPanel",
     "FreezePanel",
+    "HandOffPanel",
     "Header",
     "HistoryPanel",
     "LayerTree",

@@ -51,7 +51,7 @@ def measure(
     figures = [
         Figure("Parameters", before[0], short_number(_sizes(loaded)[0])),
         Figure("Weights", before[1], bytes_text(size)),
-        Figure(f"One forward pass ({device_of(loaded).type.upper()})", *seconds),
+        Figure(f"One forward pass ({next(loaded.parameters()).device.type.upper()})", *seconds),
     ]
     if (metric := metric_of(context)) is not None:
         saw_every_edit = editor is not None and len(editor.recipe()) == len(lineage.steps)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -198,11 +198,11 @@ def _merged_by_peft(wrapper: Any, path: str) -> nn.Module:
         layer = copy.deepcopy(wrapper)
         merges = not layer.disable_adapters
         if hasattr(layer, "unload_and_optionally_merge_module"):
-            merged: nn.Module = layer.unload_and_optionally_merge_module(merges, safe_merge=True, adapter_names=None)
-            return merged
+            return cast(
+                nn.Module, layer.unload_and_optionally_merge_module(merges, safe_merge=True, adapter_names=None)
+            )
         if merges and not layer.merged:
             layer.merge(safe_merge=True)
-        merged = layer.get_base_layer()
-        return merged
+        return cast(nn.Module, layer.get_base_layer())
     except Exception as error:
         raise Inexpressible(f"peft cannot merge the adapter of {path!r} ({error}).", path) from error

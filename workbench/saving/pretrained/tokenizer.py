@@ -37,7 +37,7 @@ def matching_tokenizer(given: Any, model: Any, context: ModelContext) -> Any:
             "Pass the tokenizer of its report, or leave tokenizer out to get that one."
         )
     # Models often come with a few added tokens, such as one for padding, that have no row.
-    added = getattr(tokenizer, "get_added_vocab", dict)()
+    added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
     count = 1 + max((index for token, index in vocabulary.items() if token not in added), default=-1)
     if rows is not None and count > rows:
         raise WorkbenchError(
