@@ -86,7 +86,8 @@ class MergingMethods(Facade):
         with self._editor.lock:
             edit, report = greedy_soup(self._editor.context, _on_trial(sources, options))
             made = self._editor.apply(edit, dry_run=dry_run)
-        return dataclasses.replace(report, **vars(made) | {"summary": report.summary})
+        vars(report).update(vars(made), summary=report.summary)
+        return report
 
 
 def _on_trial(sources: Sequence[Source], options: dict[str, Any]) -> Merge:

@@ -17,7 +17,9 @@ from workbench.base.progress import one_bar
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
+from workbench.model.running.observing import observing
 from workbench.model.running.probing import with_inputs
+from workbench.model.running.skipped_products import for_shapes
 from workbench.model.structure.reordering import LISTS, Reordering
 from workbench.model.structure.size_attributes import Sizes
 from workbench.model.structure.targets import Target
@@ -63,7 +65,10 @@ class Remove(Edit):
         containers.check_removable(blocks)
         bypass = _bypass(context, blocks, journal)
         if self.repair:
-            require_calibration(context, "repair=True")
+            batch = require_calibration(context, "repair=True").batches[0]
+            if journal.dry_run:  # it refits nothing, but must refuse data that the model no longer takes
+                with observing(context.model), batch.blamed():
+                    for_shapes(context.model, lambda: batch.example.call(tree.root.module), batch.example)
         repairer = RemovalRepairer(context, blocks, notes) if self.repair and not journal.dry_run else None
         reorderings = containers.without(blocks)
         sizes: dict[nn.Module, Sizes] = {}
