@@ -14,6 +14,7 @@ from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.formats.paths import (
     INDEX_NAME,
     MODEL_FILES,
+    ONNX_FILE,
     WEIGHT_SUFFIXES,
     exports_among,
     only_choice,
@@ -75,7 +76,11 @@ class HubSource:
             raise WorkbenchError(f"'{self.address}' does not exist.{hint}")
         names = [name for name in names if not name.endswith(".metadata")]
         candidates = [name for name in names if name.endswith(WEIGHT_SUFFIXES) or INDEX_NAME.fullmatch(name)]
-        name = usual_choice(names) or only_choice(candidates or exports_among(names), self.address)
+        candidates = candidates or exports_among(names)
+        if not candidates and self._in_folder(ONNX_FILE) in self._listing():
+            self.folder, _, name = self._in_folder(ONNX_FILE).rpartition("/")
+            candidates = [name]
+        name = usual_choice(names) or only_choice(candidates, self.address)
         if (found := self.beside(name)) is None:
             raise WorkbenchError(f"'{self.address}' lists {name!r}, and does not have it. Try again.")
         return found
@@ -123,6 +128,8 @@ class HubSource:
             return None
         except Exception as error:  # the client raises those of whichever HTTP library its version uses
             raise self._failure(error) from error
+        if path.is_dir():  # the client takes a cached folder for a cached file
+            return None
         self._commit = path.parents[name.count("/")].name
         if path.resolve() != before:
             self._check_download(name, path)

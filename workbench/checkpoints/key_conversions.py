@@ -8,7 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workbench.checkpoints.foreign.counterparts import Counterparts
+from workbench.checkpoints.foreign.counterparts import Counterparts, joint_encoding
+from workbench.checkpoints.foreign.from_gguf import architecture_of
 from workbench.checkpoints.foreign.pairing import pair_foreign
 from workbench.checkpoints.sharded.files import InFile
 from workbench.checkpoints.stored import Shape, StoredTensor, Unreadable
@@ -30,7 +31,11 @@ def in_module_layout(
     """`saved` as `from_pretrained` would hand it to the model. `shapes` stands in for the model's state dict."""
     shapes = shapes or {name: tuple(slot.tensor.shape) for name, slot in tree.tensors.items() if is_saved(slot)}
     native = in_layout_of(Counterparts(shapes, tree), converted(saved, ConversionPlan()))
-    return _chained(native, converted(native.tensors, plan_to_modules(tree, _on_meta(native.tensors), shapes)))
+    plan = plan_to_modules(tree, _on_meta(native.tensors), shapes, architecture_of(native.tensors))
+    result = _chained(native, converted(native.tensors, plan))
+    for key in (*plan.renames, *(key for conversion in plan.conversions for key in conversion.inputs)):
+        result.failures.pop(key, None)
+    return result
 
 
 def in_layout_of(other: Counterparts, given: Converted) -> Converted:
@@ -78,6 +83,8 @@ def converted(tensors: Mapping[str, StoredTensor], plan: ConversionPlan) -> Conv
                 result.tensors[new] = (
                     Unreadable(shape, meta.dtype, problem) if problem else StoredTensor(shape, meta.dtype, read)
                 )
+                if len(conversion.outputs) == 1:
+                    result.tensors[new].encoding = joint_encoding([tensors[each] for each in conversion.inputs])
                 result.sources[new] = conversion.inputs
                 result.rearranged[new] = "converted by transformers"
     return result

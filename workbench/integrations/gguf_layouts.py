@@ -12,8 +12,8 @@ Layout = Callable[[str, np.ndarray], np.ndarray]  # from a GGUF name and its val
 
 _MOST_BLOCKS = 1024
 _BASE_PREFIXES = ("", "model.", "transformer.")
-# The converter reorders their attention rows, and transformers does not put those back.
-_NOT_UNDONE = ("deci", "falcon")
+# The converter reorders their attention rows or their experts, and transformers does not put those back.
+_NOT_UNDONE = ("deci", "falcon", "gpt-oss")
 
 
 def gguf_names(metadata: Metadata, names: Iterable[str]) -> dict[str, list[str]]:
@@ -28,7 +28,8 @@ def gguf_names(metadata: Metadata, names: Iterable[str]) -> dict[str, list[str]]
     table = gguf.get_tensor_name_map(known[architecture], min(blocks, _MOST_BLOCKS))
     found: dict[str, dict[tuple[int, int], list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in names:
-        parts, suffix = name.removesuffix(".weight").removesuffix(".bias").split("."), ".bias" * name.endswith(".bias")
+        suffix = ".bias" * name.endswith((".bias", "_bias"))
+        parts = name.removesuffix(".weight")[: -len(suffix) or None].split(".")
         numbered = next((index for index, part in enumerate(parts) if part.isdecimal()), len(parts))
         spellings = (
             ((cut, rank), table.get_name(prefix + ".".join(parts[cut:])))
@@ -40,17 +41,21 @@ def gguf_names(metadata: Metadata, names: Iterable[str]) -> dict[str, list[str]]
     return {name: options[min(options)] for name, options in found.items()}
 
 
-def transformers_layout(metadata: Metadata) -> Layout | None:
-    """None if transformers does not load this architecture. A layout returns its argument where nothing changes."""
+def transformers_layout(metadata: Metadata, like: str | None = None) -> Layout | None:
+    """That of the file's architecture, or of the one that it may be `like`. None if transformers has none.
+
+    A layout returns its argument where nothing changes.
+    """
     if not importlib.util.find_spec("transformers"):
         return None
     from transformers import modeling_gguf_pytorch_utils as loader
 
-    architecture = str(metadata.get("general.architecture"))
-    tables = {name.replace("_", ""): table for name, table in loader.GGUF_CONFIG_MAPPING.items()}
+    own = str(metadata.get("general.architecture"))
+    architecture = like or own
+    tables = {name.replace("_", mark): table for name, table in loader.GGUF_CONFIG_MAPPING.items() for mark in ("", "-")}
     if architecture not in tables or architecture in _NOT_UNDONE:
         return None
-    keys = {f"{architecture}.{key}": name for key, name in tables[architecture].items()}
+    keys = {f"{own}.{key}": name for key, name in tables[architecture].items()}
     config = {name: metadata[key] for key, name in keys.items() if key in metadata}
     if "num_attention_heads" in keys.values():
         if "num_attention_heads" not in config:

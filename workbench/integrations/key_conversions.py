@@ -64,7 +64,9 @@ def _converting_models(tree: Tree) -> list[Layer]:
     return layers if layers and importlib.util.find_spec("transformers.conversion_mapping") else []
 
 
-def plan_to_modules(tree: Tree, saved: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> ConversionPlan:
+def plan_to_modules(
+    tree: Tree, saved: Tensors, shapes: Mapping[str, tuple[int, ...]], gguf_architecture: str | None = None
+) -> ConversionPlan:
     """What `from_pretrained` would do with `saved`, for a model whose state dict has these `shapes`.
 
     A transformers model within a larger one also takes names that lack its path. They come out without it too.
@@ -78,7 +80,7 @@ def plan_to_modules(tree: Tree, saved: Tensors, shapes: Mapping[str, tuple[int, 
         # A training module may have saved every name under one more prefix, which stays on it here.
         starts = {f"{name.partition('.')[0]}." for name in candidates}
         for prefix in (path if has_path else "", *(starts if len(starts) == 1 else ())):
-            if _plan_for(layer.module, candidates, prefix, own, plan):
+            if _plan_for(layer.module, candidates, prefix, own, plan, gguf_architecture):
                 break
         taken = {*plan.renames, *(name for conversion in plan.conversions for name in conversion.inputs)}
         left = {name: tensor for name, tensor in left.items() if name not in taken}
@@ -86,7 +88,7 @@ def plan_to_modules(tree: Tree, saved: Tensors, shapes: Mapping[str, tuple[int, 
 
 
 def _plan_for(
-    model: Any, saved: Tensors, prefix: str, shapes: dict[str, tuple[int, ...]], plan: ConversionPlan
+    model: Any, saved: Tensors, prefix: str, shapes: dict[str, tuple[int, ...]], plan: ConversionPlan, gguf: str | None
 ) -> bool:
     """Add to the plan what converts the names under `prefix`. False if none of them is the model's."""
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -96,7 +98,7 @@ def _plan_for(
     foreign = {key for key, tensor in tensors.items() if shapes.get(key) != tensor.shape}
     if not foreign:
         return bool(tensors)
-    transforms = get_model_conversion_mapping(model)
+    transforms = (gguf and _gguf_transforms(model, gguf)) or get_model_conversion_mapping(model)
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
@@ -122,6 +124,16 @@ def _plan_for(
         except Exception as error:
             plan.failures |= dict.fromkeys(inputs, f"transformers cannot convert it ({describe_error(error)})")
     return True
+
+
+def _gguf_transforms(model: Any, architecture: str) -> list[Any]:
+    """transformers has these for its newest GGUF architectures. `gguf_layouts` serves the others."""
+    try:
+        from transformers.integrations.gguf.utils import get_gguf_conversion_mapping
+
+        return list(get_gguf_conversion_mapping(architecture, model.config))
+    except (ImportError, ValueError, AttributeError):  # an older version, another architecture or another model
+        return []
 
 
 def _convert(

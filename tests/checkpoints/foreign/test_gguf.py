@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from tests.checkpoints.foreign.writers import convert_to_gguf, language_model, write_gguf
+from tests.checkpoints.foreign.writers import SIZES, convert_to_gguf, language_model, write_gguf
 from workbench import Workbench, WorkbenchError, cli, convert_checkpoint, diff, open_checkpoint
 from workbench.checkpoints.stored import CHUNK
 
@@ -88,6 +88,15 @@ def test_a_load_equals_that_of_transformers_also_for_the_base_model(tmp_path):
     assert_close(model.model.state_dict(), peer.model.state_dict(), rtol=0, atol=0)
 
 
+def test_an_architecture_of_transformers_newer_loader_is_converted_by_that(tmp_path):
+    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "layer_types": ["full_attention"] * 2}
+    model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**SIZES, **sizes))
+    tensors = {"output_norm.weight": torch.full((32,), 1.5), "blk.1.ffn_up.weight": torch.ones(64, 32)}
+    found = diff(model, write_gguf(tmp_path / "w", tensors, "qwen35", metadata={"qwen35.block_count": 2}))
+    assert (found.added, found.table().loc["model.norm.weight", "max_change"]) == ([], 0.5)
+    assert "model.layers.1.mlp.up_proj.weight" in found.changed
+
+
 def test_with_no_model_the_values_tell_whether_rows_were_reordered(tmp_path):
     model = language_model("llama")
     path = convert_to_gguf(model, tmp_path / "q.gguf")
@@ -100,9 +109,11 @@ def test_with_no_model_the_values_tell_whether_rows_were_reordered(tmp_path):
 def test_a_layout_that_no_library_defines_is_not_guessed(tmp_path):
     model = language_model("granite")
     path = convert_to_gguf(model, tmp_path / "q.gguf")
+    assert diff(model, path).identical  # the values bear out Llama's order of rows
+    weight = model.model.layers[0].self_attn.q_proj.weight
+    weight.data = weight.data.flip(0)
     found = diff(model, path)
-    assert not found.changed
-    assert sorted(found.added) == [f"blk.{block}.attn_{kind}.weight" for block in "01" for kind in "kq"]
+    assert (found.changed, found.added) == ([], ["blk.0.attn_q.weight"])
     assert "may have reordered" in " ".join(found.notes)
     with pytest.raises(WorkbenchError, match="may have reordered"):
         Workbench(model).load(path)

@@ -44,6 +44,15 @@ def test_tensors_of_each_type_and_place_are_what_the_library_reads(tmp_path):
         assert (len(checkpoint.files), checkpoint.metadata["author"]) == (1 + external, "someone")
 
 
+def test_a_folder_is_opened_by_its_export_only_if_it_has_no_other_weights(tmp_path):
+    (tmp_path / "onnx").mkdir()
+    for name in "model", "model_quantized":
+        onnx.save(holding(numpy_helper.from_array(np.ones(1), name)), tmp_path / "onnx" / f"{name}.onnx")
+    assert list(open_checkpoint(tmp_path)) == list(open_checkpoint(tmp_path / "onnx")) == ["model"]
+    torch.save({"w": torch.ones(1)}, tmp_path / "onnx" / "last.pth")
+    assert list(open_checkpoint(tmp_path / "onnx")) == ["w"]
+
+
 def test_opening_reads_no_weights(tmp_path):
     onnx.save(holding(numpy_helper.from_array(np.zeros(2_000_000, np.float32), "w")), tmp_path / "m.onnx")
     tracemalloc.start()

@@ -57,9 +57,13 @@ def rearranged(sources: list[StoredTensor], shape: Shape, change: Callable[..., 
     if problem:
         return Unreadable(shape, first.dtype, problem)
     made = StoredTensor(shape, first.dtype, lambda: change(*(each.values() for each in sources)).contiguous())
-    if kinds := dict.fromkeys(each.encoding.kind for each in sources if each.encoding):
-        made.encoding = Encoding(" and ".join(kinds), sum(each.stored_bytes for each in sources))
+    made.encoding = joint_encoding(sources)
     return made
+
+
+def joint_encoding(sources: list[StoredTensor]) -> Encoding | None:
+    kinds = dict.fromkeys(each.encoding.kind for each in sources if each.encoding)
+    return Encoding(" and ".join(kinds), sum(each.stored_bytes for each in sources)) if kinds else None
 
 
 def transposed(tensor: StoredTensor) -> StoredTensor:

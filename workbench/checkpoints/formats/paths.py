@@ -24,6 +24,7 @@ _ONE_OF_MANY = re.compile(r"-\d+-of-0*(?!1\b)[1-9]\d*\b|\.distcp$|^__\d+\.metada
 _OF_A_TRAINER = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)")
 INDEX_NAME = re.compile(r".+\.index(\.\w+)?\.json")
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".npz", ".pth.tar")
+ONNX_FILE = "onnx/model.onnx"  # where optimum puts it
 _EXPORT_SUFFIXES = (".gguf", ".onnx")
 
 
@@ -45,7 +46,9 @@ def usual_choice(names: Iterable[str]) -> str | None:
 
 def exports_among(names: Iterable[str]) -> list[str]:
     """GGUF and ONNX files, which a folder is opened by only if it has no other weights. A split one counts once."""
-    exports = (name for name in names if name.endswith(_EXPORT_SUFFIXES) and not name.startswith("."))
+    exports = [name for name in names if name.endswith(_EXPORT_SUFFIXES) and not name.startswith(".")]
+    if "model.onnx" in exports:  # the others are its quantized variants
+        return ["model.onnx"]
     return list(dict.fromkeys(next(iter(part_names(Path(name))), name) for name in exports))
 
 
@@ -91,7 +94,8 @@ def _choose_file(folder: Path) -> Path:
     if len(indexes) == 1:
         return folder / indexes[0]
     names = indexes or [entry.name for entry in entries if looks_like_checkpoint(entry)]
-    return folder / only_choice(names or exports_among(entry.name for entry in entries), folder)
+    names = names or exports_among(entry.name for entry in entries) or [ONNX_FILE] * (folder / ONNX_FILE).is_file()
+    return folder / only_choice(names, folder)
 
 
 def _is_index(path: Path) -> bool:
