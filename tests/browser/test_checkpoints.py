@@ -86,3 +86,17 @@ workbench.timeline("timeline")""")
         page.keyboard.press(key)
     expect(page.locator(".wb-timeline .wb-readout")).to_contain_text("b at step 3 4 NaN or Inf")
     expect(opened.locator(".wb-header")).to_contain_text("timeline/2.pt → timeline/3.pt")
+
+
+def test_the_explorer_switches_to_the_average_and_lists_the_optimizers_state(lab):
+    lab.show("""net = nn.Sequential(nn.Linear(4, 6))
+adam = torch.optim.Adam(net.named_parameters())
+net(torch.ones(4)).sum().backward()
+adam.step()
+zeros = {name: 0 * tensor for name, tensor in net.state_dict().items()}
+workbench.open_checkpoint({"model": net.state_dict(), "ema": zeros, "optimizer": adam.state_dict()})""")
+    lab.field("Averaged weights (EMA)").check()
+    expect(lab.row("0")).to_contain_text("100%")
+    expect(lab.header).to_contain_text("averaged weights under 'ema'")
+    lab.panel.get_by_role("tab", name="Optimizer").click()
+    expect(lab.panel.get_by_role("row").filter(has_text="0.bias")).to_contain_text("0.001")

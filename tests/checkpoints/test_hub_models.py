@@ -54,3 +54,13 @@ def test_a_diff_against_resnet18_finds_the_one_layer_that_was_pruned():
     found = diff("hf://timm/resnet18.a1_in1k", wb.model)
     assert found.changed == ["layer3.0.conv2.weight"]
     assert found.table().loc["layer3.0.conv2.weight", "mask_change"] == pytest.approx(0.25)
+
+
+def test_an_onnx_export_pairs_with_its_original_and_shows_its_quantization():
+    original, export = "hf://sentence-transformers/all-MiniLM-L6-v2", "hf://Xenova/all-MiniLM-L6-v2"
+    found = diff(original, export)
+    assert (found.changed, found.added, len(found.unchanged)) == ([], [], 102)
+    errors = diff(original, f"{export}/onnx/model_quantized.onnx").table().query("dtype_after == 'scaled int8'")
+    assert len(errors) == 36
+    assert errors["relative_change"].between(0.005, 0.05).all()
+    assert open_checkpoint(f"{export}/onnx").files[0].name == "model.onnx"

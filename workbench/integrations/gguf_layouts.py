@@ -52,7 +52,9 @@ def transformers_layout(metadata: Metadata, like: str | None = None) -> Layout |
 
     own = str(metadata.get("general.architecture"))
     architecture = like or own
-    tables = {name.replace("_", mark): table for name, table in loader.GGUF_CONFIG_MAPPING.items() for mark in ("", "-")}
+    tables = {
+        name.replace("_", mark): table for name, table in loader.GGUF_CONFIG_MAPPING.items() for mark in ("", "-")
+    }
     if architecture not in tables or architecture in _NOT_UNDONE:
         return None
     keys = {f"{own}.{key}": name for key, name in tables[architecture].items()}

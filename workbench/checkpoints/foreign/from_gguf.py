@@ -7,11 +7,11 @@ from contextlib import suppress
 import numpy as np
 import torch
 
+from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.foreign.counterparts import Counterparts, Pairing, Pairings, rearranged
 from workbench.checkpoints.formats.gguf_file import GgufEntry
 from workbench.checkpoints.stored import Shape, StoredTensor
-from workbench.base.errors import WorkbenchError
 from workbench.integrations.gguf_layouts import Layout, gguf_names, transformers_layout
 from workbench.integrations.key_conversions import transformers_models
 from workbench.model.structure.tree import is_within
