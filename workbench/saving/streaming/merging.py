@@ -94,7 +94,7 @@ def _require_complete(first: Paired, every: Sequence[Paired], tree: Tree, *, who
     held = {name for each in every for name, step in each.plan.steps.items() if step.status != "missing"}
     held -= never_saved(tree)
     first.require([name for name in tree.tensors if name in held], whole_model=False)
-    for each in every if whole_model and isinstance(tree.model, Checkpoint) else ():
+    for each in every if whole_model and isinstance(tree.model, Skeleton) else ():
         if more := [s.name for s in each.plan.leftovers if s.stored is None or s.stored.dtype.is_floating_point]:
             raise WorkbenchError(
                 f"'{each.origin}' has {quoted(more)}, which '{first.origin}' lacks, so nothing was merged. "
@@ -146,18 +146,18 @@ def _folded(checkpoint: CheckpointReader) -> list[Group]:
     return [group for group in checkpoint._groups if group.is_quantized or group.kind == LORA]
 
 
-class Checkpoint(nn.Module):
+class Skeleton(nn.Module):
     """Stands for the model of a checkpoint: its names, shapes and ties, with no code and no values."""
 
 
 def _from_names(tensors: Mapping[str, StoredTensor]) -> nn.Module:
-    root, by_view = Checkpoint(), dict[object, torch.Tensor]()
+    root, by_view = Skeleton(), dict[object, torch.Tensor]()
     for name, stored in tensors.items():
         *path, key = name.split(".")
         module: nn.Module | None = root
         for part in path:
             assert module is not None
-            module = module._modules.setdefault(part, Checkpoint())
+            module = module._modules.setdefault(part, Skeleton())
         assert module is not None
         dtype = InFile(stored).dtype
         tensor = by_view.setdefault(stored.view, torch.empty(stored.shape, dtype=dtype, device="meta"))

@@ -34,7 +34,7 @@ class Mix(NamedTuple):
     seed: int = 0
 
 
-class Operand(NamedTuple):
+class SourceTensor(NamedTuple):
     origin: str
     tensor: StoredTensor
 
@@ -42,7 +42,7 @@ class Operand(NamedTuple):
 class Merged(Deferred):
     """`operands` are the sources, and then the base if the method has one."""
 
-    def __init__(self, name: str, mix: Mix, operands: Sequence[Operand], dtype: torch.dtype) -> None:
+    def __init__(self, name: str, mix: Mix, operands: Sequence[SourceTensor], dtype: torch.dtype) -> None:
         super().__init__(operands[0].tensor.shape, dtype)
         self._name, self._mix, self._operands = name, mix, operands
         is_double = any(each.tensor.dtype in (torch.float64, torch.complex128) for each in operands)
@@ -74,7 +74,7 @@ class Merged(Deferred):
                 self._settle_infinities(result, values)
             yield self._cast(torch.from_numpy(result))
 
-    def _read(self, operands: Sequence[Operand]) -> Iterator[list[Array]]:
+    def _read(self, operands: Sequence[SourceTensor]) -> Iterator[list[Array]]:
         """The arrays may be a source's own memory."""
         for chunks in zip(*(each.tensor.chunks() for each in operands), strict=True):
             if self.dtype.is_complex:

@@ -16,7 +16,7 @@ from workbench.checkpoints.stored import StoredTensor, in_memory
 from workbench.integrations.key_conversions import never_saved
 from workbench.model.structure.tree import Tree
 from workbench.surgery.loading.places import places_of, ties_of
-from workbench.surgery.merging.arithmetic import Merged, Mix, Operand
+from workbench.surgery.merging.arithmetic import Merged, Mix, SourceTensor
 from workbench.surgery.merging.pairing import Paired, are_equal
 from workbench.surgery.merging.settings import NEEDS_BASE, Schedule
 from workbench.tensors.deferred import Deferred
@@ -63,7 +63,7 @@ class MergePlan:
             self.notes.append(f"Whole numbers are not averaged, so {quoted(taken)} came from '{origin}'.")
 
     def _result(self, name: str, mix: Mix) -> Deferred:
-        held = [Operand(each.origin, each.tensors[name]) for each in self._operands if name in each.tensors]
+        held = [SourceTensor(each.origin, each.tensors[name]) for each in self._operands if name in each.tensors]
         dtype, weights = self._dtypes[name], dict(zip(self._operands, mix.weights, strict=False))
         is_real = dtype.is_floating_point or dtype.is_complex
         is_code = any(name in each.indivisible for each in self._operands)
@@ -125,16 +125,16 @@ class MergePlan:
             name, *more = layouts[0].sources[part]
             mix = self._mixes.get(name)
             if part in layouts[0].rearranged and mix and all(self._mixes.get(other) == mix for other in more):
-                held = [Operand(x.origin, y.tensors[part]) for x, y in zip(self._operands, layouts, strict=True)]
+                held = [SourceTensor(x.origin, y.tensors[part]) for x, y in zip(self._operands, layouts, strict=True)]
                 dtype = self._dtypes[name]
                 parts[part] = StoredTensor(stored.shape, dtype, partial(_merged_part, part, mix, held, dtype))
         for name, stored in in_module_layout(self._tree, parts).tensors.items():
             self.tensors[name] = _Rejoined(stored, len(self._operands))
 
 
-def _merged_part(name: str, mix: Mix, operands: Sequence[Operand], dtype: torch.dtype) -> Tensor:
+def _merged_part(name: str, mix: Mix, operands: Sequence[SourceTensor], dtype: torch.dtype) -> Tensor:
     """Each is read once, since a second read would convert all the parts again."""
-    held = [Operand(origin, in_memory(tensor.values())) for origin, tensor in operands]
+    held = [SourceTensor(origin, in_memory(tensor.values())) for origin, tensor in operands]
     return Merged(name, mix, held, dtype).read().tensor
 
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from workbench.analysis.measure.calibration_data import Calibration, calibration_of
 from workbench.analysis.measure.drift import DriftBaseline
@@ -15,6 +14,7 @@ from workbench.analysis.measure.metric import Metric, metric_of, value_text
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.progress import progress
+from workbench.base.torch_private import pytree
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import device_of
