@@ -96,6 +96,9 @@ def _run(row, column, folder):
     assert column.shows(wb.model, before), f"The edit did not do its work: {report}"
     assert not (column.keeps_output and before.output_moved(wb.model)), "The output moved."
 
+    if column.hands_off:
+        return _hand_off(wb, row, folder)
+
     unused = _unused_layers(row)
     if column.kind == "set_input_channels":
         row = _with_one_more_channel(row)
@@ -105,6 +108,22 @@ def _run(row, column, folder):
     _generate(wb.model, row.inputs())
     _restore(wb, row, row.inputs(), folder / "ours")
     return _reload(wb.model, row, report, folder / "theirs")
+
+
+def _hand_off(wb, row, folder):
+    state = _state(wb)
+    try:
+        wb.save_pretrained(folder)
+    except WorkbenchError as error:
+        assert not list(folder.iterdir()), "A refused hand-off left files."
+        return Outcome(REFUSED, re.sub(r"^\w+ is not a model", "It is not a model", str(error)))
+    finally:
+        assert _state(wb) == state, "The hand-off changed the model."
+    base = wb.model.get_base_model() if hasattr(wb.model, "peft_config") else wb.model
+    loaded, inputs = type(base).from_pretrained(folder), row.inputs(5)
+    assert _close(_outputs(loaded, inputs), _outputs(wb.model, inputs)), "Its library gives back another model."
+    _generate(loaded, inputs)
+    return Outcome(WORKS)
 
 
 def _with_one_more_channel(row):

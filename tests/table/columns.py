@@ -25,6 +25,7 @@ class Column:
     prepare: Callable = lambda wb, row: None
     shows: Callable = lambda model, before: True  # beyond that something has changed, which every cell must show
     keeps_output: bool = False
+    hands_off: bool = False  # through `wb.save_pretrained`, where others go through the model's own
 
 
 def size(model):
@@ -252,4 +253,7 @@ COLUMNS = {
         lambda model, before: size(model) <= 0.85 * before.size,
     ),
     "distill": Column("distill", distill, pruned, lambda model, before: before.output_moved(model)),
+    "save_pretrained, after LoRA and an uneven slim": Column(
+        "slim", lambda wb, row: wb.slim(a_block(wb), 0.5), trained_lora, smaller, hands_off=True
+    ),
 }
