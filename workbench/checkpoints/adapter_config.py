@@ -42,7 +42,7 @@ class AdapterConfig:
     def __init__(self, fields: Mapping[str, Any], origin: str) -> None:
         self._fields, self._origin = {name: value for name, value in fields.items() if value is not None}, origin
         if (kind := self._fields.get("peft_type", "LORA")) != "LORA":
-            raise self._refusal(f"is of peft_type {kind!r:.40}, and only LORA is supported. {_ADVICE}")
+            raise self._refusal(f"is of peft_type {kind!r:.40}, and only LORA is supported. Load it with peft.")
         for name, value in self._fields.items():
             if name not in _UNDERSTOOD and value is not False and value not in ([], {}):
                 what = f"{_VARIANTS[name]}, which is not supported" if name in _VARIANTS else "a field unknown here"

@@ -1,6 +1,7 @@
 """Saving a model's LoRA, and whatever else was tuned, as a peft folder."""
 
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from workbench.base.files import PathLike
 from workbench.base.formatting import bytes_text, counted
 from workbench.checkpoints.peft.updates import Update
 from workbench.checkpoints.peft.writing import adapter_rule, peft_adapts, write_adapter
+from workbench.checkpoints.reader import read_checkpoint, weights_of
 from workbench.checkpoints.stored import StoredTensor, in_memory
-from workbench.integrations.origins import pretrained_files
+from workbench.integrations.origins import pretrained_files, pretrained_origins
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing
+from workbench.model.state.grids import GRIDS
 from workbench.model.state.lora_layer import LoRA, adapters_of
 from workbench.model.state.masks import MASKS
 from workbench.model.structure import kinds
@@ -132,12 +135,13 @@ def _tuned(context: ModelContext, weights: Weights, notes: list[str]) -> list[st
     }
     rows = lineage.baseline.unchanged_rows(tree, may_move=False)
     differing = {n for n, slot in own.items() if rows.get(tree.first_name(slot.tensor)) != len(in_rows(slot.tensor))}
-    if any(
-        step.edit in ("load", "merge") for step in lineage.steps
-    ):  # the base is then what was loaded, of which nothing is kept
+    if not any(step.edit in ("load", "merge") for step in lineage.steps):
+        differing -= _as_pretrained(differing, tree)
+    else:  # the base is what that step left, and we have no checksums of it
         loaded = {name for step in lineage.steps if step.edit == "load_adapter" for name in step.result["whole"]}
         heads = {slot.name for head in find_heads(tree) for slot in head.parameters()}
-        kept = {n for n in differing if n in loaded or n in heads or not own[n].is_parameter or _is_masked(n, tree)}
+        constrained = {n for n in differing if MASKS.of(tree, own[n].tensor) or GRIDS.of(tree, own[n].tensor)}
+        kept = {n for n in differing if n in loaded or n in heads or not own[n].is_parameter or n in constrained}
         if left := [name for name in own if name in differing - kept and not own[name].tensor.requires_grad]:
             notes.append(
                 f"The adapter is for the frozen weights as they are now, after load() or merge(): {quoted(left, 2)}."
@@ -154,5 +158,15 @@ def _tuned(context: ModelContext, weights: Weights, notes: list[str]) -> list[st
     ]
 
 
-def _is_masked(name: str, tree: Tree) -> bool:
-    return MASKS.of(tree, tree.tensors[name].tensor) is not None
+def _as_pretrained(names: set[str], tree: Tree) -> set[str]:
+    """Those that the files of `from_pretrained` hold. The baseline doubts all the floats of a quantised model."""
+    same = set()
+    for path in {path for layer, path in pretrained_origins(tree) if layer is tree.root} if names else ():
+        with suppress(WorkbenchError):
+            files = weights_of(read_checkpoint(path))
+            for name in names & files.keys():
+                tensor = tree.tensors[name].tensor
+                chunks = zip(files[name].chunks(), in_memory(tensor).chunks(), strict=True)
+                if files[name].shape == tensor.shape and all(torch.equal(a.to(b.dtype), b) for a, b in chunks):
+                    same |= {slot.name for slot in tree.aliases[id(tensor)]}
+    return same

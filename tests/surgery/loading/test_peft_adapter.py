@@ -192,6 +192,19 @@ def test_a_loaded_base_stays_out_of_the_adapter_and_a_new_head_goes_in(tmp_path)
     same(output(base), output(wb.model))
 
 
+def test_a_four_bit_model_takes_an_adapter_and_saves_only_the_factors(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    built("llama").save_pretrained(tmp_path / "base")
+    saved_by_peft("llama", tmp_path / "theirs", target_modules="all-linear")
+    options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
+    ours, theirs = (transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base", **options) for _ in range(2))
+    wb = Workbench(ours)
+    wb.load_adapter(tmp_path / "theirs")
+    same(output(ours), output(loaded_by_peft(theirs, tmp_path / "theirs")))
+    wb.save_adapter(tmp_path / "ours")
+    assert set(workbench.open_checkpoint(tmp_path / "ours")) == set(workbench.open_checkpoint(tmp_path / "theirs"))
+
+
 def test_names_may_have_more_or_less_of_a_prefix(tmp_path):
     wanted = saved_by_peft("llama", tmp_path, target_modules=["q_proj"])
     for part in (lambda model: model.model, lambda model: nn.ModuleDict({"net": model})):

@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +30,17 @@ _ON_THE_WRAPPER = {"weight", "bias", "in_features", "out_features"}
 
 def peft_adapts(layer: Layer, key: str) -> bool:
     """Whether peft's LoRA on this layer is `weight + scale * B @ A`."""
-    module, attention = layer.module, _attention_of(layer)
+    module: Any = layer.module
+    attention = _attention_of(layer)
     if layer.parent is None or (attention is not None and attention.parent is None):
         return False  # peft puts a wrapper in the layer's place, and the root has none
     if attention is not None:
         return attention.module.in_proj_weight is not None and key in ("weight", "in_proj_weight")
-    if not _attributes_read(type(layer.parent.module), layer.key) <= _ON_THE_WRAPPER:
+    if not _attributes_read(type(layer.parent.module).forward, layer.key) <= _ON_THE_WRAPPER:
         return False
     if kinds.is_conv(module):  # peft makes the factors of the layer's own class
         is_stock = type(module).forward in (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
-        return key == "weight" and is_stock and module.groups == 1
+        return key == "weight" and is_stock and bool(module.groups == 1)
     if isinstance(module, nn.Embedding):
         is_stock = type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
         return key == "weight" and is_stock and not module.max_norm
@@ -48,9 +49,9 @@ def peft_adapts(layer: Layer, key: str) -> bool:
 
 
 @functools.cache
-def _attributes_read(parent: type[nn.Module], child: str) -> set[str]:
+def _attributes_read(forward: Callable[..., Any], child: str) -> set[str]:
     """Those of a child that the parent's `forward` names, as in `self.conv1.stride`."""
-    code = getattr(inspect.unwrap(parent.forward), "__code__", None)
+    code = getattr(inspect.unwrap(forward), "__code__", None)
     steps = itertools.pairwise(dis.get_instructions(code) if code else ())
     return {b.argval for a, b in steps if a.opname == b.opname == "LOAD_ATTR" and a.argval == child}
 
@@ -98,7 +99,7 @@ def write_adapter(
     layers = [tree.layers[path] for path in updates] if tree else []
     for attention in dict.fromkeys(filter(None, map(_attention_of, layers))):
         _complete_attention(attention, updates)
-    tensors, wrappers = {}, Counter(list(updates))
+    tensors, wrappers = dict[str, StoredTensor](), Counter(list(updates))
     for slot in [tree.tensors[name] for name in reversed(stacks)] if tree else ():
         name = slot.name
         factors = (stacks[name].transposed() if stacks_transposed(slot.module) else stacks[name]).stacked()

@@ -68,7 +68,7 @@ class LoadAdapter(Edit):
             if info.packed and lender is not None:
                 raise WorkbenchError(f"The weight of '{layer.path}' is quantised, and '{lender}' reads it directly.")
             layers[name] = {"rank": update.rank, "alpha": update.scale * update.rank, "lender": lender, "axis": axis}
-        result = {"weights": layers, "dropout": adapter.config.dropout, "untied": _to_untie(adapter, tree)}
+        result: Data = {"weights": layers, "dropout": adapter.config.dropout, "untied": _to_untie(adapter, tree)}
         self.replay({}, result, context, journal, {})
         changed = []
         for name, update in updates.items():

@@ -113,7 +113,7 @@ class MergeForm(Panel):
 
     def _options(self, method: str) -> dict[str, Any]:
         """The arguments of `wb.merge` that the form shows for this method, but the sources and their weights."""
-        options = {
+        options: dict[str, Any] = {
             "method": method,
             "target": self.target,
             "reestimate_norms": self.reestimate_norms and self._has_norms,

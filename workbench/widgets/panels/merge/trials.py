@@ -104,7 +104,9 @@ class TrialViews(MergeForm):
         self._curve = self._applied = None
         ends, options = [self.start, self.end], self._options(self.method)
         table = self.wb.merge_curve(*(self._source(self.sources[end]) for end in ends), points=self.points, **options)
-        self._curve = self._measured(_Curve(ends, table.index.tolist(), table.to_dict("list")), _CURVE)
+        self._curve = self._measured(
+            _Curve(ends, table.index.tolist(), {str(name): table[name].tolist() for name in table}), _CURVE
+        )
 
     @action
     def apply_point(self, series: int, point: int) -> Report:
