@@ -64,3 +64,11 @@ def test_the_figure_and_the_saved_output(run):
     assert 'src="data:image/png' in run._repr_mimebundle_()["text/html"]
     with pytest.raises(WorkbenchError, match="Did you mean 'loss'"):
         run.plot(metric="los")
+
+
+def test_a_layer_named_with_slashes_is_picked_in_its_diff(tmp_path):
+    for step in (1, 2):
+        np.savez(tmp_path / f"step{step}.npz", **{"net/a/kernel": np.ones(2) * step, "net/b/kernel": np.ones(2)})
+    view = TimelineView(workbench.timeline(tmp_path))
+    Shown(view.panel).act("open_diff", ["speed", ""], 1, 0)
+    assert view.diff.selected == ["net.b"]

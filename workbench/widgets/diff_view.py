@@ -108,10 +108,13 @@ class _ChangePanel(PickedPanel):
     @action
     def pick(self, series: int, point: int) -> None:
         """Pick the layer at a point of the chart."""
-        tree, layer = self.tree.names, list(self.contents.layers(self.items))[point]
-        item = next(item for item in self.items if self.contents.entries[item].layer == layer)
-        row = tree.items.index(item)
-        self.tree.selected = [tree.paths[row if self.contents.entries[item].name == layer else tree.parents[row]]]
+        self.pick_layer(list(self.contents.layers(self.items))[point])
+
+    def pick_layer(self, layer: str) -> None:
+        tree, entries = self.tree.names, self.contents.entries
+        for item in [item for item, entry in enumerate(entries) if entry.layer == layer][:1]:
+            row = tree.items.index(item)
+            self.tree.selected = [tree.paths[row if entries[item].name == layer else tree.parents[row]]]
 
     @action
     def take(self) -> Report:
@@ -144,6 +147,8 @@ class DiffView(Browser):
     `selected` holds the paths that are picked in the tree. If one side is a workbench, it can take those layers from
     the other.
     """
+
+    panel: _ChangePanel
 
     def __init__(self, difference: Comparison) -> None:
         self.comm = None  # so that a refusal leaves something that can be closed

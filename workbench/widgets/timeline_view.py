@@ -115,7 +115,7 @@ class TimelineView(Frame):
 
     def _show_diff(self, difference: Comparison, layer: str) -> None:
         earlier, self.diff = self.diff, DiffView(difference)
-        self.diff.selected = [layer] if layer in self.diff.tree.names.row_of else []
+        self.diff.panel.pick_layer(layer)
         self.children = [self.children[0], self.diff]
         if earlier is not None:
             earlier.close()
