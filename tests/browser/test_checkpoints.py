@@ -72,16 +72,16 @@ def test_a_timeline_opens_a_diff_by_pointer_and_by_keyboard(lab):
     lab.show("""import pathlib
 pathlib.Path("timeline").mkdir(exist_ok=True)
 for step in (1, 2, 3):
-    state = {"<b>a</b>.weight": torch.ones(4) * step, "b.weight": torch.ones(4) / (3 - step)}
+    state = {"<i>a.weight": torch.ones(4) * step, "b.weight": torch.ones(4) / (3 - step)}
     torch.save({"model": state, "step": step, "loss": 1 / step}, f"timeline/{step}.pt")
 workbench.timeline("timeline")""")
     expect(lab.header).to_contain_text("NaN or Inf first appears at step 3")
     page, cells = lab.page, lab.page.locator(".wb-timeline canvas")
-    expect(page.locator(".wb-band").first).to_contain_text("<b>a</b>")
+    expect(page.locator(".wb-band").first).to_contain_text("<i>a")
     size, opened = cells.bounding_box(), page.locator(".wb-run > .wb-screen").nth(1)
     cells.click(position={"x": size["width"] / 2, "y": size["height"] / 4}, force=True)
     expect(opened.locator(".wb-header")).to_contain_text("timeline/1.pt → timeline/2.pt")
-    expect(opened.locator(".wb-holder")).to_contain_text("<b>a</b>: changed")
+    expect(opened.locator(".wb-holder")).to_contain_text("<i>a: changed")
     for key in ("ArrowDown", "End", "Enter"):
         page.keyboard.press(key)
     expect(page.locator(".wb-timeline .wb-readout")).to_contain_text("b at step 3 4 NaN or Inf")

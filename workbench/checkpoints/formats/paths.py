@@ -77,6 +77,11 @@ def only_choice(names: list[str], place: object) -> str:
     return names[0]
 
 
+def is_side_file(name: str) -> bool:
+    """A shard, or a trainer's own state, which is no checkpoint by itself."""
+    return bool(_ONE_OF_MANY.search(name) or _OF_A_TRAINER.fullmatch(name))
+
+
 def looks_like_checkpoint(path: Path) -> bool:
     """By content, or by name so that a damaged file is reported rather than overlooked."""
     if path.name.startswith(".") or not path.is_file():

@@ -10,7 +10,7 @@ from pathlib import Path
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.files import finish_commit
 from workbench.checkpoints.datafile import DataFile, reading
-from workbench.checkpoints.formats.paths import _OF_A_TRAINER, _ONE_OF_MANY, INDEX_NAME, looks_like_checkpoint
+from workbench.checkpoints.formats.paths import INDEX_NAME, is_side_file, looks_like_checkpoint
 from workbench.checkpoints.layer_matching import natural
 from workbench.checkpoints.reader import CheckpointReader, read_checkpoint
 from workbench.training.resuming import runs
@@ -47,7 +47,7 @@ class Save:
 
 
 @dataclass
-class Found:
+class Saves:
     folder: Path
     saves: list[Save] = field(default_factory=list)
     skipped: dict[Path, str] = field(default_factory=dict)
@@ -58,9 +58,9 @@ def _stamps(checkpoint: CheckpointReader) -> list[object]:
         return [DataFile.at(file).stamp for file in checkpoint.files]
 
 
-def described(paths: Iterable[Path], folder: Path, key: str | None, *, is_listed: bool) -> Found:
+def described(paths: Iterable[Path], folder: Path, key: str | None, *, is_listed: bool) -> Saves:
     """A file with no weights, such as an optimizer's, is passed over unless the user has listed it."""
-    found = Found(folder)
+    found = Saves(folder)
     for path in paths:
         try:
             if _RECOVERY.fullmatch(path.name) and not is_listed:
@@ -127,10 +127,6 @@ def _entries(folder: Path) -> list[Path]:
         return sorted(visible, key=lambda each: natural(each.name))
 
 
-def is_side_file(name: str) -> bool:
-    return bool(_ONE_OF_MANY.search(name) or _OF_A_TRAINER.fullmatch(name))
-
-
 def _may_be_save(path: Path) -> bool:
     try:
         with reading(path):
@@ -144,7 +140,7 @@ def _may_be_save(path: Path) -> bool:
         return True  # opening it says what is wrong
 
 
-def in_folder(folder: Path, key: str | None) -> Found:
+def in_folder(folder: Path, key: str | None) -> Saves:
     """The checkpoints in the folder, or in the only folder under it that has any."""
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"
@@ -162,7 +158,7 @@ def in_folder(folder: Path, key: str | None) -> Found:
     raise WorkbenchError(f"'{folder}' holds no checkpoint that can be read. {next(iter(skipped.values()), '')}".strip())
 
 
-def _without_replaced(found: Found) -> Found:
+def _without_replaced(found: Saves) -> Saves:
     replaced = {run for save in found.saves for run in save.replaced_runs}
     for save in (save for save in found.saves if save.run in replaced):
         found.skipped[save.path] = f"'{save.path.name}' is from a run that the folder has since replaced."
@@ -193,7 +189,7 @@ def as_listed(saves: Sequence[Save]) -> Order:
     return Order("checkpoint", list(range(len(saves))), [[save] for save in saves])
 
 
-def in_order(found: Found) -> Order:
+def in_order(found: Saves) -> Order:
     """Along the count that most of the saves have. Of several at one place, a copy such as "best" comes last."""
     having = {
         axis: [save for save in found.saves if _count(save, axis) is not None]

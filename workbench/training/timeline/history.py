@@ -16,7 +16,7 @@ from workbench.checkpoints.compare import Comparison, compare, entries_alone
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.training.timeline import finding, logs
 from workbench.training.timeline.finding import Save
-from workbench.training.timeline.measuring import Cell, Column, measure
+from workbench.training.timeline.measuring import Cell, CheckpointFigures, measure
 
 MEASURES = ("speed", "change", "norm", "growth", "zeros", "nonfinite")
 
@@ -33,7 +33,7 @@ class RunHistory:
         self.notes: list[str] = []
         self._saves: list[Save] = []
         self._cells: list[dict[str, Cell]] = []
-        self._last: tuple[CheckpointReader, Column] | None = None
+        self._last: tuple[CheckpointReader, CheckpointFigures] | None = None
         with progress("Reading checkpoints", len(order.groups)) as advance:
             for position, group in zip(order.positions, order.groups, strict=True):
                 self._add(position, group)
@@ -116,7 +116,7 @@ class RunHistory:
         except WorkbenchError as error:
             self.skipped[save.path] = str(error)
 
-    def _excuse_constants(self, last: Column) -> None:
+    def _excuse_constants(self, last: CheckpointFigures) -> None:
         """An attention mask holds -inf from the start, and never changes."""
         if len(self._cells) > 1 and last.infinite:
             self.notes.append(f"The infinities of {quoted(last.infinite)} never change, and are not counted.")
@@ -162,7 +162,7 @@ class RunHistory:
         return compare(self._open(earlier), self._open(self._saves[column]))
 
 
-def _find(run: PathLike | Iterable[PathLike], key: str | None) -> tuple[finding.Found, finding.Order]:
+def _find(run: PathLike | Iterable[PathLike], key: str | None) -> tuple[finding.Saves, finding.Order]:
     if isinstance(run, str | os.PathLike) or not isinstance(run, Iterable):
         found = finding.in_folder(as_path(run), key)
         return found, finding.in_order(found)

@@ -13,7 +13,7 @@ from workbench.checkpoints.summary import summarise_values
 Status = Literal["absent", "new", "reshaped", "unreadable", "compared"]
 
 
-class Values(NamedTuple):
+class TensorFigures(NamedTuple):
     """Of one tensor. `squared` is the sum of the squares of its finite values."""
 
     size: int
@@ -37,15 +37,15 @@ class Cell(NamedTuple):
     nonfinite: int = 0
 
 
-class Column(NamedTuple):
+class CheckpointFigures(NamedTuple):
     cells: dict[str, Cell]  # by layer, in order of depth
-    values: dict[str, Values]  # by tensor
+    values: dict[str, TensorFigures]  # by tensor
     infinite: dict[str, tuple[str, int]]  # tensors with Inf and no NaN that have not changed: their layer and the count
 
 
-def measure(entries: Iterable[TensorDiff], earlier: Column | None) -> Column:
+def measure(entries: Iterable[TensorDiff], earlier: CheckpointFigures | None) -> CheckpointFigures:
     layers: dict[str, list[TensorDiff]] = defaultdict(list)
-    column = Column({}, {}, {})
+    column = CheckpointFigures({}, {}, {})
     for entry in entries:
         tensor = entry.after or entry.before
         if tensor and (entry.is_learned or tensor.dtype.is_floating_point or tensor.problem):
@@ -65,17 +65,21 @@ def measure(entries: Iterable[TensorDiff], earlier: Column | None) -> Column:
     return column
 
 
-def _values(tensor: StoredTensor, change: Delta | None, before: Values | None) -> Values:
+def _values(tensor: StoredTensor, change: Delta | None, before: TensorFigures | None) -> TensorFigures:
     """The comparison has already read the tensor. With what is known of the earlier one, that is mostly enough."""
     is_same = change and before and before.size == change.count and math.isclose(before.squared, change.before_squared)
     if change and before and is_same and not (before.nonfinite or change.newly_nonfinite):
-        return Values(before.size, change.after_squared, before.zeros + change.newly_zero - change.no_longer_zero)
+        return TensorFigures(
+            before.size, change.after_squared, before.zeros + change.newly_zero - change.no_longer_zero
+        )
     found = summarise_values(tensor)
     squared = found.scatter + found.finite * found.mean * found.mean if found.finite else 0.0
-    return Values(found.size, squared, found.zeros, found.nans, found.infinities)
+    return TensorFigures(found.size, squared, found.zeros, found.nans, found.infinities)
 
 
-def _cell(entries: Sequence[TensorDiff], known: Mapping[str, Values], earlier: Mapping[str, Values]) -> Cell:
+def _cell(
+    entries: Sequence[TensorDiff], known: Mapping[str, TensorFigures], earlier: Mapping[str, TensorFigures]
+) -> Cell:
     present = [entry for entry in entries if entry.name in known and entry.after]
     nonfinite = sum(known[entry.name].nonfinite for entry in present)
     if any(entry.after and entry.after.problem for entry in entries):
