@@ -101,6 +101,7 @@ def test_a_click_takes_the_picked_layers_from_the_other_side_and_another_undoes_
     assert f"{picked}: changed" in shown.text
     wb.redo()
     assert "The model has changed" in shown.text
+    assert shown.message is None
     wb.freeze()
     shown.act("undo")
     assert "other edits" in shown.error

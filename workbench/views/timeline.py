@@ -92,12 +92,12 @@ def curve(run: RunHistory, name: str) -> tuple[NDArray[np.float64], NDArray[np.f
         bins = np.array_split(np.arange(len(points)), _MOST_POINTS // 2)
         kept = np.unique([[each[values[each].argmin()], each[values[each].argmax()]] for each in bins])
         steps, values = steps[kept], values[kept]
-    return np.interp(steps, run.steps, np.arange(len(run.steps))), values
+    return np.asarray(np.interp(steps, run.steps, np.arange(len(run.steps)))), values
 
 
 def cell_text(run: RunHistory, layer: str, column: int) -> str:
     cell = run._cells[column].get(layer, Cell())
-    parts = [cell.status] * (cell.status != "compared" and (column > 0 or cell.status != "new"))
+    parts: list[str] = [cell.status] * (cell.status != "compared" and (column > 0 or cell.status != "new"))
     parts += [f"{cell.nonfinite:,} NaN or Inf"] * bool(cell.nonfinite)
     if not math.isnan(cell.change):
         moved = f"moved {value_text('change', cell.change)}" if cell.change else "unchanged"

@@ -72,7 +72,10 @@ class _ChangePanel(PickedPanel):
         self._header.show(outline.headline(), outline.notes())
 
     def _model_changed(self, event: EditorEvent) -> None:
-        self.later(self.redraw)
+        self.later(self.on_change)
+
+    def _context(self) -> object:
+        return self._taking.wb._editor.revision if self._taking else None
 
     def retire(self, reason: str) -> None:
         if self._taking and self._model_changed in (listeners := self._taking.wb._editor.listeners):

@@ -50,7 +50,7 @@ class Taking:
 
     def _names(self, entry: TensorDiff) -> tuple[str | None, str | None]:
         """In the model, and on the other side."""
-        a, b = entry.before and (entry.old_name or entry.name), entry.after and entry.name
+        a, b = (entry.old_name or entry.name) if entry.before else None, entry.name if entry.after else None
         return (b, a) if self.side else (a, b)
 
     def take(self, difference: Comparison, picked: Iterable[TensorDiff]) -> Report:

@@ -111,12 +111,13 @@ class TimelineView(Frame):
         self.diff: DiffView | None = None
         self.panel, self.header = _MapPanel(run, self._show_diff), Headline()
         self.header.show(timeline.headline(run), timeline.notes(run))
-        super().__init__("wb-run", Frame("wb-screen", self.header, self.panel))
+        self._upper = Frame("wb-screen", self.header, self.panel)
+        super().__init__("wb-run", self._upper)
 
     def _show_diff(self, difference: Comparison, layer: str) -> None:
         earlier, self.diff = self.diff, DiffView(difference)
         self.diff.panel.pick_layer(layer)
-        self.children = [self.children[0], self.diff]
+        self.children = [self._upper, self.diff]
         if earlier is not None:
             earlier.close()
 

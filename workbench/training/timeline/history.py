@@ -44,9 +44,10 @@ class RunHistory:
             self._look_for_original(save)
         self._excuse_constants(self._last[1])
         self._last = None
-        self.paths = [save.path for save in self._saves]
-        self.layers = _merged(self._cells)
-        self._curves = logs.logged_metrics(self.folder, [(each.path, each.progress) for each in self._saves], self.axis)
+        self.paths: list[Path] = [save.path for save in self._saves]
+        self.layers: list[str] = _merged(self._cells)
+        places = [(each.path, each.progress) for each in self._saves]
+        self._curves: logs.Curves = logs.logged_metrics(self.folder, places, self.axis)
         for step, save in zip(self.steps, self._saves, strict=True):
             for name, value in save.metrics.items():
                 self._curves.setdefault(name, {})[step] = value
