@@ -47,6 +47,12 @@ def test_the_order_of_parameters_is_no_proof():
         open_checkpoint(model).optimizer_table()
 
 
+def test_a_group_that_is_repeated_counts_against_the_limit_each_time():
+    saved = {"state": {}, "param_groups": [{"params": list(range(2000))}] * 2000}
+    with pytest.raises(WorkbenchError, match="past the limit"):
+        open_checkpoint(saved).optimizer_table()
+
+
 def test_the_explorer_shows_the_state_of_what_is_picked_and_marks_guesses():
     model, optimizer = trained(lambda model: model.parameters())
     optimizer.state[model[0].weight]["exp_avg"][0, 0] = torch.nan

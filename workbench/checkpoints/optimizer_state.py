@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
+from workbench.checkpoints import limits
 from workbench.checkpoints.datafile import reading
+from workbench.checkpoints.limits import OverLimit
 from workbench.checkpoints.ordering import keeps_order
 from workbench.checkpoints.placeholder import label
 from workbench.checkpoints.reader import CheckpointReader
@@ -33,8 +35,10 @@ def parameter_states(checkpoint: CheckpointReader) -> list[ParameterState]:
     root, found = checkpoint._contents.root, list[ParameterState]()
     ours = root.get("workbench") if isinstance(root, Mapping) else None
     with reading(checkpoint.name):
-        optimizers = dict(_optimizers("", root, 0))
+        optimizers = dict(_optimizers("", root, 0, set()))
+        _require_within_limit(len(saved["param_groups"]) for saved in optimizers.values())
         groups = [(key, *each) for key, saved in optimizers.items() for each in enumerate(saved["param_groups"])]
+        _require_within_limit(len(group["params"]) for *_, group in groups)
         recorded = ours.get("optimizer_names") if isinstance(ours, Mapping) else None
         own = [(key, index) for key, index, _ in groups if key.partition(".")[0] == "optimizer"]
         listed = (
@@ -53,17 +57,24 @@ def parameter_states(checkpoint: CheckpointReader) -> list[ParameterState]:
     return found
 
 
-def _optimizers(path: str, value: Any, depth: int) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _require_within_limit(counts: Iterator[int]) -> None:
+    """A pickle can hold one long list many times."""
+    if sum(counts) > limits.ENTRIES:
+        raise OverLimit("its optimizer's number of parameters", limits.ENTRIES, "entries")
+
+
+def _optimizers(path: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     entries = dict(enumerate(value[:16])) if isinstance(value, list | tuple) else value
-    if not isinstance(entries, Mapping):
+    if not isinstance(entries, Mapping) or id(value) in seen:
         return
+    seen.add(id(value))
     groups = entries.get("param_groups")
     if isinstance(entries.get("state"), Mapping) and isinstance(groups, list | tuple):
         if all(isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple) for group in groups):
             yield path, entries
     elif depth < _DEEPEST and len(entries) <= 100:  # a larger one is a state dict
         for key, item in entries.items():
-            yield from _optimizers(f"{path}.{label(key)}".lstrip("."), item, depth + 1)
+            yield from _optimizers(f"{path}.{label(key)}".lstrip("."), item, depth + 1, seen)
 
 
 def _recorded(names: Any, count: int) -> list[tuple[str | None, Evidence]]:

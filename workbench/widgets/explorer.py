@@ -7,6 +7,7 @@ import traitlets
 
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import bytes_text, counted, percent, short_number
+from workbench.checkpoints.formats.onnx.matrices import OnnxMatrix
 from workbench.checkpoints.optimizer_state import ParameterState
 from workbench.checkpoints.reader import CheckpointReader, Source, plain_and_averaged, read_checkpoint
 from workbench.checkpoints.summary import Summary, histogram_of
@@ -193,6 +194,9 @@ class _ValuesPanel(PickedPanel, PicturingPanel):
             yield blocks.text(" · ".join(f"{name} {value:.4g}" for name, value in ranges.items()), "muted")
         if len(items) == 1 and (others := contents.shared_with(items[0], 20)):
             yield blocks.text(f"It shares its storage with {', '.join(others)}.")
+        matrix = contents.tensors[items[0]].foreign if len(items) == 1 else None
+        if isinstance(matrix, OnnxMatrix) and matrix.name:
+            yield blocks.text(f"The graph multiplies by it in the place of {matrix.name}.")
         yield picture if len(drawn) > 1 else None
         if len(drawn) > 1 and spread.zeros:
             yield self._zero_bars(drawn)

@@ -12,7 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.checkpoints.foreign.writers import IDS, Network, export
+from tests.widgets.fake_browser import Shown
 from workbench import Workbench, WorkbenchError, diff, open_checkpoint
+from workbench.widgets import CheckpointExplorer
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +106,12 @@ def test_an_export_has_the_weights_of_its_model_and_loads_back(tmp_path, exporte
         assert sorted(found.unchanged) == sorted(model.state_dict())
     Workbench(nn.ModuleDict({"inner": other})).load(path)
     assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_explorer_says_which_layer_an_anonymous_matrix_belongs_to(exported):
+    explorer = CheckpointExplorer(exported)
+    explorer.selected = [name for name in explorer.outline.names if name.startswith("onnx::MatMul")][1:2]
+    assert "in the place of body.2.weight" in Shown(explorer.panel).text
 
 
 def test_with_no_names_in_the_graph_a_diff_goes_by_values_and_a_load_leaves_the_layer_out(tmp_path, exported):
