@@ -1,6 +1,5 @@
 """The arithmetic that turns quantized codes into values."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -39,8 +38,9 @@ def unpacked(words: Tensor, bits: int) -> Tensor:
     data = words.contiguous().view(torch.uint8)
     if 8 % bits == 0:
         return torch.stack([data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1).flatten(1)
-    single = unpacked(data, 1).unflatten(1, (-1, bits))
-    return functools.reduce(torch.bitwise_or, (single[..., place] << place for place in range(bits)))
+    single: Tensor = unpacked(data, 1).unflatten(1, (-1, bits))
+    places = torch.arange(bits, dtype=torch.uint8, device=words.device)
+    return torch.bitwise_left_shift(single, places).sum(-1, dtype=torch.uint8)
 
 
 def gptq(bits: int, offset: int, packed: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor) -> Tensor:

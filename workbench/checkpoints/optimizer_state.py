@@ -63,7 +63,7 @@ def _require_within_limit(counts: Iterator[int]) -> None:
         raise OverLimit("its optimizer's number of parameters", limits.ENTRIES, "entries")
 
 
-def _optimizers(path: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _optimizers(path: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Mapping[Any, Any]]]:
     entries = dict(enumerate(value[:16])) if isinstance(value, list | tuple) else value
     if not isinstance(entries, Mapping) or id(value) in seen:
         return

@@ -74,7 +74,7 @@ def _is_transposed(
 
 def _by_values(left: Tensors, right: Tensors) -> dict[str, str]:
     """Those that point the same way as exactly one on the other side."""
-    pairs = {}
+    pairs: dict[str, str] = {}
     for shape in {each.shape for each in left.values() if each.numel > 8}:
         keys, names = (
             [k for k, each in side.items() if each.shape == shape and not each.problem] for side in (left, right)

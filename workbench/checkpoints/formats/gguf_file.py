@@ -143,10 +143,10 @@ def _read_part(file: DataFile) -> tuple[list[tuple[str, StoredTensor]], dict[str
         header = _Header(file, stream)
         tensor_count, key_count = header.count(), header.count()
         metadata = {header.text(): header.value(header.numbers("I")[0]) for _ in range(key_count)}
-        listed = []
+        listed: list[tuple[str, Shape, int, int]] = []
         for _ in range(tensor_count):
             name, shape = header.text(), checked_shape(header.numbers("Q", header.count("I"))[::-1])
-            listed.append((name, shape, *header.numbers("I"), *header.numbers("Q")))
+            listed.append((name, shape, header.numbers("I")[0], header.numbers("Q")[0]))
         alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise Damaged("it is corrupt (its alignment is not a power of two)")

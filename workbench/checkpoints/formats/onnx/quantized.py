@@ -30,7 +30,6 @@ _AFFINE = {
     **{(operator, index): (index + 1, index + 2, 0) for operator in ("QLinearAdd", "QLinearMul") for index in (0, 3)},
 }
 _BIASES = (("QLinearConv", 8), ("QGemm", 6))  # in units of the input's scale times the weight's
-_ENDINGS = ("scale", "zero_point")
 _OF_CODES = re.compile(r"Quant|Integer|NBits|Bnb4|^Q[A-Z]")
 
 
@@ -49,9 +48,9 @@ def with_codes_decoded(graph: Graph, tensors: Tensors) -> dict[str, StoredTensor
             continue
         uses = graph.uses(name)
         found = next(filter(None, (_decoding(graph, tensors, codes, *use) for use in uses)), None)
-        if found is None and name.endswith("_quantized") and f"{name.removesuffix('quantized')}scale" in tensors:
+        if found is None and (stem := name.removesuffix("_quantized")) != name:
             # ONNX Runtime's names serve for one scale. Only an operator could tell the axis of more.
-            found = _affine(tensors, codes, *(name.removesuffix("quantized") + end for end in _ENDINGS), None)
+            found = _affine(tensors, codes, f"{stem}_scale", f"{stem}_zero_point", None)
         if found is not None:
             parts = [codes, *(tensors[each] for each in found.companions)]
             result[name] = StoredTensor(found.shape, torch.float32, partial(_read, name, found.decode, parts))
