@@ -36,14 +36,14 @@ class Counterparts:
         return fitting[errors.index(min(errors))] if errors and min(errors) < _FURTHEST else None
 
 
-class Pairing(NamedTuple):
+class NativeTensor(NamedTuple):
     sources: list[str]
     tensor: StoredTensor
     how: str
 
 
-class Pairings(NamedTuple):
-    found: dict[str, Pairing]  # by the new name
+class NativeTensors(NamedTuple):
+    found: dict[str, NativeTensor]  # by the new name
     failures: dict[str, str]  # by the old name
 
 

@@ -9,7 +9,7 @@ import torch
 
 from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.datafile import reading
-from workbench.checkpoints.foreign.counterparts import Counterparts, Pairing, Pairings, rearranged
+from workbench.checkpoints.foreign.counterparts import Counterparts, NativeTensor, NativeTensors, rearranged
 from workbench.checkpoints.formats.gguf_file import GgufEntry
 from workbench.checkpoints.stored import Shape, StoredTensor
 from workbench.integrations.gguf_layouts import Layout, gguf_names, transformers_layout
@@ -21,10 +21,10 @@ _USUAL = ("llama", "gemma2")  # most other architectures share the one's order o
 _FUSED = "gate_up_proj"  # transformers stacks the experts' gate rows on their up rows
 
 
-def pair_gguf(tensors: Mapping[str, StoredTensor], other: Counterparts) -> Pairings:
+def pair_gguf(tensors: Mapping[str, StoredTensor], other: Counterparts) -> NativeTensors:
     entries = {key: each.foreign for key, each in tensors.items() if isinstance(each.foreign, GgufEntry)}
     entries = {key: entry for key, entry in entries.items() if key != entry.name or key not in other.shapes}
-    result = Pairings({}, {})
+    result = NativeTensors({}, {})
     if not entries:
         return result
     metadata = next(iter(entries.values())).metadata
@@ -55,7 +55,7 @@ def pair_gguf(tensors: Mapping[str, StoredTensor], other: Counterparts) -> Pairi
         else:  # Meta's own Llama files, for one, have GGUF's order of rows already
             chosen = other.borne_out(name, (stored, *([laid_out] if laid_out else _tried(entry.name, stored, usual))))
         if chosen is not None:
-            result.found[name] = Pairing(sources, _as_native(chosen, other.shapes[name]), _CONVERTED)
+            result.found[name] = NativeTensor(sources, _as_native(chosen, other.shapes[name]), _CONVERTED)
         elif not is_renamed:
             result.failures[key] = (
                 f"it is named like {name!r}, but llama.cpp may have reordered or shifted its values, and transformers "

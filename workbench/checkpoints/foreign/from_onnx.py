@@ -6,7 +6,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from workbench.checkpoints.foreign.counterparts import Counterparts, Pairing, Pairings, first_values, transposed
+from workbench.checkpoints.foreign.counterparts import (
+    Counterparts,
+    NativeTensor,
+    NativeTensors,
+    first_values,
+    transposed,
+)
 from workbench.checkpoints.formats.onnx.matrices import OnnxMatrix
 from workbench.checkpoints.renaming import find_renaming
 from workbench.checkpoints.stored import StoredTensor, Unreadable
@@ -22,9 +28,9 @@ _SAMPLE = 4096
 _SAME_COSINE = 0.9
 
 
-def pair_onnx(tensors: Tensors, other: Counterparts) -> Pairings:
+def pair_onnx(tensors: Tensors, other: Counterparts) -> NativeTensors:
     matrices = {key: each.foreign for key, each in tensors.items() if isinstance(each.foreign, OnnxMatrix)}
-    result = Pairings({}, {})
+    result = NativeTensors({}, {})
     if not matrices:
         return result
     counts = Counter(matrix.name for key, matrix in matrices.items())
@@ -37,15 +43,15 @@ def pair_onnx(tensors: Tensors, other: Counterparts) -> Pairings:
         stored, turned, partner = tensors[key], transposed(tensors[key]), partners.get(names[key])
         is_open = matrix.may_be_transposed and stored.shape == turned.shape
         if partner is not None and _is_transposed(matrix, stored, turned, partner, other):
-            result.found[names[key]] = Pairing([key], turned, _TRANSPOSED)
+            result.found[names[key]] = NativeTensor([key], turned, _TRANSPOSED)
         elif matrix.is_anonymous:
             result.failures[key] = _NO_LAYER
         elif partner and other.tree and is_open and not holds_inputs_first(other.owner(partner)):
-            result.found[key] = Pairing([key], Unreadable(stored.shape, stored.dtype, _EITHER_WAY), "")
+            result.found[key] = NativeTensor([key], Unreadable(stored.shape, stored.dtype, _EITHER_WAY), "")
     taken = {partners.get(name) for name in (*result.found, *tensors)}
     left = {name: each for name, each in other.tensors.items() if name not in taken}
     for key, name in _by_values({key: transposed(tensors[key]) for key in result.failures}, left).items():
-        result.found[name] = Pairing([key], transposed(tensors[key]), _TRANSPOSED)
+        result.found[name] = NativeTensor([key], transposed(tensors[key]), _TRANSPOSED)
         del result.failures[key]
     return result
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from workbench.checkpoints.companions.group import Group
-from workbench.checkpoints.foreign.counterparts import Counterparts, Pairing, Pairings, transposed
+from workbench.checkpoints.foreign.counterparts import Counterparts, NativeTensor, NativeTensors, transposed
 from workbench.checkpoints.foreign.from_gguf import pair_gguf
 from workbench.checkpoints.foreign.from_onnx import holds_inputs_first, pair_onnx, partners_of
 from workbench.checkpoints.stored import StoredTensor
@@ -12,15 +12,15 @@ from workbench.checkpoints.stored import StoredTensor
 _ALWAYS_LINEAR = ("GPTQ", "AWQ", "bitsandbytes")
 
 
-def pair_foreign(tensors: Mapping[str, StoredTensor], other: Counterparts) -> Pairings:
-    result = Pairings({}, {})
+def pair_foreign(tensors: Mapping[str, StoredTensor], other: Counterparts) -> NativeTensors:
+    result = NativeTensors({}, {})
     for found, failures in (pair(tensors, other) for pair in (pair_gguf, pair_onnx, _pair_linear)):
         result.found.update(found)
         result.failures.update(failures)
     return result
 
 
-def _pair_linear(tensors: Mapping[str, StoredTensor], other: Counterparts) -> Pairings:
+def _pair_linear(tensors: Mapping[str, StoredTensor], other: Counterparts) -> NativeTensors:
     keys = [key for key, each in tensors.items() if isinstance(each, Group) and each.kind.startswith(_ALWAYS_LINEAR)]
     partners, found = partners_of(tensors, other) if keys else {}, {}
     for key in (key for key in keys if key in partners and len(tensors[key].shape) == 2):
@@ -30,5 +30,5 @@ def _pair_linear(tensors: Mapping[str, StoredTensor], other: Counterparts) -> Pa
         else:
             is_turned = other.borne_out(partner, (stored, turned)) is turned
         if is_turned:
-            found[key] = Pairing([key], turned, "transposed from the linear layer that it was quantized as")
-    return Pairings(found, {})
+            found[key] = NativeTensor([key], turned, "transposed from the linear layer that it was quantized as")
+    return NativeTensors(found, {})
