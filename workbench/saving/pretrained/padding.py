@@ -21,12 +21,12 @@ from workbench.surgery.slimming.resizing import removal_that_gives
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-class Padding(NamedTuple):
+class PaddingPlan(NamedTuple):
     values: dict[str, Any]  # for the config
     placed: Kept  # by tensor and axis, where the model's own values go
 
 
-def plan_padding(context: ModelContext, shapes: Shapes) -> Padding:
+def plan_padding(context: ModelContext, shapes: Shapes) -> PaddingPlan:
     """The narrowest config that has room for these shapes. The context has the model that the config builds now."""
     tree = context.tree()
     wanted = {tree.first_name(tree.tensors[name].tensor): shape for name, shape in shapes.items()}
@@ -51,7 +51,7 @@ def plan_padding(context: ModelContext, shapes: Shapes) -> Padding:
             cause = f"{group.name!r} would need padding, but {group.inexact}, so zeros would change the output."
             raise Inexpressible(cause, group.members[0].tensor, is_width=True)
     aliases = {slot.name: axes for name, axes in placed.items() for slot in tree.aliases[id(tree.tensors[name].tensor)]}
-    return Padding((uniform.values(shares) or {}).get("", {}), aliases)
+    return PaddingPlan((uniform.values(shares) or {}).get("", {}), aliases)
 
 
 def _positions(ours: Kept, room: Kept) -> Kept | None:
