@@ -1,4 +1,4 @@
-"""DistilBERT in int8 from `wb.export`, beside ONNX Runtime's own dynamic quantiser and float32 PyTorch.
+"""DistilBERT in int8 from `wb.export`, beside ONNX Runtime's own dynamic quantizer and float32 PyTorch.
 
     python -m benchmarks.integer_onnx FOLDER [--threads 1]
 
@@ -91,7 +91,7 @@ def main():
         floats, theirs, ours = (Path(folder) / f"{name}.onnx" for name in ("floats", "theirs", "ours"))
         wb.export(floats, dynamic=DYNAMIC)
         graph = onnx.load(floats)
-        del graph.graph.value_info[:]  # the quantiser transposes weights, and leaves their old shapes in there
+        del graph.graph.value_info[:]  # the quantizer transposes weights, and leaves their old shapes in there
         quantize_dynamic(graph, theirs)
         to_int8(wb)
         print(wb.export(ours, dynamic=DYNAMIC))

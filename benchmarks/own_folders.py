@@ -22,8 +22,8 @@ import torchvision
 import transformers
 
 import workbench
-from benchmarks.slim_sweep import WithoutInitialising
-from tests.saved_folders import MODELS, build, randomised
+from benchmarks.slim_sweep import WithoutInitializing
+from tests.saved_folders import MODELS, build, randomized
 from workbench.base.errors import describe_error
 
 SWEPT = re.findall(r"^\| ((?:timm|torchvision)/\S+)", Path(__file__).with_name("slim_sweep.md").read_text(), re.M)
@@ -37,11 +37,11 @@ def save(name, folder):
         return source, build(architecture, seed=1)
     make = timm.create_model if library == "timm" else torchvision.models.get_model
     try:
-        with torch.device("meta"), WithoutInitialising():
+        with torch.device("meta"), WithoutInitializing():
             model = make(architecture, num_classes=10).to_empty(device="cpu")
     except (RuntimeError, NotImplementedError):  # a few constructors read values
         model = make(architecture, num_classes=10)
-    source = randomised(copy.deepcopy(model), seed=0)
+    source = randomized(copy.deepcopy(model), seed=0)
     if library == "timm":
         state = source.state_dict()  # timm cannot write tied tensors as safetensors
         is_untied = len({tensor.data_ptr() for tensor in state.values()}) == len(state)
@@ -49,7 +49,7 @@ def save(name, folder):
     else:
         folder.mkdir()
         torch.save(source.state_dict(), folder / "model.pth")
-    return source, randomised(model, seed=1)
+    return source, randomized(model, seed=1)
 
 
 def same(left, right):

@@ -2,7 +2,7 @@
 
     python -m benchmarks.quality FOLDER [ROW ...] [--device cuda]
 
-FOLDER holds wikitext2_valid.txt and wikitext2_test.txt (the tokenised variant), and sst2_train.tsv and sst2_dev.tsv
+FOLDER holds wikitext2_valid.txt and wikitext2_test.txt (the tokenized variant), and sst2_train.tsv and sst2_dev.tsv
 (sentence, tab, label). The 'reviews-*' rows also need rt-polarity.pos and rt-polarity.neg, from NLTK's corpus
 sentence_polarity. The fine-tuned image models are kept there too. A ROW is a name or a glob, such as 'gpt2-*'.
 """

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.quality_tasks import SENTIMENT
 from workbench.analysis.channels import choosing
-from workbench.analysis.channels.listing import analyse
+from workbench.analysis.channels.listing import analyze
 from workbench.analysis.channels.ranking import rank
 from workbench.analysis.channels.scores import magnitudes
 from workbench.model.running.context import ModelContext
@@ -59,8 +59,8 @@ def photographs(folder):
     from torchvision.transforms import v2
 
     def prepared(pixels, resize):
-        normalise = v2.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
-        return normalise(resize(torch.tensor(pixels).permute(2, 0, 1) / 255))
+        normalize = v2.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
+        return normalize(resize(torch.tensor(pixels).permute(2, 0, 1) / 255))
 
     model, crop = timm.create_model("resnet18.a1_in1k", pretrained=True), v2.RandomResizedCrop(160, (0.3, 1))
     scored = torch.stack([prepared(pixels, crop) for pixels in load_sample_images().images * 16])
@@ -100,7 +100,7 @@ def measure(name, folder):
     torch.manual_seed(0)
     model, example, score = TASKS[name](folder)
     context, generator = ModelContext(model.eval(), example), np.random.default_rng(0)
-    analysis = analyse(context, context.tree(), check=False)
+    analysis = analyze(context, context.tree(), check=False)
     groups = [group for group in analysis.groups if not group.lock and not group.inexact]
     default = rank(analysis, groups, context)
     print(f"{name}: unedited {score():.1f}. {default.note}", flush=True)

@@ -32,8 +32,8 @@ class TooLarge(BaseException):
     pass
 
 
-class WithoutInitialising(torch.overrides.TorchFunctionMode):
-    """Random initialisers are slow on the meta device, where they do nothing."""
+class WithoutInitializing(torch.overrides.TorchFunctionMode):
+    """Random initializers are slow on the meta device, where they do nothing."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
@@ -55,7 +55,7 @@ def parameter_count(make, limit):
     with torch.nn.modules.module.register_module_parameter_registration_hook(count):
         try:
             try:
-                with torch.device("meta"), WithoutInitialising():
+                with torch.device("meta"), WithoutInitializing():
                     return oracle.size(make())
             except (RuntimeError, NotImplementedError):  # a few constructors read values
                 total = 0

@@ -1,6 +1,6 @@
 """The review snippets of Pang and Lee (2005) that are in neither SST-2's training set nor its development set.
 
-SST was made from these snippets, but split and tokenised them, so they are matched by their runs of three words.
+SST was made from these snippets, but split and tokenized them, so they are matched by their runs of three words.
 """
 
 import re

@@ -46,10 +46,10 @@ def build(name, seed, **changes):
     kind, config = MODELS[name]
     kind = getattr(transformers, kind)
     model = kind(kind.config_class(**copy.deepcopy(config) | changes)).eval()
-    return randomised(model, seed, but=model._keys_to_ignore_on_save)
+    return randomized(model, seed, but=model._keys_to_ignore_on_save)
 
 
-def randomised(model, seed, but=()):
+def randomized(model, seed, but=()):
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point() and name not in but:

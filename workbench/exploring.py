@@ -60,7 +60,7 @@ class Checkpoint(CheckpointReader):
 
 
 class Diff(Comparison):
-    """How `b` differs from `a`. As the last line of a cell it shows a tree coloured by change.
+    """How `b` differs from `a`. As the last line of a cell it shows a tree colored by change.
 
     `added`, `removed`, `reshaped`, `changed` and `unchanged` are lists of names: those of `b`, except for removed
     tensors. `renamed` maps old names to new ones, and `rules` says the same in short. `unreadable` says why, for each

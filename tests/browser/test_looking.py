@@ -13,7 +13,7 @@ wb""")
     canvas.scroll_into_view_if_needed()
     box = canvas.bounding_box()
     x, y = 321.5 / 1500 * (box["width"] - 26), 26 + 700.5 / 1200 * (box["height"] - 26)
-    # The ring around it is in the colour of text, and no value is.
+    # The ring around it is in the color of text, and no value is.
     ring = "(c, [x, y]) => [...c.getContext('2d').getImageData(x - 10, y - 10, 20, 20).data]"
     pixels = canvas.evaluate(ring, [x, y])
     assert sum(max(pixels[n : n + 3]) < 70 and pixels[n + 3] > 150 for n in range(0, len(pixels), 4)) > 20

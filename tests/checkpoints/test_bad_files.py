@@ -228,7 +228,7 @@ def test_a_flipped_bit_in_tensor_data_is_caught_when_it_is_read(tmp_path):
         open_checkpoint(tmp_path / "w")["w"]
 
 
-def test_a_missing_file_offers_its_neighbours(tmp_path):
+def test_a_missing_file_offers_its_neighbors(tmp_path):
     (tmp_path / "last.pth").touch()
     with pytest.raises(WorkbenchError, match=r"does not exist. Did you mean 'last.pth'"):
         open_checkpoint(tmp_path / "lats.pth")

@@ -7,7 +7,7 @@ import pytest
 
 from workbench import WorkbenchError
 from workbench.checkpoints.renaming import find_renaming
-from workbench.checkpoints.rule_summary import summarise
+from workbench.checkpoints.rule_summary import summarize
 from workbench.checkpoints.rules import apply_rules
 
 
@@ -87,7 +87,7 @@ def renamed_transformer(substitutions):
 def test_renamings_that_names_show_are_applied_and_said_in_few_rules(substitutions, most_rules):
     truth, found = renamed_transformer(substitutions)
     assert (found.pairs, found.proposals) == (truth, [])
-    summary = summarise({old: found.pairs[old] for old in truth})
+    summary = summarize({old: found.pairs[old] for old in truth})
     assert apply_rules(summary, truth, "f") == truth
     assert len(summary) <= most_rules
 
@@ -129,7 +129,7 @@ def test_two_copies_of_the_model_are_proposed_not_chosen():
         {f"{who}.{name}": shape for who in ("student", "teacher") for name, shape in model.items()}, model
     )
     assert found.pairs == {}
-    assert [summarise(proposal) for proposal in found.proposals] == [{"^student": ""}, {"^teacher": ""}]
+    assert [summarize(proposal) for proposal in found.proposals] == [{"^student": ""}, {"^teacher": ""}]
 
 
 def test_layers_of_equal_shape_and_unrelated_names_are_proposed_not_chosen():
@@ -137,7 +137,7 @@ def test_layers_of_equal_shape_and_unrelated_names_are_proposed_not_chosen():
         layers(left=(4, 4), right=(4, 4), c=(9, 4, 1)), layers(first=(4, 4), second=(4, 4), z=(9, 4, 1))
     )
     assert found.pairs == {}
-    assert [summarise(each) for each in found.proposals] == [{"left": "first", "right": "second", "c": "z"}]
+    assert [summarize(each) for each in found.proposals] == [{"left": "first", "right": "second", "c": "z"}]
 
 
 def test_the_head_of_another_task_is_not_taken_for_having_the_same_shape():
@@ -165,6 +165,6 @@ def test_no_random_renaming_is_ever_applied_wrongly_and_rules_repeat_it():
         }
         found = find_renaming({old: model[truth[old]] for old in sorted(truth)}, model)
         assert found.pairs.items() <= truth.items()
-        assert apply_rules(summarise(truth), truth, "f") == truth
+        assert apply_rules(summarize(truth), truth, "f") == truth
         found_in_all += truth in [found.pairs | proposal for proposal in ({}, *found.proposals)]
     assert found_in_all >= 25

@@ -136,10 +136,10 @@ def test_a_stem_with_lora_takes_other_channels():
     wb = Workbench(conv_and_norm(), images())
     wb.add_lora("0", rank=2)
     nn.init.normal_(wb.model[0].lora.B)
-    grey = images()[:, :1]
-    expected = wb.model(grey.expand(-1, 3, -1, -1))
+    gray = images()[:, :1]
+    expected = wb.model(gray.expand(-1, 3, -1, -1))
     wb.set_input_channels(1)
-    torch.testing.assert_close(wb.model(grey), expected)
+    torch.testing.assert_close(wb.model(gray), expected)
 
 
 @pytest.mark.parametrize("with_inputs", [True, False])
@@ -155,7 +155,7 @@ def test_lora_acts_on_factors_whose_product_is_read(with_inputs):
     torch.testing.assert_close(model(inputs), adapted)
 
 
-def test_a_factorised_head_follows_the_embedding():
+def test_a_factorized_head_follows_the_embedding():
     wb = Workbench(gpt2(), tokens())
     wb.factorize("lm_head", rank=4)
     wb.resize_embedding(60)

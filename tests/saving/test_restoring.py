@@ -178,7 +178,7 @@ def test_a_scripted_model_comes_back_in_its_python_architecture(tmp_path):
     assert_same(restore(tmp_path, build(1).head), build().head)
 
 
-def test_a_reparametrisation_by_hand_is_refused_until_it_is_made_again(tmp_path):
+def test_a_reparametrization_by_hand_is_refused_until_it_is_made_again(tmp_path):
     wb, again = Workbench(build()), build(1)
     for model in (wb.model, again):
         nn.utils.spectral_norm(model.head[0])
@@ -204,14 +204,14 @@ def test_fresh_weights_under_weight_norm_come_back(tmp_path, normed):
 @pytest.mark.parametrize(
     "config", ["default_dynamic_qconfig", "per_channel_dynamic_qconfig", "float16_dynamic_qconfig"]
 )
-def test_a_dynamically_quantised_model_comes_back(tmp_path, config):
-    def quantised():
+def test_a_dynamically_quantized_model_comes_back(tmp_path, config):
+    def quantized():
         quantization = torch.ao.quantization
         chosen = dict.fromkeys([nn.Linear, nn.LSTM], getattr(quantization, config))
         return quantization.quantize_dynamic(nn.Sequential(nn.Linear(8, 8), nn.LSTM(8, 4)), chosen)
 
-    Workbench(model := quantised()).save(tmp_path)
-    assert torch.equal(restore(tmp_path, quantised())(X[:, None])[0], model(X[:, None])[0])
+    Workbench(model := quantized()).save(tmp_path)
+    assert torch.equal(restore(tmp_path, quantized())(X[:, None])[0], model(X[:, None])[0])
 
 
 @pytest.mark.filterwarnings("ignore:.*[Ss]parse")

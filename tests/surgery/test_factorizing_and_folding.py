@@ -1,4 +1,4 @@
-"""Factorising and folding."""
+"""Factorizing and folding."""
 
 import copy
 
@@ -55,7 +55,7 @@ def test_full_rank_changes_nothing_also_where_the_weight_is_transposed_or_only_r
     ("target", "options", "message"),
     [("fc", {}, "either rank"), ("fc", {"rank": 6}, "rank 5 at most"), ("pool", {"rank": 1}, "no plain linear")],
 )
-def test_a_wrong_factorising_is_named(target, options, message):
+def test_a_wrong_factorizing_is_named(target, options, message):
     with pytest.raises(WorkbenchError, match=message):
         Workbench(*build("net")).factorize(target, **options)
 

@@ -13,7 +13,7 @@ class ClampedNorm(nn.BatchNorm2d):
 
 @pytest.mark.parametrize("with_inputs", [True, False])
 @pytest.mark.parametrize("edit", [lambda wb: wb.replace("1", "frozen_batch_norm"), lambda wb: wb.fold_norms()])
-def test_a_norm_that_does_more_than_normalise_is_neither_frozen_nor_folded(edit, with_inputs):
+def test_a_norm_that_does_more_than_normalize_is_neither_frozen_nor_folded(edit, with_inputs):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 4, 3), ClampedNorm(4)).eval()
     before = state(model)

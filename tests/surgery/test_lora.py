@@ -221,13 +221,13 @@ class PackedLinear(nn.Linear):
         return inputs @ (torch.cat([self.weight // 16, self.weight % 16], 1).view(4, 6).T / 8 - 1) + self.bias
 
 
-def test_a_quantised_layer_gets_factors_of_its_real_sizes_and_refuses_the_merge():
+def test_a_quantized_layer_gets_factors_of_its_real_sizes_and_refuses_the_merge():
     model, inputs = nn.Sequential(PackedLinear()), (torch.randn(2, 6),)
     wb, start = Workbench(model, inputs), run(model, inputs)
     wb.add_lora("0", rank=2)
     train(model, inputs)
     torch.testing.assert_close(run(model, inputs), start + inputs[0] @ model[0].lora.A.T @ model[0].lora.B.T)
-    with pytest.raises(WorkbenchError, match="quantised"):
+    with pytest.raises(WorkbenchError, match="quantized"):
         wb.merge_lora()
 
 

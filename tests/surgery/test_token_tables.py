@@ -87,7 +87,7 @@ def test_a_table_that_no_token_indexes_is_not_taken_for_the_vocabulary():
     with pytest.raises(WorkbenchError, match=r"no token embedding.*rel_attn_embed"):
         surgery.resize_embedding(transformers.WavLMForCTC(transformers.WavLMConfig(**sizes, **convs)), 400)
 
-    class Quantiser(nn.Module):
+    class Quantizer(nn.Module):
         def __init__(self):
             super().__init__()
             self.embedding = nn.Embedding(6, 4)
@@ -95,7 +95,7 @@ def test_a_table_that_no_token_indexes_is_not_taken_for_the_vocabulary():
         def forward(self, x):
             return self.embedding(torch.cdist(x, self.embedding.weight).argmin(1))
 
-    wb = Workbench(Quantiser(), torch.randn(3, 4))
+    wb = Workbench(Quantizer(), torch.randn(3, 4))
     with pytest.raises(WorkbenchError, match="no token embedding"):
         wb.resize_embedding(9)
     wb.resize_embedding(9, target="embedding")

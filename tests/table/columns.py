@@ -64,7 +64,7 @@ def on_grids(model, before):
 
 
 def a_block(wb):
-    """The last of the largest two neighbours that have one class and the same shapes. Failing that, one class."""
+    """The last of the largest two neighbors that have one class and the same shapes. Failing that, one class."""
     found = []
     for path, module in wb.model.named_modules():
         if isinstance(module, nn.ModuleList | nn.Sequential):

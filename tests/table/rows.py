@@ -161,7 +161,7 @@ class Residual(nn.Module):
 
 
 class Vocoder(nn.Module):
-    """HiFi-GAN's layout: every convolution is weight-normalised, and one is transposed."""
+    """HiFi-GAN's layout: every convolution is weight-normalized, and one is transposed."""
 
     def __init__(self, normed):
         super().__init__()

@@ -40,7 +40,7 @@ def test_the_plot_has_a_bar_for_each_layer_in_order_of_depth(difference):
     assert [text.get_text() for text in ax.get_legend().texts] == ["added", "reshaped"]
 
 
-def test_the_tree_is_coloured_by_change_and_running_statistics_are_no_training(difference):
+def test_the_tree_is_colored_by_change_and_running_statistics_are_no_training(difference):
     view = DiffView(difference)
     sent = json.loads(view.tree._rows)["marks"]
     marks = {path: sent["values"][i] for path, i in zip(view.tree.names.paths, sent["indices"], strict=True)}

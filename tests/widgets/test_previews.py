@@ -149,7 +149,7 @@ def test_the_rebuild_tools_do_what_they_announce():
     wb.selection, shown.panel.tool = "4", "factorize"
     shown.panel.rank = 3
     facts, weight = shown.facts, wb.model[4].weight.detach().clone()
-    shown.click("Factorise this layer")
+    shown.click("Factorize this layer")
     first, second = (each.weight for each in wb.model[4])
     assert facts["weights, from 256"] == str(first.numel() + second.numel())
     assert facts["energy kept"] == percent(((second @ first).square().sum() / weight.square().sum()).item())

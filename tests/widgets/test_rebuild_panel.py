@@ -39,7 +39,7 @@ def test_every_tool_draws_for_any_pick_and_changes_nothing(name, picks, with_inp
         ("net", "insert", "fc", {"side": "before", "adapter_options": "p = .3,"}, "Insert", "before='fc', p=0.3"),
         ("net", "duplicate", "layer1.0", {"times": 2}, "Duplicate", "wb.duplicate('layer1.0', times=2)"),
         ("gpt2", "lora", None, {"lora_rank": 2}, "Add LoRA", "wb.add_lora(rank=2, alpha=2"),
-        ("net", "factorize", "fc", {"rank": 2}, "Factorise this layer", "wb.factorize('fc', rank=2)"),
+        ("net", "factorize", "fc", {"rank": 2}, "Factorize this layer", "wb.factorize('fc', rank=2)"),
         ("net", "factorize", "layer1", {}, "All 4, at this energy", "wb.factorize('layer1', energy=0."),
         ("net", "fold", "stem", {}, "Fold", "wb.fold_norms('stem')"),
         ("gpt2", "embedding", None, {"num_tokens": 502}, "Resize", "wb.resize_embedding(502"),
@@ -87,7 +87,7 @@ def test_the_rank_slider_previews_what_the_edit_gives():
     wb, shown = opened("net", "factorize", "layer2.1.conv1", rank=4)
     weight = wb.model.layer2[1].conv1.weight.detach().flatten(1)
     promised = shown.facts
-    shown.click("Factorise this layer")
+    shown.click("Factorize this layer")
     first, second = (layer.weight.flatten(1) for layer in wb.model.layer2[1].conv1)
     assert promised["weights, from 2.3 k"] == str(first.numel() + second.numel())
     assert promised["energy kept"] == f"{((second @ first).square().sum() / weight.square().sum()).item():.0%}"

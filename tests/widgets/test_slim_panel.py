@@ -100,7 +100,7 @@ def test_the_highlight_outlasts_a_change_of_tab_but_an_edit_traces_nothing(wb, m
     wb.selection = "layer1.0.conv1"
     screen.tab = "Freeze"
     assert "layer1.0.bn1" in screen.tree.highlighted
-    monkeypatch.setattr(channel_map, "analyse", lambda *_, **__: pytest.fail("The channels were traced again."))
+    monkeypatch.setattr(channel_map, "analyze", lambda *_, **__: pytest.fail("The channels were traced again."))
     wb.replace_head(2)
     assert screen.tree.highlighted == []
 

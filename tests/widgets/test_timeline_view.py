@@ -22,7 +22,7 @@ def run(tmp_path):
     return workbench.timeline(tmp_path)
 
 
-def colours(block):
+def colors(block):
     codes = np.frombuffer(base64.b64decode(block["codes"]), np.uint8).reshape(block["rows"], -1)
     return np.array(block["palette"])[codes]
 
@@ -32,7 +32,7 @@ def test_a_click_opens_the_diff_of_the_cell_that_was_on_screen(run):
     shown = Shown(view.panel)
     [block] = shown.blocks("timeline")
     marks = dict(block["marks"])
-    assert (colours(block)[0, 1], colours(block)[4, 3]) == (marks["unchanged"], marks["NaN or Inf"])
+    assert (colors(block)[0, 1], colors(block)[4, 3]) == (marks["unchanged"], marks["NaN or Inf"])
     assert view.panel.answer({"view": block["view"], "cell": [2, 1]})[0] == [
         "blocks.2.$fc$ at step 10",
         "moved 20% since step 0 · norm 2.036 · zeros 0% · 1.pt · loss 0.5",
@@ -52,7 +52,7 @@ def test_nan_stays_visible_when_cells_are_pooled(run, monkeypatch):
     view = TimelineView(run)
     shown = Shown(view.panel)
     [block] = shown.blocks("timeline")
-    assert (colours(block) == dict(block["marks"])["NaN or Inf"]).tolist() == [[False, False], [False, True]]
+    assert (colors(block) == dict(block["marks"])["NaN or Inf"]).tolist() == [[False, False], [False, True]]
     shown.act("open_diff", block["view"], 1, 1)
     assert (view.diff.selected, view.diff.outline.difference.b) == (["blocks.4.$fc$"], str(run.paths[3]))
 

@@ -70,7 +70,7 @@ class OverwriteRule:
                 raise WorkbenchError(
                     f"Cannot replace '{path}': {which} is a source that the result depends on. Choose another path."
                 )
-            if not self.overwrite and path.stat().st_size and not self._recognises(path):
+            if not self.overwrite and path.stat().st_size and not self._recognizes(path):
                 error = NotOurs(
                     f"'{path}' already exists, and is not {self.kind} that workbench wrote. "
                     "Choose another path, or pass overwrite=True to replace it."
@@ -78,7 +78,7 @@ class OverwriteRule:
                 error.path = path
                 raise error
 
-    def _recognises(self, path: Path) -> bool:
+    def _recognizes(self, path: Path) -> bool:
         try:
             return self.is_ours(path)
         except (WorkbenchError, ValueError):

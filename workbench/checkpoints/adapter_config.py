@@ -15,7 +15,7 @@ _UNDERSTOOD = {
     *("fan_in_fan_out", "modules_to_save", "ensure_weight_tying", "init_lora_weights"),
     # They choose the layers, which the names of the tensors tell.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"),
-    # They describe the adapter, or matter only to its initialisation or beside a field that is refused.
+    # They describe the adapter, or matter only to its initialization or beside a field that is refused.
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("runtime_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),
     *("megatron_core", "qalora_group_size"),

@@ -13,7 +13,7 @@ from workbench.checkpoints.delta import Delta, fingerprint, measure_delta
 from workbench.checkpoints.ordering import depth_guess, keeps_order
 from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint, weights_of
 from workbench.checkpoints.renaming import find_renaming
-from workbench.checkpoints.rule_summary import summarise
+from workbench.checkpoints.rule_summary import summarize
 from workbench.checkpoints.rules import Rules, apply_rules, as_rules
 from workbench.checkpoints.stored import StoredTensor
 
@@ -154,7 +154,7 @@ def compare(a: Source, b: Source, *, ema: bool = False, rename: Rules | None = N
 
     entries = [entry(name) for name in _by_depth(first, second, (pairs[name] for name in old if name in pairs), new)]
     entries += [TensorDiff(name, None, old[name], None, None) for name in old if name not in pairs]
-    comparison = Comparison(first, second, entries, summarise(pairs, (name for name in old if name not in pairs)))
+    comparison = Comparison(first, second, entries, summarize(pairs, (name for name in old if name not in pairs)))
     comparison.notes += layout.notes
     comparison._sources = first if first.files else a, second if second.files else b
     comparison._options = {"ema": ema, "rename": rename}

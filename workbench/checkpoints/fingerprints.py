@@ -48,7 +48,7 @@ def files_of(source: Source, cache_dir: PathLike | None = None) -> list[Path]:
 def _dense_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, nn.Module):
         value = value.state_dict(keep_vars=True)
-    elif isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):  # sharded, or quantised by torchao
+    elif isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):  # sharded, or quantized by torchao
         value = {key: getattr(value, key) for key in value.__tensor_flatten__()[0]}
     elif isinstance(value, list | tuple):
         value = dict(enumerate(value))

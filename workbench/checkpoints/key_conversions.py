@@ -63,7 +63,7 @@ def in_file_layout(tree: Tree, tensors: Mapping[str, StoredTensor]) -> Converted
 
 
 def _on_meta(tensors: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
-    # Quantised tensors are read as floats.
+    # Quantized tensors are read as floats.
     dtypes = {each.dtype: torch.float32 if "torch.q" in str(each.dtype) else each.dtype for each in tensors.values()}
     return {name: torch.empty(each.shape, dtype=dtypes[each.dtype], device="meta") for name, each in tensors.items()}
 

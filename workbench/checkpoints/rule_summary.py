@@ -9,7 +9,7 @@ from itertools import product
 from workbench.checkpoints.rules import bare, compile_rule, rename_one
 
 
-def summarise(wanted: Mapping[str, str], bystanders: Iterable[str] = ()) -> dict[str, str]:
+def summarize(wanted: Mapping[str, str], bystanders: Iterable[str] = ()) -> dict[str, str]:
     """A few rules that give each name its wanted one, and put no bystander in their way."""
     bystanders = list(bystanders)
     direct = _find_rules(wanted, bystanders, 0.0)

@@ -57,7 +57,7 @@ def histogram_of(summaries: Iterable[Summary]) -> Statistics:
     return Statistics.total(each.histogram for each in summaries if each.histogram is not None)
 
 
-def summarise_values(tensor: StoredTensor, *, histogram: bool = False) -> Summary:
+def summarize_values(tensor: StoredTensor, *, histogram: bool = False) -> Summary:
     total, parts = Summary(), list[Statistics]()
     for chunk in tensor.chunks():
         numbers = as_numbers(chunk, chunk.is_complex())
@@ -82,6 +82,6 @@ def _of_numbers(numbers: NDArray[np.float64]) -> Summary:
     if not len(numbers):
         return Summary(size, zeros, nans, infinities)
     mean = total / len(numbers)
-    centred = numbers - mean
+    centered = numbers - mean
     low, high = float(numbers.min()), float(numbers.max())
-    return Summary(size, zeros, nans, infinities, low, high, mean, float(np.dot(centred, centred)))
+    return Summary(size, zeros, nans, infinities, low, high, mean, float(np.dot(centered, centered)))

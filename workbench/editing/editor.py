@@ -240,7 +240,7 @@ class Editor:
             wrapping.before_stepping(model, entry.changes, entry.made_on_shards)
         entry, changes = self.history.step(back=back, force=force)
         try:
-            wrapping.check_synchronised(model, changes)
+            wrapping.check_synchronized(model, changes)
             check_sizes_are_own(model, changes)
         except WorkbenchError:
             self.history.step(back=not back, force=True)

@@ -1,4 +1,4 @@
-"""The `Workbench` method that distils."""
+"""The `Workbench` method that distills."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -30,7 +30,7 @@ class DistillingMethods(Facade):
         seed: int = 0,
         dry_run: bool = False,
     ) -> DistillReport:
-        """Train the model to match the unedited one, or `teacher`, on unlabelled batches or else the calibration data.
+        """Train the model to match the unedited one, or `teacher`, on unlabeled batches or else the calibration data.
 
         It runs for `steps` or `seconds`, or 200 steps, and keeps the weights that do best on a few held-out batches.
         The loss is the KL divergence for logits, and otherwise the squared relative error. `logits` says which the

@@ -21,7 +21,7 @@ class ExportMethods(Facade):
         The file is run on the example inputs, and kept only if its output is within the relative `tolerance` of the
         model's. It takes the example's shapes, except along the axes in `dynamic`, such as `{"input_ids": [0, 1]}`,
         and those that go with them. Each is checked at several sizes, and the report gives its limits.
-        `dynamic_batch=True` adds the first axis of the first input. ONNX holds quantised weights as integers.
+        `dynamic_batch=True` adds the first axis of the first input. ONNX holds quantized weights as integers.
         It replaces an earlier export, and any other file only with `overwrite`.
         """
         return export_context(self._editor.context, path, dynamic, dynamic_batch, tolerance, overwrite)

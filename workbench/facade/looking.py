@@ -30,7 +30,7 @@ class LookingMethods(Facade):
         """One row for each layer, by path. The model itself has the empty path.
 
         `parameters` and `macs` include all that is under the layer. `own_parameters` adds up to the model's total.
-        `bits` is the mean over the quantised weights under it.
+        `bits` is the mean over the quantized weights under it.
         """
         from workbench.views.tables import layer_table
 

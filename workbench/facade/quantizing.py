@@ -1,4 +1,4 @@
-"""The `Workbench` methods that quantise."""
+"""The `Workbench` methods that quantize."""
 
 from workbench.facade.base import Facade
 from workbench.model.structure.targets import Target
@@ -33,5 +33,5 @@ class QuantizingMethods(Facade):
         return self._editor.apply(edit, dry_run=dry_run)
 
     def release_grids(self, target: Target | None = None, *, dry_run: bool = False) -> Report:
-        """Make the target's quantised weights ordinary floats again. They keep their rounded values."""
+        """Make the target's quantized weights ordinary floats again. They keep their rounded values."""
         return self._editor.apply(ReleaseGrids(target), dry_run=dry_run)

@@ -91,7 +91,7 @@ class RebuildingMethods(Facade):
     ) -> Report:
         """Put a new layer before or after each outermost layer of a target, with its dtype, device and mode.
 
-        `layer` is a module (copied for each further place), a class, an adapter's name, or a factory `fn(neighbour)`.
+        `layer` is a module (copied for each further place), a class, an adapter's name, or a factory `fn(neighbor)`.
         `options` go to the class, the adapter or the factory.
         """
         return self._editor.apply(Insert(layer, before, after, name, options, seed), dry_run=dry_run)

@@ -45,7 +45,7 @@ class ClassDependent:
         return any("vocab" in name for name in self.fields)
 
     def fresh(self, num_classes: int) -> Architecture:
-        """The owner as its library builds it and initialises it. Only these tensors are sure to have values."""
+        """The owner as its library builds it and initializes it. Only these tensors are sure to have values."""
         try:
             outline = Architecture(self.builder(num_classes, None))
             slots = [outline.tensors[name] for name in self.tensors]

@@ -16,7 +16,7 @@ from workbench.tensors.chunks import has_values
 from workbench.tensors.comparing import relative_error
 
 _PROMPT_LENGTH = 3
-_QUANTISED = re.compile(r"quant|bitsandbytes|torchao", re.I)
+_QUANTIZED = re.compile(r"quant|bitsandbytes|torchao", re.I)
 
 
 def generators(tree: Tree) -> list[nn.Module]:
@@ -51,7 +51,7 @@ def cache_error(model: Any, prompt: dict[str, Tensor]) -> float:
 def rounding_error(model: nn.Module) -> float:
     """The largest `cache_error` that rounding explains."""
     kinds = {type(each) for each in (*model.modules(), *model.parameters())}
-    if any(_QUANTISED.search(f"{kind.__module__}.{kind.__name__}") for kind in kinds):
+    if any(_QUANTIZED.search(f"{kind.__module__}.{kind.__name__}") for kind in kinds):
         return 0.25  # the scale of an activation depends on the other tokens
     is_half = (each.element_size() < 4 or torch.is_autocast_enabled(each.device.type) for each in model.parameters())
     return 0.04 if any(is_half) else 0.005  # the latter allows for TF32

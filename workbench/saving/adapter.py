@@ -92,7 +92,7 @@ def _peft_computes(layer: Layer, lora: LoRA, tree: Tree) -> bool:
         return False
     if lora.is_stack:
         return lends_to_itself(module)
-    if not lora.lent and lora.A.ndim == 2:  # quantised layers too
+    if not lora.lent and lora.A.ndim == 2:  # quantized layers too
         return True
     if not peft_adapts(layer, lora.key):
         return False
@@ -118,7 +118,7 @@ def _merged(name: str, lora: LoRA, weights: Weights) -> StoredTensor:
         or {s.module for s in weights.tree.aliases[id(slot.tensor)]} != {slot.module}
     ):
         raise WorkbenchError(
-            f"peft has no LoRA like that of {name!r}, and the weight is tied, quantised or computed, so it cannot hold "
+            f"peft has no LoRA like that of {name!r}, and the weight is tied, quantized or computed, so it cannot hold "
             "the update either. Use wb.save(folder, changed_only=True)."
         )
     weight = slot.tensor.detach()
@@ -159,7 +159,7 @@ def _tuned(context: ModelContext, weights: Weights, notes: list[str]) -> list[st
 
 
 def _as_pretrained(names: set[str], tree: Tree) -> set[str]:
-    """Those that the files of `from_pretrained` hold. The baseline doubts all the floats of a quantised model."""
+    """Those that the files of `from_pretrained` hold. The baseline doubts all the floats of a quantized model."""
     same = set()
     for path in {path for layer, path in pretrained_origins(tree) if layer is tree.root} if names else ():
         with suppress(WorkbenchError):

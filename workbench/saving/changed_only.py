@@ -21,7 +21,7 @@ from workbench.saving.destination import CHANGES
 from workbench.surgery.baseline import in_rows
 from workbench.tensors.chunks import has_values
 
-_PROBE = 1024  # values that are compared to recognise a tensor
+_PROBE = 1024  # values that are compared to recognize a tensor
 
 
 def leave_out(tensors: dict[str, Tensor], unchanged: Mapping[str, int]) -> dict[str, list[Any]]:

@@ -46,7 +46,7 @@ def _describe(layer: Layer) -> Description:
 
 
 def _class_of(module: nn.Module) -> str:
-    """The name that it prints, which tells a quantised Linear from a plain one. Scripting keeps it."""
+    """The name that it prints, which tells a quantized Linear from a plain one. Scripting keeps it."""
     return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else module._get_name()
 
 

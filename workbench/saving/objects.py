@@ -1,4 +1,4 @@
-"""State that is no dense tensor, as JSON and dense tensors: sparse and quantised tensors, and a layer's extra state."""
+"""State that is no dense tensor, as JSON and dense tensors: sparse and quantized tensors, and a layer's extra state."""
 
 import base64
 from typing import Any
@@ -11,10 +11,10 @@ from workbench.checkpoints.stored import dtype_name
 from workbench.tensors.chunks import has_values
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
-_PACKED = ("__torch__.torch.classes.quantized.", "__torch__.torch.classes.rnn.")  # the weights of quantised layers
+_PACKED = ("__torch__.torch.classes.quantized.", "__torch__.torch.classes.rnn.")  # the weights of quantized layers
 
 
-def is_sparse_or_quantised(tensor: Tensor) -> bool:
+def is_sparse_or_quantized(tensor: Tensor) -> bool:
     return not tensor.is_meta and (tensor.is_quantized or str(tensor.layout).startswith("torch.sparse"))
 
 
@@ -40,7 +40,7 @@ def _taken_apart(value: Any) -> list[Any]:
         return ["constant", dtype_name(value)]  # type: ignore[arg-type]
     if isinstance(value, torch.ScriptObject) and value._type().qualified_name().startswith(_PACKED):
         return ["packed", value.__getstate__()]
-    if not isinstance(value, Tensor) or not is_sparse_or_quantised(value):
+    if not isinstance(value, Tensor) or not is_sparse_or_quantized(value):
         raise WorkbenchError(f"it holds a {type(value).__name__}")
     value = value.detach()
     if value.is_quantized and value.qscheme() == torch.per_tensor_affine:
@@ -77,7 +77,7 @@ def decode(data: Any, tensors: list[Tensor]) -> Any:
             packed.__setstate__(state)
             return packed
         case "quantised", codes, scales, zeros, axis, dtype, shape:
-            return _quantised(codes, scales, zeros, axis, dtype, shape)
+            return _quantized(codes, scales, zeros, axis, dtype, shape)
         case "coo", indices, values, shape, is_coalesced:
             return torch.sparse_coo_tensor(
                 indices, values, shape, check_invariants=True, is_coalesced=is_coalesced, device="cpu"
@@ -89,10 +89,10 @@ def decode(data: Any, tensors: list[Tensor]) -> Any:
     return _SEQUENCES[kind](parts)
 
 
-def _quantised(codes: Tensor, scales: Any, zeros: Any, axis: int | None, dtype: torch.dtype, shape: Any) -> Tensor:
-    """From the codes themselves: quantising their values again could round otherwise. 4-bit codes come in pairs."""
+def _quantized(codes: Tensor, scales: Any, zeros: Any, axis: int | None, dtype: torch.dtype, shape: Any) -> Tensor:
+    """From the codes themselves: quantizing their values again could round otherwise. 4-bit codes come in pairs."""
     if shape.numel() > 4 * codes.numel():
-        raise ValueError("a quantised tensor has too few codes for its shape")
+        raise ValueError("a quantized tensor has too few codes for its shape")
     if axis is None:
         tensor = torch.quantize_per_tensor(torch.zeros(shape, device="cpu"), scales, zeros, dtype)
     else:

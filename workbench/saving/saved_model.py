@@ -73,7 +73,7 @@ def _tensors(tree: Tree, manifest: Manifest) -> tuple[dict[str, Tensor], dict[st
     for name, slot in tree.tensors.items():
         if tree.first_name(slot.tensor) != name:
             manifest.ties[name] = tree.first_name(slot.tensor)
-        elif objects.is_sparse_or_quantised(slot.tensor):
+        elif objects.is_sparse_or_quantized(slot.tensor):
             others[name] = objects.encode(slot.tensor, parts)
         else:
             require_values(name, slot.tensor)

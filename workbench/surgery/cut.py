@@ -122,7 +122,7 @@ def stream_cut(result: Mapping[str, Any], stream: Stream) -> None:
         if tensor.shape != cut.shapes[name]:
             raise ValueError(f"it gives {name!r} two shapes")
         if tensor.dtype.itemsize == 1 and name.endswith("weight"):
-            raise WorkbenchError(f"{name!r} is quantised, and its scales would not be cut. Use the float weights.")
+            raise WorkbenchError(f"{name!r} is quantized, and its scales would not be cut. Use the float weights.")
         kept = {axis: torch.from_numpy(indices) for axis, indices in cut.kept[name].items()}
         stream.tensors |= dict.fromkeys(each, deferred.IndexSelected(tensor, kept))
 

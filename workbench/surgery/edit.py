@@ -276,7 +276,7 @@ def _apply_and_check(edit: Edit, context: ModelContext, journal: Journal, check_
         hand_over_constraints(before, context.tree(), journal)
         follow_parameters(before, rates, context, journal)
     report.notes += settle_constraints(journal, start)
-    wrapping.check_synchronised(context.model, journal.changes[start:])
+    wrapping.check_synchronized(context.model, journal.changes[start:])
     check_sizes_are_own(context.model, journal.changes[start:])
     if keeps_output and len(journal.changes) > start:
         check_output_kept(edit.kind, context, journal, start, report)

@@ -24,7 +24,7 @@ from workbench.surgery.report import Report
 from workbench.tensors.chunks import has_values
 from workbench.tensors.devices import as_float64
 
-_NOT_LINEAR = "the layer before it adapts, quantises or standardises its weight"
+_NOT_LINEAR = "the layer before it adapts, quantizes or standardizes its weight"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ def _obstacle(feeder: Layer, norm: Layer, tree: Tree) -> str:
     if weight is None or feeder.children or module._forward_hooks:
         return _NOT_LINEAR
     if GRIDS.of(tree, weight) and getattr(module, "transposed", False) and module.groups > 1:
-        return "the layer before it is quantised, with scales that its groups share"
+        return "the layer before it is quantized, with scales that its groups share"
     try:
         if not _scales_with_its_weight(module):
             return _NOT_LINEAR
@@ -94,7 +94,7 @@ def _obstacle(feeder: Layer, norm: Layer, tree: Tree) -> str:
 
 
 def _scales_with_its_weight(module: Any) -> bool:
-    """A subclass may only pad differently, or it may standardise its weight. Trying it tells the two apart."""
+    """A subclass may only pad differently, or it may standardize its weight. Trying it tells the two apart."""
     if parts.computes_plainly(module) or not has_values(module.weight):
         return True
     width = getattr(module, "in_channels", None) or module.weight.shape[kinds.input_axis(module)]

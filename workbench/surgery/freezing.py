@@ -1,4 +1,4 @@
-"""Freezing and unfreezing: parameters, and the running statistics of normalisation layers."""
+"""Freezing and unfreezing: parameters, and the running statistics of normalization layers."""
 
 import dataclasses
 from typing import Self

@@ -30,11 +30,11 @@ from workbench.tensors.chunks import require_values
 
 _Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _COUNT_NAMES = ("in_chans", "in_channels", "num_channels", "input_channels", "num_mel_bins")
-_STATISTICS = ("image_mean", "image_std", "pixel_mean", "pixel_std")  # of a detector that normalises its own input
+_STATISTICS = ("image_mean", "image_std", "pixel_mean", "pixel_std")  # of a detector that normalizes its own input
 
 
 class Packing(NamedTuple):
-    """How a space-to-depth stem lays `blocks` neighbouring pixels along the channel axis."""
+    """How a space-to-depth stem lays `blocks` neighboring pixels along the channel axis."""
 
     blocks: int = 1
     channel_major: bool = False  # RRRRGGGGBBBB, as from nn.PixelUnshuffle, and not RGBRGBRGBRGB
@@ -191,7 +191,7 @@ def _adapt_all(packings: Mapping[Layer, Packing], channels: int, journal: Journa
 
 
 def _adapt_statistics(module: nn.Module, present: int, channels: int, journal: Journal) -> None:
-    """Each new channel is normalised as the one whose weights it has. A single one takes the average."""
+    """Each new channel is normalized as the one whose weights it has. A single one takes the average."""
     sources = [index % present for index in range(channels)]
     for name in _STATISTICS:
         if isinstance(values := vars(module).get(name), list | tuple) and len(values) == present:

@@ -84,7 +84,7 @@ class SavePretrained:
             state = _with_copies(state) if self.copies or loses_ties(self.model) else state
             if "state_dict" in accepted:
                 options["state_dict"] = state
-            # diffusers asks the model itself, and so does transformers if it is quantised.
+            # diffusers asks the model itself, and so does transformers if it is quantized.
             journal.set_attribute(self.model, "state_dict", lambda: dict(state))
             result = self._plain(*call.args, **call.kwargs)
         is_first_rank = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0

@@ -127,7 +127,7 @@ class AddLora(Edit):
             lenders[layer.path] = lender_of(layer, infos[0], run_order, masked=bool(masked or gridded))
             if infos[0].packed and lenders[layer.path] is not None:
                 raise WorkbenchError(
-                    f"The weight of '{layer.path}' is quantised, and '{lenders[layer.path]}' reads it without calling "
+                    f"The weight of '{layer.path}' is quantized, and '{lenders[layer.path]}' reads it without calling "
                     "the layer, so LoRA cannot add to it. Leave it out of the target."
                 )
             if infos[0].role == "experts":

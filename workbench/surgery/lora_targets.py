@@ -78,7 +78,7 @@ def _weights_of(layer: Layer, selection: Selection) -> list[WeightInfo]:
 
 
 def _obstacle(layer: Layer, info: WeightInfo) -> str | None:
-    """The update is added to the output of a quantised layer, so only its sizes have to be known."""
+    """The update is added to the output of a quantized layer, so only its sizes have to be known."""
     if info.packed and info.role != "experts" and hasattr(layer.module, "in_features"):
         return None
     if info.role == "experts" and info.axes is None and not info.obstacle:

@@ -1,4 +1,4 @@
-"""Factorising a linear or conv layer into two thin ones, by SVD."""
+"""Factorizing a linear or conv layer into two thin ones, by SVD."""
 
 import dataclasses
 from typing import Any, Self, cast
@@ -84,10 +84,10 @@ def factorizable(selection: Selection) -> list[Layer]:
     named, infos = named_outright(selection), _weights_of(selection)
     for info in infos.values():
         if info.packed:
-            raise WorkbenchError(f"'{info.slot.name}' {info.obstacle}. Factorise before quantising.")
+            raise WorkbenchError(f"'{info.slot.name}' {info.obstacle}. Factorize before quantizing.")
     found = parts.each_once(layer for layer, info in infos.items() if not info.spared or info.slot.name in named)
     if not found and (stacks := _stacks(selection)):
-        raise WorkbenchError(f"Cannot factorise {quoted(stacks)}: {_STACKS}.")
+        raise WorkbenchError(f"Cannot factorize {quoted(stacks)}: {_STACKS}.")
     plain = [each for each in found if parts.computes_plainly(each.module) and not each.children]
     if not (plain := [each for each in plain if not getattr(each.module, "transposed", False) and each.parent]):
         why = f": {quoted(each.path for each in found)} is transposed, adapted or computed in another way" * bool(found)
@@ -169,7 +169,7 @@ class Factorize(Edit):
         ]
         span = f"{min(ranks.values())}" + f" to {max(ranks.values())}" * (len(set(ranks.values())) > 1)
         summary = (
-            f"Factorised {counted(len(made), 'layer')} at rank {span}: {short_number(sizes[0])} → "
+            f"Factorized {counted(len(made), 'layer')} at rank {span}: {short_number(sizes[0])} → "
             f"{short_number(sizes[1])} parameters. The weights change by up to {percent(max(errors.values()), 1)}."
         )
         result = {"ranks": ranks, "with_weight": with_weight, "errors": {p: round(e, 6) for p, e in errors.items()}}

@@ -33,7 +33,7 @@ def obstacle(model: nn.Module) -> str:
     weights = Weights(Tree(model))
     for _, _, name, _ in _adapters(weights.tree):
         if name not in weights.tree.tensors or weights[name].obstacle:
-            return f"the update of add_lora cannot be merged into {name!r}, which is quantised or computed"
+            return f"the update of add_lora cannot be merged into {name!r}, which is quantized or computed"
     return ""
 
 

@@ -16,7 +16,7 @@ from workbench.model.structure.tree import Tree
 from workbench.tensors.checksum import checksums
 
 LEAST = 1 << 20  # values. A smaller tensor is read as quickly as it is looked up.
-_START = 64  # values by which a tensor is recognised
+_START = 64  # values by which a tensor is recognized
 
 
 class Original:

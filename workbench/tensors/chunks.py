@@ -80,7 +80,7 @@ def count_true(flags: Array) -> Any:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Whether the numbers are here to read: not lazy, on the meta device, sparse, quantised or sharded."""
+    """Whether the numbers are here to read: not lazy, on the meta device, sparse, quantized or sharded."""
     plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     if not plain or torch.nn.parameter.is_lazy(tensor):
         return False
@@ -99,7 +99,7 @@ def require_values(name: str, tensor: Tensor) -> None:
         )
     if is_sharded(tensor):
         raise WorkbenchError(f"'{name}' is sharded, and this needs the whole tensor. Do it before wrapping the model.")
-    raise WorkbenchError(f"'{name}' is sparse or quantised. This needs an ordinary dense tensor.")
+    raise WorkbenchError(f"'{name}' is sparse or quantized. This needs an ordinary dense tensor.")
 
 
 def element_count(tensor: Tensor) -> int:

@@ -108,15 +108,15 @@ class Magnitudes:
     def _select(self, k: int) -> tuple[int, list[tuple[Slab, _Tally]]]:
         """The k-th smallest key, and tallies that cover it."""
         sample = self._sample()
-        centre = k * len(sample) // self.size
+        center = k * len(sample) // self.size
         margin = math.isqrt(len(sample)) + 1  # two standard deviations of a sample rank
 
         def up_to(key: int) -> int:
             return sum(tally.below(key + 1) for _, tally in tallies)
 
         while True:
-            low = int(sample[centre - margin]) if centre >= margin else 0
-            high = int(sample[centre + margin]) if centre + margin < len(sample) else self._keys.infinity
+            low = int(sample[center - margin]) if center >= margin else 0
+            high = int(sample[center + margin]) if center + margin < len(sample) else self._keys.infinity
             tallies = map_slabs(functools.partial(self._tally, low, high), self._tensors)
             if up_to(low - 1) < k <= up_to(high):
                 return low + bisect.bisect_left(range(low, high), k, key=up_to), tallies

@@ -1,4 +1,4 @@
-"""Undoing image normalisation, for display."""
+"""Undoing image normalization, for display."""
 
 from collections.abc import Sequence
 

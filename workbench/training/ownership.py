@@ -87,7 +87,7 @@ class Ownership:
 
         def similarity(name: str) -> tuple[int, bool, bool, float]:
             shared = sum(itertools.takewhile(bool, map(str.__eq__, parts, name.split("."))))
-            distance = abs(position - 0.25 - order.get(name, -len(order)))  # of two neighbours, the earlier
+            distance = abs(position - 0.25 - order.get(name, -len(order)))  # of two neighbors, the earlier
             same_sort = self._by_name[name][1] == (slot.tensor.ndim > 1)
             return shared, same_sort, without_digits(name) == pattern, -distance
 

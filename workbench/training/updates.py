@@ -123,7 +123,7 @@ def _every(stride: int, parameter: Tensor) -> Tensor:
     return parameter.detach() if stride == 1 else parameter.detach().reshape(-1)[::stride]
 
 
-def summarise(readings: Sequence[tuple[int, dict[str, LayerStep]]], p: float) -> dict[str, LayerUpdate]:
+def summarize(readings: Sequence[tuple[int, dict[str, LayerStep]]], p: float) -> dict[str, LayerUpdate]:
     """The layers of the last reading. Each reading comes with its step's number."""
     summary = {}
     for path, last in readings[-1][1].items() if readings else ():

@@ -32,7 +32,7 @@ from workbench.training.optimizers import (
     require_model_parameters,
 )
 from workbench.training.precision import outside_master_step
-from workbench.training.updates import LayerStep, LayerUpdate, StepMeter, summarise
+from workbench.training.updates import LayerStep, LayerUpdate, StepMeter, summarize
 
 TIME_SHARE = 0.006  # of a run's time, for samples
 MAX_SAMPLES = 2000
@@ -142,7 +142,7 @@ class Watcher:
     def layers(self) -> dict[str, LayerUpdate]:
         """Each layer that trains, by path, over the last five samples. `wb.layer_updates()` is this as a table."""
         if self._summary is None:
-            self._summary = summarise(self._latest, self.p)
+            self._summary = summarize(self._latest, self.p)
         return self._summary
 
     def forget_layers(self) -> None:

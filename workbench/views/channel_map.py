@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from workbench.analysis.channels.analysis import Analysis
 from workbench.analysis.channels.grouping import CoupledGroup
-from workbench.analysis.channels.listing import analyse, layers_of, lock_what_fails
+from workbench.analysis.channels.listing import analyze, layers_of, lock_what_fails
 from workbench.analysis.channels.planning import groups_for
 from workbench.base.errors import WorkbenchError
 from workbench.model.running.context import structure_signature
@@ -44,7 +44,7 @@ class ChannelMap:
 
     def analysis(self, outline: Outline, *, check: bool) -> Analysis:
         if self._analysis is None:
-            self._analysis = analyse(outline.context, outline.tree, check=False)
+            self._analysis = analyze(outline.context, outline.tree, check=False)
         if check and not self._checked:
             lock_what_fails(self._analysis)
             self._checked = True

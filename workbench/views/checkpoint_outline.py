@@ -15,7 +15,7 @@ from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.ordering import in_depth_order
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor, dtype_name
-from workbench.checkpoints.summary import Summary, summarise_values
+from workbench.checkpoints.summary import Summary, summarize_values
 from workbench.checkpoints.walking import tensors_in
 from workbench.views.listing import Listing, chosen_rows
 from workbench.views.name_tree import NameTree
@@ -74,7 +74,7 @@ class CheckpointOutline:
             weight = self.weights[item]
             if weight.view not in self._summaries:
                 try:
-                    found = Summary() if weight.problem else summarise_values(weight, histogram=self._histograms)
+                    found = Summary() if weight.problem else summarize_values(weight, histogram=self._histograms)
                 except WorkbenchError as error:
                     found, self.failures[self.names[item]] = Summary(), str(error)
                 self._summaries[weight.view] = found
@@ -94,7 +94,7 @@ class CheckpointOutline:
         found = {}
         for name, tensor in self._elsewhere.items():
             try:
-                found[name] = not_finite_text(summarise_values(tensor))
+                found[name] = not_finite_text(summarize_values(tensor))
             except WorkbenchError as error:
                 found[name] = str(error)
         self._not_finite_elsewhere = {name: text for name, text in found.items() if text}

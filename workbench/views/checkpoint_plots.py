@@ -43,15 +43,15 @@ def plot_diff(difference: Comparison, ax: Axes | None) -> Figure:
     heights = [change.relative if math.isfinite(change.relative) else 0.0 for change in changes]
     top = max(heights, default=0.0) or 1.0
     if len(names) <= _MOST_BARS:
-        ax.bar(range(len(names)), heights, color=plots.COLOURS[1], zorder=2)
+        ax.bar(range(len(names)), heights, color=plots.COLORS[1], zorder=2)
     else:
-        ax.stairs(heights, [edge - 0.5 for edge in range(len(names) + 1)], fill=True, color=plots.COLOURS[1], zorder=2)
+        ax.stairs(heights, [edge - 0.5 for edge in range(len(names) + 1)], fill=True, color=plots.COLORS[1], zorder=2)
 
     # What has no finite change to draw gets a mark at its depth.
     for kind, marker in _MARKERS.items():
         if places := [place for place, tally in enumerate(layers.values()) if tally.kinds[kind]]:
-            colour = plots.COLOURS[LOOKS[kind].colour]
-            ax.scatter(places, [0] * len(places), marker=marker, color=colour, label=kind, zorder=4, clip_on=False)
+            color = plots.COLORS[LOOKS[kind].color]
+            ax.scatter(places, [0] * len(places), marker=marker, color=color, label=kind, zorder=4, clip_on=False)
     if places := [place for place, change in enumerate(changes) if not math.isfinite(change.relative)]:
         ax.scatter(places, [top] * len(places), marker="^", color="black", label="from zero, or NaN", zorder=4)
 
@@ -64,7 +64,7 @@ def plot_diff(difference: Comparison, ax: Axes | None) -> Figure:
             arrowprops={
                 "arrowstyle": "-",
                 "linewidth": 0.5,
-                "color": "grey",
+                "color": "gray",
                 "relpos": (int(2 * place >= len(names)), 0),
             },
             horizontalalignment="right" if 2 * place >= len(names) else "left",
@@ -96,7 +96,7 @@ def _label_sections(ax: Axes, names: list[str]) -> None:
     for index, (section, members) in enumerate(itertools.groupby(_sections(names))):
         size = len(list(members))
         if index % 2 and size * _MOST_BARS >= len(names):
-            ax.axvspan(start - 0.5, start + size - 0.5, color="grey", alpha=0.1, linewidth=0)
+            ax.axvspan(start - 0.5, start + size - 0.5, color="gray", alpha=0.1, linewidth=0)
         middle = start + (size - 1) / 2
         if not ticks or middle - next(reversed(ticks)) >= len(names) / MOST_SECTIONS:
             ticks[middle] = plots.plain(printable(section if len(section) <= 28 else f"…{section[-27:]}"))

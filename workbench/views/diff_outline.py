@@ -18,7 +18,7 @@ from workbench.views.outline import shape_text
 
 class DiffStyle(NamedTuple):
     symbol: str
-    colour: int  # among the six of the widgets and the plots
+    color: int  # among the six of the widgets and the plots
     tint: str
 
 

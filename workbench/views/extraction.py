@@ -46,16 +46,16 @@ class ExtractedLora(Extraction):
         """The share kept against the rank, for each weight and for all."""
         from matplotlib.ticker import PercentFormatter
 
-        from workbench.views.plots import COLOURS, figure_for
+        from workbench.views.plots import COLORS, figure_for
 
         figure, ax = figure_for(ax)
         ranks = self._ranks()
         for index, each in enumerate(self.spectra.values()):
             shares = [each.kept_at(rank) / each.energy for rank in ranks]
-            ax.plot(ranks, shares, color=COLOURS[4], alpha=0.4, linewidth=0.8, label=None if index else "each weight")
-        ax.plot(ranks, [self._kept_at(rank) for rank in ranks], color=COLOURS[0], linewidth=2, label="all")
+            ax.plot(ranks, shares, color=COLORS[4], alpha=0.4, linewidth=0.8, label=None if index else "each weight")
+        ax.plot(ranks, [self._kept_at(rank) for rank in ranks], color=COLORS[0], linewidth=2, label="all")
         chosen = f"rank {self.rank}: {percent(self.kept, 1)}"
-        ax.plot(min(self.rank, ranks[-1]), self.kept, "o", color=COLOURS[1], label=chosen)
+        ax.plot(min(self.rank, ranks[-1]), self.kept, "o", color=COLORS[1], label=chosen)
         ax.set(xlabel="rank", ylabel="share of the change kept", ylim=(0, 1.03))
         ax.yaxis.set_major_formatter(PercentFormatter(1))
         ax.legend(frameon=False, fontsize=8, loc="lower right")

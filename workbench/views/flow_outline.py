@@ -135,7 +135,7 @@ def _is_small(call: FlowCall) -> bool:
 
 
 def _runs(chains: list[list[FlowCall]]) -> list[list[list[FlowCall]]]:
-    """Neighbours that are all small functions go together, and any other goes alone."""
+    """Neighbors that are all small functions go together, and any other goes alone."""
     runs: list[list[list[FlowCall]]] = []
     for chain in chains:
         if runs and _is_small(chain[0]) and _is_small(runs[-1][0][0]):

@@ -27,14 +27,14 @@ class FoundRate(RateCurve):
         """The loss against the rate, with the suggestion marked."""
         import numpy as np
 
-        from workbench.views.plots import COLOURS, figure_for, plain
+        from workbench.views.plots import COLORS, figure_for, plain
 
         figure, ax = figure_for(ax)
-        ax.plot(self.rates, self.losses, color=COLOURS[0], alpha=0.25, linewidth=1, label="each batch")
-        ax.plot(self.rates, self.smoothed, color=COLOURS[0], label="smoothed")
+        ax.plot(self.rates, self.losses, color=COLORS[0], alpha=0.25, linewidth=1, label="each batch")
+        ax.plot(self.rates, self.smoothed, color=COLORS[0], label="smoothed")
         if self.suggestion is not None:
             level = np.interp(np.log(self.suggestion), np.log(self.rates), self.smoothed)
-            ax.plot(self.suggestion, level, "o", color=COLOURS[1], label=f"suggestion: {self.suggestion:g}")
+            ax.plot(self.suggestion, level, "o", color=COLORS[1], label=f"suggestion: {self.suggestion:g}")
         ax.set(xscale="log", xlabel=plain(f"base learning rate, with {self.optimizer}"), ylabel="loss")
         ax.set_ylim(*self.loss_range)
         ax.legend(frameon=False, fontsize=8, loc="lower left")

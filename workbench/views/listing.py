@@ -20,7 +20,7 @@ class Listing:
     cells: Sequence[Sequence[str]]
     numeric: Collection[str]
     notes: Sequence[str] = ()
-    tints: Sequence[str] = field(default_factory=list)  # a CSS colour for each row, or ""
+    tints: Sequence[str] = field(default_factory=list)  # a CSS color for each row, or ""
 
     def _columns(self, indent: str) -> list[list[str]]:
         names = [indent * (depth - 1) + _cut(printable(name)) for depth, name in self.names]

@@ -72,9 +72,9 @@ def curve_html(curve: LossCurve) -> str:
         y = at(0, level)[1]
         parts += [f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="currentColor" opacity="0.2"/>']
         parts += [text(_LEFT - 6, y + 4, f"{10**level:.2g}", "end")]
-    for points, colour in ((training, _TRAINING), (held_out, _HELD_OUT)):
+    for points, color in ((training, _TRAINING), (held_out, _HELD_OUT)):
         path = " ".join("{},{}".format(*at(*point)) for point in points)
-        parts += [f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>']
+        parts += [f'<polyline points="{path}" fill="none" stroke="{color}" stroke-width="1.5"/>']
     parts += ['<circle cx="{}" cy="{}" r="3" fill="{}"/>'.format(*at(*point), _HELD_OUT) for point in held_out]
     key = f'<tspan fill="{_TRAINING}">━</tspan> training\u2003<tspan fill="{_HELD_OUT}">●</tspan> held out'
     parts += [text(_LEFT, _FLOOR + 16, "0"), text(_RIGHT, _FLOOR + 16, f"step {last:,}", "end")]

@@ -118,8 +118,8 @@ def zero_shares(outline: Outline) -> list[float | None]:
 
 def _bits(source: Source) -> BarValues:
     if source.outline.bits[0] is None:
-        return BarValues(note="Nothing is quantised. Use the Quantise tool, or run:", code="wb.quantize(bits=8)")
-    return BarValues(source.outline.bits, note="The mean over the quantised weights.")
+        return BarValues(note="Nothing is quantized. Use the Quantize tool, or run:", code="wb.quantize(bits=8)")
+    return BarValues(source.outline.bits, note="The mean over the quantized weights.")
 
 
 def _rate(source: Source) -> BarValues:

@@ -10,7 +10,7 @@ from workbench.base.formatting import counted
 from workbench.checkpoints.optimizer_state import ParameterState, parameter_states
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor
-from workbench.checkpoints.summary import Summary, summarise_values
+from workbench.checkpoints.summary import Summary, summarize_values
 from workbench.checkpoints.walking import as_stored
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class OptimizerOutline:
         broken = 0
         for key, tensor in _tensors(state).items():
             if self._is_unread(state, key):
-                self._summaries[state.optimizer, state.number, key] = summarise_values(tensor)
+                self._summaries[state.optimizer, state.number, key] = summarize_values(tensor)
             found = self._summaries[state.optimizer, state.number, key]
             figures[key] = math.hypot(found.mean, found.deviation)
             broken += found.size - found.finite

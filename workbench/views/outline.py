@@ -166,7 +166,7 @@ class Outline:
 
     @functools.cached_property
     def bits(self) -> list[float | None]:
-        """For each row, the mean bits of the quantised weights under it, if it has any."""
+        """For each row, the mean bits of the quantized weights under it, if it has any."""
         tensors, bits = self.tree.parameters, {}
         if any(GRIDS.on(layer.module) for layer in self.tree.layers.values()):
             bits = {name: grid.scheme.bits for name, grid in GRIDS.by_name(self.tree).items()}
@@ -204,12 +204,12 @@ class Outline:
         return ranges
 
     @functools.cached_property
-    def group_colours(self) -> dict[str, int]:
-        """Which of the six colours each param group shares with its twin, by name. Empty until rates are set."""
+    def group_colors(self) -> dict[str, int]:
+        """Which of the six colors each param group shares with its twin, by name. Empty until rates are set."""
         groups = self.groups if self.context.rates.chosen else []
         stems = {group.name: re.sub(r"[._]?(no_)?decay$", "", group.name) for group in groups}
-        colours = {stem: index % 6 for index, stem in enumerate(dict.fromkeys(stems.values()))}
-        return {name: colours[stem] for name, stem in stems.items()}
+        colors = {stem: index % 6 for index, stem in enumerate(dict.fromkeys(stems.values()))}
+        return {name: colors[stem] for name, stem in stems.items()}
 
     def rows_over(self, tensors: Iterable[Tensor]) -> set[int]:
         """The rows at and above every name of these tensors."""

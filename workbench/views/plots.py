@@ -13,8 +13,8 @@ from workbench.base.formatting import percent
 from workbench.surgery.rates.groups import ParamGroup
 from workbench.tensors.statistics import Statistics
 
-# Okabe and Ito's palette, which people with any common colour blindness can tell apart.
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
+# Okabe and Ito's palette, which people with any common color blindness can tell apart.
+COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
 
 
 class _NotebookFigure(Figure):
@@ -42,15 +42,15 @@ def plain(text: str) -> str:
 
 
 def plot_sparsity(table: pd.DataFrame, ax: Axes | None) -> Figure:
-    labelled = len(table) <= 80
-    figure, ax = figure_for(ax, height=1.1 + 0.17 * len(table) if labelled else 5)
-    ax.barh(range(len(table)), table["sparsity"], height=0.75 if labelled else 1, color=COLOURS[0])
-    if labelled:
+    labeled = len(table) <= 80
+    figure, ax = figure_for(ax, height=1.1 + 0.17 * len(table) if labeled else 5)
+    ax.barh(range(len(table)), table["sparsity"], height=0.75 if labeled else 1, color=COLORS[0])
+    if labeled:
         ax.set_yticks(range(len(table)), [plain(name.removesuffix(".weight")) for name in table.index], fontsize=8)
     else:
         ax.set_ylabel("tensor, in model order")
     total = table["zeros"].sum() / max(table["weights"].sum(), 1)
-    ax.axvline(total, color=COLOURS[1], linestyle="--")
+    ax.axvline(total, color=COLORS[1], linestyle="--")
     ax.set(xlim=(0, 1), ylim=(max(len(table), 1) - 0.4, -0.6), xlabel="zeros", title=f"{percent(total)} zero in all")
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     return figure
@@ -59,7 +59,7 @@ def plot_sparsity(table: pd.DataFrame, ax: Axes | None) -> Figure:
 def plot_weights(statistics: Statistics, title: str, ax: Axes | None) -> Figure:
     figure, ax = figure_for(ax)
     counts, edges = statistics.histogram(120)
-    ax.stairs(counts, edges, fill=True, color=COLOURS[0])
+    ax.stairs(counts, edges, fill=True, color=COLORS[0])
     left_out = [f"{percent(statistics.sparsity)} zero"] * bool(statistics.zeros)
     left_out += [f"{statistics.nans + statistics.infinities:,} not finite"] * bool(
         statistics.nans + statistics.infinities
@@ -79,13 +79,13 @@ def plot_rates(groups: Sequence[ParamGroup], ax: Axes | None) -> Figure:
     for group in groups:
         if group.depth is not None:
             towers.setdefault(group.tower, []).append(group)
-    colours = iter(COLOURS * (len(groups) + 1))
+    colors = iter(COLORS * (len(groups) + 1))
     for tower, members in towers.items():
         points = sorted({(group.depth or 0, group.lr) for group in members})
-        ax.plot(*zip(*points, strict=True), marker="o", color=next(colours), label=plain(tower or "by depth"))
+        ax.plot(*zip(*points, strict=True), marker="o", color=next(colors), label=plain(tower or "by depth"))
     flat = {group.lr: group.name for group in reversed(groups) if group.depth is None}
     for lr, name in reversed(flat.items()):
-        ax.axhline(lr, linestyle="--", color=next(colours), label=plain(name))
+        ax.axhline(lr, linestyle="--", color=next(colors), label=plain(name))
     ax.set(xlabel="depth", ylabel="learning rate", yscale="log" if groups and all(g.lr for g in groups) else "linear")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if len(towers) > 1 or flat:

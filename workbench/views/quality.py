@@ -15,7 +15,7 @@ from workbench.base.formatting import percent
 from workbench.editing.quality import Reading
 from workbench.surgery.sensitivity.scan import Scan
 from workbench.surgery.shrinking.report import BUDGETS, Curve
-from workbench.views.plots import COLOURS, figure_for, plain
+from workbench.views.plots import COLORS, figure_for, plain
 from workbench.views.quality_scale import strengths
 
 _LABELLED = 80
@@ -44,7 +44,7 @@ def sensitivity_table(scan: Scan) -> pd.DataFrame:
 def plot_history(readings: Sequence[Reading], metric: str, ax: Axes | None) -> Figure:
     figure, ax = figure_for(ax)
     ax.axhline(readings[0].value, color="0.6", linestyle="--", linewidth=1)
-    ax.plot([reading.value for reading in readings], marker="o", color=COLOURS[0])
+    ax.plot([reading.value for reading in readings], marker="o", color=COLORS[0])
     if len(readings) <= 12:
         ax.set_xticks(range(len(readings)), [plain(_step_name(reading.edit)) for reading in readings])
     else:
@@ -55,19 +55,19 @@ def plot_history(readings: Sequence[Reading], metric: str, ax: Axes | None) -> F
 
 
 def plot_sensitivity(scan: Scan, ax: Axes | None) -> Figure:
-    labelled = len(scan.rows) <= _LABELLED
-    figure, ax = figure_for(ax, height=1.1 + 0.2 * len(scan.rows) if labelled else 6)
+    labeled = len(scan.rows) <= _LABELLED
+    figure, ax = figure_for(ax, height=1.1 + 0.2 * len(scan.rows) if labeled else 6)
     shades = np.array(strengths(scan), float)
     ax.imshow(shades, cmap="Oranges", vmin=0, vmax=1.25, aspect="auto", interpolation="nearest")
     ax.set_xticks(range(len(scan.amounts)), [percent(amount) for amount in scan.amounts])
-    if labelled:
+    if labeled:
         ax.set_yticks(range(len(scan.rows)), [plain(name) for name in scan.rows], fontsize=8)
     for y, (name, row) in enumerate(scan.rows.items()):
         if row.locked:
             ax.axhspan(y - 0.5, y + 0.5, facecolor="0.85", linewidth=0)
         cells = [(x, scan.values.get((name, amount), math.nan)) for x, amount in enumerate(scan.amounts)]
         texts = [(x, value_text(scan.metric, value)) for x, value in cells]
-        for x, text in ([((len(cells) - 1) / 2, "locked")] if row.locked else texts) if labelled else ():
+        for x, text in ([((len(cells) - 1) / 2, "locked")] if row.locked else texts) if labeled else ():
             ax.text(x, y, text, ha="center", va="center", fontsize=8, color="black")
     now = "" if scan.metric in DRIFTS else f" (now {value_text(scan.metric, scan.baseline)})"
     ax.set(xlabel=f"share {'removed' if scan.by == 'group' else 'zeroed'}", title=plain(scan.metric) + now)
@@ -77,11 +77,11 @@ def plot_sensitivity(scan: Scan, ax: Axes | None) -> Figure:
 def plot_tradeoff(curve: Curve, ax: Axes | None) -> Figure:
     figure, ax = figure_for(ax)
     shares, values = [getattr(point, curve.budget) for point in curve.points], [point.value for point in curve.points]
-    ax.plot(shares, values, marker="o", color=COLOURS[0])
+    ax.plot(shares, values, marker="o", color=COLORS[0])
     for share, point in zip(shares, curve.points, strict=True):
         ax.annotate(f"{1 / point.latency:.1f}×", (share, point.value), (0, 8), textcoords="offset points", ha="center")
         if point is curve.chosen:
-            ax.plot(share, point.value, "o", markersize=10, color=COLOURS[1])
+            ax.plot(share, point.value, "o", markersize=10, color=COLORS[1])
     ax.set(xlabel=f"{BUDGETS[curve.budget]} kept, with the measured speed", xlim=(1.05, 0))
     ax.margins(y=0.2)
     ax.xaxis.set_major_formatter(PercentFormatter(1))

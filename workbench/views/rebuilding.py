@@ -12,7 +12,7 @@ from workbench.analysis.measure.activations import OutputSummary
 from workbench.base.formatting import percent
 from workbench.model.structure.tree import Layer
 from workbench.surgery import low_rank
-from workbench.views.plots import COLOURS, figure_for, plain
+from workbench.views.plots import COLORS, figure_for, plain
 
 
 def activation_table(found: Mapping[str, OutputSummary]) -> pd.DataFrame:
@@ -23,7 +23,7 @@ def activation_table(found: Mapping[str, OutputSummary]) -> pd.DataFrame:
 
 def plot_activations(path: str, found: OutputSummary, ax: Axes | None) -> Figure:
     figure, ax = figure_for(ax)
-    ax.stairs(found.counts, found.edges, fill=True, color=COLOURS[0])
+    ax.stairs(found.counts, found.edges, fill=True, color=COLORS[0])
     facts = f"{percent(found.zeros)} zero (not drawn), {len(found.dead):,} of {found.channels:,} channels dead"
     ax.set(xlabel="activation", ylabel="values", title=f"{plain(path or 'the model')}: {facts}")
     return figure
@@ -37,10 +37,10 @@ def plot_spectrum(layer: Layer, ax: Axes | None) -> Figure:
         values / (values[0] or 1),
         np.arange(len(values) + 1) + 0.5,
         fill=True,
-        color=COLOURS[0],
+        color=COLORS[0],
         label="singular value, of the largest",
     )
-    ax.plot(ranks, low_rank.kept_energy(values), color=COLOURS[1], label="energy kept")
+    ax.plot(ranks, low_rank.kept_energy(values), color=COLORS[1], label="energy kept")
     ax.axvline(limit + 0.5, color="0.4", linestyle="--", label=f"smaller up to rank {limit:,}")
     ax.set(xlabel="rank", xlim=(0.5, len(values) + 0.5), ylim=(0, 1.02), title=plain(layer.path))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -34,7 +34,7 @@ def preview(
 
 
 def ranked_bars(scores: Scores, removed: NDArray[np.intp] | None = None) -> Scores:
-    """The scores from lowest to highest, neighbours averaged if there are many. With `removed`, only their part."""
+    """The scores from lowest to highest, neighbors averaged if there are many. With `removed`, only their part."""
     order = np.argsort(scores, kind="stable")
     values = scores[order] if removed is None else np.where(np.isin(order, removed), scores[order], 0)
     starts = np.linspace(0, len(values), min(len(values), _MOST_BARS) + 1).astype(np.intp)

@@ -57,7 +57,7 @@ class _Survey:
     def __init__(self, rows: int, columns: int) -> None:
         self.squares = np.zeros(rows), np.zeros(columns if rows > 1 else 0)
         self.samples: list[Floats] = []
-        self.limit = self.outlying = 0.0  # of the colour scale, and of ordinary values
+        self.limit = self.outlying = 0.0  # of the color scale, and of ordinary values
         self.spots: list[Spot] = []
 
     def add(self, tile: Floats, top: int, left: int, peak: float) -> None:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 MOST_CELLS = 300, 400  # down and across; with more, a cell shows the highest code of several
 NAMED_ROWS = 40
 SHADES = 64
-# ColorBrewer's YlGnBu, which keeps its order in grey and has none of the colours of the marks.
+# ColorBrewer's YlGnBu, which keeps its order in gray and has none of the colors of the marks.
 _RAMP = ("#ffffd9", "#edf8b1", "#c7e9b4", "#7fcdbb", "#41b6c4", "#1d91c0", "#225ea8", "#253494", "#081d58")
 _UNMOVED, _LOWEST = 1, 2  # code 0 is an empty cell
 _UNREADABLE, _FROM_ZERO, _RESHAPED, _NONFINITE = range(_LOWEST + SHADES, _LOWEST + SHADES + 4)
@@ -187,7 +187,7 @@ class HeatMap:
         return codes
 
     def shown_at(self, row: int, column: int) -> tuple[str, int]:
-        """The layer and the checkpoint that a pooled cell has its colour from."""
+        """The layer and the checkpoint that a pooled cell has its color from."""
         down, across = self.stride
         block = self.codes[row * down : (row + 1) * down, column * across : (column + 1) * across]
         below, right = divmod(int(block.argmax()), block.shape[1])
@@ -219,10 +219,10 @@ class HeatMap:
 
 
 def palette() -> list[str]:
-    stops = np.array([list(bytes.fromhex(colour[1:])) for colour in _RAMP])
+    stops = np.array([list(bytes.fromhex(color[1:])) for color in _RAMP])
     at = np.linspace(0, len(stops) - 1, SHADES)
     shades = np.array([np.interp(at, range(len(stops)), channel) for channel in stops.T]).T.round().astype(np.uint8)
-    unmoved, *marks = (colour for _, colour in _MARKS.values())
+    unmoved, *marks = (color for _, color in _MARKS.values())
     return ["#00000000", unmoved, *(f"#{shade.tobytes().hex()}" for shade in shades), *marks]
 
 

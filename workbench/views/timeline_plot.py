@@ -27,7 +27,7 @@ def plot_timeline(
         hint = did_you_mean(str(metric), metrics) or f" It has {quoted(metrics, 12) or 'none'}."
         raise WorkbenchError(f"The run has no metric {metric!r}.{hint}")
     metric = metric or next(iter(metrics), None)
-    pooled, (down, across), colours = cells.pooled, cells.stride, timeline.palette()
+    pooled, (down, across), colors = cells.pooled, cells.stride, timeline.palette()
     inches = min(max(0.15 * len(pooled), 1.6), 6.2)
     figure, ax = plots.figure_for(ax, height=inches + 1 + (_METRIC_INCHES + 0.15) * bool(metric))
     top = ax
@@ -37,21 +37,21 @@ def plot_timeline(
         top = ax.figure.add_subplot(grid[0], sharex=ax)
         _plot_metric(top, run, metric)
     extent = (-0.5, pooled.shape[1] * across - 0.5, len(pooled), 0)
-    ax.imshow(to_rgba_array(colours)[pooled], aspect="auto", interpolation="nearest", extent=extent)
+    ax.imshow(to_rgba_array(colors)[pooled], aspect="auto", interpolation="nearest", extent=extent)
     ax.set(xlim=(-0.5, len(run.steps) - 0.5), xlabel=run.axis)
     _label_rows(ax, cells.bands(), len(pooled) * 0.12 / inches)
     columns = MaxNLocator(6, integer=True).tick_values(0, max(len(run.steps) - 1, 1))
     ticks = [int(column) for column in columns if 0 <= column < len(run.steps)]
     ax.set_xticks(ticks, [f"{run.steps[column]:,}" for column in ticks], fontsize=8)
     if cells.scale:
-        shades = ScalarMappable(cmap=ListedColormap(colours[2 : 2 + timeline.SHADES]))
+        shades = ScalarMappable(cmap=ListedColormap(colors[2 : 2 + timeline.SHADES]))
         bar = figure.colorbar(shades, cax=ax.inset_axes((1.02, 0, 0.025, 1)))
         bar.set_ticks([0, 0.5, 1], labels=cells.scale, fontsize=8)
-    if marks := [Patch(color=colour, label=name) for name, colour in cells.marks]:
+    if marks := [Patch(color=color, label=name) for name, color in cells.marks]:
         corner = 0, -0.42 / inches
         ax.legend(handles=marks, frameon=False, fontsize=8, ncols=5, loc="upper left", bbox_to_anchor=corner)
     if first := cells.first_nonfinite:
-        ring = {"markersize": 14, "color": plots.COLOURS[5], "fillstyle": "none", "markeredgewidth": 1.5}
+        ring = {"markersize": 14, "color": plots.COLORS[5], "fillstyle": "none", "markeredgewidth": 1.5}
         ax.plot((first[1] + 0.5) * across - 0.5, first[0] + 0.5, "o", scalex=False, scaley=False, **ring)  # type: ignore[arg-type]
     pooling = f", the highest of each {down}×{across}" if down * across > 1 else ""
     top.set_title(f"Each layer's {timeline.titles(run)[cells.measure]}{pooling}", loc="left", fontsize=10)
@@ -60,7 +60,7 @@ def plot_timeline(
 
 def _plot_metric(ax: Axes, run: RunHistory, metric: str) -> None:
     x, y = timeline.curve(run, metric)
-    ax.plot(x, y, color=plots.COLOURS[0], linewidth=1, marker="." if len(x) <= 60 else "")
+    ax.plot(x, y, color=plots.COLORS[0], linewidth=1, marker="." if len(x) <= 60 else "")
     ax.set_ylabel(plots.plain(printable(metric)), fontsize=8, rotation=0, ha="right")
     ax.tick_params(labelbottom=False, labelsize=8)
     ax.spines[["top", "right"]].set_visible(False)

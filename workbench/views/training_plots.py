@@ -13,7 +13,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.training.gradual import EditSchedule
 from workbench.training.rate_schedules import RateSchedule
 from workbench.training.watching import Watcher
-from workbench.views.plots import COLOURS, figure_for, plain
+from workbench.views.plots import COLORS, figure_for, plain
 
 Curves = Mapping[str, Sequence[float]]
 
@@ -50,7 +50,7 @@ def plot_watch(watcher: Watcher, quantity: str, ax: Axes | None) -> Figure:
     elif quantity in ("layer_norms", "update_ratios"):
         norms, is_ratio = getattr(samples[-1], quantity), quantity == "update_ratios"
         heights = [value if np.isfinite(value) else np.nan for value in norms.values()]
-        ax.bar(range(len(norms)), heights, color=COLOURS[0], log=is_ratio and any(value > 0 for value in heights))
+        ax.bar(range(len(norms)), heights, color=COLORS[0], log=is_ratio and any(value > 0 for value in heights))
         shown = range(0, len(norms), len(norms) // 24 + 1)
         ax.set_xticks(shown, [plain(list(norms)[index]) for index in shown], rotation=60, ha="right", fontsize=7)
         ax.set(ylabel=f"{'update-to-weight ratio' if is_ratio else 'gradient norm'} at step {steps[-1]:,}")
@@ -66,17 +66,17 @@ def plot_watch(watcher: Watcher, quantity: str, ax: Axes | None) -> Figure:
 
 
 def _draw(ax: Axes, steps: Sequence[int], curves: Curves, *, stepwise: bool = False) -> None:
-    """Curves that coincide are drawn once. Many get a graded colour, and only the outermost a label."""
+    """Curves that coincide are drawn once. Many get a graded color, and only the outermost a label."""
     distinct = list(
         {np.asarray(values).tobytes(): (name, values) for name, values in reversed([*curves.items()])}.values()
     )
     distinct.reverse()
-    few = len(distinct) <= len(COLOURS)
+    few = len(distinct) <= len(COLORS)
     for index, (name, values) in enumerate(distinct):
-        colour = COLOURS[index] if few else colormaps["viridis"](0.9 * index / (len(distinct) - 1))
+        color = COLORS[index] if few else colormaps["viridis"](0.9 * index / (len(distinct) - 1))
         label = plain(name) if few or index in (0, len(distinct) - 1) else None
         style = "steps-post" if stepwise else "default"
-        ax.plot(steps, values, color=colour, label=label, drawstyle=style, marker="o" if len(steps) == 1 else "")
+        ax.plot(steps, values, color=color, label=label, drawstyle=style, marker="o" if len(steps) == 1 else "")
     ax.set_xlabel("step")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if len(distinct) > 1:

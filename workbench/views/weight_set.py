@@ -33,7 +33,7 @@ class WeightSet:
         return 1 if len(self.slots) <= _MOST_SINGLE else -(-len(self.slots) // _POOLS)
 
     def pools(self) -> dict[str, Statistics]:
-        """The counts of each tensor by a short name. Of very many tensors, neighbours are taken together."""
+        """The counts of each tensor by a short name. Of very many tensors, neighbors are taken together."""
         step, pools = self.pool_size, {}
         for start in range(0, len(self.slots), step):
             names = [slot.name.removesuffix(".weight") for slot in self.slots[start : start + step]]

@@ -6,7 +6,7 @@ from workbench.widgets.header import CodeLine, Header
 from workbench.widgets.layer_tree import LayerTree
 from workbench.widgets.panels.adapter import AdapterPanel
 from workbench.widgets.panels.compare import ComparePanel
-from workbench.widgets.panels.distil import DistilPanel
+from workbench.widgets.panels.distill import DistillPanel
 from workbench.widgets.panels.experts import ExpertsPanel
 from workbench.widgets.panels.freeze import FreezePanel
 from workbench.widgets.panels.hand_off import HandOffPanel
@@ -16,7 +16,7 @@ from workbench.widgets.panels.merge import MergePanel
 from workbench.widgets.panels.metric import MetricPanel
 from workbench.widgets.panels.prune import PrunePanel
 from workbench.widgets.panels.quality import QualityPanel
-from workbench.widgets.panels.quantise import QuantisePanel
+from workbench.widgets.panels.quantize import QuantisePanel
 from workbench.widgets.panels.rates import RatesPanel
 from workbench.widgets.panels.rebuild import RebuildPanel
 from workbench.widgets.panels.replace import ReplacePanel
@@ -35,7 +35,7 @@ __all__ = [
     "CodeLine",
     "ComparePanel",
     "DiffView",
-    "DistilPanel",
+    "DistillPanel",
     "ExpertsPanel",
     "FreezePanel",
     "HandOffPanel",

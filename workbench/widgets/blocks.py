@@ -110,7 +110,7 @@ def table(
 def bars(
     labels: Sequence[str], shares: Numbers, *, label: str, after: Numbers | None = None, texts: Any = None
 ) -> Block:
-    """A bar from 0 to 1 for each label, with a second colour up to `after`. `texts` default to percentages."""
+    """A bar from 0 to 1 for each label, with a second color up to `after`. `texts` default to percentages."""
     return {"type": "bars", "labels": labels, "shares": shares, "after": after, "texts": texts, "label": label}
 
 
@@ -124,7 +124,7 @@ def histogram(
     log: bool = False,
     grid: Sequence[float] = (),
 ) -> Block:
-    """Even bins from `low` to `high`. `marked` is the part of each count to draw in the second colour.
+    """Even bins from `low` to `high`. `marked` is the part of each count to draw in the second color.
 
     `grid` has the values at which to draw upright lines.
     """

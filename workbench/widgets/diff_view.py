@@ -51,7 +51,7 @@ def _marks(tally: Tally) -> tuple[Badge, ...]:
     counts = {**tally.kinds, "renamed": tally.renamed, "statistics": 0}
     kinds = [kind for kind in LOOKS if kind == tally.kind or counts.get(kind)]
     tinted = tally.kind if tally.kind in LOOKS and LOOKS[tally.kind].tint else None
-    return tuple(Badge(LOOKS[kind].symbol, kind, LOOKS[kind].colour, tint=kind == tinted) for kind in kinds)
+    return tuple(Badge(LOOKS[kind].symbol, kind, LOOKS[kind].color, tint=kind == tinted) for kind in kinds)
 
 
 def _largest(layers: dict[str, Tally]) -> float:
@@ -145,7 +145,7 @@ class _ChangePanel(PickedPanel):
 
 
 class DiffView(Browser):
-    """What a diff shows as the last line of a cell: a tree coloured by change, and a chart by depth.
+    """What a diff shows as the last line of a cell: a tree colored by change, and a chart by depth.
 
     `selected` holds the paths that are picked in the tree. If one side is a workbench, it can take those layers from
     the other.

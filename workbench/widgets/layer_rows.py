@@ -134,11 +134,11 @@ def _marks(outline: Outline, rows: Sequence[int]) -> list[tuple[Badge, ...]]:
     for row in marks.keys() & outline.shared_rows():
         marks[row] += (Badge("⇄", sharing_text(outline.shared_with(row)), 3),)
     groups: dict[int, list[str]] = {}
-    for group in outline.groups if outline.group_colours else ():
+    for group in outline.groups if outline.group_colors else ():
         for row in outline.rows_over(group.parameters.values()):
             groups.setdefault(row, []).append(group.name)
     for row in marks.keys() & groups.keys():
         if len(groups[row]) <= 2:  # a group and its twin without weight decay
-            colours = dict.fromkeys(outline.group_colours[name] for name in groups[row])
-            marks[row] += tuple(Badge("●", f"in {' and '.join(groups[row])}", colour) for colour in colours)
+            colors = dict.fromkeys(outline.group_colors[name] for name in groups[row])
+            marks[row] += tuple(Badge("●", f"in {' and '.join(groups[row])}", color) for color in colors)
     return list(marks.values())

@@ -23,7 +23,7 @@ def needs(
     if loss and (data is None or not _has_loss(data)):
         missing["a few batches of real data with a loss"] = "wb.calibrate(batches, loss=fn)  # fn(model, batch)"
     elif calibration and data is None:
-        missing["a few batches of unlabelled inputs"] = "wb.calibrate(batches)  # a list or a DataLoader"
+        missing["a few batches of unlabeled inputs"] = "wb.calibrate(batches)  # a list or a DataLoader"
     if not missing:
         return None
     methods = " and ".join(line.partition("(")[0] for line in missing.values())

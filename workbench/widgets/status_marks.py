@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from workbench.training.updates import LayerUpdate
 from workbench.widgets.tree_view import Badge, Rows
 
-_SYMBOLS = {"exploding": ("▲", 5), "stalled": ("▽", 1)}  # with their colours
+_SYMBOLS = {"exploding": ("▲", 5), "stalled": ("▽", 1)}  # with their colors
 
 
 def with_statuses(rows: Rows, layers: Mapping[str, LayerUpdate]) -> Rows:
@@ -15,10 +15,10 @@ def with_statuses(rows: Rows, layers: Mapping[str, LayerUpdate]) -> Rows:
     found: dict[tuple[int, str], Badge] = {}
     for row, name in enumerate(rows.names):
         if (layer := layers.get(name)) and layer.status:
-            symbol, colour = _SYMBOLS[layer.status]
-            found[row, symbol] = Badge(symbol, f"{layer.status}: {layer.reason}", colour, tint=True)
+            symbol, color = _SYMBOLS[layer.status]
+            found[row, symbol] = Badge(symbol, f"{layer.status}: {layer.reason}", color, tint=True)
             while (row := rows.parents[row]) > 0:
-                found.setdefault((row, symbol), Badge(symbol, f"holds a layer that is {layer.status}", colour))
+                found.setdefault((row, symbol), Badge(symbol, f"holds a layer that is {layer.status}", color))
     marks = list(rows.marks)
     for (row, _), badge in found.items():
         marks[row] += (badge,)

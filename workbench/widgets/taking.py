@@ -7,7 +7,7 @@ from functools import partial
 from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.compare import Comparison, TensorDiff
 from workbench.checkpoints.reader import read_checkpoint
-from workbench.checkpoints.rule_summary import summarise
+from workbench.checkpoints.rule_summary import summarize
 from workbench.checkpoints.rules import covering
 from workbench.editing.history import Entry
 from workbench.facade.methods import WorkbenchMethods
@@ -67,7 +67,7 @@ class Taking:
         views = {own: stored._stored[other].view for other, own in wanted.items() if own in chosen and own != other}
         load, rename = partial(self.wb.load, source, target=target, ema=ema), None
         if views and not _pairs_alike(load, views):
-            rename = summarise(wanted, (name for name in stored if name not in wanted))
+            rename = summarize(wanted, (name for name in stored if name not in wanted))
         done = list(self.wb._editor.history.done)
         with self._clicking():
             report = load(rename=rename)

@@ -35,11 +35,11 @@ class Column(NamedTuple):
 
 
 class Badge(NamedTuple):
-    """A symbol after a name. `colour` picks one of six, and also tints the row if `tint` is set."""
+    """A symbol after a name. `color` picks one of six, and also tints the row if `tint` is set."""
 
     symbol: str
     meaning: str
-    colour: int = 0
+    color: int = 0
     tint: bool = False
 
 

@@ -12,7 +12,7 @@ from workbench.analysis.calibration import augmentation
 from workbench.analysis.measure.continuation import sample_continuations
 
 
-def synthesised_by(edit, wb, given):
+def synthesized_by(edit, wb, given):
     """The report, and the rows of the given length that reach the model and are not among the given."""
     seen = []
     with wb.model.register_forward_pre_hook(lambda _, args: seen.extend(args)):
@@ -22,7 +22,7 @@ def synthesised_by(edit, wb, given):
 
 
 def is_augmented(report):
-    return any("synthesised" in note for note in report.notes)
+    return any("synthesized" in note for note in report.notes)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def is_augmented(report):
     ],
     ids=["no text", "enough text", "no room"],
 )
-def test_nothing_is_synthesised_where_it_has_no_place(make, options):
+def test_nothing_is_synthesized_where_it_has_no_place(make, options):
     model, batches = make()
     repaired, plain = (calibrated(model, batches, augment=augment, **options) for augment in (True, False))
     assert not is_augmented(repaired.slim(amount=0.5))
@@ -46,7 +46,7 @@ def test_a_language_model_generates_its_own_text_repeatably_and_the_edit_is_undo
     model, ids = gpt2(), torch.randint(50, (8, 16))
     first, second = calibrated(model, ids.split(4)), calibrated(model, ids.split(4))
     random_state = torch.get_rng_state()
-    report, rows = synthesised_by(lambda: first.slim(amount=0.5, only="MLP units"), first, ids)
+    report, rows = synthesized_by(lambda: first.slim(amount=0.5, only="MLP units"), first, ids)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert any("sampled from the model" in note for note in report.notes)
     assert len(rows) == 8
@@ -95,7 +95,7 @@ def test_a_long_row_is_generated_as_separate_passages_each_after_the_bos_token(s
     model, ids, start = confident(llama()), torch.randint(3, 50, (2, 120)), torch.tensor(start, dtype=torch.long)
     ids[:, 0] = start if len(start) else torch.tensor([3, 4])
     wb = calibrated(model, [ids])
-    _, rows = synthesised_by(lambda: wb.slim(amount=0.5, only="MLP units"), wb, ids)
+    _, rows = synthesized_by(lambda: wb.slim(amount=0.5, only="MLP units"), wb, ids)
     for row in ids:
         first = greedy(model, row[:15], 60)
         second = greedy(model, torch.cat([start, row[60:75]]), len(start) + 60)[len(start) :]

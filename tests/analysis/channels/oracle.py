@@ -10,7 +10,7 @@ from tests.zoo import call, outputs
 def zeroed(original, kept):
     """A copy of the model with zeros at every index of every parameter that the cut removed.
 
-    Zeros under a norm would rescale the rest of that weight, so there the neighbours' zeros silence the channels.
+    Zeros under a norm would rescale the rest of that weight, so there the neighbors' zeros silence the channels.
     """
     model = copy.deepcopy(original)
     parameters = {

@@ -110,7 +110,7 @@ INEXACT = {
 
 @pytest.mark.parametrize("kind", INEXACT)
 def test_a_width_that_crosses_a_norm_needs_inexact(kind):
-    build, normalise = INEXACT[kind]
+    build, normalize = INEXACT[kind]
     model, (x,) = build(), images()
     a, b = copy.deepcopy((model.a, model.b))
     with pytest.raises(WorkbenchError, match="inexact=True"):
@@ -118,7 +118,7 @@ def test_a_width_that_crosses_a_norm_needs_inexact(kind):
     report = slim(model, x, amount=0.25, inexact=True)
     kept = report.kept["a.weight"][0]
     assert "permutation" in report.checks
-    torch.testing.assert_close(model(x), F.conv2d(normalise(a(x)[:, kept]), b.weight[:, kept], b.bias, padding=1))
+    torch.testing.assert_close(model(x), F.conv2d(normalize(a(x)[:, kept]), b.weight[:, kept], b.bias, padding=1))
 
 
 LOCKED = {
@@ -205,7 +205,7 @@ def test_what_an_idle_branch_may_read_is_left_alone():
 
 
 @pytest.mark.parametrize("wrap", [parametrizations.weight_norm, nn.utils.spectral_norm])
-def test_a_layer_with_a_normalised_weight_loses_inputs(wrap):
+def test_a_layer_with_a_normalized_weight_loses_inputs(wrap):
     model, (x,) = nn.Sequential(conv(3, 16), wrap(conv(16, 4))).eval(), images()
     original = copy.deepcopy(model)
     report = slim(model, x, amount=0.25)

@@ -93,7 +93,7 @@ def test_paths_see_through_wrappers(wrap):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_quantized_layers_are_the_quantisation_aware_ones():
+def test_quantized_layers_are_the_quantization_aware_ones():
     from torch.ao import quantization
 
     model = mlp().train()

@@ -55,7 +55,7 @@ WAVES = torch.fft.fft(torch.eye(16))[:9] * torch.hann_window(16)
         (torch.eye(3) / 0.229).view(3, 3, 1, 1),
         torch.cat([WAVES.real, WAVES.imag]).view(18, 1, 1, 16),
     ],
-    ids=["bins", "centred bins", "sobel", "blur", "scaling", "fourier"],
+    ids=["bins", "centered bins", "sobel", "blur", "scaling", "fourier"],
 )
 def test_frozen_values_that_follow_a_rule_are_constants(values):
     conv = nn.Conv2d(values.shape[1], len(values), values.shape[2:])

@@ -158,7 +158,7 @@ def with_nan():
         (lambda wb: wb.prune(amount=0.5), lambda: stack(depth=5), r"Step 2 .*4 blocks.*has 5"),
         (lambda wb: wb.remove("1"), lambda: stack(depth=3), r"Step 2 .*4 blocks.*has 3"),
         (lambda wb: wb.slim("1", 0.5), lambda: stack(width=8), r"Step 2 .*slim.*shape"),
-        (lambda wb: wb.slim("1", 0.5), lambda: stack().to(torch.float8_e4m3fn), r"Step 2 .*quantised"),
+        (lambda wb: wb.slim("1", 0.5), lambda: stack().to(torch.float8_e4m3fn), r"Step 2 .*quantized"),
         (lambda wb: wb.prune(amount=0.5), with_nan, r"'3.weight' holds NaN"),
         (lambda wb: wb.prune(amount=0.5, scope="global"), with_nan, r"'3.weight' holds NaN"),
     ],

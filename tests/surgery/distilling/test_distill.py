@@ -222,8 +222,8 @@ def test_the_teacher_sees_each_batch_once_and_no_held_out_sample_is_trained_on(m
     student.register_forward_pre_hook(
         lambda module, args: (trained if torch.is_grad_enabled() else checked).update(args[0][:, 0].tolist())
     )
-    labelled = torch.utils.data.TensorDataset(torch.cat(batches), torch.zeros(512))
-    surgery.distill(student, torch.utils.data.DataLoader(labelled, 32, shuffle=True), teacher=teacher, steps=40)
+    labeled = torch.utils.data.TensorDataset(torch.cat(batches), torch.zeros(512))
+    surgery.distill(student, torch.utils.data.DataLoader(labeled, 32, shuffle=True), teacher=teacher, steps=40)
     assert (len(taught), len(trained), len(checked), trained & checked) == (16, 14 * 32, 2 * 32, set())
 
     monkeypatch.setattr(streams, "KEPT_BYTES", 3 * batches[0].nbytes)

@@ -43,8 +43,8 @@ def test_only_first_convs_are_adapted():
 
 @pytest.mark.parametrize(("packer", "blocks"), [(SpaceToDepth(), 16), (nn.PixelUnshuffle(2), 4)])
 def test_space_to_depth_stems_keep_their_function(packer, blocks):
-    saved, grey, colour = stem_net(3 * blocks, packer), torch.randn(1, 1, 16, 16), torch.randn(1, 3, 16, 16)
-    for image, original in (grey, grey.expand(1, 3, 16, 16)), (colour.repeat(1, 2, 1, 1), colour):
+    saved, gray, color = stem_net(3 * blocks, packer), torch.randn(1, 1, 16, 16), torch.randn(1, 3, 16, 16)
+    for image, original in (gray, gray.expand(1, 3, 16, 16)), (color.repeat(1, 2, 1, 1), color):
         loaded, live = stem_net(image.shape[1] * blocks, packer), copy.deepcopy(saved)
         Workbench(loaded).load(saved, strict=True)
         Workbench(live).set_input_channels(image.shape[1])
@@ -61,7 +61,7 @@ def test_a_packed_stem_is_known_by_its_shapes_unless_the_inputs_say_otherwise():
 
 
 @pytest.mark.parametrize("name", ["tv_resnet18", "tv_vit", "timm_repvgg_a0", "hf_vit", "hf_clip"])
-def test_set_input_channels_keeps_the_output_for_grey_images_and_is_undone(name):
+def test_set_input_channels_keeps_the_output_for_gray_images_and_is_undone(name):
     model, inputs = ZOO[name]()
 
     def with_images(change):
@@ -69,13 +69,13 @@ def test_set_input_channels_keeps_the_output_for_grey_images_and_is_undone(name)
             return inputs | {"pixel_values": change(inputs["pixel_values"])}
         return (change(inputs[0]),)
 
-    grey, as_colour = with_images(lambda x: x[:, :1]), with_images(lambda x: x[:, :1].repeat(1, 3, 1, 1))
-    expected, wb = outputs(call(model, as_colour))[0], Workbench(model, inputs)
+    gray, as_color = with_images(lambda x: x[:, :1]), with_images(lambda x: x[:, :1].repeat(1, 3, 1, 1))
+    expected, wb = outputs(call(model, as_color))[0], Workbench(model, inputs)
     wb.set_input_channels(1)
-    assert_close(outputs(call(model, grey))[0], expected, rtol=1e-3, atol=1e-3)
+    assert_close(outputs(call(model, gray))[0], expected, rtol=1e-3, atol=1e-3)
     assert "already takes 1 channel" in repr(wb.set_input_channels(1, dry_run=True))
     wb.undo()
-    assert torch.equal(outputs(call(model, as_colour))[0], expected)
+    assert torch.equal(outputs(call(model, as_color))[0], expected)
 
 
 def test_set_input_channels_composes_with_masks_optimizers_and_restore(tmp_path):
@@ -186,7 +186,7 @@ def test_embeddings_with_two_spatial_axes(order):
 
 
 @pytest.mark.parametrize("name", ["Vocoder", "Vocoder with hooks", "RetinaNet"])
-def test_repeated_input_channels_give_the_same_output_behind_weight_norm_or_a_normalisation(name):
+def test_repeated_input_channels_give_the_same_output_behind_weight_norm_or_a_normalization(name):
     model, (inputs,) = ROWS[name].model(), ROWS[name].inputs()
     inputs = torch.stack(list(inputs))
     expected = outputs(model(inputs))

@@ -313,7 +313,7 @@ def test_state_dicts_that_do_not_tell_the_layers_still_load_rightly(tmp_path):
         same(output(base), output(tuned))
 
 
-@pytest.mark.parametrize("width", [40, 300])  # the exact SVD, and the randomised one
+@pytest.mark.parametrize("width", [40, 300])  # the exact SVD, and the randomized one
 def test_the_share_that_is_shown_is_what_the_adapter_keeps(width, tmp_path):
     base = nn.Sequential(nn.Linear(width, width + 9), nn.Linear(width + 9, width))
     tuned = copy.deepcopy(base)

@@ -104,9 +104,9 @@ def test_the_builder_turns_the_config_into_arguments(saved):
     model = build_model(Net, saved[1] | {"fixed_input_size": True})
     assert (model.main.out_features, model.img_size, model.pretrained_cfg["num_classes"]) == (10, (32, 24), 10)
     assert torch.equal(model.side.bias, saved[0].side.bias[1:])
-    grey = build_model(Net, saved[1], in_chans=1, num_classes=2)
-    assert grey.img_size is None
-    assert torch.equal(grey.b.weight, adapt_input_conv(1, saved[0].b.weight))
+    gray = build_model(Net, saved[1], in_chans=1, num_classes=2)
+    assert gray.img_size is None
+    assert torch.equal(gray.b.weight, adapt_input_conv(1, saved[0].b.weight))
     with pytest.warns(UserWarning, match=r"Missing from the checkpoint: 'b\.weight'"):
         build_model(Net, saved[1], load_options={"drop": "b"})
     assert build_model(torchvision.models.squeezenet1_1, saved[1], pretrained=False).num_classes == 10

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from torch.testing import assert_close
 
-from tests.saved_folders import QUICK, build, randomised
+from tests.saved_folders import QUICK, build, randomized
 from workbench import Workbench, WorkbenchError
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -62,7 +62,7 @@ def test_fused_experts_are_not_loaded_when_one_is_absent(tmp_path):
 
 
 def test_the_norms_of_a_llama_in_its_original_naming_are_only_proposed():
-    source, model = randomised(decoder("llama"), 0), decoder("llama")
+    source, model = randomized(decoder("llama"), 0), decoder("llama")
     theirs = {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"}
     saved = {".".join(theirs.get(part, part) for part in n.split(".")): t for n, t in source.state_dict().items()}
     report = Workbench(model).load(saved)
@@ -129,7 +129,7 @@ def test_the_attention_of_pytorch_and_of_timm_converts_both_ways():
     stock, theirs = nn.MultiheadAttention(8, 2, batch_first=True), timm.layers.Attention(8, 2, qkv_bias=True)
     for fused, out, run in (stock, "out_proj", lambda: stock(x, x, x)[0]), (theirs, "proj", lambda: theirs(x)):
         for source, model in (fused, separate := Separate(out)), (separate, fused):
-            Workbench(model).load(randomised(source, len(out)), strict=True)
+            Workbench(model).load(randomized(source, len(out)), strict=True)
             assert_close(separate(x), run())
 
 

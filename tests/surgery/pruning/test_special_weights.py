@@ -156,9 +156,9 @@ def test_low_rank_says_why_it_cannot_take_experts():
 def test_packed_weights_are_refused_as_such():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     model[0].weight = nn.Parameter(torch.ones(32, 1, dtype=torch.uint8), requires_grad=False)
-    with pytest.raises(WorkbenchError, match="is quantised"):
+    with pytest.raises(WorkbenchError, match="is quantized"):
         surgery.prune(model, pattern="2:4")
-    with pytest.raises(WorkbenchError, match="is quantised"):
+    with pytest.raises(WorkbenchError, match="is quantized"):
         surgery.factorize(model, "0", rank=2)
 
 

@@ -1,4 +1,4 @@
-"""Pruning a normalised layer against pruning a plain layer with the same weight."""
+"""Pruning a normalized layer against pruning a plain layer with the same weight."""
 
 import pytest
 import torch

@@ -77,7 +77,7 @@ def test_masks_and_frozen_rows_hold_beside_the_grid():
     assert not torch.equal(model[0].weight, before)
 
 
-def test_distill_recovers_with_the_quantised_weights_alone():
+def test_distill_recovers_with_the_quantized_weights_alone():
     model, data = mlp(), correlated(2048, 32)
     wb, original = Workbench(model, data[:64]), copy.deepcopy(model)
     wb.quantize(bits=3)
@@ -189,7 +189,7 @@ def test_a_load_that_is_rounded_says_so():
     wb = Workbench(model := mlp())
     wb.quantize(bits=6)
     own, other = copy.deepcopy(model.state_dict()), {name: 50 * each for name, each in mlp().state_dict().items()}
-    with pytest.raises(WorkbenchError, match="quantised"):
+    with pytest.raises(WorkbenchError, match="quantized"):
         wb.load(other, strict=True)
     assert "100%" not in wb.load(other).summary
     assert len(on_grids(model)) == 2

@@ -41,7 +41,7 @@ def language_model(family):
 
 
 @pytest.mark.parametrize(("bits", "size"), list(itertools.product([2, 3, 4, 8], [None, 8])))
-def test_rounding_is_that_of_pytorchs_fake_quantiser(bits, size):
+def test_rounding_is_that_of_pytorchs_fake_quantizer(bits, size):
     model = mlp()
     groups = model[0].weight.detach().clone().view(-1, size or 32)
     surgery.quantize(model, "0", bits, group_size=size, symmetric=False)
@@ -101,7 +101,7 @@ def test_bits_by_layer():
     assert {name: grid.scheme.bits for name, grid in grids(model).items()} == {"0.weight": 8, "2.weight": 3}
 
 
-def test_gptq_is_optimal_brain_quantisation_in_the_order_of_the_activations():
+def test_gptq_is_optimal_brain_quantization_in_the_order_of_the_activations():
     torch.manual_seed(0)
     weight, inputs = torch.randn(6, 80, dtype=torch.float64), correlated(300, 80).double() * torch.rand(80)
     hessian, grid = inputs.T @ inputs, Scheme(3, 16).fit(weight)

@@ -258,11 +258,11 @@ def test_the_check_catches_a_wrong_cut(monkeypatch):
 
 
 def test_code_that_names_an_expert_by_position_is_refused():
-    class WithFavourite(mixtures.TopTwo):
+    class WithFavorite(mixtures.TopTwo):
         def forward(self, x):
             return super().forward(x) + self.experts[1](x)
 
-    model = nn.Sequential(WithFavourite())
+    model = nn.Sequential(WithFavorite())
     with pytest.raises(WorkbenchError, match="barred from routing, but the output of '0' differs"):
         surgery.slim(model, features(), only="experts", indices=[0])
     assert len(model[0].experts) == model[0].n == 6

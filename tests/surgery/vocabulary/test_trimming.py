@@ -150,21 +150,21 @@ def test_a_decoder_with_its_own_vocabulary_is_left_alone(tokenizer):
     assert torch.equal(wb._editor.context.example.inputs["decoder_input_ids"], starts)
 
 
-def labelled(tokenizer, texts):
+def labeled(tokenizer, texts):
     inputs = batch(tokenizer, texts)
     return inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}
 
 
 def test_data_and_labels_keep_their_tokens_and_come_back(tokenizer):
     wb = Workbench(model_for(tokenizer), batch(tokenizer, GREEK[:2]))
-    wb.calibrate([labelled(tokenizer, GREEK[2:4])], held_out=[labelled(tokenizer, GREEK[4:6])])
+    wb.calibrate([labeled(tokenizer, GREEK[2:4])], held_out=[labeled(tokenizer, GREEK[4:6])])
     context = wb._editor.context
     example, calibration, old = context.example, calibration_of(context), copy.deepcopy(wb.model)
     report = wb.trim_vocabulary(tokenizer, LATIN)
     assert {"the example inputs", "the calibration data", "the held-out data"} <= report.reasons.keys()
     new, now = report.tokenizer, calibration_of(context)
     torch.testing.assert_close(context.example.inputs, batch(new, GREEK[:2]))
-    torch.testing.assert_close(now.batches[0].whole, labelled(new, GREEK[2:4]))
+    torch.testing.assert_close(now.batches[0].whole, labeled(new, GREEK[2:4]))
     torch.testing.assert_close(now.held_out[0].example.inputs, batch(new, GREEK[4:6]))
     real = batch(tokenizer, GREEK[4:6])["attention_mask"].bool()
     lost = 1 - run(old, tokenizer, GREEK[4:6]).softmax(-1)[real][:, report.kept].sum(-1).mean()
@@ -201,7 +201,7 @@ def test_drift_on_sampled_text_goes_on_and_fitted_data_is_still_known(tokenizer)
 
 
 def test_masks_adapters_and_optimizer_moments_follow(tokenizer):
-    wb = Workbench(model_for(tokenizer), inputs := labelled(tokenizer, LATIN))
+    wb = Workbench(model_for(tokenizer), inputs := labeled(tokenizer, LATIN))
     wb.prune("lm_head", amount=0.5)
     wb.add_lora("model.embed_tokens", rank=2)
     wb.unfreeze()
@@ -212,7 +212,7 @@ def test_masks_adapters_and_optimizer_moments_follow(tokenizer):
     mask, moment = surgery.get_masks(wb.model)["lm_head.weight"], optimizer.state[weight]["exp_avg"]
     report = wb.trim_vocabulary(tokenizer, LATIN)
     assert torch.equal(optimizer.state[weight]["exp_avg"], moment[report.kept])
-    wb.model(**labelled(report.tokenizer, LATIN)).loss.backward()
+    wb.model(**labeled(report.tokenizer, LATIN)).loss.backward()
     optimizer.step()
     assert torch.equal(weight != 0, mask[report.kept])
 

@@ -195,7 +195,7 @@ def check_what_a_wrapper_cannot_follow_is_refused(folder):
     surgery.freeze(twin, "0")
     wrapped = training.wrap_ddp(wb.model)
     for attempt in (lambda: wb.replace_head(2), lambda: wb.unfreeze("0"), lambda: wb.add_lora("2", rank=2), wb.undo):
-        with pytest.raises(WorkbenchError, match=r"would not synchronise.*before wrapping"):
+        with pytest.raises(WorkbenchError, match=r"would not synchronize.*before wrapping"):
             attempt()
     assert_trains_alike(wrapped, twin)
     del wrapped

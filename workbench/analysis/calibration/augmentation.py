@@ -55,7 +55,7 @@ def augmented(model: nn.Module, execution: ExecutionOrder, calibration: Calibrat
     ]
     notes.append(
         f"The calibration samples are few for layers this wide, so {counted(len(shapes), 'was', 'were')} "
-        "synthesised, sampled from the model with their openings as prompts. To save that time, calibrate with "
+        "synthesized, sampled from the model with their openings as prompts. To save that time, calibrate with "
         "augment=False."
     )
     return dataclasses.replace(calibration, batches=(*calibration.batches, *extra))

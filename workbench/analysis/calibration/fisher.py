@@ -99,16 +99,16 @@ def estimate_fisher(
         )
         return OutputFisher()
     if all(each.isfinite().all() for each in probe.totals.values()):
-        _undo_normalisation(found, probe.totals)
+        _undo_normalization(found, probe.totals)
     return found
 
 
-def _undo_normalisation(found: OutputFisher, totals: Mapping[Any, Tensor]) -> None:
-    """Undo the per-sample gradient normalisation, so that layers are comparable."""
-    for key, (plain, normalised) in totals.items():
+def _undo_normalization(found: OutputFisher, totals: Mapping[Any, Tensor]) -> None:
+    """Undo the per-sample gradient normalization, so that layers are comparable."""
+    for key, (plain, normalized) in totals.items():
         for sums in (found.blocks,) if isinstance(key, nn.Module) else (found.channels, found.inputs, found.pairs):
-            if key in sums and normalised > 0:
-                sums[key] *= plain / normalised
+            if key in sums and normalized > 0:
+                sums[key] *= plain / normalized
 
 
 class _Probe:
@@ -133,7 +133,7 @@ class _Probe:
             if use.layout.groups == 1 and (bytes_for_pairs := bytes_for_pairs - 4 * outputs**2) >= 0:
                 self.found.pairs[id(use.weight)] = torch.zeros(outputs, outputs, device=use.weight.device)
         self.found.blocks = {block: torch.zeros((), device=next(block.parameters()).device) for block in blocks}
-        # By weight or block: the sum of the squared gradient at its output, before and after per-sample normalisation.
+        # By weight or block: the sum of the squared gradient at its output, before and after per-sample normalization.
         owners: dict[Any, Tensor] = {**self.found.channels, **self.found.blocks}
         self.totals = {key: each.new_zeros(2) for key, each in owners.items()}
         self._layouts = {id(use.weight): use.layout for use in uses}
@@ -153,14 +153,14 @@ class _Probe:
                 raise RuntimeError("the output has no gradient")
             probes = [_direction(each, generator) for each in made]
             outputs = [each.rows for each in made]
-            self._is_normalised = all(each.are_scores and len(each.rows) == batch.samples for each in made)
-            if self._is_normalised:
-                probes = self._normalised(outputs, probes)
+            self._is_normalized = all(each.are_scores and len(each.rows) == batch.samples for each in made)
+            if self._is_normalized:
+                probes = self._normalized(outputs, probes)
             torch.autograd.grad(outputs, self._anchor, probes, allow_unused=True)
         return max(map(len, outputs))
 
-    def _normalised(self, outputs: list[Tensor], probes: list[Tensor]) -> list[Tensor]:
-        """Normalises each sample's gradient. In a classifier, a few large ones would otherwise dominate."""
+    def _normalized(self, outputs: list[Tensor], probes: list[Tensor]) -> list[Tensor]:
+        """Normalizes each sample's gradient. In a classifier, a few large ones would otherwise dominate."""
         self._squared_norms = squared_norms = torch.zeros(self._batch.samples, device=probes[0].device)
         torch.autograd.grad(outputs, self._anchor, probes, allow_unused=True, retain_graph=True)
         self._squared_norms = None
@@ -168,7 +168,7 @@ class _Probe:
         return [(probe * scales.to(probe.device)).to(probe.dtype) for probe in probes]
 
     def _add_total(self, key: object, gradient: Tensor) -> None:
-        if self._is_normalised:
+        if self._is_normalized:
             self.totals[key][int(self._squared_norms is None)] += torch.linalg.vector_norm(gradient.float()).square()
 
     def _add_squared_norms(self, squared_norms: Tensor, gradient: Tensor) -> None:

@@ -29,7 +29,7 @@ class MatmulLayout:
     """How a weight becomes matrices of shape (groups, outputs, inputs).
 
     The groups are those of a convolution, or the parts of a weight that meet different inputs. A convolution's columns
-    run through all its channels at one kernel position and then the next, so that N:M tiles are neighbours.
+    run through all its channels at one kernel position and then the next, so that N:M tiles are neighbors.
     """
 
     shape: tuple[int, ...]
@@ -143,7 +143,7 @@ def owner_of(tensor: object, owners: Mapping[int, Tensor]) -> Tensor | None:
     return owners.get(id(base_of(tensor)))
 
 
-def recognise(
+def recognize(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], owners: Mapping[int, Tensor]
 ) -> Product | None:
     if (names := _ARGUMENTS.get(function)) is None or not kwargs.keys() <= set(names):
@@ -212,7 +212,7 @@ class Intercepting(TorchFunctionMode):
         if (in_parts := unstacked(func, args, kwargs, self._owners, self._weights)) is not None:
             with self:
                 return in_parts()
-        product = recognise(func, args, kwargs, self._owners)
+        product = recognize(func, args, kwargs, self._owners)
         if product is None or id(product.weight) not in self._weights:
             return func(*args, **kwargs)
         return self._handle(product, lambda: func(*args, **kwargs))

@@ -22,7 +22,7 @@ from workbench.model.running.observing import keeping_random_state
 from workbench.model.running.snapshot import Snapshot
 
 _LIVE_TENSORS = 4  # a run that waits holds about this many times its largest activation
-_CONVOLUTION_ROWS = (1 << 16, 32)  # neighbouring patches say much the same: use this many, or this many for each input
+_CONVOLUTION_ROWS = (1 << 16, 32)  # neighboring patches say much the same: use this many, or this many for each input
 _CHUNK = 1 << 24  # elements of patches at a time
 _GENERATED_WEIGHT = 0.5  # generated text is further from the real distribution
 

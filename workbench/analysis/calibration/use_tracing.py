@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.analysis.calibration.products import Product, base_of, owner_of, recognise, unstacked
+from workbench.analysis.calibration.products import Product, base_of, owner_of, recognize, unstacked
 from workbench.analysis.calibration.residual_scales import ResidualScale, gain_of
 from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse, agreed
 from workbench.analysis.measure.calibration_data import Batch, Calibration
@@ -120,7 +120,7 @@ class WeightUseTracer(TorchFunctionMode):
         result = func(*args, **kwargs)
         if scaled is not None and isinstance(result, Tensor):
             self._outputs[base_of(result)] = scaled._replace(version=result._version)
-        product = recognise(func, args, kwargs, self._owners)
+        product = recognize(func, args, kwargs, self._owners)
         if product is not None and id(product.weight) in self._names:
             self._note_product(product, result)
         elif (results := output_tensors(result)) and owner_of(results[0], self._owners) is None:

@@ -28,7 +28,7 @@ def normed_weight(direction: Tensor, gain: Tensor) -> Tensor:
 def rescaled_gains(
     weights: Weights, kept: Mapping[str, Mapping[int, Indices]], values: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Cut tensors with new values, under which what stays of each normalised weight is as it was.
+    """Cut tensors with new values, under which what stays of each normalized weight is as it was.
 
     Weight norm makes `g * v / |v|`, so `g` shrinks with `|v|`. Spectral norm divides by `uᵀWv`, so `u` keeps that
     product, until training estimates it again.

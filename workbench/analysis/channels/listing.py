@@ -120,7 +120,7 @@ def as_target(target: Any) -> Any:
     return target
 
 
-def analyse(context: ModelContext, tree: Tree, *, check: bool) -> Analysis:
+def analyze(context: ModelContext, tree: Tree, *, check: bool) -> Analysis:
     with observing(context.model):
         analysis = Analysis(RunnableModel.of(context, tree, "Finding channel groups"))
     if check:
@@ -161,7 +161,7 @@ def layers_of(group: CoupledGroup, tree: Tree) -> tuple[str, ...]:
 
 def list_groups(context: ModelContext, *, check: bool = True) -> ChannelGroups:
     tree = context.tree()
-    analysis = analyse(context, tree, check=arguments.flag("check", check))
+    analysis = analyze(context, tree, check=arguments.flag("check", check))
     parameters = analysis.by_group(analysis.parameter_costs)
     multiply_adds = analysis.by_group(analysis.multiply_add_costs)
     listed = []

@@ -78,7 +78,7 @@ def _groups_of_part(analysis: Analysis, tree: Tree, spec: Spec, with_spared: boo
 def _require_unpacked(analysis: Analysis, names: Iterable[str]) -> None:
     for name in names:
         if (info := analysis.runnable.weights[name]).packed:
-            raise WorkbenchError(f"{name!r} {info.obstacle}, whose channels cannot be cut. Slim before quantising.")
+            raise WorkbenchError(f"{name!r} {info.obstacle}, whose channels cannot be cut. Slim before quantizing.")
 
 
 def by_group(

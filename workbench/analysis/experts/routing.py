@@ -18,7 +18,7 @@ from workbench.tensors.dispatch import Intercept, Operator, argument, family
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _CHOICES = ("topk", "sort", "argmax", "max")
-_NORMALISERS = ("_softmax", "_log_softmax")
+_NORMALIZERS = ("_softmax", "_log_softmax")
 _NOISE = ("randn_like", "rand_like")
 
 
@@ -87,7 +87,7 @@ class RouterWatcher:
         if name in _PRODUCTS and inputs[-1] in self._weights:
             return self._logits(self._weights[inputs[-1]], operator, args, kwargs)
         scores = next((each for each in inputs if each in self._scores), None)
-        if scores is not None and scores is args[0] and name in _CHOICES + _NORMALISERS:
+        if scores is not None and scores is args[0] and name in _CHOICES + _NORMALIZERS:
             return self._choose(self._scores[scores], operator, args, kwargs)
         if name == "topk" and self.calls and args[0].is_floating_point():
             call = self.calls[-1]
@@ -117,7 +117,7 @@ class RouterWatcher:
         if not self.exact or result.is_meta:
             return result
         wide = [each.to("cpu").double() if isinstance(each, Tensor) else each for each in args]
-        if family(operator) in _NORMALISERS:
+        if family(operator) in _NORMALIZERS:
             wide[2] = False  # half_to_float
         return result.copy_(operator(*wide, **kwargs).to(result.dtype))
 
@@ -136,10 +136,10 @@ class RouterWatcher:
         if dim not in (-1, scores.ndim - 1) or not (is_whole or math.prod(scores.shape[-2:]) == call.size):
             return operator(*args, **kwargs)
         args = (self._bar(call, scores), *args[1:])
-        if name in _NORMALISERS:
-            normalised = self._summed(operator, args, kwargs)
-            self._scores[normalised] = call
-            return normalised
+        if name in _NORMALIZERS:
+            normalized = self._summed(operator, args, kwargs)
+            self._scores[normalized] = call
+            return normalized
         count, result = args[1] if name == "topk" else 1, operator(*args, **kwargs)
         if self.exact and name in ("topk", "sort"):
             descending = argument(operator, args, kwargs, "largest" if name == "topk" else "descending")

@@ -18,7 +18,7 @@ _NONE_BEFORE = "its input does not come straight from one conv or linear layer"
 
 
 def feeders_by_order(norms: list[Layer]) -> Feeders:
-    """With no inputs, only neighbours in a Sequential are sure to feed each other."""
+    """With no inputs, only neighbors in a Sequential are sure to feed each other."""
     found: Feeders = {}
     for norm in norms:
         siblings = norm.parent.children if norm.parent and runs_in_order(norm.parent.module) else [norm]

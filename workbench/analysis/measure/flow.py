@@ -227,7 +227,7 @@ def _finished(root: FlowCall, tree: Tree) -> FlowCall:
         taken[name] += 1
         call.name = name if taken[name] == 1 else f"{name}#{taken[name]}"
         inner = [each for each in call.children if each.kind == "layer"]
-        # A LoRA or a quantiser is part of the layer that it serves.
+        # A LoRA or a quantizer is part of the layer that it serves.
         is_whole = is_leaf(tree.layers[path]) and all(each.key.path.startswith(path + ".") for each in inner)
         if call is not root and (not inner or is_whole or call.kind == "function"):
             parts = list(call.walk())

@@ -40,7 +40,7 @@ class _KeptSamples:
 
 
 def samples_of(batches: Iterable[Batch]) -> Samples:
-    """Without their padding, so that a sample is recognised in another batch."""
+    """Without their padding, so that a sample is recognized in another batch."""
     found: set[Hashable] = set()
     for batch in batches:
         if batch not in _known:

@@ -16,7 +16,7 @@ from workbench.model.running.quick_products import quick_products
 from workbench.model.structure.tree import unwrap
 
 _ROWS, _LENGTH = 16, 32  # generating takes a step for each position, however many rows there are
-_SLIGHT = 0.1  # a correlation far below that of neighbouring pixels or audio samples
+_SLIGHT = 0.1  # a correlation far below that of neighboring pixels or audio samples
 _DRAWS = ((0.0, 1.0), (0.5, 12**-0.5))  # the mean and deviation of torch.randn and of torch.rand
 
 
@@ -42,7 +42,7 @@ def is_placeholder(example: Example) -> bool:
         return False
     values, chance = values.detach().float(), max(_SLIGHT, 4 / values.numel() ** 0.5)  # four standard errors
     mean, deviation = float(values.mean()), float(values.std())
-    # Real features need not resemble their neighbours, so rows of them must also have the moments of a random draw.
+    # Real features need not resemble their neighbors, so rows of them must also have the moments of a random draw.
     if values.ndim < 3 and not any(max(abs(mean - m), abs(deviation - d)) < chance * d for m, d in _DRAWS):
         return False
     scaled = (values - mean) / deviation

@@ -39,7 +39,7 @@ def damping(moments: Moments, ridge_scale: float) -> float:
 
 
 class Regression:
-    """Minimise `w H wᵀ - 2 w cᵀ` for each row `w`, over inputs that are scaled to about unit variance.
+    """Minimize `w H wᵀ - 2 w cᵀ` for each row `w`, over inputs that are scaled to about unit variance.
 
     The damping pulls towards the present weights, not towards zero, so a layer that is already right stays as it is.
     With no targets among the moments, the layer's own output is the target. It takes over their matrices.
@@ -48,21 +48,21 @@ class Regression:
     def __init__(self, use: WeightUse, moments: Moments, ridge_scale: float = _RIDGE) -> None:
         self.use, self._moments = use, moments
         self.original_goi = use.layout.matrices(use.weight.detach()).to(moments.mean_gi)
-        centred = use.bias is not None or use.norm_mean is not None
-        mean_gi, variance_gi = moments.mean_gi, moments.variance_gi if centred else moments.squares_gi
+        centered = use.bias is not None or use.norm_mean is not None
+        mean_gi, variance_gi = moments.mean_gi, moments.variance_gi if centered else moments.squares_gi
         self.scale_gi = input_scales(moments, variance_gi)
         self.present_goi = self.original_goi * self.scale_gi[:, None]
         self.hessian_gii, self.cross_goi = moments.covariance_gii, None
         if self.hessian_gii is None:
             return
-        if not centred:
+        if not centered:
             self.hessian_gii.baddbmm_(mean_gi[:, :, None], mean_gi[:, None])
         self.hessian_gii.div_(self.scale_gi[:, None]).div_(self.scale_gi[:, :, None])
         ridge = damping(moments, ridge_scale)
         self.hessian_gii.diagonal(dim1=1, dim2=2).add_(ridge)
         if moments.cross_goi is not None and moments.target_go is not None:
             self.cross_goi = moments.cross_goi
-            if not centred:
+            if not centered:
                 self.cross_goi.baddbmm_(moments.target_go[:, :, None], mean_gi[:, None])
             self.cross_goi.div_(self.scale_gi[:, None]).add_(self.present_goi, alpha=ridge)
 

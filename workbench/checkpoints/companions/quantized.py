@@ -1,4 +1,4 @@
-"""Quantized weights. A layout is decoded only if its library defines it; anything like it is recognised and refused."""
+"""Quantized weights. A layout is decoded only if its library defines it; anything like it is recognized and refused."""
 
 import json
 import re

@@ -64,14 +64,14 @@ def _weight_norm(plain: str, tensors: Tensors) -> Iterator[Group]:
             v, g = (part.shape for part in parts.values())
             kept = [axis for axis, size in enumerate(g) if size != 1]
             if len(g) in (0, len(v)) and len(kept) < 2 and all(g[axis] == v[axis] for axis in kept):
-                yield _spelled(Group("weight norm", plain, parts, _normalised), forms)
+                yield _spelled(Group("weight norm", plain, parts, _normalized), forms)
 
 
 def _exact(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32) if tensor.itemsize > 1 else torch.float32)
 
 
-def _normalised(v: Tensor, g: Tensor) -> Tensor:
+def _normalized(v: Tensor, g: Tensor) -> Tensor:
     axis = next((axis for axis, size in enumerate(g.shape) if size != 1), -1)
     return _exact(v) * (_exact(g) / torch.norm_except_dim(_exact(v), 2, axis))
 

@@ -29,7 +29,7 @@ from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree
 from workbench.model.structure.weights import Weights
 
-_EXACT_UP_TO = 4  # times the ranks that are wanted. A larger matrix gets the randomised SVD.
+_EXACT_UP_TO = 4  # times the ranks that are wanted. A larger matrix gets the randomized SVD.
 _OVERSAMPLING, _POWER_ITERATIONS = 16, 4
 _EMBEDDING_WORDS = ("emb", "wte", "wpe", "shared")
 

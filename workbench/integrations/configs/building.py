@@ -55,7 +55,7 @@ def build(
 ) -> nn.Module:
     """A model of the same class, or of `kind`, with its parameters on the meta device.
 
-    `buffers` computes the buffers, and then the parameters of these `shapes` are initialised too.
+    `buffers` computes the buffers, and then the parameters of these `shapes` are initialized too.
     """
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:

@@ -49,7 +49,7 @@ def _plan(layer: Layer, places: dict[Reordering, Layer]) -> ConfigUpdate:
     # An encoder and a decoder may be equally deep. Only the configs held around a list are likely to be about it.
     held = {type(config_of(each.module)) for place in places.values() for each in (*place.walk(), *place.ancestors())}
     near = {prefix for prefix, each in nested(config) if type(each) in held}
-    choices, likely, favoured = {}, [], []
+    choices, likely, favored = {}, [], []
     for name, value in fields(config).items():
         last = name.rpartition(".")[2]
         if candidates := _candidates(last, value, list(places)):
@@ -57,9 +57,9 @@ def _plan(layer: Layer, places: dict[Reordering, Layer]) -> ConfigUpdate:
             if name.removesuffix(last) in near:
                 per_layer = "layer" in last and any(each.has_entry_per_block(value) for each in places)
                 counts = COUNTS_BLOCKS.search(last) and any(value == each.length for each in places)
-                favoured += [name] if per_layer else []
+                favored += [name] if per_layer else []
                 likely += [name] if per_layer or counts else []
-    found = search(layer, choices, lambda built: _distance(ours, built), likely, favoured)
+    found = search(layer, choices, lambda built: _distance(ours, built), likely, favored)
     paths = {id(each.module): path for path, each in ours.layers.items()}
     lists = {paths[id(place.module)]: each for each, place in places.items() if id(place.module) in paths}
     built = found.built

@@ -34,12 +34,12 @@ def search(
     choices: Mapping[str, list[Any]],
     distance_to: Callable[[Architecture], float],
     likely: Collection[str] = (),
-    favoured: Collection[str] = (),
+    favored: Collection[str] = (),
 ) -> Found:
     """Coordinate descent on the distance between the edited model and the one that the config builds.
 
     Each field's first choice is its present value. The search starts from the second choice of the `likely` fields,
-    and returns that if nothing can be built. The present value wins a tie, unless the field is `favoured`.
+    and returns that if nothing can be built. The present value wins a tie, unless the field is `favored`.
     """
     tried: dict[tuple[int, ...], Found] = {}
 
@@ -59,7 +59,7 @@ def search(
             before = attempt(best).distance
             for name, options in choices.items():
                 for pick in range(len(options)):
-                    preferred = pick > 0 and not best[name] if name in favoured else pick == 0
+                    preferred = pick > 0 and not best[name] if name in favored else pick == 0
                     if (distance := attempt(best).distance) > 0 or preferred:
                         other = attempt(best | {name: pick}).distance
                         if other < distance or (preferred and other == distance < math.inf):

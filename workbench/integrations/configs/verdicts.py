@@ -13,7 +13,7 @@ from workbench.model.running.probing import with_inputs
 from workbench.model.structure.tree import Layer, join
 
 ALTERNATIVES = (
-    "wb.save_pretrained(), which pads uneven widths and restores factorised and folded layers, or wb.save() and "
+    "wb.save_pretrained(), which pads uneven widths and restores factorized and folded layers, or wb.save() and "
     "workbench.restore(), which keep any edit"
 )
 
@@ -89,7 +89,7 @@ def judge(
         return known
     model, verdict = layer.module, Verdict(layer.path, compared_layers=not layers_fit)
     if fields(config_of(model)).get("quantization_config") is not None:
-        return Verdict(layer.path, doubt="loading quantises the layers that it builds")
+        return Verdict(layer.path, doubt="loading quantizes the layers that it builds")
     try:
         config = reloaded_config(model, values)
     except Exception as error:

@@ -130,7 +130,7 @@ def _encode(backend: Any, texts: Sequence[str]) -> list[list[int]]:
         if hasattr(backend.model, "dropout"):
             backend.model.dropout = None
     found = []
-    with progress("Tokenising", len(texts), unit="text") as advance:
+    with progress("Tokenizing", len(texts), unit="text") as advance:
         for start in range(0, len(texts), _CHUNK):
             chunk = list(texts[start : start + _CHUNK])
             try:

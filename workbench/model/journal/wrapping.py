@@ -35,7 +35,7 @@ def before_restructuring(model: nn.Module, kind: str) -> None:
             f"{kind!r} changes the model's structure, and FSDP2 has already sharded it. Apply it before wrapping, "
             "that is, before fully_shard()."
         )
-    _wrappers(model)  # notes what each synchronises, while that can still be seen
+    _wrappers(model)  # notes what each synchronizes, while that can still be seen
 
 
 def before_stepping(model: nn.Module, made: Iterable[Change], made_on_shards: bool) -> None:
@@ -58,7 +58,7 @@ def shared_seed(model: nn.Module, seed: int) -> int:
     return seed
 
 
-def check_synchronised(model: nn.Module, made: Iterable[Change]) -> None:
+def check_synchronized(model: nn.Module, made: Iterable[Change]) -> None:
     """Refuse changes after which DDP would not average every gradient."""
     made = list(made)
     if any(_objection(wrapper, made) for wrapper in _affected(model, made)):
@@ -137,7 +137,7 @@ def _is_stale(wrapper: Any, made: list[Change]) -> bool:
 def _objection(wrapper: Any, made: list[Change]) -> str:
     if new := [p for identity, p in _trainable(wrapper).items() if identity not in _replicas[wrapper].ever]:
         names = quoted(map(Tree(wrapper).first_name, new))
-        return f"DistributedDataParallel would not synchronise {names}, which did not train when the model was wrapped."
+        return f"DistributedDataParallel would not synchronize {names}, which did not train when the model was wrapped."
     return _FIXED if _is_fixed(wrapper) and _is_stale(wrapper, made) else ""
 
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class FrozenBatchNorm(nn.Module):
-    """Normalises by fixed statistics in every mode. Its scale and shift are buffers, under BatchNorm's own keys."""
+    """Normalizes by fixed statistics in every mode. Its scale and shift are buffers, under BatchNorm's own keys."""
 
     weight: Tensor | None
     bias: Tensor | None

@@ -1,4 +1,4 @@
-"""The values that a quantised weight may take: `(code - zero_point) * scale`, with signed integer codes."""
+"""The values that a quantized weight may take: `(code - zero_point) * scale`, with signed integer codes."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ _HEADER = 32  # bytes
 
 
 class Scheme(NamedTuple):
-    """A group is `group_size` neighbouring inputs of one output, with all their kernel positions. None is all of them.
+    """A group is `group_size` neighboring inputs of one output, with all their kernel positions. None is all of them.
 
     The last group is shorter only if another edit has changed the width. `activations` says that the layer's input is
     rounded to int8 at each call.

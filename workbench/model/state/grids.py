@@ -1,4 +1,4 @@
-"""Grids that keep quantised weights on their values, and the hook that rounds a layer's input to int8.
+"""Grids that keep quantized weights on their values, and the hook that rounds a layer's input to int8.
 
 The model always runs on the rounded weights, so their gradient is the straight-through one. What a step adds below the
 grid's resolution is kept in the optimizer's state and counts towards the next: the two add up to the latent weight.
@@ -62,7 +62,7 @@ class Grids(ParameterConstraint[Grid]):
         "No layer's input is rounded."
     )
     when_settled = (
-        "The new values of {owners} were off the grid, so they were rounded again. Quantise last to lose less."
+        "The new values of {owners} were off the grid, so they were rounded again. Quantize last to lose less."
     )
     restricts_values = True
     goes_first = True  # it keeps zeros and frozen rows as they are, but only if they are put back after it

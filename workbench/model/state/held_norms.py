@@ -1,4 +1,4 @@
-"""Keeping a normalisation layer on its running statistics, whatever `model.train()` is told."""
+"""Keeping a normalization layer on its running statistics, whatever `model.train()` is told."""
 
 from collections.abc import Mapping
 

@@ -49,7 +49,7 @@ class LoRA(nn.Module):
         self.scale = alpha / rank  # it stays, should `slim` cut the rank
         self.is_embedding, self.is_stack = kinds.is_embedding(layer), stack_input_axis is not None
         self.transposed = self.is_embedding or kinds.is_transposed_linear(layer) or stack_input_axis == 1
-        if not lent and hasattr(layer, "in_features"):  # a quantised weight has the shape of its packed codes
+        if not lent and hasattr(layer, "in_features"):  # a quantized weight has the shape of its packed codes
             shape = [layer.out_features, layer.in_features][:: -1 if self.transposed else 1]
         else:
             shape = list(layer.get_parameter(key).shape)

@@ -1,4 +1,4 @@
-"""Recognising repeated blocks from a model's structure alone."""
+"""Recognizing repeated blocks from a model's structure alone."""
 
 import functools
 import re

@@ -11,7 +11,7 @@ from workbench.tensors.deferred import deferred_of
 
 _SAMPLE = 4096  # values, of the first rows. They rule out a learned weight without a pass over it.
 _GRID = 256  # hand-written filters are whole numbers, or divided by a power of two up to this
-_LARGEST_ON_GRID = 1 << 16  # a larger weight on a grid has been quantised
+_LARGEST_ON_GRID = 1 << 16  # a larger weight on a grid has been quantized
 _FEWEST_OF_ONE_SIGN = 32
 _LARGEST_UNREAD = 1 << 16  # of a weight that is still in its checkpoint, and is read for this
 
@@ -34,7 +34,7 @@ def _follows_rule(weight: Tensor, may_be_on_grid: bool) -> bool:
         return bool(((left - right).abs() <= tolerance).all())
 
     def is_mirrored(kernels: Tensor) -> bool:
-        """Each is even or odd about its centre."""
+        """Each is even or odd about its center."""
         mirror = kernels.flip(-1)
         gaps = torch.minimum((kernels - mirror).abs().amax(-1), (kernels + mirror).abs().amax(-1))
         return kernels.shape[-1] > 2 and bool((gaps <= tolerance).all())

@@ -24,7 +24,7 @@ class SeenWeights:
     """What a run showed of the parameters, each by its first name."""
 
     axes: dict[str, tuple[int, int]] = field(default_factory=dict)  # (input, output) in a matrix product
-    choosers: set[str] = field(default_factory=set)  # its outputs are ranked or normalised, and more products follow
+    choosers: set[str] = field(default_factory=set)  # its outputs are ranked or normalized, and more products follow
     used: set[str] = field(default_factory=set)  # in a product, a convolution or a look-up
     first: set[str] = field(default_factory=set)  # it reads what has been through no other weight
     last: set[str] = field(default_factory=set)  # it makes an output of the model, and feeds no other weight

@@ -63,12 +63,12 @@ def is_quantizable(module: nn.Module) -> bool:
 
 
 def is_quantized(module: nn.Module) -> bool:
-    """A linear or conv layer in its quantisation-aware form."""
+    """A linear or conv layer in its quantization-aware form."""
     return is_quantizable(module) and hasattr(module, "weight_fake_quant")
 
 
 def is_leaf(layer: Layer) -> bool:
-    """It has no layers under it. Quantisers, parametrizations and LoRA are part of the layer that they serve."""
+    """It has no layers under it. Quantizers, parametrizations and LoRA are part of the layer that they serve."""
     return not _is_machinery(layer) and all(_is_machinery(child) for child in layer.children)
 
 

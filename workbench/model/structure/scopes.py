@@ -67,7 +67,7 @@ def _slots(tree: Tree, names: tuple[str, ...]) -> Iterator[Slot]:
         elif name in tree.tensors:
             if tree.tensors[name].is_parameter:
                 yield tree.tensors[name]
-        elif path and path in tree.layers:  # its layer has become several, as when it is factorised
+        elif path and path in tree.layers:  # its layer has become several, as when it is factorized
             yield from (slot for slot in tree.layers[path].parameters() if slot.key == key)
 
 

@@ -42,7 +42,7 @@ class WeightInfo:
     input_axis: int | None = None
     output_axis: int | None = None
     computed: str | None = None  # the layer's weight is made from this tensor by "weight norm", "a parametrization"...
-    packed: bool = False  # it holds quantised codes, and not the weight's values
+    packed: bool = False  # it holds quantized codes, and not the weight's values
 
     @property
     def axes(self) -> Axes | None:
@@ -71,7 +71,7 @@ class WeightInfo:
     def obstacle(self) -> str | None:
         """Why the tensor cannot be read and written as the layer's weight. It continues "'fc.weight' ..."."""
         if self.packed:
-            return f"is quantised ({type(self.slot.tensor).__name__}, {self.slot.tensor.dtype}), so it holds codes"
+            return f"is quantized ({type(self.slot.tensor).__name__}, {self.slot.tensor.dtype}), so it holds codes"
         return f"is not the layer's weight, which is computed by {self.computed}" if self.computed else None
 
 

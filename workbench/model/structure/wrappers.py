@@ -1,4 +1,4 @@
-"""The wrappers that parallelism, compilation and quantisation put around a model, and what they add to its names."""
+"""The wrappers that parallelism, compilation and quantization put around a model, and what they add to its names."""
 
 import re
 from collections.abc import Iterable

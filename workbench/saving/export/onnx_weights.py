@@ -1,4 +1,4 @@
-"""A quantised weight's codes and scales, in the layouts that ONNX's operators take."""
+"""A quantized weight's codes and scales, in the layouts that ONNX's operators take."""
 
 import math
 from typing import NamedTuple
@@ -103,6 +103,6 @@ def _nibbles(codes: np.ndarray, multiple: int) -> np.ndarray:
 
 
 def can_saturate(codes_io: np.ndarray) -> bool:
-    """x86 CPUs without VNNI add the products of two neighbouring uint8 inputs and int8 weights in 16 bits."""
+    """x86 CPUs without VNNI add the products of two neighboring uint8 inputs and int8 weights in 16 bits."""
     wide = codes_io.astype(np.int16)
     return bool((255 * np.abs(wide[1:] + wide[:-1]).astype(np.int32) > np.iinfo(np.int16).max).any())

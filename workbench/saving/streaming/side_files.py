@@ -65,7 +65,7 @@ def read_config(checkpoint: CheckpointReader) -> dict[str, Any] | None:
 
 
 def files_to_copy(checkpoint: CheckpointReader, recipe: Recipe) -> list[Path]:
-    """The tokenizer, unless the token ids change, the generation settings, the licence and so on."""
+    """The tokenizer, unless the token ids change, the generation settings, the license and so on."""
     folder = model_folder(checkpoint)
     return [
         file

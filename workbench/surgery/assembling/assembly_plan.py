@@ -70,7 +70,7 @@ def plan(entries: list[str], tree: Tree, *, as_torchdistill: bool) -> list[Part]
     parts = [part for number, entry in enumerate(entries, 1) for part in _parts_of(number, entry, tree)]
     if as_torchdistill:
         return _with_free_names(_grouped(parts))
-    return _with_free_names([_between_neighbours(parts, index) for index in range(len(parts))])
+    return _with_free_names([_between_neighbors(parts, index) for index in range(len(parts))])
 
 
 def _parts_of(number: int, entry: str, tree: Tree) -> list[Part]:
@@ -87,14 +87,14 @@ def _parts_of(number: int, entry: str, tree: Tree) -> list[Part]:
     return [part for child in layer.children for part in _parts_of(number, child.path, tree)]
 
 
-def _between_neighbours(parts: list[Part], index: int) -> Part:
+def _between_neighbors(parts: list[Part], index: int) -> Part:
     """An adapter between two parts of one container goes into that container."""
     part = parts[index]
     if part.path is not None or "." in part.name:
         return part
     sides = (reversed(parts[:index]), parts[index + 1 :])
-    neighbours = [next((each.name for each in side if each.path is not None), "") for side in sides]
-    shared = _common_start(*(name.split(".")[:-1] for name in neighbours))
+    neighbors = [next((each.name for each in side if each.path is not None), "") for side in sides]
+    shared = _common_start(*(name.split(".")[:-1] for name in neighbors))
     return part._replace(name=".".join([*shared, part.name]))
 
 

@@ -1,4 +1,4 @@
-"""The edit that distils a teacher into the model."""
+"""The edit that distills a teacher into the model."""
 
 import copy
 import dataclasses

@@ -41,7 +41,7 @@ def output_loss(ours: Outputs, theirs: Outputs, teacher: str, temperature: float
     if shapes[0] != shapes[1]:
         raise WorkbenchError(
             f"The outputs do not pair: as rows and columns, the model gives {', '.join(map(str, shapes[0]))} and "
-            f"{teacher} gives {', '.join(map(str, shapes[1]))}. Distil before you change the head or the output's "
+            f"{teacher} gives {', '.join(map(str, shapes[1]))}. Distill before you change the head or the output's "
             "width, or pass a teacher= with the same outputs."
         )
     terms = []

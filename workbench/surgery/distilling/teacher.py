@@ -31,7 +31,7 @@ class DistillationTeacher(NamedTuple):
             if not id_tensors(inputs, step.inputs):
                 raise WorkbenchError(
                     f"The vocabulary was trimmed, so {self.name} reads other token ids, and it is not known where a "
-                    "batch holds those. Distil before trimming, or trim with example inputs of the batches' form."
+                    "batch holds those. Distill before trimming, or trim with example inputs of the batches' form."
                 )
             inputs = step.batch(inputs, back=back)
         return inputs

@@ -90,7 +90,7 @@ def _unit_axis_fit(old: Shape, new: Shape) -> Fit | None:
 
 
 def _packing(old: int, new: int, place: Place, options: Adaptations) -> Packing | None:
-    """What the model shows; else what the checkpoint's input size implies; else 48 to 16 is packed RGB to grey."""
+    """What the model shows; else what the checkpoint's input size implies; else 48 to 16 is packed RGB to gray."""
     if place.packing is not None:
         return place.packing
     blocks = old / options.input_size[0] if options.input_size else new if old == 3 * new else 1

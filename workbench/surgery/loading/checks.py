@@ -61,7 +61,7 @@ def count_masked_out(plan: LoadPlan, places: Mapping[str, Place], tree: Tree, jo
             reason = "the model's masks still hold, so saved values under them are zeroed"
         if grid is not None and not grid.holds(cast := values.to(tensor.dtype).reshape(tensor.shape)):
             lost = max(lost, int((grid.refitted(cast).rounded(cast) != cast).sum()))
-            reason = "the model is quantised, so it was rounded. See release_grids()"
+            reason = "the model is quantized, so it was rounded. See release_grids()"
         for each in steps if lost else ():
             plan.steps[each.name] = each._replace(status="adapted", reason=reason)
             plan.masked_out[each.name] = lost

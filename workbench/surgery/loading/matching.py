@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from workbench.checkpoints.key_conversions import in_module_layout
 from workbench.checkpoints.renaming import Pairs, find_renaming, prefix_changes
-from workbench.checkpoints.rule_summary import summarise
+from workbench.checkpoints.rule_summary import summarize
 from workbench.checkpoints.stored import StoredTensor
 from workbench.integrations.fused_projections import groups_in_model
 from workbench.model.journal.moves import moves_of
@@ -85,7 +85,7 @@ def match_by_name(
     def rules_for(chosen: Pairs) -> dict[str, str]:
         plain = {key: sources[key][0] for key in tensors if key not in converted.rearranged and key not in refitted}
         wanted = {plain[key]: name for key, name in chosen.items() if key in plain}
-        return summarise(wanted, (name for key, name in plain.items() if key not in chosen))
+        return summarize(wanted, (name for key, name in plain.items() if key not in chosen))
 
     matching.rules = rules_for(pairs)
     matching.proposals = [rules for more in proposals if (rules := rules_for(pairs | more)) != matching.rules]

@@ -66,7 +66,7 @@ class LoadAdapter(Edit):
             updates[name] = adapter.oriented(name, shapes[name], axis == 1 or takes_transposed(layer.module))
             lender = lender_of(layer, info, run_order, masked=False)
             if info.packed and lender is not None:
-                raise WorkbenchError(f"The weight of '{layer.path}' is quantised, and '{lender}' reads it directly.")
+                raise WorkbenchError(f"The weight of '{layer.path}' is quantized, and '{lender}' reads it directly.")
             layers[name] = {"rank": update.rank, "alpha": update.scale * update.rank, "lender": lender, "axis": axis}
         result: Data = {"weights": layers, "dropout": adapter.config.dropout, "untied": _to_untie(adapter, tree)}
         self.replay({}, result, context, journal, {})
@@ -130,7 +130,7 @@ def has_peft_layers(tree: Tree) -> bool:
 
 
 def _shapes(tree: Tree) -> dict[str, Shape]:
-    """A quantised layer has the shape of the weight that it stands for."""
+    """A quantized layer has the shape of the weight that it stands for."""
     shapes = {name: tuple(shape_of(slot.tensor) or ()) for name, slot in tree.tensors.items() if is_saved(slot)}
     for path, layer in tree.layers.items():
         sizes = tuple(getattr(layer.module, name, None) for name in ("out_features", "in_features"))
@@ -173,7 +173,7 @@ def _to_untie(adapter: Adapter, tree: Tree) -> list[str]:
 def _write_whole(adapter: Adapter, tree: Tree, journal: Journal) -> list[str]:
     for name, tensor in adapter.whole.items():
         if name not in tree.tensors or shape_of(tree.tensors[name].tensor) != tensor.shape:
-            raise WorkbenchError(f"'{adapter.name}' replaces {name!r}, which is quantised or computed in the model.")
+            raise WorkbenchError(f"'{adapter.name}' replaces {name!r}, which is quantized or computed in the model.")
         if any(chunk.isnan().any() for chunk in tensor.chunks()):
             raise WorkbenchError(f"The adapter '{adapter.name}' has NaN in {name!r}.")
     steps = [Transfer(name, "loaded", [name], stored=tensor) for name, tensor in adapter.whole.items()]

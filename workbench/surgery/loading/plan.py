@@ -11,7 +11,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.companions.group import Group
 from workbench.checkpoints.companions.reparametrized import MaskedTensor
 from workbench.checkpoints.layer_matching import COUNTER
-from workbench.checkpoints.rule_summary import summarise
+from workbench.checkpoints.rule_summary import summarize
 from workbench.checkpoints.rules import Rules, apply_rules
 from workbench.checkpoints.stored import StoredTensor
 from workbench.integrations.fused_projections import groups_by_config
@@ -160,5 +160,5 @@ def _match_by_order(
     return Matching(
         {name: saved[source] for source, name in pairs.items()},
         {name: [source] for source, name in pairs.items()},
-        rules=summarise(pairs, (name for name in saved if name not in pairs)),
+        rules=summarize(pairs, (name for name in saved if name not in pairs)),
     )

@@ -57,7 +57,7 @@ def weights_to_prune(selection: Selection, notes: list[str]) -> list[Slot]:
         if info.packed and (info.slot.name in taken or not info.slot.is_parameter or info.role == "other"):
             raise WorkbenchError(
                 f"'{info.slot.name}' {info.obstacle}. Only floating-point weights can be pruned, so prune before "
-                "quantising."
+                "quantizing."
             )
     if not slots and computed:
         raise WorkbenchError(f"The target's layers ({quoted(computed)}) {why}.")

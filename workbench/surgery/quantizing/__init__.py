@@ -1,1 +1,1 @@
-"""Quantisation: choosing grids for weights, and rounding onto them."""
+"""Quantization: choosing grids for weights, and rounding onto them."""

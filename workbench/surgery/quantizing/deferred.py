@@ -61,8 +61,8 @@ def stored_grids(tensors: Mapping[str, Deferred]) -> dict[str, StoredTensor]:
         scheme, cuts = found[0].scheme, found[1]
         if scheme.group_size and any(scheme.axes.inputs in kept for kept in cuts):
             raise WorkbenchError(
-                f"A step cuts the inputs of {name!r} after it was quantised in groups, which cannot be streamed. "
-                "Quantise last."
+                f"A step cuts the inputs of {name!r} after it was quantized in groups, which cannot be streamed. "
+                "Quantize last."
             )
         size = scheme.encoded_size(tensor.shape)
         stored[name] = StoredTensor((size,), torch.uint8, functools.partial(_encoded, *found))

@@ -111,7 +111,7 @@ class Quantize(Edit):
         calibration = require_calibration(context, "method='gptq'") if self.method == "gptq" else None
         schemes, result = self._within_budget(context, notes) if self.average_bits else (schemes, {})
         notes += _earlier_edits(slots, schemes, journal)
-        notes += tie_notes(context.select(self.target), {name: s.tensor for name, s in slots.items()}, "quantised")
+        notes += tie_notes(context.select(self.target), {name: s.tensor for name, s in slots.items()}, "quantized")
         for name, slot in slots.items():
             if later := deferred_of(slot.tensor):
                 journal.defer(slot.tensor, Rounded(name, later, schemes[name]))
@@ -152,7 +152,7 @@ class Quantize(Edit):
         rounding = sum(scheme.activations for scheme in schemes.values())
         inputs = f", with int8 inputs in {counted(rounding, 'layer')}" * bool(rounding)
         return (
-            f"Quantised {sum(sizes.values()):,} weights in {counted(len(sizes), 'tensor')} to {bits} {layout}{inputs}"
+            f"Quantized {sum(sizes.values()):,} weights in {counted(len(sizes), 'tensor')} to {bits} {layout}{inputs}"
             f"{', by GPTQ' * (self.method == 'gptq')}. "
             "They are still floats here: size and speed come at hand-off, with save_pretrained or export."
         )
@@ -167,7 +167,7 @@ def _recorded(schemes: Plan) -> list[Data]:
 def _earlier_edits(slots: Mapping[str, Slot], schemes: Plan, journal: Journal) -> list[str]:
     notes, grids = [], {name: grid for name, slot in slots.items() if (grid := journal.grid(slot.tensor))}
     if again := [name for name, grid in grids.items() if grid.scheme != schemes[name]]:
-        notes.append(f"{quoted(again)} had been quantised, and the errors add up. Undo that first for a better result.")
+        notes.append(f"{quoted(again)} had been quantized, and the errors add up. Undo that first for a better result.")
     if adapted := [
         name for name, slot in slots.items() if any(not x.rounds for x in adapters_of(slot.module).values())
     ]:

@@ -1,4 +1,4 @@
-"""Which weights of a target are quantised, and by which scheme."""
+"""Which weights of a target are quantized, and by which scheme."""
 
 import math
 from collections.abc import Mapping
@@ -58,7 +58,7 @@ def weights_to_quantize(selection: Selection, notes: list[str]) -> list[Slot]:
     obstacles = [f"{quoted(names)}: {why}." for why, names in reasons.items() if names]
     if not chosen:
         raise WorkbenchError(
-            f"Cannot quantise {obstacles[0]}"
+            f"Cannot quantize {obstacles[0]}"
             if obstacles
             else f"There is no weight of a linear layer, a conv or an expert in {quoted(selection.roots)}."
         )
@@ -68,7 +68,7 @@ def weights_to_quantize(selection: Selection, notes: list[str]) -> list[Slot]:
     for slot in chosen:
         require_readable(slot.name, slot.tensor)
         if is_sharded(slot.tensor):
-            raise WorkbenchError(f"'{slot.name}' is sharded. Quantise before fully_shard: the grids then hold.")
+            raise WorkbenchError(f"'{slot.name}' is sharded. Quantize before fully_shard: the grids then hold.")
         if slot.tensor.itemsize < 2:
             raise WorkbenchError(f"'{slot.name}' is {slot.tensor.dtype}, which is too coarse to hold a grid.")
     return chosen

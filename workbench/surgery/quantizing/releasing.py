@@ -27,7 +27,7 @@ class ReleaseGrids(Edit):
     def apply(self, context: ModelContext, journal: Journal) -> Report:
         rounding = [each for each in context.model.modules() if isinstance(each, LoRA) and each.grid]
         if not (freed := release(context.select(self.target).parameters, journal)):
-            return Report("Nothing changed: the target is not quantised.")
+            return Report("Nothing changed: the target is not quantized.")
         follow_int8_inputs(context.tree(), journal)
         notes = [GRIDS.when_stripped]
         if not all(each.grid for each in rounding):
@@ -53,5 +53,5 @@ def release(parameters: Mapping[str, Tensor], journal: Journal, but: Collection[
 
 
 def release_grids(model: nn.Module, target: Target | None = None, *, dry_run: bool = False) -> Report:
-    """Make the target's quantised weights ordinary floats again. They keep their rounded values."""
+    """Make the target's quantized weights ordinary floats again. They keep their rounded values."""
     return perform_once(ReleaseGrids(target), model, dry_run=dry_run)

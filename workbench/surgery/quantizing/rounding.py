@@ -32,7 +32,7 @@ def round_to_nearest(slots: Mapping[str, Slot], schemes: Plan, journal: Journal)
 def round_in_order(
     slots: Mapping[str, Slot], schemes: Plan, calibration: Calibration, journal: Journal, notes: list[str]
 ) -> None:
-    """Each layer sees the inputs that the quantised layers before it give. Embeddings are rounded, first."""
+    """Each layer sees the inputs that the quantized layers before it give. Embeddings are rounded, first."""
     tables = {
         name: s for name, s in slots.items() if any(kinds.is_embedding(o.module) for o in journal._slots(s.tensor))
     }
@@ -45,7 +45,7 @@ def round_in_order(
     large = {name: size for name, size in needs.items() if size > calibration.statistics_budget}
     execution.uses = [use for use in execution.uses if use.name not in large]
     sweep = Sweep(model, execution, calibration, notes)
-    with sweep.uses("Quantising") as uses:
+    with sweep.uses("Quantizing") as uses:
         for use in uses:
             moments = sweep.moments(use)
             grid = clipped_grid(schemes[use.name], use.weight, use.layout, moments.squares_gi)

@@ -108,7 +108,7 @@ def _calls(snapshot: Snapshot, norms: Iterable[nn.Module], batch: Batch) -> tupl
 
 
 class _Sums(TorchFunctionMode):
-    """Of what is normalised with one running mean."""
+    """Of what is normalized with one running mean."""
 
     batch: Batch
 

@@ -14,7 +14,7 @@ from workbench.model.state.frozen_batch_norm import FrozenBatchNorm
 from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure import kinds
 from workbench.surgery.parts import copied
-from workbench.surgery.replacing.initialising import initialise
+from workbench.surgery.replacing.initializing import initialize
 from workbench.surgery.replacing.registry import register_replacement
 
 
@@ -70,13 +70,13 @@ def identity(old: nn.Module) -> nn.Module:
 
 @register_replacement("fresh_weights")
 def fresh_weights(old: nn.Module) -> nn.Module:
-    """The same layer, initialised again as PyTorch would."""
-    return initialised_copy(old, {})
+    """The same layer, initialized again as PyTorch would."""
+    return initialized_copy(old, {})
 
 
-def initialised_copy(old: nn.Module, known: Mapping[str, torch.Tensor]) -> nn.Module:
+def initialized_copy(old: nn.Module, known: Mapping[str, torch.Tensor]) -> nn.Module:
     new = _clean_copy(old)
-    initialise(new, known)
+    initialize(new, known)
     return new
 
 

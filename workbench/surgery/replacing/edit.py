@@ -30,7 +30,7 @@ from workbench.surgery.parts import copied
 from workbench.surgery.python_code import Code, call, literal, target_code
 from workbench.surgery.replacing import built_in, notes
 from workbench.surgery.replacing.grafting import fitted_to, follow_replacements
-from workbench.surgery.replacing.initialising import LibraryValues
+from workbench.surgery.replacing.initializing import LibraryValues
 from workbench.surgery.replacing.registry import find_replacement
 from workbench.surgery.report import Report
 
@@ -166,7 +166,7 @@ class Replace(Edit):
             try:
                 with seeded(self.seed, layer.path):
                     if isinstance(maker, str) and find_replacement(maker).factory is built_in.fresh_weights:
-                        new = built_in.initialised_copy(layer.module, from_library.of(layer))
+                        new = built_in.initialized_copy(layer.module, from_library.of(layer))
                     else:
                         new = _make(maker, layer.module, self.options)
             except Exception as error:

@@ -15,7 +15,7 @@ from workbench.analysis.calibration.use_tracing import trace_weight_uses
 from workbench.analysis.channels import choosing
 from workbench.analysis.channels.computed_weights import silenced
 from workbench.analysis.channels.grouping import CoupledGroup
-from workbench.analysis.channels.listing import analyse, as_target
+from workbench.analysis.channels.listing import analyze, as_target
 from workbench.analysis.channels.planning import groups_for
 from workbench.analysis.channels.ranking import EXAMPLE, rank
 from workbench.analysis.channels.scores import magnitudes
@@ -111,7 +111,7 @@ class GroupTrials:
 
     def __init__(self, context: ModelContext, target: Target | None, repair: bool) -> None:
         tree = context.tree()
-        self._analysis = analyse(context, tree, check=True)
+        self._analysis = analyze(context, tree, check=True)
         # A scan only compares groups, which is not worth the time of synthetic batches.
         self._calibration = replace(require_calibration(context, "repair=True"), augment=False) if repair else None
         self._groups = {g.name: g for g in groups_for(self._analysis, tree, context.spec(as_target(target)))}

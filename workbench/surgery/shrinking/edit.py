@@ -85,7 +85,7 @@ class Shrink(Edit):
         options = dict(given) if isinstance(given, Mapping) else {"steps": arguments.whole_number("distill", given, 1)}
         if own := [name for name in ("batches", "teacher", "unpack", "mask") if name in options]:
             raise WorkbenchError(
-                f"shrink distils the uncut model on the calibration data. For {quoted(own)}, use wb.distill()."
+                f"shrink distills the uncut model on the calibration data. For {quoted(own)}, use wb.distill()."
             )
         if len(require_calibration(context, "Shrinking").batches) < 2:
             raise WorkbenchError("distill= needs at least two calibration batches, since one is held out.")
@@ -252,7 +252,7 @@ def _distilled(
 ) -> Built:
     """`max_drop` judges the distilled model. If only the repaired one meets it, that one stays."""
     if journal.dry_run:
-        search.notes.append("A dry run does not distil, so these figures are those after repair alone.")
+        search.notes.append("A dry run does not distill, so these figures are those after repair alone.")
         return built
     start = len(journal.changes)
     report = distillation.train(context, journal, lambda: uncut_teacher(context, journal, explorer.start))

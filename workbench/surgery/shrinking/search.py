@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from workbench.analysis.calibration.block_change import blocks_among
-from workbench.analysis.channels.listing import analyse
+from workbench.analysis.channels.listing import analyze
 from workbench.analysis.channels.planning import CutPlan, groups_for, plan
 from workbench.analysis.channels.uniform import UniformWidths
 from workbench.analysis.measure.calibration_data import require_calibration
@@ -76,7 +76,7 @@ class ShrinkSearch:
             raise WorkbenchError("The model has nothing to save: no multiply-adds were counted on the example inputs.")
 
         tree = context.tree()
-        self._analysis = analyse(context, tree, check=True)
+        self._analysis = analyze(context, tree, check=True)
         targeted = groups_for(self._analysis, tree, target)
         groups = [group for group in targeted if not group.lock and (inexact or not group.inexact)]
         waiting = [group for group in targeted if not group.lock and group not in groups]

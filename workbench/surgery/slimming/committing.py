@@ -12,7 +12,7 @@ from workbench.surgery.cut import Cut, set_sizes
 from workbench.surgery.edit import Data
 from workbench.surgery.footprint import footprint
 from workbench.surgery.report import Report
-from workbench.surgery.slimming.report import SlimReport, summarise
+from workbench.surgery.slimming.report import SlimReport, summarize
 from workbench.tensors.deferred import deferred_of
 
 
@@ -43,7 +43,7 @@ def make_cut(analysis: Analysis, outcome: CutPlan, context: ModelContext, journa
     report.sizes = {group.name: (group.size, group.size - len(gone)) for group, gone in outcome.removal.items()}
     report.kept = {name: {dim: indices.tolist() for dim, indices in axes.items()} for name, axes in cut.kept.items()}
     report.changed, report.checks, report.error = list(cut.kept | gains), proof.checks, proof.error
-    report.summary = summarise(report, list(outcome.removal))
+    report.summary = summarize(report, list(outcome.removal))
     report.result |= {"groups": report.sizes, "checks": proof.checks, **cut.to_data(tree)}
     if analysis.trace.training_error:
         report.notes.append(

@@ -44,7 +44,7 @@ class SlimReport(Report):
         return super()._repr_html_().removesuffix("</div>") + (table if rows else "") + "</div>"
 
 
-def summarise(report: SlimReport, groups: list[CoupledGroup]) -> str:
+def summarize(report: SlimReport, groups: list[CoupledGroup]) -> str:
     totals: Counter[str] = Counter()
     for group in groups:
         totals[group.kind] += len(report.removed[group.name])

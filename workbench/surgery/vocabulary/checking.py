@@ -147,5 +147,5 @@ class TrimCheck:
         if len(axes) != 1:
             return relative_error(new, old)
         old = old.index_select(axes[0], self._step.kept.to(old.device))
-        # Probabilities and their logarithms are normalised over fewer tokens now.
+        # Probabilities and their logarithms are normalized over fewer tokens now.
         return min(relative_error(new, each) for each in (old, old.log_softmax(axes[0]), old / old.sum(axes[0], True)))

@@ -94,7 +94,7 @@ class TrimVocabulary(Edit):
             return
         for name, names in stream.expected(result).items():
             if (tensor := stream.tensors[names[0]]).dtype.itemsize == 1:
-                raise WorkbenchError(f"{name!r} is quantised, and its scales would not be cut. Use the float weights.")
+                raise WorkbenchError(f"{name!r} is quantized, and its scales would not be cut. Use the float weights.")
             kept = {result["axes"][name]: torch.tensor(_recorded_ids(request, result), device="cpu")}
             stream.tensors |= dict.fromkeys(names, IndexSelected(tensor, kept))
 

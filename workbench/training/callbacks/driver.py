@@ -41,7 +41,7 @@ class ScheduleDriver:
         self._thawed: Journal | None = None
 
     def _before_wrapping(self) -> None:
-        """DDP only ever synchronises what trained when it wrapped the model, so the stages train for that moment."""
+        """DDP only ever synchronizes what trained when it wrapped the model, so the stages train for that moment."""
         if is_distributed() and self._thawed is None:
             self._thawed = Journal(self._wb.model)
             for parameter in (each for schedule in self.schedules for each in schedule._will_train()):

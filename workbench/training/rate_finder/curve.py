@@ -47,7 +47,7 @@ class RateCurve:
 
     @property
     def smoothed(self) -> list[float]:
-        """The losses, averaged over the neighbouring steps. Those that have exploded are capped first."""
+        """The losses, averaged over the neighboring steps. Those that have exploded are capped first."""
         low, high = self.loss_range
         values: list[float] = self._smoothed(2 * high - low).tolist()
         return values
@@ -67,7 +67,7 @@ class RateCurve:
         return float(np.std(self.losses[:FIRST_STEPS]))
 
     def _smoothed(self, ceiling: float) -> NDArray[np.float64]:
-        """The window is centred. A running average lags, and would move the valley to higher rates."""
+        """The window is centered. A running average lags, and would move the valley to higher rates."""
         decades = np.log10(self.rates)
         weights = np.exp(-0.5 * ((decades[:, None] - decades) / max(_SMOOTHING, decades[1] - decades[0])) ** 2)
         averages: NDArray[np.float64] = weights @ np.minimum(self.losses, ceiling) / weights.sum(1)

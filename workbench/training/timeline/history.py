@@ -178,7 +178,7 @@ def _norms(cells: dict[str, Cell]) -> list[float]:
 
 
 def _merged(columns: Sequence[dict[str, Cell]]) -> list[str]:
-    """One order of depth. A layer that comes later goes after its neighbour in the checkpoint that first has it."""
+    """One order of depth. A layer that comes later goes after its neighbor in the checkpoint that first has it."""
     layers = list(columns[0])
     for cells in columns[1:]:
         if new := cells.keys() - set(layers):

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from workbench.checkpoints.compare import TensorDiff
 from workbench.checkpoints.delta import Delta
 from workbench.checkpoints.stored import StoredTensor
-from workbench.checkpoints.summary import summarise_values
+from workbench.checkpoints.summary import summarize_values
 
 Status = Literal["absent", "new", "reshaped", "unreadable", "compared"]
 
@@ -72,7 +72,7 @@ def _values(tensor: StoredTensor, change: Delta | None, before: TensorFigures | 
         return TensorFigures(
             before.size, change.after_squared, before.zeros + change.newly_zero - change.no_longer_zero
         )
-    found = summarise_values(tensor)
+    found = summarize_values(tensor)
     squared = found.scatter + found.finite * found.mean * found.mean if found.finite else 0.0
     return TensorFigures(found.size, squared, found.zeros, found.nans, found.infinities)
 

@@ -148,7 +148,7 @@ def _maps(routing: _Routing, removal: ExpertRemoval) -> Iterator[Block]:
     shares = np.array([np.pad(usage[e].shares, (0, width - e.size), constant_values=np.nan) for e in rows])
     shades = np.nan_to_num(shares) / (np.nan_to_num(shares).max() or 1)
     if width > _IN_VIEW:
-        yield blocks.image(shades, label="All layers, downwards, and all experts. A stronger colour is more tokens.")
+        yield blocks.image(shades, label="All layers, downwards, and all experts. A stronger color is more tokens.")
     pattern, names = _short_names([each.name for each in rows])
     yield blocks.heat_map(
         names,

@@ -121,11 +121,11 @@ export interface Blocks {
   image: { label: string; pixels: string; shape: [height: number, width: number] };
   table: { label: string; headings: string[]; rows: (Block | string | number | null)[][]; left: number; current: number | null };
   bars: { label: string; labels: string[]; shares: number[]; after: number[] | null; texts: string[] | null };
-  group_name: { name: string; colour: number | null; picked: boolean; action: Action };
+  group_name: { name: string; color: number | null; picked: boolean; action: Action };
   group_options: { text: string; label: string; action: Action; disabled?: boolean };
   rate_plot: {
     label: string;
-    points: { groups: string[]; line: string; depth: number | null; colour: number | null; typed: boolean }[];
+    points: { groups: string[]; line: string; depth: number | null; color: number | null; typed: boolean }[];
     rates: number[];
     action: string | null;
   };
@@ -234,7 +234,7 @@ export interface Line {
 /** `late` is its place among the columns whose cells are asked for, or -1. `scale` is the share of a full bar. */
 export type ShownColumn = Column & { late: number; scale?: number };
 export type Cell = [text: string, share: number | null];
-export type Badge = [symbol: string, meaning: string, colour: number, tint: boolean];
+export type Badge = [symbol: string, meaning: string, color: number, tint: boolean];
 
 export type TreeMessage =
   | { type: "matches"; query: string; names: string[]; problem: string }

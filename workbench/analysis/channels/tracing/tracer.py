@@ -75,7 +75,7 @@ class _Tracer:
     def __init__(
         self, runnable: RunnableModel, trace: ChannelTrace, fields: dict[str, list[Field]], *, training: bool
     ) -> None:
-        self.runnable, self.trace, self.ledger, self.labelled = runnable, trace, trace.ledger, fields
+        self.runnable, self.trace, self.ledger, self.labeled = runnable, trace, trace.ledger, fields
         self.record = ForwardPass(training)
         self.scopes = [runnable.model]
         self.sealed: set[nn.Module] = set()  # scopes that are in the middle of a call of a Sequential
@@ -92,7 +92,7 @@ class _Tracer:
             # No weak reference here: one would stop the tensor from being resized in place.
             self.traced_tensors[id(tensor)] = (
                 lambda held=tensor: held,  # type: ignore[misc]
-                TracedTensor(self.labelled[name], tuple(tensor.shape), True),
+                TracedTensor(self.labeled[name], tuple(tensor.shape), True),
             )
             self.names[id(tensor)] = name
             if name not in copies and (address := _address(tensor)):
@@ -265,7 +265,7 @@ def _refuse_offloaded(runnable: RunnableModel) -> None:
 
 
 def _repeats(field: Field) -> bool:
-    """Whether neighbours share a label, as the channels of one head do."""
+    """Whether neighbors share a label, as the channels of one head do."""
     return bool(field.flat[0] == field.flat[1])
 
 

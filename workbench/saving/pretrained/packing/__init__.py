@@ -1,1 +1,1 @@
-"""Quantised weights in the compressed-tensors format, which transformers and vLLM read."""
+"""Quantized weights in the compressed-tensors format, which transformers and vLLM read."""

@@ -1,4 +1,4 @@
-"""Which quantised weights the format holds exactly. The others stay floats, or the hand-off is refused."""
+"""Which quantized weights the format holds exactly. The others stay floats, or the hand-off is refused."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -61,7 +61,7 @@ def packable(
             )
         if not chosen:
             raise WorkbenchError(
-                f"Nothing was written: compressed-tensors can pack none of the quantised weights, so the folder would "
+                f"Nothing was written: compressed-tensors can pack none of the quantized weights, so the folder would "
                 f"be no smaller. For {quoted(names, 3)}, {why}. Use wb.export() for integer ONNX, or call "
                 "wb.release_grids() first to write the rounded values as floats."
             )

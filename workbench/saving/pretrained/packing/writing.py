@@ -50,7 +50,7 @@ def write_packed(plain: PlainModel, grids: Mapping[str, tuple[Tensor, Grid]], st
             plain.notes += _notes(plain.model, tensors, chosen, stored, at_loading)
             return loaded
     rounds = any(grid.scheme.activations for grid in chosen.values())
-    advice = "Quantise without activations, or use" if rounds else "Call wb.release_grids() to write floats, or use"
+    advice = "Quantize without activations, or use" if rounds else "Call wb.release_grids() to write floats, or use"
     raise WorkbenchError(f"{str(failures[0]).partition(' Use wb.')[0]} {advice} wb.export().") from failures[0]
 
 

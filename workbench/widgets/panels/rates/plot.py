@@ -13,7 +13,7 @@ from workbench.widgets.panels.rates.table import GroupTable
 
 class RatePlot(GroupTable):
     def _draw_plot(self) -> Block | None:
-        plot = rate_plot(self.outline.groups, self.outline.group_colours, lambda groups: [each.lr for each in groups])
+        plot = rate_plot(self.outline.groups, self.outline.group_colors, lambda groups: [each.lr for each in groups])
         return plot and plot | {"label": "Learning rate. Drag a point; with Shift, its whole rule.", "action": "drag"}
 
     @action
@@ -40,7 +40,7 @@ class RatePlot(GroupTable):
 
 
 def rate_plot(
-    groups: Sequence[ParamGroup], colours: Mapping[str, int], rates: Callable[[list[ParamGroup]], Any]
+    groups: Sequence[ParamGroup], colors: Mapping[str, int], rates: Callable[[list[ParamGroup]], Any]
 ) -> Block | None:
     """A point for each depth and each other group, in the order of the table. A line joins the depths of a tower."""
     alike: dict[tuple[str, float], list[ParamGroup]] = {}
@@ -52,7 +52,7 @@ def rate_plot(
             "groups": [group.name for group in members],
             "line": first.family or "all" if first.depth is None else first.tower or "depth",
             "depth": first.depth,
-            "colour": colours.get(first.name),
+            "color": colors.get(first.name),
             "typed": "lr" in first.typed,
         }
         for members in shown

@@ -56,7 +56,7 @@ class GroupTable(Panel):
             now = dict.fromkeys(rate_text(running[each]) for each in ids if each in running)
             rows.append(
                 {
-                    "Group": _name_cell(name, self.outline.group_colours.get(group.name), not picked.isdisjoint(ids)),
+                    "Group": _name_cell(name, self.outline.group_colors.get(group.name), not picked.isdisjoint(ids)),
                     "Params": size_text(group),
                     "Optimizer": holder.label if holder else "",
                     "Rate": _cell(name, group, "lr", "Rate"),
@@ -139,8 +139,8 @@ def size_text(group: ParamGroup) -> str:
     return short_number(sum(map(element_count, group.parameters.values())))
 
 
-def _name_cell(name: str, colour: int | None, picked: bool) -> Block:
-    return {"type": "group_name", "name": name, "colour": colour, "picked": picked, "action": ["pick_group", name]}
+def _name_cell(name: str, color: int | None, picked: bool) -> Block:
+    return {"type": "group_name", "name": name, "color": color, "picked": picked, "action": ["pick_group", name]}
 
 
 def _cell(name: str, group: ParamGroup, setting: str, title: str) -> Block:

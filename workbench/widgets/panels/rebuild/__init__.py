@@ -18,7 +18,7 @@ _TOOLS = {
     "insert": "Insert a layer",
     "duplicate": "Duplicate a block",
     "lora": "LoRA",
-    "factorize": "Factorise by SVD",
+    "factorize": "Factorize by SVD",
     "fold": "Fold BatchNorm",
     "embedding": "Resize the embedding",
     "rows": "Freeze rows",

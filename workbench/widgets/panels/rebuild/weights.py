@@ -61,7 +61,7 @@ class WeightTools(Tools):
         yield from self._spectrum(layer)
         hint = "Those that would get no smaller, and tied ones, stay as they are"
         yield blocks.row(
-            blocks.button("Factorise this layer", "factorize", primary=True),
+            blocks.button("Factorize this layer", "factorize", primary=True),
             blocks.button(f"All {len(layers):,}, at this energy", "factorize_all", hint=hint)
             if len(layers) > 1
             else None,

@@ -103,7 +103,7 @@ function lines(context) {
       nodes.push(svg("path", mark, svg("title", {}, `${x_label} ${at}: ${text}`)));
     }
     series.forEach(({ name, dashed, chosen }, index) => {
-      const style = `color: var(--wb-colour-${index % 6})`;
+      const style = `color: var(--wb-color-${index % 6})`;
       const d = points[index].map(([a, b], n) => `${n ? "L" : "M"}${x(a)} ${y(b)}`);
       nodes.push(svg("path", { d: d.join(""), class: "wb-line", style, "stroke-dasharray": dashed && "5 4" }));
       for (const [a, b, n, value] of points[index]) {
@@ -120,7 +120,7 @@ function lines(context) {
   });
   const legend = html("div", { class: "wb-legend" });
   const key = (/** @type {{name: string}} */ { name }, /** @type {number} */ n) =>
-    html("span", { style: `--wb-key: var(--wb-colour-${n % 6})` }, name);
+    html("span", { style: `--wb-key: var(--wb-color-${n % 6})` }, name);
   drawn.element.append(legend);
   /** @type {Update<"lines">} */
   const update = whenChanged((block) => {

@@ -21,7 +21,7 @@ function group_name(context) {
     update(current) {
       block = current;
       element.ariaPressed = String(block.picked);
-      element.style.setProperty("--wb-key", block.colour === null ? "transparent" : `var(--wb-colour-${block.colour})`);
+      element.style.setProperty("--wb-key", block.color === null ? "transparent" : `var(--wb-color-${block.color})`);
       element.title = `Pick the layers of ${block.name}`;
       if (name.textContent !== block.name) name.textContent = block.name;
     },

@@ -26,7 +26,7 @@ function layer_errors(context) {
   function shapes({ errors, kinds, picked }, width) {
     const logs = errors.flatMap((error) => (error ? [Math.log10(error)] : []));
     const high = logs.length ? Math.ceil(logs.reduce((a, b) => Math.max(a, b))) : 0;
-    // At least two levels are labelled, or the axis would read as a linear one.
+    // At least two levels are labeled, or the axis would read as a linear one.
     const low = logs.length ? Math.min(Math.floor(logs.reduce((a, b) => Math.min(a, b)) - 0.2), high - 2) : -6;
     const y = (/** @type {number} */ log) => FLOOR - ((log - low) / (high - low)) * (FLOOR - TOP);
     step = (width - LEFT) / errors.length;
@@ -44,8 +44,8 @@ function layer_errors(context) {
       svg("path", { d: levels.map((log) => `M${LEFT} ${y(log)}H${width}`).join(""), class: "wb-grid" }),
       ...levels.map((log) => svg("text", { x: LEFT - 4, y: y(log) + 4, "text-anchor": "end" }, text(log))),
       svg("text", { x: LEFT - 4, y: FLOOR + 5, "text-anchor": "end" }, "0"),
-      ...Object.entries(LOOKS).map(([kind, [, colour]]) =>
-        svg("path", { d: errors.map((error, n) => (kinds[n] === kind ? shape(error, n) : "")).join(""), fill: `var(--wb-colour-${colour})` }),
+      ...Object.entries(LOOKS).map(([kind, [, color]]) =>
+        svg("path", { d: errors.map((error, n) => (kinds[n] === kind ? shape(error, n) : "")).join(""), fill: `var(--wb-color-${color})` }),
       ),
       cursor,
     ];
@@ -84,7 +84,7 @@ function layer_errors(context) {
       caption.textContent = picture.ariaLabel = current.label;
       element.classList.toggle("wb-old", !current.action);
       const keys = Object.entries(LOOKS).filter(([kind]) => current.kinds.includes(kind));
-      legend.replaceChildren(...keys.map(([, [name, colour]]) => html("span", { style: `--wb-key: var(--wb-colour-${colour})` }, name)));
+      legend.replaceChildren(...keys.map(([, [name, color]]) => html("span", { style: `--wb-key: var(--wb-color-${color})` }, name)));
       redraw();
     }),
   };

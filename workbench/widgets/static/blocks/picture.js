@@ -2,7 +2,7 @@
 
 import { html } from "../dom.js";
 import { short } from "../format.js";
-import { COLOURS, FAINTEST, KINDS, STRIP, bitmap, isPooled, paint } from "../picture/painting.js";
+import { COLORS, FAINTEST, KINDS, STRIP, bitmap, isPooled, paint } from "../picture/painting.js";
 import { AXES, Viewport } from "../picture/viewport.js";
 import { whenChanged } from "./layout.js";
 
@@ -116,23 +116,23 @@ function picture(context) {
   }
 
   function explain(/** @type {Cells} */ shown) {
-    const tint = (/** @type {number[]} */ colour, opacity = 1) => `rgb(${colour.join(" ")} / ${opacity})`;
+    const tint = (/** @type {number[]} */ color, opacity = 1) => `rgb(${color.join(" ")} / ${opacity})`;
     const swatch = (/** @type {string} */ fill, name = "") => html("i", { style: `background: ${fill}`, class: name });
     const ramp = (/** @type {string[]} */ ...stops) => swatch(`linear-gradient(to right, ${stops.join()})`, "wb-ramp");
-    const rising = (/** @type {number[]} */ colour) => [tint(colour, FAINTEST), tint(colour)];
+    const rising = (/** @type {number[]} */ color) => [tint(color, FAINTEST), tint(color)];
     const [limit, has] = [short(shown.limit, 2), new Set(shown.spots.map(([, , kind]) => kind))];
     const [top, bottom, left, right] = shown.window;
     const scale = showsZeros
-      ? ["mostly zero", ramp(...rising(COLOURS.negative)), "dense"]
+      ? ["mostly zero", ramp(...rising(COLORS.negative)), "dense"]
       : isPooled(shown)
-        ? ["0", ramp(...rising(COLOURS.magnitude)), `${limit}, the largest |value| of ${shown.step.join("×")}`]
-        : [`−${limit}`, ramp(...rising(COLOURS.negative).reverse(), ...rising(COLOURS.positive)), limit];
+        ? ["0", ramp(...rising(COLORS.magnitude)), `${limit}, the largest |value| of ${shown.step.join("×")}`]
+        : [`−${limit}`, ramp(...rising(COLORS.negative).reverse(), ...rising(COLORS.positive)), limit];
     const keys = [
       scale,
       [swatch("none"), "zero"],
       has.has(KINDS.outlier) && [swatch("none", "wb-ring"), "outlier"],
       has.has(KINDS.nan) && [swatch("currentColor"), "NaN"],
-      has.has(KINDS.infinite) && [swatch(tint(COLOURS.infinite)), "Inf"],
+      has.has(KINDS.infinite) && [swatch(tint(COLORS.infinite)), "Inf"],
       [view.size[0] > 1 ? `rows ${top}–${bottom - 1}, columns ${left}–${right - 1}; bars are their norms` : `${left}–${right - 1}`],
     ];
     legend.replaceChildren(...keys.flatMap((key) => (key ? [html("span", {}, ...key)] : [])));

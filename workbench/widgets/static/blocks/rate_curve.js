@@ -46,8 +46,8 @@ export function rate_curve(context) {
       ...levels.map((level) => label(short(level, 4), LEFT - 4, y(level) + 4, "end")),
       ...ticks(x0, x1, width / 44, 1).map((power) => label(short(10 ** power, 1), x(10 ** power), FLOOR + 13)),
       label("base learning rate", (LEFT + width) / 2, FLOOR + 28),
-      svg("path", { d: path(losses), class: "wb-line", style: "color: var(--wb-colour-0); opacity: 0.25; stroke-width: 1" }),
-      svg("path", { d: path(smoothed), class: "wb-line", style: "color: var(--wb-colour-0)" }),
+      svg("path", { d: path(losses), class: "wb-line", style: "color: var(--wb-color-0); opacity: 0.25; stroke-width: 1" }),
+      svg("path", { d: path(smoothed), class: "wb-line", style: "color: var(--wb-color-0)" }),
     ];
     if (current >= lowest && current <= highest) {
       nodes.push(svg("path", { d: upright(current), class: "wb-axis", "stroke-dasharray": "4 3" }));
@@ -57,7 +57,7 @@ export function rate_curve(context) {
       const distances = rates.map((each) => Math.abs(Math.log(each / suggestion)));
       const level = y(smoothed[distances.indexOf(Math.min(...distances))]);
       const about = svg("title", {}, `Suggested: ${short(suggestion)}`);
-      nodes.push(svg("circle", { cx: x(suggestion), cy: level, r: 5, style: "color: var(--wb-colour-1)" }, about));
+      nodes.push(svg("circle", { cx: x(suggestion), cy: level, r: 5, style: "color: var(--wb-color-1)" }, about));
     }
     return [...nodes, cursor];
   });

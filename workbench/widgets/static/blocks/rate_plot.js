@@ -117,9 +117,9 @@ function rate_plot(context) {
     back.replaceChildren(...axes());
     while (front.children.length > points.length) front.lastChild?.remove();
     while (front.children.length < points.length) front.append(handle(front.children.length));
-    points.forEach(({ groups, colour, typed }, n) => {
+    points.forEach(({ groups, color, typed }, n) => {
       const [circle, rate, name] = [front.children[n], rateOf(n), groups.join(" and ")];
-      const look = { cx: x(n), cy: y(rate), r: 4, class: typed ? "wb-typed" : "", style: `color: var(--wb-${colour === null ? "muted" : `colour-${colour}`})` };
+      const look = { cx: x(n), cy: y(rate), r: 4, class: typed ? "wb-typed" : "", style: `color: var(--wb-${color === null ? "muted" : `color-${color}`})` };
       const slider = { role: "slider", tabindex: n === Math.min(active, points.length - 1) ? 0 : -1, "aria-label": `Point of ${name}` };
       const value = { "aria-orientation": "vertical", "aria-valuenow": rate, "aria-valuemax": Math.max(rate, 10 ** high), "aria-valuetext": short(rate) };
       for (const [key, each] of Object.entries(action ? { ...look, ...slider, ...value } : look)) circle.setAttribute(key, String(each));

@@ -19,9 +19,9 @@ const HINT = "Click a cell for that diff, or a name for those layers alone. Keys
 
 /** @param {Run} run */
 function bitmap({ codes, palette, rows, steps }) {
-  const colours = palette.map((colour) => [1, 3, 5, 7].map((at) => parseInt(colour.slice(at, at + 2) || "ff", 16)));
+  const colors = palette.map((color) => [1, 3, 5, 7].map((at) => parseInt(color.slice(at, at + 2) || "ff", 16)));
   const [cells, picture] = [atob(codes), new ImageData(steps.length, rows)];
-  for (let n = 0; n < cells.length; n++) picture.data.set(colours[cells.charCodeAt(n)], 4 * n);
+  for (let n = 0; n < cells.length; n++) picture.data.set(colors[cells.charCodeAt(n)], 4 * n);
   return picture;
 }
 
@@ -164,7 +164,7 @@ export function timeline(context) {
     const ramp = swatch(`linear-gradient(to right, ${block.palette.slice(...block.shades).join()})`, "wb-ramp");
     key.replaceChildren(
       ...(block.scale.length ? [html("span", {}, block.scale[0], ramp, block.scale[2])] : []),
-      ...block.marks.map(([text, colour]) => html("span", {}, swatch(colour), text)),
+      ...block.marks.map(([text, color]) => html("span", {}, swatch(color), text)),
       block.pooling,
     );
     layOut();

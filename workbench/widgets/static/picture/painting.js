@@ -7,7 +7,7 @@ import { AXES } from "./viewport.js";
 
 export const KINDS = { ordinary: 0, zero: 1, outlier: 2, infinite: 3, nan: 4 };
 export const STRIP = 26; // pixels for the norms, above and to the right
-export const COLOURS = { negative: [43, 135, 196], positive: [213, 94, 0], magnitude: [0, 158, 115], infinite: [204, 121, 167] };
+export const COLORS = { negative: [43, 135, 196], positive: [213, 94, 0], magnitude: [0, 158, 115], infinite: [204, 121, 167] };
 export const FAINTEST = 0.2; // the opacity of the smallest value, so that only zeros are blank
 
 /** @param {Cells} cells */
@@ -15,7 +15,7 @@ export const isPooled = ({ step }) => step[0] * step[1] > 1;
 
 /**
  * One pixel for each cell. The sign of the largest of many values is noise, so a cell of many shows only magnitude.
- * @param {Cells} cells @param {boolean} showsZeros @param {number[]} ink the colour of text
+ * @param {Cells} cells @param {boolean} showsZeros @param {number[]} ink the color of text
  */
 export function bitmap(cells, showsZeros, ink) {
   const [height, width] = AXES.map((axis) => Math.ceil((cells.window[2 * axis + 1] - cells.window[2 * axis]) / cells.step[axis]));
@@ -23,11 +23,11 @@ export function bitmap(cells, showsZeros, ink) {
   const image = new ImageData(width, height);
   for (let n = 0; n < width * height; n++) {
     const shade = (shades[n] << 24) >> 24;
-    let colour = isPooled(cells) ? COLOURS.magnitude : shade < 0 ? COLOURS.negative : COLOURS.positive;
+    let color = isPooled(cells) ? COLORS.magnitude : shade < 0 ? COLORS.negative : COLORS.positive;
     let strength = (Math.abs(shade) / 127) ** (isPooled(cells) ? 2 : 1);
-    if (showsZeros) [colour, strength] = [COLOURS.negative, 1 - zeros[n] / 255];
-    if (kinds[n] > KINDS.outlier) [colour, strength] = [kinds[n] === KINDS.nan ? ink : COLOURS.infinite, 1];
-    image.data.set(colour, 4 * n);
+    if (showsZeros) [color, strength] = [COLORS.negative, 1 - zeros[n] / 255];
+    if (kinds[n] > KINDS.outlier) [color, strength] = [kinds[n] === KINDS.nan ? ink : COLORS.infinite, 1];
+    image.data.set(color, 4 * n);
     image.data[4 * n + 3] = kinds[n] === KINDS.zero ? 0 : 255 * (FAINTEST + (1 - FAINTEST) * strength);
   }
   const canvas = Object.assign(document.createElement("canvas"), { width, height });

@@ -8,7 +8,7 @@ export class Viewport {
   constructor(size) {
     this.size = size;
     this.pixels = [1, 1];
-    this.centre = size.map((length) => length / 2);
+    this.center = size.map((length) => length / 2);
     /** Pixels for each value. An axis that would not fill the picture is stretched, so 0 shows it all. */
     this.scale = 0;
   }
@@ -24,7 +24,7 @@ export class Viewport {
 
   /** @param {number} axis */
   start(axis) {
-    return Math.max(0, Math.min(this.centre[axis] - this.span(axis) / 2, this.size[axis] - this.span(axis)));
+    return Math.max(0, Math.min(this.center[axis] - this.span(axis) / 2, this.size[axis] - this.span(axis)));
   }
 
   /** The top, bottom, left and right of the values in view. */
@@ -45,7 +45,7 @@ export class Viewport {
 
   /** @param {number[]} pixels */
   pan(pixels) {
-    this.centre = AXES.map((axis) => this.index(axis, this.pixels[axis] / 2 + pixels[axis]));
+    this.center = AXES.map((axis) => this.index(axis, this.pixels[axis] / 2 + pixels[axis]));
   }
 
   /** What is at the pixel `about` stays there. @param {number} factor @param {number[]} about */
@@ -53,13 +53,13 @@ export class Viewport {
     const held = AXES.map((axis) => this.index(axis, about[axis]));
     const scale = Math.min(Math.max(this.scale, this.widest) * factor, CLOSEST);
     this.scale = scale > this.widest * 1.001 ? scale : 0;
-    this.centre = AXES.map((axis) => held[axis] + (0.5 - about[axis] / this.pixels[axis]) * this.span(axis));
+    this.center = AXES.map((axis) => held[axis] + (0.5 - about[axis] / this.pixels[axis]) * this.span(axis));
   }
 
   /** Close enough to tell values apart. @param {number[]} index */
   closeUp(index) {
     this.scale = Math.max(this.scale, 10);
-    this.centre = index.map((each) => each + 0.5);
+    this.center = index.map((each) => each + 0.5);
   }
 
   /** Pans as little as brings this into view. @param {number[]} index */

@@ -90,8 +90,8 @@ export function rowElement(rows, { row, twins, run, open, checked, lit, isRanked
   const inputs = fedBy.length || sides.length ? `From ${[...fedBy, ...sides].join(", ")}` : null;
   const marks = [...new Set(twins.map((twin) => rows.marks.indices[twin]))].flatMap((index) => rows.marks.values[index]);
   const tint = marks.find(([, , , tints]) => tints);
-  const badge = (/** @type {Badge} */ [symbol, meaning, colour]) =>
-    html("span", { class: "wb-mark", style: `color: var(--wb-colour-${colour})`, title: meaning, role: "img", "aria-label": meaning }, symbol);
+  const badge = (/** @type {Badge} */ [symbol, meaning, color]) =>
+    html("span", { class: "wb-mark", style: `color: var(--wb-color-${color})`, title: meaning, role: "img", "aria-label": meaning }, symbol);
   const name = html(
     "span",
     { class: "wb-label", style: `padding-left: ${(lanes ? 8 : 12) * (depth - 1)}px`, title: rows.names[row] + (inputs ? `\n${inputs}` : "") },
@@ -110,7 +110,7 @@ export function rowElement(rows, { row, twins, run, open, checked, lit, isRanked
     "aria-description": inputs,
     "data-name": rows.names[row],
     "data-lit": lit,
-    style: tint && `--wb-tint: var(--wb-colour-${tint[2]})`,
+    style: tint && `--wb-tint: var(--wb-color-${tint[2]})`,
   };
   return html("div", attributes, lanes, name, ...columns.map((column) => merged(column, twins, lateCells, open)));
 }

@@ -65,8 +65,8 @@ export class Lanes {
   element(line, height, isLayer) {
     const { lane, from, through, goesOn } = this.stops[line];
     const x = (/** @type {number} */ each) => 9 + Math.round(each * this.gap * 2) / 2;
-    const colour = (/** @type {number} */ each) => `var(--wb-colour-${each % 6})`;
-    const path = (/** @type {number} */ each, /** @type {string} */ d) => svg("path", { d, stroke: colour(each) });
+    const color = (/** @type {number} */ each) => `var(--wb-color-${each % 6})`;
+    const path = (/** @type {number} */ each, /** @type {string} */ d) => svg("path", { d, stroke: color(each) });
     const middle = height / 2;
     const joins = from.map((each) => {
       const bend = Math.sign(lane - each) * Math.min(this.gap, 8);
@@ -78,7 +78,7 @@ export class Lanes {
       ...through.map((each) => path(each, `M${x(each)} 0V${height}`)),
       ...joins,
       goesOn && path(lane, `M${x(lane)} ${middle}V${height}`),
-      lane >= 0 && svg("circle", { cx: x(lane), cy: middle, r: 3, stroke: colour(lane), fill: isLayer ? colour(lane) : "var(--wb-paper)" }),
+      lane >= 0 && svg("circle", { cx: x(lane), cy: middle, r: 3, stroke: color(lane), fill: isLayer ? color(lane) : "var(--wb-paper)" }),
     );
   }
 }

@@ -1,4 +1,4 @@
-"""Operators that take a sum or a statistic along some axes, normalisation among them."""
+"""Operators that take a sum or a statistic along some axes, normalization among them."""
 
 from collections.abc import Collection
 
@@ -93,9 +93,9 @@ def layer_norm(op: OpCall) -> None:
 def batch_norm(op: OpCall) -> None:
     source, *vectors = op.inputs
     fields = op.fields(source)
-    if op.arg("training"):  # instance norm and weight standardisation arrive here too
+    if op.arg("training"):  # instance norm and weight standardization arrive here too
         inside, outside = separate(op, fields, [axis for axis in range(source.ndim) if axis != 1])
-        _mix(op, inside, "a standardisation")
+        _mix(op, inside, "a standardization")
         fields = inside + outside
     operands = [Operand(source.shape, fields), *[per_channel(op, each, 1, source.ndim) for each in vectors]]
     op.give(align(op.ledger, operands), 0)
@@ -105,7 +105,7 @@ def batch_norm(op: OpCall) -> None:
 def group_norm(op: OpCall) -> None:
     source, *vectors = op.inputs
     labels, others = channel_vector(op, source, 1)
-    others = op.ledger.pin(others, range(2, source.ndim), "it is normalised together with the channels")
+    others = op.ledger.pin(others, range(2, source.ndim), "it is normalized together with the channels")
     for vector in vectors:
         op.ledger.join(labels, channel_vector(op, vector, 0)[0])
     groups, field = op.arg("group"), along(labels, 1, source.ndim)

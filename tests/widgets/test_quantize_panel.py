@@ -1,4 +1,4 @@
-"""The Quantise tool, and bits in the list of layers."""
+"""The Quantize tool, and bits in the list of layers."""
 
 import math
 
@@ -43,7 +43,7 @@ def test_a_click_changes_one_layer_and_the_cells_foretell_the_edit():
     assert tool.blocks("heat_map")[0] == cells
 
 
-def test_a_quantised_weight_is_drawn_on_its_lines_and_a_click_leaves_the_others_alone():
+def test_a_quantized_weight_is_drawn_on_its_lines_and_a_click_leaves_the_others_alone():
     wb = bench()
     wb.quantize(bits=4, group_size=16)
     first, tool = wb.model[0].weight.detach().clone(), Shown(widgets.QuantisePanel(wb))
@@ -82,7 +82,7 @@ def test_a_group_size_that_does_not_divide_is_explained_and_can_be_changed():
     assert "group_size" in [each["trait"] for each in tool.blocks("choice")]
 
 
-def test_the_list_and_the_table_have_the_mean_bits_of_the_quantised_weights():
+def test_the_list_and_the_table_have_the_mean_bits_of_the_quantized_weights():
     wb = bench()
     assert "Bits" not in [column["title"] for column in listed(shown(wb))["columns"]]
     wb.quantize(bits={"0": 8, "2": 2})

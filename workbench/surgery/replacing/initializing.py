@@ -1,4 +1,4 @@
-"""Initialising a layer again: as PyTorch does, and where that has no rule, as the model's own library does."""
+"""Initializing a layer again: as PyTorch does, and where that has no rule, as the model's own library does."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,7 +16,7 @@ from workbench.model.structure import kinds
 from workbench.model.structure.tree import Layer, Tree, join
 from workbench.model.structure.weights import Weights
 
-_MAX_FROM_LIBRARY = 1 << 18  # values of one tensor. The library initialises every tensor of that shape.
+_MAX_FROM_LIBRARY = 1 << 18  # values of one tensor. The library initializes every tensor of that shape.
 
 
 class LibraryValues:
@@ -50,7 +50,7 @@ class LibraryValues:
 
 
 @torch.no_grad()
-def initialise(module: nn.Module, known: Mapping[str, Tensor]) -> None:
+def initialize(module: nn.Module, known: Mapping[str, Tensor]) -> None:
     """In place, on the CPU in float32. `known` has values for parameters, by name."""
     if not any(True for _ in module.parameters()):
         raise WorkbenchError("it has no weights.")
@@ -73,7 +73,7 @@ def _own_reset(module: nn.Module) -> Any:
 
 
 def _reset(path: str, module: nn.Module, known: Mapping[str, Tensor]) -> list[str]:
-    """Initialise a module's own parameters, and return the names of any for which no rule is known."""
+    """Initialize a module's own parameters, and return the names of any for which no rule is known."""
     if (reset := _own_reset(module)) is not None:
         is_plain = not module._forward_pre_hooks and not parametrize.is_parametrized(module)
         reset() if is_plain else _reset_computed(module, reset)

@@ -1,4 +1,4 @@
-"""The Quantise tool: each layer's error at each number of bits, and one layer's grid over its histogram."""
+"""The Quantize tool: each layer's error at each number of bits, and one layer's grid over its histogram."""
 
 import math
 from collections import Counter
@@ -44,7 +44,7 @@ class QuantisePanel(Panel):
     a grid keep it, unless `again`.
     """
 
-    title = "Quantise"
+    title = "Quantize"
     tab_group = "Compress"
     position = 48
     bits = traitlets.Int(4, min=2, max=8).tag(sync=True)
@@ -90,7 +90,7 @@ class QuantisePanel(Panel):
         )
         if held := sum(row.grid is not None for row in rows):
             yield blocks.row(
-                blocks.checkbox("again", f"Quantise again the {counted(held, 'tensor')} with a grid"),
+                blocks.checkbox("again", f"Quantize again the {counted(held, 'tensor')} with a grid"),
                 blocks.button("Release grids", "release", hint="Let the weights leave their grids"),
             )
         if any(row.grid and pending.get(row.name, 0) > row.grid.scheme.bits for row in rows):
@@ -109,7 +109,7 @@ class QuantisePanel(Panel):
         return calibration_of(self.live.editor.context) is not None
 
     def _adopt_present_grids(self) -> None:
-        """Once, so that a click on a layer that a cell has quantised changes only its bits."""
+        """Once, so that a click on a layer that a cell has quantized changes only its bits."""
         schemes = (grid.scheme for grid in GRIDS.by_name(self.outline.tree).values())
         usual = Counter((each.group_size, each.activations) for each in schemes).most_common(1)
         if usual and usual[0][0] != self._adopted:

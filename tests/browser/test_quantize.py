@@ -10,7 +10,7 @@ wb
 
 def test_the_keyboard_changes_a_layers_bits_and_its_grid_is_drawn(lab):
     lab.show(SETUP)
-    lab.open_tab("Quantise")
+    lab.open_tab("Quantize")
     lab.panel.locator('[aria-label^="2, 3:"]').press("Enter")
     expect(lab.panel).to_contain_text("2 goes onto these 8 codes")
     assert lab.panel.locator(".wb-levels").get_attribute("d").count("M") == 8

@@ -1,6 +1,6 @@
-"""Perplexity and CPU time of 4-bit quantisation of SmolLM2-135M, beside torchao.
+"""Perplexity and CPU time of 4-bit quantization of SmolLM2-135M, beside torchao.
 
-    python -m benchmarks.quantising FOLDER [--model NAME] [--methods round gptq torchao torchao-hqq distill]
+    python -m benchmarks.quantizing FOLDER [--model NAME] [--methods round gptq torchao torchao-hqq distill]
 
 FOLDER holds wikitext2_valid.txt and wikitext2_test.txt. "distill" rounds and then trains for 100 steps.
 """

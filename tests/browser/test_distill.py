@@ -13,9 +13,9 @@ wb
 
 def test_the_loss_is_drawn_after_a_click_and_live_in_a_cell_which_an_interrupt_rolls_back(lab):
     lab.show(SETUP)
-    lab.open_tab("Distil")
+    lab.open_tab("Distill")
     lab.fill("Train for", "60")
-    lab.click("Distil")
+    lab.click("Distill")
     expect(lab.code_line).to_contain_text("wb.distill(steps=60)")
     expect(lab.panel.locator("figcaption")).to_contain_text("at step 60.")
     weights = lab.value("model[0].weight.tolist()")

@@ -17,13 +17,13 @@ from workbench.widgets.needs import needs
 from workbench.widgets.panel import Panel, action
 
 
-class DistilPanel(Panel):
+class DistillPanel(Panel):
     """Calls `wb.distill` on the calibration data, for a `length` in the `unit` "steps" or "seconds".
 
     `lr` and `hidden` are its options. It also draws a run that a cell has started.
     """
 
-    title = "Distil"
+    title = "Distill"
     tab_group = "Compress"
     position = 49
     follows_selection = False
@@ -60,13 +60,13 @@ class DistilPanel(Panel):
             blocks.number("lr", "Rate", optional=True, placeholder="yours" if context.rates.chosen else "auto"),
             blocks.checkbox("hidden", "Hidden states too"),
         )
-        yield blocks.row(blocks.button("Distil", "distil", primary=True, disabled=bool(missing) or is_unedited))
+        yield blocks.row(blocks.button("Distill", "distill", primary=True, disabled=bool(missing) or is_unedited))
         if curve is not None:
             yield blocks.text("The last run. Undo and later edits do not change this picture.", "muted")
             yield _chart(curve)
 
     @action
-    def distil(self) -> Report:
+    def distill(self) -> Report:
         length: dict[str, Any] = {"seconds" if self.unit == "seconds" else "steps": self.length}
         return self.wb.distill(**length, lr=self.lr, hidden=float(self.hidden))
 
