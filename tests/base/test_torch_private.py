@@ -22,7 +22,7 @@ ATTRIBUTES = {
     "torch.export.ExportedProgram": "_guards_code",
     "torch.export._unlift": "_guards_fn",
     "torch.ops.aten": "_cudnn_rnn _local_scalar_dense _scaled_dot_product_flash_attention_for_cpu",
-    "torch.ops.aten.add.Tensor": "_schema",
+    "torch.ops.aten.add.Tensor": "_dispatch_cache _schema",
     "torch.utils._python_dispatch.TorchDispatchMode": "_should_skip_dynamo",
     "torch.nn.Module": (
         "_buffers _get_name _modules _parameters _non_persistent_buffers_set _load_from_state_dict _save_to_state_dict "

@@ -5,8 +5,11 @@ them all, and names any that a version of PyTorch no longer has.
 """
 
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from torch import _foreach_mul_ as foreach_mul_
+from torch import ops
 from torch._C import DispatchKey
 from torch._C import _swap_tensor_impl as swap_tensor_impl
 from torch._ops import OpOverload
@@ -29,6 +32,7 @@ __all__ = [
     "foreach_mul_",
     "is_dynamo_loaded",
     "pytree",
+    "rolled_recurrence",
     "shape_config",
     "swap_tensor_impl",
 ]
@@ -37,3 +41,20 @@ __all__ = [
 def is_dynamo_loaded() -> bool:
     """If not, nothing is compiled, and the seconds that importing it takes can be saved."""
     return "torch._dynamo" in sys.modules
+
+
+@contextmanager
+def rolled_recurrence() -> Iterator[None]:
+    """Inside, torch.export traces an LSTM or a GRU as a loop, so that its length can vary. PyTorch 2.9 cannot."""
+    try:
+        from torch.export import _patches as patches
+    except ImportError:
+        yield
+        return
+    with ExitStack() as stack:
+        for operator in (ops.aten.lstm.input, ops.aten.gru.input):  # each remembers how it was last traced
+            operator._dispatch_cache.clear()
+            stack.callback(operator._dispatch_cache.clear)
+        stack.enter_context(patches.register_lstm_while_loop_decomposition())
+        stack.enter_context(patches.register_gru_while_loop_decomposition())
+        yield

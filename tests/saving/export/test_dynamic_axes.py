@@ -62,7 +62,7 @@ class Skip(nn.Module):
 
 
 def test_a_stride_is_found_and_an_input_at_another_scale_follows(tmp_path):
-    model, path = Skip(), tmp_path / "m.onnx"
+    model, path = Skip(), tmp_path / "m.pt2"
     report = workbench.export(model, (torch.randn(1, 3, 8, 8), torch.randn(1, 4, 2, 2)), path, dynamic=[2, 3])
     assert report.limits["image", 2] == report.limits["image", 3] == (4, None, 4)
     assert report.limits["latents", 2] == (1, None, 1)
@@ -75,7 +75,7 @@ class CrossAttention(nn.Module):
 
 
 def test_lengths_that_are_equal_by_chance_stay_independent(tmp_path):
-    model, path = CrossAttention(), tmp_path / "m.onnx"
+    model, path = CrossAttention(), tmp_path / "m.pt2"
     example = torch.randn(1, 5, 3), torch.randn(1, 5, 3), torch.randn(1, 5)
     report = workbench.export(model, example, path, dynamic={"queries": [1], "keys": 1})
     assert ["goes with" in note for note in report.notes] == [False, True]
@@ -97,6 +97,18 @@ def test_a_file_refuses_sizes_at_which_the_model_takes_another_path(tmp_path, na
         run(torch.randn(2, 21))
 
 
+class ByArea(nn.Module):
+    def forward(self, x):
+        return x * 2 if x.numel() > 60 else x + 1
+
+
+def test_a_limit_on_two_axes_together_is_reported_or_refused(tmp_path):
+    report = workbench.export(ByArea(), torch.zeros(3, 4), tmp_path / "m.pt2", dynamic=[0, 1])
+    assert "refuses some combinations" in report.notes[-1]
+    with pytest.raises(WorkbenchError, match=r"differs .* axis 0 of 'x' at 15 and axis 1 of 'x' at 20"):
+        workbench.export(ByArea(), torch.zeros(3, 4), tmp_path / "m.onnx", dynamic=[0, 1])
+
+
 class Interpolating(nn.Module):
     def __init__(self):
         super().__init__()
@@ -112,6 +124,13 @@ def test_a_shortcut_at_the_size_of_the_example_does_not_fix_that_size(tmp_path):
     workbench.export(model, torch.randn(1, 1, 6), tmp_path / "m.onnx", dynamic=[2])
     for length in (3, 6, 31):
         assert_agrees(runner(tmp_path / "m.onnx"), model, torch.randn(1, 1, length))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it unrolls recurrent layers")
+def test_a_recurrent_layer_takes_any_batch_and_length(tmp_path):
+    model, inputs = nn.GRU(2, 2, batch_first=True), torch.randn(3, 9, 2)
+    workbench.export(model, torch.randn(1, 3, 2), tmp_path / "m.pt2", dynamic=[0, 1])
+    torch.testing.assert_close(runner(tmp_path / "m.pt2")(inputs), model(inputs))
 
 
 class Looping(nn.Module):

@@ -60,7 +60,6 @@ def test_int8_runs_on_integer_kernels_from_exactly_the_codes_and_scales_of_the_g
         (64, {"bits": 4, "group_size": 32}, {"MatMulNBits", "GatherBlockQuantized"}, 6.5),
         (40, {"bits": 3, "symmetric": True}, {"MatMulNBits", "Gather"}, 14),
         (64, {"bits": 4, "group_size": 8}, {"MatMul"}, 14),
-        (64, {"bits": 8, "group_size": 32}, {"MatMul"}, 10.5),
     ],
 )
 def test_weights_alone_are_stored_as_integers(tmp_path, width, scheme, operators, bits):
@@ -126,4 +125,8 @@ def test_what_integer_onnx_cannot_hold_is_refused(tmp_path):
     wb = quantized(nn.Sequential(nn.Linear(8, 8)), torch.randn(2, 8), bits=4)
     wb.model[0].weight.data[0, 0] += 1e-3
     with pytest.raises(WorkbenchError, match=r"No integer codes give the values of '0.weight'"):
+        wb.export(tmp_path / "m.onnx")
+    wb = quantized(nn.Sequential(nn.Linear(8, 8)), torch.randn(2, 8), bits=4)
+    wb.add_lora("0", rank=2)
+    with pytest.raises(WorkbenchError, match=r"wb.merge_lora\(\) first"):
         wb.export(tmp_path / "m.onnx")

@@ -2,7 +2,9 @@
 
 import inspect
 import itertools
+import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,12 +12,13 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from workbench.base.errors import describe_error
-from workbench.base.torch_private import pytree, shape_config
+from workbench.base.torch_private import pytree, rolled_recurrence, shape_config
 from workbench.saving.export.axes import Axis, Refusal, Sizes, all_members, cannot_vary, grouped, resized, separated
 from workbench.saving.export.limits import Limits, Lookups, guarded, table_limits
 from workbench.saving.export.signature import ExportCall
 
 _LONGEST_RUN = 1024  # an upper limit beyond this is reported, but costs too much to check
+_MOST_GROWTH, _FEW_VALUES = 8, 4096  # so does one at which an input is that much larger, unless it is still small
 _MOST_SHORTER = 3
 
 
@@ -24,30 +27,32 @@ class Captured:
     """`checks` are the sizes to run, the example's first.
 
     The model also runs at sizes that the program's guards refuse, and may take another path there: at the `holes`
-    within the limits, at the few `shorter` sizes below them, and at any number of others if the axis is `fenced`.
+    within the limits, at `corners` where several axes are near an end at once, at the few `shorter` sizes below the
+    limits, and at any number of others if the axis is `fenced`.
     """
 
     program: ExportedProgram
     traced: dict[Axis, int] = field(default_factory=dict)
     limits: dict[Axis, Limits] = field(default_factory=dict)
     holes: dict[Axis, list[int]] = field(default_factory=dict)
+    corners: list[Sizes] = field(default_factory=list)
     shorter: dict[Axis, list[int]] = field(default_factory=dict)
     fenced: set[Axis] = field(default_factory=set)
     checks: list[Sizes] = field(default_factory=lambda: [{}])
 
     def without_guards(self) -> list["Captured"]:
-        """For a format that has none. Its file is checked at the holes. Either it is right at the shorter sizes too,
-        as it mostly is, or it must refuse them."""
+        """For a format that has none. Its file is checked at the holes and corners. Either it is right at the
+        shorter sizes too, as it mostly is, or it must refuse them."""
 
         def checked_at(odd: dict[Axis, list[int]]) -> list[Sizes]:
             return [{**self.traced, axis: size} for axis, sizes in odd.items() for size in sizes]
 
-        checks = self.checks + [sizes for sizes in checked_at(self.holes) if sizes not in self.checks]
-        narrow = replace(self, holes={}, fenced=self.fenced | set(self.shorter), checks=checks)
+        checks = self.checks + [sizes for sizes in checked_at(self.holes) + self.corners if sizes not in self.checks]
+        narrow = replace(self, holes={}, corners=[], fenced=self.fenced | set(self.shorter), checks=checks)
         if not self.shorter:
             return [narrow]
         limits = self.limits | {axis: self.limits[axis]._replace(low=min(each)) for axis, each in self.shorter.items()}
-        return [replace(self, holes={}, limits=limits, checks=checks + checked_at(self.shorter)), narrow]
+        return [replace(narrow, fenced=self.fenced, limits=limits, checks=checks + checked_at(self.shorter)), narrow]
 
 
 class _Trials:
@@ -59,6 +64,13 @@ class _Trials:
 
     def refusal(self, sizes: Sizes) -> str | None:
         return self._outcome(sizes)[0]
+
+    def is_affordable(self, sizes: Sizes) -> bool:
+        before, after = (
+            max(map(torch.numel, resized(self._call, each, values=False).tensors())) for each in ({}, sizes)
+        )
+        is_short = all(size <= max(_LONGEST_RUN, 2 * axis.size) for axis, size in sizes.items())
+        return is_short and after <= max(_MOST_GROWTH * before, _FEW_VALUES)
 
     def lookups(self, sizes: Sizes) -> list[tuple[int, int]]:
         return self._outcome(sizes)[1].seen
@@ -105,7 +117,8 @@ def capture(
         captured.traced |= dict.fromkeys(parts, traced[group])
     for axis in captured.traced:
         _find_limits(captured, axis, trials, guards_refuse)
-    captured.checks = _checks(captured, refused)
+    captured.checks = _checks(captured, refused, trials.is_affordable)
+    captured.corners = [sizes for sizes in _corners(captured) if guards_refuse(sizes) and not trials.refusal(sizes)]
     return captured
 
 
@@ -121,14 +134,16 @@ def _trace_general(
     for axis, others in groups.items():
         distinct[axis] = next((size for size in others if size not in distinct.values()), others[0])
     attempts = []
-    for traced in [own] if distinct == own or trials.refusal(distinct) else [own, distinct]:
+    ways = [(own, False)] + [(distinct, False)] * (distinct != own and not trials.refusal(distinct))
+    for traced, rolled in ways + [(own, True)] * any(isinstance(each, nn.RNNBase) for each in trials.module.modules()):
         sample, shapes = resized(call, traced).copy(), torch.export.ShapesCollection()
         members = [member for axis in groups for member in axis.members]
         for position, tensor in enumerate(sample.tensors()):
             shapes[tensor] = {each.dim: torch.export.Dim.AUTO for each in members if each.position == position}
-        with shape_config.patch(backed_size_oblivious=True):  # or no size in the model may ever come to one
+        # Without the first, no size in the model may ever come to one.
+        with shape_config.patch(backed_size_oblivious=True), rolled_recurrence() if rolled else nullcontext():
             program = trace(sample, shapes)
-        _mend_keywords(program, trials.module)
+        _mend_guards(program, trials.module)
         refuses = _guards(program, call)
         causes = {
             axis: [refuses({**traced, axis: size}) for size in sorted({axis.size, *others} - {traced[axis]})]
@@ -145,8 +160,12 @@ def _trace_general(
     return program, traced, refuses
 
 
-def _mend_keywords(program: ExportedProgram, module: nn.Module) -> None:
-    """PyTorch's guards look for keyword inputs inside `**kwargs`, which the program lacks, so each call would fail."""
+def _mend_guards(program: ExportedProgram, module: nn.Module) -> None:
+    """PyTorch's guards look for keyword inputs inside `**kwargs`, which the program lacks, so each call would fail.
+
+    Some refuse an input's size of one only because tracing takes no size for one. The file is checked at that size.
+    """
+    program._guards_code[:] = [each for each in program._guards_code if not re.fullmatch(r"L\[\S+\] != 1", each)]
     for each in inspect.signature(module.forward).parameters.values():
         if each.kind is each.VAR_KEYWORD:
             program._guards_code[:] = [guard.replace(f"L['{each.name}']", "L") for guard in program._guards_code]
@@ -177,7 +196,9 @@ def _find_limits(captured: Captured, axis: Axis, trials: _Trials, guards: Refusa
     captured.holes[axis] = list(filter(runs, holes))
     outside = [traced + 1, traced + step // 2] * (step > 1) + ([high + step] if high else [])
     shorter = list(itertools.islice(itertools.takewhile(runs, range(low - step, 0, -step)), _MOST_SHORTER + 1))
-    if len(shorter) > _MOST_SHORTER or any(size > max(_LONGEST_RUN, traced + step) or runs(size) for size in outside):
+    if len(shorter) > _MOST_SHORTER or any(
+        not trials.is_affordable({**base, axis: size}) or runs(size) for size in outside
+    ):
         captured.fenced.add(axis)
     if 0 < len(shorter) <= _MOST_SHORTER:
         captured.shorter[axis] = shorter
@@ -191,7 +212,7 @@ def _find_limits(captured: Captured, axis: Axis, trials: _Trials, guards: Refusa
     captured.limits[axis] = Limits(next(filter(runs, range(low, traced, step)), traced), high, step)
 
 
-def _checks(captured: Captured, refused: Callable[[Sizes], bool]) -> list[Sizes]:
+def _checks(captured: Captured, refused: Callable[[Sizes], bool], affordable: Callable[[Sizes], bool]) -> list[Sizes]:
     """The example, all axes at their lowest, all at once at sizes that differ, and each alone at its ends."""
     base, limits = captured.traced, captured.limits
     lowest = {axis: each.low for axis, each in limits.items()}
@@ -202,8 +223,16 @@ def _checks(captured: Captured, refused: Callable[[Sizes], bool]) -> list[Sizes]
     wanted = [base, lowest, larger]
     for axis, each in limits.items():
         wanted += [{**base, axis: size} for size in (each.low, each.at_most(base[axis] + each.step))]
-        if each.high and each.high <= _LONGEST_RUN:
-            cheap = {**lowest, axis: each.high}
-            wanted.append({**base, axis: each.high} if refused(cheap) else cheap)
+        ends = filter(affordable, ({**others, axis: each.high} for others in (lowest, base) if each.high))
+        wanted += itertools.islice(itertools.filterfalse(refused, ends), 1)
     checks = [{axis: axis.size for axis in base}, *itertools.filterfalse(refused, wanted)]
     return list({tuple(sizes.values()): sizes for sizes in checks}.values())
+
+
+def _corners(captured: Captured) -> list[Sizes]:
+    """Each limit was found with the other axes at rest, but a guard may join axes, as one on an image's area does."""
+    ends = (
+        {each.low, each.at_most(max(captured.traced[axis], _LONGEST_RUN) if each.high else 2 * captured.traced[axis])}
+        for axis, each in captured.limits.items()
+    )
+    return [dict(zip(captured.limits, sizes, strict=True)) for sizes in itertools.product(*ends)]

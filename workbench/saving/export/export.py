@@ -17,6 +17,7 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_write
 from workbench.base.formatting import short_number
+from workbench.base.torch_private import rolled_recurrence
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing, unfused_attention
 from workbench.model.state.grids import GRIDS
@@ -110,7 +111,10 @@ def export_context(
         captured = capture(module, call, inputs, asked, trace)
         attempts = captured.without_guards() if is_onnx else [captured]
         for captured in attempts:
-            with _blaming(f"The model cannot be written as {'ONNX' if is_onnx else 'a program'}"):
+            with (
+                _blaming(f"The model cannot be written as {'ONNX' if is_onnx else 'a program'}"),
+                rolled_recurrence() if asked else nullcontext(),
+            ):
                 if is_onnx:
                     run, read_codes, notes = onnx_file.write(captured, staged, list(outputs), quantized)
                 else:
@@ -155,8 +159,7 @@ def _check(
     tolerance: float,
 ) -> tuple[float, float]:
     """The file's error, and that error if the model breaks ties in rounding its activations as the file does."""
-    where = " with " * bool(sizes) + " and ".join(f"{axis.members[0]} at {size}" for axis, size in sizes.items())
-    call = resized(call, sizes)
+    call, where = resized(call, sizes), _with(sizes)
 
     def compared() -> float:
         pairs = zip(found, named_tensors(call.run(module)).values(), strict=True)
@@ -171,10 +174,15 @@ def _check(
     if given_ties > tolerance:
         raise WorkbenchError(
             f"The exported model's output differs from the model's by {given_ties:.1e}{where}, which is over the "
-            f"tolerance of {tolerance:.1e}, so nothing was written. If the model is random in eval mode, pass a "
-            "tolerance=."
+            f"tolerance of {tolerance:.1e}, so nothing was written. "
+            + "If its code branches on those sizes, make fewer axes dynamic. " * bool(sizes)
+            + "If the model is random in eval mode, pass a tolerance=."
         )
     return error, given_ties
+
+
+def _with(sizes: Sizes) -> str:
+    return " with " * bool(sizes) + " and ".join(f"{axis.members[0]} at {size}" for axis, size in sizes.items())
 
 
 def _axis_notes(captured: Captured) -> list[str]:
@@ -185,6 +193,8 @@ def _axis_notes(captured: Captured) -> list[str]:
         follows = f" It goes with {' and '.join(map(str, followers))}." if followers else ""
         but = f", except {quoted(holes)}" if (holes := captured.holes.get(axis)) else ""
         notes.append(f"The size of {lead} may be {limits}{but}: checked at {checked}.{follows}")
+    if captured.corners:
+        notes.append(f"The program refuses some combinations of those sizes, as{_with(captured.corners[0])}.")
     return notes
 
 

@@ -8,6 +8,7 @@ import torch
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.model.state.grids import GRIDS
+from workbench.model.state.lora_layer import adapters_of
 from workbench.model.structure.tree import Tree
 from workbench.saving.export.activations import DOMAIN, HALF_RANGE, ROUNDING
 from workbench.saving.export.onnx_graph import RUNTIME, Builder
@@ -36,6 +37,15 @@ def quantized_weights(tree: Tree) -> list[QuantizedWeight]:
         raise WorkbenchError(
             f"No integer codes give the values of {quoted(moved)}, which changed outside the workbench after "
             "quantising. Nothing was written. Run wb.quantize() on them again."
+        )
+    if adapted := [
+        each.name
+        for each in weights
+        if any(lora.rounds for lora in adapters_of(tree.tensors[each.name].module).values())
+    ]:
+        raise WorkbenchError(
+            f"The LoRA updates of {quoted(adapted)} are rounded into them at each call, which integer ONNX cannot do. "
+            "Nothing was written. Run wb.merge_lora() first: it keeps the outputs and the grids."
         )
     return weights
 
