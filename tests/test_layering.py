@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import workbench
+from workbench.surgery.edit import EDITS
 
 PACKAGE = Path(workbench.__file__).parent
 DISPLAY = {"anywidget", "ipywidgets", "matplotlib", "pandas", "traitlets"}
@@ -25,3 +26,12 @@ def test_no_two_classes_share_a_name():
     sources = (path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py"))
     counts = collections.Counter(name for text in sources for name in re.findall(r"^class (\w+)", text, re.M))
     assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_no_code_picks_out_steps_by_their_kind():
+    """It asks the edit instead, so that a new edit needs no change elsewhere."""
+    kinds = "|".join(EDITS)
+    picks = re.compile(rf'\b(edit|kind) (==|!=|in|not in) [(\[{{]?"({kinds})"|[(\[{{]"({kinds})", "({kinds})"[,)\]}}]')
+    assert picks.search('step.edit == "load"')
+    assert picks.search('_CUTS = {"slim", "shrink"}')
+    assert [path.name for path in PACKAGE.rglob("*.py") if picks.search(path.read_text(encoding="utf-8"))] == []

@@ -14,7 +14,7 @@ from workbench.model.state.grids import GRIDS
 from workbench.model.state.masks import MASKS
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree
-from workbench.surgery.edit import EDITS
+from workbench.surgery.edit import EDITS, effects_of
 from workbench.surgery.lineage import lineage_of
 from workbench.surgery.rates.groups import build_groups
 from workbench.tensors.bitmask import marked_values
@@ -125,10 +125,7 @@ def _grids(tree: Tree) -> Iterator[Finding]:
 def _drifting_norms(tree: Tree, editor: Editor) -> Iterator[Finding]:
     meant_to_move: dict[str, bool] = {}
     for step in editor.recipe():
-        if step.edit in ("freeze", "unfreeze"):
-            moving = not step.request.get("statistics", False)
-            meant_to_move |= dict.fromkeys(step.result.get("norms", ()), moving)
-            meant_to_move |= {name.rpartition(".")[0]: moving for name in step.result.get("parameters", ()) if moving}
+        meant_to_move |= effects_of(step).statistics_move
     drifting = []
     for path, layer in tree.layers.items():
         flags = [slot.tensor.requires_grad for slot in layer.tensors if slot.is_parameter]

@@ -13,6 +13,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.base.pacing import Pacer
 from workbench.editing.editor import Editor
 from workbench.model.running.context import structure_signature
+from workbench.surgery.edit import EDITS
 from workbench.surgery.rates.groups import build_groups
 from workbench.training.attached_optimizers import AttachedOptimizers
 from workbench.training.optimizers import parameter_ids
@@ -24,8 +25,6 @@ REFRESH_SHARE, COUNT_SHARE, MESSAGE_SHARE = 0.003, 0.001, 0.002
 _COUNT_EVERY, _PAUSED_POLL = 1.0, 0.03  # seconds
 _TURNS = 8  # of the event loop, which a kernel needs to get a message from its socket to a widget
 # The edits that change no weight and no layer, so that the loop's own variables stay valid.
-_RATE_EDITS = ("set_rates", "scale_rates", "group", "ungroup")
-_FREEZING_EDITS = ("freeze", "unfreeze", "freeze_rows", "unfreeze_rows")
 
 
 class RunScreen(Protocol):
@@ -178,7 +177,8 @@ class WatchedRun:
             self.is_between_steps, screen.editor.guard = False, None
 
     def _refuse_unsafe(self, editor: Editor, kind: str) -> None:
-        if kind not in (*_RATE_EDITS, *_FREEZING_EDITS):
+        edit = EDITS[kind]
+        if not (edit.changes_rates or edit.is_steerable):
             raise WorkbenchError(
                 f"The loop is running, and '{kind}' would change the model under it, so nothing was done. Only rates "
                 "and freezing can be steered. Do this once the cell has ended."
@@ -187,7 +187,7 @@ class WatchedRun:
             return
         held = parameter_ids(self.optimizers)
         lacks = any(not each.requires_grad and id(each) not in held for each in editor.context.model.parameters())
-        if kind in _RATE_EDITS or (kind == "unfreeze" and lacks):
+        if edit.changes_rates or (edit.unfreezes and lacks):
             raise WorkbenchError(
                 "The watched optimizer is not attached, so this would not reach it, and nothing was done. Call "
                 "wb.attach(optimizer) before the loop. Its own rates can be typed under Train."

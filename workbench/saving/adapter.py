@@ -25,15 +25,13 @@ from workbench.model.structure.heads import find_heads
 from workbench.model.structure.tree import Layer, Tree, is_saved, join
 from workbench.model.structure.weights import Weights
 from workbench.surgery.baseline import in_rows
-from workbench.surgery.edit import EDITS
+from workbench.surgery.edit import EDITS, effects_of
 from workbench.surgery.lineage import lineage_of
 from workbench.surgery.loading.peft_adapter import has_peft_layers
 from workbench.surgery.lora import lends_to_itself
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import has_values
 from workbench.tensors.shards import is_sharded
-
-_KEEP_THE_ARCHITECTURE = ("add_lora", "load_adapter", "merge_lora", "checkpoint_activations", "keep_activations")
 
 
 def save_adapter(context: ModelContext, folder: PathLike, overwrite: bool) -> Report:
@@ -135,10 +133,10 @@ def _tuned(context: ModelContext, weights: Weights, notes: list[str]) -> list[st
     }
     rows = lineage.baseline.unchanged_rows(tree, may_move=False)
     differing = {n for n, slot in own.items() if rows.get(tree.first_name(slot.tensor)) != len(in_rows(slot.tensor))}
-    if not any(step.edit in ("load", "merge") for step in lineage.steps):
+    if not any(effects_of(step).replaces_base for step in lineage.steps):
         differing -= _as_pretrained(differing, tree)
     else:  # the base is what that step left, and we have no checksums of it
-        loaded = {name for step in lineage.steps if step.edit == "load_adapter" for name in step.result["whole"]}
+        loaded = {name for step in lineage.steps for name in effects_of(step).tuned}
         heads = {slot.name for head in find_heads(tree) for slot in head.parameters()}
         constrained = {n for n in differing if MASKS.of(tree, own[n].tensor) or GRIDS.of(tree, own[n].tensor)}
         kept = {n for n in differing if n in loaded or n in heads or not own[n].is_parameter or n in constrained}
@@ -147,7 +145,7 @@ def _tuned(context: ModelContext, weights: Weights, notes: list[str]) -> list[st
                 f"The adapter is for the frozen weights as they are now, after load() or merge(): {quoted(left, 2)}."
             )
         differing = kept
-    edits = dict.fromkeys(step.edit for step in lineage.steps if step.edit not in _KEEP_THE_ARCHITECTURE)
+    edits = dict.fromkeys(step.edit for step in lineage.steps if not effects_of(step).keeps_architecture)
     if reshaping := [edit for edit in edits if edit in EDITS and EDITS[edit].is_replayed()]:
         notes.append(f"The model that loads it needs the structure that {quoted(reshaping)} gave this one.")
     modules = {slot.module for slot in own.values() if slot.tensor.requires_grad and not slot.module._modules}

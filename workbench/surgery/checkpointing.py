@@ -19,6 +19,7 @@ from workbench.model.structure.tree import Layer
 from workbench.surgery import parts
 from workbench.surgery.assembling.stages import repeated_blocks
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.effects import Effects
 from workbench.surgery.report import Report
 
 
@@ -96,6 +97,10 @@ class CheckpointActivations(Edit):
         tree, edit = context.tree(), cls.from_step({**request, "target": None}, result, callables).resolve(context)
         edit._install([tree.layer(path) for path in result["layers"]], journal)
 
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        return Effects(keeps_architecture=True)
+
 
 def _sequences_in(roots: list[Layer]) -> list[str]:
     layers = (each for root in roots for each in root.walk())
@@ -125,6 +130,10 @@ class KeepActivations(Edit):
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         tree = context.tree()
         stop_recomputing([tree.layer(path) for path in result["layers"]], journal)
+
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        return Effects(keeps_architecture=True)
 
 
 def _own_forward(module: nn.Module) -> types.MethodType:

@@ -20,8 +20,9 @@ from workbench.model.running.following_rates import follow_parameters
 from workbench.model.running.quick_products import remembering_products
 from workbench.surgery import python_code
 from workbench.surgery.config_verdicts import settle_verdicts
+from workbench.surgery.effects import Effects
 from workbench.surgery.kept_output import check_output_kept
-from workbench.surgery.lineage import PastStep, lineage_of
+from workbench.surgery.lineage import PastStep, RecordedStep, lineage_of
 from workbench.surgery.output_change import OutputChange, samples_fitted_to
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
@@ -46,6 +47,8 @@ class Edit:
     works_on_shards: ClassVar[bool] = False  # if so, it is allowed after fully_shard though it changes structure
     needs_inputs: ClassVar[bool] = False  # if so, generated code makes inputs of the example's shapes
     changes_rates: ClassVar[bool] = False  # if so, it changes the rate plan and nothing of the model
+    is_steerable: ClassVar[bool] = False  # if so, it may run between the steps of a training loop, as rate edits may
+    unfreezes: ClassVar[bool] = False  # if so, it is steered only where the loop's optimizer gets the parameters
     is_lossy: ClassVar[bool] = False  # if so, its report says how far the output moved
 
     def __init_subclass__(cls) -> None:
@@ -113,6 +116,11 @@ class Edit:
         """Whether the values of the example inputs shaped the result. With None for that, whether they may."""
         return False
 
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        """What later edits, checks and saves have to know of this step. A step that has not run has no result."""
+        return Effects()
+
     def checkpoints(self, context: ModelContext) -> list[tuple[list[Any], Any, Any]]:
         """Those that it reads, for a replay to check: each one's place in `request`, what stands there, and itself."""
         return []
@@ -163,6 +171,11 @@ class Edit:
     def setup_code(cls, request: Data) -> list[str]:
         """Lines that a script needs before `code`, for data that is too long to show with it."""
         return []
+
+
+def effects_of(step: RecordedStep) -> Effects:
+    """A saved step may be of a class that only its author has."""
+    return EDITS.get(step.edit, Edit).effects(step.request, step.result)
 
 
 def _is_built_in(cls: type[Edit]) -> bool:

@@ -17,6 +17,7 @@ from workbench.model.structure import kinds
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.targets import Target
 from workbench.surgery.edit import Data, Edit, perform_once
+from workbench.surgery.effects import Effects
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
 from workbench.tensors.chunks import element_count
@@ -25,6 +26,7 @@ from workbench.tensors.chunks import element_count
 @dataclasses.dataclass(frozen=True, eq=False)
 class Freeze(Edit):
     kind = "freeze"
+    is_steerable = True
     target: Target | None = None
     statistics: bool = True
 
@@ -40,10 +42,17 @@ class Freeze(Edit):
         stream.frozen.update(result.get("parameters", ()))
         stream.constrain(FROZEN_STATISTICS, result.get("norms", ()), True if request.get("statistics", True) else None)
 
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        if request.get("statistics", False):
+            return Effects(statistics_move=dict.fromkeys(result.get("norms", ()), False))
+        return Unfreeze.effects(request, result)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Unfreeze(Edit):
     kind = "unfreeze"
+    is_steerable = unfreezes = True
     target: Target | None = None
 
     def apply(self, context: ModelContext, journal: Journal) -> Report:
@@ -53,6 +62,11 @@ class Unfreeze(Edit):
     def stream(cls, request: Data, result: Data, stream: Stream) -> None:
         stream.frozen.difference_update(result.get("parameters", ()))
         stream.constrain(FROZEN_STATISTICS, result.get("norms", ()), None)
+
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        layers = (name.rpartition(".")[0] for name in result.get("parameters", ()))
+        return Effects(statistics_move=dict.fromkeys([*result.get("norms", ()), *layers], True))
 
 
 def freeze(model: nn.Module, target: Target | None = None, *, statistics: bool = True, dry_run: bool = False) -> Report:

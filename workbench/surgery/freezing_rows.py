@@ -76,12 +76,14 @@ class _RowEdit(Edit):
 @dataclasses.dataclass(frozen=True, eq=False)
 class FreezeRows(_RowEdit):
     kind = "freeze_rows"
+    is_steerable = True
     freezes = True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class UnfreezeRows(_RowEdit):
     kind = "unfreeze_rows"
+    is_steerable = True
     freezes = False
 
 

@@ -16,7 +16,7 @@ from workbench.model.structure.tree import unwrap
 from workbench.surgery.baseline import Baseline
 
 
-class _Step(Protocol):
+class RecordedStep(Protocol):
     @property
     def edit(self) -> str: ...
     @property
@@ -41,11 +41,11 @@ class Lineage:
     steps: list[PastStep] = dataclasses.field(default_factory=list)
     rates: RatePlan = dataclasses.field(default_factory=RatePlan)  # from `restore`, for the next workbench
 
-    def extend(self, steps: Iterable[_Step]) -> None:
+    def extend(self, steps: Iterable[RecordedStep]) -> None:
         self.steps += [PastStep(step.edit, step.request, step.result) for step in steps]
         self.rates = RatePlan()  # its groups may name layers that have now moved
 
-    def retract(self, steps: Iterable[_Step]) -> None:
+    def retract(self, steps: Iterable[RecordedStep]) -> None:
         """They need not be the last: another workbench may have edited the model since."""
         undone = {id(step.request) for step in steps}
         self.steps = [step for step in self.steps if id(step.request) not in undone]

@@ -24,9 +24,10 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, join
 from workbench.model.structure.weights import WeightInfo, Weights
 from workbench.surgery import parts
-from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.edit import Callables, Data, Edit, effects_of, perform_once
+from workbench.surgery.effects import Effects
 from workbench.surgery.freezing import Freeze, Unfreeze
-from workbench.surgery.lineage import lineage_of
+from workbench.surgery.lineage import RecordedStep, lineage_of
 from workbench.surgery.lora_targets import Targets, lender_of, lora_targets, weight_key
 from workbench.surgery.new_layers.placement import leave_nested_tensors, seeded
 from workbench.surgery.report import Report
@@ -182,6 +183,10 @@ class AddLora(Edit):
         edit = cls.from_step({**request, "target": None, "also_train": []}, result, callables)
         edit.resolve(context).install(result, context.tree(), journal)
 
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        return Effects(keeps_architecture=True)
+
 
 class _FirstAddLora(AddLora):
     """Repeats a step that the first release recorded."""
@@ -189,9 +194,9 @@ class _FirstAddLora(AddLora):
     as_first_release = True
 
 
-def new_heads(steps: Iterable[Any], context: ModelContext, target: Target | None) -> list[str] | None:
-    """The layers that `replace_head` made in these steps, unless one is itself the target."""
-    paths = [path for step in steps if step.edit == "replace_head" for path in step.result["layers"]]
+def new_heads(steps: Iterable[RecordedStep], context: ModelContext, target: Target | None) -> list[str] | None:
+    """The heads that these steps made, unless one is itself the target."""
+    paths = [path for step in steps for path in effects_of(step).new_heads]
     return [path for path in context.resolver().lenient(paths).roots if path != target] or None
 
 
@@ -239,6 +244,10 @@ class MergeLora(Edit):
     def replay(cls, request: Data, result: Data, context: ModelContext, journal: Journal, callables: Callables) -> None:
         tree = context.tree()
         merge([tree.layer(path) for path in result["layers"]], tree, journal)
+
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        return Effects(keeps_architecture=True)
 
 
 @torch.no_grad()

@@ -16,10 +16,10 @@ from workbench.integrations.configs.recorded import checked, is_numeric
 Json = dict[str, Any]
 
 
-def follow_in_json(config: Json, edit: str, request: Mapping[str, Any], result: Mapping[str, Any]) -> None:
-    """Make the changes that a recipe's step made to the model's own config."""
-    if edit == "replace_head" and "architectures" in config:
-        labels = default_labels(request["num_classes"])
+def follow_in_json(config: Json, result: Mapping[str, Any], num_classes: int | None) -> None:
+    """Make the changes that a recipe's step made to the model's own config. `num_classes` is that of a new head."""
+    if num_classes is not None and "architectures" in config:
+        labels = default_labels(num_classes)
         if "config" not in result and len(config.get("id2label", "01")) != len(labels):  # or other fields count
             config["id2label"] = {str(index): label for index, label in labels.items()}
             config["label2id"] = {label: index for index, label in labels.items()}

@@ -4,10 +4,8 @@ import re
 from collections.abc import Sequence
 
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.surgery.edit import EDITS
+from workbench.surgery.edit import EDITS, effects_of
 from workbench.surgery.lineage import PastStep
-
-_CUTS = frozenset({"slim", "shrink", "resize_to"})
 
 
 class Inexpressible(Exception):
@@ -20,7 +18,8 @@ class Inexpressible(Exception):
     def refusal(self, model: str, steps: Sequence[PastStep]) -> WorkbenchError:
         edits = self._suspects([step for step in steps if step.edit in EDITS and EDITS[step.edit].changes_structure])
         after = f"after {quoted(edits, last='or')}" if edits else "after a change by hand, such as a hook"
-        advice = "Use uniform=True for that cut, or" if self.is_width and _CUTS & {*edits} else "Undo that, or"
+        is_cut = self.is_width and any(step.edit in edits and effects_of(step).cuts_widths for step in steps)
+        advice = "Use uniform=True for that cut, or" if is_cut else "Undo that, or"
         return WorkbenchError(
             f"Nothing was written: {after}, no config of {model} describes this model. {self} "
             f"{advice} keep the model with wb.save() or wb.export()."
@@ -28,7 +27,7 @@ class Inexpressible(Exception):
 
     def _suspects(self, steps: list[PastStep]) -> list[str]:
         """The last edit that names the place, or a layer around it. Later edits may have renumbered the blocks."""
-        likely = [step for step in steps if (step.edit in _CUTS) == self.is_width] or steps * self.is_width
+        likely = [step for step in steps if effects_of(step).cuts_widths == self.is_width] or steps * self.is_width
         texts = [(step.edit, repr((step.request, step.result))) for step in reversed(likely)]
         name = self.name
         while name:

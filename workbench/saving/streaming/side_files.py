@@ -14,12 +14,11 @@ from workbench.checkpoints.formats.shards import read_json
 from workbench.checkpoints.hub import NotCached
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor
-from workbench.editing.recipe import Recipe, Step, naming_step
+from workbench.editing.recipe import Recipe, naming_step
 from workbench.integrations import configs
 from workbench.integrations.configs.token_ids import renumbered
 from workbench.integrations.tokenizing.source import is_tokenizer_file
-from workbench.surgery.edit import EDITS
-from workbench.surgery.vocabulary.edit import TrimVocabulary
+from workbench.surgery.edit import EDITS, effects_of
 
 CONFIG, _GENERATION = "config.json", "generation_config.json"
 _OTHER_WEIGHTS = (*WEIGHT_SUFFIXES, ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite", ".distcp")
@@ -71,18 +70,18 @@ def files_to_copy(checkpoint: CheckpointReader, recipe: Recipe) -> list[Path]:
         file
         for file in (sorted(folder.iterdir()) if folder else ())
         if file.is_file() and _is_side_file(file.name)
-        if not (is_tokenizer_file(file) and any(map(_trims_tokens, recipe)))
+        if not (is_tokenizer_file(file) and _renumbers_tokens(recipe))
         if file not in checkpoint.files and file.stat().st_size <= _LARGEST_COPY
     ]
 
 
-def _trims_tokens(step: Step) -> bool:
-    return step.edit == TrimVocabulary.kind and bool(step.result.get("layers"))
+def _renumbers_tokens(recipe: Recipe) -> bool:
+    return any(effects_of(step).kept_tokens for step in recipe)
 
 
 def tokenizer_notes(recipe: Recipe) -> list[str]:
     note = "The token ids have changed, so the result has no tokenizer. Save trim_vocabulary's new one there."
-    return [note] if any(map(_trims_tokens, recipe)) else []
+    return [note] if _renumbers_tokens(recipe) else []
 
 
 def updated_generation_config(checkpoint: CheckpointReader, recipe: Recipe) -> dict[str, str]:
@@ -94,8 +93,9 @@ def updated_generation_config(checkpoint: CheckpointReader, recipe: Recipe) -> d
     after = copy.deepcopy(before)
     for step in recipe:
         configs.follow_in_generation_json(after, step.result)
-        if _trims_tokens(step):
-            after |= renumbered(after, {old: new for new, old in enumerate(step.request["ids"])}, step.result["from"])
+        if (effects := effects_of(step)).kept_tokens:
+            new_ids = {old: new for new, old in enumerate(effects.kept_tokens)}
+            after |= renumbered(after, new_ids, effects.old_vocabulary_size)
     return {} if after == before else {_GENERATION: json.dumps(after, indent=2) + "\n"}
 
 
@@ -106,7 +106,7 @@ def updated_config(
         return None
     for number, step in enumerate(recipe, 1):
         with naming_step(number, step, recipe, recipe.model):
-            configs.follow_in_json(config, step.edit, step.request, step.result)
+            configs.follow_in_json(config, step.result, effects_of(step).num_classes)
     floats = [tensor for tensor in tensors.values() if tensor.dtype.is_floating_point]
     if was_cast and floats:
         configs.set_json_dtype(config, max(floats, key=lambda tensor: tensor.numel).dtype)

@@ -21,6 +21,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import Data, Edit, perform_once
+from workbench.surgery.effects import Effects
 from workbench.surgery.loading.adaptations import Adaptations
 from workbench.surgery.loading.adapters import for_own_adapters, settle_adapters
 from workbench.surgery.loading.checks import check_ties, count_masked_out, keep_together
@@ -233,6 +234,10 @@ class Load(Edit):
                 f"'{origin}' does not fit {whole} exactly, so nothing was loaded. {problems} "
                 "To load what fits, use strict=False."
             )
+
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        return Effects(replaces_base=True)
 
 
 def use_own_loader(model: Any, path: str) -> None:

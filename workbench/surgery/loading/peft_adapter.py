@@ -24,6 +24,7 @@ from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree, is_saved, join
 from workbench.model.structure.weights import WeightInfo
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.effects import Effects
 from workbench.surgery.freezing import Freeze
 from workbench.surgery.loading.plan import Transfer
 from workbench.surgery.loading.writing import write_steps
@@ -123,6 +124,10 @@ class LoadAdapter(Edit):
             path, _, key = name.rpartition(".")
             plan = {"layers": {path: each["lender"]}, "stacks": {path: {key: each["axis"]}}}
             AddLora(None, each["rank"], each["alpha"], result["dropout"]).install(plan, tree, journal)
+
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        return Effects(keeps_architecture=True, tuned=result.get("whole", ()))
 
 
 def has_peft_layers(tree: Tree) -> bool:

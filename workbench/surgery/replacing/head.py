@@ -18,6 +18,7 @@ from workbench.model.structure.heads import COUNT_NAMES, box_layers, find_heads,
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, is_within
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.effects import Effects
 from workbench.surgery.embeddings import follow_head
 from workbench.surgery.new_layers import blueprints
 from workbench.surgery.new_layers.placement import seeded
@@ -148,6 +149,10 @@ class ReplaceHead(Edit):
         if not (found := class_dependent(tree.layer(result["built"]), heads)):
             raise WorkbenchError("This model has no classes. Build the architecture that the edit was made on.")
         _install_fresh(found, heads, count, 0, context, journal, refuse=False)
+
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        return Effects(new_heads=result.get("layers", ()), num_classes=request.get("num_classes"))
 
 
 class _RecordedByName(ReplaceHead):

@@ -24,6 +24,7 @@ from workbench.surgery.distilling.edit import Distill
 from workbench.surgery.distilling.loop import DISTILLING
 from workbench.surgery.distilling.teacher import uncut_teacher
 from workbench.surgery.edit import Callables, Data, Edit, perform_in
+from workbench.surgery.effects import Effects
 from workbench.surgery.repair.repairer import repair_stages
 from workbench.surgery.shrinking.report import BUDGETS, Curve, KeptCurve, Point, ShrinkReport
 from workbench.surgery.shrinking.search import Built, Design, ShrinkSearch
@@ -192,6 +193,10 @@ class Shrink(Edit):
             if not isinstance(removed, Mapping):
                 damaged("'remove' must be a mapping")
             Remove.replay({}, dict(removed), context, journal, callables)
+
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        return Effects(cuts_widths=True)
 
 
 class _CurveExplorer:

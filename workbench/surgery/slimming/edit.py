@@ -30,6 +30,7 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.surgery.cut import repeat_cut, stream_cut
 from workbench.surgery.edit import Callables, Data, Edit, as_data, perform_in
+from workbench.surgery.effects import Effects
 from workbench.surgery.repair.repairer import Repairer, repair_stages
 from workbench.surgery.slimming.choice import units_to_remove
 from workbench.surgery.slimming.committing import make_cut, require_described
@@ -282,6 +283,10 @@ class Slim(Edit):
     def why_not_streamed(cls, request: Data) -> str:
         reason = "It cannot be streamed, as its repair runs the model. Record it with repair=False."
         return reason if request.get("repair") and request.get("only") not in (EXPERTS, [EXPERTS]) else ""
+
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        return Effects(cuts_widths=True)
 
 
 def _share(value: object) -> float:

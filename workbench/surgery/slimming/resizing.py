@@ -24,6 +24,7 @@ from workbench.model.structure.layer_sizes import Shape, ShapeOf, has_stock_forw
 from workbench.model.structure.tree import Layer, Tree
 from workbench.surgery.cut import Cut, damaged, repeat_cut
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.effects import Effects
 from workbench.surgery.report import Report
 from workbench.surgery.slimming.committing import follow_cut, make_cut
 from workbench.surgery.slimming.wanted_shapes import wanted_shapes
@@ -74,6 +75,10 @@ class ResizeTo(Edit):
             damaged("it needs a list under 'cuts'")
         for cut in cuts:
             repeat_cut(cut, context.tree(), journal)
+
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        return Effects(cuts_widths=True)
 
 
 def _cut_by_groups(context: ModelContext, wanted: Mapping[str, Shape], journal: Journal) -> Report | None:

@@ -22,6 +22,7 @@ from workbench.surgery import python_code
 from workbench.surgery.config_verdicts import report_verdicts
 from workbench.surgery.cut import damaged
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.effects import Effects
 from workbench.surgery.footprint import footprint
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
@@ -108,6 +109,12 @@ class TrimVocabulary(Edit):
     @classmethod
     def setup_code(cls, request: Data) -> list[str]:
         return [f"{name} = {python_code.literal(request['ids'])}"] if (name := _variable(request)) else []
+
+    @classmethod
+    def effects(cls, request: Data, result: Data) -> Effects:
+        if not result.get("layers"):
+            return Effects()
+        return Effects(kept_tokens=request["ids"], old_vocabulary_size=result["from"])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
