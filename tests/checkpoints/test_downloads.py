@@ -89,5 +89,5 @@ def test_a_hash_is_never_ignored_in_silence(tmp_path):
     assert open_checkpoint(opened, sha256=HASH) is opened
     with pytest.raises(WorkbenchError, match=HASH):
         open_checkpoint(opened, sha256="0" * 64)
-    with pytest.warns(UserWarning, match="not checked"):
+    with pytest.raises(WorkbenchError, match="not one file"):
         open_checkpoint(dict(opened), sha256=HASH)

@@ -141,3 +141,13 @@ def test_ranks_that_save_into_one_folder_at_once_take_turns(tmp_path):
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda wb: wb.save(tmp_path / "out"), benches))
         assert snapshot(restore(tmp_path / "out", mlp())) == snapshot(benches[0].model)
+
+
+def test_a_save_does_not_take_the_file_of_a_running_autosave(tmp_path):
+    wb = Workbench(mlp(), autosave=tmp_path / "recipe.yaml")
+    wb.prune(amount=0.5)
+    with pytest.raises(WorkbenchError, match="autosave"):
+        wb.save(tmp_path, overwrite=True)
+    wb.freeze()
+    assert os.listdir(tmp_path) == ["recipe.yaml"]
+    assert "freeze" in (tmp_path / "recipe.yaml").read_text()

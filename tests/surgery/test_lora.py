@@ -204,7 +204,8 @@ def test_factors_are_float32_on_a_half_precision_model_so_small_steps_move_them(
     wb.add_lora(rank=2)
     factor = model.model.layers[0].mlp.up_proj.lora.A
     start = factor.clone()
-    train(model, inputs, torch.optim.AdamW(wb.param_groups(), 1e-4), steps=3)
+    wb.set_rates(1e-4)
+    train(model, inputs, torch.optim.AdamW(wb.param_groups()), steps=3)
     assert (factor != start).all()
     wb.merge_lora()
     assert {each.dtype for each in model.parameters()} == {torch.bfloat16}

@@ -32,7 +32,8 @@ def test_two_new_tokens_of_a_frozen_tied_embedding_can_train_alone(tmp_path):
     assert not weight.requires_grad
     wb.unfreeze_rows("transformer.wte", [500, 501])
     new = weight[500:].detach().clone()
-    train(model, {"input_ids": torch.tensor([[4, 500, 501]])}, torch.optim.AdamW(wb.param_groups(), weight_decay=0.5))
+    wb.set_rates(weight_decay=0.5)
+    train(model, {"input_ids": torch.tensor([[4, 500, 501]])}, torch.optim.AdamW(wb.param_groups()))
     assert torch.equal(weight[:500], old)
     assert (weight[500:] != new).all()
     wb.save(tmp_path, changed_only=True)

@@ -171,13 +171,21 @@ def test_the_statistics_of_a_waiting_stage_stop_unless_asked_to_move(statistics,
     assert wb.model.stem[1].num_batches_tracked == (0 if statistics else 1)
 
 
-def test_unfreezing_with_no_optimizer_attached_warns(make_net):
-    wb = Workbench(make_net())
+@pytest.mark.parametrize("source", ["param_groups", "all", "trainable"])
+def test_a_stage_trains_or_is_refused_when_no_optimizer_was_attached(source, make_net, train):
+    wb = Workbench(model := make_net())
     unfreezing = GradualUnfreezing(wb, {0: "head", 1: "blocks.1", 2: ""})
-    assert trainable(wb.model) == ["head"]
-    with pytest.warns(UserWarning, match="attach"):
-        unfreezing.step()
-    assert trainable(wb.model) == ["blocks.1", "head"]
+    given = {"param_groups": wb.param_groups(), "all": model.parameters(), "trainable": model.head.parameters()}
+    optimizer, before = optim.Adam(given[source]), next(model.blocks[1].parameters()).clone()
+    if source == "trainable":
+        with pytest.raises(WorkbenchError, match="attach"):
+            unfreezing.step()
+        assert trainable(model) == ["head"]
+        wb.attach(optimizer)
+    unfreezing.step()
+    train(model, optimizer)
+    assert trainable(model) == ["blocks.1", "head"]
+    assert not torch.equal(before, next(model.blocks[1].parameters()))
 
 
 def test_pruning_follows_the_cubic_curve_and_an_ema_copy_made_before_is_as_sparse(make_net, train):

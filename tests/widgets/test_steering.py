@@ -54,7 +54,7 @@ def type_in(shown, label, value):
 )
 def test_a_typed_rate_is_the_next_steps_and_the_schedule_carries_on_from_it(wb, planned, schedule):
     wb.group("1", name="head", lr=0.1, weight_decay=0)
-    optimizer = optim.SGD(wb.param_groups() if planned else wb.model.parameters(), 0.1)
+    optimizer = optim.SGD(wb.param_groups()) if planned else optim.SGD(wb.model.parameters(), 0.1)
     scheduler, shown, history = schedule(optimizer), Shown(TrainPanel(wb)), Shown(HistoryPanel(wb))
     watcher, used = wb.watch(optimizer, every=100), []
     with cell():
@@ -179,7 +179,7 @@ def test_the_tables_edit_the_optimizer_in_the_charts(wb, planned, rates_set):
     wb.attach(old := optim.SGD(wb.param_groups()))
     wb.watch(old)
     rates = [group["lr"] for group in old.param_groups]
-    wb.watch(new := optim.SGD(wb.param_groups() if planned else wb.model.parameters(), 0.3))
+    wb.watch(new := optim.SGD(wb.param_groups()) if planned else optim.SGD(wb.model.parameters(), 0.3))
     assert planned or step(wb, new) == pytest.approx(0.3)
     type_in(shown, "Rate of no_decay" if planned else "Rate of group 0", 0.5)
     assert step(wb, new) == pytest.approx(0.5)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -149,10 +148,9 @@ def read_checkpoint(
 ) -> CheckpointReader:
     """What `workbench.open_checkpoint` does, for code that displays nothing."""
     if sha256 is not None and not isinstance(source, str | os.PathLike):
-        if isinstance(source, CheckpointReader) and len(source.files) == 1:
-            fetch(source.files[0], sha256=sha256)
-        else:
-            warnings.warn("sha256= was not checked, since the source is not one file.", stacklevel=2)
+        if not isinstance(source, CheckpointReader) or len(source.files) != 1:
+            raise WorkbenchError("sha256= is the hash of one file, and this source is not one file. Leave it out.")
+        fetch(source.files[0], sha256=sha256)
     if isinstance(source, CheckpointReader):
         if key is None and (source.is_ema or not ema):
             return source

@@ -64,6 +64,7 @@ class Editor:
         self.listeners: list[Callable[[EditorEvent], None]] = []
         self.guard: Callable[[Editor, str], None] | None = None  # may refuse a kind of edit, and its undo
         self.lock = threading.RLock()  # a kernel may handle widget messages on another thread than cells
+        self.autosave_path = autosave
         self._autosave = None if autosave is None else Autosave(autosave)
         self._open: tuple[Journal, list[Step]] | None = None
         self._followed = 0  # how many of the open journal's changes the followers have been told of

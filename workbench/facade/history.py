@@ -6,10 +6,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from workbench.base import arguments
-from workbench.base.files import PathLike
+from workbench.base.errors import WorkbenchError
+from workbench.base.files import PathLike, as_path
 from workbench.editing.recipe import Recipe, as_recipe
 from workbench.facade.base import Facade
 from workbench.integrations.origins import pretrained_files
+from workbench.saving.manifest import RECIPE
 from workbench.saving.saved_model import save_model
 from workbench.saving.streaming.applying import save_paired
 from workbench.saving.streaming.pairing import Pairing, is_paired
@@ -72,7 +74,12 @@ class HistoryMethods(Facade):
         A model that was opened with `weights=` is written as a stream, in shards.
         It replaces an earlier save, other files only with `overwrite`, and never those that the model came from.
         """
-        context = self._editor.context
+        context, autosave = self._editor.context, self._editor.autosave_path
+        if autosave is not None and autosave.resolve() == (as_path(folder) / RECIPE).resolve():
+            raise WorkbenchError(
+                f"A saved model has its own {RECIPE}, and '{autosave}' is this workbench's autosave, which changes "
+                "with each edit. Nothing was saved. Choose another folder."
+            )
         if arguments.flag("changed_only", changed_only) or not is_paired(context):
             save_model(context, self.recipe, folder, changed_only=changed_only, overwrite=overwrite)
         else:

@@ -14,6 +14,7 @@ from workbench.surgery.rates.rules import SetRates
 from workbench.surgery.rates.shares import groups_for
 from workbench.surgery.report import Report
 from workbench.training.gradual import awaited
+from workbench.training.ignored_options import note_defaults
 
 
 class RateMethods(Facade):
@@ -82,7 +83,9 @@ class RateMethods(Facade):
         For one of several optimizers, `target` keeps only those parameters, and `exclude` gives the rest.
         """
         context = self._editor.context
-        return groups_for(context, target, exclude, awaited(context))
+        groups = groups_for(context, target, exclude, awaited(context))
+        note_defaults(groups, context.tree(), context.rates)
+        return groups
 
     def groups_code(self) -> str:
         """Python that sets the same frozen flags on `model` and defines the same `param_groups`, without this package.

@@ -1,6 +1,6 @@
 """Edits on a schedule: gradual unfreezing and gradual pruning. They go through the workbench like any other edit."""
 
-import warnings
+import gc
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,8 +18,10 @@ from workbench.model.structure.selection import Selection, Spec
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer
 from workbench.surgery.rates.depths import find_depths
+from workbench.surgery.rates.groups import all_groups
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import element_count
+from workbench.training.optimizers import live_optimizers, parameter_ids
 
 
 class EditSchedule:
@@ -73,7 +75,7 @@ class EditSchedule:
 
 
 class GradualUnfreezing(EditSchedule):
-    """Freezes the stages now, and unfreezes each when its step comes. Attach the optimizer, so that it gets them.
+    """Freezes the stages now, and unfreezes each when its step comes. An attached optimizer gets them.
 
     `stages` is a list of targets, of which one is unfrozen `every` so many steps, or a dict from step to target.
     By default they are the depths of layer-wise decay, from the head down; the head trains from the start.
@@ -130,10 +132,28 @@ class GradualUnfreezing(EditSchedule):
         if position not in self.stages:
             return None
         if not self._wb._editor.optimizers:
-            message = "No optimizer is attached, so the unfrozen layers may not train. Use wb.attach(optimizer)."
-            warnings.warn(message, stacklevel=3)
+            self._reach_optimizers(self._context.select(self.stages[position]))
         report: Report = self._wb.unfreeze(self.stages[position])
         return report
+
+    def _reach_optimizers(self, stage: Selection) -> None:
+        """An optimizer that was built while the stage was frozen lacks it, and would never train it."""
+        tree, needed = stage._tree, set(map(id, stage.parameters.values()))
+        if all(needed <= parameter_ids([each]) for each in live_optimizers(tree)):
+            return
+        gc.collect()  # one that was dropped may not have been freed yet
+        optimizers = live_optimizers(tree)
+        held = parameter_ids(optimizers)
+        are_disjoint = len(held) == sum(len(parameter_ids([each])) for each in optimizers)
+        if not optimizers or (are_disjoint and needed <= held):
+            return
+        names = {group.name for group in all_groups(tree, self._context.rates)}
+        if not are_disjoint or not all(any(g.get("name") in names for g in each.param_groups) for each in optimizers):
+            raise WorkbenchError(
+                f"An optimizer of this model lacks {quoted(stage.roots)}, which would then never train. Nothing was "
+                "unfrozen. Call wb.attach(optimizer) first."
+            )
+        self._wb.attach(optimizers)
 
     def preview(self) -> dict[str, dict[str, list[float]]]:
         """The fraction of the parameters that train at each step. Nothing is changed."""

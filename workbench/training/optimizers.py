@@ -1,5 +1,6 @@
 """The optimizer that a user hands over, which a framework may have wrapped."""
 
+import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,13 @@ def optimizer_labels(optimizers: Sequence[Optimizer]) -> list[str]:
 
 def parameter_ids(optimizers: Sequence[Optimizer]) -> set[int]:
     return {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+
+
+def live_optimizers(tree: Tree) -> list[Optimizer]:
+    """Those in this process that hold a parameter of the model. It takes a pass over all objects."""
+    found = {id(unwrapped(each)): unwrapped(each) for each in gc.get_objects() if issubclass(type(each), Optimizer)}
+    built = (each for each in found.values() if "param_groups" in vars(each))
+    return [each for each in built if not parameter_ids([each]).isdisjoint(tree.aliases)]
 
 
 def require_disjoint(optimizers: Sequence[Optimizer], tree: Tree) -> None:

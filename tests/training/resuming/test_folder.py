@@ -40,6 +40,11 @@ def fill(path, metrics, **options):
     return folder
 
 
+def resumed(path, **options):
+    (folder := CheckpointFolder(path, **options)).resume(net())
+    return folder
+
+
 def flip_weights(path, held):
     weights = net(held).weight.detach().numpy().tobytes()
     assert weights in path.read_bytes()
@@ -48,7 +53,7 @@ def flip_weights(path, held):
 
 def test_a_folder_remembers_its_mode(tmp_path):
     fill(tmp_path, [3, 0.1, 0.5], keep=1, mode="min")
-    CheckpointFolder(tmp_path).save(net(), epoch=3, metric=2)
+    resumed(tmp_path).save(net(), epoch=3, metric=2)
     assert (CheckpointFolder(tmp_path).mode, CheckpointFolder(tmp_path).best_metric) == ("min", 0.1)
     with pytest.raises(WorkbenchError, match="mode='min', not 'max'"):
         CheckpointFolder(tmp_path, mode="max").resume(net())
@@ -84,11 +89,11 @@ def test_another_programs_run_is_not_started_again(tmp_path):
         CheckpointFolder(tmp_path).resume(net())
 
 
-@pytest.mark.parametrize("epoch", [0, 2])
+@pytest.mark.parametrize("epoch", [0, 2, 5])
 def test_a_second_run_is_refused_unless_it_is_to_replace_the_first(tmp_path, epoch):
     fill(tmp_path, [1, 9, 2])
     before = files(tmp_path)
-    with pytest.raises(WorkbenchError, match="would start it again"):
+    with pytest.raises(WorkbenchError, match="would start it again" if epoch <= 2 else "neither saved nor resumed"):
         CheckpointFolder(tmp_path).save(net(7), epoch=epoch, metric=0)
     assert files(tmp_path) == before
     CheckpointFolder(tmp_path, overwrite=True).save(net(7), epoch=epoch, metric=0)
@@ -149,7 +154,7 @@ def test_resuming_a_plain_folder_warns_if_a_later_file_is_less_far(tmp_path):
 
 WRITERS = {
     "file": lambda path, n: save_checkpoint(path / "last.pth", net(n), epoch=n),
-    "folder": lambda path, n: CheckpointFolder(path, keep=1).save(net(n), epoch=n, metric=n),
+    "folder": lambda path, n: resumed(path, keep=1).save(net(n), epoch=n, metric=n),
     "new run": lambda path, n: CheckpointFolder(path, overwrite=True).save(net(n), epoch=9 - n, metric=n),
     "distributed": lambda path, n: save_distributed(path, net(n), epoch=n),
     "distributed run": lambda path, n: save_distributed(path / f"epoch-{n}", net(n), epoch=n),
@@ -164,7 +169,7 @@ def test_after_a_kill_at_any_point_the_old_or_the_new_one_resumes(tmp_path, writ
         was_killed = killed_at(step, lambda path=path: save(path, 2))
         seen.append(resumed_value(path))
         if writer == "folder":
-            (folder := CheckpointFolder(path, keep=1)).save(net(), epoch=3, metric=0)
+            (folder := resumed(path, keep=1)).save(net(), epoch=3, metric=0)
             assert resumed_value(path / "best.pth") == folder.best_metric == seen[-1]
         save(path, 4)
         assert resumed_value(path) == 4

@@ -144,7 +144,7 @@ class CheckpointFolder:
         goes_back = progress == last.progress or progress.is_before(last.progress)
         if goes_back and (position is None or progress.is_before(position.progress)):
             return f"a save of {progress} would start it again"
-        return ""
+        return "this model was neither saved nor resumed there" if position is None else ""
 
     def _mode_of(self, files: Sequence[SavedCheckpoint]) -> str:
         recorded = _recorded_mode(files)
