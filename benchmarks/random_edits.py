@@ -15,6 +15,7 @@ import time
 import traceback
 
 from tests.editing.soak import SUBJECTS, Soak
+from workbench.surgery.edit import EDITS
 
 LENGTH = 12
 
@@ -46,7 +47,10 @@ def main():
         counts.update(soak.counts)
     print(*(f"{what}: {count:,}" for what, count in sorted(counts.items())), sep="\n")
     print(f"{time.process_time():.0f} CPU seconds")
-    sys.exit(counts["failures"] > 0)
+    # `assemble` makes another model, and is no step of this one's history.
+    if missed := sorted(kind for kind in EDITS.keys() - {"assemble"} if not counts[f"wb.{kind}"]):
+        print("Never applied:", ", ".join(missed))
+    sys.exit(bool(counts["failures"] or missed))
 
 
 if __name__ == "__main__":

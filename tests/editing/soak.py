@@ -18,6 +18,8 @@ from tests.editing.test_random_edits import EDITS, TOKEN_EDITS, language_model
 from tests.interrupting import Clock, process_state
 from tests.models import convnet, images, snapshot
 from workbench import Workbench, WorkbenchError, surgery
+from workbench.model.state.grids import GRIDS
+from workbench.model.structure.tree import Tree
 
 
 def a_layer(wb, rng):
@@ -26,6 +28,17 @@ def a_layer(wb, rng):
 
 def a_part(wb, rng):
     return rng.choice([None, "model.layers", "*.self_attn", "*.mlp", "*.q_proj", "lm_head", a_layer(wb, rng)])
+
+
+def scaled_weights(wb):
+    return {name: each * 0.9 if each.is_floating_point() else each for name, each in wb.model.state_dict().items()}
+
+
+@functools.cache
+def narrower_weights():
+    wb = Workbench(convnet(), images())
+    wb.slim(amount=0.5)
+    return wb.model.state_dict()
 
 
 TRANSFORMER_EDITS = [
@@ -40,6 +53,12 @@ TRANSFORMER_EDITS = [
     lambda wb, rng: ("set_rates", [rng.random() / 100], {"layer_decay": 0.5}),
     lambda wb, rng: (rng.choice(["checkpoint_activations", "keep_activations"]), [], {}),
     lambda wb, rng: ("distill", [], {"steps": 2, "lr": 1e-6, "seed": 0}),
+    lambda wb, rng: ("quantize", [a_part(wb, rng), rng.randint(2, 8)], {"group_size": rng.choice([None, 8])}),
+    lambda wb, rng: ("quantize", [a_part(wb, rng)], rng.choice([{"activations": True}, {"average_bits": 5}])),
+    lambda wb, rng: ("release_grids", [a_part(wb, rng)], {}),
+    lambda wb, rng: ("merge", [[wb.model, scaled_weights(wb)]], {"method": "slerp", "target": a_part(wb, rng)}),
+    lambda wb, rng: ("load", [scaled_weights(wb)], {"target": a_part(wb, rng)}),
+    lambda wb, rng: ("trim_vocabulary", [[*range(60), *rng.sample(range(60, 64), 2)]], {}),
     lambda wb, rng: ("finalize", [], {}),
 ]
 
@@ -57,7 +76,9 @@ def transformer(family):
 
 
 SUBJECTS = {
-    "convnet": Subject(convnet, [images(), images().flip(2)], EDITS),
+    "convnet": Subject(
+        convnet, [images(), images().flip(2)], [*EDITS, lambda wb, rng: ("resize_to", [narrower_weights()], {})]
+    ),
     "tokens": Subject(functools.partial(language_model, tied=True), [torch.arange(40, 80).view(4, 10)], TOKEN_EDITS),
     "llama": transformer("llama"),
     "mixtral": transformer("mixtral"),
@@ -146,6 +167,7 @@ class Soak:
         now = dict(model.named_parameters(remove_duplicate=False))
         assert all(torch.equal(now[name], values) for name, values in frozen.items())
         assert not any(now[name][~kept].any() for name, kept in surgery.get_masks(model).items())
+        assert all(grid.holds(now[name]) for name, grid in GRIDS.by_name(Tree(model)).items())
 
     def walk_the_history(self):
         """Back and forth. After training, a step may be refused."""
