@@ -22,7 +22,7 @@ def test_a_listener_is_told_of_steps_of_bytes_and_of_work_with_no_known_end():
 
 def work():
     with one_bar("All", [("First", 1), ("Skipped", 1), ("Again", 1), ("Again", 1)]):
-        for label in ("First", "Other", "Again", "Again"):
+        for label in ("First", "Skipped: or so it reads", "Again", "Again"):
             with progress(label, 2) as advance:
                 advance()
                 advance()

@@ -4,7 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -13,12 +13,17 @@ from workbench.base.formatting import bytes_text
 _QUIET_SECONDS = 2
 _JOINED = "{l_bar}{bar}| {remaining} left"
 Listener = Callable[[float | None, str], None]  # told the share that is done, if known, and a sentence
-_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_StageListener = Callable[[str, float | None, str], None]  # told the label of the work first
+_listener: ContextVar[_StageListener | None] = ContextVar("listener", default=None)
+
+
+def reporting_to(listener: Listener) -> AbstractContextManager[None]:
+    """Inside, progress goes to the listener, and no bar is printed."""
+    return _listening(lambda _, share, text: listener(share, text))
 
 
 @contextmanager
-def reporting_to(listener: Listener) -> Iterator[None]:
-    """Inside, progress goes to the listener, and no bar is printed."""
+def _listening(listener: _StageListener) -> Iterator[None]:
     token = _listener.set(listener)
     try:
         yield
@@ -44,7 +49,8 @@ def progress(label: str | None, total: int | None, *, unit: str = "it", done: in
         def advance(count: int = 1) -> None:
             nonlocal done
             done += count
-            listener(done / total if total else None, f"{label}: {text(done)}{f' of {text(total)}' if total else ''}.")
+            of_total = f" of {text(total)}" if total else ""
+            listener(label, done / total if total else None, f"{label}: {text(done)}{of_total}.")
 
         yield advance
     elif label is None:
@@ -63,19 +69,19 @@ def one_bar(label: str, stages: Sequence[tuple[str, float]]) -> Iterator[None]:
     total, outer = sum(cost for _, cost in stages), _listener.get()
     place, share = 0, 0.0
 
-    def follow(done: float | None, text: str) -> None:
+    def follow(stage: str, done: float | None, text: str) -> None:
         nonlocal place, share
-        ahead, before = (at for at in range(place, len(stages)) if text.startswith(f"{stages[at][0]}: ")), share
+        ahead, before = (at for at in range(place, len(stages)) if stages[at][0] == stage), share
         if done is not None and (at := next(ahead, None)) is not None:
             share = (sum(cost for _, cost in stages[:at]) + done * stages[at][1]) / total
             place = at + (done == 1)
         if outer is not None:
-            outer(share, text)
+            outer(stage, share, text)
         elif add is not None:
             add(share - before)
 
     shown = nullcontext() if outer else _bar(desc=label, total=1, smoothing=0, bar_format=_JOINED)
-    with shown as add, reporting_to(follow):
+    with shown as add, _listening(follow):
         yield
 
 
