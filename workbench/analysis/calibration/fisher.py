@@ -21,6 +21,7 @@ from workbench.base.progress import progress
 from workbench.model.running.example import output_tensors
 from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
+from workbench.tensors.ranks import from_all_ranks
 
 ESTIMATING = "Estimating Fisher information"
 # It is an average over positions, so a part of the data serves: this many samples, or a few with this many predictions.
@@ -85,9 +86,7 @@ def estimate_fisher(
                 break
     found = probe.found
     if calibration.is_distributed:
-        problems: list[Any] = [None] * torch.distributed.get_world_size()
-        torch.distributed.all_gather_object(problems, problem)
-        problem = max(problems)
+        problem = max(from_all_ranks(problem))
         for sums in (found.channels, found.inputs, found.pairs, found.blocks, probe.totals):
             for tensor in sums.values():
                 torch.distributed.all_reduce(tensor)

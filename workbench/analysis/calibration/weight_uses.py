@@ -1,14 +1,13 @@
 """Where a model multiplies by each weight, and the order in which those products run."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from workbench.analysis.calibration.products import MatmulLayout
 from workbench.analysis.calibration.residual_scales import ResidualScale
 from workbench.analysis.measure.calibration_data import Calibration
+from workbench.tensors.ranks import from_all_ranks
 
 
 @dataclass(eq=False)
@@ -48,7 +47,6 @@ def agreed(uses: list[WeightUse], calibration: Calibration) -> list[WeightUse]:
     if not calibration.is_distributed:
         return uses
     by_name = {use.name: use for use in uses}
-    lists: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(lists, list(by_name))
+    lists = from_all_ranks(list(by_name))
     everywhere = set(by_name).intersection(*lists)
     return [by_name[name] for name in lists[0] if name in everywhere]

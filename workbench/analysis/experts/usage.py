@@ -24,6 +24,7 @@ from workbench.model.running.observing import observing
 from workbench.model.structure.tree import Layer, Slot
 from workbench.tensors.comparing import relative_error, tolerance
 from workbench.tensors.dispatch import Intercept
+from workbench.tensors.ranks import from_all_ranks
 
 Forward = Callable[..., Any]
 
@@ -67,8 +68,7 @@ def measure_usage(
                 batch.example.call(root)
             advance()
     if across_ranks:
-        ranks: list[Any] = [None] * torch.distributed.get_world_size()
-        torch.distributed.all_gather_object(ranks, [(u.routed, u.contribution, u.tokens) for u in found.values()])
+        ranks = from_all_ranks([(u.routed, u.contribution, u.tokens) for u in found.values()])
         totals: list[Any] = [map(sum, zip(*own, strict=True)) for own in zip(*ranks, strict=True)]
         found = {mixture: Usage(*total) for mixture, total in zip(found, totals, strict=True)}
     return found

@@ -20,6 +20,7 @@ from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import keeping_random_state, observing
 from workbench.model.running.skipped_products import for_shapes
 from workbench.model.structure.tree import Tree
+from workbench.tensors.ranks import from_all_ranks
 
 MAX_SAMPLES = 2048
 STATISTICS_BUDGET = 2 << 30
@@ -85,8 +86,7 @@ class Calibration:
         """A figure on which all ranks have to agree, since they decide by it."""
         if not self.is_distributed:
             return value
-        values: list[Any] = [None] * torch.distributed.get_world_size()
-        torch.distributed.all_gather_object(values, value)
+        values = from_all_ranks(value)
         return float(sum(values)) / len(values)
 
 

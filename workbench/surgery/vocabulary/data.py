@@ -19,6 +19,7 @@ from workbench.model.running.renumbering import LostTokens, Renumbering, TrimHis
 from workbench.model.running.token_ids import token_inputs
 from workbench.surgery.vocabulary.tables import TokenTables
 from workbench.tensors.batches import named_tensors
+from workbench.tensors.ranks import from_all_ranks
 
 _LABELS = re.compile(r"(^|[._])(labels?|targets?)(_ids)?$|^\d+$")
 
@@ -72,8 +73,7 @@ def tokens_in_data(context: ModelContext, names: tuple[frozenset[str], ...], siz
             values = [] if ids.is_meta else ids.long().unique().tolist()
             found.setdefault(label, set()).update(index for index in values if 0 <= index < size)
     if (calibration := calibration_of(context)) is not None and calibration.is_distributed:
-        ranks: list[Any] = [None] * calibration.ranks
-        torch.distributed.all_gather_object(ranks, found)
+        ranks = from_all_ranks(found)
         found = {label: set().union(*(each.get(label, ()) for each in ranks)) for rank in ranks for label in rank}
     return found
 
