@@ -24,6 +24,7 @@ from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.new_layers.placement import put_in_place
 from workbench.surgery.replacing import notes
 from workbench.surgery.report import Report
+from workbench.tensors.casting import widened
 from workbench.tensors.chunks import require_values
 
 _STACKS = "fused experts are one parameter, which the model's own code multiplies by, so two layers cannot replace it"
@@ -58,7 +59,7 @@ def matrices(layer: Layer) -> Tensor:
     """The weight as (groups, outputs, inputs), in float32 or better."""
     weight = layer.module.get_parameter("weight").detach()
     weight = weight.T if kinds.is_transposed_linear(layer.module) else weight
-    return weight.reshape(matrix_shape(layer)).to(torch.promote_types(weight.dtype, torch.float32))
+    return widened(weight.reshape(matrix_shape(layer)))
 
 
 def singular_values(layer: Layer) -> Tensor:

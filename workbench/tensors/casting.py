@@ -1,4 +1,4 @@
-"""Whether values survive a cast."""
+"""Whether values survive a cast, and the dtype to compute in."""
 
 import torch
 from torch import Tensor
@@ -21,3 +21,12 @@ def can_hold(dtype: torch.dtype, chunk: Tensor) -> bool:
     sizes = (chunk if chunk.dtype in (torch.float32, torch.float64) else chunk.float()).abs()
     limit = torch.finfo(dtype)
     return float(sizes.nan_to_num(0.0, 0.0).max()) < limit.max * (1 + limit.eps / 4)
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    """At least float32, since sums and products in half precision lose digits or overflow."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(arithmetic_dtype(tensor.dtype))

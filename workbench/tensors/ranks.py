@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError
+from workbench.tensors.casting import arithmetic_dtype
 from workbench.tensors.devices import widest_float
 from workbench.tensors.shards import whole
 
@@ -54,7 +55,7 @@ def average_over_ranks(value: Tensor | float) -> Tensor:
         return tensor.to(dtype, copy=True)
     # As "cpu:gloo,cuda:nccl". A group that was started with no backend named may serve the accelerator alone.
     served = [entry.partition(":")[0] for entry in torch.distributed.get_backend_config().split(",")]
-    wide = torch.promote_types(dtype, torch.float32)  # a sum in float16 may overflow
+    wide = arithmetic_dtype(dtype)  # a sum in float16 may overflow
     total = tensor.to(tensor.device if tensor.device.type in served else served[0], wide, copy=True).contiguous()
     torch.distributed.all_reduce(total)
     return (total / torch.distributed.get_world_size()).to(tensor.device, dtype)

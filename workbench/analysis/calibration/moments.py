@@ -5,17 +5,14 @@ from torch import Tensor
 
 from workbench.analysis.calibration.products import MatmulLayout
 from workbench.base.errors import WorkbenchError
+from workbench.tensors.casting import arithmetic_dtype
 
 _COPIES = 4  # a solver holds about this many matrices of the Gram matrix's size
 _STRIP = 384  # the Gram matrix is symmetric, so only strips of its upper half are summed
 
 
-def arithmetic_dtype(weight: Tensor) -> torch.dtype:
-    return torch.promote_types(weight.dtype, torch.float32)
-
-
 def bytes_needed(layout: MatmulLayout, weight: Tensor) -> int:
-    return _COPIES * layout.groups * layout.inputs**2 * arithmetic_dtype(weight).itemsize
+    return _COPIES * layout.groups * layout.inputs**2 * arithmetic_dtype(weight.dtype).itemsize
 
 
 class Moments:
@@ -26,7 +23,7 @@ class Moments:
 
     def __init__(self, layout: MatmulLayout, weight: Tensor, *, gram: bool, targets: bool = False) -> None:
         def zeros(*shape: int) -> Tensor:
-            return torch.zeros(layout.groups, *shape, dtype=arithmetic_dtype(weight), device=weight.device)
+            return torch.zeros(layout.groups, *shape, dtype=arithmetic_dtype(weight.dtype), device=weight.device)
 
         inputs, outputs = layout.inputs, layout.outputs
         self.total_g, self._squared_total_g = zeros(), zeros()

@@ -19,6 +19,7 @@ from workbench.analysis.measure.padding import Padding
 from workbench.analysis.measure.stand_ins import main_input
 from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
+from workbench.tensors.casting import widened
 
 _FEWEST_ROWS = 8  # on fewer, a unit that matters is too likely to be silent throughout
 _MASSIVE = 10  # times the median: an output this large keeps its unit, whatever the gradient says
@@ -115,7 +116,7 @@ def _relative(values: Scores) -> Scores:
 
 def _rows(product: Product, values: Tensor, padding: Padding | None = None) -> Tensor:
     """(rows without padding, groups, channels) of anything in the shape of the product's input."""
-    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    values = widened(values)
     real = None
     if product.options is not None:
         values = values.movedim(1 - len(product.layout.shape), -1)

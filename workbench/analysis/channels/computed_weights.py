@@ -7,6 +7,7 @@ from torch import Tensor
 
 from workbench.analysis.channels.tracing.fields import Indices
 from workbench.model.structure.weights import Weights
+from workbench.tensors.casting import arithmetic_dtype, widened
 from workbench.tensors.resizing import index_select
 
 
@@ -18,7 +19,7 @@ def select(tensor: Tensor, kept: Mapping[int, Indices]) -> Tensor:
 
 def lengths_of(direction: Tensor, gain: Tensor) -> Tensor:
     """Weight norm's `|v|`, in the shape of `g`."""
-    return direction.to(torch.promote_types(direction.dtype, torch.float32)).square().sum_to_size(gain.shape).sqrt()
+    return widened(direction).square().sum_to_size(gain.shape).sqrt()
 
 
 def normed_weight(direction: Tensor, gain: Tensor) -> Tensor:
@@ -45,7 +46,7 @@ def rescaled_gains(
         gain_name = weights.tree.first_name(slot.tensor)
         gain, own_axes = values[gain_name].detach(), kept.get(gain_name, {})
         if axes.keys() - own_axes.keys():
-            squares = values[name].detach().to(torch.promote_types(gain.dtype, torch.float32)).square()
+            squares = values[name].detach().to(arithmetic_dtype(gain.dtype)).square()
             before, gain = select(squares.sum_to_size(gain.shape), own_axes), select(gain, own_axes)
             gains[gain_name] = (gain * (select(squares, axes).sum_to_size(gain.shape) / before).sqrt()).to(gain.dtype)
     return gains

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from workbench.analysis.measure.calibration_data import Batch
 from workbench.analysis.measure.held_out import DriftData, Samples, drift_data, fitted_samples, overlaps
@@ -16,6 +16,7 @@ from workbench.model.running.observing import observing
 from workbench.model.running.quick_products import quick_products
 from workbench.model.running.renumbering import LostTokens, Numbering, TrimHistory, restated, shared_columns
 from workbench.model.structure.tree import unwrap
+from workbench.tensors.casting import widened
 
 # Drift is measured after every edit, so it takes only as many batches as give this much.
 _SAMPLES, _ROWS, _VALUES = 256, 1 << 13, 1 << 25
@@ -96,7 +97,7 @@ class DriftBaseline:
             if [len(each.rows) for each in made] != [shape[0] for shape, _, _ in kept]:
                 return math.nan
             for now, (_, step, then) in zip(made, kept, strict=True):
-                new = _widened(now.rows[::step])
+                new = widened(now.rows[::step])
                 old = then.rows.to(new)
                 new, old = (new.softmax(1), old.softmax(1)) if then.are_scores else (new, old)
                 if new.shape != old.shape:
@@ -115,10 +116,6 @@ class DriftBaseline:
                     error += float((new - old).square().sum())
                     size += float(old.square().sum())
         return moved / count if count else math.sqrt(error / size) if size else math.inf if error else 0.0
-
-
-def _widened(rows: Tensor) -> Tensor:
-    return rows.to(torch.promote_types(rows.dtype, torch.float32))
 
 
 def _run(model: nn.Module, batches: Sequence[Batch]) -> Iterator[list[Predictions]]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
@@ -16,6 +15,7 @@ from workbench.checkpoints.stored import StoredTensor
 from workbench.model.state.grid import Grid
 from workbench.model.state.lora_layer import lora_of
 from workbench.model.structure.wrappers import without_wrappers
+from workbench.tensors.casting import arithmetic_dtype
 
 LORA = "LoRA"
 _FACTOR = re.compile(
@@ -124,7 +124,7 @@ def _saved_update(layer: str, factor: re.Match[str], adapter: Tensors, config: d
 
 
 def _merged(update: _Update, weight: Tensor, a: Tensor, b: Tensor, *_: Tensor) -> Tensor:
-    exact = torch.promote_types(weight.dtype, torch.float32)
+    exact = arithmetic_dtype(weight.dtype)
     change = b.flatten(1).to(exact) @ a.flatten(1).to(exact) * update.scale
     change = (change.T if update.transposed else change).reshape(weight.shape)
     change = change * (weight != 0) if update.sparse else change

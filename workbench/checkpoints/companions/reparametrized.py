@@ -11,6 +11,7 @@ from torch.nn import functional
 from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.companions.group import Group, Tensors, present, split_name
 from workbench.checkpoints.stored import StoredTensor
+from workbench.tensors.casting import arithmetic_dtype
 
 _PARAMETRIZED = re.compile(r"(.*\.|)parametrizations\.([^.]+)\..+")
 _CONVERGED = 0.9  # the cosine between u and W v, once power iteration has run
@@ -68,7 +69,7 @@ def _weight_norm(plain: str, tensors: Tensors) -> Iterator[Group]:
 
 
 def _exact(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32) if tensor.itemsize > 1 else torch.float32)
+    return tensor.to(arithmetic_dtype(tensor.dtype) if tensor.itemsize > 1 else torch.float32)
 
 
 def _normalized(v: Tensor, g: Tensor) -> Tensor:

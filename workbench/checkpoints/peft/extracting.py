@@ -28,6 +28,7 @@ from workbench.integrations import configs
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree
 from workbench.model.structure.weights import Weights
+from workbench.tensors.casting import arithmetic_dtype
 
 _EXACT_UP_TO = 4  # times the ranks that are wanted. A larger matrix gets the randomized SVD.
 _OVERSAMPLING, _POWER_ITERATIONS = 16, 4
@@ -183,7 +184,7 @@ def _not_finite(name: str, side: CheckpointReader) -> WorkbenchError:
 
 def _change(name: str, before: StoredTensor, after: StoredTensor, sides: tuple[CheckpointReader, ...]) -> Tensor:
     """Flat. Only it is held whole."""
-    change = torch.zeros(after.numel, dtype=torch.promote_types(after.dtype, torch.float32), device="cpu")
+    change = torch.zeros(after.numel, dtype=arithmetic_dtype(after.dtype), device="cpu")
     for side, tensor, sign in zip(sides, (before, after), (-1, 1), strict=True):
         for part, chunk in zip(change.split(CHUNK), tensor.chunks(), strict=True):
             if not chunk.isfinite().all():

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
@@ -18,6 +17,7 @@ from workbench.checkpoints.peft.updates import Update, stacks_transposed, takes_
 from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoint, weights_of
 from workbench.checkpoints.stored import Shape, StoredTensor
 from workbench.model.structure.tree import Slot, Tree, join
+from workbench.tensors.casting import arithmetic_dtype
 
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.|$)")
@@ -252,7 +252,7 @@ def with_adapter(
 
 def _updated(base: StoredTensor, update: Update, transposed: bool, name: str, origin: str) -> Tensor:
     weight = base.values()
-    exact = torch.promote_types(weight.dtype, torch.float32)
+    exact = arithmetic_dtype(weight.dtype)
     a, b = (x.flatten(1 + update.is_stack).to(weight.device, exact) for x in update.finite_factors(name, origin))
     change = b @ a * update.scale
     return (change.T if transposed else change).reshape(weight.shape).add_(weight).to(weight.dtype)

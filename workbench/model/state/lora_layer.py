@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from workbench.model.state.grid import Grid
 from workbench.model.structure import kinds
+from workbench.tensors.casting import arithmetic_dtype
 
 CHILD = "lora"
 UNMERGED = "workbench_unmerged_v1."  # starts the extra keys of a file in which the updates are merged
@@ -70,7 +71,7 @@ class LoRA(nn.Module):
 
     def updated(self, weight: Tensor, factors: Sequence[Tensor] = ()) -> Tensor:
         """The weight with the update in it, summed in float32 or better. `factors` stand in for `A` and `B`."""
-        exact = torch.promote_types(weight.dtype, torch.float32)
+        exact = arithmetic_dtype(weight.dtype)
         a, b = (each.flatten(1 + self.is_stack).to(weight.device, exact) for each in factors or (self.A, self.B))
         update = b @ a * self.scale
         update = (update.mT if self.transposed else update).reshape(weight.shape)

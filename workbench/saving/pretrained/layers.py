@@ -19,6 +19,7 @@ from workbench.surgery import parts
 from workbench.surgery.folding import is_batch_norm
 from workbench.surgery.inserting import Extended
 from workbench.surgery.low_rank import Factorized
+from workbench.tensors.casting import arithmetic_dtype
 
 _ZERO_IF_ABSENT = ("bias", "num_batches_tracked")
 
@@ -126,7 +127,7 @@ class PlainTensors:
     def _product(self, chain: list[Layer], theirs: Layer) -> dict[str, Tensor]:
         factors = [self._own_tensors(layer) for layer in chain]
         first = factors[0]["weight"]
-        groups, exact = getattr(chain[0].module, "groups", 1), torch.promote_types(first.dtype, torch.float32)
+        groups, exact = getattr(chain[0].module, "groups", 1), arithmetic_dtype(first.dtype)
         weight_goi = bias_go = None
         for layer, own in zip(chain, factors, strict=True):
             factor = own["weight"].T if kinds.is_transposed_linear(layer.module) else own["weight"]

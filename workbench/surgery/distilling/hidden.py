@@ -10,7 +10,7 @@ from workbench.analysis.measure.padding import Padding
 from workbench.model.structure import kinds
 from workbench.model.structure.blocks import Structure
 from workbench.model.structure.tree import Layer, Tree
-from workbench.surgery.distilling.losses import widened
+from workbench.tensors.casting import widened
 
 _RIDGE, _MEMORY, _REFIT_EVERY = 0.01, 0.95, 16
 

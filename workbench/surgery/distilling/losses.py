@@ -10,6 +10,7 @@ from workbench.analysis.measure.outputs import Predictions, predictions
 from workbench.analysis.measure.padding import Padding
 from workbench.base.errors import WorkbenchError
 from workbench.tensors.batches import named_tensors
+from workbench.tensors.casting import arithmetic_dtype, widened
 
 Outputs = dict[int | str, Predictions]  # the main ones by position, and the others by name
 
@@ -55,10 +56,6 @@ def output_loss(ours: Outputs, theirs: Outputs, teacher: str, temperature: float
     return torch.stack([term.to(terms[0]) for term in terms]).sum()
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def _relative_error(rows: Tensor, target: Tensor) -> Tensor:
     target = widened(target)
     size = target.square().sum()
@@ -76,7 +73,7 @@ class _KLDivergence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, temperature: float) -> Tensor:
-        exact = torch.promote_types(logits.dtype, torch.float32)
+        exact = arithmetic_dtype(logits.dtype)
         gradient = torch.empty_like(logits) if ctx.needs_input_grad[0] else None
         total = logits.new_zeros((), dtype=exact)
         step = max(1, _CHUNK * (1 if logits.is_cpu else 64) // logits.shape[1])

@@ -15,8 +15,8 @@ from workbench.model.running.snapshot import Snapshot
 from workbench.model.state.parameter_constraints import Holder, parameter_constraints
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Tree
-from workbench.surgery.distilling.losses import widened
 from workbench.surgery.rates.groups import build_groups
+from workbench.tensors.casting import widened
 from workbench.tensors.ranks import average_over_ranks, from_all_ranks
 
 _RATE, _ADAPTER_FACTOR, _LARGE_LOSS = 0.1, 5, 0.25

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from workbench.analysis.calibration.moments import arithmetic_dtype
 from workbench.analysis.measure.calibration_data import Batch, Calibration
 from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.interrupts import interrupt_safe
@@ -15,6 +14,7 @@ from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.tree import Slot, device_of
 from workbench.surgery.pruning.methods import FromGradients, Weight
+from workbench.tensors.casting import arithmetic_dtype
 
 _COPIES = 3  # of each weight: its gradient, the product and the sum
 
@@ -34,7 +34,7 @@ def gradient_scores(
     passes: list[list[Weight]] = [[]]
     size = 0
     for weight in weights:
-        size += (own := _COPIES * weight.values.numel() * arithmetic_dtype(weight.values).itemsize)
+        size += (own := _COPIES * weight.values.numel() * arithmetic_dtype(weight.values.dtype).itemsize)
         if passes[-1] and size > calibration.statistics_budget and not at_once:
             passes.append([])
             size = own
@@ -56,7 +56,7 @@ def gradient_scores(
 def _sums(model: nn.Module, tensors: list[Tensor], power: int, calibration: Calibration) -> list[Tensor]:
     snapshot = Snapshot(model)
     stand_ins = [snapshot.values(tensor).requires_grad_() for tensor in tensors]
-    sums = [torch.zeros_like(tensor, dtype=arithmetic_dtype(tensor)) for tensor in tensors]
+    sums = [torch.zeros_like(tensor, dtype=arithmetic_dtype(tensor.dtype)) for tensor in tensors]
     with progress("Gradients", len(calibration.batches)) as step:
         for batch in calibration.batches:
             # cuDNN's recurrent layers have no backward pass in eval mode.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.analysis.calibration.moments import Moments, arithmetic_dtype
+from workbench.analysis.calibration.moments import Moments
 from workbench.analysis.calibration.products import MatmulLayout
 from workbench.analysis.calibration.weight_uses import WeightUse
 from workbench.analysis.solvers.regression import Regression
@@ -16,6 +16,7 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.model.structure.weights import Axes
 from workbench.tensors.bitmask import BitMask
+from workbench.tensors.casting import arithmetic_dtype
 
 
 class Weight(NamedTuple):
@@ -168,7 +169,7 @@ def register_pruning_method(
         return scores.detach().to(layer.weight).clamp(torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max)
 
     def from_weights(weight: Weight, seed: int) -> Tensor:
-        values = torch.atleast_2d(weight.values).to(arithmetic_dtype(weight.values), copy=True)
+        values = torch.atleast_2d(weight.values).to(arithmetic_dtype(weight.values.dtype), copy=True)
         layout = MatmulLayout.of(values.shape, weight.axes)
         scores = layout.weight(torch.stack([checked(PruningLayer(weight.name, m)) for m in layout.matrices(values)]))
         return scores.reshape(weight.values.shape).masked_fill(weight.values == 0, 0)

@@ -28,6 +28,7 @@ from workbench.model.state import held_norms
 from workbench.model.structure.targets import Target
 from workbench.surgery.edit import Data, Edit, perform
 from workbench.surgery.report import Report
+from workbench.tensors.casting import widened
 from workbench.tensors.devices import widest_float
 
 
@@ -124,9 +125,7 @@ class _Sums(TorchFunctionMode):
             real = self.batch.padding.real_rows(rows.shape[:-1], in_decoder=False)
             rows = rows.flatten(0, -2) if real is None else rows.flatten(0, -2)[real.to(rows.device)]
             if len(rows):
-                variance, mean = torch.var_mean(
-                    rows.to(torch.promote_types(rows.dtype, torch.float32)), 0, correction=0
-                )
+                variance, mean = torch.var_mean(widened(rows), 0, correction=0)
                 mean = mean.to(self._sums)
                 self._sums += len(rows) * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
             if self._stop:
