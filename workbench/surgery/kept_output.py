@@ -17,10 +17,9 @@ from workbench.model.running.quick_products import quick_products
 from workbench.model.structure.tree import unwrap
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import has_values
-from workbench.tensors.comparing import relative_error, tolerance
+from workbench.tensors.comparing import TF32_EPS, relative_error, tolerance, with_rounding_noise
 
 _MARGIN = 8  # over what one simulated rounding in every layer does to the output
-_TF32_EPS = 2.0**-10
 
 
 def check_output_kept(kind: str, context: ModelContext, journal: Journal, start: int, report: Report) -> None:
@@ -68,12 +67,11 @@ def _outputs(model: nn.Module, example: Example, *, rounding: bool = False) -> l
 
 
 def _rounded(generator: torch.Generator, module: nn.Module, args: Any, output: Any) -> Any:
-    """Moves each value by up to one unit in its last place. A deep model can amplify that a great deal."""
+    """Moves each value by up to one unit in its last place."""
     if not isinstance(output, Tensor) or not output.is_floating_point():
         return None
-    eps = max(torch.finfo(output.dtype).eps, _TF32_EPS * output.is_cuda)
-    noise = torch.rand(output.shape, generator=generator, device="cpu").sub_(0.5).mul_(2 * eps)
-    return output + output.nan_to_num(0, 0, 0) * noise.to(output)
+    eps = max(torch.finfo(output.dtype).eps, TF32_EPS * output.is_cuda)
+    return with_rounding_noise(output, eps, generator)
 
 
 def _errors(after: list[Tensor], before: list[Tensor]) -> dict[int, float]:

@@ -24,6 +24,7 @@ from workbench.model.running.nested import tensors_in
 from workbench.model.structure.tree import Tree
 from workbench.surgery.lineage import lineage_of
 from workbench.tensors.batches import map_tensors
+from workbench.tensors.comparing import with_rounding_noise
 
 _MARGIN = 3  # over what a simulated rounding in every layer does to a layer's output
 _FLOAT32_FLOOR = 1e-5  # sums in another order
@@ -166,8 +167,7 @@ def _rounded(generator: torch.Generator, sizes: list[float], number: int, output
     def rounded(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point() or tensor.layout != torch.strided:
             return tensor
-        noise = torch.rand(tensor.shape, generator=generator, device="cpu").sub_(0.5).mul_(2 * sizes[number])
-        return tensor + tensor.nan_to_num(0, 0, 0) * noise.to(tensor)
+        return with_rounding_noise(tensor, sizes[number], generator)
 
     return map_tensors(rounded, output) if number < len(sizes) and sizes[number] and tensors_in(output) else None
 

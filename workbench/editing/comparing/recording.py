@@ -21,9 +21,9 @@ from workbench.model.structure.tree import Layer, Tree
 from workbench.tensors.batches import named_tensors
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import empty_tensor
+from workbench.tensors.comparing import TF32_EPS
 
 IN_MEMORY = 1 << 27  # bytes of outputs; past this they all go to a temporary file
-_TF32_EPS = 2.0**-10
 
 
 class Output(NamedTuple):
@@ -150,5 +150,4 @@ def _has_nan(tensor: Tensor) -> bool:
 def _eps(tensor: Tensor) -> float:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return 0.0
-    # A GPU may multiply float32 in TF32.
-    return max(torch.finfo(tensor.dtype).eps, _TF32_EPS * (tensor.is_cuda and tensor.dtype == torch.float32))
+    return max(torch.finfo(tensor.dtype).eps, TF32_EPS * (tensor.is_cuda and tensor.dtype == torch.float32))

@@ -49,7 +49,7 @@ def gives_same_output(context: ModelContext, ours: Architecture, built: Architec
         vars(ours.layers[""].module).update({key: each for key, each in vars(twin).items() if "_hooks" not in key})
         actual = tensors_in(runnable.run(), objects=True)
     pairs = zip(actual, expected, strict=True)
-    return all(relative_error(left.to(right.device), right) <= _SAME for left, right in pairs)
+    return all(relative_error(left, right) <= _SAME for left, right in pairs)
 
 
 def _take_off_lora(ours: Architecture) -> None:

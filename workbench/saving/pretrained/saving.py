@@ -162,7 +162,7 @@ def _outputs(model: nn.Module, example: Example, who: str) -> list[Tensor]:
 def _difference(actual: list[Tensor], expected: list[Tensor], tolerance: float) -> float:
     if [each.shape for each in actual] != [each.shape for each in expected]:
         raise Inexpressible("Loaded back, it gives outputs of other shapes.")
-    error = max(comparing.relative_error(a.to(b.device), b) for a, b in zip(actual, expected, strict=True))
+    error = max(map(comparing.relative_error, actual, expected))
     if error > tolerance:
         raise Inexpressible(f"Loaded back, its output differs by {error:.1e}, over the tolerance of {tolerance:.1e}.")
     return error

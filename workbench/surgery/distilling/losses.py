@@ -50,13 +50,13 @@ def output_loss(ours: Outputs, theirs: Outputs, teacher: str, temperature: float
         if key in theirs and theirs[key].rows.shape == rows.shape and len(rows):
             target = theirs[key].rows.to(rows.device)
             is_kl = are_scores or theirs[key].are_scores
-            terms.append(kl_divergence(rows, target, temperature) if is_kl else _relative_error(rows, target))
+            terms.append(kl_divergence(rows, target, temperature) if is_kl else _squared_relative_error(rows, target))
     if not terms:
         raise WorkbenchError("A batch is all padding. Leave it out: a mask must be zero only at padding.")
     return torch.stack([term.to(terms[0]) for term in terms]).sum()
 
 
-def _relative_error(rows: Tensor, target: Tensor) -> Tensor:
+def _squared_relative_error(rows: Tensor, target: Tensor) -> Tensor:
     target = widened(target)
     size = target.square().sum()
     return (widened(rows) - target).square().sum() / size.where(size > 0, target.numel())
