@@ -58,7 +58,7 @@ def awq(packed: Tensor, zeros: Tensor, scales: Tensor) -> Tensor:
 def mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
     """Two 4-bit floats in each byte, the low half first. The last axis of `blocks` shares one scale."""
     table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=blocks.device)
-    codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)
+    codes = unpacked(blocks.flatten(0, -2), 4).unflatten(0, blocks.shape[:-1])
     return table[codes.int()].mul_(_as_scale(scales).unsqueeze(-1)).flatten(-2)
 
 

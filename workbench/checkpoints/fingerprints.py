@@ -1,5 +1,6 @@
 """A short digest of weights, to tell later whether they are still the same."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -24,8 +25,7 @@ def fingerprint(source: Source, *, cache_dir: PathLike | None = None) -> str:
     if files := files_of(source, cache_dir):
         for path in files:
             with reading(path), path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
+                hashlib.file_digest(file, lambda: digest)
         return digest.hexdigest()
     model = source if isinstance(source, nn.Module | Mapping) else getattr(source, "model", None)  # of a Workbench
     for name, tensor in _dense_tensors("", model):

@@ -11,6 +11,7 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_folder, finish_commit
 from workbench.checkpoints.formats.paths import MODEL_FILES
+from workbench.checkpoints.formats.shards import read_settings
 from workbench.checkpoints.sharded.writer import KIND, metadata_of, write_safetensors
 from workbench.checkpoints.stored import StoredTensor, in_memory
 from workbench.editing.recipe import Recipe, Step, overwrite_rule
@@ -23,7 +24,7 @@ from workbench.saving.manifest import (
     WEIGHTS,
     Manifest,
     file_digest,
-    read_fields,
+    read_settings,
     recipe_digest,
 )
 
@@ -42,7 +43,7 @@ class Destination:
     def earlier(self) -> Manifest:
         """The manifest of the save that is there now, which another rank may have just written, or an empty one."""
         try:
-            return Manifest.from_fields(read_fields(self.path / MANIFEST), self.path / MANIFEST)
+            return Manifest.from_fields(read_settings(self.path / MANIFEST), self.path / MANIFEST)
         except WorkbenchError:  # the rule then refuses whatever only the manifest could vouch for
             return Manifest()
 
@@ -52,7 +53,7 @@ class Destination:
             if path.suffix == ".safetensors":
                 return (metadata := metadata_of(path)).get(KIND) in (WHOLE, CHANGES) or version_1.STAMP in metadata
             if path.name == MANIFEST:
-                return read_fields(path).get("format") == FORMAT
+                return read_settings(path).get("format") == FORMAT
             if (digest := self.earlier.files.get(path.name)) and file_digest(path) == digest:
                 return True
             return path.name == RECIPE and self._is_our_recipe(path)

@@ -1,5 +1,6 @@
 """The saved-model format: `surgery.json`, which describes a folder and holds a checksum of everything in it."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,10 +10,9 @@ from typing import Any
 import xxhash
 
 from workbench.base.errors import WorkbenchError, quoted
-from workbench.checkpoints.datafile import DataFile, reading
+from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.formats.paths import read_path
 from workbench.checkpoints.formats.relative_paths import within_folder
-from workbench.checkpoints.formats.shards import read_json
 from workbench.checkpoints.limits import Damaged
 from workbench.checkpoints.sharded.writer import checksum_of
 from workbench.checkpoints.stored import StoredTensor
@@ -72,11 +72,6 @@ class SavedModel:
     extras: dict[str, dict[str, StoredTensor]]
 
 
-def read_fields(path: Path) -> dict[str, Any]:
-    with reading(path):
-        return dict(read_json(DataFile.at(path)))
-
-
 def require_version(found: object, known: int, folder: Path) -> None:
     if found != known:
         raise WorkbenchError(
@@ -133,11 +128,8 @@ def recipe_digest(recipe: Recipe) -> str:
 
 
 def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_64()
     with reading(path), path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def _stamp(data: object) -> str:

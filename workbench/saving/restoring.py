@@ -11,13 +11,14 @@ from torch import nn
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import PathLike, as_path, finish_commit
 from workbench.checkpoints.datafile import reading
+from workbench.checkpoints.formats.shards import read_settings
 from workbench.editing.recipe import Recipe, Step, as_recipe, naming_step
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import Tree
 from workbench.saving import filling, layers, version_1
-from workbench.saving.manifest import EXTRAS, MANIFEST, Manifest, SavedModel, read_checked, read_fields
+from workbench.saving.manifest import EXTRAS, MANIFEST, Manifest, SavedModel, read_checked
 from workbench.surgery.baseline import architecture_of
 from workbench.surgery.edit import EDITS, Callables, perform
 from workbench.surgery.library_saving import follow_int8_inputs, follow_verdicts
@@ -62,7 +63,7 @@ def read_saved_model(folder: Path) -> SavedModel:
         raise WorkbenchError(f"'{folder}' is not a folder. Name one that wb.save() wrote.")
     if not (folder / MANIFEST).is_file():
         return version_1.read_saved(folder)
-    if (fields := read_fields(folder / MANIFEST)).get("version") == 1 and "stamp" not in fields:
+    if (fields := read_settings(folder / MANIFEST)).get("version") == 1 and "stamp" not in fields:
         return version_1.read_saved(folder) if (folder / EXTRAS).exists() else version_1.read_streamed(folder, fields)
     with reading(folder / MANIFEST):
         return read_checked(folder, Manifest.from_fields(fields, folder / MANIFEST))

@@ -33,6 +33,12 @@ def read_json(file: DataFile) -> Any:
         return json.loads(stream.read())
 
 
+def read_settings(path: Path) -> dict[str, Any]:
+    """A JSON file that holds a mapping, such as a config."""
+    with reading(path):
+        return dict(read_json(DataFile.at(path)))
+
+
 def read_weight_map(file: DataFile) -> tuple[dict[str, str], dict[str, Any]]:
     index = read_json(file)
     weight_map = index.get("weight_map") if isinstance(index, dict) else None

@@ -14,6 +14,7 @@ from workbench.checkpoints.companions.adapters import LORA
 from workbench.checkpoints.companions.combining import combined, unwrapped
 from workbench.checkpoints.companions.group import Group
 from workbench.checkpoints.convert import DType, cast_tensors
+from workbench.checkpoints.formats.shards import read_settings
 from workbench.checkpoints.peft.reading import is_adapter
 from workbench.checkpoints.reader import CheckpointReader, Source, weights_of
 from workbench.checkpoints.rules import Rules, rename_one
@@ -26,7 +27,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.saving.destination import Destination
-from workbench.saving.manifest import MANIFEST, RECIPE, Manifest, read_fields
+from workbench.saving.manifest import MANIFEST, RECIPE, Manifest
 from workbench.saving.streaming import side_files
 from workbench.saving.streaming.writing import SHARD_SIZE, ApplyReport, Options, write_stream
 from workbench.surgery.merging.edit import Merge
@@ -172,7 +173,7 @@ def _structure_of(source: CheckpointReader) -> Manifest:
     if folder is None or not (folder / MANIFEST).is_file() or _folded(source):
         return Manifest()
     try:
-        saved = Manifest.from_fields(read_fields(folder / MANIFEST), folder / MANIFEST)
+        saved = Manifest.from_fields(read_settings(folder / MANIFEST), folder / MANIFEST)
         recipe = Recipe.load(folder / RECIPE)
     except WorkbenchError:  # of an older format: the weights are still whole
         return Manifest()

@@ -10,7 +10,7 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.files import as_path
 from workbench.checkpoints.datafile import DataFile, reading
 from workbench.checkpoints.formats.paths import INDEX_NAME, WEIGHT_SUFFIXES, usual_choice
-from workbench.checkpoints.formats.shards import read_json
+from workbench.checkpoints.formats.shards import read_json, read_settings
 from workbench.checkpoints.hub import NotCached
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.stored import StoredTensor
@@ -88,8 +88,7 @@ def updated_generation_config(checkpoint: CheckpointReader, recipe: Recipe) -> d
     """By file name, its new text if the steps change it, as when token ids move."""
     if (folder := model_folder(checkpoint)) is None or not (folder / _GENERATION).is_file():
         return {}
-    with reading(folder / _GENERATION):
-        before = dict(read_json(DataFile.at(folder / _GENERATION)))
+    before = read_settings(folder / _GENERATION)
     after = copy.deepcopy(before)
     for step in recipe:
         configs.follow_in_generation_json(after, step.result)

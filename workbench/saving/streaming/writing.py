@@ -17,6 +17,7 @@ from workbench.base.formatting import bytes_text, counted, short_number
 from workbench.base.progress import progress
 from workbench.checkpoints.convert import DType, cast_tensors
 from workbench.checkpoints.datafile import DataFile
+from workbench.checkpoints.formats.shards import read_settings
 from workbench.checkpoints.key_conversions import converted, in_file_layout
 from workbench.checkpoints.reader import CheckpointReader
 from workbench.checkpoints.rules import Rules, apply_rules, as_rules
@@ -37,7 +38,7 @@ from workbench.integrations.key_conversions import ConversionPlan
 from workbench.model.state.grids import GRIDS
 from workbench.model.structure.tree import Tree
 from workbench.saving.destination import WHOLE, Destination, Extras, put, write_rest
-from workbench.saving.manifest import EXTRAS, MANIFEST, RECIPE, Manifest, read_checked, read_fields, read_tensors
+from workbench.saving.manifest import EXTRAS, MANIFEST, RECIPE, Manifest, read_checked, read_tensors
 from workbench.saving.streaming import side_files
 from workbench.surgery.pruning.deferred import rankings_of
 from workbench.surgery.quantizing.deferred import stored_grids
@@ -148,7 +149,7 @@ def _write_shards(
     stream: Stream, shards: Mapping[str, Shard], held: Mapping[str, int], staging: Path, job: str, shown: bool
 ) -> dict[str, dict[str, str]]:
     """Until the manifest is written, a stub in its place says which job the staged shards belong to."""
-    is_same_job = (staging / MANIFEST).is_file() and read_fields(staging / MANIFEST).get("job") == job
+    is_same_job = (staging / MANIFEST).is_file() and read_settings(staging / MANIFEST).get("job") == job
     finished = [name for name in shards if is_same_job and (staging / name).is_file()]
     kept = {MANIFEST, *finished} if finished else set()
     for file in sorted(staging.iterdir(), reverse=True):  # the stub and the index go before the shards

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import bytes_text, counted
+from workbench.base.optional import install_advice
 from workbench.integrations.key_conversions import never_saved, plan_to_files
 from workbench.integrations.serving import vllm_obstacle
 from workbench.model.state.grid import Grid
@@ -35,9 +36,7 @@ def write_packed(plain: PlainModel, grids: Mapping[str, tuple[Tensor, Grid]], st
     files = plan_to_files(tree, {name: each.to("meta") for name, each in tensors.items()})
     chosen = packable(plain, grids, files, plain.notes)
     if importlib.util.find_spec("compressed_tensors") is None:
-        raise WorkbenchError(
-            "Packing needs compressed-tensors. Run: pip install 'model-surgery-workbench[compressed-tensors]'"
-        )
+        raise WorkbenchError(f"Packing needs compressed-tensors. {install_advice('compressed-tensors')}")
     failures = []
     for at_loading, stored in _ways(plain.model, chosen):
         config = quantization_config(plain.model, stored, files) | ({"dequantize": True} if at_loading else {})
