@@ -42,3 +42,8 @@ def short_number(value: float) -> str:
         if value >= size * 0.9995:
             return f"{value / size:.{0 if value >= size * 99.95 else 1}f} {unit}"
     return f"{value:.0f}"
+
+
+def seconds_text(seconds: float) -> str:
+    size, unit = (1, "s") if seconds >= 0.9995 else (1e-3, "ms") if seconds >= 0.9995e-3 else (1e-6, "µs")
+    return f"{seconds / size:.3g} {unit}" if seconds >= 1e-6 else "<1 µs"

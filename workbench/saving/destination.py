@@ -24,7 +24,6 @@ from workbench.saving.manifest import (
     WEIGHTS,
     Manifest,
     file_digest,
-    read_settings,
     recipe_digest,
 )
 

@@ -1,7 +1,7 @@
 """Walk large tensors in cache-sized pieces: NumPy views on the CPU, PyTorch slices on an accelerator."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -104,6 +104,10 @@ def require_values(name: str, tensor: Tensor) -> None:
 
 def element_count(tensor: Tensor) -> int:
     return 0 if torch.nn.parameter.is_lazy(tensor) else tensor.numel()
+
+
+def total_elements(tensors: Iterable[Tensor]) -> int:
+    return sum(map(element_count, tensors))
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...] | None:

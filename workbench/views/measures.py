@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from workbench.analysis.measure.flow import flow_of
 from workbench.analysis.measure.profile import Profile, by_layer, profile
 from workbench.analysis.measure.weight_change import StartingWeights
-from workbench.base.formatting import bytes_text, percent, short_number
+from workbench.base.formatting import bytes_text, percent, seconds_text, short_number
 from workbench.editing.editor import Editor
 from workbench.editing.script import entry_code
 from workbench.model.running.context import structure_signature
@@ -186,11 +186,6 @@ def _change_text(share: float) -> str:
 
 def _norm_text(norm: float) -> str:
     return f"{norm:.3g}" if norm == 0 or 0.01 <= norm < 1000 else rate_text(norm)
-
-
-def seconds_text(seconds: float) -> str:
-    size, unit = (1, "s") if seconds >= 0.9995 else (1e-3, "ms") if seconds >= 0.9995e-3 else (1e-6, "µs")
-    return f"{seconds / size:.3g} {unit}" if seconds >= 1e-6 else "<1 µs"
 
 
 MEASURES = {

@@ -8,7 +8,7 @@ from workbench.model.state.masks import MASKS
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.tree import Layer
 from workbench.surgery.pruning.weights import prunable_slots
-from workbench.tensors.chunks import element_count, shape_of
+from workbench.tensors.chunks import element_count, shape_of, total_elements
 from workbench.tensors.deferred import require_readable
 from workbench.tensors.shards import is_sharded
 from workbench.tensors.sparsity import count_zeros
@@ -73,7 +73,7 @@ def group_table(outline: Outline, attached: AttachedOptimizers) -> pd.DataFrame:
             group.lr,
             group.weight_decay,
             len(group.parameters),
-            sum(map(element_count, group.parameters.values())),
+            total_elements(group.parameters.values()),
             group.by_hand,
             list(group.parameters),
         ]

@@ -19,6 +19,7 @@ from workbench.model.structure import kinds
 from workbench.model.structure.blocks import Structure
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.tree import Layer
+from workbench.tensors.chunks import total_elements
 
 
 class BlockChange(NamedTuple):
@@ -76,7 +77,7 @@ def block_changes(context: ModelContext, selection: Selection) -> list[BlockChan
             raise not_finite(block.path)
         locked = "its output has another shape than its input" if reshaped else None if count else "it does not run"
         count = torch.nan if locked else count
-        size = sum(parameter.numel() for parameter in block.module.parameters())
+        size = total_elements(block.module.parameters())
         found.append(BlockChange(block.path, score / count, change / count, size, locked))
     return found
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from workbench.analysis.calibration.products import Product
 from workbench.analysis.calibration.weight_uses import WeightUse
 from workbench.model.running.snapshot import Snapshot
-from workbench.tensors.casting import arithmetic_dtype
+from workbench.tensors.casting import widened
 
 
 class TeacherOutput(NamedTuple):
@@ -50,7 +50,7 @@ def _columns(rows: Tensor, kept: Tensor | None) -> Tensor:
 
 def _stream_rows(use: WeightUse, product: Product, stream: Tensor, kept: Tensor | None = None) -> Tensor:
     rows = _columns(product.output_rows(use.residual_scale.like_output(stream)), kept)
-    return use.residual_scale.from_stream(rows.to(arithmetic_dtype(rows.dtype)))
+    return use.residual_scale.from_stream(widened(rows))
 
 
 class TeacherRecord:

@@ -18,7 +18,7 @@ from workbench.base.interrupts import interrupt_safe
 from workbench.model.running.nested import tensors_in
 from workbench.model.running.training_mode import storage_address
 from workbench.tensors.checksum import checksums
-from workbench.tensors.chunks import CPU_CHUNK, element_count
+from workbench.tensors.chunks import CPU_CHUNK, total_elements
 from workbench.tensors.dispatch import Intercept, Operator, written_positions
 
 LARGE_MODEL = 1 << 25  # values. In a smaller one, watching every operator costs more than it saves.
@@ -60,7 +60,7 @@ _is_active = contextvars.ContextVar("is_active", default=False)
 def is_large(model: nn.Module) -> bool:
     """And made of ordinary tensors on the CPU."""
     parameters = list(model.parameters())
-    return sum(map(element_count, parameters)) >= LARGE_MODEL and all(map(is_plain, parameters))
+    return total_elements(parameters) >= LARGE_MODEL and all(map(is_plain, parameters))
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from workbench.base.errors import WorkbenchError
 from workbench.model.structure.tree import Layer, Slot, Tree, distinct
 from workbench.model.structure.weights import Weights
-from workbench.tensors.chunks import element_count
+from workbench.tensors.chunks import total_elements
 
 # A target as plain data, as it stands in a recipe: a string, a list (a union), or
 # {"select": [specs that narrow each other], "exclude": spec}.
@@ -113,7 +113,7 @@ class Selection:
     def __repr__(self) -> str:
         roots = [name or "(the whole model)" for name in self.roots]
         listed = ", ".join(roots[:8]) + (f" and {len(roots) - 8:,} more" if len(roots) > 8 else "")
-        size = sum(map(element_count, self.parameters.values()))
+        size = total_elements(self.parameters.values())
         return f"Selection of {size:,} parameters: {listed}" if roots else "Empty selection"
 
     def _repr_html_(self) -> str:

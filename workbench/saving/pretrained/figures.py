@@ -10,7 +10,7 @@ from torch import nn
 from workbench.analysis.measure.latency import time_beside
 from workbench.analysis.measure.metric import metric_of, value_text
 from workbench.base.errors import WorkbenchError
-from workbench.base.formatting import bytes_text, short_number
+from workbench.base.formatting import bytes_text, seconds_text, short_number
 from workbench.editing.editor import Editor
 from workbench.editing.quality import monitor_of
 from workbench.integrations.configs.building import build
@@ -45,9 +45,9 @@ def measure(
         unedited = _unedited(loaded, lineage.baseline.configs[path])
         count, stored = _sizes(unedited)
         before = [short_number(count), bytes_text(stored)]
-        seconds = list(map(_duration, time_beside(Snapshot(unedited, faithful=True), after, example)))
+        seconds = list(map(seconds_text, time_beside(Snapshot(unedited, faithful=True), after, example)))
     if seconds == [UNKNOWN]:
-        seconds.append(_duration(time_beside(after, after, example).after))
+        seconds.append(seconds_text(time_beside(after, after, example).after))
     figures = [
         Figure("Parameters", before[0], short_number(_sizes(loaded)[0])),
         Figure("Weights", before[1], bytes_text(size)),
@@ -86,7 +86,3 @@ def _sizes(model: nn.Module) -> tuple[int, int]:
     slots: list[Any] = [slots[0] for slots in Tree(model).aliases.values() if is_saved(slots[0])]
     count = sum(element_count(slot.tensor) for slot in slots if slot.is_parameter and slot.key not in _PACKING)
     return count, sum(element_count(slot.tensor) * slot.tensor.dtype.itemsize for slot in slots)
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"

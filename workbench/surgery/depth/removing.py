@@ -23,7 +23,7 @@ from workbench.model.running.skipped_products import for_shapes
 from workbench.model.structure.reordering import LISTS, Reordering
 from workbench.model.structure.size_attributes import Sizes
 from workbench.model.structure.targets import Target
-from workbench.model.structure.tree import Layer, Tree
+from workbench.model.structure.tree import Layer
 from workbench.surgery.config_verdicts import report_verdicts
 from workbench.surgery.cut import damaged, set_sizes
 from workbench.surgery.depth import containers
@@ -35,6 +35,7 @@ from workbench.surgery.repair.after_removal import RemovalRepairer
 from workbench.surgery.repair.refitting import REPAIRING
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
+from workbench.tensors.chunks import total_elements
 from workbench.tensors.deferred import IndexSelected
 
 
@@ -75,7 +76,7 @@ class Remove(Edit):
         for each in reorderings:
             sizes |= each.renumbered([each.container.children[source].module for source in each.sources])
             sizes.setdefault(each.owner.module, {}).update(each.counts(each.owner.module))
-        before = _parameter_count(tree)
+        before = total_elements(tree.parameters.values())
         expects = footprint(
             tree, (s for block in blocks for part in block.walk() for s in part.tensors), with_config=True
         )
@@ -108,9 +109,8 @@ class Remove(Edit):
             notes.append(f"Later blocks moved up: {shifted[0]}{', and so on' if len(shifted) > 1 else ''}.")
         if left := [block.path for block in blocks if block.parent and not isinstance(block.parent.module, LISTS)]:
             notes.append(f"An nn.Identity stands in for {quoted(left)}, which the model's code calls by name.")
-        summary = (
-            f"Removed {quoted(names)}. Parameters: {short_number(before)} → {short_number(_parameter_count(tree))}."
-        )
+        after = total_elements(tree.parameters.values())
+        summary = f"Removed {quoted(names)}. Parameters: {short_number(before)} → {short_number(after)}."
         summary += f" {_what_was_checked(bypass, names)}"
         refitted = repairer.refit(journal) if repairer else []
         if calibration_of(context):
@@ -181,10 +181,6 @@ class Remove(Edit):
                     journal.set_attribute(owner, name, values)
         context.note_moves(containers.take_out(blocks, tree, journal), journal)
         replay_depth(result, context.tree(), journal)
-
-
-def _parameter_count(tree: Tree) -> int:
-    return sum(parameter.numel() for parameter in tree.parameters.values())
 
 
 def _bypass(context: ModelContext, blocks: list[Layer], journal: Journal) -> Bypass | None:

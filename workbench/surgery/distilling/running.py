@@ -22,6 +22,7 @@ from workbench.surgery.distilling.losses import Outputs, output_loss, outputs_of
 from workbench.surgery.distilling.student import Student
 from workbench.surgery.distilling.teacher import DistillationTeacher
 from workbench.tensors.batches import map_tensors
+from workbench.tensors.chunks import total_elements
 
 CACHE_BYTES = 2 << 30  # of the teacher's outputs, on the CPU
 _WORTH_AUTOCAST = 1 << 22  # parameters; below this the casts cost more than they save
@@ -133,7 +134,7 @@ class ModelPair:
 
 def is_autocast_faster(tree: Tree) -> bool:
     """For a large float32 model, on hardware that multiplies in bfloat16."""
-    device, size = device_of(tree.model), sum(each.numel() for each in tree.parameters.values())
+    device, size = device_of(tree.model), total_elements(tree.parameters.values())
     if device is None or size < _WORTH_AUTOCAST or _dtype(tree) != torch.float32:
         return False
     if device.type == "cuda":

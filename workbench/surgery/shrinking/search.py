@@ -29,6 +29,7 @@ from workbench.surgery.shrinking.planner import Choice, Planner
 from workbench.surgery.shrinking.report import Point
 from workbench.surgery.slimming.committing import make_cut, require_described
 from workbench.surgery.slimming.report import SlimReport, skipped_notes
+from workbench.tensors.chunks import total_elements
 
 _TIGHTENINGS = 4
 
@@ -195,7 +196,7 @@ class ShrinkSearch:
         tree = self._context.tree()
         traced = self._context.trace(tree, again=True)
         assert traced is not None
-        return sum(parameter.numel() for parameter in tree.parameters.values()), traced.multiply_adds[""]
+        return total_elements(tree.parameters.values()), traced.multiply_adds[""]
 
     def _timing(self) -> Timing:
         with torch.inference_mode(False):

@@ -28,6 +28,7 @@ from workbench.surgery.effects import Effects
 from workbench.surgery.report import Report
 from workbench.surgery.slimming.committing import follow_cut, make_cut
 from workbench.surgery.slimming.wanted_shapes import wanted_shapes
+from workbench.tensors.chunks import total_elements
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -46,7 +47,7 @@ class ResizeTo(Edit):
         if not self.source:
             return Report("Nothing changed: the model already has those widths.", result={"cuts": []})
         tree, runnable = context.tree(), with_inputs(context)
-        before = sum(parameter.numel() for parameter in tree.parameters.values())
+        before = total_elements(tree.parameters.values())
         report = Report(changed=list(self.source), result={"cuts": []})
         # A traced cut also finds attributes such as num_heads. What it cannot explain is resized directly.
         if runnable and (traced := _cut_by_groups(runnable, self.source, journal)):
@@ -62,7 +63,7 @@ class ResizeTo(Edit):
                 _check_it_runs(runnable)
         if not runnable:
             report.notes.append("The model was not run, since it has no example inputs.")
-        after = sum(parameter.numel() for parameter in tree.parameters.values())
+        after = total_elements(tree.parameters.values())
         report.summary = (
             f"Resized {counted(len(self.source), 'tensor')}: {short_number(before)} → {short_number(after)} "
             "parameters. They hold leftover values until weights are loaded."

@@ -30,7 +30,7 @@ from workbench.surgery.vocabulary.checking import TrimCheck
 from workbench.surgery.vocabulary.data import renumber_data
 from workbench.surgery.vocabulary.planning import TrimPlan, plan_trim
 from workbench.surgery.vocabulary.tables import TokenTables
-from workbench.tensors.chunks import element_count
+from workbench.tensors.chunks import total_elements
 from workbench.tensors.deferred import IndexSelected
 
 _INLINE = 100  # ids in a line of code. More go into a variable, which `wb.code()` defines.
@@ -125,7 +125,10 @@ class _PlannedTrim(TrimVocabulary):
         plan = self.plan
         assert plan is not None
         tables, tree, kept, size = plan.tables, plan.tables.tree, plan.kept, plan.tables.size
-        tokenizer, count = plan.tokenizer and plan.tokenizer.trimmed(kept, size), _parameters(context.model)
+        tokenizer, count = (
+            plan.tokenizer and plan.tokenizer.trimmed(kept, size),
+            total_elements(context.model.parameters()),
+        )
         reasons = {reason: len(ids) for reason, ids in plan.reasons.items()}
         report = TrimReport(tokenizer=tokenizer, kept=kept, reasons=reasons, tokens=(size, len(kept)))
         report.notes.append(f"Kept {', '.join(f'{number:,} for {reason}' for reason, number in reasons.items())}.")
@@ -152,7 +155,7 @@ class _PlannedTrim(TrimVocabulary):
         now = configs.numbers_to_record(tree.root.module)
         if changed := {name: now.get(name, []) for name in settings if now.get(name) != settings[name]}:
             report.result["config"] = {"": changed}
-        report.parameters = before, after = count, _parameters(context.model)
+        report.parameters = before, after = count, total_elements(context.model.parameters())
         report.summary = (
             f"Trimmed {quoted([*report.result['layers'], *tables.bare])} from {size:,} to {len(kept):,} tokens: "
             f"{short_number(before)} → {short_number(after)} parameters{saving(before, after)}."
@@ -168,10 +171,6 @@ def _advice(context: ModelContext, report: TrimReport) -> str:
     others = "any other data" if followed else "your data"
     metric = ", such as your metric's," * (metric_of(context) is not None)
     return f"The ids have changed{f', also in the {followed}' * bool(followed)}. For {others}{metric} use {how}."
-
-
-def _parameters(model: nn.Module) -> int:
-    return sum(map(element_count, model.parameters()))
 
 
 def _recorded_ids(request: Data, result: Data) -> list[int]:

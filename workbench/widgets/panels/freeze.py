@@ -10,7 +10,7 @@ from workbench.base.formatting import bytes_text, counted, short_number
 from workbench.model.running.context import structure_signature
 from workbench.model.structure.tree import Layer
 from workbench.surgery.report import Report
-from workbench.tensors.chunks import element_count
+from workbench.tensors.chunks import element_count, total_elements
 from workbench.training.memory import StepMemory, Trainable, activation_bytes, step_memory, trainable_names
 from workbench.training.optimizers import optimizer_labels
 from workbench.views.outline import Outline
@@ -53,7 +53,7 @@ class FreezePanel(Panel):
     def draw(self) -> Iterator[Block | None]:
         outline, roots = self.outline, self.selection.roots
         parameters = self.selection.parameters.values()
-        size = sum(map(element_count, parameters))
+        size = total_elements(parameters)
         trainable = sum(element_count(parameter) for parameter in parameters if parameter.requires_grad)
         yield self.heading(counted(len(parameters), "tensor"))
         yield blocks.facts({"frozen": short_number(size - trainable), "trainable": short_number(trainable)})

@@ -23,6 +23,7 @@ from workbench.surgery.cut import Cut
 from workbench.surgery.edit import Data
 from workbench.surgery.slimming.experts.cutting import counts_above, cut_experts, doubtful_size, merged, size_attempts
 from workbench.surgery.slimming.report import SlimReport, totals_text
+from workbench.tensors.chunks import total_elements
 
 
 def remove_experts(request: Data, recorded: Data | None, context: ModelContext, journal: Journal) -> SlimReport:
@@ -126,7 +127,7 @@ def _total_norm(mixtures: list[Mixture], context: ModelContext) -> float:
 def _totals(context: ModelContext) -> tuple[int, int]:
     tree = context.tree()
     traced = context.trace_if_it_runs(tree)
-    return sum(each.numel() for each in tree.parameters.values()), traced.multiply_adds[""] if traced else 0
+    return total_elements(tree.parameters.values()), traced.multiply_adds[""] if traced else 0
 
 
 def _cut(removal: ExpertRemoval, survey: Survey, context: ModelContext, journal: Journal, report: SlimReport) -> None:

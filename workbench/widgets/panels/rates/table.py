@@ -15,7 +15,7 @@ from workbench.model.structure.scopes import Scope
 from workbench.surgery.rates.groups import ParamGroup
 from workbench.surgery.rates.options import checked_values
 from workbench.surgery.report import Report
-from workbench.tensors.chunks import element_count
+from workbench.tensors.chunks import total_elements
 from workbench.training.optimizer_follower import OptimizerFollower
 from workbench.views.outline import rate_text
 from workbench.widgets import blocks
@@ -136,7 +136,7 @@ class GroupTable(Panel):
 
 
 def size_text(group: ParamGroup) -> str:
-    return short_number(sum(map(element_count, group.parameters.values())))
+    return short_number(total_elements(group.parameters.values()))
 
 
 def _name_cell(name: str, color: int | None, picked: bool) -> Block:
