@@ -75,3 +75,17 @@ def test_the_explorer_switches_to_the_average_and_back():
     assert shown.blocks("picture")[0]["serial"] != serial
     with pytest.raises(WorkbenchError, match="both plain and averaged"):
         CheckpointExplorer(saved["model"]).averaged = True
+
+
+def test_the_optimizer_beside_a_trainers_weights_is_read_and_a_half_written_one_hides_nothing(tmp_path):
+    model, optimizer = trained(lambda model: model.parameters())
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    torch.save(optimizer.state_dict(), path := tmp_path / "optimizer.pt")
+    moment = optimizer.state[model[0].weight]["exp_avg"].square().mean().sqrt().item()
+    assert open_checkpoint(tmp_path).optimizer_table().loc["0.weight", "exp_avg"] == pytest.approx(moment)
+    path.write_bytes(path.read_bytes()[:900])
+    with pytest.raises(WorkbenchError, match=r"optimizer\.pt.*truncated"):
+        open_checkpoint(tmp_path).optimizer_table()
+    panel = CheckpointExplorer(tmp_path).panel
+    panel.tab = "Optimizer"
+    assert "truncated" in Shown(panel).text

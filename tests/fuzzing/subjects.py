@@ -181,7 +181,7 @@ def _edited():
     (wb := _bench()).prune("0", amount=0.5)
     wb.replace("3", nn.Linear(8, 3))
     wb.quantize("3", bits=4)
-    wb.group("head", "3", lr=0.1)
+    wb.group("3", lr=0.1)
     wb.factorize("0", rank=2)
     return wb
 
@@ -195,7 +195,9 @@ def saved_recipe(folder):
 @subject
 def targets(folder):
     wb = _bench()
-    for index, text in enumerate(["re:[0-3]{1}(\\.w.*)?", "*.[wb]?*", "before:3", "kind:norm", "class:torch.nn.Linear"]):
+    for index, text in enumerate(
+        ["re:[0-3]{1}(\\.w.*)?", "*.[wb]?*", "before:3", "kind:norm", "class:torch.nn.Linear"]
+    ):
         (folder / f"{index}.txt").write_text(text)
     return lambda: [wb.select(path.read_text(errors="replace")) for path in sorted(folder.iterdir())]
 

@@ -134,3 +134,23 @@ def test_a_file_that_was_saved_over_since_the_diff_is_not_taken_from(tmp_path):
     shown.act("take", pick=["body.0"])
     assert "changed" in shown.error
     assert not len(wb.recipe)
+
+
+def test_layers_with_nan_are_marked_in_both_charts_and_named():
+    before = {f"{layer}.weight": torch.ones(2) for layer in ("fine", "broke", "norm")}
+    before |= {"norm.running_var": torch.ones(2), "was.weight": torch.tensor([math.nan, 1]), "new.bias": torch.zeros(2)}
+    broken = torch.tensor([math.inf, 1])
+    after = {"fine.weight": torch.ones(2) * 1.5, "broke.weight": broken, "norm.running_var": broken.clone()}
+    difference = diff(before, copy.deepcopy(before) | after | {"new.bias": torch.ones(2)})
+    assert difference.most_moved() == {"broke": math.inf, "norm": math.inf, "new": math.inf, "fine": 0.5}
+    assert "2 values became NaN or infinite, in 'broke.weight' and 'norm.running_var'" in repr(difference)
+    assert "Both sides have NaN at 1 position, in 'was.weight'" in repr(difference)
+    marked = {"NaN or Inf": [1, 2, 3], "from zero": [4]}
+    assert {
+        each.get_label(): each.get_offsets()[:, 0].tolist() for each in difference.plot().axes[0].collections
+    } == marked
+    shown = Shown((view := DiffView(difference)).panel)
+    series = shown.blocks("lines")[0]["series"][1:]
+    assert {each["name"]: [at for at, y in enumerate(each["y"]) if y is not None] for each in series} == marked
+    shown.act("pick", 1, 2)
+    assert view.selected == ["norm"]

@@ -66,6 +66,17 @@ class TensorDiff:
         numeric = tensor is not None and (tensor.dtype.is_floating_point or tensor.dtype.is_complex)
         return numeric and not self.is_statistic
 
+    @property
+    def share_of_layer(self) -> Delta | None:
+        """What it adds to its layer's change. Running statistics add only their NaN and Inf."""
+        change = self.change
+        if change is None or self.is_learned:
+            return change
+        broken = Delta(
+            differing=change.newly_nonfinite, newly_nonfinite=change.newly_nonfinite, still_nan=change.still_nan
+        )
+        return None if broken == Delta() else broken
+
     def record(self) -> dict[str, Any]:
         before, after, change = self.before, self.after, self.change
         return {
@@ -117,8 +128,8 @@ class Comparison:
         """The change of each layer's learned tensors, in order of depth."""
         layers: dict[str, Delta] = defaultdict(Delta)
         for entry in self._entries:
-            if entry.change is not None and entry.is_learned:
-                layers[entry.layer] += entry.change
+            if (change := entry.share_of_layer) is not None:
+                layers[entry.layer] += change
         return dict(layers)
 
     def most_moved(self, count: int = 10) -> dict[str, float]:

@@ -26,6 +26,7 @@ class Delta:
     newly_zero: int = 0
     no_longer_zero: int = 0
     newly_nonfinite: int = 0
+    still_nan: int = 0
     largest_step: float = 0.0
 
     def __add__(self, other: "Delta") -> "Delta":
@@ -91,7 +92,9 @@ def _chunk_change(old: Tensor, new: Tensor, is_complex: bool) -> Delta:
     change.no_longer_zero = int(np.count_nonzero(was_zero > is_zero))
     if not math.isfinite(change.before_squared + change.after_squared):
         was_finite, is_finite = np.isfinite(a), np.isfinite(b)
-        unequal &= ~(np.isnan(a) & np.isnan(b))
+        still_nan = np.isnan(a) & np.isnan(b)
+        unequal &= ~still_nan
+        change.still_nan = int(np.count_nonzero(still_nan))
         change.newly_nonfinite = int(np.count_nonzero(was_finite > is_finite))
         a, b = a[was_finite & is_finite], b[was_finite & is_finite]
         change.before_squared, change.after_squared = _dot(a, a), _dot(b, b)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from workbench.checkpoints import limits
 from workbench.checkpoints.datafile import reading
+from workbench.checkpoints.formats.paths import read_path, usual_choice
 from workbench.checkpoints.limits import OverLimit
 from workbench.checkpoints.ordering import keeps_order
 from workbench.checkpoints.placeholder import label
@@ -31,8 +32,8 @@ class ParameterState(NamedTuple):
 
 
 def parameter_states(checkpoint: CheckpointReader) -> list[ParameterState]:
-    """Empty if the file holds no optimizer."""
-    root, found = checkpoint._contents.root, list[ParameterState]()
+    """Empty if there is no optimizer in the file, or beside it."""
+    root, found = _beside(checkpoint) or checkpoint._contents.root, list[ParameterState]()
     ours = root.get("workbench") if isinstance(root, Mapping) else None
     with reading(checkpoint.name):
         optimizers = dict(_optimizers("", root, 0, set()))
@@ -55,6 +56,14 @@ def parameter_states(checkpoint: CheckpointReader) -> list[ParameterState]:
             for number, (name, evidence), state in zip(numbers, named, states, strict=True):
                 found.append(ParameterState(key, index, label(number), name, evidence, settings, state))
     return found
+
+
+def _beside(checkpoint: CheckpointReader) -> dict[str, Any]:
+    """Trainer and accelerate keep the optimizer in a file of its own."""
+    if not checkpoint.files or usual_choice([checkpoint.files[0].name]) is None:
+        return {}
+    paths = (checkpoint.files[0].with_name(name) for name in ("optimizer.pt", "optimizer.bin"))
+    return {path.name: read_path(path).root for path in paths if path.is_file()}
 
 
 def _require_within_limit(counts: Iterator[int]) -> None:

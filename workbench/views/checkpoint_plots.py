@@ -14,7 +14,7 @@ from workbench.checkpoints.rules import Patterns, as_patterns, matching
 from workbench.checkpoints.summary import histogram_of
 from workbench.views import plots
 from workbench.views.checkpoint_outline import CheckpointOutline, unreadable_text
-from workbench.views.diff_outline import LOOKS, DiffOutline, change_text
+from workbench.views.diff_outline import LOOKS, DiffOutline, change_text, without_measure
 from workbench.views.listing import printable
 from workbench.views.name_tree import MOST_SECTIONS, sections_of
 
@@ -52,8 +52,9 @@ def plot_diff(difference: Comparison, ax: Axes | None) -> Figure:
         if places := [place for place, tally in enumerate(layers.values()) if tally.kinds[kind]]:
             color = plots.COLORS[LOOKS[kind].color]
             ax.scatter(places, [0] * len(places), marker=marker, color=color, label=kind, zorder=4, clip_on=False)
-    if places := [place for place, change in enumerate(changes) if not math.isfinite(change.relative)]:
-        ax.scatter(places, [top] * len(places), marker="^", color="black", label="from zero, or NaN", zorder=4)
+    for label, places in without_measure(changes).items():
+        marker = "^" if label == "from zero" else "x"
+        ax.scatter(places, [top] * len(places), marker=marker, color="black", label=label, zorder=4)
 
     highest = sorted((place for place in range(len(names)) if heights[place]), key=lambda place: -heights[place])
     for rank, place in enumerate(highest[:_NAMED]):

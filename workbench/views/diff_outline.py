@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from workbench.base.errors import quoted
 from workbench.base.formatting import counted, percent
 from workbench.checkpoints.companions.group import form_of
 from workbench.checkpoints.compare import Comparison, TensorDiff
@@ -90,17 +91,17 @@ class DiffOutline:
     def tally(self, items: Iterable[int]) -> Tally:
         items = list(items)
         entries = [self.entries[item] for item in items]
-        counted = [entry for entry in entries if entry.is_learned or len(entries) == 1]
         renamed = sum(entry.old_name is not None for entry in entries)
         # A tied tensor's names share one Change.
-        changes = {id(entry.change): entry.change for entry in counted if entry.change is not None}
-        return Tally(Counter(self._kinds[item] for item in items), sum(changes.values(), Delta()), renamed)
+        changes = {id(entry.change): entry.share_of_layer if len(entries) > 1 else entry.change for entry in entries}
+        total = sum(filter(None, changes.values()), Delta())
+        return Tally(Counter(self._kinds[item] for item in items), total, renamed)
 
     def layers(self, items: Iterable[int] | None = None) -> dict[str, Tally]:
-        """The layers that have learned tensors, in order of depth."""
+        """The layers that have learned tensors or NaN, in order of depth."""
         members: dict[str, list[int]] = {}
         for item in self.tree.under(0) if items is None else items:
-            if self.entries[item].is_learned:
+            if self.entries[item].is_learned or self.entries[item].share_of_layer:
                 members.setdefault(self.entries[item].layer, []).append(item)
         return {layer: self.tally(each) for layer, each in members.items()}
 
@@ -117,8 +118,11 @@ class DiffOutline:
             notes.append(unreadable_text(found.unreadable))
         if found.rules:
             notes.append(f"Renamed {rules_text(found.rules)}.")
-        if broken := sum(entry.change.newly_nonfinite for entry in self.entries if entry.change):
-            notes.append(f"{counted(broken, 'value')} became NaN or infinite.")
+        changes = {entry.name: entry.change for entry in self.entries if entry.change}
+        if broken := {name: each.newly_nonfinite for name, each in changes.items() if each.newly_nonfinite}:
+            notes.append(f"{counted(sum(broken.values()), 'value')} became NaN or infinite, in {quoted(broken, 3)}.")
+        if broken := {name: each.still_nan for name, each in changes.items() if each.still_nan}:
+            notes.append(f"Both sides have NaN at {counted(sum(broken.values()), 'position')}, in {quoted(broken, 3)}.")
         if any(entry.before and entry.after and entry.before.view == entry.after.view for entry in self.entries):
             notes.append(
                 "The two sides share memory, so a change shows in both. To keep a model's weights for later, "
@@ -151,6 +155,15 @@ def change_text(change: Delta) -> str:
     if math.isfinite(change.relative):
         return percent(change.relative, None) if change.relative < 100 else f"{change.relative:.2g}×"
     return "NaN/Inf" if change.newly_nonfinite else "from 0"
+
+
+def without_measure(changes: Iterable[Delta]) -> dict[str, list[int]]:
+    """The places of the layers that a chart marks, since no finite height tells what happened to them."""
+    places: dict[str, list[int]] = {}
+    for place, change in enumerate(changes):
+        if (is_broken := change.newly_nonfinite or change.still_nan) or not math.isfinite(change.relative):
+            places.setdefault("NaN or Inf" if is_broken else "from zero", []).append(place)
+    return places
 
 
 def detail_text(entry: TensorDiff) -> str:

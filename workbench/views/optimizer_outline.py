@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 class OptimizerOutline:
     def __init__(self, checkpoint: CheckpointReader) -> None:
-        self.name, self.states = checkpoint.name, parameter_states(checkpoint)
+        self.name, self.states, self.problem = checkpoint.name, list[ParameterState](), ""
+        try:
+            self.states = parameter_states(checkpoint)
+        except WorkbenchError as error:  # a half-written optimizer.pt must not hide the weights beside it
+            self.problem = str(error)
         self._summaries: dict[Hashable, Summary] = {}
 
     def unread_bytes(self, states: Iterable[ParameterState]) -> int:
@@ -45,6 +49,8 @@ class OptimizerOutline:
     def table(self) -> "DataFrame":
         import pandas as pd
 
+        if self.problem:
+            raise WorkbenchError(self.problem)
         if not self.states:
             raise WorkbenchError(f"'{self.name}' holds no optimizer's state dict. See its .extras for what it has.")
         return pd.DataFrame([_record(state) | self.figures(state) for state in self.states]).set_index("name")

@@ -36,6 +36,7 @@ _MARKS = {
     _NONFINITE: ("NaN or Inf", "#D55E00"),
 }
 _MOST_SKIPPED = 5
+_MOST_STOPS = 2
 _MOST_POINTS = 1000
 
 
@@ -125,6 +126,8 @@ def notes(run: RunHistory) -> list[str]:
         clean = f" There is none at {run.axis} {run.steps[column - 1]:,}." if column else ""
         where = f"{counted(len(layers), 'layer')}: {quoted(layers)}"
         found.append(f"NaN or Inf first appears at {run.axis} {step:,}, in {where}.{clean}")
+    for step, layers in list(run._stopped().items())[:_MOST_STOPS]:
+        found.append(f"{counted(len(layers), 'layer')} stopped moving by {run.axis} {step:,}: {quoted(layers)}.")
     found += [f"Left out: {why}" for why in list(run.skipped.values())[:_MOST_SKIPPED]]
     found += [f"{len(run.skipped) - _MOST_SKIPPED:,} more are in .skipped."] * (len(run.skipped) > _MOST_SKIPPED)
     if copies := [f"'{copy.name}' is '{original.name}'" for copy, original in run.duplicates.items()]:

@@ -8,7 +8,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.compare import Comparison, compare
 from workbench.editing.editor import EditorEvent
 from workbench.surgery.report import Report
-from workbench.views.diff_outline import LOOKS, DiffOutline, Tally, change_text, detail_text
+from workbench.views.diff_outline import LOOKS, DiffOutline, Tally, change_text, detail_text, without_measure
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
@@ -58,6 +58,20 @@ def _largest(layers: dict[str, Tally]) -> float:
     return max(filter(math.isfinite, (tally.change.relative for tally in layers.values())), default=0.0) or 1.0
 
 
+def _chart(layers: dict[str, Tally]) -> Block:
+    """Every series has a point or a gap for each layer, so that a click's index is the layer's."""
+    places = range(len(layers))
+    changes = [
+        each.change.relative if each.change.count and not each.kinds["unreadable"] else math.nan
+        for each in layers.values()
+    ]
+    lines = [blocks.series("change in %", places, [100 * change for change in changes])]
+    for name, marked in without_measure(each.change for each in layers.values()).items():
+        heights = dict.fromkeys(marked, 110 * _largest(layers))
+        lines.append(blocks.series(name, places, [heights.get(at, math.nan) for at in places]) | {"marker": True})
+    return blocks.lines(lines, x_label="layers by depth", y_label="Relative change, %", action="pick")
+
+
 class _ChangePanel(PickedPanel):
     def __init__(self, outline: DiffOutline, header: Headline) -> None:
         self._header, self._taking = header, Taking.of(outline.difference)
@@ -93,13 +107,9 @@ class _ChangePanel(PickedPanel):
         if tally.change.differing:
             yield blocks.facts({label: text for label, text in figures.items() if text})
         moved = {name: each.change for name, each in layers.items() if each.change.differing}
-        if moved and len(layers) > 1:
-            percents = [
-                100 * each.change.relative if each.change.count and not each.kinds["unreadable"] else None
-                for each in layers.values()
-            ]
-            line = blocks.series("change in %", range(len(layers)), percents)  # type: ignore[arg-type]
-            yield blocks.lines([line], x_label="layers by depth", y_label="Relative change, %", action="pick")
+        if len(layers) > 1 and (moved or tally.change.still_nan):
+            yield _chart(layers)
+        if len(layers) > 1 and moved:
             top = sorted(moved, key=lambda name: -moved[name].relative)[:_MOST_MOVED]
             shares = [min(moved[name].relative / _largest(layers), 1.0) for name in top]
             yield blocks.bars(top, shares, texts=[change_text(moved[name]) for name in top], label="Moved most")

@@ -148,7 +148,9 @@ class _ValuesPanel(PickedPanel, PicturingPanel):
 
     def draw(self) -> Iterator[Block | None]:
         checkpoint = self.contents.checkpoint
-        more = ["Optimizer"] * bool(self._optimizer.states) + ["Extras"] * bool(checkpoint.extras)
+        more = ["Optimizer"] * bool(self._optimizer.states or self._optimizer.problem) + ["Extras"] * bool(
+            checkpoint.extras
+        )
         yield blocks.tabs("tab", ["Weights", *more, "File"])
         if self.tab == "Optimizer":
             states = self._picked_states()

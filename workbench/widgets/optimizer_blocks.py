@@ -18,6 +18,9 @@ def states_shown(outline: OptimizerOutline, picked: Collection[str] | None) -> l
 
 
 def optimizer_blocks(outline: OptimizerOutline, states: list[ParameterState]) -> Iterator[Block]:
+    if outline.problem:
+        yield blocks.text(outline.problem, "warning")
+        return
     is_proved = all(state.evidence in ("recorded", "shape") for state in outline.states)
     yield blocks.text(outline.pairing_text(), "muted" if is_proved else "warning")
     if not states:

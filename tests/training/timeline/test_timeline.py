@@ -150,3 +150,34 @@ def test_the_command_prints_the_run(tmp_path, capsys):
     assert capsys.readouterr().out.strip() == repr(workbench.timeline(tmp_path))
     assert main(["timeline", "--csv", str(tmp_path / "1.pt"), str(tmp_path / "2.pt")]) == 0
     assert capsys.readouterr().out.count("\n") == 5
+
+
+def test_a_glob_of_one_series_is_sorted_and_any_other_list_is_not(tmp_path):
+    for step in (10, 20, 100):
+        save(tmp_path, f"checkpoint-{step}.pt", state := weights(), step=step)
+    save(tmp_path, "best.pt", state, step=100)
+    run = workbench.timeline(sorted(tmp_path.iterdir()))
+    assert (run.axis, run.steps, list(run.duplicates)) == ("step", [10, 20, 100], [tmp_path / "best.pt"])
+    stages = [save(tmp_path, "stage1.pt", step=50), save(tmp_path, "stage2.pt", step=5)]
+    assert workbench.timeline(stages).paths == stages
+    assert "not that of their steps" in repr(workbench.timeline(stages))
+
+
+def test_a_list_joins_the_folders_of_a_resumed_run_with_their_logs(tmp_path):
+    for version, steps in enumerate([(2, 4), (6, 10)]):
+        (folder := tmp_path / f"version_{version}" / "checkpoints").mkdir(parents=True)
+        for step in steps:
+            save(folder, f"step={step}.ckpt", global_step=step)
+        (folder.parent / "metrics.csv").write_text("step,loss\n" + "".join(f"{at - 1},{at / 8}\n" for at in steps))
+    run = workbench.timeline([tmp_path / "version_0", folder])
+    assert run.steps == [2, 4, 6, 10]
+    assert run.metrics()["loss"].to_dict() == {2: 0.25, 4: 0.5, 6: 0.75, 10: 1.25}
+
+
+def test_layers_that_stop_moving_are_named_and_frozen_ones_are_not(tmp_path):
+    for step in range(1, 5):
+        values = {"frozen": 1, "dead": min(step, 2), "paused": step // 2, "fine": step}
+        save(tmp_path, f"{step}.pt", {f"{name}.weight": torch.ones(2) * x for name, x in values.items()}, step=step)
+    assert [line for line in repr(workbench.timeline(tmp_path)).splitlines() if "stopped" in line] == [
+        "1 layer stopped moving by step 2: 'dead'."
+    ]

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from workbench.base.errors import WorkbenchError, quoted
@@ -150,7 +150,7 @@ def in_folder(folder: Path, key: str | None) -> Saves:
         found = [described(filter(_may_be_save, _entries(each)), each, key, is_listed=False) for each in level]
         if len(with_saves := [each for each in found if each.saves]) > 1:
             names = [str(each.folder) for each in with_saves]
-            raise WorkbenchError(f"'{folder}' holds several runs: {quoted(names)}. Give one of those folders.")
+            raise WorkbenchError(f"'{folder}' holds several runs: {quoted(names)}. Give one, or a list to join them.")
         if with_saves:
             return _without_replaced(with_saves[0])
         skipped |= {path: why for each in found for path, why in each.skipped.items()}
@@ -181,12 +181,47 @@ def _count(save: Save, axis: str) -> float | None:
     return count
 
 
-def as_listed(saves: Sequence[Save]) -> Order:
+def _rising(groups: list[list[Save]]) -> Order | None:
     for axis in ("step", "epoch", "checkpoint"):
-        counts = [count for save in saves if (count := _count(save, axis)) is not None]
-        if len(counts) == len(saves) and counts == sorted(set(counts)):
-            return Order(axis, counts, [[save] for save in saves])
-    return Order("checkpoint", list(range(len(saves))), [[save] for save in saves])
+        counts = [count for group in groups if (count := _count(group[0], axis)) is not None]
+        if len(counts) == len(groups) and counts == sorted(set(counts)):
+            return Order(axis, counts, groups)
+    return None
+
+
+def _as_listed(groups: list[list[Save]]) -> Order:
+    return _rising(groups) or Order("checkpoint", list(range(len(groups))), groups)
+
+
+def from_list(paths: Sequence[Path], key: str | None) -> tuple[Saves, Order]:
+    """In the list's order, with a run's folder standing for its checkpoints."""
+    folders = {path: in_folder(path, key) for path in paths if _is_run(path)}
+    found = described((path for path in paths if path not in folders), paths[-1].parent, key, is_listed=True)
+    groups, unplaced = {save.path: [[save]] for save in found.saves}, list[Save]()
+    for path, run in folders.items():
+        order = in_order(run)
+        groups[path], unplaced = order.groups, unplaced + order.unplaced
+        found.skipped |= run.skipped
+    listed = [group for path in paths for group in groups.get(path, ())]
+    if not folders and not _rising(listed) and _is_one_series(found.saves):
+        return found, in_order(found)
+    return found, replace(_as_listed(listed), unplaced=unplaced)
+
+
+def _is_run(path: Path) -> bool:
+    """A folder of several checkpoints, or of the folder that has them."""
+    with reading(path):
+        if not path.is_dir() or (is_checkpoint_folder(path) and not any(path.glob("checkpoint-*"))):
+            return False
+        return sum(map(_may_be_save, _entries(path))) > 1 or any(path.glob("checkpoints/*"))
+
+
+def _is_one_series(saves: Sequence[Save]) -> bool:
+    """Names and contents agree on an order, so the list's own is that of a glob: 10, 100, 20."""
+    numbered = sorted((save for save in saves if not _COPY.search(save.path.name)), key=lambda s: natural(s.path.name))
+    order = _rising([[save] for save in numbered])
+    is_counted = order and len(numbered) > 1 and all(_count(save, order.axis) is not None for save in saves)
+    return bool(is_counted) and len({save.path.parent for save in saves}) == 1
 
 
 def in_order(found: Saves) -> Order:
@@ -202,7 +237,7 @@ def in_order(found: Saves) -> Order:
             "epoch. Pass a list of the paths, in their order."
         )
     if not saves:
-        return as_listed(found.saves)
+        return _as_listed([[save] for save in found.saves])
     dated = sorted({save.progress for save in saves if None not in save.progress})
     steps = [each.step or 0 for each in dated]
     if axis == "step" and len(steps) > 1 and (steps != sorted(steps) or steps[0] == steps[-1]):

@@ -1,5 +1,6 @@
 """Going through a run, two checkpoints at a time."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -46,13 +47,19 @@ class RunHistory:
         self._last = None
         self.paths: list[Path] = [save.path for save in self._saves]
         self.layers: list[str] = _merged(self._cells)
-        places = [(each.path, each.progress) for each in self._saves]
-        self._curves: logs.Curves = logs.logged_metrics(self.folder, places, self.axis)
+        self._curves: logs.Curves = {}
+        for folder, saves in itertools.groupby(self._saves, lambda save: save.path.parent):
+            places = [(each.path, each.progress) for each in saves]
+            for name, curve in logs.logged_metrics(folder, places, self.axis).items():
+                self._curves.setdefault(name, {}).update(curve)
         for step, save in zip(self.steps, self._saves, strict=True):
             for name, value in save.metrics.items():
                 self._curves.setdefault(name, {})[step] = value
         if len({save.run for save in self._saves} - {None}) > 1:
             self.notes.append("Not all of these were saved by one run, or by runs that resumed it.")
+        steps = [save.progress.step for save in self._saves if save.progress.step is not None]
+        if self.axis == "checkpoint" and steps != sorted(steps) and len({s.progress.epoch for s in self._saves}) == 1:
+            self.notes.append("These are in the order of the list, which is not that of their steps.")
 
     def _open(self, save: Save) -> CheckpointReader:
         return save.open(ema=self._ema, key=self._key)
@@ -105,10 +112,10 @@ class RunHistory:
         return True
 
     def _look_for_original(self, save: Save) -> None:
-        """Norms say which checkpoint is worth comparing it with."""
+        """Norms say which checkpoint is worth comparing it with. Of equal ones, a final model is the last."""
         try:
             norms = _norms(measure(entries_alone(self._open(save)), None).cells)
-            for cells, original in zip(self._cells, self._saves, strict=True):
+            for cells, original in zip(self._cells[::-1], self._saves[::-1], strict=True):
                 others = _norms(cells)
                 if len(others) == len(norms) and np.allclose(others, norms, 1e-9, 0) and self._is_copy(save, original):
                     return
@@ -132,6 +139,14 @@ class RunHistory:
             if layers := [layer for layer, cell in cells.items() if cell.nonfinite]:
                 return step, layers
         return None
+
+    def _stopped(self) -> dict[float, list[str]]:
+        """The layers that moved and then never did again, by the step at which they were last seen to have moved."""
+        found: dict[float, list[str]] = {}
+        for layer, changes in zip(self.layers, self._measure_of("change"), strict=True):
+            if changes[-1] == 0 and changes[last := np.flatnonzero(changes)[-1]] > 0:
+                found.setdefault(self.steps[last], []).append(layer)
+        return dict(sorted(found.items()))
 
     def _field(self, name: str) -> NDArray[np.generic]:
         """Layers by checkpoints."""
@@ -169,8 +184,7 @@ def _find(run: PathLike | Iterable[PathLike], key: str | None) -> tuple[finding.
         return found, finding.in_order(found)
     if not (paths := [as_path(each) for each in run]):
         raise WorkbenchError("The list of checkpoints is empty. Give their paths, or the folder that holds them.")
-    found = finding.described(paths, paths[-1].parent, key, is_listed=True)
-    return found, finding.as_listed(found.saves)
+    return finding.from_list(paths, key)
 
 
 def _norms(cells: dict[str, Cell]) -> list[float]:

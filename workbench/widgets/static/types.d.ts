@@ -80,6 +80,8 @@ export interface Series {
   y: (number | null)[];
   dashed: boolean;
   chosen: number | null;
+  /** Its points only mark places: no line joins them, and their height is no value. */
+  marker?: boolean;
 }
 
 /** The fields of each type of block, once what follows a slider is resolved. */

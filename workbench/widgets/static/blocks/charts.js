@@ -102,13 +102,13 @@ function lines(context) {
       const mark = { d: `M${x(at)} ${top - 6}V${floor}`, class: "wb-axis wb-mark", "stroke-dasharray": "2 3" };
       nodes.push(svg("path", mark, svg("title", {}, `${x_label} ${at}: ${text}`)));
     }
-    series.forEach(({ name, dashed, chosen }, index) => {
+    series.forEach(({ name, dashed, chosen, marker }, index) => {
       const style = `color: var(--wb-color-${index % 6})`;
-      const d = points[index].map(([a, b], n) => `${n ? "L" : "M"}${x(a)} ${y(b)}`);
+      const d = marker ? [] : points[index].map(([a, b], n) => `${n ? "L" : "M"}${x(a)} ${y(b)}`);
       nodes.push(svg("path", { d: d.join(""), class: "wb-line", style, "stroke-dasharray": dashed && "5 4" }));
       for (const [a, b, n, value] of points[index]) {
         if (n !== chosen && (dashed || (points[index].length > 60 && !action))) continue;
-        const about = `${name}: ${short(value, 4)} at ${short(a)}`;
+        const about = `${name}${marker ? "" : `: ${short(value, 4)}`} at ${short(a)}`;
         const pick = () => action && context.act([action, index, n]);
         const keydown = (/** @type {KeyboardEvent} */ { key }) => (key === "Enter" || key === " ") && pick();
         const active = action ? { click: pick, keydown, tabindex: 0, role: "button", "aria-label": about } : {};
