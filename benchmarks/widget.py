@@ -4,7 +4,6 @@ python -m benchmarks.widget
 """
 
 import statistics
-import tempfile
 
 from tests.browser import driver
 
@@ -100,9 +99,5 @@ def main(lab: driver.Lab) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as home, driver.chromium() as browser:
-        server = driver.Server(home)
-        try:
-            main(driver.Lab(server, browser))
-        finally:
-            server.close()
+    with driver.temporary_lab() as lab:
+        main(lab)

@@ -5,7 +5,6 @@ python -m scripts.animation [FILE]
 
 import io
 import sys
-import tempfile
 from pathlib import Path
 
 from PIL import Image, ImageDraw
@@ -76,10 +75,6 @@ def record(lab: driver.Lab) -> Film:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as home, driver.chromium() as browser:
-        server = driver.Server(home)
-        try:
-            film = record(driver.Lab(server, browser, width=1100, height=1000))
-        finally:
-            server.close()
+    with driver.temporary_lab(width=1100, height=1000) as lab:
+        film = record(lab)
     film.save(Path(sys.argv[1] if sys.argv[1:] else driver.ROOT / "docs/images/screen.gif"))

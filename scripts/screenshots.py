@@ -4,7 +4,6 @@ python -m scripts.screenshots [FOLDER]
 """
 
 import sys
-import tempfile
 from pathlib import Path
 
 from tests.browser import driver
@@ -39,9 +38,5 @@ def take(lab: driver.Lab, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as home, driver.chromium() as browser:
-        server = driver.Server(home)
-        try:
-            take(driver.Lab(server, browser), Path(sys.argv[1] if sys.argv[1:] else driver.ROOT / "docs/images"))
-        finally:
-            server.close()
+    with driver.temporary_lab() as lab:
+        take(lab, Path(sys.argv[1] if sys.argv[1:] else driver.ROOT / "docs/images"))

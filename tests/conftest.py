@@ -2,13 +2,13 @@ import asyncio
 import functools
 import http.server
 import signal
-import threading
 
 import pytest
 import torch
 
 import workbench
 from tests.accelerator import IS_STAND_IN
+from tests.launching import serving
 from workbench.analysis.measure import latency
 from workbench.surgery.pruning.methods import METHODS
 
@@ -40,13 +40,9 @@ def site(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
     folder = tmp_path / "site"
     folder.mkdir()
-    server = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder))
-    server.folder, server.cache, server.requests, server.cuts_off = folder, tmp_path / "cache", [], False
-    server.url = f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving(functools.partial(Handler, directory=folder)) as server:
+        server.folder, server.cache, server.requests, server.cuts_off = folder, tmp_path / "cache", [], False
+        yield server
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from pathlib import Path
@@ -246,3 +247,10 @@ class Lab:
         """Click a button of the open panel, and wait until Python has answered."""
         (within or self.panel).get_by_role("button", name=label, exact=True).click()
         expect(self.page.locator('.wb[aria-busy="true"]')).to_have_count(0, timeout=PATIENCE)
+
+
+@contextlib.contextmanager
+def temporary_lab(**options):
+    """A `Lab` with a server, a browser and a folder of its own."""
+    with tempfile.TemporaryDirectory() as home, chromium() as browser, contextlib.closing(Server(home)) as server:
+        yield Lab(server, browser, **options)

@@ -6,7 +6,6 @@ import http.server
 import io
 import json
 import re
-import threading
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub.file_download
@@ -16,6 +15,7 @@ import torch
 from huggingface_hub import constants, file_download, hf_api
 from torch import nn
 
+from tests.launching import serving
 from workbench import Workbench, WorkbenchError, apply_to_checkpoint, open_checkpoint
 from workbench.saving.streaming import side_files
 
@@ -67,10 +67,15 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def server():
+    with serving(Hub) as started:
+        yield started
+
+
+@pytest.fixture
+def hub(server, tmp_path, monkeypatch):
     """Serves `hub.repos[repo, revision] = {name: bytes}`. `hub.disconnect()` switches the client to offline mode."""
-    server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
-    server.repos, server.damages, server.url = {}, False, f"http://127.0.0.1:{server.server_port}"
+    server.repos, server.damages = {}, False
     server.disconnect = lambda: (monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True), close_session())
     settings = {
         "ENDPOINT": server.url,
@@ -92,11 +97,8 @@ def hub(tmp_path, monkeypatch):
         getattr(huggingface_hub, "close_session", None) or huggingface_hub.utils.reset_sessions
     )  # before 1.0
     close_session()  # it holds the proxy settings
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     close_session()
-    server.shutdown()
-    server.server_close()
 
 
 def value_at(address, **options):

@@ -1,9 +1,6 @@
 """Calibration over several processes, and on a GPU."""
 
 import copy
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +8,7 @@ from torch import nn
 
 from tests.accelerator import ACCELERATOR
 from tests.calibrated_models import assert_state, calibrated, cnn, error, residual, state, transformer
+from tests.launching import torchrun
 from workbench.analysis.calibration.moments import Moments
 
 EDITS = {
@@ -28,11 +26,7 @@ def loss(model, batch):
 
 
 def test_two_ranks_with_different_data_make_the_model_that_one_makes_of_all_of_it():
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(Path(__file__).with_name("ranks.py"))]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment)
-    assert done.returncode == 0, done.stderr[-6000:]
+    torchrun(Path(__file__).with_name("ranks.py"))
 
 
 @pytest.mark.accelerator

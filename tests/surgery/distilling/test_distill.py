@@ -1,10 +1,7 @@
 import copy
 import gc
 import itertools
-import os
 import signal
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 
@@ -15,6 +12,7 @@ from torch import nn
 
 import workbench
 from tests.calibrated_models import correlated, residual
+from tests.launching import torchrun
 from tests.models import convnet, gpt2, snapshot, train
 from workbench import Workbench, WorkbenchError, surgery
 from workbench.model.journal import Journal
@@ -329,8 +327,4 @@ def test_a_workbench_that_has_distilled_lets_go_of_its_model():
 
 
 def test_two_ranks_end_with_the_same_weights():
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(Path(__file__).with_name("ranks.py"))]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment)
-    assert done.returncode == 0, done.stderr[-6000:]
+    torchrun(Path(__file__).with_name("ranks.py"))

@@ -1,29 +1,18 @@
 """Two real processes, with gloo on the loopback interface. The checks themselves are in ranks.py."""
 
 import json
-import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import workbench
+from tests.launching import torchrun
 from tests.training.resuming import ranks
 from workbench import WorkbenchError, training
 
 ROOT = Path(__file__).parents[3]
-
-
-def torchrun(script, *arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script, *arguments]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    settings = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=900, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
 
 
 def prepare_example(folder):
