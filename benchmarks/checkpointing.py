@@ -8,20 +8,15 @@ It is the peak above the weights and their gradients. On the CPU that is read fr
 import argparse
 import copy
 import ctypes
-import re
 import time
-from pathlib import Path
 
 import timm
 import torch
 import transformers
 from torch import nn
 
+from benchmarks.memory import watch_peak
 from workbench import surgery
-
-
-def memory_status(field: str) -> int:
-    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def measured_step(model: nn.Module, inputs: torch.Tensor) -> tuple[int, float, torch.Tensor]:
@@ -29,18 +24,13 @@ def measured_step(model: nn.Module, inputs: torch.Tensor) -> tuple[int, float, t
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter).fill_(0)  # written to, so that its pages count already
     torch.manual_seed(0)
-    if inputs.is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-    else:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = torch.cuda.memory_allocated() if inputs.is_cuda else memory_status("VmRSS"), time.perf_counter()
+    peak, start = watch_peak(inputs.device.type), time.perf_counter()
     output = model(inputs)
     getattr(output, "last_hidden_state", output).sin().mean().backward()
     if inputs.is_cuda:
         torch.cuda.synchronize()
     seconds = time.perf_counter() - start
-    peak = torch.cuda.max_memory_allocated() if inputs.is_cuda else memory_status("VmHWM")
-    return peak - before, seconds, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    return peak(), seconds, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
 def compare(label: str, original: nn.Module, inputs: torch.Tensor, library: str, turn_on: str) -> None:

@@ -8,7 +8,6 @@ its own, after its imports. Memory is the growth of the peak resident size, so t
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ import torch
 
 import workbench
 import workbench.views.checkpoint_outline
+from benchmarks.memory import watch_peak
 from workbench.checkpoints.formats.safetensors_file import write_safetensors
 from workbench.checkpoints.stored import in_memory
 
@@ -103,20 +103,15 @@ CASES = {
 }
 
 
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def run_case(name, a, b):
     """Opening is quick, so it is repeated, and both the first time and the best are given."""
     torch.set_num_threads(1)
-    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
-    before, times = resident("VmRSS"), []
+    peak, times = watch_peak(), []
     for _ in range(9 if name.startswith("open") else 1):
         started = time.process_time()
         CASES[name](a, b)
         times.append(time.process_time() - started)
-    print(json.dumps([times[0], min(times), resident("VmHWM") - before]))
+    print(json.dumps([times[0], min(times), peak()]))
 
 
 def main():

@@ -7,18 +7,17 @@ Each pruning runs in a process of its own, so that its peak memory can be read. 
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn.utils import prune as torch_prune
 
 import workbench
+from benchmarks.memory import watch_peak
 from workbench.tensors.statistics import StatisticsCache, statistics
 
 CONTENDERS = ("global_unstructured", "surgery.prune", "wb.prune")
@@ -48,12 +47,6 @@ def seconds(work: Callable[[], object], device: str) -> float:
     return time.perf_counter() - start
 
 
-def memory_status(field: str) -> int:
-    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert match
-    return int(match[1]) * 1024
-
-
 def prune_with(contender: str, layers: nn.ModuleList) -> object:
     if contender == "global_unstructured":
         weights = [(layer, "weight") for layer in layers]
@@ -67,16 +60,13 @@ def measure_pruning(contender: str, random_weights: bool, device: str) -> dict[s
     prune_with(contender, nn.ModuleList([nn.Linear(64, 64)]).to(device))  # load kernels before the clock starts
     layers = linear_layers(random_weights, device)
     original = [layer.weight.detach().to("cpu", copy=True) for layer in layers]
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = torch.cuda.memory_allocated() if device == "cuda" else memory_status("VmRSS")
+    peak = watch_peak(device)
     elapsed = seconds(lambda: prune_with(contender, layers), device)
-    peak = torch.cuda.max_memory_allocated() if device == "cuda" else memory_status("VmHWM")
+    memory = peak()
     zeroed = [old[layer.weight.cpu() == 0].abs() for old, layer in zip(original, layers, strict=True)]
     return {
         "seconds": elapsed,
-        "memory": (peak - before) / sum(weight.nbytes for weight in original),
+        "memory": memory / sum(weight.nbytes for weight in original),
         "threshold": max(float(values.max()) for values in zeroed),
         "zeros": sum(len(values) for values in zeroed),
     }
@@ -113,7 +103,7 @@ def main() -> None:
     )
     results = []
     for contender in CONTENDERS:
-        command = [sys.executable, __file__, *sys.argv[1:], "--only", contender]
+        command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--only", contender]
         result = json.loads(subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[-1])
         results.append(result)
         speed = f"{result['seconds']:.3f} | {results[0]['seconds'] / result['seconds']:.1f}"
