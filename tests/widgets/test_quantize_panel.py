@@ -25,7 +25,7 @@ def bits_of(wb):
 
 def test_a_click_changes_one_layer_and_the_cells_foretell_the_edit():
     wb = bench()
-    before, tool = wb.model[2].weight.detach().clone(), Shown(widgets.QuantisePanel(wb, group_size=16))
+    before, tool = wb.model[2].weight.detach().clone(), Shown(widgets.QuantizePanel(wb, group_size=16))
     tool.act("pick_cell", 1, 0)
     [cells], [histogram] = tool.blocks("heat_map"), tool.blocks("histogram")
     assert cells["chosen"] == [[0, 2], [1, 0], [2, 2]]
@@ -46,7 +46,7 @@ def test_a_click_changes_one_layer_and_the_cells_foretell_the_edit():
 def test_a_quantized_weight_is_drawn_on_its_lines_and_a_click_leaves_the_others_alone():
     wb = bench()
     wb.quantize(bits=4, group_size=16)
-    first, tool = wb.model[0].weight.detach().clone(), Shown(widgets.QuantisePanel(wb))
+    first, tool = wb.model[0].weight.detach().clone(), Shown(widgets.QuantizePanel(wb))
     [histogram] = tool.blocks("histogram")
     edges = np.linspace(*histogram["range"], len(histogram["counts"]) + 1)
     assert ((edges[1:] + edges[:-1]) / 2)[np.nonzero(histogram["counts"])] == pytest.approx(histogram["grid"])
@@ -65,7 +65,7 @@ def test_a_quantized_weight_is_drawn_on_its_lines_and_a_click_leaves_the_others_
 def test_a_spread_fills_the_cells_and_apply_gives_those(is_adjusted):
     wb = bench()
     wb.calibrate([torch.randn(32, 32)])
-    tool = Shown(widgets.QuantisePanel(wb, average_bits=4.5))
+    tool = Shown(widgets.QuantizePanel(wb, average_bits=4.5))
     tool.click("Spread")
     assert "4.5 bits" in tool.text
     if is_adjusted:
@@ -77,7 +77,7 @@ def test_a_spread_fills_the_cells_and_apply_gives_those(is_adjusted):
 
 
 def test_a_group_size_that_does_not_divide_is_explained_and_can_be_changed():
-    tool = Shown(widgets.QuantisePanel(bench(), group_size=64))
+    tool = Shown(widgets.QuantizePanel(bench(), group_size=64))
     assert "does not divide" in tool.text
     assert "group_size" in [each["trait"] for each in tool.blocks("choice")]
 

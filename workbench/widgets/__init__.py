@@ -16,7 +16,7 @@ from workbench.widgets.panels.merge import MergePanel
 from workbench.widgets.panels.metric import MetricPanel
 from workbench.widgets.panels.prune import PrunePanel
 from workbench.widgets.panels.quality import QualityPanel
-from workbench.widgets.panels.quantize import QuantisePanel
+from workbench.widgets.panels.quantize import QuantizePanel
 from workbench.widgets.panels.rates import RatesPanel
 from workbench.widgets.panels.rebuild import RebuildPanel
 from workbench.widgets.panels.replace import ReplacePanel
@@ -47,7 +47,7 @@ __all__ = [
     "MetricPanel",
     "PrunePanel",
     "QualityPanel",
-    "QuantisePanel",
+    "QuantizePanel",
     "RatesPanel",
     "RebuildPanel",
     "ReplacePanel",

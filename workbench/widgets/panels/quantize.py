@@ -37,7 +37,7 @@ class _Row(NamedTuple):
     grid: Grid | None
 
 
-class QuantisePanel(Panel):
+class QuantizePanel(Panel):
     """Calls `wb.quantize`, and has its options `bits`, `group_size`, `activations`, `method` and `average_bits`.
 
     `layer_bits` has the clicked cells by weight, and `drawn` names the weight in the histogram. Other layers that have
