@@ -1,7 +1,6 @@
 """For a diff: a transformers folder or an export, and the model that it came from, in one layout."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import nn
@@ -11,12 +10,10 @@ from workbench.base.formatting import counted
 from workbench.checkpoints.foreign.counterparts import Counterparts
 from workbench.checkpoints.key_conversions import Converted, converted, in_layout_of, in_module_layout
 from workbench.checkpoints.reader import CheckpointReader
-from workbench.checkpoints.stored import StoredTensor
+from workbench.checkpoints.stored import Tensors
 from workbench.integrations import configs
 from workbench.integrations.key_conversions import ConversionPlan, never_saved, transformers_models
 from workbench.model.structure.tree import Tree
-
-Tensors = Mapping[str, StoredTensor]
 
 
 class CommonLayout(NamedTuple):

@@ -9,12 +9,12 @@ from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.files import OverwriteRule, PathLike, atomic_write
 from workbench.checkpoints.companions.combining import after_dropping, combined
 from workbench.checkpoints.companions.converting import dequantized_by, require_whole_after_renaming
-from workbench.checkpoints.companions.group import Group, Origin, Tensors
+from workbench.checkpoints.companions.group import Group, Origin
 from workbench.checkpoints.companions.quantized import find_quantized
 from workbench.checkpoints.reader import Source, droppable, read_checkpoint, weights_of
 from workbench.checkpoints.rules import Patterns, Rules, apply_rules, as_patterns, as_rules, matching
 from workbench.checkpoints.sharded.writer import KIND, metadata_of, write_safetensors
-from workbench.checkpoints.stored import StoredTensor, dtype_name, refusal
+from workbench.checkpoints.stored import StoredTensor, Tensors, dtype_name, refusal
 from workbench.integrations.origins import pretrained_files
 from workbench.model.structure.tree import Tree
 from workbench.tensors.casting import can_hold

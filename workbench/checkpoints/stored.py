@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -119,6 +119,9 @@ class StoredTensor:
 
     def __repr__(self) -> str:
         return f"tensor({dtype_name(self.dtype)}, {list(self.shape)})"
+
+
+Tensors = Mapping[str, StoredTensor]
 
 
 class Unreadable(StoredTensor):

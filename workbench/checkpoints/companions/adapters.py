@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.adapter_config import CONFIG, ROOT, AdapterConfig
-from workbench.checkpoints.companions.group import Group, Origin, Tensors, present
-from workbench.checkpoints.stored import StoredTensor
+from workbench.checkpoints.companions.group import Group, Origin, present
+from workbench.checkpoints.stored import StoredTensor, Tensors
 from workbench.model.state.grid import Grid
 from workbench.model.state.lora_layer import lora_of
 from workbench.model.structure.wrappers import without_wrappers

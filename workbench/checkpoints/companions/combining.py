@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.companions.adapters import find_adapters
-from workbench.checkpoints.companions.group import Group, Origin, Tensors
+from workbench.checkpoints.companions.group import Group, Origin
 from workbench.checkpoints.companions.quantized import find_quantized
 from workbench.checkpoints.companions.reparametrized import find_reparametrized
-from workbench.checkpoints.stored import StoredTensor
+from workbench.checkpoints.stored import StoredTensor, Tensors
 
 
 class FittedWeights(NamedTuple):

@@ -6,8 +6,8 @@ import torch
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.companions.combining import find_groups
-from workbench.checkpoints.companions.group import Group, Origin, Tensors
-from workbench.checkpoints.stored import dtype_name, refusal
+from workbench.checkpoints.companions.group import Group, Origin
+from workbench.checkpoints.stored import Tensors, dtype_name, refusal
 
 
 def dequantized_by(goals: Mapping[str, torch.dtype], groups: list[Group]) -> list[Group]:

@@ -1,15 +1,13 @@
 """A weight that is stored as several tensors, none of which means anything alone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from workbench.checkpoints.datafile import reading
-from workbench.checkpoints.stored import Encoding, Shape, StoredTensor, dtype_name, refusal
-
-Tensors = Mapping[str, StoredTensor]
+from workbench.checkpoints.stored import Encoding, Shape, StoredTensor, Tensors, dtype_name, refusal
 
 
 class Origin(NamedTuple):

@@ -12,9 +12,9 @@ from torch import Tensor
 from workbench.base.optional import install_advice
 from workbench.checkpoints import dequantizing
 from workbench.checkpoints.companions.blocks import block_of
-from workbench.checkpoints.companions.group import Group, Origin, Tensors, split_name
+from workbench.checkpoints.companions.group import Group, Origin, split_name
 from workbench.checkpoints.datafile import reading
-from workbench.checkpoints.stored import Shape, checked_shape
+from workbench.checkpoints.stored import Shape, Tensors, checked_shape
 
 _KEEP_CONFIG = "Keep the model's config.json beside the weights"
 _GPTQ_OFFSETS = {"gptq": 1, "gptq_v2": 0}  # by how much the stored zero points are too low

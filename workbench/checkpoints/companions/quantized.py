@@ -10,11 +10,11 @@ import torch
 
 from workbench.checkpoints import dequantizing, limits
 from workbench.checkpoints.companions.blocks import block_of
-from workbench.checkpoints.companions.group import Group, Origin, Tensors, present, split_name
+from workbench.checkpoints.companions.group import Group, Origin, present, split_name
 from workbench.checkpoints.companions.packed import packed_group
 from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.limits import OverLimit
-from workbench.checkpoints.stored import checked_shape, dtype_name, raw_bytes
+from workbench.checkpoints.stored import Tensors, checked_shape, dtype_name, raw_bytes
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _CODES = (*_FLOAT8, torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32, torch.float4_e2m1fn_x2)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from workbench.base.errors import WorkbenchError
-from workbench.checkpoints.companions.group import Group, Tensors, present, split_name
-from workbench.checkpoints.stored import StoredTensor
+from workbench.checkpoints.companions.group import Group, present, split_name
+from workbench.checkpoints.stored import StoredTensor, Tensors
 from workbench.tensors.casting import arithmetic_dtype
 
 _PARAMETRIZED = re.compile(r"(.*\.|)parametrizations\.([^.]+)\..+")

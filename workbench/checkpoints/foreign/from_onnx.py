@@ -1,7 +1,6 @@
 """The matrices of an ONNX graph under the names, and the way round, that their layers hold them."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +14,7 @@ from workbench.checkpoints.foreign.counterparts import (
 )
 from workbench.checkpoints.formats.onnx.matrices import OnnxMatrix
 from workbench.checkpoints.renaming import find_renaming
-from workbench.checkpoints.stored import StoredTensor, Unreadable
-
-Tensors = Mapping[str, StoredTensor]
+from workbench.checkpoints.stored import StoredTensor, Tensors, Unreadable
 
 _TRANSPOSED = "transposed from the matrix that ONNX multiplies by"
 _NO_LAYER = "the graph does not show that it is the weight of one of the linear layers"

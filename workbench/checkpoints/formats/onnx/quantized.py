@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +13,7 @@ from workbench.checkpoints import dequantizing
 from workbench.checkpoints.datafile import reading
 from workbench.checkpoints.formats.onnx.graph import Graph, attribute, input_of
 from workbench.checkpoints.formats.onnx.matrices import plain_name
-from workbench.checkpoints.stored import Encoding, Shape, StoredTensor, Unreadable, dtype_name
-
-Tensors = Mapping[str, StoredTensor]
+from workbench.checkpoints.stored import Encoding, Shape, StoredTensor, Tensors, Unreadable, dtype_name
 
 # By operator and the input that holds the codes: the inputs of the scale and the zero point, and the scales' axis.
 _AFFINE = {
