@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from workbench.analysis.channels.analysis import Analysis, Kept
 from workbench.analysis.channels.uniform import Shares, UniformWidths
 from workbench.base.formatting import percent, short_number
+from workbench.integrations.configs.widths import Shapes
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing
 from workbench.model.running.runnable import RunnableModel
 from workbench.model.structure.tree import Tree
 from workbench.saving.pretrained.obstacles import Inexpressible
 from workbench.surgery.slimming.resizing import removal_that_gives
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 class PaddingPlan(NamedTuple):
