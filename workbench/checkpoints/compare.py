@@ -17,7 +17,7 @@ from workbench.checkpoints.rule_summary import summarize
 from workbench.checkpoints.rules import Rules, apply_rules, as_rules
 from workbench.checkpoints.stored import StoredTensor
 
-Status = Literal["added", "removed", "renamed", "reshaped", "changed", "unchanged", "unreadable"]
+DiffStatus = Literal["added", "removed", "renamed", "reshaped", "changed", "unchanged", "unreadable"]
 _Tensors = dict[str, StoredTensor]
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _PROBE_COSINE = 0.5  # unrelated weights are near 0, and fine-tuned ones near 1
@@ -38,7 +38,7 @@ class TensorDiff:
         return next(filter(None, problems), None)
 
     @property
-    def status(self) -> Status:
+    def status(self) -> DiffStatus:
         """A renamed tensor whose values also differ counts as changed or reshaped."""
         if self.before is None or self.after is None:
             return "added" if self.before is None else "removed"
@@ -116,7 +116,7 @@ class Comparison:
         self.unreadable = {entry.name: problem for entry in entries if (problem := entry.problem)}
         self.renamed = {entry.old_name: entry.name for entry in entries if entry.old_name is not None}
 
-    def _named(self, *statuses: Status) -> list[str]:
+    def _named(self, *statuses: DiffStatus) -> list[str]:
         return [entry.name for entry in self._entries if entry.status in statuses]
 
     @property

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Mapping
 
 from workbench.checkpoints.stored import Shape, without_unit_kernel
 
-Layer = dict[str, tuple[str, Shape]]  # for each last part, such as `weight`, the tensor's full name and shape
-Layers = dict[str, Layer]
+StoredLayer = dict[str, tuple[str, Shape]]  # for each last part, such as `weight`, the tensor's full name and shape
+Layers = dict[str, StoredLayer]
 COUNTER = "num_batches_tracked"  # older files lack it, and PyTorch lets them
 _INDEX = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
 _SAME_WORD = {
@@ -50,7 +50,7 @@ def layers_of(shapes: Mapping[str, Shape], spelling: Callable[[str], str]) -> La
     return dict(layers)
 
 
-def _signature(layer: Layer) -> Hashable:
+def _signature(layer: StoredLayer) -> Hashable:
     return frozenset((leaf, shape) for leaf, (_, shape) in layer.items() if leaf != COUNTER)
 
 

@@ -15,9 +15,9 @@ from workbench.model.structure.heads import output_width
 from workbench.model.structure.size_attributes import is_size
 from workbench.model.structure.tree import Layer, Tree, class_names
 
-Shapes = Collection[tuple[int, ...]]
+ShapeSet = Collection[tuple[int, ...]]
 # Takes the number of classes, and the shapes of the parameters that need values. With None it is all on meta.
-Builder = Callable[[int, Shapes | None], nn.Module]
+BuildWithClasses = Callable[[int, ShapeSet | None], nn.Module]
 
 _MAX_ELEMENTS = 1 << 32
 _DETECTION = "torchvision.models.detection"
@@ -35,7 +35,7 @@ class ClassDependent:
     """The tensors and attributes under `owner` that depend on the number of classes, by their library's names."""
 
     owner: Layer
-    builder: Builder
+    builder: BuildWithClasses
     fields: tuple[str, ...]  # of the owner's config, which hold the number
     tensors: tuple[str, ...]
     attributes: tuple[tuple[str, str], ...]
@@ -112,7 +112,7 @@ def _sizes_a_head(found: ClassDependent, heads: list[Layer]) -> bool:
     return any(id(each.module) in inside for head in heads for each in head.walk())
 
 
-def _compare(owner: Layer, builder: Builder, names: tuple[str, ...], count: int) -> ClassDependent:
+def _compare(owner: Layer, builder: BuildWithClasses, names: tuple[str, ...], count: int) -> ClassDependent:
     fewer, more = (Architecture(builder(each, None)) for each in (count, count + 1))
     tensors = [name for name, slot in fewer.tensors.items() if slot.tensor.shape != more.tensors[name].tensor.shape]
     attributes = [
@@ -124,8 +124,8 @@ def _compare(owner: Layer, builder: Builder, names: tuple[str, ...], count: int)
     return ClassDependent(owner, builder, names, tuple(tensors), tuple(attributes))
 
 
-def _config_builder(model: nn.Module, names: tuple[str, ...]) -> Builder:
-    def builder(count: int, shapes: Shapes | None) -> nn.Module:
+def _config_builder(model: nn.Module, names: tuple[str, ...]) -> BuildWithClasses:
+    def builder(count: int, shapes: ShapeSet | None) -> nn.Module:
         config = changed_config(model, dict.fromkeys(names, count))
         return build(model, config, buffers=shapes is not None, shapes=shapes or ())
 
@@ -139,7 +139,7 @@ def _detector_parts(layer: Layer) -> list[Layer]:
     return [each for each in layer.walk() if each.path.removeprefix(layer.path).lstrip(".") in paths]
 
 
-def _torchvision_builder(part: Layer) -> Builder:
+def _torchvision_builder(part: Layer) -> BuildWithClasses:
     """torchvision has no configs, so the constructor's other arguments are read off the part."""
     known = (base for base in type(part.module).__mro__ if base.__module__.startswith(_DETECTION))
     kind: Any = next(known, type(part.module))
@@ -151,7 +151,7 @@ def _torchvision_builder(part: Layer) -> Builder:
             "not as torchvision builds it. Use replace() with a new one."
         ) from error
 
-    def builder(count: int, shapes: Shapes | None) -> nn.Module:
+    def builder(count: int, shapes: ShapeSet | None) -> nn.Module:
         with torch.device("meta" if shapes is None else "cpu"):
             built: nn.Module = kind(*before, count, *after)
         return built

@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.model.structure.tree import Tree, qualified_name
 
-Config = Mapping[str, Any]
+ConfigFields = Mapping[str, Any]
 _QKV = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -24,14 +24,14 @@ PARTS: dict[str, tuple[tuple[str, ...], ...]] = {
 }
 
 
-def _falcon(config: Config) -> Any:
+def _falcon(config: ConfigFields) -> Any:
     if config.get("new_decoder_architecture"):
         return config.get("num_kv_heads")
     return 1 if config.get("multi_query", True) else config.get("num_attention_heads")
 
 
 # By transformers' `model_type`: the fused layers, and their number of groups.
-_ORDERS: dict[str, tuple[tuple[str, ...], Callable[[Config], Any]]] = {
+_ORDERS: dict[str, tuple[tuple[str, ...], Callable[[ConfigFields], Any]]] = {
     "phi3": (("qkv_proj", "gate_up_proj"), lambda config: 1),
     **dict.fromkeys(("glm", "glm4"), (("gate_up_proj",), lambda config: 1)),
     **dict.fromkeys(("mpt", "modernbert", "dbrx"), (("Wqkv",), lambda config: 1)),
@@ -49,7 +49,7 @@ def split_name(name: str) -> tuple[str, str, str]:
     return parent, layer, leaf
 
 
-def groups_by_config(name: str, config: Config) -> int | None:
+def groups_by_config(name: str, config: ConfigFields) -> int | None:
     """The number of groups in this fused tensor, or None if nothing settles its order."""
     if name.rpartition(".")[2] in ("in_proj_weight", "in_proj_bias"):
         return 1

@@ -17,15 +17,15 @@ from torch import Tensor
 from workbench.base.errors import describe_error
 from workbench.model.structure.tree import Layer, Tree, class_names, join
 
-Tensors = Mapping[str, Tensor]
+StateDict = Mapping[str, Tensor]
 
 
 class Conversion(NamedTuple):
     """Tensors that are joined, split or rearranged together."""
 
     inputs: list[str]
-    outputs: Tensors  # on the meta device
-    run: Callable[[list[Tensor]], Tensors]  # takes the values of `inputs`
+    outputs: StateDict  # on the meta device
+    run: Callable[[list[Tensor]], StateDict]  # takes the values of `inputs`
 
 
 @dataclass
@@ -65,7 +65,7 @@ def _converting_models(tree: Tree) -> list[Layer]:
 
 
 def plan_to_modules(
-    tree: Tree, saved: Tensors, shapes: Mapping[str, tuple[int, ...]], gguf_architecture: str | None = None
+    tree: Tree, saved: StateDict, shapes: Mapping[str, tuple[int, ...]], gguf_architecture: str | None = None
 ) -> ConversionPlan:
     """What `from_pretrained` would do with `saved`, for a model whose state dict has these `shapes`.
 
@@ -88,7 +88,12 @@ def plan_to_modules(
 
 
 def _plan_for(
-    model: Any, saved: Tensors, prefix: str, shapes: dict[str, tuple[int, ...]], plan: ConversionPlan, gguf: str | None
+    model: Any,
+    saved: StateDict,
+    prefix: str,
+    shapes: dict[str, tuple[int, ...]],
+    plan: ConversionPlan,
+    gguf: str | None,
 ) -> bool:
     """Add to the plan what converts the names under `prefix`. False if none of them is the model's."""
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -138,7 +143,7 @@ def _gguf_transforms(model: Any, architecture: str) -> list[Any]:
 
 def _convert(
     model: Any, template: Any, prefix: str, target: str, patterns: Mapping[str, str | None], values: list[Tensor]
-) -> Tensors:
+) -> StateDict:
     converter = copy.deepcopy(template)
     for (key, pattern), tensor in zip(patterns.items(), values, strict=True):
         converter.add_tensor(target, key, pattern, tensor)
@@ -147,7 +152,7 @@ def _convert(
     return {prefix + name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
 
-def plan_to_files(tree: Tree, tensors: Tensors) -> ConversionPlan:
+def plan_to_files(tree: Tree, tensors: StateDict) -> ConversionPlan:
     """What `save_pretrained` would do with a model's `tensors`.
 
     Nothing, unless `from_pretrained` would bring every name and shape back: it also reads the modules' layout.
@@ -168,8 +173,8 @@ def plan_to_files(tree: Tree, tensors: Tensors) -> ConversionPlan:
     return plan if {name: tuple(tensor.shape) for name, tensor in returned.items()} == shapes else ConversionPlan()
 
 
-def _revert(model: Any, names: list[str], values: list[Tensor]) -> Tensors:
+def _revert(model: Any, names: list[str], values: list[Tensor]) -> StateDict:
     from transformers.core_model_loading import revert_weight_conversion
 
-    reverted: Tensors = revert_weight_conversion(model, dict(zip(names, values, strict=True)))
+    reverted: StateDict = revert_weight_conversion(model, dict(zip(names, values, strict=True)))
     return reverted

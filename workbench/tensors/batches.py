@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from workbench.base.errors import WorkbenchError
 
-Batch = TypeVar("Batch")
+AnyBatch = TypeVar("AnyBatch")
 
 
 def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
@@ -70,21 +70,21 @@ def _first_packed(batch: Any) -> PackedSequence | None:
     return next((found for part in parts if (found := _first_packed(part)) is not None), None)
 
 
-def to_device(batch: Batch, device: torch.device | str | int, *, non_blocking: bool = False) -> Batch:
+def to_device(batch: AnyBatch, device: torch.device | str | int, *, non_blocking: bool = False) -> AnyBatch:
     """The batch with every tensor on `device`. Whatever is not a tensor stays as it is."""
     try:
         place = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise WorkbenchError(f"{device!r} is not a device. Use, for example, 'cpu' or 'cuda:0'.") from error
-    moved: Batch = map_tensors(lambda tensor: tensor.to(place, non_blocking=non_blocking), batch)
+    moved: AnyBatch = map_tensors(lambda tensor: tensor.to(place, non_blocking=non_blocking), batch)
     return moved
 
 
-def to_precision(batch: Batch, dtype: torch.dtype) -> Batch:
+def to_precision(batch: AnyBatch, dtype: torch.dtype) -> AnyBatch:
     """The batch with its floating-point tensors in `dtype`. Labels, token ids and masks keep theirs."""
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise WorkbenchError(f"dtype must be a floating-point type, such as torch.float16, but it is {dtype!r}.")
-    cast: Batch = map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, batch)
+    cast: AnyBatch = map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, batch)
     return cast
 
 

@@ -13,7 +13,7 @@ from workbench.tensors.chunks import Array, Slab, as_array, as_integers, count_t
 from workbench.tensors.shards import local, sum_over_shards
 from workbench.tensors.threshold import Magnitudes
 
-Axes = int | Sequence[int]
+AxisOrAxes = int | Sequence[int]
 
 
 def count_zeros(tensors: Sequence[Tensor]) -> list[int]:
@@ -35,8 +35,8 @@ def _is_zero(chunk: Tensor) -> Array:
 @overload
 def sparsity(tensors: Tensor | Iterable[Tensor], dim: None = None) -> float: ...
 @overload
-def sparsity(tensors: Tensor, dim: Axes) -> Tensor: ...
-def sparsity(tensors: Tensor | Iterable[Tensor], dim: Axes | None = None) -> float | Tensor:
+def sparsity(tensors: Tensor, dim: AxisOrAxes) -> Tensor: ...
+def sparsity(tensors: Tensor | Iterable[Tensor], dim: AxisOrAxes | None = None) -> float | Tensor:
     """The share of zeros in a tensor, or in several together.
 
     `dim` names the axes to keep, in the order wanted: `sparsity(weight, dim=0)` has one share for each output channel.
@@ -52,13 +52,13 @@ def sparsity(tensors: Tensor | Iterable[Tensor], dim: Axes | None = None) -> flo
 @overload
 def density(tensors: Tensor | Iterable[Tensor], dim: None = None) -> float: ...
 @overload
-def density(tensors: Tensor, dim: Axes) -> Tensor: ...
-def density(tensors: Tensor | Iterable[Tensor], dim: Axes | None = None) -> float | Tensor:
+def density(tensors: Tensor, dim: AxisOrAxes) -> Tensor: ...
+def density(tensors: Tensor | Iterable[Tensor], dim: AxisOrAxes | None = None) -> float | Tensor:
     """One minus `sparsity`."""
     return 1 - sparsity(tensors, dim)  # type: ignore[arg-type]
 
 
-def sample(tensor: Tensor, size: int, dim: Axes | None = None, *, seed: int | None = None) -> Tensor:
+def sample(tensor: Tensor, size: int, dim: AxisOrAxes | None = None, *, seed: int | None = None) -> Tensor:
     """`size` values drawn with replacement, or that many for each index of the axes in `dim`, which come first."""
     size = arguments.whole_number("size", size)
     rows = _keeping(tensor, () if dim is None else dim)
@@ -87,7 +87,7 @@ def _named(tensors: Tensor | Iterable[Tensor], *, shards: bool = False) -> dict[
     return named
 
 
-def _keeping(tensor: object, dim: Axes) -> Tensor:
+def _keeping(tensor: object, dim: AxisOrAxes) -> Tensor:
     """The tensor with the axes in `dim` first, and all the others flattened into a last one."""
     if not isinstance(tensor, Tensor):
         raise WorkbenchError(f"This needs one tensor, but got a {type(tensor).__name__}.")

@@ -17,9 +17,9 @@ from workbench.training import schedulers, weight_decay
 from workbench.training.group_options import add_buffers
 from workbench.training.optimizers import checked_optimizer
 
-Group = dict[str, Any]
-Groups = int | str | Iterable[int | str] | None
-Values = float | Sequence[float]
+GroupDict = dict[str, Any]
+GroupChoice = int | str | Iterable[int | str] | None
+GroupValues = float | Sequence[float]
 
 # Where each setting may be kept: a key of the group, and a position if that holds a tuple.
 _PLACES: dict[str, tuple[tuple[str, int | None], ...]] = {
@@ -36,20 +36,20 @@ def group_names(optimizer: Optimizer) -> list[str]:
     return [name if names.count(name) == 1 else f"{name} ({index})" for index, name in enumerate(names)]
 
 
-def _place(group: Group, name: str) -> tuple[str, int | None] | None:
+def _place(group: GroupDict, name: str) -> tuple[str, int | None] | None:
     if name == "beta" and "lambd" in group:
         return None  # ASGD's alpha is a power, not an average
     return next((place for place in _PLACES[name] if place[0] in group), None)
 
 
-def read_setting(group: Group, name: str) -> float | None:
+def read_setting(group: GroupDict, name: str) -> float | None:
     if (place := _place(group, name)) is None:
         return None
     value = group[place[0]] if place[1] is None else group[place[0]][place[1]]
     return None if value is None else float(value)
 
 
-def as_option(group: Group, name: str, value: float) -> dict[str, Any]:
+def as_option(group: GroupDict, name: str, value: float) -> dict[str, Any]:
     """The group's option with this value for the setting, under the optimizer's own name for it."""
     place = _place(group, name)
     assert place is not None
@@ -59,7 +59,7 @@ def as_option(group: Group, name: str, value: float) -> dict[str, Any]:
     return {key: tuple(value if index == position else float(each) for index, each in enumerate(group[key]))}
 
 
-def write_setting(optimizer: Optimizer, group: Group, name: str, value: float) -> None:
+def write_setting(optimizer: Optimizer, group: GroupDict, name: str, value: float) -> None:
     place = _place(group, name)
     assert place is not None
     key, position = place
@@ -83,7 +83,7 @@ class _Setting:
     def __get__(self, controls: "OptimizerControls | None", owner: type) -> Any:
         return self if controls is None else controls.get(self._name)
 
-    def __set__(self, controls: "OptimizerControls", value: Values) -> None:
+    def __set__(self, controls: "OptimizerControls", value: GroupValues) -> None:
         controls.set(**{self._name: value})  # type: ignore[arg-type]
 
 
@@ -103,13 +103,13 @@ class OptimizerControls:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = checked_optimizer(optimizer)
 
-    def get(self, name: str, groups: Groups = None) -> list[float | None]:
+    def get(self, name: str, groups: GroupChoice = None) -> list[float | None]:
         """A setting of each chosen group, or None where there is none. `groups` are positions, names or globs."""
         arguments.choice("The setting", name, _PLACES)
         weight_decay.restore_setting(self.optimizer)
         return [read_setting(self.optimizer.param_groups[index], name) for index in self._chosen(groups)]
 
-    def set(self, groups: Groups = None, **settings: Values) -> None:
+    def set(self, groups: GroupChoice = None, **settings: GroupValues) -> None:
         """Set any of the four for the chosen groups, or for all. If one value is wrong, nothing changes."""
         chosen, all_groups = self._chosen(groups), self.optimizer.param_groups
         if not settings:
@@ -142,7 +142,7 @@ class OptimizerControls:
             raise WorkbenchError(f"{name} must be below 1, but it is {max(numbers):g}.")
         return numbers
 
-    def _chosen(self, groups: Groups) -> list[int]:
+    def _chosen(self, groups: GroupChoice) -> list[int]:
         names = group_names(self.optimizer)
         if groups is None:
             return list(range(len(names)))
@@ -160,7 +160,7 @@ class OptimizerControls:
             raise WorkbenchError("The list of groups is empty. Leave it out to mean all of them.")
         return list(dict.fromkeys(chosen))
 
-    def reset(self, groups: Groups = None) -> None:
+    def reset(self, groups: GroupChoice = None) -> None:
         """Forget the moments and step counts of the chosen groups, or of all. The settings stay."""
         chosen = [self.optimizer.param_groups[index] for index in self._chosen(groups)]
         fresh = self._build([{**group, "params": [*group["params"]]} for group in chosen])
@@ -188,7 +188,7 @@ class OptimizerControls:
         self.optimizer = new
         return new
 
-    def _completed(self, group: Group) -> Group:
+    def _completed(self, group: GroupDict) -> GroupDict:
         if "params" not in group:
             raise WorkbenchError(f"A group needs 'params', but one has only {quoted(group)}.")
         parameters = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
@@ -201,7 +201,7 @@ class OptimizerControls:
             settings["lr"] = schedulers.base_rate(source)
         return {**settings, **group, "params": parameters}
 
-    def _build(self, groups: list[Group]) -> Optimizer:
+    def _build(self, groups: list[GroupDict]) -> Optimizer:
         kind = type(self.optimizer)
         accepted = inspect.signature(kind.__init__).parameters
         try:

@@ -24,7 +24,7 @@ from workbench.training.optimizer_probe import Admission
 from workbench.training.optimizer_state import StateKeeper
 from workbench.training.optimizers import require_model_parameters
 
-Owner = Callable[[Tensor], object]
+OwnerLookup = Callable[[Tensor], object]
 
 
 class _PlannedGroup(NamedTuple):
@@ -138,7 +138,7 @@ class OptimizerFollower:
     def follows_plan(self, context: ModelContext) -> bool:
         return (self._ours or context.rates.chosen) and not isinstance(self.optimizer, torch.optim.LBFGS)
 
-    def follow(self, context: ModelContext, changes: Sequence[Change], owner: Owner | None = None) -> None:
+    def follow(self, context: ModelContext, changes: Sequence[Change], owner: OwnerLookup | None = None) -> None:
         """`owner` gives each parameter's follower, if this optimizer is for a part of the model."""
         self._state.follow_values(changes)
         tree, groups = context.tree(), self.optimizer.param_groups
@@ -189,7 +189,7 @@ class OptimizerFollower:
             self._names[parameter] = name
         return labels
 
-    def _members(self, tree: Tree, parameters: dict[str, Tensor], owner: Owner | None) -> list[Tensor]:
+    def _members(self, tree: Tree, parameters: dict[str, Tensor], owner: OwnerLookup | None) -> list[Tensor]:
         """What the user left out of an optimizer of their own stays out: another may be stepping it."""
         takes_all = self._ours and owner is None
         return [
@@ -202,7 +202,7 @@ class OptimizerFollower:
         """A parameter that was never in the model, such as a loss's own. It stays where it is."""
         return parameter not in self._home
 
-    def _own_grouping(self, tree: Tree, owner: Owner | None) -> list[_PlannedGroup]:
+    def _own_grouping(self, tree: Tree, owner: OwnerLookup | None) -> list[_PlannedGroup]:
         wanted = [_PlannedGroup(*own, [], options) for own, options in zip(self._own, self._own_options, strict=True)]
         latest: dict[bool, int] = {}  # by whether it is a matrix: optimizers often keep vectors in a group of their own
         left_out = {p.ndim > 1 for p in tree.parameters.values() if p in self._home and self._home[p] is None}

@@ -40,7 +40,7 @@ class MeasuredSteps(Protocol):
     def norm_order(self) -> float: ...
 
 
-class Source(NamedTuple):
+class MeasureSource(NamedTuple):
     outline: Outline
     editor: Editor
     watching: MeasuredSteps
@@ -52,7 +52,7 @@ class Measure(NamedTuple):
     title: str
     label: str
     text: Callable[[float], str]
-    read: Callable[[Source], BarValues]
+    read: Callable[[MeasureSource], BarValues]
     needs_inputs: bool = False
     is_volatile: bool = False
     full_bar: float | None = None
@@ -77,7 +77,7 @@ def _conditions(editor: Editor, tree: Tree) -> Hashable:
     return structure_signature(tree), devices, edits, editor.context.example
 
 
-def _time(source: Source) -> BarValues:
+def _time(source: MeasureSource) -> BarValues:
     outline, editor, _ = source
     kept = editor.context.attachment(_Timed)
     found = kept.profile or measure_time(editor, outline.tree)
@@ -96,7 +96,7 @@ def _time(source: Source) -> BarValues:
     )
 
 
-def _memory(source: Source) -> BarValues:
+def _memory(source: MeasureSource) -> BarValues:
     outline = source.outline
     calls = list(flow_of(outline.context, outline.tree).walk())
     totals = by_layer(outline.tree, {call: call.activation_bytes for call in calls if not call.children})
@@ -104,7 +104,7 @@ def _memory(source: Source) -> BarValues:
     return BarValues(values, {call.name: call.activation_bytes for call in calls})
 
 
-def _multiply_adds(source: Source) -> BarValues:
+def _multiply_adds(source: MeasureSource) -> BarValues:
     assert source.outline.trace is not None
     return BarValues([source.outline.trace.multiply_adds[name] or None for name in source.outline.names])
 
@@ -116,19 +116,19 @@ def zero_shares(outline: Outline) -> list[float | None]:
     return [count / size if size else None for count, size in zip(zeros, sizes, strict=True)]
 
 
-def _bits(source: Source) -> BarValues:
+def _bits(source: MeasureSource) -> BarValues:
     if source.outline.bits[0] is None:
         return BarValues(note="Nothing is quantized. Use the Quantize tool, or run:", code="wb.quantize(bits=8)")
     return BarValues(source.outline.bits, note="The mean over the quantized weights.")
 
 
-def _rate(source: Source) -> BarValues:
+def _rate(source: MeasureSource) -> BarValues:
     if not source.outline.context.rates.chosen:
         return BarValues(note="No learning rates are set. Use the Rates tool, or run:", code="wb.set_rates(1e-4)")
     return BarValues([rates and rates[1] for rates in source.outline.rate_ranges])
 
 
-def _gradient(source: Source) -> BarValues:
+def _gradient(source: MeasureSource) -> BarValues:
     outline, _, run = source
     if run.layers:  # a loop has usually cleared .grad by now
         norms = _layer_norms(outline, {path: each.gradient_norm for path, each in run.layers.items()}, run.norm_order)
@@ -140,7 +140,7 @@ def _gradient(source: Source) -> BarValues:
     return BarValues([each and math.sqrt(each) for each in squares], note="The norm of each parameter's .grad.")
 
 
-def _update(source: Source) -> BarValues:
+def _update(source: MeasureSource) -> BarValues:
     outline, _, run = source
     if not (layers := {path: each for path, each in run.layers.items() if not math.isnan(each.update_ratio)}):
         code = "wb.layer_updates(batches, loss=fn)  # fn(model, batch)"
@@ -161,7 +161,7 @@ def _layer_norms(outline: Outline, by_path: Mapping[str, float], p: float = 2.0)
     return norms
 
 
-def _change(source: Source) -> BarValues:
+def _change(source: MeasureSource) -> BarValues:
     outline = source.outline
     start = outline.context.attachment(StartingWeights)
     if not start.is_taken:
@@ -211,7 +211,7 @@ def needs_inputs(what: str, outline: Outline) -> BarValues | None:
     return BarValues(note=f"{what} needs example inputs. Run this in a cell:", code="wb.set_inputs(inputs)")
 
 
-def read(name: str, source: Source) -> BarValues:
+def read(name: str, source: MeasureSource) -> BarValues:
     measure = MEASURES[name]
     missing = needs_inputs(f"Showing {measure.label}", source.outline) if measure.needs_inputs else None
     return missing or measure.read(source)

@@ -12,7 +12,7 @@ from workbench.tensors.chunks import shape_of
 from workbench.views.flow_outline import FlowOutline, FlowRow
 from workbench.views.measures import MEASURES, BarValues, needs_inputs, zero_shares
 from workbench.views.outline import Outline, rate_text, shape_text, sharing_text
-from workbench.widgets.tree_view import Badge, Column, Numbers, Rows
+from workbench.widgets.tree_view import Badge, Column, ColumnNumbers, Rows
 
 _FROZEN = Badge("❄", "frozen")
 _PARTLY_FROZEN = Badge("◐", "partly frozen")
@@ -77,7 +77,9 @@ def _more(show: str, reading: BarValues) -> dict[str, Any]:
     return {"measures": [[name, measure.label] for name, measure in MEASURES.items()], "shows": show, "note": note}
 
 
-def _columns(outline: Outline, rows: Sequence[int], sizes: Numbers, show: str, reading: BarValues) -> list[Column]:
+def _columns(
+    outline: Outline, rows: Sequence[int], sizes: ColumnNumbers, show: str, reading: BarValues
+) -> list[Column]:
     outputs, shape = outline.trace.output_shapes if outline.trace else {}, functools.cache(shape_text)
     types, shapes = [], []
     for item in (items := [outline.items[row] for row in rows]):
@@ -110,7 +112,7 @@ def _columns(outline: Outline, rows: Sequence[int], sizes: Numbers, show: str, r
     ]
 
 
-def _bars(show: str, values: Numbers, is_old: bool) -> Column:
+def _bars(show: str, values: ColumnNumbers, is_old: bool) -> Column:
     measure = MEASURES[show]
     shares = [value if value is None or math.isfinite(value) else None for value in values]  # JSON has no others
     texts = _texts(show, values)

@@ -11,7 +11,7 @@ from workbench.base.formatting import percent
 from workbench.facade.methods import WorkbenchMethods
 from workbench.model.structure.targets import Resolver
 from workbench.views.collection import without_collection
-from workbench.views.measures import MEASURES, BarValues, Source, measure_time, read
+from workbench.views.measures import MEASURES, BarValues, MeasureSource, measure_time, read
 from workbench.views.outline import Outline
 from workbench.widgets.kernel import kernel
 from workbench.widgets.layer_rows import first_rows, flow_rows, model_rows
@@ -88,7 +88,7 @@ class LayerTree(TreeView):
         if is_same and not read_again:
             return
         try:
-            reading = read(self.show, Source(outline, self.live.editor, self.live.screen.watching))
+            reading = read(self.show, MeasureSource(outline, self.live.editor, self.live.screen.watching))
         except WorkbenchError as error:  # the list must still follow the model
             reading = BarValues(note=str(error))
         if is_same and reading == self._reading:

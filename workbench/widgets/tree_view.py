@@ -12,7 +12,7 @@ from workbench.facade.methods import WorkbenchMethods
 from workbench.widgets import assets
 from workbench.widgets.component import Component
 
-Numbers = Sequence[float | None]
+ColumnNumbers = Sequence[float | None]
 
 
 class Column(NamedTuple):
@@ -26,11 +26,11 @@ class Column(NamedTuple):
     title: str
     width: int
     texts: Sequence[str] | None = None
-    shares: Numbers | None = None
+    shares: ColumnNumbers | None = None
     right: bool = True
     spare: int = 0
     full_bar: float | None = 1.0
-    values: Numbers | Callable[[], Numbers] | None = None
+    values: ColumnNumbers | Callable[[], ColumnNumbers] | None = None
     is_old: bool = False  # measured for an earlier model
 
 
@@ -162,7 +162,7 @@ def _data(rows: Rows) -> dict[str, Any]:
     }
 
 
-def _ranked(rows: Rows, values: Numbers, ascending: bool) -> list[int]:
+def _ranked(rows: Rows, values: ColumnNumbers, ascending: bool) -> list[int]:
     """No two of them hold each other, so nothing is counted twice. NaN is larger than any number."""
     sizes = {row: math.inf if math.isnan(value) else value for row, value in enumerate(values) if value is not None}
     holders = {0}

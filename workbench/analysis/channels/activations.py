@@ -23,7 +23,7 @@ from workbench.tensors.casting import widened
 
 _FEWEST_ROWS = 8  # on fewer, a unit that matters is too likely to be silent throughout
 _MASSIVE = 10  # times the median: an output this large keeps its unit, whatever the gradient says
-Column = tuple[str, int]  # a weight's name and its input axis
+WeightColumn = tuple[str, int]  # a weight's name and its input axis
 
 
 class Activations:
@@ -32,9 +32,11 @@ class Activations:
     def __init__(self, analysis: Analysis) -> None:
         tensors = analysis.runnable.tensors
         self._names = {id(tensors[axis.tensor]): axis.tensor for group in analysis.groups for axis in group.readers}
-        self._rows: dict[Column, int] = defaultdict(int)
-        self._outputs: dict[Column, Any] = defaultdict(float)  # of activation times outgoing weights, squared
-        self._effects: dict[Column, list[Tensor]] = defaultdict(list)  # activation times gradient, for each sample
+        self._rows: dict[WeightColumn, int] = defaultdict(int)
+        self._outputs: dict[WeightColumn, Any] = defaultdict(float)  # of activation times outgoing weights, squared
+        self._effects: dict[WeightColumn, list[Tensor]] = defaultdict(
+            list
+        )  # activation times gradient, for each sample
 
     def add(self, model: nn.Module, batch: Batch) -> None:
         snapshot = Snapshot(model)

@@ -15,7 +15,7 @@ from workbench.analysis.channels.grouping import CoupledGroup
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.integrations import configs
 from workbench.integrations.configs.building import Architecture
-from workbench.integrations.configs.fields import Values
+from workbench.integrations.configs.fields import ConfigValues
 from workbench.integrations.configs.search import search
 from workbench.integrations.configs.widths import values_for_shapes
 from workbench.model.structure.tree import Layer, join
@@ -41,7 +41,7 @@ class UniformWidths:
     def __init__(self, analysis: Analysis, groups: Iterable[CoupledGroup]) -> None:
         self._analysis = analysis
         self._owners = [_described(layer) for layer in configs.configured(analysis.runnable.weights.tree)]
-        self._tried: dict[Hashable, Values | None] = {}
+        self._tried: dict[Hashable, ConfigValues | None] = {}
         self._accepted: Shares = {}
         self.fixed = list(groups)
         for level, key in enumerate(_GATHERINGS):
@@ -65,7 +65,7 @@ class UniformWidths:
     def kept(self, shares: Shares, multiple_of: int = 1) -> Kept:
         return self._analysis.kept(self._analysis.gone(last_units(shares, multiple_of)))
 
-    def values(self, shares: Shares, multiple_of: int = 1) -> Values | None:
+    def values(self, shares: Shares, multiple_of: int = 1) -> ConfigValues | None:
         """The fields that describe the model after this cut, or None if there are none."""
         key = frozenset((group, len(units)) for group, units in last_units(shares, multiple_of).items())
         if key not in self._tried:
@@ -79,7 +79,7 @@ class UniformWidths:
         alone = {family: share for family, share in shares.items() if self.values({family: share}) is None}
         return alone or dict([min(shares.items(), key=lambda item: item[0][0].size)])
 
-    def _search(self, kept: Kept) -> Values | None:
+    def _search(self, kept: Kept) -> ConfigValues | None:
         cut, found = {id(self._analysis.runnable.tensors[name]): axes for name, axes in kept.items()}, {}
         for layer, ours, present in self._owners:
             shapes = {

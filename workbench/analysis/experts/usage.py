@@ -26,7 +26,7 @@ from workbench.tensors.comparing import relative_error, tolerance
 from workbench.tensors.dispatch import Intercept
 from workbench.tensors.ranks import from_all_ranks
 
-Forward = Callable[..., Any]
+PartForward = Callable[..., Any]
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Usage:
 
 
 class _PartCall(NamedTuple):
-    forward: Forward
+    forward: PartForward
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any
@@ -103,7 +103,7 @@ class _Meter:
                 wrap_forward(layer.module, self._part)
         wrap_forward(mixture.block.module, self._block)
 
-    def _part(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _part(self, module: nn.Module, forward: PartForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A listed expert is not run again on the same tokens, or the cost would grow with the square of their number.
         known = next((call for call in self._calls[module] if self._is_repeat(call, args, kwargs)), None)
         output = forward(*args, **kwargs) if known is None else _copies(known.output)
@@ -116,7 +116,7 @@ class _Meter:
             return False
         return isinstance(args[0], Tensor) and torch.equal(args[0], call.args[0])
 
-    def _block(self, module: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _block(self, module: nn.Module, forward: PartForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._reruns:
             return forward(*args, **kwargs)
         given, watcher = _copies((args, kwargs)), RouterWatcher([self._mixture])

@@ -26,7 +26,7 @@ MAX_SAMPLES = 2048
 STATISTICS_BUDGET = 2 << 30
 ACTIVATION_BUDGET = 8 << 30
 Loss = Callable[[Any, Any], Tensor]
-Origin = Literal["given", "generated"]
+BatchOrigin = Literal["given", "generated"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Batch:
     example: Example
     padding: Padding
     whole: Any  # as it was given, labels and all, for the loss
-    origin: Origin = "given"
+    origin: BatchOrigin = "given"
 
     @property
     def samples(self) -> int:

@@ -16,7 +16,7 @@ from workbench.model.structure.reading_code import names_in_code
 from workbench.model.structure.size_attributes import is_settings
 from workbench.model.structure.tree import Layer, Tree
 
-Values = dict[str, dict[str, Any]]  # by the path of a module that holds a config, and then by field
+ConfigValues = dict[str, dict[str, Any]]  # by the path of a module that holds a config, and then by field
 GENERATION = "generation_config"
 PER_LAYER = "per_layer_config"  # transformers' overrides by layer index. Here it is a list with an entry per layer.
 

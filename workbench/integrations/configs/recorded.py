@@ -8,7 +8,14 @@ from typing import Any
 from torch import nn
 
 from workbench.base.errors import WorkbenchError
-from workbench.integrations.configs.fields import Values, config_of, fields, holder_of, is_transformers, set_fields
+from workbench.integrations.configs.fields import (
+    ConfigValues,
+    config_of,
+    fields,
+    holder_of,
+    is_transformers,
+    set_fields,
+)
 from workbench.model.journal import Journal
 from workbench.model.structure.tree import Tree
 
@@ -30,7 +37,7 @@ def numbers_to_record(model: nn.Module) -> dict[str, Any]:
     return numbers | {name: value for name, value in lists.items() if all(map(is_numeric, value))}
 
 
-def checked(data: object) -> Values:
+def checked(data: object) -> ConfigValues:
     if not isinstance(data, dict) or not all(isinstance(values, dict) for values in data.values()):
         raise WorkbenchError("The recorded config must be listed by layer and then by field. Save the recipe again.")
     for path, values in data.items():

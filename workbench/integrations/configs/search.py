@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from workbench.integrations.configs.building import Architecture, build, changed_config
-from workbench.integrations.configs.fields import Values, config_of, fields, nested
+from workbench.integrations.configs.fields import ConfigValues, config_of, fields, nested
 from workbench.model.structure.size_attributes import Sizes, own_sizes
 from workbench.model.structure.tree import Layer, join
 
@@ -17,7 +17,7 @@ _MAX_BUILDS = 40
 class ConfigUpdate:
     """What to set so that configs describe the model, as plain data for a recipe."""
 
-    values: Values = field(default_factory=dict)
+    values: ConfigValues = field(default_factory=dict)
     sizes: dict[str, Sizes] = field(default_factory=dict)  # attributes that the constructors derive from the config
     slices: dict[str, dict[str, Any]] = field(default_factory=dict)  # tensors with an equal part for each block
 

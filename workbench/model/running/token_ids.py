@@ -18,7 +18,7 @@ from workbench.model.structure import kinds
 from workbench.model.structure.tree import Layer, Tree, unwrap
 from workbench.tensors.batches import named_tensors
 
-Lookups = dict[
+LookedUpIds = dict[
     int, list[Tensor]
 ]  # the indices of each lookup, by the id of the table; labels, by the number of classes
 
@@ -104,7 +104,7 @@ def with_token(tree: Tree, example: Example, tables: set[int], token: int) -> tu
 
     None if the model does not run, or no input is seen to feed them.
     """
-    before: Lookups = {}
+    before: LookedUpIds = {}
     if run_with_lookups(tree, example, before) is not None:
         return None
     inputs = dict(example.inputs) if isinstance(example.inputs, Mapping) and not example.forward else example.inputs
@@ -118,7 +118,7 @@ def with_token(tree: Tree, example: Example, tables: set[int], token: int) -> tu
         others = (ids.view(-1) != token).nonzero().flatten()
         ids.view(-1)[others[-1:]] = token
         trial = [ids if index == at else each for index, (_, each) in enumerate(named)]
-        after: Lookups = {}
+        after: LookedUpIds = {}
         # A failure does not matter: the lookups up to it count.
         run_with_lookups(tree, Example(pytree.tree_unflatten(trial, spec), example.forward), after)
         following = {
@@ -136,12 +136,12 @@ def token_inputs(tree: Tree, example: Example, keys: set[int]) -> dict[str, bool
 
     Empty if the run does not get as far as one of them.
     """
-    before: Lookups = {}
+    before: LookedUpIds = {}
     run_with_lookups(tree, example, before)
     found = {}
     for name, ids in named_tensors(example.inputs) if keys & before.keys() else ():
         if is_integral(ids) and ids.numel():
-            token, after = abs(max(int(ids.flatten()[0]), 0) - 1), Lookups()
+            token, after = abs(max(int(ids.flatten()[0]), 0) - 1), LookedUpIds()
             inputs = map_ids(functools.partial(torch.full_like, fill_value=token), example.inputs, [name])
             run_with_lookups(tree, Example(inputs, example.forward), after)
             found[name] = any(_count(after.get(key, []), token) > _count(before.get(key, []), token) for key in keys)
@@ -152,7 +152,7 @@ def _count(lookups: list[Tensor], token: int) -> int:
     return sum(int((indices == token).sum()) for indices in lookups)
 
 
-def run_with_lookups(tree: Tree, example: Example, lookups: Lookups) -> Exception | None:
+def run_with_lookups(tree: Tree, example: Example, lookups: LookedUpIds) -> Exception | None:
     """Run the model, and add its lookups to `lookups`. Returns what it raised."""
     try:
         with observing(tree.model), _LookupRecorder(tree, lookups):
@@ -163,7 +163,7 @@ def run_with_lookups(tree: Tree, example: Example, lookups: Lookups) -> Exceptio
 
 
 class _LookupRecorder(TorchFunctionMode):
-    def __init__(self, tree: Tree, lookups: Lookups) -> None:
+    def __init__(self, tree: Tree, lookups: LookedUpIds) -> None:
         super().__init__()
         self._tables, self._lookups = tree.aliases, lookups
 

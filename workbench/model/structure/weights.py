@@ -16,8 +16,8 @@ from workbench.model.structure.tree import Layer, Slot, Tree, class_names, join
 from workbench.tensors.chunks import shape_of
 from workbench.tensors.shards import is_sharded
 
-Role = Literal["matrix", "experts", "router", "constant", "adapter", "embedding", "other"]
-_SPARED: dict[Role, str] = {"router": "a router", "constant": "a fixed constant", "adapter": "part of an adapter"}
+WeightRole = Literal["matrix", "experts", "router", "constant", "adapter", "embedding", "other"]
+_SPARED: dict[WeightRole, str] = {"router": "a router", "constant": "a fixed constant", "adapter": "part of an adapter"}
 _PACKED_CLASSES = {"Params4bit", "Int8Params"}  # bitsandbytes
 _PACKED_KEYS = ("qweight", "weight_packed", "W_q")  # GPTQ and AWQ, compressed-tensors, HQQ
 _COMPUTATIONS = {"WeightNorm": "weight norm", "SpectralNorm": "spectral norm", "BasePruningMethod": "a pruning mask"}
@@ -38,7 +38,7 @@ class WeightInfo:
     """
 
     slot: Slot
-    role: Role
+    role: WeightRole
     input_axis: int | None = None
     output_axis: int | None = None
     computed: str | None = None  # the layer's weight is made from this tensor by "weight norm", "a parametrization"...
@@ -140,7 +140,7 @@ class Weights:
         is_gain = computed == "weight norm" and slot.key.endswith(("_g", "original0"))
         is_main = not is_gain if computed == "weight norm" else not computed or stored(module, key) is slot.tensor
         packed = _is_packed(slot)
-        role: Role = "other"
+        role: WeightRole = "other"
         axes: tuple[int, int] | None = None
         if slot.is_parameter and is_main and (len(shape_of(slot.tensor) or (0, 0)) >= 2 or packed):
             role, axes = self._role(slot, module, key)
@@ -149,7 +149,7 @@ class Weights:
         inputs, outputs = axes or (None, None)
         return WeightInfo(slot, role, inputs, outputs, computed, packed)
 
-    def _role(self, slot: Slot, module: nn.Module, key: str) -> tuple[Role, tuple[int, int] | None]:
+    def _role(self, slot: Slot, module: nn.Module, key: str) -> tuple[WeightRole, tuple[int, int] | None]:
         tensor = slot.tensor
         if kinds.is_embedding(module):
             return "embedding", (0, 1)

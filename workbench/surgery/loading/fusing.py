@@ -12,7 +12,7 @@ from workbench.checkpoints.stored import Shape, StoredTensor
 from workbench.integrations.fused_projections import PARTS, groups_by_config, groups_in_model, split_name
 from workbench.model.structure.tree import Tree, is_within, join
 
-Groups = Callable[[str], int | None]  # for a fused tensor's name, as `groups_by_config` gives it
+GroupCount = Callable[[str], int | None]  # for a fused tensor's name, as `groups_by_config` gives it
 
 
 class Rearranged(NamedTuple):
@@ -23,7 +23,7 @@ class Rearranged(NamedTuple):
     tensor: StoredTensor | None
 
 
-def groups_in_checkpoint(checkpoint: CheckpointReader) -> Groups:
+def groups_in_checkpoint(checkpoint: CheckpointReader) -> GroupCount:
     """By the source itself if it is a model, and otherwise by the config.json beside it."""
     source = checkpoint._contents.root
     if isinstance(source, nn.Module):
@@ -35,8 +35,8 @@ def refit_projections(
     saved: Mapping[str, StoredTensor],
     shapes: Mapping[str, Shape],
     prefix_changes: Iterable[tuple[str, str]],
-    saved_groups: Groups,
-    model_groups: Groups,
+    saved_groups: GroupCount,
+    model_groups: GroupCount,
 ) -> Iterator[Rearranged]:
     """`saved` and `shapes` are what has no partner yet. Paths may differ by one of the `prefix_changes`."""
     changes = {("", ""), *prefix_changes}

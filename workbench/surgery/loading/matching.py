@@ -13,7 +13,7 @@ from workbench.checkpoints.stored import StoredTensor
 from workbench.integrations.fused_projections import groups_in_model
 from workbench.model.journal.moves import moves_of
 from workbench.model.structure.tree import Tree
-from workbench.surgery.loading.fusing import Groups, refit_projections
+from workbench.surgery.loading.fusing import GroupCount, refit_projections
 from workbench.surgery.loading.numbering import best_numbering, numberings
 from workbench.surgery.loading.places import Place, ties_of
 
@@ -41,7 +41,7 @@ def match_by_name(
     origin: str,
     *,
     evidence: str,
-    saved_groups: Groups,
+    saved_groups: GroupCount,
 ) -> Matching:
     """`ruled` has the names after the user's rules. `evidence` is "exact", "certain" or "auto"."""
     options = numberings(places, moves_of(tree.model))

@@ -11,22 +11,22 @@ from workbench.model.structure.targets import renamed
 from workbench.surgery.loading.places import Place
 
 
-class Numbering(NamedTuple):
+class BlockNumbering(NamedTuple):
     """The model's state dict at one time."""
 
     places: Mapping[str, Place]
     present: Mapping[str, str]  # today's name for each that is still there
 
 
-def numberings(places: Mapping[str, Place], moves: Sequence[Move]) -> list[Numbering]:
+def numberings(places: Mapping[str, Place], moves: Sequence[Move]) -> list[BlockNumbering]:
     """The present one first."""
-    found = [Numbering(places, {name: name for name in places})]
+    found = [BlockNumbering(places, {name: name for name in places})]
     for move in reversed(moves if any(move.paths for move in moves) else ()):
         later = found[-1].present
         moved = {name: renamed(name, move.paths) for name in move.shapes}
         present = {name: later[new] for name, new in moved.items() if new is not None and new in later}
         earlier = {name: places[present[name]] if name in present else Place(move.shapes[name]) for name in move.shapes}
-        found.append(Numbering(earlier, present))
+        found.append(BlockNumbering(earlier, present))
     return found
 
 
@@ -34,7 +34,7 @@ def _blocks(names: Iterable[str]) -> set[str]:
     return {path for name in names for path in paths_to(name.rpartition(".")[0]) if path[-1:].isdigit()}
 
 
-def best_numbering(options: list[Numbering], pairings: list[Pairs], origin: str, *, prefer_present: bool) -> int:
+def best_numbering(options: list[BlockNumbering], pairings: list[Pairs], origin: str, *, prefer_present: bool) -> int:
     """The one that has a place for most of the checkpoint, and in which no block that moved is left empty."""
     blocks = [_blocks(option.places) for option in options]
     moved = set.union(*blocks) - set.intersection(*blocks)

@@ -18,7 +18,7 @@ from workbench.integrations.fused_projections import groups_by_config
 from workbench.integrations.key_conversions import never_saved
 from workbench.model.structure.tree import Tree
 from workbench.surgery.loading.adaptations import Adaptations, Fit, Status, find_fit
-from workbench.surgery.loading.fusing import Groups
+from workbench.surgery.loading.fusing import GroupCount
 from workbench.surgery.loading.matching import Matching, match_by_name
 from workbench.surgery.loading.places import Place, ties_of
 
@@ -70,7 +70,7 @@ def make_plan(
     rename: Rules | None = None,
     match: str = "auto",
     adaptations: Adaptations | None = None,
-    saved_groups: Groups = lambda name: groups_by_config(name, {}),
+    saved_groups: GroupCount = lambda name: groups_by_config(name, {}),
     only: Collection[str] | None = None,
 ) -> LoadPlan:
     """`match` may also be "certain", which infers nothing. `saved_groups` gives the order of a fused projection.

@@ -96,10 +96,10 @@ class MaskChange(NamedTuple):
     unmasked: Tensor
 
 
-Masks = nn.Module | Mapping[str, Tensor]
+MaskSource = nn.Module | Mapping[str, Tensor]
 
 
-def compare_masks(before: Masks, after: Masks) -> dict[str, MaskChange]:
+def compare_masks(before: MaskSource, after: MaskSource) -> dict[str, MaskChange]:
     """How the masks differ, for each parameter where they do. Each side is a model, or what `get_masks` returned."""
     old, new = (get_masks(side) if isinstance(side, nn.Module) else side for side in (before, after))
     if not isinstance(old, Mapping) or not isinstance(new, Mapping):

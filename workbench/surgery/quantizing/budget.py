@@ -15,7 +15,7 @@ from workbench.integrations.serving import VLLM_BITS, fused_in_vllm
 from workbench.model.running.context import ModelContext
 from workbench.surgery.edit import Data
 from workbench.surgery.quantizing.damage import damages, sensitivity_of
-from workbench.surgery.quantizing.planning import Plan
+from workbench.surgery.quantizing.planning import Schemes
 
 _MOST_STATES = 1 << 13
 
@@ -32,7 +32,7 @@ def checked_average(value: object, bits: int | Sequence[int] | Mapping[str, int]
 
 
 def spread(
-    context: ModelContext, plans: Mapping[int, Plan], average: float, recorded: Data | None, notes: list[str]
+    context: ModelContext, plans: Mapping[int, Schemes], average: float, recorded: Data | None, notes: list[str]
 ) -> Data:
     """`plans` has the schemes for each width on offer. The result has the "bits" by weight, and goes into the recipe.
 
@@ -70,7 +70,7 @@ def _is_within(bits: Mapping[str, int], sizes: Mapping[str, int], widths: Sequen
     return fits and sum(bits[name] * size for name, size in sizes.items()) <= budget
 
 
-def _units(weights: Mapping[str, Tensor], schemes: Plan, *, for_vllm: bool) -> list[list[str]]:
+def _units(weights: Mapping[str, Tensor], schemes: Schemes, *, for_vllm: bool) -> list[list[str]]:
     """Weights that must have one width. transformers reads all fused experts by one scheme."""
     units = defaultdict(list)
     for name in weights:

@@ -26,7 +26,7 @@ from workbench.surgery.library_saving import follow_int8_inputs
 from workbench.surgery.quantizing.budget import checked_average, spread, widths_on_offer
 from workbench.surgery.quantizing.damage import CALIBRATION
 from workbench.surgery.quantizing.deferred import Rounded, require_finite
-from workbench.surgery.quantizing.planning import Plan, plan
+from workbench.surgery.quantizing.planning import Schemes, plan
 from workbench.surgery.quantizing.rounding import round_in_order, round_to_nearest
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
@@ -68,12 +68,12 @@ class Quantize(Edit):
         vars(resolved)["_recorded"] = vars(self).get("_recorded")  # the bits that a recipe's budget gave
         return resolved
 
-    def schemes(self, context: ModelContext, notes: list[str]) -> Plan:
+    def schemes(self, context: ModelContext, notes: list[str]) -> Schemes:
         """What the resolved request gives each weight. Under a budget, that is the most that it may get."""
         selection, bits = context.select(self.target), max(self.bits) if isinstance(self.bits, Sequence) else self.bits
         return plan(context, selection, bits, self.group_size, self.symmetric, self.activations, notes)
 
-    def _within_budget(self, context: ModelContext, notes: list[str]) -> tuple[Plan, Data]:
+    def _within_budget(self, context: ModelContext, notes: list[str]) -> tuple[Schemes, Data]:
         assert self.average_bits is not None
         assert not isinstance(self.bits, Mapping)
         plans = {n: dataclasses.replace(self, bits=n).schemes(context, []) for n in widths_on_offer(self.bits)}
@@ -143,7 +143,7 @@ class Quantize(Edit):
             for name in (name for name in entry["weights"] if name in found):
                 stream.tensors |= dict.fromkeys(found[name], Rounded(name, stream.tensors[found[name][0]], scheme))
 
-    def _summary(self, tree: Tree, schemes: Plan) -> str:
+    def _summary(self, tree: Tree, schemes: Schemes) -> str:
         sizes = {name: tree.tensors[name].tensor.numel() for name in schemes}
         widths = sorted({scheme.bits for scheme in schemes.values()})
         mean = sum(schemes[name].bits * size for name, size in sizes.items()) / sum(sizes.values())
@@ -158,13 +158,13 @@ class Quantize(Edit):
         )
 
 
-def _recorded(schemes: Plan) -> list[Data]:
+def _recorded(schemes: Schemes) -> list[Data]:
     """Each scheme once, with the weights that have it."""
     distinct = dict.fromkeys(schemes.values())
     return [{**each._asdict(), "weights": [name for name in schemes if schemes[name] == each]} for each in distinct]
 
 
-def _earlier_edits(slots: Mapping[str, Slot], schemes: Plan, journal: Journal) -> list[str]:
+def _earlier_edits(slots: Mapping[str, Slot], schemes: Schemes, journal: Journal) -> list[str]:
     notes, grids = [], {name: grid for name, slot in slots.items() if (grid := journal.grid(slot.tensor))}
     if again := [name for name, grid in grids.items() if grid.scheme != schemes[name]]:
         notes.append(f"{quoted(again)} had been quantized, and the errors add up. Undo that first for a better result.")

@@ -17,7 +17,7 @@ from workbench.model.structure.weights import Axes, WeightInfo
 from workbench.tensors.deferred import require_readable
 from workbench.tensors.shards import is_sharded
 
-Plan = dict[str, Scheme]  # by the name of a weight
+Schemes = dict[str, Scheme]  # by the name of a weight
 
 
 def weights_to_quantize(selection: Selection, notes: list[str]) -> list[Slot]:
@@ -97,7 +97,7 @@ def plan(
     symmetric: bool | None,
     activations: bool,
     notes: list[str],
-) -> Plan:
+) -> Schemes:
     """The scheme of each weight, for options that have been checked. No values are read."""
     tree, slots = selection._tree, weights_to_quantize(selection, notes)
     if isinstance(bits, int):
@@ -134,7 +134,7 @@ def _takes_its_input(slot: Slot, tree: Tree) -> bool:
     )
 
 
-def _with_whole_groups(schemes: Plan, tree: Tree, size: int, notes: list[str]) -> Plan:
+def _with_whole_groups(schemes: Schemes, tree: Tree, size: int, notes: list[str]) -> Schemes:
     """A stem or a depthwise conv has too few inputs for even one group, so it goes by channel."""
     inputs = {name: tree.tensors[name].tensor.shape[scheme.axes.inputs] for name, scheme in schemes.items()}
     narrow = [name for name, count in inputs.items() if count < size and kinds.is_conv(tree.tensors[name].module)]

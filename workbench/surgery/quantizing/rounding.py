@@ -16,10 +16,10 @@ from workbench.model.running.snapshot import Snapshot
 from workbench.model.state.grids import GRIDS
 from workbench.model.structure import kinds
 from workbench.model.structure.tree import Slot
-from workbench.surgery.quantizing.planning import Plan
+from workbench.surgery.quantizing.planning import Schemes
 
 
-def round_to_nearest(slots: Mapping[str, Slot], schemes: Plan, journal: Journal) -> None:
+def round_to_nearest(slots: Mapping[str, Slot], schemes: Schemes, journal: Journal) -> None:
     for name, slot in slots.items():
         zeros = _zeros(slot.tensor, journal)
         values = slot.tensor.detach() if zeros is None else slot.tensor.detach().masked_fill(zeros, 0)
@@ -30,7 +30,7 @@ def round_to_nearest(slots: Mapping[str, Slot], schemes: Plan, journal: Journal)
 
 
 def round_in_order(
-    slots: Mapping[str, Slot], schemes: Plan, calibration: Calibration, journal: Journal, notes: list[str]
+    slots: Mapping[str, Slot], schemes: Schemes, calibration: Calibration, journal: Journal, notes: list[str]
 ) -> None:
     """Each layer sees the inputs that the quantized layers before it give. Embeddings are rounded, first."""
     tables = {

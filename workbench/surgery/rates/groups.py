@@ -16,7 +16,7 @@ from workbench.model.structure.scopes import is_vector
 from workbench.model.structure.tree import Slot, Tree, join
 from workbench.surgery.rates.depths import Depth, depths_within, find_depths
 
-Entry = TypeVar("Entry", PartRule, PickedGroup, Override)
+PlanEntry = TypeVar("PlanEntry", PartRule, PickedGroup, Override)
 
 
 @dataclasses.dataclass(eq=False)
@@ -117,9 +117,9 @@ def depth_rate(rule: Rule, layer_decay: float, below_top: int) -> float:
     return rule.lr * max(rule.min_scale, layer_decay**below_top)
 
 
-def _holding(tree: Tree, entries: Sequence[Entry]) -> dict[str, tuple[Entry, ...]]:
+def _holding(tree: Tree, entries: Sequence[PlanEntry]) -> dict[str, tuple[PlanEntry, ...]]:
     """The entries that each parameter belongs to."""
-    held: dict[str, tuple[Entry, ...]] = collections.defaultdict(tuple)
+    held: dict[str, tuple[PlanEntry, ...]] = collections.defaultdict(tuple)
     for entry in entries:
         for name in entry.scope.members(tree) if entry.scope else ():
             held[name] += (entry,)

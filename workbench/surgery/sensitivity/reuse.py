@@ -17,7 +17,7 @@ from workbench.model.running.example import output_tensors
 from workbench.model.running.instance import wrap_forward
 from workbench.tensors.checksum import checksums
 
-Place = tuple[int, ...]  # for each level of nested calls, how many came before it
+CallAddress = tuple[int, ...]  # for each level of nested calls, how many came before it
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
@@ -26,12 +26,14 @@ class _Memory:
     """Of one outermost call."""
 
     read: dict[int, int] = field(default_factory=dict)  # for the id of each of the model's tensors, its turn
-    outputs: dict[Place, tuple[Any, int, int]] = field(default_factory=dict)  # with the turns so far, and the bytes
+    outputs: dict[CallAddress, tuple[Any, int, int]] = field(
+        default_factory=dict
+    )  # with the turns so far, and the bytes
 
 
 @dataclass
 class _Frame:
-    place: Place
+    place: CallAddress
     calls: int = 0
     is_pure: bool = True  # so far, it has done nothing but compute its output
 
@@ -121,14 +123,14 @@ class Reuse(TorchFunctionMode):
         others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
         return self._memories.setdefault((id(module), str(structure), *others, *checksums(tensors)), _Memory())
 
-    def _remember(self, memory: _Memory, place: Place, result: Any, inputs_intact: bool) -> None:
+    def _remember(self, memory: _Memory, place: CallAddress, result: Any, inputs_intact: bool) -> None:
         size = sum(tensor.nbytes for tensor in output_tensors(result) if not tensor.is_nested)
         if inputs_intact and _is_data(pytree.tree_leaves(result)) and self._bytes + size <= self._budget:
             self._forget(memory, [inner for inner in memory.outputs if inner[: len(place)] == place])
             memory.outputs[place] = (_copied(result), self._turns, size)
             self._bytes += size
 
-    def _forget(self, memory: _Memory, places: list[Place]) -> None:
+    def _forget(self, memory: _Memory, places: list[CallAddress]) -> None:
         self._bytes -= sum(memory.outputs.pop(place)[2] for place in places)
 
 

@@ -18,7 +18,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure.targets import Target
 from workbench.surgery.pruning.methods import METHODS
 from workbench.surgery.sensitivity.reuse import Reuse
-from workbench.surgery.sensitivity.trials import Row, Values, trials_for
+from workbench.surgery.sensitivity.trials import Row, TensorWrites, trials_for
 
 AMOUNTS = (0.25, 0.5, 0.75)
 
@@ -108,7 +108,7 @@ class _Tester:
             agrees = False
         self._reuse = self._reuse if agrees else None
 
-    def measure(self, values: Values) -> float:
+    def measure(self, values: TensorWrites) -> float:
         journal = Journal(self._model)
         with journal.trial():
             for tensor, new in values:

@@ -36,13 +36,13 @@ from workbench.surgery.pruning.weight_norm import as_computed, gains_of, stored_
 from workbench.surgery.pruning.weights import axes_of, weights_to_prune
 from workbench.surgery.repair.repairer import Repairer
 
-Values = list[tuple[Tensor, Tensor]]
+TensorWrites = list[tuple[Tensor, Tensor]]
 
 
 class Trial(NamedTuple):
     row: str
     amount: float
-    values: Values | None  # None if no legal cut is near that amount
+    values: TensorWrites | None  # None if no legal cut is near that amount
 
 
 @dataclass
@@ -142,12 +142,12 @@ class GroupTrials:
 
     def _refitted(
         self, repairer: Repairer, cuts: dict[CoupledGroup, dict[float, Indices]]
-    ) -> Generator[tuple[CoupledGroup, dict[float, Values]]]:
+    ) -> Generator[tuple[CoupledGroup, dict[float, TensorWrites]]]:
         """Each group as soon as the last layer that reads it has been passed."""
         readers = [use for use in repairer.execution.uses if use in repairer.readers and not use.has_other_readers]
         readers = [use for use in readers if use.name not in repairer.gains]  # a trial writes the stored tensors
         last = {group: use for use in readers for group, _ in repairer.readers[use]}
-        found: dict[CoupledGroup, dict[float, Values]] = defaultdict(lambda: defaultdict(list))
+        found: dict[CoupledGroup, dict[float, TensorWrites]] = defaultdict(lambda: defaultdict(list))
         sweep = repairer.sweep(readers)
         with sweep.uses(None) as uses:
             for use in uses:
@@ -161,7 +161,7 @@ class GroupTrials:
                 yield from ((group, found.pop(group)) for group, _ in repairer.readers[use] if last[group] is use)
 
     def _trials(
-        self, group: CoupledGroup, cuts: dict[float, Indices], refitted: dict[float, Values]
+        self, group: CoupledGroup, cuts: dict[float, Indices], refitted: dict[float, TensorWrites]
     ) -> Generator[Trial]:
         for amount, positions in cuts.items():
             values = {id(tensor): (tensor, new) for tensor, new in refitted.get(amount, [])}

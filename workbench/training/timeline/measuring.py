@@ -10,7 +10,7 @@ from workbench.checkpoints.delta import Delta
 from workbench.checkpoints.stored import StoredTensor
 from workbench.checkpoints.summary import summarize_values
 
-Status = Literal["absent", "new", "reshaped", "unreadable", "compared"]
+CellStatus = Literal["absent", "new", "reshaped", "unreadable", "compared"]
 
 
 class TensorFigures(NamedTuple):
@@ -30,7 +30,7 @@ class TensorFigures(NamedTuple):
 class Cell(NamedTuple):
     """Of one layer. Running statistics count only in `nonfinite`."""
 
-    status: Status = "absent"
+    status: CellStatus = "absent"
     change: float = math.nan
     norm: float = math.nan
     zeros: float = math.nan
@@ -84,7 +84,7 @@ def _cell(
     nonfinite = sum(known[entry.name].nonfinite for entry in present)
     if any(entry.after and entry.after.problem for entry in entries):
         return Cell("unreadable", nonfinite=nonfinite)
-    status: Status = "compared"
+    status: CellStatus = "compared"
     if all(entry.before is None or entry.before.problem for entry in entries):
         status = "new"
     elif any(entry.change is None for entry in entries):
