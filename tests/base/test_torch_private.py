@@ -16,7 +16,7 @@ import workbench
 PACKAGE = Path(workbench.__file__).parent
 HOME = PACKAGE / "base" / "torch_private.py"
 ATTRIBUTES = {
-    "torch.Tensor": "_base _cdata _indices _nnz _post_accumulate_grad_hooks",
+    "torch.Tensor": "_base _cdata _indices _nnz _post_accumulate_grad_hooks _version",
     "torch": "_make_per_channel_quantized_tensor _make_per_tensor_quantized_tensor",
     "torch.ScriptObject": "_type",
     "torch.export.ExportedProgram": "_guards_code",

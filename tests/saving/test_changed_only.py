@@ -1,7 +1,9 @@
 """data/changed-only-v1 is `edited().save(folder, changed_only=True)`. Every later release must read it."""
 
+import copy
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -33,3 +35,23 @@ def test_version_1_of_a_save_of_what_changed_is_read():
     assert torch.equal(model(TOKENS), edited().model(TOKENS))
     model(TOKENS).sum().backward()
     assert model[0].weight.grad.any(1).tolist() == [False] * 4 + [True]
+
+
+@pytest.mark.parametrize("sign", ["gradients", "many writes", "the optimizer"])
+def test_training_from_before_the_workbench_is_saved(sign, tmp_path):
+    torch.manual_seed(0)
+    layers = nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 2)
+    pretrained = nn.Sequential(*layers)
+    model = copy.deepcopy(pretrained)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=sign != "many writes")
+    for _ in range(20 if sign == "many writes" else 1):
+        optimizer.zero_grad()
+        model(torch.randn(4, 8)).square().sum().backward()
+        optimizer.step()
+    if sign != "gradients":
+        optimizer.zero_grad()
+    if sign != "the optimizer":
+        optimizer.state.clear()
+    workbench.Workbench(model).save(tmp_path, changed_only=True)
+    assert "0.weight" not in workbench.open_checkpoint(tmp_path / "model.safetensors")
+    torch.testing.assert_close(workbench.restore(tmp_path, pretrained).state_dict(), model.state_dict(), rtol=0, atol=0)

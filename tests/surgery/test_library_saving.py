@@ -148,7 +148,8 @@ def test_embeddings_that_stay_tied_beside_an_untied_head_come_back(edit, tmp_pat
         wb.add_lora("lm_head", rank=2)
         nn.init.normal_(model.lm_head.lora.B)
     if " " in edit:
-        wb.finalize()
+        assert "still needs this package" in wb.finalize().summary
+        assert b"workbench" in pickle.dumps(model)
     assert model.model.encoder.embed_tokens.weight is model.model.decoder.embed_tokens.weight
     pickle.loads(pickle.dumps(model)).save_pretrained(tmp_path)
     back, found = type(model).from_pretrained(tmp_path, output_loading_info=True)

@@ -245,3 +245,20 @@ def test_a_pattern_that_fixes_the_share_is_refused_before_training(make_net):
         GradualPruning(wb, "blocks", amount=0.5, end=4, pattern="2:4")
     GradualPruning(wb, "blocks", amount=0.5, end=1, pattern="2:4").step()
     assert surgery.sparsity(wb.model.blocks[0].up.weight) == 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_default_stages_leave_fixed_positions_and_filters_frozen(dtype):
+    from transformers.models.whisper.modeling_whisper import sinusoids
+
+    positions = torch.nn.Embedding.from_pretrained(sinusoids(32, 64))
+    learned = torch.nn.Embedding(32, 64).requires_grad_(False)
+    blur, identity = torch.nn.Conv1d(4, 4, 3, groups=4, bias=False), torch.nn.Linear(4, 4, bias=False)
+    blur.weight.requires_grad_(False).copy_(torch.tensor([0.25, 0.5, 0.25]))
+    torch.nn.init.eye_(identity.weight)
+    wb = Workbench(torch.nn.Sequential(positions, learned, blur, identity, torch.nn.Linear(4, 2)).to(dtype))
+    wb.freeze("3")
+    unfreezing = GradualUnfreezing(wb)
+    for _ in range(5):
+        unfreezing.step()
+    assert [each.weight.requires_grad for each in wb.model] == [False, True, False, True, True]

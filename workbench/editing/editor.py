@@ -25,7 +25,7 @@ from workbench.model.running.example import Example
 from workbench.model.running.renumbering import numbering_of, restated
 from workbench.model.structure.tree import unchanging, unwrap
 from workbench.surgery.distilling.teacher import EarlierEdits
-from workbench.surgery.edit import EDITS, Callables, Edit, perform
+from workbench.surgery.edit import EDITS, Callables, Edit, effects_of, perform
 from workbench.surgery.lineage import lineage_of
 from workbench.surgery.report import Report
 from workbench.surgery.use_checks import check_use
@@ -114,6 +114,8 @@ class Editor:
             resolved, report = perform(edit, self.context, journal, check=alone, measure=replayed is None)
             steps.append(Step(resolved.kind, resolved.request(), report.result, resolved.callables() | given, weights))
             report.code = steps[-1].code
+            if effects_of(steps[-1]).replaces_base:
+                lineage_of(self.context.model).note_base(steps[-1], set(report.changed), self.context.tree())
             self._follow(journal.changes[start:])
         return report
 

@@ -127,8 +127,8 @@ class RebuildingMethods(Facade):
     ) -> Report:
         """Give the target's weights a trainable update `alpha / rank * B @ A`, and with `freeze` freeze all else.
 
-        By default the target is every linear layer but the head, `alpha` is the rank, and `also_train` is any layer
-        that `replace_head` has made.
+        By default the target is every linear layer but the head, `alpha` is the rank, and `also_train` is a head
+        that `replace_head` has made, or that `from_pretrained` drew at random.
         """
         if also_train is None and self._editor.in_transaction:  # whose steps the edit cannot see yet
             steps = [*lineage_of(self._editor.context.model).steps, *self._editor.recipe()]

@@ -17,13 +17,11 @@ from workbench.checkpoints.stored import StoredTensor, in_memory
 from workbench.integrations.origins import pretrained_files, pretrained_origins
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing
-from workbench.model.state.grids import GRIDS
 from workbench.model.state.lora_layer import LoRA, adapters_of
-from workbench.model.state.masks import MASKS
 from workbench.model.structure import kinds
-from workbench.model.structure.heads import find_heads
 from workbench.model.structure.tree import Layer, Tree, is_saved, join
 from workbench.model.structure.weights import Weights
+from workbench.saving.changed_only import unchanged_rows
 from workbench.surgery.baseline import in_rows
 from workbench.surgery.edit import EDITS, effects_of
 from workbench.surgery.lineage import lineage_of
@@ -66,6 +64,8 @@ def save_adapter(context: ModelContext, folder: PathLike, overwrite: bool) -> Re
     whole = {name: in_memory(tree.tensors[name].tensor) for name in tuned} | merged
     dropouts = Counter(lora.dropout for _, lora in adapters)
     dropout = 0.0 if any(update.is_stack for update in updates.values()) else dropouts.most_common(1)[0][0]
+    lineage = lineage_of(context.model)
+    named_base = vars(tree.root.module).get("name_or_path") if lineage.base() is lineage.baseline else None
     size = write_adapter(
         folder,
         rule,
@@ -74,7 +74,7 @@ def save_adapter(context: ModelContext, folder: PathLike, overwrite: bool) -> Re
         tree,
         trained=[name for name in tuned if tree.tensors[name].tensor.requires_grad],
         dropout=dropout,
-        base=str(vars(tree.root.module).get("name_or_path") or "") or None,
+        base=str(named_base or "") or None,
     )
     if set(dropouts) != {dropout}:
         notes.append(f"peft has one dropout for all layers, and none with experts, so it is {dropout:g}.")
@@ -131,20 +131,10 @@ def _tuned(context: ModelContext, weights: Weights, notes: list[str]) -> list[st
         for name, slot in tree.tensors.items()
         if is_saved(slot) and weights[name].role != "adapter" and not weights[name].packed and has_values(slot.tensor)
     }
-    rows = lineage.baseline.unchanged_rows(tree, may_move=False)
+    rows = unchanged_rows(lineage.base(), tree, may_move=False)
     differing = {n for n, slot in own.items() if rows.get(tree.first_name(slot.tensor)) != len(in_rows(slot.tensor))}
-    if not any(effects_of(step).replaces_base for step in lineage.steps):
+    if lineage.base() is lineage.baseline:
         differing -= _as_pretrained(differing, tree)
-    else:  # the base is what that step left, and we have no checksums of it
-        loaded = {name for step in lineage.steps for name in effects_of(step).tuned}
-        heads = {slot.name for head in find_heads(tree) for slot in head.parameters()}
-        constrained = {n for n in differing if MASKS.of(tree, own[n].tensor) or GRIDS.of(tree, own[n].tensor)}
-        kept = {n for n in differing if n in loaded or n in heads or not own[n].is_parameter or n in constrained}
-        if left := [name for name in own if name in differing - kept and not own[name].tensor.requires_grad]:
-            notes.append(
-                f"The adapter is for the frozen weights as they are now, after load() or merge(): {quoted(left, 2)}."
-            )
-        differing = kept
     edits = dict.fromkeys(step.edit for step in lineage.steps if not effects_of(step).keeps_architecture)
     if reshaping := [edit for edit in edits if edit in EDITS and EDITS[edit].is_replayed()]:
         notes.append(f"The model that loads it needs the structure that {quoted(reshaping)} gave this one.")

@@ -1,25 +1,25 @@
 """Leaving out of a save what the pretrained model has, and taking it from that model again."""
 
+import gc
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.checkpoints.formats.paths import MODEL_FILES
-from workbench.checkpoints.key_conversions import in_module_layout
 from workbench.checkpoints.reader import read_checkpoint, weights_of
 from workbench.checkpoints.sharded.writer import KIND
 from workbench.checkpoints.stored import StoredTensor, in_memory
-from workbench.integrations.origins import pretrained_origins
-from workbench.model.structure.tree import Tree, is_within
+from workbench.model.state.held_rows import FROZEN_ROWS
+from workbench.model.structure.tree import Tree
 from workbench.saving.destination import CHANGES
-from workbench.surgery.baseline import in_rows
+from workbench.surgery.baseline import Baseline, in_rows
+from workbench.surgery.original_files import digest_of
 from workbench.tensors.chunks import has_values
+from workbench.training.optimizers import live_optimizers
 
 _PROBE = 1024  # values that are compared to recognize a tensor
 
@@ -29,7 +29,7 @@ def leave_out(tensors: dict[str, Tensor], unchanged: Mapping[str, int]) -> dict[
     base = {}
     for name in [name for name in tensors if name in unchanged]:
         whole, rows = in_rows(tensors.pop(name).detach()), unchanged[name]
-        base[name] = [rows, _digest(whole[:rows])]
+        base[name] = [rows, digest_of(whole[:rows])]
         if len(whole) > rows:
             tensors[name] = whole[rows:]
     return base
@@ -39,7 +39,7 @@ def fill_in(tensors: dict[str, StoredTensor], base: Mapping[str, Any], tree: Tre
     """Complete `tensors` from the model, if it holds what was left out. Returns the names that it holds whole."""
     present = {name: slot.tensor for name, slot in tree.tensors.items() if name in base and has_values(slot.tensor)}
     heads = {name: in_rows(tensor.detach())[: base[name][0]] for name, tensor in present.items()}
-    if other := [name for name in base if name not in heads or _digest(heads[name]) != base[name][1]]:
+    if other := [name for name in base if name not in heads or digest_of(heads[name]) != base[name][1]]:
         raise WorkbenchError(
             f"'{source}' holds only what changed, and this model is not the one that it started from: they differ in "
             f"{quoted(other)}. Pass it with the same pretrained weights and dtype. Nothing was changed."
@@ -51,26 +51,20 @@ def fill_in(tensors: dict[str, StoredTensor], base: Mapping[str, Any], tree: Tre
     return whole
 
 
-def not_pretrained(left_out: Mapping[str, Tensor], tree: Tree) -> list[str]:
-    """Those that another `from_pretrained` would not give: it drew them at random, or they have been trained since.
+def unchanged_rows(baseline: Baseline, tree: Tree, *, may_move: bool) -> dict[str, int]:
+    """The baseline's, less what trained before it was taken: a fused optimizer shows that only in its own state."""
+    rows = baseline.unchanged_rows(tree, may_move=may_move)
 
-    They are sought in its files by their values, since edits and wrappers change names.
-    """
-    origins = list(pretrained_origins(tree))
-    sought = {
-        name: (tuple(tensor.shape), tensor.dtype, _digest(tensor))
-        for name, tensor in left_out.items()
-        if tensor.is_floating_point() and tensor.itemsize > 1  # a model may be quantized as it is loaded
-        if any(is_within(name, layer.path) for layer, _ in origins)
-    }
-    lacking = set(sought.values())
-    for path, layer in {path: layer for layer, path in reversed(origins)}.items():
-        with suppress(WorkbenchError):  # nothing can be rebuilt from a file that cannot be read
-            for stored in in_module_layout(Tree(layer.module), weights_of(read_checkpoint(path))).tensors.values():
-                shape = stored.shape or (1,)
-                for dtype in {dtype for wanted, dtype, _ in lacking if wanted == shape and not stored.problem}:
-                    lacking.discard((shape, dtype, _digest(stored.values().to(dtype))))
-    return [name for name, mark in sought.items() if mark in lacking]
+    def stepped() -> list[str]:
+        known = {id(each) for optimizer in live_optimizers(tree) for each, state in optimizer.state.items() if state}
+        found = {name: each for name, each in tree.parameters.items() if name in rows and id(each) in known}
+        return [name for name, each in found.items() if FROZEN_ROWS.of(tree, each) is None]
+
+    if stepped():
+        gc.collect()  # the optimizer of a trial may not have been freed yet
+        if trained := set(stepped()):
+            return {name: count for name, count in rows.items() if name in tree.parameters and name not in trained}
+    return rows
 
 
 def files_holding(left_out: Mapping[str, Tensor], folder: Path) -> list[Path]:
@@ -97,8 +91,3 @@ def _start(tensor: StoredTensor) -> Tensor:
 
 def _starts_with(tensor: StoredTensor, values: Tensor) -> bool:
     return bool((_start(tensor).to(values.dtype) == values).all())
-
-
-def _digest(tensor: Tensor) -> str:
-    """Of the values alone, whatever the device and the memory format."""
-    return xxhash.xxh3_64_hexdigest(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)

@@ -15,7 +15,7 @@ from workbench.model.state.constraints import stored_constraints
 from workbench.model.state.held_norms import asked_mode
 from workbench.model.structure.tree import Tree, is_saved
 from workbench.saving import objects
-from workbench.saving.changed_only import files_holding, leave_out, not_pretrained
+from workbench.saving.changed_only import files_holding, leave_out, unchanged_rows
 from workbench.saving.destination import CHANGES, WHOLE, Destination, write_rest
 from workbench.saving.layers import describe_layers
 from workbench.saving.manifest import BUFFERS, EXTRAS, OBJECTS, WEIGHTS, Manifest
@@ -23,6 +23,7 @@ from workbench.surgery.baseline import in_rows
 from workbench.surgery.edit import EDITS
 from workbench.surgery.lineage import PastStep, lineage_of
 from workbench.surgery.loading.own_loaders import computed_state
+from workbench.surgery.original_files import not_pretrained
 from workbench.surgery.rates.stored import rates_as_data
 from workbench.tensors.chunks import require_values
 
@@ -36,7 +37,7 @@ def save_model(context: ModelContext, recipe: Recipe, folder: PathLike, *, chang
     destination.sources += [*pretrained_files(tree), *(f for f in loaded if not destination.is_ours(f))]
     destination.recipe = recipe
     if changed_only:
-        unchanged = lineage_of(tree.model).baseline.unchanged_rows(tree, may_move=bool(manifest.steps))
+        unchanged = unchanged_rows(lineage_of(tree.model).baseline, tree, may_move=bool(manifest.steps))
         left_out = {name: in_rows(weights[name].detach())[:rows] for name, rows in unchanged.items() if name in weights}
         destination.sources += files_holding(left_out, destination.path)
         for name in not_pretrained(left_out, tree):

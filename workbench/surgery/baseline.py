@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +13,15 @@ from workbench.integrations.configs.fields import config_of, configured, with_va
 from workbench.model.state.constraints import CONSTRAINTS, value_kinds
 from workbench.model.state.lora_layer import LoRA
 from workbench.model.structure.heads import find_heads
-from workbench.model.structure.tree import Tree, is_saved
+from workbench.model.structure.tree import Slot, Tree, is_saved
 from workbench.surgery.original_files import Original, originals
 from workbench.tensors.checksum import checksums
 from workbench.tensors.chunks import element_count, has_values, shape_of
 
 # Of a model with very many tensors, the small ones are always saved, so that making a workbench stays quick.
 _MANY, _LEAST_OF_MANY = 5000, 1 << 14
-_SMALL_HEAD = 1 << 20  # values
+SMALL_HEAD = 1 << 20  # values
+_MOST_WRITES_UNTRAINED = 24  # initializing and loading a tensor write it a few times
 
 
 class _Mark(NamedTuple):
@@ -29,6 +30,7 @@ class _Mark(NamedTuple):
     rows: int
     device: torch.device  # a checksum is made in another way on each kind of device
     checksum: Hashable | Original
+    was_trained: bool  # by then, so that no pretrained model has it
 
     def matches(self, tensor: Tensor) -> bool | None:
         """None if that can no longer be told."""
@@ -63,9 +65,15 @@ class Baseline:
         sums.update(zip(dense, checksums(list(dense.values())), strict=True))
         # One copy at a time, or a channels-last model would need its size again.
         sums |= {key: checksums([tensor.contiguous()])[0] for key, tensor in tensors.items() if key not in sums}
+        trained = _trained(tree)
         marks = {
             (id(module), key): _Mark(
-                weakref.ref(module), name, len(tensors[id(tensor)]), tensor.device, sums[id(tensor)]
+                weakref.ref(module),
+                name,
+                len(tensors[id(tensor)]),
+                tensor.device,
+                sums[id(tensor)],
+                id(tensor) in trained,
             )
             for name, module, _, key, tensor, _ in reversed(slots)  # of a shared module, the first name wins
         }
@@ -80,16 +88,21 @@ class Baseline:
         }
         return dataclasses.replace(self, marks=marks)
 
+    def with_loaded(self, names: Collection[str], tree: Tree) -> "Baseline":
+        """With these tensors as they are now."""
+        keys = {(id(slot.module), slot.key) for name, slot in tree.tensors.items() if name in names}
+        now = {k: mark._replace(was_trained=False) for k, mark in Baseline.of(tree.model).marks.items() if k in keys}
+        return dataclasses.replace(self, marks={key: mark for key, mark in self.marks.items() if key not in keys} | now)
+
+    def is_unchanged(self, slot: Slot) -> bool | None:
+        """None if that is not known."""
+        mark = self.marks.get((id(slot.module), slot.key))
+        is_known = mark and mark.owner() is slot.module and has_values(slot.tensor)
+        return mark.matches(in_rows(slot.tensor)) if mark and is_known else None
+
     def changed(self, tree: Tree) -> list[str]:
         """The tensors that are known to hold other values than they did."""
-        found = []
-        for slot, *_ in tree.aliases.values():
-            mark = self.marks.get((id(slot.module), slot.key))
-            if not (mark and mark.owner() is slot.module and has_values(slot.tensor)):
-                continue
-            if mark.matches(in_rows(slot.tensor)) is False:
-                found.append(slot.name)
-        return found
+        return [slot.name for slot, *_ in tree.aliases.values() if self.is_unchanged(slot) is False]
 
     def unchanged_rows(self, tree: Tree, *, may_move: bool) -> dict[str, int]:
         """By name, how many of a tensor's first rows are as they were: all, or those from before it grew.
@@ -99,11 +112,12 @@ class Baseline:
         found = {}
         # A model is often built with a fresh head on pretrained weights, and the next one would draw another.
         heads = [slot.tensor for head in find_heads(tree) for slot in head.parameters()]
-        kept = {id(each) for each in heads if len(tree.aliases[id(each)]) == 1 and element_count(each) <= _SMALL_HEAD}
+        kept = {id(each) for each in heads if len(tree.aliases[id(each)]) == 1 and element_count(each) <= SMALL_HEAD}
         for slot, *_ in (slots for identity, slots in tree.aliases.items() if identity not in kept):
             mark = self.marks.get((id(slot.module), slot.key))
             if (
                 mark
+                and not mark.was_trained
                 and mark.owner() is slot.module
                 and has_values(slot.tensor)
                 and (may_move or mark.name == slot.name)
@@ -136,6 +150,18 @@ def _already_changed(tree: Tree) -> set[int]:
     if frozen and 2 * frozen > sum(map(element_count, tree.parameters.values())):
         found += [each for each in tree.parameters.values() if each.requires_grad]  # it is being fine-tuned
     return set(map(id, found))
+
+
+def _trained(tree: Tree) -> set[int]:
+    """The ids of tensors that have trained in this process. Running statistics keep no count of their writes."""
+    found = [slot.tensor for slot in tree.tensors.values() if _shows_training(slot.tensor)]
+    return set(map(id, [*found, *tree.model.buffers()])) if found else set()
+
+
+def _shows_training(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor) or tensor.is_inference():
+        return False
+    return tensor._version > _MOST_WRITES_UNTRAINED or (tensor.is_leaf and tensor.grad is not None)
 
 
 def architecture_of(tree: Tree) -> str:

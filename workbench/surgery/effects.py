@@ -10,8 +10,8 @@ class Effects:
 
     cuts_widths: bool = False  # a hand-off may then need padding, or a uniform cut
     keeps_architecture: bool = False  # though it is replayed, an adapter still fits the unedited model
-    replaces_base: bool = False  # an adapter is then for the weights that it left
-    tuned: Sequence[str] = ()  # tensors that it brought with an adapter, and that go with the next one
+    replaces_base: bool = False  # it loaded a whole model, which an adapter is then for
+    froze: Sequence[str] = ()  # parameters that trained until then
     new_heads: Sequence[str] = ()  # layers that it initialized, which train in full beside LoRA
     num_classes: int | None = None  # of those heads
     statistics_move: Mapping[str, bool] = dataclasses.field(default_factory=dict)  # by layer, what the user asked for

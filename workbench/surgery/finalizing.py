@@ -6,6 +6,7 @@ from torch import nn
 
 from workbench.base.errors import quoted
 from workbench.base.formatting import counted
+from workbench.integrations.configs.ties import loses_ties
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.state.casts import half_dtype
@@ -54,12 +55,13 @@ class Finalize(Edit):
         freed = {kind: names for kind, names in freed.items() if names}
         ours = stripping.remaining(context.tree())
         outcome = f"still needs this package for the layers {quoted(ours)}" if ours else "no longer needs this package"
+        if keeps_ties := any(loses_ties(each) for each in context.model.modules() if "save_pretrained" in vars(each)):
+            outcome = "still needs this package, whose save_pretrained keeps ties that the config no longer declares"
         if half := half_dtype(tree):
             outcome = "still needs this package until MixedPrecision ends with to_float32()"
         if not freed and not stripped:
-            return Report(
-                f"Nothing changed: the model {outcome if ours or half else 'holds nothing from this package'}."
-            )
+            outcome = outcome if ours or half or keeps_ties else "holds nothing from this package"
+            return Report(f"Nothing changed: the model {outcome}.")
         notes += [kind.when_stripped.format(owners=quoted(names)) for kind, names in freed.items()]
         removed = ", ".join(counted(len(names), kind.noun) for kind, names in freed.items())
         changed = [*stripped, *(name for names in freed.values() for name in names)]

@@ -44,9 +44,9 @@ class Freeze(Edit):
 
     @classmethod
     def effects(cls, request: Data, result: Data) -> Effects:
-        if request.get("statistics", False):
-            return Effects(statistics_move=dict.fromkeys(result.get("norms", ()), False))
-        return Unfreeze.effects(request, result)
+        held = Effects(statistics_move=dict.fromkeys(result.get("norms", ()), False))
+        effects = held if request.get("statistics", False) else Unfreeze.effects(request, result)
+        return dataclasses.replace(effects, froze=result.get("parameters", ()))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

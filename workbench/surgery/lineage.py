@@ -5,14 +5,14 @@ and work goes on from `restore`. What is saved afterwards must still come back f
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.model.structure.rate_plan import RatePlan
-from workbench.model.structure.tree import unwrap
+from workbench.model.structure.tree import Tree, unwrap
 from workbench.surgery.baseline import Baseline
 
 
@@ -40,6 +40,16 @@ class Lineage:
     baseline: Baseline
     steps: list[PastStep] = dataclasses.field(default_factory=list)
     rates: RatePlan = dataclasses.field(default_factory=RatePlan)  # from `restore`, for the next workbench
+    # For a step that loaded another base model: its request, and the baseline that it left.
+    _bases: list[tuple[dict[str, Any], Baseline]] = dataclasses.field(default_factory=list)
+
+    def note_base(self, step: RecordedStep, loaded: Collection[str], tree: Tree) -> None:
+        self._bases.append((step.request, self.base().with_loaded(loaded, tree)))
+
+    def base(self) -> Baseline:
+        """What an adapter is for: the weights as last loaded, or else as first seen."""
+        done = {id(step.request) for step in self.steps}
+        return next((base for request, base in reversed(self._bases) if id(request) in done), self.baseline)
 
     def extend(self, steps: Iterable[RecordedStep]) -> None:
         self.steps += [PastStep(step.edit, step.request, step.result) for step in steps]

@@ -11,6 +11,7 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted, percent, short_number
 from workbench.integrations import configs
+from workbench.integrations.origins import pretrained_origins
 from workbench.model.journal import Journal, hooks
 from workbench.model.running.calls import always_called
 from workbench.model.running.context import ModelContext
@@ -24,14 +25,16 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, join
 from workbench.model.structure.weights import WeightInfo, Weights
 from workbench.surgery import parts
+from workbench.surgery.baseline import SMALL_HEAD
 from workbench.surgery.edit import Callables, Data, Edit, effects_of, perform_once
 from workbench.surgery.effects import Effects
 from workbench.surgery.freezing import Freeze, Unfreeze
 from workbench.surgery.lineage import RecordedStep, lineage_of
 from workbench.surgery.lora_targets import Targets, lender_of, lora_targets, weight_key
 from workbench.surgery.new_layers.placement import leave_nested_tensors, seeded
+from workbench.surgery.original_files import not_pretrained
 from workbench.surgery.report import Report
-from workbench.tensors.chunks import element_count
+from workbench.tensors.chunks import element_count, has_values
 
 _ADDING, _LENDING = "workbench_lora", "workbench_lent_weights"
 MAX_RANK = 1 << 16
@@ -195,9 +198,20 @@ class _FirstAddLora(AddLora):
 
 
 def new_heads(steps: Iterable[RecordedStep], context: ModelContext, target: Target | None) -> list[str] | None:
-    """The heads that these steps made, unless one is itself the target."""
-    paths = [path for step in steps for path in effects_of(step).new_heads]
+    """The heads that these steps made, or that `from_pretrained` drew at random, unless one is itself the target."""
+    paths = [path for step in steps for path in effects_of(step).new_heads] + _drawn_heads(context)
     return [path for path in context.resolver().lenient(paths).roots if path != target] or None
+
+
+def _drawn_heads(context: ModelContext) -> list[str]:
+    """Those that its files lack. One that an edit has changed would differ from them too, and says nothing."""
+    tree, baseline = context.tree(), lineage_of(context.model).baseline
+    if not any(pretrained_origins(tree)):
+        return []
+    slots = [slot for head in find_heads(tree) if _is_untied(head, tree) for slot in head.parameters()]
+    small = [slot for slot in slots if has_values(slot.tensor) and element_count(slot.tensor) <= SMALL_HEAD]
+    fresh = {slot.name: slot.tensor.detach() for slot in small if slot.key == "weight" and baseline.is_unchanged(slot)}
+    return [tree.tensors[name].path for name in not_pretrained(fresh, tree)] if fresh else []
 
 
 def _is_untied(layer: Layer, tree: Tree) -> bool:

@@ -1,4 +1,4 @@
-"""Where a pretrained model's large tensors lie in its files, so that their first checksums can wait."""
+"""Which of a pretrained model's tensors its files hold, and where, so that their first checksums can wait."""
 
 import functools
 from collections import defaultdict
@@ -6,13 +6,15 @@ from collections.abc import Hashable, Mapping
 from contextlib import suppress
 
 import torch
+import xxhash
 from torch import Tensor
 
 from workbench.base.errors import WorkbenchError
+from workbench.checkpoints.key_conversions import in_module_layout
 from workbench.checkpoints.reader import read_checkpoint, weights_of
 from workbench.checkpoints.stored import FileTensor
 from workbench.integrations.origins import pretrained_origins
-from workbench.model.structure.tree import Tree
+from workbench.model.structure.tree import Tree, is_within
 from workbench.tensors.checksum import checksums
 
 LEAST = 1 << 20  # values. A smaller tensor is read as quickly as it is looked up.
@@ -53,3 +55,30 @@ def originals(tree: Tree, tensors: Mapping[int, Tensor]) -> dict[int, Original]:
         if found
     }
     return {key: each[0] for key, each in matches.items() if len(each) == 1}
+
+
+def not_pretrained(left_out: Mapping[str, Tensor], tree: Tree) -> list[str]:
+    """Those that another `from_pretrained` would not give: it drew them at random, or they have been trained since.
+
+    They are sought in its files by their values, since edits and wrappers change names.
+    """
+    origins = list(pretrained_origins(tree))
+    sought = {
+        name: (tuple(tensor.shape), tensor.dtype, digest_of(tensor))
+        for name, tensor in left_out.items()
+        if tensor.is_floating_point() and tensor.itemsize > 1  # a model may be quantized as it is loaded
+        if any(is_within(name, layer.path) for layer, _ in origins)
+    }
+    lacking = set(sought.values())
+    for path, layer in {path: layer for layer, path in reversed(origins)}.items():
+        with suppress(WorkbenchError):  # nothing can be rebuilt from a file that cannot be read
+            for stored in in_module_layout(Tree(layer.module), weights_of(read_checkpoint(path))).tensors.values():
+                shape = stored.shape or (1,)
+                for dtype in {dtype for wanted, dtype, _ in lacking if wanted == shape and not stored.problem}:
+                    lacking.discard((shape, dtype, digest_of(stored.values().to(dtype))))
+    return [name for name, mark in sought.items() if mark in lacking]
+
+
+def digest_of(tensor: Tensor) -> str:
+    """Of the values alone, whatever the device and the memory format."""
+    return xxhash.xxh3_64_hexdigest(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)

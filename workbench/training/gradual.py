@@ -14,9 +14,12 @@ from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.state.constraints import stored_constraints
 from workbench.model.state.masks import MASKS
+from workbench.model.structure.constants import is_fixed_table
 from workbench.model.structure.selection import Selection, Spec
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer
+from workbench.surgery.edit import effects_of
+from workbench.surgery.lineage import lineage_of
 from workbench.surgery.rates.depths import find_depths
 from workbench.surgery.rates.groups import all_groups
 from workbench.surgery.report import Report
@@ -185,6 +188,7 @@ def awaited(context: ModelContext) -> set[int]:
 def _depths_from_the_top(context: ModelContext) -> list[Target]:
     tree = context.tree()
     below_top = {name: each.top - each.depth for name, each in find_depths(tree, context.rates.matcher).items()}
+    below_top |= dict.fromkeys(_fixed(context), 0)  # like the head, they are in no stage
     stages: dict[int, list[str]] = {}
 
     def place(layer: Layer) -> None:
@@ -201,6 +205,15 @@ def _depths_from_the_top(context: ModelContext) -> list[Target]:
 
     place(tree.root)
     return [stages[level] for level in sorted(stages)[1:]]
+
+
+def _fixed(context: ModelContext) -> list[str]:
+    """The weights that the model itself froze, and that were written down and not learned."""
+    tree = context.tree()
+    steps = lineage_of(context.model).steps
+    ours, weights = {name for step in steps for name in effects_of(step).froze}, context.weights(tree)
+    frozen = {name: each for name, each in tree.parameters.items() if not each.requires_grad and name not in ours}
+    return [name for name, each in frozen.items() if weights[name].role == "constant" or is_fixed_table(each)]
 
 
 class GradualPruning(EditSchedule):

@@ -178,3 +178,27 @@ def test_settings_about_a_cache_are_not_emptied_as_a_cache_is():
     model.cache_options = model.a.cache_options = {"scale": 2}
     slim_and_compare(model, images(), amount=0.5)
     assert model.a.cache_options == {"scale": 2}
+
+
+def test_a_slimmed_autoencoder_still_fits_the_latents_of_the_original():
+    class Autoencoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = nn.Sequential(conv(3, 8), conv(8, 8)), nn.Sequential(conv(4, 8), conv(8, 3))
+
+        def encode(self, x):
+            return self.encoder(x).chunk(2, 1)
+
+        def decode(self, z):
+            return self.decoder(z)
+
+        def forward(self, x):
+            mean, log_deviation = self.encode(x)
+            return self.decode(z=mean + log_deviation.exp())
+
+    model, (x,) = Autoencoder(), images()
+    latent = model.encode(x)[0]
+    assert Workbench(model, x).slim(amount=0.5).sizes == {"encoder.0": (8, 4), "decoder.0": (8, 4)}
+    assert model.encode(x)[0].shape == latent.shape
+    assert model.decode(latent).shape == x.shape
+    assert "encode" not in vars(model)

@@ -6,9 +6,10 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from tests.models import convnet, images, mlp, rows, train
-from workbench import Workbench, surgery
+from workbench import Workbench, resume, save_checkpoint, surgery
 
 OPTIMIZERS = {
     "momentum": lambda ps: torch.optim.SGD(ps, 0.05, momentum=0.9, nesterov=True),
@@ -124,3 +125,35 @@ def test_masks_do_not_keep_a_model_alive():
     del model
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.parametrize("then", ["nothing", "copy", "pickle", "unfreeze", "slim", "undo", "release"])
+def test_gradients_are_those_of_pytorchs_pruning_so_an_update_by_hand_keeps_the_zeros(then):
+    wb = Workbench(mlp(), rows())
+    if then == "unfreeze":
+        wb.freeze()
+    wb.prune("0", amount=0.5)
+    wb.unfreeze()
+    if then in ("slim", "undo"):
+        wb.slim(amount=0.25)
+    {"undo": wb.undo, "release": wb.release_masks}.get(then, list)()
+    model = {"copy": copy.deepcopy, "pickle": lambda m: pickle.loads(pickle.dumps(m))}.get(then, lambda m: m)(wb.model)
+    twin = copy.deepcopy(model)
+    surgery.finalize(twin)
+    weight = twin[0].weight
+    if then != "release":
+        prune.custom_from_mask(twin[0], "weight", weight != 0)
+    for each in (model, twin):
+        torch.manual_seed(0)
+        each(rows()).square().sum().backward()
+    assert torch.equal(model[0].weight.grad, weight.grad)
+    assert model[0].weight.grad[weight == 0].any() == (then == "release")
+
+
+def test_a_checkpoint_resumes_as_it_was_though_something_wrote_under_a_mask(tmp_path):
+    surgery.prune(model := mlp(), "0", amount=0.5)
+    model[0].weight.data.fill_(1)
+    save_checkpoint(tmp_path / "last.pth", model)
+    resume(tmp_path / "last.pth", again := mlp())
+    assert (again[0].weight == 1).all()
+    assert torch.equal(surgery.get_masks(again)["0.weight"], surgery.get_masks(model)["0.weight"])

@@ -343,3 +343,36 @@ def test_extraction_refuses_nan_and_no_change_and_writes_nothing(tmp_path):
     with pytest.raises(WorkbenchError, match=r"'0.weight' .* NaN"):
         workbench.extract_lora(base, tuned, tmp_path / "a")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("then", ["train", "merge", "transplant", "load and undo"])
+def test_an_adapter_brings_what_changed_after_the_base_was_loaded(then, tmp_path):
+    base, other, wb = Mixed().eval(), Mixed(), Workbench(built("mixed"), TOKENS)
+    wb.load(base.state_dict())
+    if then == "train":
+        tune(wb.model.fc)
+    elif then == "merge":
+        wb.merge([wb.model, other])
+    elif then == "transplant":
+        wb.load(other, target="fc")
+    else:
+        wb.load(other)
+        wb.undo()
+    wb.add_lora("conv", rank=2)
+    tune(wb.model)
+    assert ("fc.weight" in wb.save_adapter(tmp_path).changed) == (then != "load and undo")
+    workbench.surgery.load_adapter(base, tmp_path)
+    same(output(base), output(wb.model))
+
+
+def test_a_head_that_from_pretrained_drew_at_random_trains_beside_lora(tmp_path):
+    kind = transformers.LlamaForSequenceClassification
+    for name, is_new in (("llama", True), ("classifier", False)):
+        built(name).save_pretrained(tmp_path / name)
+        wb = Workbench(kind.from_pretrained(tmp_path / name))
+        wb.add_lora(rank=2)
+        assert wb.model.score.weight.requires_grad == is_new
+    wb.undo()
+    wb.prune(amount=0.5)
+    wb.add_lora(rank=2)
+    assert not wb.model.score.weight.requires_grad

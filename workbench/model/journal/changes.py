@@ -294,6 +294,8 @@ class Resize(TensorChange):
         # The step of torch.utils.swap_tensors that matters. The whole of it refuses a tensor that any live graph or
         # compiled function refers to, and in a notebook there usually is one.
         swap_tensor_impl(tensor, incoming)
+        if hooks := tensor._post_accumulate_grad_hooks:  # autograd's reference to them has left with the old contents
+            tensor._post_accumulate_grad_hooks = hooks
         tensor.grad = self._grad
         self.other, self._grad, self._original = incoming.detach(), grad, incoming
         self.applied, self._settled = not self.applied, False

@@ -1,7 +1,7 @@
 """Masks that keep pruned weights at zero.
 
-They are applied again after each optimizer step. Masking gradients alone would not do: earlier momentum, and optimizers
-such as Muon, move weights whose gradient is zero.
+They are applied to each gradient, and again after each optimizer step: earlier momentum, and optimizers such as Muon,
+move weights whose gradient is zero.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ class Masks(ParameterConstraint[BitMask]):
     name = "masks"
     noun = "mask"
     when_stripped = "The zeros stay, but training can now move them."
-    restricts_values = True
+    restricts_values = projects_in_backward = True
 
     def fits(self, value: BitMask, owner: Tensor) -> bool:
         return value.shape == owner.shape

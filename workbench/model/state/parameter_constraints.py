@@ -7,6 +7,7 @@ untouched, and a copy or a pickle brings its own. One pair of global optimizer h
 import functools
 import weakref
 from abc import abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic
 
@@ -19,12 +20,13 @@ from workbench.model.state.constraints import CONSTRAINTS, Constraint, Place, V,
 from workbench.model.state.step_hooks import uncompiled
 from workbench.model.structure.tree import Tree
 from workbench.tensors.chunks import has_values
-from workbench.tensors.shards import local, refuse_flattened_step
+from workbench.tensors.shards import is_sharded, local, refuse_flattened_step
 
 
 class ParameterConstraint(Constraint[V]):
     goes_first: ClassVar[bool] = False  # after a step, before the other kinds
     survives_averaging: ClassVar[bool] = True  # if not, an EMA copy is left as it is
+    projects_in_backward: ClassVar[bool] = False  # `project_gradients` is applied to each gradient as it arrives
     when_settled: ClassVar[str] = ""  # a note on what `settled` did, which may name the {owners}
 
     def __init__(self) -> None:
@@ -126,7 +128,40 @@ class Holder(Generic[V]):
         _install_hooks()
         kind._holders.add(self)
         for key, value in self.values.items():
-            kind.installed(self.parameters.get(key), value)
+            kind.installed(parameter := self.parameters.get(key), value)
+            if kind.projects_in_backward and parameter is not None and not is_sharded(parameter):
+                _GradientHook(kind, self, key).register(parameter)
+
+
+class _GradientHook:
+    """For clipping, and for an update that no optimizer of PyTorch makes. It ends with its holder."""
+
+    def __init__(self, kind: ParameterConstraint[Any], holder: Holder[Any], key: str) -> None:
+        self._kind, self._holder, self._key = kind, weakref.ref(holder), key
+
+    def register(self, parameter: Any) -> None:
+        """PyTorch's own method refuses a frozen parameter, which may train later."""
+        hooks = parameter._post_accumulate_grad_hooks or OrderedDict()
+        for key in [key for key, each in hooks.items() if isinstance(each, _GradientHook) and not each._live_holder()]:
+            del hooks[key]
+        hooks[id(self)] = self
+        parameter._post_accumulate_grad_hooks = hooks
+
+    def _live_holder(self) -> Holder[Any] | None:
+        holder = self._holder()
+        return holder if holder is not None and holder in self._kind._holders else None
+
+    def __call__(self, parameter: Tensor) -> None:
+        _project_gradient(self._kind, self._live_holder(), self._key, parameter)
+
+
+@uncompiled
+def _project_gradient(kind: ParameterConstraint[Any], holder: Holder[Any] | None, key: str, parameter: Tensor) -> None:
+    if holder is None or holder.parameters.get(key) is not parameter or (gradient := parameter.grad) is None:
+        return
+    is_plain = has_values(gradient) and not gradient.is_sparse and not gradient.requires_grad
+    if is_plain and kind.fits(holder.values[key], parameter):
+        kind.project_gradients([parameter], [holder.values[key]])
 
 
 def parameter_constraints() -> list[ParameterConstraint[Any]]:

@@ -13,6 +13,8 @@ _SAMPLE = 4096  # values, of the first rows. They rule out a learned weight with
 _GRID = 256  # hand-written filters are whole numbers, or divided by a power of two up to this
 _LARGEST_ON_GRID = 1 << 16  # a larger weight on a grid has been quantized
 _FEWEST_OF_ONE_SIGN = 32
+_FEWEST_POSITIONS, _MOST_POSITIONS = 8, 256  # rows that are compared
+_GAP_TOLERANCE = 5e-3  # wide enough for bfloat16
 _LARGEST_UNREAD = 1 << 16  # of a weight that is still in its checkpoint, and is read for this
 
 
@@ -49,3 +51,11 @@ def _follows_rule(weight: Tensor, may_be_on_grid: bool) -> bool:
         or (kernels.shape[-1] > 3 and is_mirrored(kernels[..., 1:]))  # a windowed Fourier basis
         or (int(weight.count_nonzero()) >= _FEWEST_OF_ONE_SIGN and bool((weight >= 0).all()))  # a filter bank
     )
+
+
+def is_fixed_table(weight: Tensor) -> bool:
+    """Sinusoidal positions: each row is the one before it, rotated, so all are equally far apart."""
+    if weight.requires_grad or weight.ndim != 2 or len(weight) < _FEWEST_POSITIONS or not has_values(weight):
+        return False
+    gaps = weight[:_MOST_POSITIONS].float().diff(dim=0).norm(dim=1)
+    return bool(gaps.max() - gaps.min() < _GAP_TOLERANCE * gaps.max())

@@ -237,7 +237,7 @@ class Load(Edit):
 
     @classmethod
     def effects(cls, request: Data, result: Data) -> Effects:
-        return Effects(replaces_base=True)
+        return Effects(replaces_base=request.get("target") is None)
 
 
 def use_own_loader(model: Any, path: str) -> None:

@@ -127,7 +127,7 @@ class LoadAdapter(Edit):
 
     @classmethod
     def effects(cls, request: Data, result: Data) -> Effects:
-        return Effects(keeps_architecture=True, tuned=result.get("whole", ()))
+        return Effects(keeps_architecture=True)
 
 
 def has_peft_layers(tree: Tree) -> bool:

@@ -20,7 +20,6 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree, is_within, unwrap
 from workbench.surgery.edit import Callables, Data, Edit, as_data, perform
-from workbench.surgery.effects import Effects
 from workbench.surgery.loading.own_loaders import computed_places
 from workbench.surgery.loading.places import is_sparse_buffer
 from workbench.surgery.merging.pairing import Paired, paired
@@ -206,10 +205,6 @@ class Merge(Edit):
         count = len(set(plan.tensors.values()))
         summary = f"{'Would merge' if journal.dry_run else 'Merged'} {counted(count, 'tensor')} of "
         return Report(f"{summary}{self.describe(sources, base)}.", list(plan.tensors), notes)
-
-    @classmethod
-    def effects(cls, request: Data, result: Data) -> Effects:
-        return Effects(replaces_base=True)
 
 
 def _address(source: Any) -> Any:

@@ -20,7 +20,6 @@ from workbench.checkpoints.reader import CheckpointReader, Source, read_checkpoi
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.state.constraints import Stored, constraint_named, value_kinds
-from workbench.model.state.grids import GRIDS
 from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import perform
 from workbench.surgery.loading.edit import Load
@@ -165,14 +164,13 @@ def _load_weights(
 ) -> LoadReport:
     context, journal = ModelContext(model), Journal(model)
     undo.callback(journal.roll_back)
-    # An EMA copy is off its grid, and a load would round it. The load reports any tensor whose shape differs.
-    grids = {kind: values for kind, values in constraints.items() if kind == GRIDS.name}
-    journal.restore_constraints({**constraints, **{kind: {} for kind in grids}})
+    # A load would apply them, and the saved values need not obey them: an EMA copy is off its grid.
+    journal.restore_constraints({kind: {} for kind in constraints})
     try:
         report = perform(Load(source, strict=exactly, adapt=not exactly), context, journal)[1]
     except WorkbenchError as error:
         raise WorkbenchError(str(error).replace("use strict=False", "use finetune=True")) from None
-    journal.restore_constraints(grids)
+    journal.restore_constraints(constraints)
     assert isinstance(report, LoadReport)
     return report
 

@@ -28,6 +28,7 @@ from workbench.model.structure.reading_code import asks_for_its_mode
 from workbench.tensors.dispatch import Intercept, Operator, family, written_positions
 
 IN_THE_OUTPUT = "it is part of the model's output"
+_IN_THE_LATENT = "it is part of the latent, which encode() returns or decode() takes"
 _TAKES_SIZES = frozenset({"view", "_unsafe_view", "expand", "repeat", "zeros", "ones", "empty", "new_zeros", "full"})
 
 
@@ -104,6 +105,7 @@ class _Tracer:
                 if type(module) is nn.MultiheadAttention:
                     vars(module)["forward"] = types.MethodType(SlimMultiheadAttention.forward, module)
                 wrap_forward(module, self._watched if is_watched(module) else self._named)
+            self._lock_latent(runnable.model)
             with Intercept(self._operator):
                 outputs = tensors_in(runnable.run(), objects=True)
         # These go first: whatever else holds a channel, this is the reason that no other input would change.
@@ -115,6 +117,20 @@ class _Tracer:
             _refuse_offloaded(runnable)
         self.record.output_shapes = [tuple(output.shape) for output in outputs]
         return self.record
+
+    def _lock_latent(self, model: Any) -> None:
+        """An autoencoder's latent is an output too: other models make it and read it."""
+        if not all(callable(getattr(type(model), name, None)) for name in ("encode", "decode")):
+            return
+        encode, decode = model.encode, model.decode
+
+        def locked(latent: Any) -> Any:
+            found = (field for tensor in tensors_in(latent, objects=True) for field in self._fields(tensor))
+            self.ledger.locks += [(field, _IN_THE_LATENT) for field in found]
+            return latent
+
+        vars(model)["encode"] = lambda *args, **kwargs: locked(encode(*args, **kwargs))
+        vars(model)["decode"] = lambda *args, **kwargs: decode(*locked(args), **locked(kwargs))
 
     def _restore_weights(self) -> None:
         for name, backup in self.backups.items():
