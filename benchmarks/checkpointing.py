@@ -1,6 +1,6 @@
 """The memory that a training step needs for its activations, beside each library's own checkpointing.
 
-    python benchmarks/checkpointing.py [--device cuda]
+    python -m benchmarks.checkpointing [--device cuda]
 
 It is the peak above the weights and their gradients. On the CPU that is read from the process, which needs Linux.
 """

@@ -1,6 +1,6 @@
 """Global magnitude pruning and histograms of BERT-base's 85 M linear weights, beside PyTorch's own.
 
-    python benchmarks/pruning.py [--device cuda] [--random-weights]
+    python -m benchmarks.pruning [--device cuda] [--random-weights]
 
 Each pruning runs in a process of its own, so that its peak memory can be read. That part needs Linux.
 """
