@@ -15,7 +15,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
@@ -29,6 +28,7 @@ from workbench.model.state.lora_layer import adapters_of
 from workbench.model.structure.tree import Layer, Tree
 from workbench.surgery import merged_state
 from workbench.surgery.merged_state import LoadsMerged
+from workbench.tensors.ranks import rank
 
 _SAVE, _LOAD = "save_pretrained", "_load_from_state_dict"
 _CONFIG, _SET_ASIDE = "config.json", "config.unedited.json"
@@ -87,7 +87,7 @@ class SavePretrained:
             # diffusers asks the model itself, and so does transformers if it is quantized.
             journal.set_attribute(self.model, "state_dict", lambda: dict(state))
             result = self._plain(*call.args, **call.kwargs)
-        is_first_rank = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+        is_first_rank = rank() == 0
         if obstacle and options.get("is_main_process", is_first_rank):
             _bar_loading(self.model, Path(next(iter(options.values()))), _explained(obstacle))
         return result

@@ -59,3 +59,11 @@ def average_over_ranks(value: Tensor | float) -> Tensor:
     total = tensor.to(tensor.device if tensor.device.type in served else served[0], wide, copy=True).contiguous()
     torch.distributed.all_reduce(total)
     return (total / torch.distributed.get_world_size()).to(tensor.device, dtype)
+
+
+def rank() -> int:
+    return torch.distributed.get_rank() if is_distributed() else 0
+
+
+def world_size() -> int:
+    return torch.distributed.get_world_size() if is_distributed() else 1

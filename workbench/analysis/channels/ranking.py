@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from workbench.analysis.channels.activations import Activations, next_token_losses
@@ -22,6 +21,7 @@ from workbench.model.running.example import Example
 from workbench.model.running.observing import observing
 from workbench.model.running.quick_products import quick_products
 from workbench.model.structure.tree import unwrap
+from workbench.tensors.ranks import world_size
 
 MAGNITUDE, ACTIVATIONS = RANKINGS = "magnitude", "activations"
 EXAMPLE, SAMPLED = "the example inputs", "text sampled from the model"
@@ -89,7 +89,7 @@ def _run(analysis: Analysis, context: ModelContext, insist: bool) -> _Run:
 
 def batches_to_rank_on(example: Batch, context: ModelContext, *, insist: bool) -> tuple[dict[str, Batch], str]:
     """What stands in for calibration data, by its source. If nothing can, the text continues "since ..."."""
-    is_shared = not insist and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+    is_shared = not insist and world_size() > 1
     if reads_plain_text(context.model, example.example):
         batches, opening = {SAMPLED: sampled_text(context.model, seed=0)}, _opening(example, context)
         is_real = insist or (not is_shared and _is_likely(opening, context))

@@ -20,7 +20,7 @@ from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import keeping_random_state, observing
 from workbench.model.running.skipped_products import for_shapes
 from workbench.model.structure.tree import Tree
-from workbench.tensors.ranks import from_all_ranks
+from workbench.tensors.ranks import from_all_ranks, world_size
 
 MAX_SAMPLES = 2048
 STATISTICS_BUDGET = 2 << 30
@@ -80,7 +80,7 @@ class Calibration:
 
     @property
     def ranks(self) -> int:
-        return torch.distributed.get_world_size() if self.is_distributed else 1
+        return world_size() if self.is_distributed else 1
 
     def averaged(self, value: float) -> float:
         """A figure on which all ranks have to agree, since they decide by it."""

@@ -14,18 +14,9 @@ from workbench.base.torch_private import pytree
 from workbench.model.state.constraints import CONSTRAINTS, stored_constraints, value_kinds
 from workbench.model.structure.tree import Tree, unwrap
 from workbench.model.structure.wrappers import EMA_ATTRIBUTES
-from workbench.tensors.ranks import is_distributed
 from workbench.training.optimizers import as_list
 
 FORMAT_VERSION = 1
-
-
-def rank() -> int:
-    return torch.distributed.get_rank() if is_distributed() else 0
-
-
-def world_size() -> int:
-    return torch.distributed.get_world_size() if is_distributed() else 1
 
 
 def by_name(option: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
