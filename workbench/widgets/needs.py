@@ -1,11 +1,10 @@
 """What a tool needs besides the model, and the lines that supply it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from workbench.analysis.measure.calibration_data import Calibration, calibration_of
+from workbench.analysis.measure.calibration_data import calibration_of
 from workbench.surgery.pruning.methods import METHODS, FromGradients, FromInputs
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -20,7 +19,7 @@ def needs(
     data, missing = calibration_of(context), {}
     if inputs and context.example is None:
         missing["example inputs"] = "wb.set_inputs(inputs)  # a tensor, a tuple or a dict"
-    if loss and (data is None or not _has_loss(data)):
+    if loss and (data is None or not data.has_loss):
         missing["a few batches of real data with a loss"] = "wb.calibrate(batches, loss=fn)  # fn(model, batch)"
     elif calibration and data is None:
         missing["a few batches of unlabeled inputs"] = "wb.calibrate(batches)  # a list or a DataLoader"
@@ -29,11 +28,6 @@ def needs(
     methods = " and ".join(line.partition("(")[0] for line in missing.values())
     notice = blocks.text(f"{what} needs {' and '.join(missing)}. Run {methods} in a cell:", "warning")
     return blocks.stack(notice, blocks.code("\n".join(missing.values())))
-
-
-def _has_loss(data: Calibration) -> bool:
-    """A model of transformers makes its own, from the labels."""
-    return data.loss is not None or all(isinstance(b.whole, Mapping) and "labels" in b.whole for b in data.batches)
 
 
 def method_needs(panel: Panel, method: str) -> Block | None:

@@ -19,7 +19,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import keeping_random_state, observing
 from workbench.model.running.skipped_products import for_shapes
-from workbench.model.structure.tree import Tree
+from workbench.model.structure.tree import Tree, device_of
 from workbench.tensors.ranks import from_all_ranks, world_size
 
 MAX_SAMPLES = 2048
@@ -88,6 +88,16 @@ class Calibration:
             return value
         values = from_all_ranks(value)
         return float(sum(values)) / len(values)
+
+    @property
+    def has_loss(self) -> bool:
+        """A model of transformers makes its own, from the labels."""
+        return self.loss is not None or all(isinstance(b.whole, Mapping) and "labels" in b.whole for b in self.batches)
+
+    def loss_of(self, model: nn.Module, batch: Batch) -> Any:
+        device = device_of(model)
+        whole = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), batch.whole)
+        return model(**whole).loss if self.loss is None else self.loss(model, whole)
 
 
 class _KeptCalibration:

@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from workbench.analysis.measure.calibration_data import Calibration, calibration_of
 from workbench.analysis.measure.drift import DriftBaseline
@@ -14,10 +14,8 @@ from workbench.analysis.measure.metric import Metric, metric_of, value_text
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.progress import progress
-from workbench.base.torch_private import pytree
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.structure.tree import device_of
 from workbench.surgery.edit import perform
 from workbench.surgery.merging.edit import Merge
 from workbench.surgery.report import Report
@@ -30,9 +28,7 @@ def score_of(context: ModelContext) -> Metric | None:
     """The user's metric, or else the loss on the held-out or the calibration data, if there is one."""
     if (metric := metric_of(context)) is not None or (data := calibration_of(context)) is None:
         return metric
-    if data.loss is None and not all(
-        isinstance(each.whole, Mapping) and "labels" in each.whole for each in data.batches
-    ):
+    if not data.has_loss:
         return None
     return Metric(lambda model: _mean_loss(model, data), "loss", higher_is_better=False)
 
@@ -40,8 +36,7 @@ def score_of(context: ModelContext) -> Metric | None:
 def _mean_loss(model: nn.Module, data: Calibration) -> float:
     batches, total = data.held_out or data.batches, 0.0
     for batch in batches:
-        whole = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device_of(model), copy=True), batch.whole)
-        total += batch.samples * float(model(**whole).loss if data.loss is None else data.loss(model, whole))
+        total += batch.samples * float(data.loss_of(model, batch))
     return data.averaged(total / sum(batch.samples for batch in batches))
 
 

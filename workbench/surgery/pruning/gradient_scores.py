@@ -1,6 +1,6 @@
 """Taylor and Fisher scores: how much the loss would change, to first or second order, if a weight were zero."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,9 @@ from workbench.analysis.measure.calibration_data import Batch, Calibration
 from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.interrupts import interrupt_safe
 from workbench.base.progress import progress
-from workbench.base.torch_private import pytree
 from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
-from workbench.model.structure.tree import Slot, device_of
+from workbench.model.structure.tree import Slot
 from workbench.surgery.pruning.methods import FromGradients, Weight
 from workbench.tensors.casting import arithmetic_dtype
 
@@ -73,14 +72,12 @@ def _sums(model: nn.Module, tensors: list[Tensor], power: int, calibration: Cali
 
 
 def _loss(model: nn.Module, batch: Batch, calibration: Calibration) -> Tensor:
-    device = device_of(model)
-    whole = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), batch.whole)
-    if calibration.loss is None and not (isinstance(whole, Mapping) and "labels" in whole):
+    if not calibration.has_loss:
         raise WorkbenchError(
             "Taylor and Fisher scores need a loss. Use wb.calibrate(batches, loss=lambda model, batch: ...)."
         )
     try:
-        loss = model(**whole).loss if calibration.loss is None else calibration.loss(model, whole)
+        loss = calibration.loss_of(model, batch)
     except Exception as error:
         raise WorkbenchError(
             f"The loss fails on calibration batch {batch.number} ({describe_error(error)})."
