@@ -2,10 +2,11 @@
 
 import argparse
 import json
-import math
 import os
 import sys
 from typing import Any
+
+from workbench.views.json_data import as_json_data
 
 _EVERY_LEVEL = 1000
 
@@ -36,13 +37,4 @@ def write(text: str) -> None:
 
 
 def write_json(data: Any) -> None:
-    write(json.dumps(_strict(data), indent=2, allow_nan=False))
-
-
-def _strict(value: Any) -> Any:
-    """With null for the numbers that JSON does not have."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    write(json.dumps(as_json_data(data), indent=2, allow_nan=False))

@@ -5,7 +5,6 @@ A control names the panel's trait that it edits, or "trait.key" for an entry of 
 """
 
 import base64
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -173,17 +172,3 @@ def image(shades: NDArray[Any], *, label: str) -> Block:
     """A matrix of shades from 0 to 1, as pixels."""
     pixels = base64.b64encode((shades * 255).round().astype(np.uint8).tobytes()).decode()
     return {"type": "image", "pixels": pixels, "shape": shades.shape, "label": label}
-
-
-def as_json_data(value: Any) -> Any:
-    """With arrays as lists, and None for numbers that JSON cannot hold."""
-    if isinstance(value, np.ndarray):
-        if value.dtype.kind != "f" or np.isfinite(value).all():
-            return value.tolist()
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: as_json_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [as_json_data(item) for item in value]
-    value = value.item() if isinstance(value, np.generic) else value
-    return None if isinstance(value, float) and not math.isfinite(value) else value

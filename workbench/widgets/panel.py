@@ -15,6 +15,7 @@ from workbench.editing.history import TrainedSince
 from workbench.facade.methods import WorkbenchMethods
 from workbench.model.structure.selection import Selection
 from workbench.surgery.report import Report
+from workbench.views.json_data import as_json_data
 from workbench.views.outline import Outline
 from workbench.widgets import assets, blocks
 from workbench.widgets.blocks import Block
@@ -119,7 +120,7 @@ class Panel(Component):
             with uninterrupted():
                 pick = self._live.screen.selected_roots if self._live and self.follows_selection else None
                 about = {"revision": self._revision(), "pick": pick, "fields": self._fields, "live": self.previewed}
-                self._drawing = json.dumps(about | {"blocks": blocks.as_json_data(drawn)}, separators=(",", ":"))
+                self._drawing = json.dumps(about | {"blocks": as_json_data(drawn)}, separators=(",", ":"))
 
     @action
     def draw_again(self) -> None:
@@ -170,7 +171,7 @@ class Panel(Component):
         buffers: Sequence[bytes] = ()
         try:
             answer, buffers = self.answer(question)
-            reply = {"answer": blocks.as_json_data(answer)}
+            reply = {"answer": as_json_data(answer)}
         except Exception as error:
             reply = {"error": error_text(error)}
         finally:
