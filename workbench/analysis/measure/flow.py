@@ -75,9 +75,8 @@ def _record(tree: Tree, example: Example) -> FlowCall:
         recorder.note_inputs(inputs, () if example.forward else _argument_names(model.__class__))
         recorder.note_outputs(example.forward(model, inputs) if example.forward else call_with(model, inputs))
 
-    inputs = dict(example.inputs) if isinstance(example.inputs, Mapping) and not example.forward else example.inputs
     with observing(tree.model), unfused_attention(), counter, Intercept(recorder.operate):
-        recorder.run(Example(inputs, forward))
+        recorder.run(Example(example.plain_inputs, forward))
     return _finished(recorder.root, tree)
 
 

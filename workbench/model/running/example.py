@@ -26,11 +26,15 @@ class Example:
         if self.forward is not None and not callable(self.forward):
             raise WorkbenchError(f"forward must be a function of the model and the inputs, not {self.forward!r}.")
 
+    @property
+    def plain_inputs(self) -> Any:
+        """With keywords in a dict, which pytree can see into. A `forward` function gets the class that it was given."""
+        return dict(self.inputs) if isinstance(self.inputs, Mapping) and not self.forward else self.inputs
+
     def call(self, model: nn.Module) -> Any:
         """Run the model as it is now, on copies of the inputs, since a layer may work in place."""
         device = device_of(model)
-        inputs = dict(self.inputs) if isinstance(self.inputs, Mapping) and not self.forward else self.inputs
-        inputs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), inputs)
+        inputs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), self.plain_inputs)
         token = is_calling.set(True)
         try:
             return call_with(model, inputs) if self.forward is None else self.forward(model, inputs)

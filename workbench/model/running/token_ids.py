@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -107,8 +107,7 @@ def with_token(tree: Tree, example: Example, tables: set[int], token: int) -> tu
     before: LookedUpIds = {}
     if run_with_lookups(tree, example, before) is not None:
         return None
-    inputs = dict(example.inputs) if isinstance(example.inputs, Mapping) and not example.forward else example.inputs
-    named, spec = pytree.tree_flatten_with_path(inputs)
+    named, spec = pytree.tree_flatten_with_path(example.plain_inputs)
     leaves, reached = [leaf for _, leaf in named], set[int]()
     for at, (path, leaf) in enumerate(named):
         is_ids = isinstance(leaf, Tensor) and leaf.dtype in (torch.int32, torch.int64) and leaf.numel()
