@@ -17,12 +17,13 @@ from workbench.model.journal import Journal
 from workbench.model.journal.changes import SetClass
 from workbench.model.running.instance import caches
 from workbench.model.state.attention import SlimMultiheadAttention
-from workbench.model.structure.layer_sizes import Shape, needs_drop_in
+from workbench.model.structure.layer_sizes import needs_drop_in
 from workbench.model.structure.size_attributes import Sizes, as_attributes, is_settings, is_size, without_numpy
 from workbench.model.structure.tree import Slot, Tree, is_within
 from workbench.model.structure.weights import Weights
 from workbench.surgery.streaming import Stream
 from workbench.tensors import deferred
+from workbench.tensors.chunks import Shape
 
 _LARGEST_SIZE = 1 << 40
 

@@ -13,6 +13,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.tensors.shards import is_sharded
 
 T = TypeVar("T")
+Shape = tuple[int, ...]
 Array = Any  # a NumPy array or a tensor: the passes use only operators that both have
 
 # All multiples of 8, so that a chunk starts on a byte of a packed mask.
@@ -110,5 +111,5 @@ def total_elements(tensors: Iterable[Tensor]) -> int:
     return sum(map(element_count, tensors))
 
 
-def shape_of(tensor: Tensor) -> tuple[int, ...] | None:
+def shape_of(tensor: Tensor) -> Shape | None:
     return None if torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)

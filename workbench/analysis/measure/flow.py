@@ -21,10 +21,11 @@ from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example
 from workbench.model.running.nested import tensors_in
 from workbench.model.running.observing import observing, unfused_attention
-from workbench.model.running.trace import Shape, Trace, flop_counter, main_shape
+from workbench.model.running.trace import Trace, flop_counter, main_shape
 from workbench.model.structure.kinds import is_leaf
 from workbench.model.structure.tree import Tree, join
 from workbench.tensors.batches import call_with, named_tensors
+from workbench.tensors.chunks import Shape
 from workbench.tensors.dispatch import Intercept, Operator, family, written_positions
 
 

@@ -16,11 +16,10 @@ from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.observing import observing, unfused_attention
 from workbench.model.running.skipped_products import for_shapes
 from workbench.model.structure.tree import Layer, Tree
+from workbench.tensors.chunks import Shape
 
 if TYPE_CHECKING:
     from torch.utils.flop_counter import FlopCounterMode
-
-Shape = tuple[int, ...]
 
 
 @dataclass

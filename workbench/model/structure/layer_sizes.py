@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.base.torch_private import ConvNd, NormBase
+from workbench.tensors.chunks import Shape
 
-Shape = tuple[int, ...]
 ShapeOf = Callable[[Tensor], Shape]
 _SIZED_WITHOUT_WEIGHTS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Unflatten, NormBase)
 

@@ -20,7 +20,7 @@ from workbench.model.running.probing import with_inputs
 from workbench.model.running.runnable import RunnableModel
 from workbench.model.structure import size_attributes
 from workbench.model.structure.heads import find_heads
-from workbench.model.structure.layer_sizes import Shape, ShapeOf, has_stock_forward, layer_sizes, shapes_after
+from workbench.model.structure.layer_sizes import ShapeOf, has_stock_forward, layer_sizes, shapes_after
 from workbench.model.structure.tree import Layer, Tree
 from workbench.surgery.cut import Cut, damaged, repeat_cut
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
@@ -28,7 +28,7 @@ from workbench.surgery.effects import Effects
 from workbench.surgery.report import Report
 from workbench.surgery.slimming.committing import follow_cut, make_cut
 from workbench.surgery.slimming.wanted_shapes import wanted_shapes
-from workbench.tensors.chunks import total_elements
+from workbench.tensors.chunks import Shape, total_elements
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_write
-from workbench.model.structure.layer_sizes import Shape
 from workbench.model.structure.tree import Tree
+from workbench.tensors.chunks import Shape
 
 LARGEST_FILE = 64 << 20
 _ENTRY = re.compile(r"([^\s:\[\]]+)\s*:\s*\[\s*((?:[0-9]{1,12}\s*,\s*){0,15}(?:[0-9]{1,12}\s*)?)\]")

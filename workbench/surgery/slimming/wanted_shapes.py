@@ -9,10 +9,10 @@ from workbench.base.files import as_path
 from workbench.base.torch_private import ConvNd
 from workbench.checkpoints.reader import read_checkpoint
 from workbench.model.structure.heads import find_heads
-from workbench.model.structure.layer_sizes import Shape
 from workbench.model.structure.tree import Layer, Slot, Tree
 from workbench.model.structure.wrappers import without_wrappers
 from workbench.surgery.slimming import shape_files
+from workbench.tensors.chunks import Shape
 
 _FOLLOW_THE_WEIGHT = ("bias", "running_mean", "running_var")
 
