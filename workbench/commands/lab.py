@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from workbench.base.errors import WorkbenchError
 from workbench.base.files import as_path
+from workbench.base.optional import install_advice
 from workbench.checkpoints.reader import read_checkpoint
 from workbench.surgery.python_code import literal
 
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("jupyterlab") is None:
-        raise WorkbenchError('JupyterLab is not installed. Run: pip install "model-surgery-workbench[lab]"')
+        raise WorkbenchError(f"JupyterLab is not installed. {install_advice('lab')}")
     folder = as_path(options.folder).absolute()
     source = None if options.open is None else _checkpoint_source(options.open)
     try:
