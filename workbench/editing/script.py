@@ -10,7 +10,7 @@ from torch import Tensor
 from workbench.editing import provenance
 from workbench.editing.recipe import Step
 from workbench.model.running.example import Example
-from workbench.surgery.edit import EDITS
+from workbench.surgery.edit import EDITS, effects_of
 from workbench.surgery.python_code import Code, call, identifier, literal
 
 
@@ -19,7 +19,7 @@ def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
     lines = [_as_one_step([_with_weights(step) for step in steps]) for steps in entries]
     calibrated = [any(EDITS[step.edit].needs_calibration(step.request) for step in steps) for steps in entries]
     if any(calibrated):  # batches with token ids have to be there when the ids change
-        renumbered = (any("batches" in step.result.get("renumbered", ()) for step in steps) for steps in entries)
+        renumbered = (any(effects_of(step).renumbers_calibration for step in steps) for steps in entries)
         calibrated = list(map(any, zip(calibrated, renumbered, strict=True)))
     if any(calibrated):  # no earlier, since calibration changes what `slim` does by default
         lines.insert(calibrated.index(True), "wb.calibrate(batches)")
@@ -31,7 +31,7 @@ def script(entries: Sequence[Sequence[Step]], example: Example | None) -> str:
     own -= set(re.findall(r"^ *(\w+) = ", body, re.M))
     if any(EDITS[step.edit].relied_on_inputs(step.result) for step in steps) and example is not None:
         made = None if example.forward else _inputs_code(example.inputs)
-        need_values = any("renumbered" in s.result or EDITS[s.edit].fits_to_inputs(s.request, s.result) for s in steps)
+        need_values = any(effects_of(s).kept_tokens or EDITS[s.edit].fits_to_inputs(s.request, s.result) for s in steps)
         if made and "torch.rand" in made and need_values:
             made = None  # random ones of the same shape would give another result
         setup += [f"inputs = {made}"] if made else []

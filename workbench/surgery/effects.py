@@ -17,3 +17,4 @@ class Effects:
     statistics_move: Mapping[str, bool] = dataclasses.field(default_factory=dict)  # by layer, what the user asked for
     kept_tokens: Sequence[int] = ()  # if it renumbered the tokens: the old id of each new one
     old_vocabulary_size: int = 0
+    renumbers_calibration: bool = False  # a script then has to calibrate before this step

@@ -114,7 +114,8 @@ class TrimVocabulary(Edit):
     def effects(cls, request: Data, result: Data) -> Effects:
         if not result.get("layers"):
             return Effects()
-        return Effects(kept_tokens=request["ids"], old_vocabulary_size=result["from"])
+        batches = "batches" in result.get("renumbered", ())
+        return Effects(kept_tokens=request["ids"], old_vocabulary_size=result["from"], renumbers_calibration=batches)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
