@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from workbench.base.errors import WorkbenchError, did_you_mean, quoted
 from workbench.checkpoints.rules import Patterns
 from workbench.training.timeline.history import RunHistory
-from workbench.views import plots, timeline
+from workbench.views import plots, timeline, timeline_map
 from workbench.views.listing import printable
 
 _LONGEST_LABEL = 36
@@ -22,12 +22,12 @@ _METRIC_INCHES = 0.8
 def plot_timeline(
     run: RunHistory, measure: str | None, target: Patterns | None, metric: str | None, ax: Axes | None
 ) -> Figure:
-    cells, metrics = timeline.heat_map(run, measure, target), timeline.metric_names(run)
+    cells, metrics = timeline_map.heat_map(run, measure, target), timeline.metric_names(run)
     if metric is not None and metric not in metrics:
         hint = did_you_mean(str(metric), metrics) or f" It has {quoted(metrics, 12) or 'none'}."
         raise WorkbenchError(f"The run has no metric {metric!r}.{hint}")
     metric = metric or next(iter(metrics), None)
-    pooled, (down, across), colors = cells.pooled, cells.stride, timeline.palette()
+    pooled, (down, across), colors = cells.pooled, cells.stride, timeline_map.palette()
     inches = min(max(0.15 * len(pooled), 1.6), 6.2)
     figure, ax = plots.figure_for(ax, height=inches + 1 + (_METRIC_INCHES + 0.15) * bool(metric))
     top = ax
@@ -44,7 +44,7 @@ def plot_timeline(
     ticks = [int(column) for column in columns if 0 <= column < len(run.steps)]
     ax.set_xticks(ticks, [f"{run.steps[column]:,}" for column in ticks], fontsize=8)
     if cells.scale:
-        shades = ScalarMappable(cmap=ListedColormap(colors[2 : 2 + timeline.SHADES]))
+        shades = ScalarMappable(cmap=ListedColormap(colors[2 : 2 + timeline_map.SHADES]))
         bar = figure.colorbar(shades, cax=ax.inset_axes((1.02, 0, 0.025, 1)))
         bar.set_ticks([0, 0.5, 1], labels=cells.scale, fontsize=8)
     if marks := [Patch(color=color, label=name) for name, color in cells.marks]:
@@ -66,7 +66,7 @@ def _plot_metric(ax: Axes, run: RunHistory, metric: str) -> None:
     ax.spines[["top", "right"]].set_visible(False)
 
 
-def _label_rows(ax: Axes, bands: list[timeline.Band], room: float) -> None:
+def _label_rows(ax: Axes, bands: list[timeline_map.Band], room: float) -> None:
     """`room` is the height of a label, in rows."""
     labels, last = {}, -math.inf
     for start, stop, label, _ in bands:

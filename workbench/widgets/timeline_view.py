@@ -12,7 +12,7 @@ from workbench.checkpoints.compare import Comparison
 from workbench.checkpoints.rules import matching
 from workbench.surgery.python_code import call
 from workbench.training.timeline.history import RunHistory
-from workbench.views import timeline
+from workbench.views import timeline, timeline_map
 from workbench.views.listing import printable
 from workbench.widgets import assets, blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
@@ -34,11 +34,11 @@ class _MapPanel(Panel):
 
     def __init__(self, run: RunHistory, show_diff: Callable[[Comparison, str], None]) -> None:
         self._run, self._show_diff, self._code = run, show_diff, ""
-        self._maps: dict[tuple[str, str], timeline.HeatMap] = {}
+        self._maps: dict[tuple[str, str], timeline_map.HeatMap] = {}
         metric = next(iter(timeline.metric_names(run)), "")
-        super().__init__(measure=timeline.heat_map(run, None, None).measure, metric=metric)
+        super().__init__(measure=timeline_map.heat_map(run, None, None).measure, metric=metric)
 
-    def _map(self, measure: str, text: str) -> timeline.HeatMap:
+    def _map(self, measure: str, text: str) -> timeline_map.HeatMap:
         """By what a drawing showed, since a click on it may come after the form has moved on."""
         if (measure, text) not in self._maps:
             target = text
@@ -46,7 +46,7 @@ class _MapPanel(Panel):
                 target = f"*{text}*"
                 if not matching(target, self._run.layers, "", required=False):
                     raise WorkbenchError(f"No layer matches {text!r}.")
-            self._maps = {(measure, text): timeline.heat_map(self._run, measure, target or None)}
+            self._maps = {(measure, text): timeline_map.heat_map(self._run, measure, target or None)}
         return self._maps[measure, text]
 
     def draw(self) -> Iterator[Block | None]:
@@ -68,8 +68,8 @@ class _MapPanel(Panel):
             "steps": [f"{step:,}" for step in run.steps[::across]],
             "rows": len(pooled),
             "codes": base64.b64encode(pooled.tobytes()).decode(),
-            "palette": timeline.palette(),
-            "shades": [2, 2 + timeline.SHADES],
+            "palette": timeline_map.palette(),
+            "shades": [2, 2 + timeline_map.SHADES],
             "bands": cells.bands(),
             "scale": cells.scale,
             "ring": cells.first_nonfinite,
