@@ -20,10 +20,11 @@ from workbench.checkpoints.fingerprints import files_of, fingerprint
 from workbench.checkpoints.reader import Source
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.tree import Tree
-from workbench.surgery.edit import EDITS, Callables, Data, Edit, callable_name
+from workbench.surgery.edit import EDITS, Callables, Data, Edit
 from workbench.surgery.new_layers import blueprints
 from workbench.surgery.new_layers.placement import seeded
 from workbench.surgery.parts import copied
+from workbench.surgery.plain_data import callable_name
 from workbench.surgery.python_code import call, identifier, literal
 from workbench.tensors.chunks import has_values
 

@@ -15,7 +15,7 @@ from workbench.base.formatting import counted
 from workbench.editing.quality import Monitor, monitor_of
 from workbench.facade.base import Facade
 from workbench.model.structure.targets import Target
-from workbench.surgery.edit import callable_name
+from workbench.surgery.plain_data import callable_name
 from workbench.surgery.repair.norms import ReestimateNorms
 from workbench.surgery.report import Report
 from workbench.surgery.sensitivity.scan import AMOUNTS, last_scan, scan

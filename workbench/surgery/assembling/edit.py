@@ -19,12 +19,13 @@ from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.surgery import python_code
 from workbench.surgery.assembling.assembly_plan import Part, named_entries, plain_path, plan, read_config
-from workbench.surgery.edit import Callables, Data, Edit, as_data, from_data
+from workbench.surgery.edit import Callables, Data, Edit
 from workbench.surgery.freezing import Freeze
 from workbench.surgery.new_layers import blueprints
 from workbench.surgery.new_layers.adapters import called, make_adapter
 from workbench.surgery.new_layers.placement import match_placement, seeded
 from workbench.surgery.parts import copied
+from workbench.surgery.plain_data import as_data, from_data
 from workbench.surgery.report import Report
 
 

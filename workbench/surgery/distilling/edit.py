@@ -26,7 +26,8 @@ from workbench.surgery.distilling.report import DistillReport, LatestRun
 from workbench.surgery.distilling.running import LossOptions, ModelPair, is_autocast_faster
 from workbench.surgery.distilling.student import Student, base_rate
 from workbench.surgery.distilling.teacher import DistillationTeacher, given_teacher, unedited_teacher
-from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
+from workbench.surgery.edit import Callables, Data, Edit, perform_once
+from workbench.surgery.plain_data import from_data
 from workbench.tensors.checksum import checksums
 from workbench.tensors.ranks import is_distributed
 

@@ -19,7 +19,7 @@ from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree, is_within, unwrap
-from workbench.surgery.edit import Callables, Data, Edit, as_data, perform
+from workbench.surgery.edit import Callables, Data, Edit, perform
 from workbench.surgery.loading.own_loaders import computed_places
 from workbench.surgery.loading.places import is_sparse_buffer
 from workbench.surgery.merging.pairing import Paired, paired
@@ -34,6 +34,7 @@ from workbench.surgery.merging.settings import (
     checked,
     tensors_in,
 )
+from workbench.surgery.plain_data import as_data
 from workbench.surgery.python_code import Code
 from workbench.surgery.repair.norms import ReestimateNorms, keeps_statistics
 from workbench.surgery.report import Report

@@ -9,7 +9,7 @@ from typing import Any
 from workbench.model.structure.rate_plan import LISTS, SETTINGS, Override, PartRule, PickedGroup, RatePlan
 from workbench.model.structure.scopes import Scope
 from workbench.model.structure.tree import Tree
-from workbench.surgery.edit import as_data
+from workbench.surgery.plain_data import as_data
 from workbench.surgery.rates.matchers import depths_by_matcher
 from workbench.surgery.rates.options import checked_values
 

@@ -21,12 +21,13 @@ from workbench.model.structure.heads import find_heads
 from workbench.model.structure.selection import Selection
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Layer, Tree, is_within, unwrap
-from workbench.surgery.edit import Callables, Data, Edit, from_data, perform_once
+from workbench.surgery.edit import Callables, Data, Edit, perform_once
 from workbench.surgery.library_saving import save_copies
 from workbench.surgery.new_layers import blueprints
 from workbench.surgery.new_layers.donors import copies_of_borrowed, twin_of
 from workbench.surgery.new_layers.placement import put_in_place, seeded
 from workbench.surgery.parts import copied
+from workbench.surgery.plain_data import from_data
 from workbench.surgery.python_code import Code, call, literal, target_code
 from workbench.surgery.replacing import built_in, notes
 from workbench.surgery.replacing.grafting import fitted_to, follow_replacements

@@ -29,8 +29,9 @@ from workbench.model.structure.heads import is_named_for_boxes
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree
 from workbench.surgery.cut import repeat_cut, stream_cut
-from workbench.surgery.edit import Callables, Data, Edit, as_data, perform_in
+from workbench.surgery.edit import Callables, Data, Edit, perform_in
 from workbench.surgery.effects import Effects
+from workbench.surgery.plain_data import as_data
 from workbench.surgery.repair.repairer import Repairer, repair_stages
 from workbench.surgery.slimming.choice import units_to_remove
 from workbench.surgery.slimming.committing import make_cut, require_described
