@@ -17,7 +17,7 @@ from workbench.surgery.checkpointing import CheckpointActivations, KeepActivatio
 from workbench.surgery.depth.duplicating import Duplicate
 from workbench.surgery.embeddings import ResizeEmbedding
 from workbench.surgery.folding import FoldNorms
-from workbench.surgery.freezing_rows import FreezeRows, Rows, UnfreezeRows
+from workbench.surgery.freezing_rows import FreezeRows, RowIndices, UnfreezeRows
 from workbench.surgery.inserting import Insert
 from workbench.surgery.lineage import lineage_of
 from workbench.surgery.lora import AddLora, MergeLora, new_heads
@@ -183,14 +183,14 @@ class RebuildingMethods(Facade):
         """The tokenizer from the last `trim_vocabulary` that is in force, or None. It follows undo and redo."""
         return next((step.tokenizer for step in reversed(numbering_of(self._editor.context))), None)
 
-    def freeze_rows(self, target: Target, rows: Rows, *, dry_run: bool = False) -> Report:
+    def freeze_rows(self, target: Target, rows: RowIndices, *, dry_run: bool = False) -> Report:
         """Hold these rows of a parameter, or of a layer's weight and bias, against any optimizer and weight decay.
 
         `rows` is an index, a list of them, a range, a slice or a boolean mask.
         """
         return self._editor.apply(FreezeRows(target, rows), dry_run=dry_run)
 
-    def unfreeze_rows(self, target: Target, rows: Rows, *, dry_run: bool = False) -> Report:
+    def unfreeze_rows(self, target: Target, rows: RowIndices, *, dry_run: bool = False) -> Report:
         """Let these rows train. In a frozen tensor, they alone then do."""
         return self._editor.apply(UnfreezeRows(target, rows), dry_run=dry_run)
 

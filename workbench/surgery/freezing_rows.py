@@ -23,7 +23,7 @@ from workbench.surgery.freezing import tie_notes
 from workbench.surgery.report import Report
 from workbench.tensors.chunks import shape_of
 
-Rows = int | slice | Iterable[int] | Tensor
+RowIndices = int | slice | Iterable[int] | Tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -151,11 +151,11 @@ def as_ranges(flags: Tensor) -> Data:
     return {"ranges": edges.reshape(-1, 2).tolist()}
 
 
-def freeze_rows(model: nn.Module, target: Target, rows: Rows, *, dry_run: bool = False) -> Report:
+def freeze_rows(model: nn.Module, target: Target, rows: RowIndices, *, dry_run: bool = False) -> Report:
     """Stop chosen rows of a tensor from training. See `Workbench.freeze_rows`."""
     return perform_once(FreezeRows(target, rows), model, dry_run=dry_run)
 
 
-def unfreeze_rows(model: nn.Module, target: Target, rows: Rows, *, dry_run: bool = False) -> Report:
+def unfreeze_rows(model: nn.Module, target: Target, rows: RowIndices, *, dry_run: bool = False) -> Report:
     """Let chosen rows of a tensor train, and leave the others as they are. See `Workbench.unfreeze_rows`."""
     return perform_once(UnfreezeRows(target, rows), model, dry_run=dry_run)

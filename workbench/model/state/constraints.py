@@ -14,7 +14,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.model.structure.tree import Tree
 
 V = TypeVar("V")
-Place = tuple[nn.Module, str]  # a module and the key of its parameter, or "" for the module itself
+ModuleKey = tuple[nn.Module, str]  # a module and the key of its parameter, or "" for the module itself
 Stored = Mapping[str, Mapping[str, Tensor]]  # by kind, and then by the name of a parameter or a layer
 
 CONSTRAINTS: dict[str, "Constraint[Any]"] = {}
@@ -41,7 +41,7 @@ class Constraint(ABC, Generic[V]):
         """The parameters or modules that could have one, by name."""
 
     @abstractmethod
-    def places(self, tree: Tree, owner: Any) -> Sequence[Place]:
+    def places(self, tree: Tree, owner: Any) -> Sequence[ModuleKey]:
         """Where an owner's value is kept."""
 
     @abstractmethod

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from workbench.model.state.constraints import Constraint, Place
+from workbench.model.state.constraints import Constraint, ModuleKey
 from workbench.model.structure.tree import Tree
 
 
@@ -40,7 +40,7 @@ class FrozenStatistics(Constraint[bool]):
     def owners(self, tree: Tree) -> dict[str, nn.Module]:
         return {path: layer.module for path, layer in tree.layers.items()}
 
-    def places(self, tree: Tree, owner: nn.Module) -> list[Place]:
+    def places(self, tree: Tree, owner: nn.Module) -> list[ModuleKey]:
         return [(owner, "")]
 
     def on(self, module: nn.Module) -> dict[str, bool]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from workbench.model.state.constraints import CONSTRAINTS, Constraint, Place, V, constraint_named
+from workbench.model.state.constraints import CONSTRAINTS, Constraint, ModuleKey, V, constraint_named
 from workbench.model.state.step_hooks import uncompiled
 from workbench.model.structure.tree import Tree
 from workbench.tensors.chunks import has_values
@@ -73,7 +73,7 @@ class ParameterConstraint(Constraint[V]):
     def owners(self, tree: Tree) -> Mapping[str, Tensor]:
         return tree.parameters
 
-    def places(self, tree: Tree, owner: Tensor) -> list[Place]:
+    def places(self, tree: Tree, owner: Tensor) -> list[ModuleKey]:
         # On every owner of a tied tensor, so that the value outlives any one of them.
         return [(slot.module, slot.key) for slot in tree.aliases.get(id(owner), [])]
 

@@ -13,7 +13,7 @@ from workbench.checkpoints.stored import Shape, StoredTensor, dtype_name, withou
 from workbench.surgery.input_channels import Packing, adapt_input_weight
 from workbench.surgery.loading import positions
 from workbench.surgery.loading.places import Place
-from workbench.surgery.loading.positions import Grid
+from workbench.surgery.loading.positions import PatchGrid
 
 Status = Literal["loaded", "adapted", "skipped", "missing", "unreadable", "unused", "dropped"]
 
@@ -29,8 +29,8 @@ class Adaptations:
     enabled: bool = True
     reshape: bool = False  # whenever the element counts agree
     label_offset: int = 0
-    grid: Grid | None = None
-    model_grid: Grid | None = None
+    grid: PatchGrid | None = None
+    model_grid: PatchGrid | None = None
     input_size: Shape | None = None  # channels, height and width of the images that the checkpoint was trained on
 
 

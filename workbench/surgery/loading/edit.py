@@ -29,7 +29,7 @@ from workbench.surgery.loading.fusing import groups_in_checkpoint
 from workbench.surgery.loading.own_loaders import computed_places, load_computed_state, run_filter, run_loader
 from workbench.surgery.loading.places import Place, places_of
 from workbench.surgery.loading.plan import MATCHES, LoadPlan, Transfer, make_plan
-from workbench.surgery.loading.positions import Grid, as_grid
+from workbench.surgery.loading.positions import PatchGrid, as_grid
 from workbench.surgery.loading.report import LoadReport, make_report, problems_text
 from workbench.surgery.loading.transplant import Transplant, defer_copies, recorded, stream_transplant
 from workbench.surgery.loading.writing import write_steps
@@ -61,8 +61,8 @@ class Load(Edit):
     classifier: Patterns | None = None
     in_chans: int | None = None
     label_offset: int = 0
-    grid: Grid | None = None
-    model_grid: Grid | None = None
+    grid: PatchGrid | None = None
+    model_grid: PatchGrid | None = None
     input_size: tuple[int, int, int] | None = None
     sha256: str | None = None
     cache_dir: PathLike | None = None

@@ -14,7 +14,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.stored import Shape
 from workbench.model.structure.tree import Layer, Slot, Tree
 
-Grid = tuple[int, int]
+PatchGrid = tuple[int, int]
 _NAME = re.compile(r"(?i)(pos(ition(al)?)?_?(emb|enc)\w*|position_bias_table)(\.weight)?$")
 _TOKEN = re.compile(r"(?i)(cls|class|dist|distillation|reg|register)_?(tokens?|embedding)$")
 _MOST_PREFIX_TOKENS = 16
@@ -24,11 +24,11 @@ _MOST_PREFIX_TOKENS = 16
 class Positions:
     """What the model says about one of its position embeddings."""
 
-    grid: Grid | None = None
-    patch: Grid | None = None
+    grid: PatchGrid | None = None
+    patch: PatchGrid | None = None
 
 
-def as_grid(value: Any) -> Grid | None:
+def as_grid(value: Any) -> PatchGrid | None:
     sides = (value, value) if isinstance(value, int) else value
     if isinstance(sides, list | tuple) and len(sides) == 2 and all(type(side) is int and side > 0 for side in sides):
         return sides[0], sides[1]
@@ -56,17 +56,17 @@ def positions_of(slot: Slot, tree: Tree) -> Positions | None:
     return Positions() if slot.tensor.ndim > 2 else None
 
 
-def _stated_grids(module: nn.Module, patch: Grid | None) -> list[Grid]:
+def _stated_grids(module: nn.Module, patch: PatchGrid | None) -> list[PatchGrid]:
     grids = [as_grid(getattr(module, name, None)) for name in ("grid_size", "patches_resolution", "grid")]
     grids += [grid_for(as_grid(getattr(module, name, None)), patch) for name in ("image_size", "img_size")]
     return [grid for grid in grids if grid]
 
 
-def grid_for(image: Grid | None, patch: Grid | None) -> Grid | None:
+def grid_for(image: PatchGrid | None, patch: PatchGrid | None) -> PatchGrid | None:
     return as_grid((image[0] // patch[0], image[1] // patch[1])) if image and patch else None
 
 
-def _fits(grid: Grid, shape: Shape) -> bool:
+def _fits(grid: PatchGrid, shape: Shape) -> bool:
     return 0 <= shape[-2] - math.prod(grid) <= _MOST_PREFIX_TOKENS
 
 
@@ -82,7 +82,7 @@ def prefix_counts(name: str, shapes: Iterable[tuple[str, Shape]]) -> list[int]:
     return [total, total - registers, 0] if tokens and not name.endswith("bias_table") else [0, 1, 2]
 
 
-def square_grid(tokens: int, prefixes: Iterable[int]) -> Grid | None:
+def square_grid(tokens: int, prefixes: Iterable[int]) -> PatchGrid | None:
     for prefix in prefixes:
         side = math.isqrt(max(tokens - prefix, 0))
         if side and side * side == tokens - prefix:
@@ -90,7 +90,7 @@ def square_grid(tokens: int, prefixes: Iterable[int]) -> Grid | None:
     return None
 
 
-def checked_grid(name: str, option: str, given: Grid | None, shape: Shape, prefixes: list[int]) -> Grid:
+def checked_grid(name: str, option: str, given: PatchGrid | None, shape: Shape, prefixes: list[int]) -> PatchGrid:
     """The given grid if it fits, or else the square one. Only the user can know any other."""
     if given is not None and _fits(given, shape):
         return given
@@ -104,13 +104,13 @@ def checked_grid(name: str, option: str, given: Grid | None, shape: Shape, prefi
     )
 
 
-def resize_grid(values: Tensor, grid: Grid) -> Tensor:
+def resize_grid(values: Tensor, grid: PatchGrid) -> Tensor:
     """Resample (batch, features, height, width) with timm's settings."""
     exact = values if values.dtype == torch.float64 else values.float()
     return functional.interpolate(exact, size=grid, mode="bicubic", antialias=True).to(values.dtype)
 
 
-def resample_tokens(old: Grid, new: Grid, saved: Tensor, present: Tensor) -> Tensor:
+def resample_tokens(old: PatchGrid, new: PatchGrid, saved: Tensor, present: Tensor) -> Tensor:
     """Embeddings (..., prefix + rows × columns, features) for the grid `new`, in the shape of `present`.
 
     Prefix tokens are copied. Those that only the model has keep their present values.

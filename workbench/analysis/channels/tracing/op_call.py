@@ -79,14 +79,14 @@ class OpCall:
             self.given[position] = live
 
 
-Rule = Callable[[OpCall], None]
-RULES: dict[str, Rule] = {}
+OperatorRule = Callable[[OpCall], None]
+RULES: dict[str, OperatorRule] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
+def rule(names: str) -> Callable[[OperatorRule], OperatorRule]:
     """Register a function as the rule for the operator families in `names`, which spaces separate."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: OperatorRule) -> OperatorRule:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.analysis.channels.tracing.fields import Field, varying
-from workbench.analysis.channels.tracing.op_call import OpCall, Rule, TracedTensor, lock_inputs
+from workbench.analysis.channels.tracing.op_call import OpCall, OperatorRule, TracedTensor, lock_inputs
 from workbench.analysis.channels.tracing.rules import rule_for
 from workbench.analysis.channels.tracing.rules.reductions import MIXING
 from workbench.analysis.channels.tracing.trace import ChannelTrace, Event, ForwardPass, ModuleCall, SizeDependence
@@ -68,7 +68,7 @@ def _trace(runnable: RunnableModel) -> ChannelTrace:
 
 
 @functools.cache
-def _describe(operator: Operator) -> tuple[str, Rule, list[int]]:
+def _describe(operator: Operator) -> tuple[str, OperatorRule, list[int]]:
     return family(operator), rule_for(operator), written_positions(operator)
 
 
