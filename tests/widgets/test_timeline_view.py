@@ -8,7 +8,7 @@ import torch
 import workbench
 from tests.widgets.fake_browser import Shown
 from workbench import WorkbenchError
-from workbench.views import timeline
+from workbench.views import timeline_map
 from workbench.widgets import TimelineView
 
 
@@ -48,7 +48,7 @@ def test_a_click_opens_the_diff_of_the_cell_that_was_on_screen(run):
 
 
 def test_nan_stays_visible_when_cells_are_pooled(run, monkeypatch):
-    monkeypatch.setattr(timeline, "MOST_CELLS", (2, 2))
+    monkeypatch.setattr(timeline_map, "MOST_CELLS", (2, 2))
     view = TimelineView(run)
     shown = Shown(view.panel)
     [block] = shown.blocks("timeline")

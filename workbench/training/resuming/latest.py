@@ -19,9 +19,8 @@ from workbench.checkpoints.formats.paths import looks_like_checkpoint, usual_cho
 from workbench.checkpoints.layer_matching import natural
 from workbench.checkpoints.reader import CheckpointReader, read_checkpoint
 from workbench.checkpoints.stored import StoredTensor
-from workbench.tensors.ranks import from_all_ranks
+from workbench.tensors.ranks import from_all_ranks, rank, world_size
 from workbench.training.resuming import runs
-from workbench.training.resuming import training_state as parts
 
 BEST, DAMAGED = "best.pth", ".damaged"
 _RUN_FILE = re.compile(r"checkpoint(?=-)(-epoch\d+)?(-step\d+)?\.pth")
@@ -139,7 +138,7 @@ def verify(checkpoint: CheckpointReader, *, collective: bool = False) -> None:
     elif checkpoint.format == "distributed":
         tensors, failure = list(_stored_tensors(checkpoint._contents.root)), None
         try:
-            for tensor in tensors[parts.rank() :: parts.world_size()] if collective else tensors:
+            for tensor in tensors[rank() :: world_size()] if collective else tensors:
                 tensor.read()
         except WorkbenchError as error:
             failure = str(error)

@@ -24,6 +24,7 @@ from workbench.model.structure.tree import Tree
 from workbench.surgery.edit import perform
 from workbench.surgery.loading.edit import Load
 from workbench.surgery.loading.report import LoadReport
+from workbench.tensors.ranks import rank
 from workbench.training.optimizers import as_list
 from workbench.training.resuming import runs
 from workbench.training.resuming import training_state as parts
@@ -201,7 +202,7 @@ def _load_states(
     undo: ExitStack,
 ) -> list[str]:
     ranks = ours.get("ranks", [])
-    own = ranks[parts.rank()] if parts.rank() < len(ranks) else None
+    own = ranks[rank()] if rank() < len(ranks) else None
     wanted = [(name, owner, _saved_state(checkpoint, name)) for name, owner in owners.items() if owner is not None]
     saved_others = (own or ranks[0])["others"] if ranks else {}
     wanted += [(name, owner, saved_others.get(name)) for name, owner in others.items()]
@@ -231,7 +232,7 @@ def _load_states(
         parts.set_random_state(own["random"], model)
         restored.append("random state")
     elif ranks:
-        absent.append(f"random state of rank {parts.rank()}, which all_ranks=True would save")
+        absent.append(f"random state of rank {rank()}, which all_ranks=True would save")
     if absent:
         warnings.warn(f"'{checkpoint.name}' has no {quoted(absent, last='or')}, so that starts afresh.", stacklevel=3)
     return restored

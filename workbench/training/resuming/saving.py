@@ -13,7 +13,7 @@ from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_write
 from workbench.checkpoints.reader import read_checkpoint
 from workbench.integrations.origins import pretrained_files
 from workbench.model.structure.tree import Tree
-from workbench.tensors.ranks import from_all_ranks
+from workbench.tensors.ranks import from_all_ranks, rank
 from workbench.training.resuming import runs
 from workbench.training.resuming import training_state as parts
 from workbench.training.saved_groups import names_by_group
@@ -111,7 +111,7 @@ def checkpoint_content(
         "others": {name: parts.state_of(f"others[{name!r}]", owner) for name, owner in others.items()},
     }
     ranks = from_all_ranks(own) if all_ranks else [own]
-    if parts.rank() != 0:
+    if rank() != 0:
         return None
 
     averaged = None if ema is None else parts.averaged_model(ema, model)

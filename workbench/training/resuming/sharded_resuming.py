@@ -20,6 +20,7 @@ from workbench.checkpoints.reader import CheckpointReader
 from workbench.model.journal import Journal
 from workbench.model.state.constraints import constraint_named, value_kinds
 from workbench.model.structure.tree import Tree
+from workbench.tensors.ranks import rank, world_size
 from workbench.tensors.shards import is_sharded, reshard
 from workbench.training.optimizers import as_list
 from workbench.training.resuming import training_state as parts
@@ -102,7 +103,7 @@ def resume_run(
         weights[section] = _fitting(folder, owner, "model" if section in absent else section)
 
     ranks = run["ranks"]
-    own = ranks[parts.rank()] if len(ranks) == parts.world_size() else None
+    own = ranks[rank()] if len(ranks) == world_size() else None
     saved = run["states"] | (own or ranks[0])["others"] | {"optimizer": run.get("optimizer")}
     given = {name: owner for name, owner in {**owners, **others}.items() if owner is not None}
     absent += [name for name in given if saved.get(name) is None]

@@ -14,7 +14,7 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.files import OverwriteRule, PathLike, as_path, atomic_folder, finish_commit, writing_errors
 from workbench.model.structure.tree import Tree
-from workbench.tensors.ranks import from_all_ranks
+from workbench.tensors.ranks import from_all_ranks, rank
 from workbench.tensors.shards import reshard
 from workbench.training.optimizers import as_list
 from workbench.training.resuming import runs
@@ -161,7 +161,7 @@ def _replacing(final: Path, overwrite: bool) -> Iterator[Path]:
 def _on_rank_zero(work: Callable[[], Any]) -> Any:
     """The other ranks wait, and get its result or its error."""
     try:
-        outcome = work() if parts.rank() == 0 else None
+        outcome = work() if rank() == 0 else None
     except WorkbenchError as error:
         outcome = error
     if isinstance(outcome := from_all_ranks(outcome)[0], WorkbenchError):
