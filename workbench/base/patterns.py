@@ -7,13 +7,14 @@ from collections.abc import Callable
 from workbench.base.errors import WorkbenchError
 
 REGEX = "re:"
+REGEX_ERRORS = (re.error, RecursionError, OverflowError, ValueError)  # the others for deep nesting and huge counts
 
 
 def regular_expression(pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern.removeprefix(REGEX))
-    except re.error as error:
-        raise WorkbenchError(f"{pattern!r} is not a valid regular expression: {error}.") from None
+    except REGEX_ERRORS as error:
+        raise WorkbenchError(f"{pattern!r:.200} is not a valid regular expression: {error}.") from None
 
 
 def name_matcher(pattern: str, *, anywhere: bool = False) -> Callable[[str], object]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.patterns import REGEX_ERRORS
 
 CONFIG, WEIGHTS, ROOT = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 VERSION = "0.22.0"  # whose conventions are written. Earlier ones added the update of attention's out_proj twice.
@@ -54,6 +55,8 @@ class AdapterConfig:
                 "weights. Have peft convert it, with save_pretrained(path_initial_model_for_weight_conversion=...), "
                 "or merge it with merge_and_unload()."
             )
+        for name in fields.keys() & {"r", "lora_alpha"}:  # null is no number to peft, and must not become the default
+            self._number(name, fields[name])
         self.dropout = self._number("lora_dropout", self._fields.get("lora_dropout", 0.0), 0, 1)
         self.fan_in_fan_out = bool(self._fields.get("fan_in_fan_out"))
         self.keeps_ties = bool(self._fields.get("ensure_weight_tying"))
@@ -86,7 +89,7 @@ class AdapterConfig:
             try:
                 if re.match(rf"(.*\.)?({pattern})$", path.partition(".base_layer")[0]):
                     return self._number(patterns, value)
-            except re.error as error:
+            except REGEX_ERRORS as error:
                 raise self._refusal(f"has {pattern!r:.60} in {patterns}, which is no regular expression.") from error
         return self._number(field, self._fields.get(field, 8))  # peft's default for both
 

@@ -181,3 +181,16 @@ def test_layers_that_stop_moving_are_named_and_frozen_ones_are_not(tmp_path):
     assert [line for line in repr(workbench.timeline(tmp_path)).splitlines() if "stopped" in line] == [
         "1 layer stopped moving by step 2: 'dead'."
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_read"),
+    [("\ufeffepoch, loss\r\n0, 0.5\r\n1, 0.25\r\n", True), ("epoch;loss\n0;0,5\n", False), ("", False)],
+)
+def test_a_log_from_a_spreadsheet_is_read_or_named(tmp_path, text, is_read):
+    for epoch in (0, 1):
+        save(tmp_path, f"{epoch}.pt", epoch=epoch, tokens=10**400)
+    (tmp_path / "summary.csv").write_bytes(text.encode())
+    run = workbench.timeline(tmp_path)
+    assert run.metrics().to_dict() == ({"loss": {0: 0.5, 1: 0.25}} if is_read else {})
+    assert ("No metrics were read from" in repr(run)) != is_read

@@ -30,7 +30,13 @@ def read_json(file: DataFile) -> Any:
     with file.open() as stream:
         if file.size > limits.JSON_BYTES:
             raise OverLimit("its JSON", limits.JSON_BYTES, "bytes")
-        return json.loads(stream.read())
+        try:
+            return json.loads(stream.read())
+        except json.JSONDecodeError as error:
+            raise WorkbenchError(
+                f"Cannot read '{file.path}': it is corrupt, or not valid JSON, at line {error.lineno}, column "
+                f"{error.colno}: {error.msg}. Correct it, or download, copy or save it again."
+            ) from None
 
 
 def read_settings(path: Path) -> dict[str, Any]:

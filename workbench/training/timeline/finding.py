@@ -1,6 +1,5 @@
 """Which entries of a folder are a run's checkpoints, and where in the run each one is."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -100,12 +99,10 @@ def _number(saves: Sequence[Save], *, is_listed: bool) -> None:
 
 
 def _save(path: Path, checkpoint: CheckpointReader) -> Save:
-    recorded = (
-        count if count is not None and abs(count) < math.inf else None for count in runs.recorded_progress(checkpoint)
-    )
+    recorded = (count if logs.is_count(count) else None for count in runs.recorded_progress(checkpoint))
     counts = zip(recorded, (_EPOCH.search(path.name), _STEP.search(path.name)), strict=True)
     progress = Progress(*(int(named[1]) if named and own is None else own for own, named in counts))
-    if path.is_dir() and isinstance(step := logs.trainer_state(path).get("global_step"), int):
+    if path.is_dir() and logs.is_count(step := logs.trainer_state(path).get("global_step")):
         progress = Progress(None, step)
     elif progress == Progress() and (path / "training_args.bin").exists() and (count := re.search(r"\d+$", path.name)):
         progress = Progress(None, int(count[0]))  # Trainer writes its state last

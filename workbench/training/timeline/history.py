@@ -50,7 +50,7 @@ class RunHistory:
         self._curves: logs.Curves = {}
         for folder, saves in itertools.groupby(self._saves, lambda save: save.path.parent):
             places = [(each.path, each.progress) for each in saves]
-            for name, curve in logs.logged_metrics(folder, places, self.axis).items():
+            for name, curve in logs.logged_metrics(folder, places, self.axis, self.notes).items():
                 self._curves.setdefault(name, {}).update(curve)
         for step, save in zip(self.steps, self._saves, strict=True):
             for name, value in save.metrics.items():
