@@ -1,6 +1,6 @@
 import pytest
 
-from workbench.base.formatting import bytes_text, percent, saving
+from workbench.base.formatting import bytes_text, figure, percent, saving
 
 
 @pytest.mark.parametrize(
@@ -39,3 +39,8 @@ def test_a_saving_is_shown_however_small():
         " (−25%)",
         " (over 99% less)",
     ]
+
+
+def test_a_figure_is_written_as_in_a_field_of_the_screen():
+    values = [0.0, 1e-4, 8.0612e-7, -0.00999, 0.009999, 0.05, 1234.5, 2.5e6, float("inf"), float("nan")]
+    assert " ".join(map(figure, values)) == "0 1e-4 8.06e-7 -9.99e-3 0.01 0.05 1230 2.5e6 inf nan"

@@ -72,3 +72,20 @@ def test_faults_made_by_hand():
     wb.model[2].bias.data[0] = torch.nan
     wb.model[4] = nn.Linear(16, 2)
     assert kinds(wb) == ["not_finite", "mask_broken", "not_in_optimizer"]
+
+
+def test_a_model_that_trains_only_with_targets_is_checked_with_the_calibrations_loss():
+    class Detector(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = nn.Linear(4, 2), nn.Linear(4, 2)
+
+        def forward(self, images, targets=None):
+            found = self.used(torch.stack(images))
+            return {"boxes": (found - targets).square().mean()} if self.training else found
+
+    inputs = list(torch.ones(3, 4))
+    wb = Workbench(Detector(), inputs)
+    assert kinds(wb) == ["does_not_run"]
+    wb.calibrate([(inputs, torch.zeros(3, 2))], loss=lambda model, batch: sum(model(*batch).values()))
+    assert [(each.kind, each.names) for each in wb.check()] == [("no_gradient", ("unused.weight", "unused.bias"))]

@@ -64,3 +64,11 @@ def test_freezing_twice_says_that_nothing_changed():
     wb.freeze("stem")
     assert "already frozen" in wb.freeze("stem").summary
     assert "no parameters" in wb.freeze("drop").summary
+
+
+def test_nothing_is_said_of_statistics_that_cannot_move():
+    from torchvision.ops import FrozenBatchNorm2d
+
+    wb = Workbench(nn.Sequential(nn.Conv2d(3, 4, 1), FrozenBatchNorm2d(4), surgery.FrozenBatchNorm(4)))
+    assert wb.freeze().summary == "Froze 16 parameters in 2 tensors."
+    assert "statistics" not in wb.unfreeze("0").summary + wb.groups_code()

@@ -119,3 +119,15 @@ def test_a_trial_names_the_layer_that_blows_up_and_refuses_a_loss_that_starts_as
     with pytest.raises(WorkbenchError, match="NaN on the first batch"):
         wb.layer_updates(range(2), loss=lambda model, batch: loss_of(model) * math.nan)
     assert_close(model.state_dict(), saved, rtol=0, atol=0)
+
+
+def test_a_first_step_at_a_rate_of_zero_does_not_hide_the_next_ones_update(make_net, loss_of):
+    wb = Workbench(model := make_net())
+    wb.watch(optimizer := optim.SGD(model.parameters()), every=1)
+    for step, lr in enumerate([0.0, 0.1]):
+        optimizer.param_groups[0]["lr"] = lr
+        model.zero_grad()
+        loss_of(model, step).backward()
+        before = copy.deepcopy(model)
+        optimizer.step()
+    assert wb.layer_updates()["update_ratio"].to_dict() == pytest.approx(ratios(before, model), rel=1e-4)

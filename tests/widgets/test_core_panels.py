@@ -25,7 +25,7 @@ from workbench.widgets.navigation import tool_groups
 )
 def test_every_tab_draws_for_any_model(make, title):
     wb = make()
-    assert Shown(widgets.Screen(wb).panel(title)).blocks("text") or title in ("History", "Rates")
+    assert Shown(widgets.Screen(wb).panel(title)).blocks("text") or title == "History"
     wb.close()
 
 

@@ -38,7 +38,7 @@ def test_a_typed_rate_is_in_the_preview_and_stays_when_layer_decay_goes_to_one(w
     shown = Shown(RatesPanel(wb))
     enter(shown, "Rate of layer_1_decay", 0.7)
     shown.panel.layer_decay = 1
-    assert {row[0] for row in shown.blocks("table")[0]["rows"] if row[2] != "1e-1"} == {"layer_1_decay"}
+    assert {row[0] for row in shown.blocks("table")[0]["rows"] if row[2] != "0.1"} == {"layer_1_decay"}
     shown.click("Apply")
     assert {name for name, each in table(wb).items() if each["lr"] != 0.1} == {
         "blocks.0.up.weight",

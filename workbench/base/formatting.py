@@ -1,5 +1,7 @@
 """Numbers, shares and sizes as text."""
 
+import math
+
 _BY_CHANCE = 1e-4  # a dense tensor has up to this share of exact zeros, which a whole percentage should not point at
 
 
@@ -18,6 +20,15 @@ def percent(share: float, decimals: int | None = 0) -> str:
     if 0 < share <= step / 2:
         return f"<{step:.{decimals}%}"
     return f">{1 - step:.{decimals}%}" if 1 - step / 2 <= share < 1 else f"{share:.{decimals}%}"
+
+
+def figure(value: float, digits: int = 3) -> str:
+    """0.00075 as "7.5e-4", and 0.05 as "0.05": as the screen's fields and axes write a number (`short` in format.js)."""
+    rounded = float(f"{value:.{digits}g}")
+    if not 0 < abs(rounded) < math.inf or 0.01 <= abs(rounded) < 1e6:
+        return f"{rounded:g}"
+    mantissa, exponent = f"{rounded:e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}"
 
 
 def saving(before: int, after: int) -> str:

@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from workbench.analysis.measure.calibration_data import Calibration, calibration_of
 from workbench.analysis.measure.gradients import unreached_parameters
 from workbench.base.errors import describe_error, quoted
 from workbench.editing.editor import Editor
 from workbench.integrations import configs
+from workbench.model.running.example import Example
 from workbench.model.state import held_norms
 from workbench.model.state.grids import GRIDS
 from workbench.model.state.masks import MASKS
@@ -65,16 +67,26 @@ def check(editor: Editor) -> Findings:
         findings.skipped += ("Gradients were not checked: that needs example inputs.",)
     else:
         try:
-            for reason, names in unreached_parameters(tree, example).items():
+            for reason, names in _unreached(tree, example, calibration_of(editor.context)).items():
                 message = f"Trainable, but with no gradient: {quoted(names, 6)}, because {reason}."
                 findings.append(Finding("no_gradient", tuple(names), message))
         except Exception as error:
             message = f"A training step on the example inputs fails ({describe_error(error)})."
-            message += " If the model needs labels in training mode, put them in the inputs."
+            message += " If it needs labels, put them in the inputs, or call wb.calibrate(batches, loss=fn)."
             findings.append(Finding("does_not_run", (), message))
     if not editor.optimizers:
         findings.skipped += ("No optimizer was checked: attach one with wb.attach(optimizer).",)
     return findings
+
+
+def _unreached(tree: Tree, example: Example, data: Calibration | None) -> dict[str, list[str]]:
+    """A detector trains only with targets, which the example inputs often lack and the calibration's loss has."""
+    try:
+        return unreached_parameters(tree, example)
+    except Exception:
+        if data is None or data.loss is None:
+            raise
+    return unreached_parameters(tree, Example(data.batches[0].whole, data.loss))
 
 
 def _check_configs(editor: Editor, findings: Findings) -> None:

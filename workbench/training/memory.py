@@ -139,7 +139,8 @@ def activation_bytes(tree: Tree, trainable: Collection[str], example: Example) -
             output = Example(dict(example.inputs) if is_keywords else example.inputs, run).call(tree.root.module)
         except Exception as error:
             raise WorkbenchError(
-                f"The activations cannot be measured: in training mode, the model fails ({describe_error(error)})."
+                f"The activations cannot be measured: in training mode, the model fails ({describe_error(error)}). "
+                "If it needs labels, put them in the example inputs, or pass batch= and loss=."
             ) from error
         returned = [note(tensor) for tensor in _tensors(output)]
         return sum(size for _, size in {each.memory for each in (*alive, *returned) if each.memory})

@@ -187,7 +187,8 @@ def _cycled(batches: Iterable[Any]) -> Iterator[Any]:
 def _checked(value: object) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         got = f"one of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        raise WorkbenchError(f"loss(model, batch) must return a tensor with one number, but it returned {got}.")
+        how = " Add up a detector's losses, as in sum(model(*batch).values())." * (type(value) is dict)
+        raise WorkbenchError(f"loss(model, batch) must return a tensor with one number, but it returned {got}.{how}")
     if not value.requires_grad and bool(value.isfinite()):
         raise WorkbenchError("The loss has no gradient. It must come from the model, with no detach() or no_grad().")
     return value

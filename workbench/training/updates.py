@@ -129,9 +129,10 @@ def summarize(readings: Sequence[tuple[int, dict[str, LayerStep]]], p: float) ->
     for path, last in readings[-1][1].items() if readings else ():
         seen = [(step, layers[path]) for step, layers in readings if path in layers]
         gradient = _median([each.gradient_norm or 0.0 for _, each in seen])
-        ratio = _median([each.update_ratio for _, each in seen])
         # A warm-up may start at a rate of zero, and a layer behind zeros gets no gradient at first.
-        status, reason = _verdict([each for _, each in seen], [each for step, each in seen if step > 1], p)
+        later = [each for step, each in seen if step > 1]
+        ratio = _median([each.update_ratio for each in later or [last]])
+        status, reason = _verdict([each for _, each in seen], later, p)
         summary[path] = LayerUpdate(gradient, last.weight_norm, ratio, status, reason)
     return summary
 

@@ -155,3 +155,9 @@ def test_setting_a_layer_by_path_returns_the_old_one():
 def test_parameters_without_the_head():
     model = convnet()
     assert list(map(id, surgery.parameters_without_head(model))) == list(map(id, model.parameters()))[:-2]
+
+
+def test_before_a_name_without_its_prefix_offers_the_whole_target():
+    model = nn.ModuleDict({"model": nn.ModuleDict({"backbone": convnet()})})
+    with pytest.raises(WorkbenchError, match=r"Did you mean 'before:model\.backbone\.fc'\?"):
+        surgery.select(model, "before:fc")

@@ -47,6 +47,9 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def has_running_statistics(module: nn.Module) -> bool:
+    """Ones that training can move. A detector's FrozenBatchNorm only stores them, as it does its weight."""
+    if "weight" in module._buffers and "Frozen" in type(module).__name__:
+        return False
     return any(key.startswith("running_") and value is not None for key, value in module._buffers.items())
 
 

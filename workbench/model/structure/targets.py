@@ -163,6 +163,9 @@ class Resolver:
 
     def _before(self, name: str) -> frozenset[str]:
         """Everything that runs before a layer, or, where the order of running is unknown, is defined before it."""
+        known = name in self._tree.layers or name in self._tree.tensors
+        if not known and (endings := [f"before:{path}" for path in self._tree.layers if path.endswith("." + name)]):
+            raise WorkbenchError(f"No layer is named {name!r}. Did you mean {quoted(endings, 3, 'or')}?")
         stop = self._tree.layer(self._tree.tensors[name].path if name in self._tree.tensors else name)
         first_call: dict[str, int] = {}
         for index, path in enumerate(self._run_order()):

@@ -34,6 +34,7 @@ class ComparePanel(Panel):
     _seen: tuple[Hashable, Hashable] | None = None  # which other model, and its fingerprint
 
     def draw(self) -> Iterator[Block | None]:
+        yield blocks.text("Find the first layer where two models differ", "heading")
         missing = needs(self, "Comparing", inputs=True)
         choices = {"": "the unedited model"} | {name: name for name in (*self._models(), self.other) if name}
         yield blocks.row(
@@ -42,7 +43,7 @@ class ComparePanel(Panel):
         )
         yield missing
         if self._found is None:
-            about = "Runs both models on the example inputs, and finds the first layer whose output differs."
+            about = "Both run on the example inputs."
             yield blocks.text(f"{about} Any other model or workbench that has a variable is in the list.", "muted")
             return
         found, is_current = self._found.value, not self._found.problem

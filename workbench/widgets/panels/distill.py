@@ -56,8 +56,8 @@ class DistillPanel(Panel):
             yield blocks.text("There are no edits, so there is nothing to win back yet.", "muted")
         yield blocks.row(
             blocks.number("length", "Train for"),
-            blocks.choice("unit", "In", ["steps", "seconds"]),
-            blocks.number("lr", "Rate", optional=True, placeholder="yours" if context.rates.chosen else "auto"),
+            blocks.choice("unit", "Unit", ["steps", "seconds"]),
+            blocks.number("lr", "Rate", optional=True, placeholder="as set" if context.rates.chosen else "auto"),
             blocks.checkbox("hidden", "Hidden states too"),
         )
         yield blocks.row(blocks.button("Distill", "distill", primary=True, disabled=bool(missing) or is_unedited))

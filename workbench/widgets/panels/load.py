@@ -66,6 +66,7 @@ class LoadPanel(Panel):
         super().__init__(wb, **traits)
 
     def draw(self) -> Iterator[Block | None]:
+        yield blocks.text("Load weights, also from a checkpoint that does not quite fit", "heading")
         yield blocks.row(
             blocks.entry("source", "From", placeholder="file, folder, URL or hf://org/name"),
             blocks.button("Plan", "plan", hint="Open it, downloading it if need be. The model does not change."),
@@ -73,7 +74,7 @@ class LoadPanel(Panel):
         if not self._address or (self._is_remote and self._downloaded_from != self._address):
             yield blocks.text("Plan shows what would be loaded, and lets you change that first.", "muted")
             return
-        yield blocks.checkbox("only_picked", "only into the picked layers")
+        yield blocks.checkbox("only_picked", "Only into the picked layers")
         try:
             report = self._plan()[1]
         except WorkbenchError as error:  # the form stays, so that a bad rule can be taken back

@@ -48,12 +48,14 @@ class ShrinkPanel(Panel):
         yield blocks.row(
             blocks.choice("budget", "Of the", BUDGETS),
             blocks.number("max_drop", "Largest drop", optional=True, placeholder="any"),
-            blocks.number("distill", "Steps of distilling", whole=True, optional=True, placeholder="none"),
+            blocks.number("distill", "Distillation steps", whole=True, optional=True, placeholder="none"),
             blocks.checkbox("inexact", "Inexact cuts too"),
             blocks.checkbox("uniform", "Only widths that the config holds") if configured(self.outline.tree) else None,
         )
         notes = ["The share is of the whole model, though only the pick is cut."] * (self.selection.roots != [""])
-        notes += ["A drop of 0.05 is a drift of 5%."] * (metric_of(self.live.editor.context) is None)
+        notes += ["With no metric, the drop is the drift of the outputs: 0.05 is 5%."] * (
+            metric_of(self.live.editor.context) is None
+        )
         yield blocks.text(" ".join(notes), "muted") if notes else None
         hint = f"Build and time {_POINTS + 1} sizes, and leave the model as it is"
         yield blocks.row(

@@ -48,7 +48,12 @@ class VocabularyPanel(Panel):
 
     def draw(self) -> Iterator[Block | None]:
         context = self.live.editor.context
-        table = find_embedding(context, None, self.outline.tree, "trim")
+        try:
+            table = find_embedding(context, None, self.outline.tree, "trim")
+        except WorkbenchError as error:
+            yield blocks.text("Drop the tokens that your texts do not need", "heading")
+            yield blocks.text(str(error), "muted")
+            return
         yield blocks.text(f"{table.path}: {counted(len(table.module.get_parameter('weight')), 'token')}", "heading")
         if self.wb.trimmed_tokenizer is not None:
             yield blocks.text("The ids have changed, and the old tokenizer no longer fits. Take the new one:")

@@ -145,7 +145,7 @@ export class Tree {
   showCount(count) {
     const lit = this.model.get("highlighted").length;
     const picked = count ? `${count.toLocaleString("en")} picked` : "Nothing picked";
-    this.count.textContent = count && lit ? `${picked}, ${lit.toLocaleString("en")} marked` : picked;
+    this.count.textContent = count && lit ? `${picked}, ${lit.toLocaleString("en")} related` : picked;
     this.count.title = count && lit ? "Orange rows share channels with the pick, or are pointed out by the open tab" : "";
     this.everyBlock.disabled = this.clear.disabled = !count;
   }

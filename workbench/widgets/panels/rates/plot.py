@@ -47,10 +47,11 @@ def rate_plot(
     for group in groups:
         alike.setdefault((group.family, group.lr), []).append(group)
     shown = list(alike.values())[:: len(alike) // MOST_ROWS + 1]
+    rest = "all" if len({group.family for group in groups}) == 1 else "the rest"
     points = [
         {
             "groups": [group.name for group in members],
-            "line": first.family or "all" if first.depth is None else first.tower or "depth",
+            "line": first.family or rest if first.depth is None else first.tower or "depth",
             "depth": first.depth,
             "color": colors.get(first.name),
             "typed": "lr" in first.typed,

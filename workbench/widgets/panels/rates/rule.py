@@ -7,13 +7,13 @@ import numpy as np
 import traitlets
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.formatting import figure
 from workbench.model.structure.rate_plan import SETTINGS, PartRule, RatePlan, Rule
 from workbench.model.structure.selection import Selection
 from workbench.surgery.rates.by_hand import RULE
 from workbench.surgery.rates.groups import ParamGroup, build_groups, depth_rate
 from workbench.surgery.rates.rules import with_part
 from workbench.surgery.report import Report
-from workbench.views.outline import rate_text
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.panel import Panel, action
@@ -48,6 +48,7 @@ class RuleForm(Panel):
         if not is_missing:
             self._take_values()
         part = self._part_rule()
+        yield blocks.text("Learning rates and weight decay", "heading")
         yield blocks.row(
             blocks.choice("part", "Rule for", parts),
             blocks.button("Remove rule", "remove_rule", part.name) if part else None,
@@ -116,7 +117,7 @@ class RuleForm(Panel):
         def preview(settings: dict[str, Any], shown: list[bool]) -> Block:
             future = build_groups(self.outline.tree, self._plan_with(settings))
             rows = [
-                [g.name, size_text(g), follow(lambda decay, g=g: rate_text(rate(g, decay))), f"{g.weight_decay:g}"]  # type: ignore[misc]
+                [g.name, size_text(g), follow(lambda decay, g=g: figure(rate(g, decay))), figure(g.weight_decay)]  # type: ignore[misc]
                 for g in future[:MOST_ROWS]
             ]
             return blocks.stack(

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from workbench.base.formatting import counted
+from workbench.base.formatting import counted, figure
 from workbench.model.structure.tree import is_within
 from workbench.training.updates import LayerUpdate
 from workbench.training.watching import Sample, Watcher
@@ -79,8 +79,8 @@ def layer_table(layers: Mapping[str, LayerUpdate], picked: Sequence[str], source
     rows = [
         [
             path or "the model",
-            f"{each.gradient_norm:.3g}",
-            "" if math.isnan(each.update_ratio) else f"{each.update_ratio:.1e}",
+            figure(each.gradient_norm),
+            "" if math.isnan(each.update_ratio) else figure(each.update_ratio, 2),
             blocks.text(each.status, "warning") if each.status else "",
         ]
         for path, each in layers.items()
