@@ -23,7 +23,7 @@ def percent(share: float, decimals: int | None = 0) -> str:
 
 
 def figure(value: float, digits: int = 3) -> str:
-    """0.00075 as "7.5e-4", and 0.05 as "0.05": as the screen's fields and axes write a number (`short` in format.js)."""
+    """0.00075 as "7.5e-4", and 0.05 as "0.05": as the screen's fields and axes do, by `short` in format.js."""
     rounded = float(f"{value:.{digits}g}")
     if not 0 < abs(rounded) < math.inf or 0.01 <= abs(rounded) < 1e6:
         return f"{rounded:g}"

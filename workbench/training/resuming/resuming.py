@@ -207,10 +207,12 @@ def _load_states(
     saved_others = (own or ranks[0])["others"] if ranks else {}
     wanted += [(name, owner, saved_others.get(name)) for name, owner in others.items()]
     restored = []
-    for name, owner, state in wanted:
+    for name, owner, state in sorted(wanted, key=lambda each: parts.is_loaded_late(each[1])):
         present = parts.state_of(name, owner)
         if state is None or (isinstance(state, dict) and not state):  # a disabled scaler saves nothing
             continue
+        if name == "optimizer":
+            parts.set_freezing(model, ours.get("freezing"), undo)
         # An optimizer replaces its state on loading, so what it holds now needs no copy.
         undo.callback(parts.set_state, owner, copy.deepcopy(present) if isinstance(owner, nn.Module) else present)
         try:
@@ -227,6 +229,7 @@ def _load_states(
                 "restored. Build it as the saved run did, or leave it out."
             ) from error
         restored.append(name)
+    restored = [name for name, _, _ in wanted if name in restored]
     absent = [name for name, owner, _ in wanted if name not in restored and not _is_stateless(name, owner)]
     if own is not None:
         parts.set_random_state(own["random"], model)

@@ -133,6 +133,7 @@ def checkpoint_content(
             **parts.constraint_sections(averaged, "ema_"),
             "ema_counters": {} if averaged is None else parts.counters_of(ema, averaged),
             "ranks": ranks,
+            "freezing": parts.freezing_of(model),
             "optimizer_names": names_by_group(optimizer, Tree(model)) or None,
         },
     }

@@ -108,7 +108,9 @@ def resume_run(
     given = {name: owner for name, owner in {**owners, **others}.items() if owner is not None}
     absent += [name for name in given if saved.get(name) is None]
     with ExitStack() as undo:
-        for name in (name for name in given if name not in absent):
+        for name in sorted((n for n in given if n not in absent), key=lambda name: parts.is_loaded_late(given[name])):
+            if name == "optimizer":
+                parts.set_freezing(model, run.get("freezing"), undo)
             present = parts.state_of(name, given[name])
             if isinstance(given[name], nn.Module):  # its state shares its memory, so loading would overwrite it
                 present = copy.deepcopy(present)

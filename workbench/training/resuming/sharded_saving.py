@@ -71,6 +71,7 @@ def save_distributed(
         states = enumerate(parts.state_of("optimizer", as_list(optimizer)))
         small = [_without_moments(state, moments_section(number), tensors) for number, state in states]
         run["optimizer"] = small if len(small) > 1 else small[0]
+        run["freezing"] = parts.freezing_of(model)
         run["optimizer_names"] = names_by_group(optimizer, tree)
     position = runs.Position(from_all_ranks(runs.run_of(model))[0], runs.Progress(**counts))
     content = _nested(tensors) | counts | {runs.SHARDED_STATE: _as_bytes(run), runs.ORIGIN: {"run": position.run}}

@@ -1,8 +1,10 @@
 """The parts of a training run as plain data: weights under their usual names, masks, and random states."""
 
 import random
+import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,13 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.torch_private import pytree
+from workbench.model.journal import Journal, wrapping
 from workbench.model.state.constraints import CONSTRAINTS, stored_constraints, value_kinds
+from workbench.model.state.held_norms import FROZEN_STATISTICS
+from workbench.model.state.held_rows import FROZEN_ROWS
 from workbench.model.structure.tree import Tree, unwrap
 from workbench.model.structure.wrappers import EMA_ATTRIBUTES
+from workbench.training.gradual import EditSchedule
 from workbench.training.optimizers import as_list
 
 FORMAT_VERSION = 1
@@ -81,6 +87,36 @@ def constraints_in_use(model: nn.Module) -> list[str]:
     """The kinds that the process which resumes has to know."""
     tree = Tree(model)
     return [kind for kind in value_kinds() if CONSTRAINTS[kind].by_name(tree)]
+
+
+def freezing_of(model: nn.Module) -> dict[str, Any]:
+    """It belongs to the run: a stage that was unfrozen by a click is nowhere in the script that resumes."""
+    tree = Tree(model)
+    frozen = [name for name, parameter in tree.parameters.items() if not parameter.requires_grad]
+    return {"frozen": frozen, "held": stored_constraints(tree, [FROZEN_STATISTICS.name, FROZEN_ROWS.name])}
+
+
+def set_freezing(model: nn.Module, saved: dict[str, Any] | None, undo: ExitStack) -> None:
+    """Goes with the optimizer's state, whose groups hold what trained then. The first release saved none."""
+    if saved is None:
+        return
+    journal, frozen, parameters = Journal(model), set(saved["frozen"]), Tree(model).parameters
+    if stopped := [name for name, parameter in parameters.items() if parameter.requires_grad and name in frozen]:
+        notice = f"Froze {quoted(stopped)}, as in the saved run. For a new stage, unfreeze after resuming."
+        warnings.warn(notice, stacklevel=4)
+    with journal.atomic():
+        for name, parameter in parameters.items():
+            journal.set_trainable(parameter, name not in frozen)
+        journal.restore_constraints(saved["held"])
+        wrapping.check_synchronized(model, journal.changes)
+    undo.callback(wrapping.follow, model, list(journal.changes))
+    undo.callback(journal.roll_back)
+    wrapping.follow(model, journal.changes)
+
+
+def is_loaded_late(owner: Any) -> bool:
+    """A gradual schedule goes first. Its edits would regroup an optimizer that already has its saved groups."""
+    return not isinstance(owner, EditSchedule)
 
 
 def _accelerators(model: nn.Module) -> list[torch.device]:

@@ -37,7 +37,7 @@ class AdapterPanel(Panel):
         )
         found = {path: each.module for path, each in self.outline.tree.layers.items() if isinstance(each.module, LoRA)}
         if not found:
-            yield blocks.text("The model has no LoRA. Load an adapter, or add one under Edit › Rebuild.", "muted")
+            yield blocks.text("The model has no LoRA. Load an adapter, or add one in the Rebuild tool.", "muted")
             return
         size = sum(parameter.numel() for lora in found.values() for parameter in lora.parameters())
         yield blocks.text(f"LoRA on {counted(len(found), 'weight')}, with {short_number(size)} parameters", "heading")
