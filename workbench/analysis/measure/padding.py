@@ -61,7 +61,22 @@ def find_padding(tree: Tree, inputs: Any, given: Tensor | None = None) -> Paddin
         ids = next((value for value in named.values() if value.dtype in (torch.int32, torch.int64)), None)
         masks = {} if ids is None else {"ids": ids != table.padding_idx}
     for_decoder = {name: masks.pop(name) for name in list(masks) if name.startswith(("decoder", "tgt"))}
-    return Padding(tuple(masks.values()), tuple(for_decoder.values()), sequence_first)
+    decoder_masks = tuple(for_decoder.values()) or _from_decoder_tokens(tree.root.module, named)
+    return Padding(tuple(masks.values()), decoder_masks, sequence_first)
+
+
+def _from_decoder_tokens(model: nn.Module, named: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    """A causal decoder needs no mask for padding at the end, so batches for an encoder-decoder seldom have one."""
+    config = getattr(model, "config", None)
+    tokens = named.get("decoder_input_ids", named.get("labels"))
+    if not getattr(config, "is_encoder_decoder", False) or tokens is None or tokens.is_floating_point():
+        return ()
+    real, pad = tokens >= 0, getattr(config, "pad_token_id", None)
+    is_last_label = "decoder_input_ids" not in named and pad == getattr(config, "eos_token_id", None)
+    if pad is not None and not is_last_label:
+        real &= tokens != pad
+    real[:, :1] = True  # the start token, which may be the one that pads
+    return (real.flip(1).cumsum(1).flip(1) > 0,)
 
 
 def _by_name(model: nn.Module, inputs: Any) -> dict[str, Any]:
