@@ -52,7 +52,9 @@ class Monitor:
         if metric is not None and math.isnan(value):
             raise WorkbenchError(f"The metric {metric.name!r} gives NaN on the model as it is.")
         unedited = math.nan if editor.history.done else value
-        if editor.history.done and metric is not None:
+        if metric is not None and metric.numbering:
+            warnings.warn("The unedited model reads other token ids, so changes count from now.", stacklevel=3)
+        elif editor.history.done and metric is not None:
             try:
                 with suppress(TrainedSince), rewound(editor, 0):
                     start = unedited = followed(editor.context.model)
@@ -147,7 +149,7 @@ class Monitor:
             return ""
         name, value = self.name(editor), self._on_screen(editor)
         if self.problem:
-            return f"{name} {'not measured' if self.problem == _INTERRUPTED else 'fails'}"
+            return f"{name} {'not measured' if self.problem == _INTERRUPTED or self.metric.has_other_ids else 'fails'}"
         text = f"{name} {value_text(name, value)}"
         if metric_of(editor.context) is None or math.isnan(change := value - self._start):
             return text

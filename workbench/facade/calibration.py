@@ -14,6 +14,7 @@ from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted
 from workbench.editing.quality import Monitor, monitor_of
 from workbench.facade.base import Facade
+from workbench.model.running.renumbering import TrimHistory
 from workbench.model.structure.targets import Target
 from workbench.surgery.plain_data import callable_name
 from workbench.surgery.repair.norms import ReestimateNorms
@@ -104,7 +105,8 @@ class CalibrationMethods(Facade):
         if metric is not None:
             own = callable_name(getattr(metric, "func", metric)).replace("my_function", "metric")
             direction = None if higher_is_better is None else arguments.flag("higher_is_better", higher_is_better)
-            chosen = metrics.Metric(metric, own if name is None else str(name), direction)
+            trims = editor.context.attachment(TrimHistory)
+            chosen = metrics.Metric(metric, own if name is None else str(name), direction, trims.numbering, trims)
         with editor.lock:
             monitor_of(editor).start(editor, chosen)
             metrics.set_metric(editor.context, chosen)

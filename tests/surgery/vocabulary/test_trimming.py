@@ -258,3 +258,28 @@ def test_it_streams_and_leaves_the_old_tokenizer_behind(planned_without_weights,
     torch.testing.assert_close(run(loaded, new), run(model, new))
     saved = [json.loads((out / name).read_text())["eos_token_id"] for name in ("config.json", "generation_config.json")]
     assert saved == [new.eos_token_id] * 2
+
+
+def test_a_metric_never_runs_under_other_token_ids_than_it_was_set_with():
+    model, seen = nn.Sequential(nn.Embedding(20, 4), nn.Linear(4, 2)), []
+
+    def reading(token):
+        return lambda model: seen.append(len(model[0].weight)) or model(torch.tensor([token])).sum()
+
+    wb = Workbench(model, torch.tensor([[2, 9]]))
+    wb.calibrate([torch.tensor([[2, 9]])])
+    wb.set_metric(reading(2), name="score")  # after the trim, 2 is still an id, but of another token
+    value = wb.metric_history()["score"].iloc[0]
+    assert "not measured until you set it again" in str(wb.trim_vocabulary(ids=[15, 16]))
+    assert wb.metric_history()["score"].isna().tolist() == [False, True]
+    with pytest.raises(WorkbenchError, match="token ids have changed since the metric 'score' was set"):
+        wb.sensitivity()
+    assert set(seen) == {20}
+
+    seen.clear()
+    with pytest.warns(UserWarning, match="changes count from now"):
+        wb.set_metric(reading(0), name="score")
+    wb.undo()
+    wb.trim_vocabulary(ids=[15, 16])  # the same ids again
+    assert wb.metric_history()["score"].iloc[-1] == value
+    assert set(seen) == {4}

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.formatting import percent
 from workbench.model.running.context import ModelContext, structure_signature
 from workbench.model.running.observing import observing
+from workbench.model.running.renumbering import Numbering, TrimHistory, are_alike
 from workbench.tensors.checksum import checksums
 
 DRIFT, FITTED_DRIFT = DRIFTS = "drift", "drift on fitted data"
@@ -25,9 +26,20 @@ class Metric:
     function: Callable[[Any], Any]
     name: str
     higher_is_better: bool | None = None  # None if the user did not say
+    numbering: Numbering = ()  # that of the token ids in its data, which are out of our reach
+    trims: TrimHistory = field(default_factory=TrimHistory)  # the model's, as they come and go
+
+    @property
+    def has_other_ids(self) -> bool:
+        return not are_alike(self.numbering, self.trims.numbering)
 
     def __call__(self, model: nn.Module, within: AbstractContextManager[object] | None = None) -> float:
         """The function runs in eval mode with no gradients, and whatever it does to modes and buffers is put back."""
+        if self.has_other_ids:
+            raise WorkbenchError(
+                f"The token ids have changed since the metric {self.name!r} was set, so its data would be read as "
+                "other words. Encode that with the tokenizer that matches the model now, and call wb.set_metric again."
+            )
         try:
             with observing(model), within or nullcontext():
                 value = self.function(model)

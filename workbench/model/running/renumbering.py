@@ -71,6 +71,11 @@ def numbering_of(context: ModelContext) -> Numbering:
     return context.attachment(TrimHistory).numbering
 
 
+def are_alike(first: Numbering, second: Numbering) -> bool:
+    """Whether each token has the same id in both, as after a trim that was undone and made again."""
+    return len(first) == len(second) and all(torch.equal(a.kept, b.kept) for a, b in zip(first, second, strict=True))
+
+
 def is_integral(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and not (
         value.is_floating_point() or value.is_complex() or value.dtype == torch.bool

@@ -170,8 +170,8 @@ def _advice(context: ModelContext, report: TrimReport) -> str:
     followed = " and the ".join(words[name] for name in report.result["renumbered"])
     how = "report.renumber(ids)" if report.tokenizer is None else "report.tokenizer"
     others = "any other data" if followed else "your data"
-    metric = ", such as your metric's," * (metric_of(context) is not None)
-    return f"The ids have changed{f', also in the {followed}' * bool(followed)}. For {others}{metric} use {how}."
+    metric = " Your metric is not measured until you set it again, with the new ids." * (metric_of(context) is not None)
+    return f"The ids have changed{f', also in the {followed}' * bool(followed)}. For {others} use {how}.{metric}"
 
 
 def _recorded_ids(request: Data, result: Data) -> list[int]:
