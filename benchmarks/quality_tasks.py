@@ -45,11 +45,11 @@ def language(folder, device, name="openai-community/gpt2", count=64):
     return Task(model, batches, {"input_ids": batches[0]["input_ids"][:1]}, perplexity, blocks)
 
 
-def sentiment(folder, device, unseen=False):
+def sentiment(folder, device, unseen=False, tokenizer=None):
     """Calibrates on the first 1,024 training sentences of SST-2, and scores its development set or unseen reviews."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(SENTIMENT)
+    tokenizer = tokenizer or AutoTokenizer.from_pretrained(SENTIMENT)
     model = AutoModelForSequenceClassification.from_pretrained(SENTIMENT).to(device).eval()
 
     def read(part):
