@@ -118,14 +118,17 @@ def main():
     parser.add_argument("--gigabytes", type=float, default=1)
     parser.add_argument("--methods", nargs="+", choices=PEER_NAMES, default=list(PEER_NAMES))
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.folder) as name:
-        base, a, b, out, peer_out, config = (Path(name) / each for each in ("base", "a", "b", "out", "peer", "c.yaml"))
+    with tempfile.TemporaryDirectory(dir=options.folder) as root:
+        base, a, b, out, peer_out, config = (Path(root) / each for each in ("base", "a", "b", "out", "peer", "c.yaml"))
         model = of_size(options.gigabytes)
         model.config.architectures = [type(model).__name__]
         cap = 10**9 + 3 * write_checkpoint(model, base)
         for seed, folder in enumerate((a, b)):
             write_tuned(base, folder, seed)
         print(f"The cap is {cap / 1e9:.2f} GB. Each side has wall seconds, CPU seconds and peak GB.")
+        for name, command in (("ours", [sys.executable, "-m", "workbench"]), ("mergekit", [options.mergekit])):
+            _, started = (measure([*command, "--help"]) for _ in range(2))  # the first may compile bytecode
+            print("start-up alone: {} {:.1f} {:.1f} {:.2f}".format(name, *started), flush=True)
         for method in options.methods:
             config.write_text(json.dumps(peer_config(method, base, (a, b))))
             own = measure(ours(method, base, (a, b), out), cap)
