@@ -127,3 +127,37 @@ def test_the_soup_leaves_out_what_hurts_and_waits_for_a_click(files):
     assert not wb.can_undo
     shown.click("Apply the soup")
     torch.testing.assert_close(flat(wb.model).float(), ((flat(moved(1)) + flat(moved(2))) / 2).float())
+
+
+def test_another_try_never_takes_the_last_merge_for_its_base(files):
+    wb, expected = Workbench(mlp(), rows()), Workbench(mlp())
+    shown = Shown(MergePanel(wb, sources=files[:2], method="task_arithmetic"))
+    shown.click("Merge")
+    shown.panel.method = "ties"
+    shown.click("Merge")
+    expected.merge(files[:2], method="ties", base=mlp())
+    assert torch.equal(flat(wb.model), flat(expected.model))
+    assert len(wb.recipe.steps) == 1
+
+    shown.panel.density = 7
+    shown.click("Merge")
+    assert "density" in shown.error
+    assert torch.equal(flat(wb.model), flat(expected.model))
+
+    shown.panel.density = None
+    wb.freeze("0")
+    shown.click("Merge")
+    assert "no longer the base" in shown.error
+    shown.panel.base = "wb.model"
+    shown.click("Merge")
+    assert len(wb.recipe.steps) == 3
+
+
+def test_merges_of_different_layers_add_up(files):
+    wb = Workbench(mlp(), rows())
+    shown = Shown(MergePanel(wb, sources=files[:1], method="task_arithmetic"))
+    for layer in (0, len(wb.model) - 1):
+        wb.selection = [str(layer)]
+        shown.click("Merge picked")
+    for layer in (0, -1):
+        torch.testing.assert_close(flat(wb.model[layer]).float(), flat(moved(1)[layer]).float())

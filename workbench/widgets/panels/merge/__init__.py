@@ -27,4 +27,4 @@ class MergePanel(LayersView, TrialViews):
 
     def retire(self, reason: str) -> None:
         super().retire(reason)
-        self._applied = None
+        self._applied, self._merged = None, ()

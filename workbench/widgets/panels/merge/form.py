@@ -3,12 +3,14 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import traitlets
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.interrupts import interrupt_safe, uninterrupted
 from workbench.checkpoints.ordering import depth_guess
 from workbench.checkpoints.peft.reading import is_adapter
 from workbench.checkpoints.reader import Source, read_checkpoint
@@ -17,6 +19,7 @@ from workbench.surgery.repair.norms import keeps_statistics
 from workbench.surgery.report import Report
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
+from workbench.widgets.measured import Measured
 from workbench.widgets.panel import Panel, action
 
 ITSELF = "wb.model"
@@ -35,6 +38,12 @@ def letter(number: int) -> str:
     return chr(ord("A") + number % 26) + (str(number // 26 + 1) if number >= 26 else "")
 
 
+class _Merged(NamedTuple):
+    entry: object  # its step in the history
+    changed: set[str]
+    since: Measured[None]
+
+
 class MergeForm(Panel):
     """`sources` and `base` are addresses, or "wb.model". `weights` are by source, and 1 if they are not given."""
 
@@ -48,6 +57,7 @@ class MergeForm(Panel):
     reestimate_norms = traitlets.Bool(False).tag(sync=True)
 
     _files: Sequence[Path] = ()  # of the sources and the base, when they were last opened
+    _merged: Sequence[_Merged] = ()  # by this tool
 
     def _draw_sources(self) -> Iterator[Block | None]:
         yield blocks.row(
@@ -118,9 +128,50 @@ class MergeForm(Panel):
             "target": self.target,
             "reestimate_norms": self.reestimate_norms and self._has_norms,
         }
-        options |= {"base": self._source(self._base_name)} if self._open() or method in NEEDS_BASE else {}
+        options |= {"base": self._checked_base()} if self._open() or method in NEEDS_BASE else {}
         options |= {"scale": self.scale} if method in NEEDS_BASE else {}
         return options | ({"density": self.density} if method in DENSITIES else {})
+
+    def _checked_base(self) -> Source:
+        """An empty field stands for the model only while that still has the weights that the sources started from."""
+        picked = self.selection.parameters.keys()
+        if not _unquoted(self.base) and any(not picked.isdisjoint(each.changed) for each in self._merges_in_force()):
+            raise WorkbenchError(
+                "The model holds a merge, so it is no longer the base of these sources. Undo that merge, or name the "
+                f"base under Sources. To build on the merge, name {ITSELF}."
+            )
+        return self._source(self._base_name)
+
+    def _merges_in_force(self) -> list[_Merged]:
+        return [each for each in self._merged if each.entry in self.live.editor.history.done]
+
+    def _merge(self, names: Iterable[str], method: str, weights: list[float] | None = None) -> Report:
+        report = self.wb.merge(list(map(self._source, names)), weights=weights, **self._options(method))
+        made = _Merged(self.live.editor.history.done[-1], set(report.changed), Measured(self, None, "Merge"))
+        self._merged = [*self._merges_in_force(), made]
+        return report
+
+    @property
+    def _can_replace(self) -> bool:
+        """Whether the last step is this tool's merge of the same pick, and nothing has changed since."""
+        last = self.live.editor.history.done[-1:]
+        return any(each.entry in last and not each.since.problem for each in self._merged)
+
+    @contextmanager
+    def _replacing(self, replaces: bool) -> Iterator[None]:
+        """The block starts from the model before the last merge, which comes back if the block fails."""
+        if replaces:
+            self._merges_in_force()[-1].since.current()  # the model may have trained since it was drawn
+        with interrupt_safe():
+            if replaces:
+                self.wb.undo()
+            try:
+                yield
+            except BaseException:
+                with uninterrupted():
+                    if replaces and self.wb.can_redo:
+                        self.wb.redo()
+                raise
 
     @action
     def add(self) -> None:
@@ -154,8 +205,12 @@ class MergeForm(Panel):
     @action
     def merge(self) -> Report:
         weights = [self.weights.get(name, 1) for name in self.sources]
-        sources, options = list(map(self._source, self.sources)), self._options(self.method)
-        return self.wb.merge(sources, weights=None if set(weights) == {1} else weights, **options)
+        is_base = not _unquoted(self.base) and (self._open() or self.method in NEEDS_BASE)
+        # Another method or weight is another try, which must not take the last one's result for an input.
+        with self._replacing(replaces := (is_base or ITSELF in self.sources) and self._can_replace):
+            report = self._merge(self.sources, self.method, None if set(weights) == {1} else weights)
+        report.summary += " It takes the place of the merge before." * replaces
+        return report
 
 
 def _unquoted(text: str) -> str:

@@ -8,7 +8,6 @@ import traitlets
 from workbench.analysis.measure.calibration_data import calibration_of
 from workbench.analysis.measure.metric import metric_of, value_text
 from workbench.base.errors import WorkbenchError
-from workbench.base.interrupts import interrupt_safe, uninterrupted
 from workbench.surgery.merging.searching import SoupReport, score_of
 from workbench.surgery.report import Report
 from workbench.widgets import blocks
@@ -113,20 +112,10 @@ class TrialViews(MergeForm):
         """It takes the place of the point before, since the curve is of the model as it was before that."""
         if self._curve is None:
             raise WorkbenchError(f"Click “{_CURVE}” first.")
-        if (replaces := self._applied_point() is not None) and self._applied is not None:
-            self._applied.since.current()  # the model may have trained since it was drawn
-        with interrupt_safe():
-            if replaces:
-                self.wb.undo()
-            try:
-                curve = self._curve.current()
-                sources, t = [self._source(self.sources[end]) for end in curve.ends], curve.steps[point]
-                report = self.wb.merge(sources, weights=[round(1 - t, 6), t], **self._options(self.method))
-            except BaseException:
-                with uninterrupted():
-                    if replaces and self.wb.can_redo:
-                        self.wb.redo()
-                raise
+        with self._replacing(self._applied_point() is not None):
+            curve = self._curve.current()
+            t = curve.steps[point]
+            report = self._merge([self.sources[end] for end in curve.ends], self.method, [round(1 - t, 6), t])
         self._applied = _Applied(point, self.live.editor.history.done[-1], self._measured(None, _CURVE))
         if len(curve.values) == 1:
             [(name, values)] = curve.values.items()
@@ -167,7 +156,7 @@ class TrialViews(MergeForm):
         if self._soup is None:
             raise WorkbenchError(f"Click “{_SOUP}” first.")
         name, soup = self._soup.current()
-        report = self.wb.merge([self._source(self.sources[number]) for number in soup.kept], **self._options("linear"))
+        report = self._merge([self.sources[number] for number in soup.kept], "linear")
         report.summary = f"The soup's {name} is {value_text(name, soup.score)}. {report.summary}"
         self._soup = None
         return report
