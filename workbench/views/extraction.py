@@ -73,9 +73,10 @@ class ExtractedLora(Extraction):
 
     def _headline(self) -> str:
         whole = f", and {counted(len(self.whole), 'tensor')} whole" if self.whole else ""
+        where = "" if self.folder is None else f", to '{self.folder}'"
         return (
             f"{'Dry run. Would write' if self.dry_run else 'Wrote'} LoRA of rank {self.rank} for "
-            f"{counted(len(self.spectra), 'weight')}{whole}, to '{self.folder}' ({bytes_text(self.nbytes)}). "
+            f"{counted(len(self.spectra), 'weight')}{whole}{where} ({bytes_text(self.nbytes)}). "
             f"It keeps {percent(self.kept, 1)} of the squared change in those weights."
         )
 
@@ -110,7 +111,7 @@ class ExtractedLora(Extraction):
 def extract_lora(
     base: Source,
     tuned: Source,
-    folder: PathLike,
+    folder: PathLike | None = None,
     *,
     rank: int = 16,
     model: nn.Module | None = None,
@@ -120,7 +121,7 @@ def extract_lora(
     """Write `tuned - base` as an adapter in peft's format, reading one tensor at a time.
 
     Each weight gets the best update of this rank. Other changed tensors, such as biases and norms, are stored whole.
-    `model` tells the layers' classes where no `config.json` does, and may be on the meta device. `dry_run=True` only
-    shows how much each rank keeps.
+    `model` tells the layers' classes where no `config.json` does, and may be on the meta device. With no `folder`, or with
+    `dry_run=True`, it only shows how much each rank keeps.
     """
     return ExtractedLora(**vars(extract(base, tuned, folder, rank, model, overwrite, dry_run)))

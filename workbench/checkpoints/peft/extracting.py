@@ -55,7 +55,7 @@ class Spectrum(NamedTuple):
 class Extraction:
     """`whole` names the changed tensors that are stored in full, and `nbytes` is the size of the file."""
 
-    folder: str
+    folder: str | None
     rank: int
     spectra: dict[str, Spectrum]
     whole: list[str]
@@ -65,13 +65,13 @@ class Extraction:
 
 
 def extract(
-    base: Source, tuned: Source, folder: PathLike, rank: int, model: nn.Module | None, overwrite: bool, dry_run: bool
+    base: Source, tuned: Source, folder: PathLike | None, rank: int, model: nn.Module | None, overwrite: bool, dry_run: bool
 ) -> Extraction:
     rank, dry_run = arguments.whole_number("rank", rank, low=1), arguments.flag("dry_run", dry_run)
     sides = read_checkpoint(base), read_checkpoint(tuned)
     for side in filter(is_adapter, sides):
         raise WorkbenchError(f"'{side.name}' is an adapter. extract_lora takes two whole checkpoints.")
-    rule = adapter_rule(folder, overwrite, [*sides[0].files, *sides[1].files])
+    rule = None if folder is None else adapter_rule(folder, overwrite, [*sides[0].files, *sides[1].files])
     tree, notes = _model_of(sides, model), list[str]()
     pairs, weights = _paired(sides, tree, notes), Weights(tree) if tree else None
     updates, spectra, whole = dict[str, Update](), dict[str, Spectrum](), dict[str, StoredTensor]()
@@ -116,10 +116,10 @@ def extract(
         spare = pairs.keys() - updates.keys()
         whole |= {slot.name: pairs[slot.name][1] for each in leaves for slot in each.tensors if slot.name in spare}
     size = sum(each.nbytes for each in (*whole.values(), *(x for update in updates.values() for x in update[:2])))
-    if not dry_run:
+    if folder is not None and rule is not None and not dry_run:
         origin = sides[0].name.removeprefix("hf://") if sides[0].files else None
         size = write_adapter(folder, rule, updates, whole, tree, trained=whole, base=origin)
-    return Extraction(str(folder), rank, spectra, list(whole), notes, size, dry_run)
+    return Extraction(None if folder is None else str(folder), rank, spectra, list(whole), notes, size, dry_run or folder is None)
 
 
 def _model_of(sides: tuple[CheckpointReader, ...], model: nn.Module | None) -> Tree | None:
