@@ -23,7 +23,7 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", help="cast the result's floating-point tensors, as in bfloat16")
     parser.add_argument("--shard-size", default=SHARD_SIZE, metavar="SIZE", help="as in 500MB (default: 2GB)")
     parser.add_argument("--overwrite", action="store_true", help="replace files in OUT that workbench did not write")
-    parser.add_argument("--dry-run", action="store_true", help="check everything, and write nothing")
+    parser.add_argument("--dry-run", action="store_true", help="check names, shapes and the disk, and write nothing")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
 
 

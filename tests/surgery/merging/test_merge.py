@@ -190,3 +190,22 @@ def test_the_recipe_and_the_code_repeat_it_until_a_source_changes(tmp_path):
     torch.save(mlp(3).state_dict(), path)
     with pytest.raises(WorkbenchError, match=r"a\.pt' has changed"):
         Workbench(mlp()).apply(tmp_path / "recipe.yaml", callables={"source_2": other})
+
+
+def test_adapters_bring_the_head_that_their_base_lacks(tmp_path):
+    import peft
+
+    model, whole = convnet(), []
+    base = {name: each.clone() for name, each in model.state_dict().items() if not name.startswith("fc.")}
+    for seed, name in enumerate("ab", 1):
+        fresh = convnet()
+        fresh.fc = convnet(seed).fc
+        config = peft.LoraConfig(r=2, target_modules=["conv1"], modules_to_save=["fc"], init_lora_weights=False)
+        (adapted := peft.get_peft_model(fresh, config)).save_pretrained(tmp_path / name)
+        whole.append(adapted.merge_and_unload().state_dict())
+    adapters, wb = [tmp_path / "a", tmp_path / "b"], Workbench(model)
+    wb.merge(adapters, base=base)
+    for name, each in model.named_parameters():
+        torch.testing.assert_close(each, (whole[0][name] + whole[1][name]) / 2)
+    with pytest.raises(WorkbenchError, match=r"'base' does not fit.*'fc.weight'.*target=\['stem', 'blocks'\]"):
+        wb.merge(adapters, base=base, method="ties")

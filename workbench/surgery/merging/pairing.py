@@ -11,15 +11,17 @@ from workbench.checkpoints.delta import measure_delta
 from workbench.checkpoints.layer_matching import template
 from workbench.checkpoints.peft.reading import is_adapter, read_adapter, with_adapter
 from workbench.checkpoints.reader import CheckpointReader, weights_for
-from workbench.checkpoints.rules import Rules, apply_rules, rename_one
+from workbench.checkpoints.rules import Rules, apply_rules, covering, rename_one
 from workbench.checkpoints.stored import StoredTensor
 from workbench.model.structure.tree import Tree
 from workbench.surgery.loading.adaptations import Adaptations
 from workbench.surgery.loading.checks import keep_together
 from workbench.surgery.loading.fusing import groups_in_checkpoint
 from workbench.surgery.loading.places import Place, places_of, ties_of
-from workbench.surgery.loading.plan import FILLED, LoadPlan, make_plan
+from workbench.surgery.loading.plan import FILLED, LoadPlan, Transfer, make_plan
 from workbench.surgery.loading.report import describe, proposal_text, rules_text
+
+_MOST_PATHS = 8
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,11 +44,19 @@ class Paired:
         if whole_model and (further := [name for name in unused if template(name) in blocks]):
             problems.append(f"It has more blocks than the others: {quoted(further)}.")
         if problems:
-            proposals = f" This would match more: {proposal_text(self.plan.proposals)}." * bool(self.plan.proposals)
             raise WorkbenchError(
-                f"'{self.origin}' does not fit, so nothing was merged. {' '.join(problems)}{proposals} "
-                "To merge only the layers that all sources share, use target=."
+                f"'{self.origin}' does not fit, so nothing was merged. {' '.join(problems)} {self._advice(names)}"
             )
+
+    def _advice(self, names: Collection[str]) -> str:
+        unfit = {step.name for step in self.plan.steps.values() if step.status not in FILLED}
+        others = unfit | (self.plan.steps.keys() - set(names))
+        paths = covering((name for name in names if name in self.plan.steps and name not in unfit), others)
+        target = repr(paths) if not unfit.isdisjoint(names) and 0 < len(paths) <= _MOST_PATHS else ""
+        advice = f"To merge only the layers that all sources share, use target={target}."
+        if self.plan.proposals:
+            advice += f" If they are the same layers under other names, pass {proposal_text(self.plan.proposals)}."
+        return advice
 
 
 def paired(
@@ -59,7 +69,7 @@ def paired(
     used: set[str] = set()
     on = None if base is None else _pair(base, tree, places, rules, used)
     found = [
-        _adapted(each, on, tree) if is_adapter(each) else _pair(each, tree, places, rules, used) for each in sources
+        _adapted(each, on, tree, places) if is_adapter(each) else _pair(each, tree, places, rules, used) for each in sources
     ]
     apply_rules({old: new for old, new in rules.items() if old not in used}, sources[0], sources[0].name)
     return found, on
@@ -93,7 +103,7 @@ def _pair(checkpoint: CheckpointReader, tree: Tree, places: dict[str, Place], ru
     return Paired(checkpoint.name, tensors, plan, indivisible, [f"{checkpoint.name}: {note}" for note in notes])
 
 
-def _adapted(checkpoint: CheckpointReader, base: Paired | None, tree: Tree) -> Paired:
+def _adapted(checkpoint: CheckpointReader, base: Paired | None, tree: Tree, places: dict[str, Place]) -> Paired:
     if base is None:
         raise WorkbenchError(
             f"'{checkpoint.name}' is an adapter, which holds only an update of {next(iter(checkpoint), '')!r} and "
@@ -101,9 +111,13 @@ def _adapted(checkpoint: CheckpointReader, base: Paired | None, tree: Tree) -> P
         )
     # In half precision, much of a small update would be rounded away before it is merged.
     wide = {name: _Widened(each) if each.dtype in _HALVES else each for name, each in base.tensors.items()}
-    updated = with_adapter(wide, read_adapter(checkpoint, tree), tree)
-    tensors = {name: base.tensors[name] if each is wide[name] else each for name, each in updated.items()}
-    return dataclasses.replace(base, origin=checkpoint.name, tensors=tensors, notes=[])
+    adapter = read_adapter(checkpoint, tree).placed({name: place.shape for name, place in places.items()}, tree)
+    new = {name: each for name, each in adapter.whole.items() if name not in wide}  # such as a task's head
+    base.require([name for name in adapter.updates if name not in new], whole_model=False)
+    updated = with_adapter(wide | new, adapter, tree)
+    tensors = {name: base.tensors[name] if each is wide.get(name) else each for name, each in updated.items()}
+    steps = base.plan.steps | {name: Transfer(name, "loaded", stored=each) for name, each in new.items()}
+    return Paired(checkpoint.name, tensors, dataclasses.replace(base.plan, steps=steps), base.indivisible, [])
 
 
 _HALVES = (torch.float16, torch.bfloat16)
