@@ -154,3 +154,18 @@ def test_layers_with_nan_are_marked_in_both_charts_and_named():
     assert {each["name"]: [at for at, y in enumerate(each["y"]) if y is not None] for each in series} == marked
     shown.act("pick", 1, 2)
     assert view.selected == ["norm"]
+
+
+def test_the_share_that_each_rank_keeps_is_drawn_and_the_adapter_is_saved(tmp_path):
+    base = nn.Sequential(nn.Linear(3, 3))
+    tuned = copy.deepcopy(base)
+    tuned[0].weight.data += torch.diag(torch.tensor([1.0, 3.0, 2.0]))
+    shown = Shown(DiffView(diff(base, Workbench(tuned))).panel)
+    shown.click("What each rank keeps")
+    assert shown.blocks("lines")[-1]["series"][0]["y"] == pytest.approx([900 / 14, 1300 / 14, 100], rel=1e-4)
+    shown.panel.rank, shown.panel.folder = 1, tmp_path
+    shown.click("Save the adapter")
+    before, wb = base[0].weight.detach().clone(), Workbench(base)
+    wb.load_adapter(tmp_path)
+    wb.merge_lora()
+    torch.testing.assert_close(base[0].weight.detach() - before, torch.diag(torch.tensor([0.0, 3.0, 0.0])))

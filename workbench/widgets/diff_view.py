@@ -12,6 +12,7 @@ from workbench.views.diff_outline import LOOKS, DiffOutline, Tally, change_text,
 from workbench.widgets import blocks
 from workbench.widgets.blocks import MOST_ROWS, Block
 from workbench.widgets.browsing import Browser, Headline, NamesView, PickedPanel
+from workbench.widgets.extracting import Extracting
 from workbench.widgets.output import output_bundle
 from workbench.widgets.panel import action
 from workbench.widgets.taking import Taking
@@ -72,7 +73,7 @@ def _chart(layers: dict[str, Tally]) -> Block:
     return blocks.lines(lines, x_label="layers by depth", y_label="Relative change, %", action="pick")
 
 
-class _ChangePanel(PickedPanel):
+class _ChangePanel(PickedPanel, Extracting):
     def __init__(self, outline: DiffOutline, header: Headline) -> None:
         self._header, self._taking = header, Taking.of(outline.difference)
         super().__init__(NamesView(outline.tree))
@@ -81,7 +82,7 @@ class _ChangePanel(PickedPanel):
             self._taking.wb._editor.listeners.append(self._model_changed)
 
     def _show(self, outline: DiffOutline) -> None:
-        self.contents = outline
+        self.contents, self._difference, self._extracted = outline, outline.difference, None
         _show_changes(outline, self.tree)
         self._header.show(outline.headline(), outline.notes())
 
@@ -113,6 +114,8 @@ class _ChangePanel(PickedPanel):
             top = sorted(moved, key=lambda name: -moved[name].relative)[:_MOST_MOVED]
             shares = [min(moved[name].relative / _largest(layers), 1.0) for name in top]
             yield blocks.bars(top, shares, texts=[change_text(moved[name]) for name in top], label="Moved most")
+        if moved and not self.tree.selected:
+            yield from self._draw_ranks()
         entries = (self.contents.entries[item] for item in items)
         if rows := [[entry.name, entry.status, text] for entry in entries if (text := detail_text(entry))]:
             label = "Names, shapes and dtypes" + (f": the first {MOST_ROWS} of {len(rows):,}" * (len(rows) > MOST_ROWS))
