@@ -195,13 +195,14 @@ def test_a_url_that_arrives_gzipped_is_unpacked(hub, tmp_path):
 def test_an_edited_copy_gets_every_side_file_and_no_other_weights(hub, tmp_path, folder, file):
     model = nn.Sequential(nn.Linear(4, 4))
     sides = {"config.json": b"{}", "tokenizer.model": b"x", "merges.txt": b"y"}
+    sides |= {"modules.json": b'[{"path": "1_Pooling"}]', "1_Pooling/config.json": b"{}"}
     files = sides | variant("fp16", 1) | {"model.safetensors": safetensors.torch.save(model.state_dict())}
     hub.repos["o/r", "v1"] = {folder + name: body for name, body in files.items()}
     wb = Workbench(model)
     wb.prune(amount=0.5)
     source = open_checkpoint(f"hf://o/r@v1/{folder}{file}", cache_dir=tmp_path / "own")
     apply_to_checkpoint(wb.recipe, source, tmp_path / "out", progress=False)
-    assert {path.name for path in (tmp_path / "out").iterdir()} >= sides.keys()
+    assert all((tmp_path / "out" / name).is_file() for name in sides)
     assert not list(tmp_path.rglob("*fp16*"))
 
 

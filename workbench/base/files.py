@@ -121,7 +121,8 @@ def atomic_folder(
 ) -> Iterator[Path]:
     """Yield an empty folder to write files in. If the block succeeds, they all appear in `path` at once.
 
-    `remove` names the files of an earlier save, which go in the same commit. Other files stay. If `resumable`, the
+    `remove` names the files of an earlier save, which go in the same commit. Other files stay, but a subfolder is
+    replaced whole. If `resumable`, the
     folder that is yielded holds what an interrupted run left, and a second writer is refused where otherwise it would
     wait. Readers of `path` call `finish_commit` first.
     """
@@ -135,7 +136,7 @@ def atomic_folder(
             finish_commit(final)
             identity = staging.stat()
             for left_over in () if resumable else list(staging.iterdir()):
-                shutil.rmtree(left_over) if left_over.is_dir() else left_over.unlink()
+                discard(left_over)
             try:
                 yield staging
                 _commit(staging, final, rule, remove)
@@ -209,14 +210,16 @@ def _commit(staging: Path, folder: Path, rule: OverwriteRule | None, remove: Ite
     gone = present.intersection(remove).difference(names)
     if rule is not None:
         for name in (*names, *gone):
-            rule.check(folder / name)
+            is_subfolder = (staging / name).is_dir() and (folder / name).is_dir()
+            for path in (folder / name).iterdir() if is_subfolder else [folder / name]:
+                rule.check(path)
     for file in staging.rglob("*"):
         if file.is_file():
-            earlier = folder / file.name
+            earlier = folder / file.relative_to(staging)
             mode = earlier.stat().st_mode if earlier.is_file() else staging.stat().st_mode & 0o666
             with suppress(PermissionError):  # some file systems have no modes
                 file.chmod(stat.S_IMODE(mode) | stat.S_IWUSR)
-            _sync(file)
+        _sync(file)
     for name in gone:
         (staging / f"{name}{_REMOVED}").touch()
     _sync(staging)
@@ -224,7 +227,7 @@ def _commit(staging: Path, folder: Path, rule: OverwriteRule | None, remove: Ite
         if not folder.exists():
             staging.replace(folder)
             _sync(folder.parent)
-        elif len(names) == 1 and not gone:
+        elif len(names) == 1 and not gone and (staging / names[0]).is_file():
             (staging / names[0]).replace(folder / names[0])
             staging.rmdir()
             _sync(folder)
@@ -241,11 +244,17 @@ def _move_into_place(commit: Path) -> None:
         return
     files = sorted(commit.iterdir())
     for file in files:
-        (commit.parent / file.name.removesuffix(_REMOVED)).unlink(missing_ok=True)
+        old = commit.parent / file.name.removesuffix(_REMOVED)
+        discard(old) if file.is_dir() else old.unlink(missing_ok=True)
     for file in files:
         file.unlink() if file.name.endswith(_REMOVED) else file.replace(commit.parent / file.name)
     _sync(commit.parent)
     commit.rmdir()
+
+
+def discard(path: Path) -> None:
+    """Remove a file or a folder. Of a link, only the link goes."""
+    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
 
 def _remove_if_abandoned(staging: Path) -> None:

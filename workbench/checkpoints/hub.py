@@ -85,11 +85,11 @@ class HubSource:
             raise WorkbenchError(f"'{self.address}' lists {name!r}, and does not have it. Try again.")
         return found
 
-    def names(self) -> list[str]:
-        """The files in the weights' folder."""
+    def names(self, subfolder: str = "") -> list[str]:
+        """The files in the weights' folder or in a subfolder, by their paths from the former."""
         prefix = f"{self.folder}/".lstrip("/")
         inside = (name.removeprefix(prefix) for name in self._listing() if name.startswith(prefix))
-        return [name for name in inside if "/" not in name]
+        return [name for name in inside if name.rpartition("/")[0] == subfolder]
 
     def beside(self, name: str) -> Path | None:
         """A file of the weights' folder, or None if the repository has no such file."""

@@ -17,7 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="a folder; if a run is cut short, the same command carries on")
     parser.add_argument("--method", choices=METHODS, default="linear", help="(default: linear)")
     parser.add_argument("--base", help="what the sources were trained from; adapters and the last four methods need it")
-    for option, what in (("weights", "one for each source, as in 0.7,0.3 or --weights=-1,2"), ("density", "the share that is kept")):
+    for option, what in (
+        ("weights", "one for each source, as in 0.7,0.3 or --weights=-1,2"),
+        ("density", "the share that is kept"),
+    ):
         text = f"{what}; 0:1 in the place of a number follows depth; repeat it with TARGET= for some layers"
         parser.add_argument(f"--{option}", action="append", default=[], metavar="[TARGET=]NUMBERS", help=text)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the merged change (default: 1)")

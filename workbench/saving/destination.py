@@ -49,6 +49,8 @@ class Destination:
     def is_ours(self, path: Path) -> bool:
         """Tensor files say so themselves. Any other must still be as the earlier save left it."""
         try:
+            if not path.parent.samefile(self.path):  # a copy in a subfolder
+                return self.earlier.files.get(f"{path.parent.name}/{path.name}") == file_digest(path)
             if path.suffix == ".safetensors":
                 return (metadata := metadata_of(path)).get(KIND) in (WHOLE, CHANGES) or version_1.STAMP in metadata
             if path.name == MANIFEST:
@@ -108,6 +110,7 @@ def write_rest(
 
 def put(path: Path, content: str | Path) -> None:
     """Whole or not at all, as a stream's next run reads what is staged."""
+    path.parent.mkdir(exist_ok=True)
     partial = path.with_name(".writing")
     if isinstance(content, Path):
         shutil.copyfile(content, partial)

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 import torch
@@ -132,3 +133,60 @@ def test_the_command(tmp_path, capsys):
     assert main([*command, "--base", str(base), "--weights", "fc=1,3", "--weights", "2,1", "--scale", "0.5"]) == 0
     surgery.merge(model, sources, method="ties", base=base, weights={"": [2, 1], "fc": [1, 3]}, density=0.4, scale=0.5)
     assert same_bits(written(tmp_path / "out"), model)
+
+
+def test_a_forgotten_output_costs_no_source(tmp_path, capsys):
+    for seed, name in enumerate("abc"):
+        Workbench(convnet(seed)).save(tmp_path / name)
+    sources = [str(tmp_path / name) for name in "abc"]
+    assert main(["merge", *sources]) == main(["merge", *sources, str(tmp_path / "soup.pth")]) == 1
+    assert "not a merge" in capsys.readouterr().err
+    assert same_bits(written(tmp_path / "c"), convnet(2))
+    assert main(["merge", *sources, "--overwrite"]) == main(["merge", *sources, "--weights=-1,2"]) == 0
+
+
+@pytest.mark.parametrize("classes", [None, 9])
+def test_a_head_that_the_base_lacks_is_the_first_sources(classes, tmp_path):
+    base = {name: each for name, each in convnet().state_dict().items() if not name.startswith("fc.")}
+    base |= {} if classes is None else {"fc.weight": torch.zeros(classes, 8), "fc.bias": torch.zeros(classes)}
+    sources, options = [convnet(1), convnet(2)], {"method": "ties", "base": base, "target": ["stem", "blocks"]}
+    merge_checkpoints(sources, tmp_path / "out", **options)
+    surgery.merge(model := convnet(1), sources, **options)
+    assert same_bits(written(tmp_path / "out"), model)
+
+
+def test_weights_beyond_the_class_in_the_config_are_kept(tmp_path):
+    from transformers import BertConfig, BertForPreTraining
+
+    config = BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=2, num_attention_heads=1, intermediate_size=8)
+    _, sources = folders(tmp_path, BertForPreTraining(config))
+    config.architectures = ["BertForMaskedLM"]  # which has no pooler, as in bert-base-uncased
+    config.save_pretrained(sources[0])
+    a, b = map(written, sources)
+    del b["cls.seq_relationship.weight"], b["cls.seq_relationship.bias"]
+    merge_checkpoints([sources[0], b], tmp_path / "out", weights=[[1, 2], [1, 2]])
+    expected = {name: (each + b.get(name, each)) / 2 for name, each in a.items()}
+    torch.testing.assert_close(written(tmp_path / "out"), expected)
+
+
+def test_the_modules_of_sentence_transformers_come_along(tmp_path):
+    _, sources = folders(tmp_path, gpt2())
+    paths = ["", "1_Pooling", "2_Dense", "../b"]
+    (sources[0] / "modules.json").write_text(json.dumps([{"path": path} for path in paths]))
+    for name in ("1_Pooling", "2_Dense", "checkpoint-1"):
+        (sources[0] / name).mkdir()
+        (sources[0] / name / "config.json").write_text(f'"{name}"')
+    out = tmp_path / "out"
+    merge_checkpoints(sources, out)
+    save_file({"weight": torch.ones(2)}, sources[0] / "2_Dense/model.safetensors")
+    with pytest.raises(WorkbenchError, match="2_Dense/model.safetensors"):
+        merge_checkpoints(sources, out)
+    for weights in ([1, 2], [2, 1]):
+        merge_checkpoints(sources, out, target="*", weights=weights)
+    nested = sorted(file.relative_to(out).as_posix() for file in out.glob("*/*"))
+    assert nested == ["1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"]
+    assert all((out / name).read_bytes() == (sources[0] / name).read_bytes() for name in nested)
+    (out / "1_Pooling/notes.txt").write_text("mine")
+    with pytest.raises(WorkbenchError, match="notes.txt"):
+        merge_checkpoints(sources, out, target="*")
+    assert (out / "1_Pooling/notes.txt").read_text() == "mine"

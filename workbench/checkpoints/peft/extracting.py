@@ -65,7 +65,13 @@ class Extraction:
 
 
 def extract(
-    base: Source, tuned: Source, folder: PathLike | None, rank: int, model: nn.Module | None, overwrite: bool, dry_run: bool
+    base: Source,
+    tuned: Source,
+    folder: PathLike | None,
+    rank: int,
+    model: nn.Module | None,
+    overwrite: bool,
+    dry_run: bool,
 ) -> Extraction:
     rank, dry_run = arguments.whole_number("rank", rank, low=1), arguments.flag("dry_run", dry_run)
     sides = read_checkpoint(base), read_checkpoint(tuned)
@@ -119,7 +125,9 @@ def extract(
     if folder is not None and rule is not None and not dry_run:
         origin = sides[0].name.removeprefix("hf://") if sides[0].files else None
         size = write_adapter(folder, rule, updates, whole, tree, trained=whole, base=origin)
-    return Extraction(None if folder is None else str(folder), rank, spectra, list(whole), notes, size, dry_run or folder is None)
+    return Extraction(
+        None if folder is None else str(folder), rank, spectra, list(whole), notes, size, dry_run or folder is None
+    )
 
 
 def _model_of(sides: tuple[CheckpointReader, ...], model: nn.Module | None) -> Tree | None:

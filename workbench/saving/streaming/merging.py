@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from workbench.checkpoints.companions.combining import combined, unwrapped
 from workbench.checkpoints.companions.group import Group
 from workbench.checkpoints.convert import DType, cast_tensors
 from workbench.checkpoints.formats.shards import read_settings
+from workbench.checkpoints.formats.paths import WEIGHT_SUFFIXES
 from workbench.checkpoints.peft.reading import is_adapter
 from workbench.checkpoints.reader import CheckpointReader, Source, weights_of
 from workbench.checkpoints.rules import Rules, rename_one
@@ -30,6 +32,7 @@ from workbench.saving.destination import Destination
 from workbench.saving.manifest import MANIFEST, RECIPE, Manifest
 from workbench.saving.streaming import side_files
 from workbench.saving.streaming.writing import SHARD_SIZE, ApplyReport, Options, write_stream
+from workbench.surgery.edit import EDITS
 from workbench.surgery.merging.edit import Merge
 from workbench.surgery.merging.pairing import Paired, paired
 from workbench.surgery.merging.planning import STATISTICS
@@ -67,7 +70,13 @@ def merge_checkpoints(
     readers, base_reader = edit.open()
     inputs = [*readers, *([] if base_reader is None else [base_reader])]
     first = next((each for each in inputs if not is_adapter(each)), inputs[0])
-    destination, notes = Destination(out, overwrite), side_files.fetch_from_hub(first)
+    destination, notes = _destination(out, overwrite), side_files.fetch_from_hub(first)
+    apart = [name for name in side_files.files_to_copy(first, Recipe()) if name.endswith(WEIGHT_SUFFIXES)]
+    if apart and edit.target is None:
+        raise WorkbenchError(
+            f"'{first.name}' has more weights in {quoted(apart)}, which a merge does not read. To merge the rest and "
+            "copy those as they are, pass target='*'."
+        )
     context = ModelContext(_architecture(edit, first, inputs) if model is None else model)
     tree, request = context.tree(), edit.resolve(context)
     found, on = paired(readers, base_reader, tree, edit.rename)
@@ -76,10 +85,19 @@ def merge_checkpoints(
     _require_complete(like, every, tree, whole_model=edit.target is None)
     names = [name for name, step in like.plan.steps.items() if name in like.tensors and step.stored is not None]
     stored = cast_tensors(like.tensors, dtype, first.name)
-    plan = request.plan(context, found, on, {name: InFile(each).dtype for name, each in stored.items()})
-    rest = on or like
-    rest.require(names, whole_model=False)
-    tensors = {name: plan.tensors.get(name) or InFile(rest.tensors.get(name, like.tensors[name])) for name in names}
+    # What only some files have, and the architecture does not know, is no reason to refuse.
+    unshared = {
+        name
+        for name in names
+        if isinstance(tree.tensors[name].module, _Appended) and any(name not in each.tensors for each in every)
+    }
+    dtypes = {name: InFile(each).dtype for name, each in stored.items() if name not in unshared}
+    plan = request.plan(context, found, on, dtypes)
+    like.require(names, whole_model=False)
+    rest = like.tensors | (on.tensors if on else {})
+    tensors = {name: plan.tensors.get(name) or InFile(rest[name]) for name in names}
+    if own := [n for n in names if n not in plan.tensors and (n not in on.tensors if on else n in unshared)]:
+        notes.append(f"Not all have {quoted(own)}, so the result has those of '{like.origin}'.")
     recipe = Recipe((Step(edit.kind, _recorded(edit, request)),), type(context.model).__name__)
     manifest = _structure_of(first)
     stream = Stream(tensors, set(manifest.frozen), notes=[*plan.notes, *notes])
@@ -88,6 +106,27 @@ def merge_checkpoints(
     report.changed = [name for name in names if name in plan.tensors]
     report.summary += f" The step merges {counted(len(report.changed), 'tensor')} of {request.describe(found, on)}."
     return report
+
+
+def _destination(out: PathLike, overwrite: bool) -> Destination:
+    """On a command line that lacks the output, the last source stands in its place. So no other model is replaced."""
+    destination = Destination(out, overwrite)
+    path, earlier = destination.path, destination.earlier
+    if path.name.endswith(WEIGHT_SUFFIXES) and not path.is_dir():
+        raise WorkbenchError(
+            f"'{path}' is named like a file, and a merge writes a folder. Name a folder after the sources. "
+            "convert_checkpoint() makes one file of it."
+        )
+    if earlier.checksums and not overwrite and not (earlier.job and _is_merge(path / RECIPE)):
+        raise WorkbenchError(
+            f"'{path}' holds a saved model that is not a merge. Name another folder after the sources, or pass "
+            "overwrite=True to replace it."
+        )
+    return destination
+
+
+def _is_merge(recipe: Path) -> bool:
+    return recipe.is_file() and [EDITS.get(step.edit) for step in Recipe.load(recipe)] == [Merge]
 
 
 def _require_complete(first: Paired, every: Sequence[Paired], tree: Tree, *, whole_model: bool) -> None:
@@ -124,14 +163,17 @@ def _architecture(edit: Merge, first: CheckpointReader, inputs: Sequence[Checkpo
         except WorkbenchError as error:
             problem = str(error)
         else:
-            return built
+            unused = [step for step in fit.plan.leftovers if step.status == "unused" and not step.reason]
+            more = {rename_one(step.name, fit.plan.rules, set()): step.stored for step in unused if step.stored}
+            return _with_names(built, more, _Appended)
     if by_depth or not _is_by_name(targets):
         raise WorkbenchError(
             f"Names alone do not say {'how deep each layer lies' if by_depth else 'what each layer is'}. {problem} "
             "Pass the architecture as model=, on the meta device if you like, or pick the layers by name."
         )
     tensors = unwrapped(combined(weights_of(first), _folded(first)))
-    return _from_names({rename_one(name, edit.rename or {}, set()): each for name, each in tensors.items()})
+    renamed = {rename_one(name, edit.rename or {}, set()): each for name, each in tensors.items()}
+    return _with_names(Skeleton(), renamed, Skeleton)
 
 
 def _is_by_name(target: object) -> bool:
@@ -151,15 +193,22 @@ class Skeleton(nn.Module):
     """Stands for the model of a checkpoint: its names, shapes and ties, with no code and no values."""
 
 
-def _from_names(tensors: Mapping[str, StoredTensor]) -> nn.Module:
-    root, by_view = Skeleton(), dict[object, torch.Tensor]()
+class _Appended(nn.Module):
+    """Holds what a file has beyond the class that its config names, such as BERT's pooler, so that it is not lost."""
+
+
+def _with_names(root: nn.Module, tensors: Mapping[str, StoredTensor], holder: type[nn.Module]) -> nn.Module:
+    """Adds the tensors, with no values. The modules that `root` has get none: a loader would not take them either."""
+    by_view = dict[object, torch.Tensor]()
     for name, stored in tensors.items():
         *path, key = name.split(".")
-        module: nn.Module | None = root
+        module = root
         for part in path:
-            assert module is not None
-            module = module._modules.setdefault(part, Skeleton())
-        assert module is not None
+            if (child := module._modules.get(part)) is None:
+                child = module._modules[part] = holder()
+            module = child
+        if not isinstance(module, holder):
+            continue
         dtype = InFile(stored).dtype
         tensor = by_view.setdefault(stored.view, torch.empty(stored.shape, dtype=dtype, device="meta"))
         is_learned = (dtype.is_floating_point or dtype.is_complex or "weight" in key) and not key.endswith(STATISTICS)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from workbench.integrations.tokenizing.source import is_tokenizer_file
 from workbench.surgery.edit import EDITS, effects_of
 
 CONFIG, _GENERATION = "config.json", "generation_config.json"
+_MODULES, _CHAT_TEMPLATES = "modules.json", "additional_chat_templates"
 _OTHER_WEIGHTS = (*WEIGHT_SUFFIXES, ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite", ".distcp")
 _LARGEST_COPY = 100 << 20  # a tokenizer is smaller, and anything larger is probably weights in another format
 
@@ -30,7 +32,10 @@ def fetch_from_hub(checkpoint: CheckpointReader) -> list[str]:
     if (hub := checkpoint._hub) is None or not _is_the_folders_model(checkpoint):
         return []
     try:
-        missing = quoted(hub.fetch_small(filter(_is_side_file, hub.names()), _LARGEST_COPY), 8)
+        absent = hub.fetch_small(filter(_is_side_file, hub.names()), _LARGEST_COPY)
+        for subfolder in _subfolders(checkpoint.files[0].parent):
+            absent += hub.fetch_small(hub.names(subfolder), _LARGEST_COPY)
+        missing = quoted(absent, 8)
     except NotCached:
         missing = "the files that are not in its cache, such as a tokenizer"
     return [f"The hub cannot be reached, so the result lacks {missing}."] if missing else []
@@ -38,6 +43,16 @@ def fetch_from_hub(checkpoint: CheckpointReader) -> list[str]:
 
 def _is_side_file(name: str) -> bool:
     return not (name.startswith(".") or name.endswith(_OTHER_WEIGHTS) or INDEX_NAME.fullmatch(name))
+
+
+def _subfolders(folder: Path) -> list[str]:
+    """Those that loaders read: the further modules of sentence-transformers, such as pooling, and chat templates."""
+    modules = None
+    if (folder / _MODULES).is_file():
+        with reading(folder / _MODULES):
+            modules = read_json(DataFile.at(folder / _MODULES))
+    paths = [each.get("path") for each in modules if isinstance(each, dict)] if isinstance(modules, list) else []
+    return [_CHAT_TEMPLATES, *(path for path in paths if isinstance(path, str) and re.fullmatch(r"\w[\w.-]*", path))]
 
 
 def _is_the_folders_model(checkpoint: CheckpointReader) -> bool:
@@ -63,16 +78,21 @@ def read_config(checkpoint: CheckpointReader) -> dict[str, Any] | None:
     return config
 
 
-def files_to_copy(checkpoint: CheckpointReader, recipe: Recipe) -> list[Path]:
-    """The tokenizer, unless the token ids change, the generation settings, the license and so on."""
-    folder = model_folder(checkpoint)
-    return [
+def files_to_copy(checkpoint: CheckpointReader, recipe: Recipe) -> dict[str, Path]:
+    """By relative path: the tokenizer, unless the token ids change, the generation settings, the license and so on."""
+    if (folder := model_folder(checkpoint)) is None:
+        return {}
+    files = [
         file
-        for file in (sorted(folder.iterdir()) if folder else ())
-        if file.is_file() and _is_side_file(file.name)
-        if not (is_tokenizer_file(file) and _renumbers_tokens(recipe))
-        if file not in checkpoint.files and file.stat().st_size <= _LARGEST_COPY
+        for file in folder.iterdir()
+        if _is_side_file(file.name) and not (is_tokenizer_file(file) and _renumbers_tokens(recipe))
     ]
+    files += [file for name in _subfolders(folder) for file in (folder / name).glob("[!.]*")]
+    return {
+        file.relative_to(folder).as_posix(): file
+        for file in sorted(files)
+        if file.is_file() and file not in checkpoint.files and file.stat().st_size <= _LARGEST_COPY
+    }
 
 
 def _renumbers_tokens(recipe: Recipe) -> bool:

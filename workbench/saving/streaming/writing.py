@@ -12,7 +12,7 @@ from torch import Tensor
 
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError
-from workbench.base.files import as_path
+from workbench.base.files import as_path, discard
 from workbench.base.formatting import bytes_text, counted, short_number
 from workbench.base.progress import progress
 from workbench.checkpoints.convert import DType, cast_tensors
@@ -100,10 +100,13 @@ def write_stream(
     stem = DIFFUSERS_STEM if "_diffusers_version" in (config or ()) else "model"
     named = {names[name]: each for name, each in files.tensors.items()}
     shards = plan_shards(named, _as_bytes(options.shard_size), stem)
-    copies = [file for file in side_files.files_to_copy(source, recipe) if file.name not in (MANIFEST, RECIPE)]
+    copied = {
+        name: file for name, file in side_files.files_to_copy(source, recipe).items() if name not in (MANIFEST, RECIPE)
+    }
+    copies = list(copied.values())
     out.sources += [*(file for each in inputs for file in each.files), *copies]
     out.recipe = recipe
-    others: dict[str, str | Path] = {file.name: file for file in copies}
+    others: dict[str, str | Path] = {**copied}
     if config is not None:
         others[side_files.CONFIG] = json.dumps(config, indent=2) + "\n"
     others |= side_files.updated_generation_config(source, recipe)
@@ -154,7 +157,7 @@ def _write_shards(
     kept = {MANIFEST, *finished} if finished else set()
     for file in sorted(staging.iterdir(), reverse=True):  # the stub and the index go before the shards
         if file.name not in kept:
-            file.unlink()
+            discard(file)
     put(staging / MANIFEST, json.dumps({"job": job}))
     if finished:
         stream.notes.append(f"Carried on from an earlier run, which had finished {counted(len(finished), 'shard')}.")

@@ -69,7 +69,8 @@ def paired(
     used: set[str] = set()
     on = None if base is None else _pair(base, tree, places, rules, used)
     found = [
-        _adapted(each, on, tree, places) if is_adapter(each) else _pair(each, tree, places, rules, used) for each in sources
+        _adapted(each, on, tree, places) if is_adapter(each) else _pair(each, tree, places, rules, used)
+        for each in sources
     ]
     apply_rules({old: new for old, new in rules.items() if old not in used}, sources[0], sources[0].name)
     return found, on
