@@ -122,9 +122,8 @@ def atomic_folder(
     """Yield an empty folder to write files in. If the block succeeds, they all appear in `path` at once.
 
     `remove` names the files of an earlier save, which go in the same commit. Other files stay, but a subfolder is
-    replaced whole. If `resumable`, the
-    folder that is yielded holds what an interrupted run left, and a second writer is refused where otherwise it would
-    wait. Readers of `path` call `finish_commit` first.
+    replaced whole. If `resumable`, the folder that is yielded holds what an interrupted run left, and a second writer
+    is refused where otherwise it would wait. Readers of `path` call `finish_commit` first.
     """
     advice = "What is finished is kept: mend that, and run this again to carry on." if resumable else _ADVICE
     with interrupt_safe(), writing_errors(as_path(path), advice):

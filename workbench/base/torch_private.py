@@ -6,7 +6,7 @@ them all, and names any that a version of PyTorch no longer has.
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torch import _foreach_mul_ as foreach_mul_
 from torch import ops
@@ -33,7 +33,7 @@ __all__ = [
     "is_dynamo_loaded",
     "pytree",
     "rolled_recurrence",
-    "shape_config",
+    "sizes_of_one_allowed",
     "swap_tensor_impl",
 ]
 
@@ -41,6 +41,11 @@ __all__ = [
 def is_dynamo_loaded() -> bool:
     """If not, nothing is compiled, and the seconds that importing it takes can be saved."""
     return "torch._dynamo" in sys.modules
+
+
+def sizes_of_one_allowed() -> AbstractContextManager[object]:
+    """Outside, torch.export assumes that no dynamic size in a model ever comes to one."""
+    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
 
 
 @contextmanager

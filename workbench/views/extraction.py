@@ -121,7 +121,7 @@ def extract_lora(
     """Write `tuned - base` as an adapter in peft's format, reading one tensor at a time.
 
     Each weight gets the best update of this rank. Other changed tensors, such as biases and norms, are stored whole.
-    `model` tells the layers' classes where no `config.json` does, and may be on the meta device. With no `folder`, or with
-    `dry_run=True`, it only shows how much each rank keeps.
+    `model` tells the layers' classes where no `config.json` does, and may be on the meta device. With no `folder`, or
+    with `dry_run=True`, it only shows how much each rank keeps.
     """
     return ExtractedLora(**vars(extract(base, tuned, folder, rank, model, overwrite, dry_run)))

@@ -179,7 +179,7 @@ def test_the_modules_of_sentence_transformers_come_along(tmp_path):
     out = tmp_path / "out"
     merge_checkpoints(sources, out)
     save_file({"weight": torch.ones(2)}, sources[0] / "2_Dense/model.safetensors")
-    with pytest.raises(WorkbenchError, match="2_Dense/model.safetensors"):
+    with pytest.raises(WorkbenchError, match=r"2_Dense/model\.safetensors"):
         merge_checkpoints(sources, out)
     for weights in ([1, 2], [2, 1]):
         merge_checkpoints(sources, out, target="*", weights=weights)
@@ -187,6 +187,6 @@ def test_the_modules_of_sentence_transformers_come_along(tmp_path):
     assert nested == ["1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"]
     assert all((out / name).read_bytes() == (sources[0] / name).read_bytes() for name in nested)
     (out / "1_Pooling/notes.txt").write_text("mine")
-    with pytest.raises(WorkbenchError, match="notes.txt"):
+    with pytest.raises(WorkbenchError, match=r"notes\.txt"):
         merge_checkpoints(sources, out, target="*")
     assert (out / "1_Pooling/notes.txt").read_text() == "mine"

@@ -12,7 +12,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from workbench.base.errors import describe_error
-from workbench.base.torch_private import pytree, rolled_recurrence, shape_config
+from workbench.base.torch_private import pytree, rolled_recurrence, sizes_of_one_allowed
 from workbench.saving.export.axes import Axis, Refusal, Sizes, all_members, cannot_vary, grouped, resized, separated
 from workbench.saving.export.limits import Limits, Lookups, guarded, table_limits
 from workbench.saving.export.signature import ExportCall
@@ -140,8 +140,7 @@ def _trace_general(
         members = [member for axis in groups for member in axis.members]
         for position, tensor in enumerate(sample.tensors()):
             shapes[tensor] = {each.dim: torch.export.Dim.AUTO for each in members if each.position == position}
-        # Without the first, no size in the model may ever come to one.
-        with shape_config.patch(backed_size_oblivious=True), rolled_recurrence() if rolled else nullcontext():
+        with sizes_of_one_allowed(), rolled_recurrence() if rolled else nullcontext():
             program = trace(sample, shapes)
         _mend_guards(program, trials.module)
         refuses = _guards(program, call)

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 import torch
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor
 
@@ -90,7 +90,7 @@ def _tapped_session(path: Path, names: set[str]) -> onnxruntime.InferenceSession
 
 def _name_axes(model: ir.Model, inputs: list[ir.Value], axes: list[Axis]) -> None:
     """In place of the exporter's symbols. Axes that must be equal get one name, which tells a runtime so."""
-    names = {}
+    names: dict[str | None, str] = {}
     for rank, axis in enumerate(axes):
         name = axis.name if all(axis.name != other.name for other in axes[:rank]) else f"{axis.name}_{rank}"
         for member in axis.members:

@@ -30,7 +30,7 @@ class Builder:
         if name not in self._made:
             tensor = ir.tensor(values.copy(order="C"), name=name)
             self._made[name] = ir.Value(
-                name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
+                name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(values.shape), const_value=tensor
             )
             self.model.graph.register_initializer(self._made[name])
         return self._made[name]

@@ -15,8 +15,8 @@ from workbench.checkpoints.companions.adapters import LORA
 from workbench.checkpoints.companions.combining import combined, unwrapped
 from workbench.checkpoints.companions.group import Group
 from workbench.checkpoints.convert import DType, cast_tensors
-from workbench.checkpoints.formats.shards import read_settings
 from workbench.checkpoints.formats.paths import WEIGHT_SUFFIXES
+from workbench.checkpoints.formats.shards import read_settings
 from workbench.checkpoints.peft.reading import is_adapter
 from workbench.checkpoints.reader import CheckpointReader, Source, weights_of
 from workbench.checkpoints.rules import Rules, rename_one

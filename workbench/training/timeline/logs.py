@@ -18,7 +18,7 @@ Curves = dict[str, dict[float, float]]  # by name, and then by step or epoch
 _NO_METRIC = re.compile(r"epoch|step|global_step|iteration|.*version|best_.*|.*_(runtime|per_second)|total_flos")
 
 
-def is_count(value: Any) -> TypeGuard[float]:
+def is_count(value: Any) -> TypeGuard[Any]:
     """Of steps or epochs: finite, and small enough for a float to tell it from the next."""
     return type(value) in (int, float) and abs(value) < 2**53
 
