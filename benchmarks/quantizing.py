@@ -43,15 +43,16 @@ METHODS = {"round": ours, "gptq": ours, "distill": ours, "torchao": theirs, "tor
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["round", "gptq", "torchao", "torchao-hqq"])
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--group-size", type=int, default=64)
-    parser.add_argument("--windows", type=int, default=64, help="of 256 tokens, to calibrate on")
+    parser.add_argument(
+        "--windows", type=int, default=32, help="of 256 tokens to calibrate on; half as many are scored"
+    )
     parser.add_argument("--steps", type=int, default=100)
     options = parser.parse_args()
-    task = language(options.folder, "cpu", options.model)
-    task = task._replace(batches=task.batches[: options.windows // 4])
+    task = language(options.folder, "cpu", options.model, options.windows)
     print(f"unedited: perplexity {(unedited := task.score(task.model)):.2f}", flush=True)
     for method in options.methods:
         model, start = copy.deepcopy(task.model), time.process_time()

@@ -49,7 +49,7 @@ class Destination:
     def is_ours(self, path: Path) -> bool:
         """Tensor files say so themselves. Any other must still be as the earlier save left it."""
         try:
-            if not path.parent.samefile(self.path):  # a copy in a subfolder
+            if path.parent.resolve() != self.path.resolve():  # a copy in a subfolder
                 return self.earlier.files.get(f"{path.parent.name}/{path.name}") == file_digest(path)
             if path.suffix == ".safetensors":
                 return (metadata := metadata_of(path)).get(KIND) in (WHOLE, CHANGES) or version_1.STAMP in metadata
