@@ -16,7 +16,8 @@ from workbench.surgery.report import Report
 class AssembledEditor(Editor):
     def __init__(self, context: ModelContext, parent: Editor, edit: Assemble, assembly: Assembly) -> None:
         before = lineage_of(parent.context.model)
-        lineage = set_lineage(context.model, Lineage(before.baseline.for_copies(assembly.copies), list(before.steps)))
+        baseline = before.baseline.for_copies(assembly.copies)
+        lineage = set_lineage(context.model, Lineage(baseline, list(before.steps), edits=list(before.edits)))
         super().__init__(context, budget=parent.history.budget)
         weights, given = provenance.record(edit, parent.context, lambda: [step.weights for step in parent.recipe()])
         step = Step(edit.kind, edit.request(), assembly.result, edit.callables() | given, weights)

@@ -34,6 +34,7 @@ class Manifest:
     # Of a save from memory
     architecture: str = ""
     steps: list[int | dict[str, Any]] = field(default_factory=list)
+    edits: list[int | dict[str, Any]] = field(default_factory=list)
     layers: dict[str, Any] = field(default_factory=dict)
     eval: list[str] = field(default_factory=list)
     ties: dict[str, str] = field(default_factory=dict)

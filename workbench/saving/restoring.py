@@ -42,6 +42,7 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
         entries = saved.manifest.steps
         others = iter(Recipe.from_dict({"version": 1, "steps": [each for each in entries if isinstance(each, dict)]}))
         steps = [saved.recipe.steps[each] if isinstance(each, int) else next(others) for each in entries]
+        edits = _edits(saved)
     as_recipe(Recipe(steps))  # only these need their classes
     errors = []
     for left in _ways(steps, saved, before):
@@ -52,7 +53,7 @@ def restore(folder: PathLike, model: Model, *, callables: Callables | None = Non
             errors.append(error)
         else:
             past = [PastStep(step.edit, step.request, step.result) for step in steps]
-            set_lineage(context.model, Lineage(before.baseline, past, context.rates))
+            set_lineage(context.model, Lineage(before.baseline, past, context.rates, edits))
             return cast(Model, context.model)
     raise errors[0]
 
@@ -67,6 +68,13 @@ def read_saved_model(folder: Path) -> SavedModel:
         return version_1.read_saved(folder) if (folder / EXTRAS).exists() else version_1.read_streamed(folder, fields)
     with reading(folder / MANIFEST):
         return read_checked(folder, Manifest.from_fields(fields, folder / MANIFEST))
+
+
+def _edits(saved: SavedModel) -> list[PastStep]:
+    """All that the model had been through, also what changed only its values."""
+    own, manifest = [PastStep(step.edit, step.request, step.result) for step in saved.recipe], saved.manifest
+    entries = manifest.edits or [*(each for each in manifest.steps if isinstance(each, dict)), *range(len(own))]
+    return [own[each] if isinstance(each, int) else PastStep(each["edit"], each["request"], {}) for each in entries]
 
 
 def _ways(steps: Sequence[Step], saved: SavedModel, lineage: Lineage) -> list[tuple[Step, ...]]:

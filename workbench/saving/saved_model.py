@@ -57,10 +57,12 @@ def describe_model(context: ModelContext, recipe: Recipe) -> Manifest:
     known = {id(step.request) for step in lineage.steps}
     in_transaction = [PastStep(s.edit, s.request, s.result) for s in recipe if id(s.request) not in known]
     steps = [step for step in (*lineage.steps, *in_transaction) if EDITS[step.edit].is_replayed()]
+    edits = [own.get(id(s.request), {"edit": s.edit, "request": s.request}) for s in (*lineage.edits, *in_transaction)]
     return Manifest(
         frozen=[name for name, parameter in tree.parameters.items() if not parameter.requires_grad],
         architecture=lineage.baseline.architecture,
         steps=[own.get(id(step.request), step._asdict()) for step in steps],
+        edits=[] if edits == list(range(len(recipe))) else edits,
         layers=describe_layers(tree),
         eval=[path for path, layer in tree.layers.items() if not asked_mode(layer.module)],
         rates=rates_as_data(context.rates, tree),

@@ -19,7 +19,7 @@ from workbench.surgery import python_code
 from workbench.surgery.config_verdicts import settle_verdicts
 from workbench.surgery.effects import Effects
 from workbench.surgery.kept_output import check_output_kept
-from workbench.surgery.lineage import PastStep, RecordedStep, lineage_of
+from workbench.surgery.lineage import PastStep, RecordedStep, edits_of, lineage_of
 from workbench.surgery.output_change import OutputChange, samples_fitted_to
 from workbench.surgery.plain_data import as_data, from_data
 from workbench.surgery.report import Report
@@ -268,11 +268,13 @@ def perform_once(edit: Edit, model: nn.Module, inputs: Any = None, *, dry_run: b
     return perform_in(edit, ModelContext(model, inputs), dry_run=dry_run)
 
 
-def perform_in(edit: Edit, context: ModelContext, *, dry_run: bool = False) -> Report:
+def perform_in(edit: Edit, context: ModelContext, *, dry_run: bool = False, reversible: bool = False) -> Report:
     """As `perform_once`. A change of structure is remembered, so that a later save restores from the original."""
     lineage = lineage_of(context.model) if edit.is_replayed() and not dry_run else None
-    journal = Journal(context.model, reversible=edit.changes_structure)
+    journal = Journal(context.model, reversible=reversible or edit.changes_structure)
     resolved, report = perform(edit, context, journal, dry_run=dry_run)
     if lineage is not None:
         lineage.extend([PastStep(resolved.kind, resolved.request(), report.result)])
+    elif not dry_run:  # by name alone: its options may hold whole tensors
+        edits_of(context.model).append(PastStep(resolved.kind, {}, {}))
     return report

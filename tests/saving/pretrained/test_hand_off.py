@@ -219,6 +219,27 @@ def test_a_trimmed_vocabulary_comes_with_its_tokenizer_and_token_ids(tmp_path):
     assert tokenizer.tokenize(texts[0]) == old.tokenize(texts[0])
 
 
+@pytest.mark.parametrize("cuts", [True, False])
+def test_the_card_of_a_restored_model_has_every_edit_and_takes_no_edited_metric_for_the_first(tmp_path, cuts):
+    first, again = (decoder("LlamaForCausalLM", num_attention_heads=3, num_hidden_layers=6) for _ in range(2))
+    first.prune(amount=0.25)
+    first.freeze("lm_head")
+    first.undo()
+    workbench.surgery.prune(first.model, amount=0.4)
+    second = Workbench(first.model, ids())  # as when the cell runs again
+    if cuts:
+        second.remove([f"model.layers.{number}" for number in range(4)])
+    second.prune(amount=0.5)
+    second.save(tmp_path / "saved")
+    wb = Workbench(workbench.restore(tmp_path / "saved", again.model), ids())
+    wb.set_metric(lambda model: 7, name="score", higher_is_better=True)
+    card = wb.save_pretrained(tmp_path / "out").card
+    listed = [line.split("`")[1] for line in card.splitlines() if line[:1].isdigit()]
+    removal = ["remove(target=[… 4 in all], repair=False)"] * cuts
+    assert listed == ["prune(amount=0.25)", "prune(…)", *removal, "prune(amount=0.5)"]
+    assert "| score | not measured | 7 |" in card
+
+
 def test_the_card_has_the_edits_and_figures_after_training_and_keeps_text_as_text(tmp_path):
     wb = bench("Llama")
     size = wb.model.num_parameters()

@@ -35,7 +35,7 @@ def model_card(
     origin = f"An edited {_code(base)}" if base else "An edited model"
     edits = [f"{number}. {_code(_call(step))}" for number, step in enumerate(steps[:_MOST_EDITS], 1)]
     edits += [f"\nAnd {len(steps) - _MOST_EDITS:,} more."] * (len(steps) > _MOST_EDITS)
-    shapes = ", ".join(str(list(tensor.shape)) for _, tensor in named_tensors(example.inputs))
+    shapes = ", ".join(dict.fromkeys(str(list(tensor.shape)) for _, tensor in named_tensors(example.inputs)))
     sections = [
         "\n".join(header),
         f"# {kind}",
@@ -70,6 +70,8 @@ def _hub_name(model: Any) -> str:
 
 def _call(step: PastStep) -> str:
     """The options that were changed from their defaults and are short enough to read."""
+    if not step.request:
+        return f"{step.edit}(…)"
     defaults = EDITS.get(step.edit)
     given = {name: value for name, value in step.request.items() if value not in (None, "", {}, [])}
     given = {name: value for name, value in given.items() if name != "seed" and value != getattr(defaults, name, None)}
@@ -78,7 +80,9 @@ def _call(step: PastStep) -> str:
 
 def _value(name: str, value: Any) -> str:
     is_private = _FILE_OPTIONS.search(name) or any(_PATH.search(text) for text in _texts(value))
-    return "…" if is_private or len(repr(value)) > _LONGEST else repr(value)
+    if is_private or len(repr(value)) > _LONGEST:
+        return f"[… {len(value):,} in all]" if isinstance(value, list | tuple) else "…"
+    return repr(value)
 
 
 def _texts(value: Any) -> list[str]:

@@ -54,7 +54,7 @@ def measure(
         Figure(f"One forward pass ({next(loaded.parameters()).device.type.upper()})", *seconds),
     ]
     if (metric := metric_of(context)) is not None:
-        saw_every_edit = editor is not None and len(editor.recipe()) == len(lineage.steps)
+        saw_every_edit = editor is not None and len(editor.recipe()) == len(lineage.edits)
         start, value = monitor_of(editor).unedited if editor and saw_every_edit else math.nan, math.nan
         with suppress(WorkbenchError):
             value = metric(loaded)

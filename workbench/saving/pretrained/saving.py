@@ -91,7 +91,7 @@ def hand_off(
     tokenizer = matching_tokenizer(tokenizer, live, context)
     destination = HandOffFolder(folder, overwrite, pretrained_files(tree), with_tokenizer=tokenizer is not None)
     example = (with_inputs(context) or context).require_example("Checking the folder")
-    expected, steps = _outputs(tree.root.module, example, "The model"), lineage_of(context.model).steps
+    expected, lineage = _outputs(tree.root.module, example, "The model"), lineage_of(context.model)
     grids, is_default = live_grids(live), tolerance is None
     if tolerance is None:
         tensors = [*tree.parameters.values(), *expected]
@@ -114,12 +114,12 @@ def hand_off(
             error = _difference(run(), expected, tolerance)
             figures = measure(context, editor, layer.path, loaded, example, size)
             del loaded, run  # it may have mapped the files
-            card = model_card(live, plain.model, steps, figures, example, plain.notes, is_packed=bool(grids))
+            card = model_card(live, plain.model, lineage.edits, figures, example, plain.notes, is_packed=bool(grids))
             (staging / CARD).write_text(card, "utf-8")
             files = [destination.path / file.name for file in sorted(staging.iterdir())]
             write_listing(staging)
     except Inexpressible as obstacle:
-        raise obstacle.refusal(type(live).__name__, steps) from None
+        raise obstacle.refusal(type(live).__name__, lineage.steps) from None
     summary = (
         f"Wrote '{destination.path}' ({bytes_text(size)}{' and the tokenizer' * (tokenizer is not None)}). Checked: "
         f"loaded by {plain.library} as {type(plain.model).__name__}, it gives the model's output on "

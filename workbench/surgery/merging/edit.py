@@ -19,7 +19,7 @@ from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Tree, is_within, unwrap
-from workbench.surgery.edit import Callables, Data, Edit, perform
+from workbench.surgery.edit import Callables, Data, Edit, perform_in
 from workbench.surgery.loading.own_loaders import computed_places
 from workbench.surgery.loading.places import is_sparse_buffer
 from workbench.surgery.merging.pairing import Paired, paired
@@ -256,4 +256,4 @@ def merge(
 ) -> Report:
     """`wb.merge` as a plain function of a model: all or nothing, with no history. `batches` are for the norms."""
     edit = Merge(sources, method, base, weights, density, scale, target, seed, reestimate_norms, ema, rename)
-    return perform(edit, calibrated_context(model, None, batches), Journal(model), dry_run=dry_run)[1]
+    return perform_in(edit, calibrated_context(model, None, batches), dry_run=dry_run, reversible=True)

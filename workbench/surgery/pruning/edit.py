@@ -17,7 +17,7 @@ from workbench.model.running.context import ModelContext
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Slot
 from workbench.model.structure.weights import Axes
-from workbench.surgery.edit import Callables, Data, Edit, perform
+from workbench.surgery.edit import Callables, Data, Edit, perform_in
 from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
 from workbench.surgery.pruning.calibrated import prune_in_order
@@ -226,8 +226,8 @@ def prune(
 
     A calibrated method needs `batches`, and "taylor" and "fisher" also `loss`, as `Workbench.calibrate` takes them.
     """
-    context, journal = calibrated_context(model, None, batches, loss), Journal(model, reversible=False)
-    return perform(Prune(target, amount, method, scope, pattern, seed), context, journal, dry_run=dry_run)[1]
+    context = calibrated_context(model, None, batches, loss)
+    return perform_in(Prune(target, amount, method, scope, pattern, seed), context, dry_run=dry_run)
 
 
 def _fitting(slots: list[Slot], axes: dict[str, Axes], pattern: Pattern | None, notes: list[str]) -> list[Slot]:

@@ -19,7 +19,7 @@ from workbench.model.state.lora_layer import adapters_of
 from workbench.model.structure.targets import Target
 from workbench.model.structure.tree import Slot, Tree
 from workbench.model.structure.weights import Axes
-from workbench.surgery.edit import Callables, Data, Edit, perform
+from workbench.surgery.edit import Callables, Data, Edit, perform_in
 from workbench.surgery.footprint import footprint
 from workbench.surgery.freezing import tie_notes
 from workbench.surgery.library_saving import follow_int8_inputs
@@ -199,4 +199,4 @@ def quantize(
     With `batches`, as `Workbench.calibrate` takes them, it uses GPTQ.
     """
     edit = Quantize(target, bits, group_size, symmetric, activations, method, average_bits)
-    return perform(edit, calibrated_context(model, None, batches), Journal(model), dry_run=dry_run)[1]
+    return perform_in(edit, calibrated_context(model, None, batches), dry_run=dry_run, reversible=True)

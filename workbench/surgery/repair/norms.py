@@ -26,7 +26,7 @@ from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.state import held_norms
 from workbench.model.structure.targets import Target
-from workbench.surgery.edit import Data, Edit, perform
+from workbench.surgery.edit import Data, Edit, perform_in
 from workbench.surgery.report import Report
 from workbench.tensors.casting import widened
 from workbench.tensors.devices import widest_float
@@ -146,4 +146,4 @@ def reestimate_norms(
 ) -> Report:
     """Give the target's BatchNorm layers the mean and variance of what reaches them on `batches`."""
     context = calibrated_context(model, None, batches)
-    return perform(ReestimateNorms(target), context, Journal(model), dry_run=dry_run)[1]
+    return perform_in(ReestimateNorms(target), context, dry_run=dry_run, reversible=True)
