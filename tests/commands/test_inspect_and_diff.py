@@ -58,7 +58,7 @@ def test_diff_prints_text_or_json_and_can_say_so_in_its_exit_code(files, capsys)
     assert (found["renamed"], found["most_moved"]) == ({"head.weight": "fc.weight"}, {"fc": 1.0})
     assert main(["diff", *files, "--exit-code"]) == 3
     assert main(["diff", files[0], files[0], "--exit-code"]) == 0
-    assert capsys.readouterr().out.endswith("identical\n")
+    assert capsys.readouterr().out.endswith("identical\nBoth sides have NaN at 1 position, in 'body.0.weight'.\n")
 
 
 def test_a_bad_file_gets_one_line_and_no_traceback(tmp_path, capsys):
