@@ -58,6 +58,19 @@ def test_the_model_computes_what_it_did_and_reloads(name, tokenizer, tmp_path):
     assert (snapshot(model), model.config.to_dict(), wb.trimmed_tokenizer) == (before, config, None)
 
 
+@pytest.mark.parametrize("form", [lambda ids: ids, lambda ids: (ids,)], ids=["bare", "positional"])
+def test_later_data_of_another_form_follows_the_ids_to_the_teacher_and_through_undo(tokenizer, form):
+    wb = Workbench(model_for(tokenizer), batch(tokenizer, LATIN))
+    new = wb.trim_vocabulary(tokenizer, LATIN).tokenizer
+    batches = [form(batch(new, LATIN)["input_ids"])] * 2
+    assert wb.distill(batches, dry_run=True).loss[0] == pytest.approx(0, abs=1e-6)
+    wb.calibrate(batches)
+    wb.undo()
+    kept = calibration_of(wb._editor.context).batches[0]
+    for each in (kept.example.inputs, kept.whole):
+        assert (each[0] if isinstance(each, tuple) else each).equal(batch(tokenizer, LATIN)["input_ids"])
+
+
 def test_generation_settings_and_a_high_padding_id_follow(tokenizer):
     model = model_for(tokenizer, pad_token_id=500)
     settings = model.generation_config
@@ -269,9 +282,9 @@ def test_a_metric_never_runs_under_other_token_ids_than_it_was_set_with():
     wb = Workbench(model, torch.tensor([[2, 9]]))
     wb.calibrate([torch.tensor([[2, 9]])])
     wb.set_metric(reading(2), name="score")  # after the trim, 2 is still an id, but of another token
-    value = wb.metric_history()["score"].iloc[0]
+    value = wb.metric_history()["value"].iloc[0]
     assert "not measured until you set it again" in str(wb.trim_vocabulary(ids=[15, 16]))
-    assert wb.metric_history()["score"].isna().tolist() == [False, True]
+    assert wb.metric_history()["value"].isna().tolist() == [False, True]
     with pytest.raises(WorkbenchError, match="token ids have changed since the metric 'score' was set"):
         wb.sensitivity()
     assert set(seen) == {20}
@@ -281,5 +294,5 @@ def test_a_metric_never_runs_under_other_token_ids_than_it_was_set_with():
         wb.set_metric(reading(0), name="score")
     wb.undo()
     wb.trim_vocabulary(ids=[15, 16])  # the same ids again
-    assert wb.metric_history()["score"].iloc[-1] == value
+    assert wb.metric_history()["value"].iloc[-1] == value
     assert set(seen) == {4}

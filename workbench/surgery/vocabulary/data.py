@@ -1,12 +1,14 @@
 """The token ids in example inputs and calibration data: where they are, and renumbering them with the model."""
 
 import dataclasses
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import nn
 
 from workbench.analysis.measure.calibration_data import Batch, Calibration, calibration_of, set_calibration
 from workbench.analysis.measure.held_out import carry_fitted
@@ -55,7 +57,22 @@ def id_names(context: ModelContext, tables: TokenTables) -> tuple[frozenset[str]
                 is_label = tables.has_head and bool(_LABELS.search(name)) and any(e.shape == tensor.shape for e in ids)
                 is_label = is_label and not any(_same(tensor, each) for each in others)
                 whole[name] = seen.get(name) or is_label or any(_same(tensor, each) for each in ids)
-    return names, frozenset(name for name, is_ids in whole.items() if is_ids)
+    if not any(batch.example.forward for batch in forms.values()):
+        places = _places(tables.tree.root.module, names)
+        # Only a batch's first place is known: labels follow the inputs.
+        inputs, whole = dict.fromkeys(places, True) | inputs, dict.fromkeys(places & {"", "0"}, True) | whole
+    return frozenset(filter(inputs.get, inputs)), frozenset(filter(whole.get, whole))
+
+
+def _places(model: nn.Module, names: frozenset[str]) -> set[str]:
+    """Every way to pass these arguments, since later data may come by keyword, by position or as a bare tensor."""
+    try:
+        arguments = inspect.signature(model.forward).parameters.values()
+    except (TypeError, ValueError):
+        return set()
+    positional = [each.name for each in arguments if each.kind == each.POSITIONAL_OR_KEYWORD]
+    ways = ({name, str(at), *[""] * (at == 0)} for at, name in enumerate(positional))
+    return {name for way in ways if way & names for name in way}
 
 
 def _form(batch: Batch) -> tuple[tuple[str, ...], ...]:
