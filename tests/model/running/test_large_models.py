@@ -13,6 +13,7 @@ from workbench.analysis.channels.checking.proof import Prover
 from workbench.model.journal import Journal
 from workbench.model.running import quick_products as quick
 from workbench.model.running.quick_products import quick_products, remembering_products
+from workbench.tensors.dispatch import Intercept
 
 IDS = {"input_ids": torch.arange(32)[None] + 3}
 
@@ -147,6 +148,25 @@ def test_bfloat16_products_in_float32_agree_with_exact_ones(monkeypatch):
     with torch.no_grad(), quick_products(model):
         found = model(inputs)
     torch.testing.assert_close(found, copy.deepcopy(model).double()(inputs.double()).bfloat16())
+
+
+@pytest.mark.parametrize("method", ["best", "taylor"])
+def test_calibration_makes_no_bfloat16_products_on_a_cpu_that_lacks_them(monkeypatch, method):
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)).bfloat16()
+    wb, dtypes = Workbench(model), set()
+    wb.calibrate(torch.randn(256, 16).bfloat16().split(64), loss=lambda model, batch: model(batch).square().mean())
+    monkeypatch.setattr(quick, "_lacks_half_arithmetic", lambda: False)
+    native = wb.prune(amount=0.5, method=method).drift
+    wb.undo()
+
+    def watch(operator, args, kwargs):
+        dtypes.update([args[-1].dtype] if operator in quick.MATRIX_PRODUCTS else [])
+        return operator(*args, **kwargs)
+
+    monkeypatch.setattr(quick, "_lacks_half_arithmetic", lambda: True)
+    with Intercept(watch):
+        assert wb.prune(amount=0.5, method=method).drift == pytest.approx(native, rel=0.05)
+    assert dtypes == {torch.float32}
 
 
 class Block(nn.Module):

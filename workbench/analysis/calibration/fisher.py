@@ -20,6 +20,7 @@ from workbench.base.interrupts import interrupt_safe
 from workbench.base.progress import progress
 from workbench.model.running.example import output_tensors
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import quick_products
 from workbench.model.running.snapshot import Snapshot
 from workbench.tensors.ranks import from_all_ranks
 
@@ -143,7 +144,7 @@ class _Probe:
         self._batch, self._anchor = batch, torch.zeros((), requires_grad=True, device="cpu")
         self._squared_norms: Tensor | None = None  # of each sample's gradient, while only they are being summed
         instance = self._snapshot.instance(dict.fromkeys(self.found.blocks, self._watch_block))
-        with observing(instance, gradients=True):
+        with quick_products(root, shared=False), observing(instance, gradients=True):
             with batch.blamed(), Intercepting(self._snapshot.owners, self._layouts, self._watch_product):
                 made = predictions(root, batch.example.call(root), batch.padding)
             generator = torch.Generator().manual_seed(batch.number)

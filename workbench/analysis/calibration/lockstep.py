@@ -16,6 +16,7 @@ from workbench.analysis.measure.calibration_data import Batch
 from workbench.base.torch_private import pytree
 from workbench.model.running.example import output_tensors
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import quick_products
 from workbench.model.running.snapshot import Snapshot
 
 
@@ -29,7 +30,7 @@ class Run:
     def __init__(
         self, snapshot: Snapshot, batch: Batch, stops: Collection[nn.Module], watched: Collection[nn.Module] = ()
     ) -> None:
-        self.batch = batch
+        self.batch, self._root = batch, snapshot.root
         self.inputs: dict[nn.Module, Tensor] = {}  # of the watched modules that it has reached
         self._stops, self._watched = stops, watched
         self._instance = snapshot.instance(dict.fromkeys([*stops, *watched], self._arrive))
@@ -78,7 +79,8 @@ class Run:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        with observing(self._instance), ExitStack() as stack, self.batch.blamed():
+        products = quick_products(self._root, shared=False)
+        with products, observing(self._instance), ExitStack() as stack, self.batch.blamed():
             if self._modes is not None:
                 stack.callback(_Modes().restore)
                 self._modes.restore()

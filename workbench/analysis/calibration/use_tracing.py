@@ -17,6 +17,7 @@ from workbench.analysis.calibration.weight_uses import ExecutionOrder, WeightUse
 from workbench.analysis.measure.calibration_data import Batch, Calibration
 from workbench.model.running.example import output_tensors
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import quick_products
 from workbench.model.running.snapshot import Snapshot
 
 _BATCHES_SEARCHED = 8  # for weights that only some inputs reach, such as experts
@@ -33,7 +34,7 @@ def trace_weight_uses(snapshot: Snapshot, weights: Mapping[str, Tensor], calibra
     for batch in calibration.batches[:_BATCHES_SEARCHED]:
         tracer = WeightUseTracer(snapshot, names, uses, batch)
         instance = snapshot.instance(dict.fromkeys(snapshot.modules, tracer.enter))
-        with observing(instance), batch.blamed(), tracer:
+        with quick_products(snapshot.root, shared=False), observing(instance), batch.blamed(), tracer:
             batch.example.call(snapshot.root)
         tracer.finish()
         read_elsewhere |= tracer.read_elsewhere

@@ -78,9 +78,9 @@ def remembering_products() -> Iterator[None]:
 
 
 @contextmanager
-def quick_products(model: nn.Module) -> Iterator[None]:
-    """Enter it before `observing`, while the model has its own tensors."""
-    memory = _memory.get()
+def quick_products(model: nn.Module, *, shared: bool = True) -> Iterator[None]:
+    """Enter it before `observing`, while the model has its own tensors. Runs that never repeat are not `shared`."""
+    memory = _memory.get() if shared else None
     widens = _lacks_half_arithmetic() and any(each.dtype == torch.bfloat16 for each in model.parameters())
     if _is_active.get() or not ((memory or widens) and is_large(model)):
         yield
@@ -146,7 +146,7 @@ def are_matrices(args: tuple[Any, ...]) -> bool:
 
 
 def _product(operator: Operator, args: tuple[Any, ...]) -> Tensor:
-    """Without bfloat16 instructions, PyTorch also adds up in float32, but takes three times as long."""
+    """Without bfloat16 instructions, PyTorch also adds up in float32, but takes many times as long."""
     if (
         operator in MATRIX_PRODUCTS
         and args[-1].dtype == torch.bfloat16

@@ -10,6 +10,7 @@ from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.interrupts import interrupt_safe
 from workbench.base.progress import progress
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import quick_products
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.tree import Slot
 from workbench.surgery.pruning.methods import FromGradients, Weight
@@ -56,7 +57,7 @@ def _sums(model: nn.Module, tensors: list[Tensor], power: int, calibration: Cali
     snapshot = Snapshot(model)
     stand_ins = [snapshot.values(tensor).requires_grad_() for tensor in tensors]
     sums = [torch.zeros_like(tensor, dtype=arithmetic_dtype(tensor.dtype)) for tensor in tensors]
-    with progress("Gradients", len(calibration.batches)) as step:
+    with quick_products(model, shared=False), progress("Gradients", len(calibration.batches)) as step:
         for batch in calibration.batches:
             # cuDNN's recurrent layers have no backward pass in eval mode.
             with observing(snapshot.instance(), gradients=True), torch.backends.cudnn.flags(enabled=False):
