@@ -6,6 +6,7 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
 from tests.analysis.channels import oracle
+from tests.surgery.slimming.test_uniform import llama
 from tests.widgets.fake_browser import Shown
 from workbench import Workbench
 from workbench.base.formatting import short_number
@@ -165,3 +166,17 @@ def test_a_small_saving_is_not_shown_as_none():
     assert "(−0.41%)" in shown.blocks("facts")[0]["items"][0][1]
     shown.click("Apply")
     assert "(−0.41%)" in shown.message
+
+
+def test_the_preview_keeps_to_the_widths_that_the_config_holds():
+    wb = llama()
+    shown = Shown(SlimPanel(wb, amount=0.2, uniform=True))
+    assert "Only widths that the config holds" in [box["label"] for box in shown.blocks("checkbox")]
+    parameters, [widths] = figures(shown)[0], shown.blocks("bars")
+    assert set(widths["texts"]) == {"6 → 4", "64 → 51"}  # five heads would not divide the width
+    shown.click("Apply")
+    assert (wb.model.config.num_attention_heads, short_number(wb.model.num_parameters())) == (4, parameters)
+    wb.slim("model.layers.0.mlp", 0.5)
+    shown = Shown(SlimPanel(wb, uniform=True))
+    assert "Undo that edit" in shown.text
+    assert "Only widths that the config holds" in [box["label"] for box in shown.blocks("checkbox")]

@@ -6,6 +6,7 @@ from workbench.analysis.channels.analysis import Analysis
 from workbench.analysis.channels.grouping import CoupledGroup
 from workbench.analysis.channels.listing import analyze, layers_of, lock_what_fails
 from workbench.analysis.channels.planning import groups_for
+from workbench.analysis.channels.uniform import UniformWidths
 from workbench.base.errors import WorkbenchError
 from workbench.model.running.context import structure_signature
 from workbench.model.structure.selection import Selection
@@ -29,13 +30,14 @@ class ChannelMap:
         self._key: Hashable = None
         self._analysis: Analysis | None = None
         self._checked = False
+        self._widths: tuple[list[CoupledGroup], UniformWidths] | None = None
 
     @staticmethod
     def of(outline: Outline) -> "ChannelMap":
         found = outline.context.attachment(ChannelMap)
         tensors = tuple(outline.tree.aliases)  # by identity: loading may put others of the same shape in their place
         if found._key != (key := (structure_signature(outline.tree), tensors, outline.context.example)):
-            found._key, found._analysis, found._checked = key, None, False
+            found._key, found._analysis, found._checked, found._widths = key, None, False, None
         return found
 
     @property
@@ -49,6 +51,12 @@ class ChannelMap:
             lock_what_fails(self._analysis)
             self._checked = True
         return self._analysis
+
+    def uniform_widths(self, analysis: Analysis, groups: list[CoupledGroup]) -> UniformWidths:
+        """Kept, since it builds the model from its config for each width that it is asked about."""
+        if self._widths is None or self._widths[0] != groups:
+            self._widths = groups, UniformWidths(analysis, groups)
+        return self._widths[1]
 
 
 def coupled_layers(outline: Outline, selection: Selection, *, may_trace: bool) -> list[str]:

@@ -10,11 +10,13 @@ from workbench.analysis.channels.grouping import KINDS, CoupledGroup
 from workbench.analysis.channels.planning import groups_for
 from workbench.analysis.channels.ranking import Ranking, is_ranked, rank
 from workbench.analysis.channels.scores import Scores, magnitudes
+from workbench.analysis.channels.uniform import UniformWidths
 from workbench.analysis.measure.calibration_data import calibration_of, require_calibration
 from workbench.analysis.measure.latency import Timing, time_beside
 from workbench.analysis.measure.stand_ins import example_batch
 from workbench.base.errors import WorkbenchError
 from workbench.base.formatting import counted, saving, short_number
+from workbench.integrations.configs import configured
 from workbench.model.journal import Journal
 from workbench.model.running.observing import observing
 from workbench.model.running.snapshot import Snapshot
@@ -32,13 +34,14 @@ from workbench.widgets.panel import Panel, action
 
 # Within both, units are ranked on the calibration data with no click. The second counts multiply-adds over all of it.
 _QUICK_PARAMETERS, _QUICK_COST = 1_000_000, 2_000_000_000
+_FIXED = "The config has no field for these widths alone. Most have one width for all blocks."
 
 
 class SlimPanel(Panel):
     """Removes channels, heads and blocks of what is picked.
 
-    `amount`, `scope`, `only`, `multiple_of`, `inexact` and `repair` are the options of `wb.slim`. `group` names the
-    group whose scores are drawn.
+    `amount`, `scope`, `only`, `multiple_of`, `inexact`, `repair` and `uniform` are the options of `wb.slim`. `group`
+    names the group whose scores are drawn.
     """
 
     title = "Slim"
@@ -51,6 +54,7 @@ class SlimPanel(Panel):
     multiple_of = traitlets.Int(1, min=1).tag(sync=True)
     inexact = traitlets.Bool(False).tag(sync=True)
     repair = traitlets.Bool(True).tag(sync=True)
+    uniform = traitlets.Bool(False).tag(sync=True)
     group = traitlets.Unicode("").tag(sync=True)
 
     _timings: tuple[Hashable, dict[float, Timing]] = (None, {})  # for one model and form, by amount
@@ -81,8 +85,22 @@ class SlimPanel(Panel):
         wanted = [group for group in picked if self.only in ("", group.kind)]
         return picked, wanted, [group for group in wanted if not group.lock and (self.inexact or not group.inexact)]
 
+    def _expressible(
+        self, analysis: Analysis, allowed: list[CoupledGroup]
+    ) -> tuple[list[CoupledGroup], UniformWidths | None]:
+        """Those of the groups that `uniform` lets change, and the widths that it holds them to."""
+        if not (self.uniform and allowed):
+            return allowed, None
+        widths = ChannelMap.of(self.outline).uniform_widths(analysis, allowed)
+        return [group for group in allowed if group not in widths.fixed], widths
+
     def _groups(self, analysis: Analysis) -> Iterator[Block | None]:
-        picked, wanted, allowed = self._candidates(analysis)
+        picked, wanted, able = self._candidates(analysis)
+        try:
+            allowed, widths = self._expressible(analysis, able)
+        except WorkbenchError as refusal:  # the form stays, to take the option back
+            yield from (self.heading(), self._form(picked, []), blocks.text(str(refusal), "warning"))
+            return
         yield self.heading(f"{counted(len(allowed), 'channel group')} to cut")
         positions: list[SliderStop] = []
         if allowed:
@@ -90,7 +108,7 @@ class SlimPanel(Panel):
             if ranking.note or self.scope == "group":  # there the widths do not depend on the ranking
                 options = {"scope": self.scope, "multiple_of": self.multiple_of, "by_damage": by_damage}
                 amounts = sorted({*AMOUNTS, self.amount} - {1})
-                positions = preview(analysis, ranking.scores, amounts, **options)
+                positions = preview(analysis, ranking.scores, amounts, widths=widths, **options)
                 yield self._figures(analysis, positions)
             if ranking.note:
                 yield self._scores(ranking, positions)
@@ -100,7 +118,7 @@ class SlimPanel(Panel):
                 yield blocks.row(blocks.button("Rank units", "find"))
             yield blocks.slider("amount", "Amount", 0, AMOUNTS[-1], STEP)
         else:
-            yield blocks.text(_why_none(wanted), "muted")
+            yield blocks.text(_FIXED if able else _why_none(wanted), "muted")
         yield self._form(picked, allowed)
         yield blocks.row(
             blocks.button("Apply", "apply", primary=True, disabled=not allowed),
@@ -112,7 +130,8 @@ class SlimPanel(Panel):
         if allowed and (missing := needs(self, "Repairing the cut, which keeps far more quality,", calibration=True)):
             yield blocks.details("Repair the cut", missing)
         if left := [group for group in wanted if group not in set(allowed)]:
-            rows = [[g.name, blocks.text(g.lock or f"inexact: {g.inexact}", "muted")] for g in left[:MOST_ROWS]]
+            reasons = {g: _FIXED if g in able else g.lock or f"inexact: {g.inexact}" for g in left[:MOST_ROWS]}
+            rows = [[group.name, blocks.text(reason, "muted")] for group, reason in reasons.items()]
             table = blocks.table(["Group", "Why"], rows, label="Groups left alone", left=2)
             yield blocks.details(f"{counted(len(left), 'group')} left alone", table)
 
@@ -184,6 +203,7 @@ class SlimPanel(Panel):
             blocks.choice("group", "Scores of", shown | {name: name for name in names[1:]}) if names[1:] else None,
             blocks.checkbox("inexact", "Inexact cuts too") if any(g.inexact and not g.lock for g in picked) else None,
             blocks.checkbox("repair", "Repair on calibration data") if calibration_of(self.outline.context) else None,
+            blocks.checkbox("uniform", "Only widths that the config holds") if configured(self.outline.tree) else None,
         )
 
     def _remove_button(self) -> Block:
@@ -195,7 +215,7 @@ class SlimPanel(Panel):
 
     def _options(self) -> dict[str, Any]:
         options = {"scope": self.scope, "only": self.only or None, "multiple_of": self.multiple_of}
-        return options | {"inexact": self.inexact, "repair": self._repairs()}
+        return options | {"inexact": self.inexact, "repair": self._repairs(), "uniform": self.uniform}
 
     def _known_timings(self) -> dict[float, Timing]:
         if self._timings[0] != (key := (self._context(), self._options())):
@@ -208,7 +228,7 @@ class SlimPanel(Panel):
         analysis = ChannelMap.of(self.outline).analysis(self.outline, check=True)
         if not self._repairs():
             rank(analysis, [], self.outline.context)
-        elif was_traced and (allowed := self._candidates(analysis)[2]):
+        elif was_traced and (allowed := self._expressible(analysis, self._candidates(analysis)[2])[0]):
             self._measure_costs(analysis, allowed)
 
     @action
