@@ -30,7 +30,7 @@ def test_a_click_changes_one_layer_and_the_cells_foretell_the_edit():
     [cells], [histogram] = tool.blocks("heat_map"), tool.blocks("histogram")
     assert cells["chosen"] == [[0, 2], [1, 0], [2, 2]]
     assert histogram["grid"] == [-2, -1, 0, 1]
-    assert "3 bits, 32.8 kB" in tool.text
+    assert "3 bits, 33.4 kB" in tool.text
     assert not wb.can_undo
     tool.click("Apply")
     assert bits_of(wb) == [4, 2, 4]
@@ -41,6 +41,11 @@ def test_a_click_changes_one_layer_and_the_cells_foretell_the_edit():
     assert float(estimate.strip("≈%")) == pytest.approx(100 * error, rel=0.15)
     wb.undo()
     assert tool.blocks("heat_map")[0] == cells
+
+
+def test_the_sizes_count_what_stays_in_floats():
+    wb = Workbench(nn.Sequential(nn.Embedding(1000, 50), nn.Linear(50, 200, bias=False)), torch.tensor([[1]]))
+    assert "The whole model: 8 bits, 240 kB → 211 kB" in Shown(widgets.QuantizePanel(wb, bits=8)).text
 
 
 def test_a_quantized_weight_is_drawn_on_its_lines_and_a_click_leaves_the_others_alone():

@@ -18,6 +18,7 @@ from workbench.model.state.masks import MASKS
 from workbench.saving.pretrained.packing.regridding import packed_bytes
 from workbench.surgery.quantizing.edit import Quantize
 from workbench.surgery.report import Report
+from workbench.tensors.chunks import element_count
 from workbench.views.rounding import error_made, histogram_in_steps, relative_errors
 from workbench.widgets import blocks
 from workbench.widgets.blocks import Block
@@ -79,8 +80,10 @@ class QuantizePanel(Panel):
         schemes = [row.schemes[pending[row.name]] if row.name in pending else _held(row).scheme for row in rows]
         packed = sum(packed_bytes(scheme, row.weight) for row, scheme in zip(rows, schemes, strict=True))
         mean = sum(scheme.bits * row.weight.numel() for row, scheme in zip(rows, schemes, strict=True)) / total
-        floats = bytes_text(sum(row.weight.nbytes for row in rows))
-        yield self.heading(f"{mean:.3g} bits, {floats} → {bytes_text(packed)} at hand-off")
+        floats, picked = sum(row.weight.nbytes for row in rows), self.selection.parameters.values()
+        # Embeddings stay floats, and in a small language model they are much of the size.
+        rest = sum(element_count(each) * each.dtype.itemsize for each in set(picked)) - floats
+        yield self.heading(f"{mean:.3g} bits, {bytes_text(floats + rest)} → {bytes_text(packed + rest)} at hand-off")
         yield form
         yield blocks.row(
             blocks.number("average_bits", "Average bits", optional=True),
