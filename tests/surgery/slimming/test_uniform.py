@@ -47,6 +47,17 @@ def test_shrink_meets_its_budget_with_one_width(tmp_path, monkeypatch):
     assert 0.45 * size < wb.model.num_parameters() <= 0.55 * size
 
 
+def test_shrink_leaves_a_width_that_can_be_quantized_in_groups(monkeypatch):
+    monkeypatch.setattr(latency, "_SECONDS", 0)
+    sizes = {"hidden_size": 64, "intermediate_size": 1024, "num_hidden_layers": 1, "vocab_size": 64}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=1)).eval()
+    wb = Workbench(model, ROWS["Llama"].inputs())
+    wb.calibrate([ROWS["Llama"].inputs(1)], augment=False)
+    wb.shrink(keep_params=0.8, points=0, uniform=True)
+    assert model.config.intermediate_size == 768  # 793 would just fit the budget
+    wb.quantize(bits=4, group_size=64, method="round")
+
+
 def test_heads_that_no_field_can_change_are_left_alone(tmp_path):
     wb = Workbench(ROWS["GPT-2"].model(), ROWS["GPT-2"].inputs())
     assert "transformer.h.0.attn" in wb.slim(amount=0.25, uniform=True).skipped

@@ -145,7 +145,8 @@ def _with_whole_groups(schemes: Schemes, tree: Tree, size: int, notes: list[str]
         raise WorkbenchError(
             f"group_size={size} does not divide the {inputs[uneven[0]]:,} inputs of {uneven[0]!r}"
             f"{f', nor those of {quoted(uneven[1:])}' if uneven[1:] else ''}. Use "
-            f"{f'group_size={fitting}, ' * (fitting >= 8)}group_size=None for a scale per channel, or another target."
+            f"{f'group_size={fitting}, ' * (fitting >= 8)}group_size=None for a scale per channel, or another target. "
+            f"If a cut made that width, cut with multiple_of={size}."
         )
     if narrow:
         notes.append(f"{quoted(narrow)}: with fewer than {size} input channels, each filter is one group.")

@@ -23,6 +23,7 @@ from workbench.model.structure.tree import Layer, is_within
 _WIDTHS = 96  # tried for each group, or a few where a solver has to balance each cut
 _SOLVED_WIDTHS = 8
 _STEPS = 8  # a narrow group is rounded more finely, so that it has about this many widths
+_PACKABLE_STEPS = 16
 _LOG_PRICES = (-200.0, 200.0)
 _HALVINGS = 40
 
@@ -42,6 +43,11 @@ def fast_multiple(tensor: torch.Tensor) -> int:
     return 128 // max(2, tensor.dtype.itemsize)
 
 
+def _packable_multiple(size: int) -> int | None:
+    """The largest usual group size of quantization that divides a width, and still leaves a fine choice of widths."""
+    return next((each for each in (128, 64, 32) if not size % each and size >= _PACKABLE_STEPS * each), None)
+
+
 class Planner:
     def __init__(
         self,
@@ -52,6 +58,7 @@ class Planner:
         *,
         by_parameters: bool,
         multiple_of: int | None,
+        for_hand_off: bool,
     ) -> None:
         self._analysis, self._measure = analysis, 0 if by_parameters else 1
         self._total = max(1, analysis.totals()[self._measure])
@@ -60,7 +67,8 @@ class Planner:
         self.cuts: dict[CoupledGroup, list[Indices]] = {}  # within a family, in step with its shares
         for family in families:
             lead = min(family, key=lambda group: group.size)
-            self.cuts[lead] = self._legal_cuts(lead, costs[lead], multiple_of)
+            packable = _packable_multiple(lead.size) if for_hand_off else None
+            self.cuts[lead] = self._legal_cuts(lead, costs[lead], multiple_of or packable)
             self._shares[family] = shares = [len(cut) / lead.size for cut in self.cuts[lead]]
             for group in set(family) - {lead}:
                 self.cuts[group] = [choosing.lowest(group, costs[group], share * group.size) for share in shares]

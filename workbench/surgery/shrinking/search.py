@@ -94,7 +94,13 @@ class ShrinkSearch:
         self.notes += widths.note() if widths else []
         families = widths.families if widths else [(group,) for group in costs]
         self._planner = Planner(
-            self._analysis, costs, families, damage, by_parameters=by_parameters, multiple_of=multiple_of
+            self._analysis,
+            costs,
+            families,
+            damage,
+            by_parameters=by_parameters,
+            multiple_of=multiple_of,
+            for_hand_off=uniform,
         )
         self._removable: set[Layer] = set()
         self._original = Snapshot(context.model, faithful=True)
