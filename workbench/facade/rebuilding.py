@@ -9,7 +9,7 @@ from workbench.analysis.measure.activations import measure_activations
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.editing.assembled import AssembledEditor
 from workbench.facade.base import Facade
-from workbench.model.running.renumbering import numbering_of
+from workbench.model.running.renumbering import last_trim
 from workbench.model.structure.targets import Target
 from workbench.surgery.assembling.edit import Assemble
 from workbench.surgery.assembling.features import FeatureModel, build_features
@@ -181,7 +181,7 @@ class RebuildingMethods(Facade):
     @property
     def trimmed_tokenizer(self) -> Any:
         """The tokenizer from the last `trim_vocabulary` that is in force, or None. It follows undo and redo."""
-        return next((step.tokenizer for step in reversed(numbering_of(self._editor.context))), None)
+        return last_trim(self._editor.context.model).tokenizer
 
     def freeze_rows(self, target: Target, rows: RowIndices, *, dry_run: bool = False) -> Report:
         """Hold these rows of a parameter, or of a layer's weight and bias, against any optimizer and weight decay.

@@ -207,8 +207,11 @@ def test_only_its_own_unchanged_files_are_replaced(tmp_path):
 
 def test_a_trimmed_vocabulary_comes_with_its_tokenizer_and_token_ids(tmp_path):
     old, texts = tiny_tokenizer(), sentences("abc", 4)
-    wb = Workbench(model_for(old), batch(old, texts))
-    wb.trim_vocabulary(old, texts)
+    wb = Workbench(model := model_for(old), batch(old, texts))
+    new = wb.trim_vocabulary(old, texts).tokenizer
+    wb.close()
+    wb = Workbench(model, batch(new, texts))  # as when the cell runs again
+    assert wb.trimmed_tokenizer is new
     with pytest.raises(WorkbenchError, match="does not match"):
         wb.save_pretrained(tmp_path, tokenizer=old)
     wb.save_pretrained(tmp_path)

@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.base.errors import WorkbenchError
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example
+from workbench.model.structure.tree import unwrap
 from workbench.tensors.batches import map_tensors, named_tensors
 
 
@@ -60,6 +62,21 @@ class TrimHistory:
     def __init__(self) -> None:
         self.numbering: Numbering = ()
         self.origins: WeakKeyDictionary[Example, Example] = WeakKeyDictionary()
+
+
+@dataclasses.dataclass
+class LastTrim:
+    """Kept with the model, since a cell that runs again makes a new workbench, and a click leaves no report."""
+
+    tokenizer: Any = None
+    tokens: int = 0
+
+
+_LAST_TRIMS = WeakIdKeyDictionary()
+
+
+def last_trim(model: nn.Module) -> LastTrim:
+    return cast(LastTrim, _LAST_TRIMS.setdefault(unwrap(model), LastTrim()))
 
 
 def as_given(context: ModelContext) -> Example | None:

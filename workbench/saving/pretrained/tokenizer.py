@@ -8,7 +8,7 @@ from typing import Any
 from workbench.base.errors import WorkbenchError
 from workbench.integrations.tokenizing.source import backend_of
 from workbench.model.running.context import ModelContext
-from workbench.model.running.renumbering import numbering_of
+from workbench.model.running.renumbering import last_trim
 from workbench.saving.pretrained.writing import library_call
 
 _PROBE = "Hello, world! It's 2024: naïve tokenizers differ.\n"
@@ -16,8 +16,8 @@ _PROBE = "Hello, world! It's 2024: naïve tokenizers differ.\n"
 
 def matching_tokenizer(given: Any, model: Any, context: ModelContext) -> Any:
     """A tokenizer or a processor that fits the model, or None. After a trim, the default is the one that it made."""
-    trims = numbering_of(context)
-    trimmed = trims[-1].tokenizer if trims else None
+    trim = last_trim(context.model)
+    trimmed = trim.tokenizer
     chosen = trimmed if given is None else given
     if chosen is None:
         return None
@@ -31,7 +31,7 @@ def matching_tokenizer(given: Any, model: Any, context: ModelContext) -> Any:
     if (tokenizer := _tokenizer_in(chosen)) is None:
         return chosen
     vocabulary, rows = tokenizer.get_vocab(), _rows(model)
-    if trimmed is not None and rows == len(trims[-1].kept) and vocabulary != trimmed.get_vocab():
+    if trimmed is not None and rows == trim.tokens and vocabulary != trimmed.get_vocab():
         raise WorkbenchError(
             "Nothing was written: trim_vocabulary has renumbered the tokens, and this tokenizer does not match. "
             "Pass the tokenizer of its report, or leave tokenizer out to get that one."

@@ -16,7 +16,7 @@ from workbench.base.formatting import saving, short_number
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
-from workbench.model.running.renumbering import Renumbering
+from workbench.model.running.renumbering import Renumbering, last_trim
 from workbench.model.structure.targets import Target
 from workbench.surgery import python_code
 from workbench.surgery.config_verdicts import report_verdicts
@@ -152,6 +152,8 @@ class _PlannedTrim(TrimVocabulary):
         settings = configs.numbers_to_record(tree.root.module)
         report.changed = tables.cut(kept, journal)
         renumber_data(context, step, journal)
+        journal.set_attribute(last_trim(context.model), "tokenizer", tokenizer)
+        journal.set_attribute(last_trim(context.model), "tokens", len(kept))
         report.notes.append(check.after())
         now = configs.numbers_to_record(tree.root.module)
         if changed := {name: now.get(name, []) for name in settings if now.get(name) != settings[name]}:
