@@ -15,6 +15,7 @@ from workbench.base.errors import WorkbenchError, describe_error
 from workbench.model.running.example import Example, output_tensors
 from workbench.model.running.instance import Instance
 from workbench.model.running.observing import observing
+from workbench.model.running.quick_products import quick_products
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.tree import Layer, Tree, device_of
 from workbench.surgery.distilling.hidden import HiddenLoss, as_rows, pair_blocks
@@ -55,12 +56,13 @@ class ModelPair:
 
     def held_out_loss(self, batches: Iterable[Batch]) -> float:
         """Of the outputs alone, in the model's own precision. Each batch counts by its rows."""
-        total = rows = 0.0
+        total, rows, snapshot = 0.0, 0, self._student.snapshot
         for batch in batches:
             theirs = self._teacher_run(batch, training=False, keep=True)
-            with observing(_recording(self._student.snapshot, [], batch)[0]), batch.blamed():
-                output = batch.example.call(self._student.snapshot.root)
-                ours = outputs_of(self._student.snapshot.root, output, batch.padding, self._options.logits)
+            instance = _recording(snapshot, [], batch)[0]
+            with quick_products(snapshot.root, shared=False), observing(instance), batch.blamed():
+                output = batch.example.call(snapshot.root)
+                ours = outputs_of(snapshot.root, output, batch.padding, self._options.logits)
                 total += len(ours[0].rows) * float(self._output_loss(ours, theirs))
             rows += len(ours[0].rows)
             is_kl = ours[0].are_scores or theirs.outputs[0].are_scores
@@ -74,7 +76,7 @@ class ModelPair:
         for module, state in instance.states.items():
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode
                 state.update(training=True, dropout=0.0)
-        with observing(instance, gradients=True):
+        with quick_products(snapshot.root, shared=False), observing(instance, gradients=True):
             with self._precision(snapshot, True), batch.blamed():
                 output = batch.example.call(snapshot.root)
             loss = self._output_loss(outputs_of(snapshot.root, output, batch.padding, self._options.logits), theirs)
@@ -109,7 +111,7 @@ class ModelPair:
         inputs = self._teacher.inputs(batch.example.inputs, self._student.numbering)
         if theirs not in (ours, None):
             inputs = map_tensors(lambda each: each.to(theirs) if each.dtype == ours else each, inputs)
-        with observing(instance):
+        with quick_products(snapshot.root, shared=False), observing(instance):
             try:
                 with self._precision(snapshot, training):
                     output = Example(inputs, batch.example.forward).call(snapshot.root)
