@@ -46,9 +46,11 @@ def test_freezing_comes_back_only_with_the_optimizer_and_is_announced(make_net, 
     assert not again.model.head.weight.requires_grad
 
 
+@pytest.mark.filterwarnings("error:Froze")
 def test_a_refused_optimizer_leaves_the_freezing_as_it_was(make_net, tmp_path):
     wb, _, state = started(make_net())
     wb.unfreeze()
+    wb.freeze("blocks.0")
     workbench.save_checkpoint(tmp_path / "run", wb.model, **state)
     model = started(make_net())[0].model
     before = snapshot(model)

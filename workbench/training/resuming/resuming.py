@@ -206,13 +206,13 @@ def _load_states(
     wanted = [(name, owner, _saved_state(checkpoint, name)) for name, owner in owners.items() if owner is not None]
     saved_others = (own or ranks[0])["others"] if ranks else {}
     wanted += [(name, owner, saved_others.get(name)) for name, owner in others.items()]
-    restored = []
+    restored, stopped = [], []
     for name, owner, state in sorted(wanted, key=lambda each: parts.is_loaded_late(each[1])):
         present = parts.state_of(name, owner)
         if state is None or (isinstance(state, dict) and not state):  # a disabled scaler saves nothing
             continue
         if name == "optimizer":
-            parts.set_freezing(model, ours.get("freezing"), undo)
+            stopped = parts.set_freezing(model, ours.get("freezing"), undo)
         # An optimizer replaces its state on loading, so what it holds now needs no copy.
         undo.callback(parts.set_state, owner, copy.deepcopy(present) if isinstance(owner, nn.Module) else present)
         try:
@@ -236,6 +236,7 @@ def _load_states(
         restored.append("random state")
     elif ranks:
         absent.append(f"random state of rank {rank()}, which all_ranks=True would save")
+    parts.announce_freezing(stopped)
     if absent:
         warnings.warn(f"'{checkpoint.name}' has no {quoted(absent, last='or')}, so that starts afresh.", stacklevel=3)
     return restored

@@ -107,10 +107,11 @@ def resume_run(
     saved = run["states"] | (own or ranks[0])["others"] | {"optimizer": run.get("optimizer")}
     given = {name: owner for name, owner in {**owners, **others}.items() if owner is not None}
     absent += [name for name in given if saved.get(name) is None]
+    stopped = []
     with ExitStack() as undo:
         for name in sorted((n for n in given if n not in absent), key=lambda name: parts.is_loaded_late(given[name])):
             if name == "optimizer":
-                parts.set_freezing(model, run.get("freezing"), undo)
+                stopped = parts.set_freezing(model, run.get("freezing"), undo)
             present = parts.state_of(name, given[name])
             if isinstance(given[name], nn.Module):  # its state shares its memory, so loading would overwrite it
                 present = copy.deepcopy(present)
@@ -142,6 +143,7 @@ def resume_run(
         counter.copy_(run["ema_counters"].get(name, counter))
     if own is not None:
         parts.set_random_state(own["random"], model)
+    parts.announce_freezing(stopped)
     if absent:
         warnings.warn(f"'{folder.path}' has no {quoted(absent, last='or')}, so that starts afresh.", stacklevel=3)
     return run, [name for name in (*models, *given) if name not in absent] + ["random state"] * (own is not None)

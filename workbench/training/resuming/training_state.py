@@ -96,14 +96,12 @@ def freezing_of(model: nn.Module) -> dict[str, Any]:
     return {"frozen": frozen, "held": stored_constraints(tree, [FROZEN_STATISTICS.name, FROZEN_ROWS.name])}
 
 
-def set_freezing(model: nn.Module, saved: dict[str, Any] | None, undo: ExitStack) -> None:
-    """Goes with the optimizer's state, whose groups hold what trained then. The first release saved none."""
-    if saved is None:
-        return
+def set_freezing(model: nn.Module, saved: dict[str, Any] | None, undo: ExitStack) -> list[str]:
+    """Goes with the optimizer's state, whose groups hold what trained then. Returns what it newly froze."""
+    if saved is None:  # the first release saved none
+        return []
     journal, frozen, parameters = Journal(model), set(saved["frozen"]), Tree(model).parameters
-    if stopped := [name for name, parameter in parameters.items() if parameter.requires_grad and name in frozen]:
-        notice = f"Froze {quoted(stopped)}, as in the saved run. For a new stage, unfreeze after resuming."
-        warnings.warn(notice, stacklevel=4)
+    stopped = [name for name, parameter in parameters.items() if parameter.requires_grad and name in frozen]
     with journal.atomic():
         for name, parameter in parameters.items():
             journal.set_trainable(parameter, name not in frozen)
@@ -112,6 +110,13 @@ def set_freezing(model: nn.Module, saved: dict[str, Any] | None, undo: ExitStack
     undo.callback(wrapping.follow, model, list(journal.changes))
     undo.callback(journal.roll_back)
     wrapping.follow(model, journal.changes)
+    return stopped
+
+
+def announce_freezing(stopped: list[str]) -> None:
+    if stopped:
+        notice = f"Froze {quoted(stopped)}, as in the saved run. For a new stage, unfreeze after resuming."
+        warnings.warn(notice, stacklevel=4)
 
 
 def is_loaded_late(owner: Any) -> bool:
