@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 MARKS = [
     pytest.mark.skipif(sys.platform == "win32", reason="has no interval timer"),
-    pytest.mark.usefixtures("interruptible"),
     # Python discards an interrupt that lands in a finalizer, and says so.
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
 ]

@@ -286,7 +286,6 @@ def test_a_clear_error_and_nothing_changes(prepare, options, message):
     assert (snapshot(wb.model), len(wb.recipe)) == (state, steps)
 
 
-@pytest.mark.usefixtures("interruptible")
 def test_an_interrupt_rolls_back():
     wb, _, batches = slimmed()
     calls = itertools.count()

@@ -15,7 +15,7 @@ from workbench.saving.export.signature import ExportCall
 
 AxisNumbers = int | Sequence[int] | Mapping[int, str]
 Dynamic = Mapping[str, AxisNumbers] | Mapping[int, AxisNumbers] | Sequence[int]
-Sizes = Mapping["Axis", int]
+Sizes = Mapping["DynamicAxis", int]
 Refusal = Callable[[Sizes], str | None]  # why the inputs cannot have those sizes, or None if they can
 _MOST_GROUPINGS = 32  # each costs a few runs
 
@@ -34,7 +34,7 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Axis:
+class DynamicAxis:
     """Axes of the inputs that change together. Its size is that of the first."""
 
     members: tuple[Member, ...]
@@ -80,7 +80,7 @@ def all_members(call: ExportCall, names: list[str]) -> list[Member]:
     ]
 
 
-def requested(call: ExportCall, names: list[str], dynamic: Dynamic | None, batch: bool) -> list[Axis]:
+def requested(call: ExportCall, names: list[str], dynamic: Dynamic | None, batch: bool) -> list[DynamicAxis]:
     """Each axis that was asked for, alone."""
     members, asked = all_members(call, names), {}
     if batch:
@@ -109,12 +109,12 @@ def requested(call: ExportCall, names: list[str], dynamic: Dynamic | None, batch
             asked[own[dim]] = name
     if empty := [member for member in asked if not member.size]:
         raise WorkbenchError(f"The example is empty along {empty[0]}, so it cannot be tried at other sizes.")
-    return [Axis((member,), name) for member, name in asked.items()]
+    return [DynamicAxis((member,), name) for member, name in asked.items()]
 
 
-def grouped(asked: list[Axis], members: list[Member], model_refuses: Refusal) -> dict[Axis, list[int]]:
+def grouped(asked: list[DynamicAxis], members: list[Member], model_refuses: Refusal) -> dict[DynamicAxis, list[int]]:
     """The asked axes, each with those that follow it, and up to two other sizes at which the model runs."""
-    groups: dict[Axis, list[int]] = {}
+    groups: dict[DynamicAxis, list[int]] = {}
     for axis in asked:
         taken = {member[:2] for group in groups for member in group.members}
         if axis.members[0][:2] in taken:
@@ -135,7 +135,7 @@ def grouped(asked: list[Axis], members: list[Member], model_refuses: Refusal) ->
     return groups
 
 
-def _groupings(axis: Axis, free: list[Member]) -> Iterator[Axis]:
+def _groupings(axis: DynamicAxis, free: list[Member]) -> Iterator[DynamicAxis]:
     """Likeliest first: the same axis of other inputs follows if it has the same size, as a mask follows the ids.
 
     A model may well run with that mask left behind, by broadcasting or padding it, so the fewest is not the likeliest.
@@ -153,13 +153,15 @@ def _groupings(axis: Axis, free: list[Member]) -> Iterator[Axis]:
                 yield replace(axis, members=(lead, *followers))
 
 
-def separated(group: Axis, asked: list[Axis], sizes: set[int], works: Callable[[Axis, int], bool]) -> list[Axis]:
+def separated(
+    group: DynamicAxis, asked: list[DynamicAxis], sizes: set[int], works: Callable[[DynamicAxis, int], bool]
+) -> list[DynamicAxis]:
     """A group's independent parts. An encoder's and a decoder's lengths may be equal in the example by chance."""
     names = {axis.members[0]: axis.name for axis in asked}
 
-    def part(members: Sequence[Member]) -> Axis:
+    def part(members: Sequence[Member]) -> DynamicAxis:
         given = [names[member] for member in members if member in names]
-        return Axis(tuple(members), given[0] if given else f"{members[0].input}_{members[0].dim}")
+        return DynamicAxis(tuple(members), given[0] if given else f"{members[0].input}_{members[0].dim}")
 
     if any(member.size != group.size for member in group.members):
         return [group]
@@ -172,7 +174,7 @@ def separated(group: Axis, asked: list[Axis], sizes: set[int], works: Callable[[
     return [group]
 
 
-def cannot_vary(axis: Axis, cause: str) -> WorkbenchError:
+def cannot_vary(axis: DynamicAxis, cause: str) -> WorkbenchError:
     return WorkbenchError(
         f"Cannot make {axis.members[0]} dynamic: {cause}. Nothing was written. "
         f"Leave it out, and it keeps the example's size of {axis.size}."

@@ -13,8 +13,17 @@ from torch.export import ExportedProgram
 
 from workbench.base.errors import describe_error
 from workbench.base.torch_private import pytree, rolled_recurrence, sizes_of_one_allowed
-from workbench.saving.export.axes import Axis, Refusal, Sizes, all_members, cannot_vary, grouped, resized, separated
-from workbench.saving.export.limits import Limits, Lookups, guarded, table_limits
+from workbench.saving.export.axes import (
+    DynamicAxis,
+    Refusal,
+    Sizes,
+    all_members,
+    cannot_vary,
+    grouped,
+    resized,
+    separated,
+)
+from workbench.saving.export.limits import AxisLimits, Lookups, guarded, table_limits
 from workbench.saving.export.signature import ExportCall
 
 _LONGEST_RUN = 1024  # an upper limit beyond this is reported, but costs too much to check
@@ -32,19 +41,19 @@ class Captured:
     """
 
     program: ExportedProgram
-    traced: dict[Axis, int] = field(default_factory=dict)
-    limits: dict[Axis, Limits] = field(default_factory=dict)
-    holes: dict[Axis, list[int]] = field(default_factory=dict)
+    traced: dict[DynamicAxis, int] = field(default_factory=dict)
+    limits: dict[DynamicAxis, AxisLimits] = field(default_factory=dict)
+    holes: dict[DynamicAxis, list[int]] = field(default_factory=dict)
     corners: list[Sizes] = field(default_factory=list)
-    shorter: dict[Axis, list[int]] = field(default_factory=dict)
-    fenced: set[Axis] = field(default_factory=set)
+    shorter: dict[DynamicAxis, list[int]] = field(default_factory=dict)
+    fenced: set[DynamicAxis] = field(default_factory=set)
     checks: list[Sizes] = field(default_factory=lambda: [{}])
 
     def without_guards(self) -> list["Captured"]:
         """For a format that has none. Its file is checked at the holes and corners. Either it is right at the
         shorter sizes too, as it mostly is, or it must refuse them."""
 
-        def checked_at(odd: dict[Axis, list[int]]) -> list[Sizes]:
+        def checked_at(odd: dict[DynamicAxis, list[int]]) -> list[Sizes]:
             return [{**self.traced, axis: size} for axis, sizes in odd.items() for size in sizes]
 
         checks = self.checks + [sizes for sizes in checked_at(self.holes) + self.corners if sizes not in self.checks]
@@ -91,7 +100,7 @@ def capture(
     module: nn.Module,
     call: ExportCall,
     names: list[str],
-    asked: list[Axis],
+    asked: list[DynamicAxis],
     trace: Callable[[ExportCall, torch.export.ShapesCollection | None], ExportedProgram],
 ) -> Captured:
     """`trace` calls torch.export on the module."""
@@ -105,7 +114,7 @@ def capture(
     def refused(sizes: Sizes) -> bool:
         return bool(guards_refuse(sizes) or trials.refusal(sizes))
 
-    def works_apart(part: Axis, size: int) -> bool:
+    def works_apart(part: DynamicAxis, size: int) -> bool:
         """The program is run too. The model may ignore an input, such as a mask of ones, that the program reads."""
         return not (refused(sizes := {**traced, part: size}) or program_trials.refusal(sizes))
 
@@ -124,13 +133,13 @@ def capture(
 
 def _trace_general(
     call: ExportCall,
-    groups: dict[Axis, list[int]],
+    groups: dict[DynamicAxis, list[int]],
     trials: _Trials,
     trace: Callable[[ExportCall, torch.export.ShapesCollection], ExportedProgram],
-) -> tuple[ExportedProgram, dict[Axis, int], Refusal]:
+) -> tuple[ExportedProgram, dict[DynamicAxis, int], Refusal]:
     """The example's own sizes may be special: one, square, or just those for which nothing needs padding."""
     own = {axis: axis.size if axis.size > 1 else others[0] for axis, others in groups.items()}
-    distinct: dict[Axis, int] = {}
+    distinct: dict[DynamicAxis, int] = {}
     for axis, others in groups.items():
         distinct[axis] = next((size for size in others if size not in distinct.values()), others[0])
     attempts = []
@@ -184,7 +193,7 @@ def _guards(program: ExportedProgram, call: ExportCall) -> Refusal:
     return refusal
 
 
-def _find_limits(captured: Captured, axis: Axis, trials: _Trials, guards: Refusal) -> None:
+def _find_limits(captured: Captured, axis: DynamicAxis, trials: _Trials, guards: Refusal) -> None:
     base, traced = captured.traced, captured.traced[axis]
 
     def runs(size: int) -> bool:
@@ -208,7 +217,7 @@ def _find_limits(captured: Captured, axis: Axis, trials: _Trials, guards: Refusa
         lookups = {size: trials.lookups({**base, axis: size}) for size in (traced, traced + step)}
         forecasts = (limits.at_most(size) for size in table_limits(lookups))
         high = next((size for size in forecasts if size > 8 * _LONGEST_RUN or not runs(size + step)), high)
-    captured.limits[axis] = Limits(next(filter(runs, range(low, traced, step)), traced), high, step)
+    captured.limits[axis] = AxisLimits(next(filter(runs, range(low, traced, step)), traced), high, step)
 
 
 def _checks(captured: Captured, refused: Callable[[Sizes], bool], affordable: Callable[[Sizes], bool]) -> list[Sizes]:

@@ -24,7 +24,7 @@ from workbench.model.state.grids import GRIDS
 from workbench.saving.export import activations, program_file
 from workbench.saving.export.axes import Dynamic, Sizes, requested, resized
 from workbench.saving.export.capturing import Captured, capture
-from workbench.saving.export.limits import Limits
+from workbench.saving.export.limits import AxisLimits
 from workbench.saving.export.signature import (
     ExportCall,
     ExportWrapper,
@@ -51,7 +51,7 @@ class ExportReport(Report):
 
     files: list[Path] = field(default_factory=list)
     error: float = 0.0
-    limits: dict[tuple[str, int], Limits] = field(default_factory=dict)
+    limits: dict[tuple[str, int], AxisLimits] = field(default_factory=dict)
 
 
 def export(

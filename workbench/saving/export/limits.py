@@ -17,7 +17,7 @@ _SAMPLED_STEPS = 16
 _MOST_HOLES = 2
 
 
-class Limits(NamedTuple):
+class AxisLimits(NamedTuple):
     """Every `step`-th size from `low` to `high`. `high` is None if no limit was found."""
 
     low: int = 1
@@ -28,17 +28,17 @@ class Limits(NamedTuple):
         size = max(self.low, min(size, self.high or size))
         return size - (size - self.low) % self.step
 
-    def following(self, lead: int, size: int, rate: Fraction) -> "Limits":
+    def following(self, lead: int, size: int, rate: Fraction) -> "AxisLimits":
         """Those of an axis that has `size` where this one has `lead`, and grows by `rate` for each step of it."""
         low, high = (end and math.ceil(size + rate * (end - lead)) for end in (self.low, self.high))
-        return Limits(low or 0, high, math.ceil(rate * self.step))
+        return AxisLimits(low or 0, high, math.ceil(rate * self.step))
 
     def __str__(self) -> str:
         span = f"{self.low:,} or more" if self.high is None else f"{self.low:,} to {self.high:,}"
         return span if self.step == 1 else f"{span}, in steps of {self.step:,}"
 
 
-def guarded(accepts: Callable[[int], bool], traced: int) -> tuple[Limits, list[int]]:
+def guarded(accepts: Callable[[int], bool], traced: int) -> tuple[AxisLimits, list[int]]:
     """The limits that the guards put around the traced size, and the odd sizes within them that they refuse.
 
     Such a hole is where the model takes a shortcut, as when its position embeddings need no interpolation.
@@ -52,8 +52,8 @@ def guarded(accepts: Callable[[int], bool], traced: int) -> tuple[Limits, list[i
             further = range(accepted[-1], _UNLIMITED, step)
             # Two refusals in a row are a limit, and one is a hole.
             end = bisect.bisect(further, False, key=lambda size: not accepts(size) and not accepts(size + step))
-            return Limits(accepted[0], None if end == len(further) else further[end - 1], step), holes
-    return Limits(traced, traced), []
+            return AxisLimits(accepted[0], None if end == len(further) else further[end - 1], step), holes
+    return AxisLimits(traced, traced), []
 
 
 class Lookups(Intercept):

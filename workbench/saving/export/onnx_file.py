@@ -13,9 +13,9 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor
 
 from workbench.saving.export.activations import CodeReader
-from workbench.saving.export.axes import Axis
+from workbench.saving.export.axes import DynamicAxis
 from workbench.saving.export.capturing import Captured
-from workbench.saving.export.limits import Limits
+from workbench.saving.export.limits import AxisLimits
 from workbench.saving.export.onnx_graph import Builder
 from workbench.saving.export.onnx_integers import ZERO_CODE, Lowering
 from workbench.saving.export.onnx_weights import QuantizedWeight
@@ -88,7 +88,7 @@ def _tapped_session(path: Path, names: set[str]) -> onnxruntime.InferenceSession
     return session
 
 
-def _name_axes(model: ir.Model, inputs: list[ir.Value], axes: list[Axis]) -> None:
+def _name_axes(model: ir.Model, inputs: list[ir.Value], axes: list[DynamicAxis]) -> None:
     """In place of the exporter's symbols. Axes that must be equal get one name, which tells a runtime so."""
     names: dict[str | None, str] = {}
     for rank, axis in enumerate(axes):
@@ -101,7 +101,7 @@ def _name_axes(model: ir.Model, inputs: list[ir.Value], axes: list[Axis]) -> Non
             value.shape = ir.Shape([dim if isinstance(dim, int) else names.get(dim.value, dim) for dim in value.shape])
 
 
-def _fence(build: Builder, inputs: list[ir.Value], axis: Axis, limits: Limits) -> None:
+def _fence(build: Builder, inputs: list[ir.Value], axis: DynamicAxis, limits: AxisLimits) -> None:
     """Make a run fail outside the limits. ONNX has no assertion, but it has an index that is out of range."""
     lead = axis.members[0]
     source = inputs[lead.position]

@@ -35,6 +35,8 @@ def weights_to_quantize(selection: Selection, notes: list[str]) -> list[Slot]:
             )
     named, head = {*literal_names(selection._spec), *named_outright(selection)}, _language_head(tree)
     able = [info for info in infos if info.slot.is_parameter and _axes(info) and not info.computed]
+    if lazy := [info.slot.name for info in able if nn.parameter.is_lazy(info.slot.tensor)]:
+        raise WorkbenchError(f"There are no values yet in {quoted(lazy)}. Call the model once, then quantize.")
     able = [info for info in able if info.slot.tensor.numel() and info.slot.tensor.is_floating_point()]
     usual = [info for info in able if info.is_matrix and info.slot.module is not head]
     chosen = [
