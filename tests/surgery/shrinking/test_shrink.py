@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import workbench
 from tests.calibrated_models import assert_state, calibrated, cnn, error, residual, state
+from tests.models import gpt2
 from workbench import WorkbenchError
 from workbench.analysis.measure import latency
 
@@ -129,3 +130,15 @@ def test_the_plain_function_equals_the_method():
 def test_bad_options_are_explained(options, message):
     with pytest.raises(WorkbenchError, match=message):
         calibrated(*cnn()).shrink(**options)
+
+
+def test_the_report_has_one_verdict_on_the_config_after_cutting_widths_and_blocks():
+    model, batches = gpt2(), torch.randint(20, (32, 8)).split(8)
+    for name, parameter in model.transformer.h[1].named_parameters():
+        parameter.data *= 0 if "c_proj" in name else 1
+    wb = workbench.Workbench(model, batches[0])
+    wb.calibrate(batches, augment=False)
+    report = wb.shrink("transformer.h", keep_flops=0.5, points=0)
+    assert report.blocks
+    assert report.sizes
+    assert sum("from_pretrained" in note for note in report.notes) == 1

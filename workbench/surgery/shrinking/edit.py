@@ -167,7 +167,10 @@ class Shrink(Edit):
             f"It runs {1 / point.latency:.2f}× as fast. The {curve.metric} went from {_change(curve, point)}."
         )
         notes = [distilled.summary, *distilled.notes] if distilled else []
-        notes += [*slimmed.notes, *(removed.notes if removed else []), *search.notes]
+        # The verdict on the config after the cut was that of a model that still had the removed blocks.
+        is_outdated = removed is not None and "from_pretrained" in removed.result
+        notes += [note for note in slimmed.notes if not (is_outdated and "from_pretrained" in note)]
+        notes += [*(removed.notes if removed else []), *search.notes]
         if self.keep_latency is not None and point.latency > self.keep_latency and cuts:
             notes.append("It met the budget when it was chosen, but not when it was timed again: timing here is noisy.")
         result = {"slim": slimmed.result, "remove": removed.result if removed else None, "refitted": refitted}
