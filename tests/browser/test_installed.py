@@ -32,10 +32,14 @@ def test_the_wheel_declares_all_that_it_imports(site):
         return re.match(r"[\w.-]+", name)[0].lower().replace("_", "-")
 
     (wheel,) = importlib.metadata.distributions(path=[str(site)])
-    declared = {normal(each) for each in wheel.requires if "extra" not in each}
+    core = {normal(each) for each in wheel.requires if "extra" not in each}
+    onnx = {normal(each) for each in wheel.requires if re.search("extra == .onnx.", each)}
     sources = importlib.metadata.packages_distributions()
     for path in (site / "workbench").rglob("*.py"):
+        needs_onnx = path.match("export/onnx_*")  # these are imported only for an export to ONNX
+        declared = core | onnx if needs_onnx else core
         for node in ast.parse(path.read_text(encoding="utf-8")).body:
+            assert needs_onnx or not re.match(r"from workbench.saving.export\b.*\bonnx_", ast.unparse(node)), path
             names = [node.module] if isinstance(node, ast.ImportFrom) else []
             names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             for library in {name.partition(".")[0] for name in names} - {"workbench", *sys.stdlib_module_names}:
