@@ -138,7 +138,7 @@ def export_context(
             f"{given_ties:.0e}). With each breaking its own, they differ by {error:.0e}."
         )
     if not is_onnx and GRIDS.by_name(tree):
-        notes.append("A program holds quantised weights as floats, so it is no smaller. An .onnx file holds integers.")
+        notes.append("A program holds quantized weights as floats, so it is no smaller. An .onnx file holds integers.")
     notes += [f"Left out of the output, as it is not made of tensors: {quoted(dropped)}."] if dropped else []
     notes += _axis_notes(captured)
     notes += [f"The weights are in '{file}', which must stay beside it." for file in files[1:]]

@@ -1,4 +1,4 @@
-"""Rewriting an ONNX graph so that it holds the codes of quantised weights, and runs on kernels that take them."""
+"""Rewriting an ONNX graph so that it holds the codes of quantized weights, and runs on kernels that take them."""
 
 from collections import defaultdict
 
@@ -29,8 +29,8 @@ def quantized_weights(tree: Tree) -> list[QuantizedWeight]:
     weights = [QuantizedWeight(name, tree.parameters[name], grid) for name, grid in GRIDS.by_name(tree).items()]
     if others := [each.name for each in weights if each.tensor.dtype != torch.float32]:
         raise WorkbenchError(
-            f"Integer ONNX computes in float32 between its integer kernels, but the quantised {quoted(others)} would "
-            "need another dtype. Nothing was written. Cast the model to float32 and then quantise it, or use "
+            f"Integer ONNX computes in float32 between its integer kernels, but the quantized {quoted(others)} would "
+            "need another dtype. Nothing was written. Cast the model to float32 and then quantize it, or use "
             "wb.save_pretrained()."
         )
     if moved := [each.name for each in weights if not each.grid.holds(each.tensor)]:
@@ -55,7 +55,7 @@ class Lowering:
 
     @staticmethod
     def hide(model: ir.Model, program: torch.export.ExportedProgram, weights: list[QuantizedWeight]) -> None:
-        """Put an unknown operator in each weight's place, so that the optimiser cannot fold anything into it."""
+        """Put an unknown operator in each weight's place, so that the optimizer cannot fold anything into it."""
         indices, build = {id(each.tensor): index for index, each in enumerate(weights)}, Builder(model)
         for name, value in list(model.graph.initializers.items()):
             if (index := indices.get(id(program.state_dict.get(name)))) is not None:
@@ -90,7 +90,7 @@ class Lowering:
     def notes(self) -> list[str]:
         ways = [f"{len(self._ways[way]):,} {way}" for way in (_INTEGER, _FOUR_BIT, _LOOKUP, _FLOAT) if self._ways[way]]
         notes = (
-            [f"The file holds the quantised weights' codes and scales. They run: {'; '.join(ways)}."] if ways else []
+            [f"The file holds the quantized weights' codes and scales. They run: {'; '.join(ways)}."] if ways else []
         )
         used = {name: each for way in self._ways.values() for name, each in way.items()}
         others = {*self._ways[_FLOAT], *self._ways[_FOUR_BIT]}
