@@ -89,7 +89,11 @@ def measure(name, task, cut, batches, length, options):
     student = copy.deepcopy(wb.model)
     row("plain loop", student, lambda: plain_loop(student, teacher, batches, options.plain_lr, **length))
     for hidden in options.hidden:
-        row(f"`distill({f'hidden={hidden:g}' if hidden else ''})`", wb.model, lambda h=hidden: ours(hidden=h))
+        row(
+            f"`distill({f'hidden={hidden:g}' if hidden is not None else ''})`",
+            wb.model,
+            lambda h=hidden: ours(hidden=h),
+        )
         wb.undo()
 
 
@@ -101,7 +105,7 @@ def main():
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--plain-lr", type=float, default=1e-4)
-    parser.add_argument("--hidden", type=float, nargs="+", default=[0], help="a run for each of these weights")
+    parser.add_argument("--hidden", type=float, nargs="+", default=[None], help="a run for each of these weights")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     if unknown := set(options.tasks) - set(tasks):

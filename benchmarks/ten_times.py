@@ -1,6 +1,6 @@
 """DistilBERT through shrink, distill, trim_vocabulary, int8 and export: accuracy, size and speed at each stage.
 
-    python -m benchmarks.ten_times FOLDER [--seconds 600] [--keep-flops 0.25] [--threads 1] [--out model.onnx]
+    python -m benchmarks.ten_times FOLDER [--seconds 600] [--keep-flops 0.15] [--threads 1] [--out model.onnx]
 
 FOLDER is that of `benchmarks.quality`, with the reviews. Every stage sees only SST-2's training sentences, without
 their labels. Accuracy is on the reviews that are in no part of SST-2.
@@ -28,7 +28,7 @@ def row(name, model, task):
 
 
 def hand_off(wb, folder, path):
-    """The stages after distillation. The reviews are tokenised again, as the users of the file would."""
+    """The stages after distillation. The reviews are tokenized again, as the users of the file would."""
     texts = [line.rsplit("\t", 1)[0] for line in (folder / "sst2_train.tsv").read_text().splitlines()]
     report = wb.trim_vocabulary(AutoTokenizer.from_pretrained(quality_tasks.SENTIMENT), texts)
     print(report.summary)
@@ -43,7 +43,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seconds", type=float, default=600, help="of distillation")
-    parser.add_argument("--keep-flops", type=float, default=0.25)
+    parser.add_argument("--keep-flops", type=float, default=0.15)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--out", type=Path, help="where to keep the file")
     parser.set_defaults(device="cpu")

@@ -20,7 +20,7 @@ class DistillingMethods(Facade):
         seconds: float | None = None,
         teacher: nn.Module | None = None,
         lr: float | None = None,
-        hidden: float = 0.0,
+        hidden: float | None = None,
         temperature: float = 1.0,
         logits: bool | None = None,
         autocast: bool | None = None,
@@ -34,7 +34,8 @@ class DistillingMethods(Facade):
 
         It runs for `steps` or `seconds`, or 200 steps, and keeps the weights that do best on a few held-out batches.
         The loss is the KL divergence for logits, and otherwise the squared relative error. `logits` says which the
-        output is, if its name does not. `hidden` is the weight of the same error between paired blocks.
+        output is, if its name does not. `hidden` is the weight of the same error between paired blocks,
+        by default 10 for a classifier and otherwise 0.
         `lr` is the base rate, and the param groups keep their ratios. `unpack` and `mask` are as in `calibrate`.
         Under torch.distributed every rank must make the call, unless `across_ranks=False`.
         """

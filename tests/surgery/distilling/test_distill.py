@@ -193,6 +193,26 @@ def test_hidden_states_pair_after_blocks_and_channels_have_gone():
     assert unexplained(10) < 0.8 * unexplained(0)
 
 
+def test_only_a_classifier_matches_hidden_states_by_default():
+    def pairs(model, batches, block, **options):
+        wb = Workbench(model, batches[0])
+        wb.prune(block, amount=0.8)
+        return wb.distill(batches, steps=2, **options).pairs
+
+    images, tokens = torch.randn(16, 3, 8, 8).split(4), torch.randint(50, (16, 7)).split(4)
+    assert pairs(convnet().eval(), images, "blocks", logits=True)["blocks.0"] == "blocks.0"
+    assert not pairs(convnet().eval(), images, "blocks", logits=True, hidden=0)
+    assert not pairs(convnet().eval(), images, "blocks", logits=False)
+    assert not pairs(gpt2(), tokens, "transformer.h")
+
+
+def test_a_spike_on_the_way_is_not_divergence(monkeypatch):
+    wb, _, batches = slimmed()
+    losses = iter([0.3, 2.0])
+    monkeypatch.setattr(loop.DistillationLoop, "_held_out_loss", lambda _: next(losses, 0.1))
+    assert wb.distill(batches, steps=100).loss == (0.3, 0.1)
+
+
 def test_it_never_keeps_weights_that_are_worse_on_the_held_out_batches():
     wb, _, batches = slimmed()
     wb.distill(batches, steps=60)

@@ -23,7 +23,7 @@ from workbench.model.structure.tree import unwrap
 from workbench.surgery.distilling.batches import TrainingBatches, read
 from workbench.surgery.distilling.loop import Budget, DistillationLoop
 from workbench.surgery.distilling.report import DistillReport, LatestRun
-from workbench.surgery.distilling.running import LossOptions, ModelPair, is_autocast_faster
+from workbench.surgery.distilling.running import LossOptions, ModelPair, is_autocast_faster, with_default_hidden
 from workbench.surgery.distilling.student import Student, base_rate
 from workbench.surgery.distilling.teacher import DistillationTeacher, given_teacher, unedited_teacher
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
@@ -48,7 +48,7 @@ class Distill(Edit):
     seconds: float | None = None
     teacher: nn.Module | None = None
     lr: float | None = None
-    hidden: float = 0.0
+    hidden: float | None = None
     temperature: float = 1.0
     logits: bool | None = None
     autocast: bool | None = None
@@ -75,11 +75,12 @@ class Distill(Edit):
         checked: Data = {name: _positive(name, value) for name, value in positive.items() if value is not None}
         for name in ("logits", "autocast"):
             checked[name] = None if (value := getattr(self, name)) is None else arguments.flag(name, value)
+        if (hidden := self.hidden) is not None:
+            checked["hidden"] = float(hidden) if isinstance(hidden, bool) else arguments.number("hidden", hidden)
         resolved = dataclasses.replace(
             self,
             **checked,
             steps=None if steps is None else arguments.whole_number("steps", steps, low=1),
-            hidden=float(self.hidden) if isinstance(self.hidden, bool) else arguments.number("hidden", self.hidden),
             across_ranks=arguments.flag("across_ranks", self.across_ranks),
             seed=arguments.whole_number("seed", self.seed),
         )
@@ -137,7 +138,10 @@ class Distill(Edit):
             with torch.inference_mode(False):
                 student = Student(context, across_ranks=together)
                 autocast = is_autocast_faster(student.tree) if self.autocast is None else self.autocast
-                pair = ModelPair(student, teacher, LossOptions(self.logits, self.temperature, self.hidden, autocast))
+                options = LossOptions(self.logits, self.temperature, self.hidden or 0.0, autocast)
+                if self.hidden is None:
+                    options = with_default_hidden(student, teacher, options, batches.held_out[0])
+                pair = ModelPair(student, teacher, options)
                 loop = DistillationLoop(student, pair, batches, across_ranks=together)
                 curve, before = loop.curve, loop.curve.held_out[0]
                 held = f"the {curve.measure} on {counted(len(batches.held_out), 'held-out batch', 'held-out batches')}"
@@ -170,7 +174,7 @@ class Distill(Edit):
             report.notes.append("Give more batches, or a lower lr.")
         if 0 < best < report.steps:
             report.notes.append(f"Kept the weights of step {best:,}, which did best. More data may help.")
-        if self.hidden:
+        if options.hidden:
             matched = f"Also matched the hidden states of {counted(len(pair.matched), 'block')}."
             report.notes.append(matched if pair.matched else "No hidden states pair, so only the outputs were matched.")
         report.notes += batches.notes
@@ -199,7 +203,7 @@ def distill(
     seconds: float | None = None,
     teacher: nn.Module | None = None,
     lr: float | None = None,
-    hidden: float = 0.0,
+    hidden: float | None = None,
     temperature: float = 1.0,
     logits: bool | None = None,
     autocast: bool | None = None,

@@ -39,6 +39,10 @@ def pair_blocks(ours: Tree, theirs: Tree) -> list[tuple[Layer, Layer]]:
     return [(layer, other) for layer, other in found if other][:-1]
 
 
+def has_blocks(tree: Tree) -> bool:
+    return bool(_block_lists(tree))
+
+
 def _weighted(layers: Iterable[Layer]) -> list[Layer]:
     return [layer for layer in layers if any(True for _ in layer.module.parameters())]
 

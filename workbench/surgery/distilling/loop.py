@@ -19,6 +19,7 @@ DISTILLING = "Distilling"
 _WARMUP = 0.1  # of the run; from there the rate falls linearly to zero
 _CHECKS, _STEPS_PER_HELD_BATCH = 8, 8  # the second keeps the checks to about 3% of the time
 _BLOWN_UP, _NO_BETTER_THAN_ZEROS = 3, 1.0
+_SPIKE = 10  # times that before the end, as a loss often spikes near the peak rate and comes back
 
 
 @dataclass
@@ -80,7 +81,8 @@ class DistillationLoop:
                     checked, start = (step, done), time.monotonic()
                     curve.held_out[step] = held = self._held_out_loss()
                     self._check_seconds = time.monotonic() - start
-                    if not held <= max(_BLOWN_UP * curve.held_out[0], _NO_BETTER_THAN_ZEROS):
+                    limit = max(_BLOWN_UP * curve.held_out[0], _NO_BETTER_THAN_ZEROS)
+                    if not held <= limit * (_SPIKE if done < 1 else 1):
                         how = f"on the held-out batches it went from {curve.held_out[0]:.3g} to {held:.3g}"
                         raise _diverged(step, rate, how)
                     if held < curve.held_out[best]:

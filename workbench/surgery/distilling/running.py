@@ -18,7 +18,7 @@ from workbench.model.running.observing import observing
 from workbench.model.running.quick_products import quick_products
 from workbench.model.running.snapshot import Snapshot
 from workbench.model.structure.tree import Layer, Tree, device_of
-from workbench.surgery.distilling.hidden import HiddenLoss, as_rows, pair_blocks
+from workbench.surgery.distilling.hidden import HiddenLoss, as_rows, has_blocks, pair_blocks
 from workbench.surgery.distilling.losses import Outputs, output_loss, outputs_of
 from workbench.surgery.distilling.student import Student
 from workbench.surgery.distilling.teacher import DistillationTeacher
@@ -26,6 +26,7 @@ from workbench.tensors.batches import map_tensors
 from workbench.tensors.chunks import total_elements
 
 CACHE_BYTES = 2 << 30  # of the teacher's outputs, on the CPU
+_CLASSIFIER_HIDDEN, _NARROW = 10.0, 10  # its weight, where the logits are that many times fewer than the states
 _WORTH_AUTOCAST = 1 << 22  # parameters; below this the casts cost more than they save
 
 
@@ -132,6 +133,19 @@ class ModelPair:
         device = device_of(snapshot.root)
         is_on = training and self._options.autocast and device is not None
         return torch.autocast(device.type, torch.bfloat16) if is_on and device else nullcontext()
+
+
+def with_default_hidden(
+    student: Student, teacher: DistillationTeacher, options: LossOptions, batch: Batch
+) -> LossOptions:
+    """A classifier's few logits say little more than a label, so a student overfits them. Its blocks say much more."""
+    if type(student.tree.root.module) is not type(teacher.tree.root.module) or not has_blocks(student.tree):
+        return options
+    matching = options._replace(hidden=_CLASSIFIER_HIDDEN)
+    outputs, hidden = ModelPair(student, teacher, matching)._teacher_run(batch, training=True, keep=False)
+    largest = max((rows.numel() for rows in hidden.values()), default=0)
+    is_narrow = _NARROW * sum(rows.numel() for rows, _ in outputs.values()) < largest
+    return matching if is_narrow and outputs[0].are_scores else options
 
 
 def is_autocast_faster(tree: Tree) -> bool:

@@ -30,7 +30,7 @@ class DistillPanel(Panel):
     length = traitlets.Float(STEPS).tag(sync=True)
     unit = traitlets.Unicode("steps").tag(sync=True)
     lr = traitlets.Float(None, allow_none=True).tag(sync=True)
-    hidden = traitlets.Bool(False).tag(sync=True)
+    hidden = traitlets.Float(None, allow_none=True).tag(sync=True)
 
     def __init__(self, *args: Any, **traits: Any) -> None:
         super().__init__(*args, **traits)
@@ -58,7 +58,7 @@ class DistillPanel(Panel):
             blocks.number("length", "Train for"),
             blocks.choice("unit", "Unit", ["steps", "seconds"]),
             blocks.number("lr", "Rate", optional=True, placeholder="as set" if context.rates.chosen else "auto"),
-            blocks.checkbox("hidden", "Hidden states too"),
+            blocks.number("hidden", "Weight of hidden states", optional=True, placeholder="auto"),
         )
         yield blocks.row(blocks.button("Distill", "distill", primary=True, disabled=bool(missing) or is_unedited))
         if curve is not None:
@@ -68,7 +68,7 @@ class DistillPanel(Panel):
     @action
     def distill(self) -> Report:
         length: dict[str, Any] = {"seconds" if self.unit == "seconds" else "steps": self.length}
-        return self.wb.distill(**length, lr=self.lr, hidden=float(self.hidden))
+        return self.wb.distill(**length, lr=self.lr, hidden=self.hidden)
 
 
 def _chart(curve: LossCurve) -> Block:
