@@ -99,6 +99,18 @@ def _variable(record: Data) -> str:
     return identifier(f"{record['class']}_{record.get('path', record.get('fingerprint', '')[:4])}".lower())
 
 
+def is_complete(record: object) -> bool:
+    """Whether what a recipe holds has the fields of a checkpoint's record, or of a module's."""
+    if not isinstance(record, dict):
+        return False
+    if "source" in record:
+        fields: dict[str, type] = {"fingerprint": str}
+    else:
+        own = {"path": str} if "path" in record else {"fingerprint": str, "shared": dict, "frozen": list}
+        fields = {"class": str, "layer": object, **own}
+    return all(name in record and isinstance(record[name], kind) for name, kind in {"at": list, **fields}.items())
+
+
 def source_files(records: Records) -> list[Path]:
     return [Path(str(each["file"])) for each in records if "file" in each]
 

@@ -187,8 +187,8 @@ def _step(number: int, data: Any) -> Step:
     if not all(isinstance(part, Mapping) for part in parts):
         raise WorkbenchError(f"the 'request' and 'result' of step {number} should be mappings.")
     weights = data.get("weights") or []
-    if not isinstance(weights, list) or not all(isinstance(record, dict) for record in weights):
-        raise WorkbenchError(f"the 'weights' of step {number} should be a list of mappings, as it was saved.")
+    if not isinstance(weights, list) or not all(map(provenance.is_complete, weights)):
+        raise WorkbenchError(f"the 'weights' of step {number} should be a list of mappings, with all their fields.")
     return Step(data["edit"], dict(parts[0]), dict(parts[1]), weights=tuple(weights))
 
 

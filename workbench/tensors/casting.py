@@ -25,7 +25,7 @@ def can_hold(dtype: torch.dtype, chunk: Tensor) -> bool:
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     """At least float32, since sums and products in half precision lose digits or overflow."""
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float32 if dtype.itemsize == 1 else torch.promote_types(dtype, torch.float32)  # which refuses float8
 
 
 def widened(tensor: Tensor) -> Tensor:

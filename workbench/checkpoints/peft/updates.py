@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.stored import Shape, StoredTensor
 from workbench.model.structure import kinds
+from workbench.tensors.casting import widened
 
 
 class Update(NamedTuple):
@@ -47,7 +48,7 @@ class Update(NamedTuple):
         return a, _view(self.b, (outputs, experts * self.rank), lambda values: values.permute(1, 2, 0).flatten(1))
 
     def finite_factors(self, name: str, origin: str) -> tuple[Tensor, Tensor]:
-        a, b = self.a.values(), self.b.values()
+        a, b = widened(self.a.values()), widened(self.b.values())  # float8 has no isfinite
         if not (a.isfinite().all() and b.isfinite().all()):
             raise WorkbenchError(f"The adapter '{origin}' has NaN or infinite values in the factors of {name!r}.")
         return a, b

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.torch_private import pytree
 from workbench.model.journal import Journal, wrapping
 from workbench.model.state.constraints import CONSTRAINTS, stored_constraints, value_kinds
@@ -139,6 +139,15 @@ def random_state(model: nn.Module) -> dict[str, Any]:
 
 
 def set_random_state(state: dict[str, Any], model: nn.Module) -> None:
+    before = random_state(model)
+    try:
+        _set_generators(state, model)
+    except Exception as error:
+        _set_generators(before, model)
+        raise WorkbenchError(f"The checkpoint's random state is damaged ({describe_error(error)}).") from error
+
+
+def _set_generators(state: dict[str, Any], model: nn.Module) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
