@@ -94,6 +94,8 @@ def test_embeddings_heads_and_routers_are_taken_only_by_name(family):
     assert GRIDS.of(Tree(model), model.lm_head.weight) is None
     wb.quantize("lm_head")
     assert GRIDS.of(Tree(model), model.lm_head.weight).scales.shape == (50, 1)
+    assert "GPTQ" in report.summary
+    assert "GPTQ" not in wb.quantize("kind:embedding").summary  # tables are rounded
 
 
 def test_bits_by_layer():

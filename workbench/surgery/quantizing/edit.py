@@ -27,7 +27,7 @@ from workbench.surgery.quantizing.budget import checked_average, spread, widths_
 from workbench.surgery.quantizing.damage import CALIBRATION
 from workbench.surgery.quantizing.deferred import Rounded, require_finite
 from workbench.surgery.quantizing.planning import Schemes, plan
-from workbench.surgery.quantizing.rounding import round_in_order, round_to_nearest
+from workbench.surgery.quantizing.rounding import is_table, round_in_order, round_to_nearest
 from workbench.surgery.report import Report
 from workbench.surgery.streaming import Stream
 from workbench.tensors.deferred import deferred_of
@@ -121,7 +121,8 @@ class Quantize(Edit):
             round_to_nearest(present, schemes, journal)
         follow_int8_inputs(tree, journal)
         result |= {"expects": footprint(tree, slots.values()), "schemes": _recorded(schemes)}
-        return Report(self._summary(tree, schemes), list(schemes), notes, result)
+        by_gptq = self.method == "gptq" and not all(is_table(slot, journal) for slot in slots.values())
+        return Report(self._summary(tree, schemes, by_gptq), list(schemes), notes, result)
 
     @classmethod
     def needs_calibration(cls, request: Data) -> bool:
@@ -143,7 +144,7 @@ class Quantize(Edit):
             for name in (name for name in entry["weights"] if name in found):
                 stream.tensors |= dict.fromkeys(found[name], Rounded(name, stream.tensors[found[name][0]], scheme))
 
-    def _summary(self, tree: Tree, schemes: Schemes) -> str:
+    def _summary(self, tree: Tree, schemes: Schemes, by_gptq: bool) -> str:
         sizes = {name: tree.tensors[name].tensor.numel() for name in schemes}
         widths = sorted({scheme.bits for scheme in schemes.values()})
         mean = sum(schemes[name].bits * size for name, size in sizes.items()) / sum(sizes.values())
@@ -153,7 +154,7 @@ class Quantize(Edit):
         inputs = f", with int8 inputs in {counted(rounding, 'layer')}" * bool(rounding)
         return (
             f"Quantized {sum(sizes.values()):,} weights in {counted(len(sizes), 'tensor')} to {bits} {layout}{inputs}"
-            f"{', by GPTQ' * (self.method == 'gptq')}. "
+            f"{', by GPTQ' * by_gptq}. "
             "They are still floats here: size and speed come at hand-off, with save_pretrained or export."
         )
 

@@ -33,9 +33,7 @@ def round_in_order(
     slots: Mapping[str, Slot], schemes: Schemes, calibration: Calibration, journal: Journal, notes: list[str]
 ) -> None:
     """Each layer sees the inputs that the quantized layers before it give. Embeddings are rounded, first."""
-    tables = {
-        name: s for name, s in slots.items() if any(kinds.is_embedding(o.module) for o in journal._slots(s.tensor))
-    }
+    tables = {name: slot for name, slot in slots.items() if is_table(slot, journal)}
     round_to_nearest(tables, schemes, journal)
     if not (left := {name: slot for name, slot in slots.items() if name not in tables}):
         return
@@ -60,6 +58,10 @@ def round_in_order(
         notes.append(f"Only rounded {quoted(large)}. For GPTQ, calibrate with statistics_budget={max(large.values())}.")
     if unseen := [name for name in left if name not in large]:
         notes.append(f"Only rounded {quoted(unseen)}: on the calibration data, nothing is seen to multiply by them.")
+
+
+def is_table(slot: Slot, journal: Journal) -> bool:
+    return any(kinds.is_embedding(owner.module) for owner in journal._slots(slot.tensor))
 
 
 def _zeros(weight: Tensor, journal: Journal) -> Tensor | None:
