@@ -89,6 +89,15 @@ def test_another_programs_run_is_not_started_again(tmp_path):
         CheckpointFolder(tmp_path).resume(net())
 
 
+@pytest.mark.parametrize(("axis", "counts", "too_far"), [("epoch", [0, 1, 2], 4), ("step", [500, 1000, 1500], 2500)])
+def test_a_script_that_loads_the_weights_itself_carries_the_run_on(tmp_path, axis, counts, too_far):
+    for count, loss in zip(counts, [3, 0.1, 0.5], strict=True):
+        CheckpointFolder(tmp_path, keep=1, mode="min").save(net(), **{axis: count}, metric=loss)
+    assert CheckpointFolder(tmp_path).best_metric == 0.1
+    with pytest.raises(WorkbenchError, match="not that run's next save"):
+        CheckpointFolder(tmp_path).save(net(), **{axis: too_far})
+
+
 @pytest.mark.parametrize("epoch", [0, 2, 5])
 def test_a_second_run_is_refused_unless_it_is_to_replace_the_first(tmp_path, epoch):
     fill(tmp_path, [1, 9, 2])

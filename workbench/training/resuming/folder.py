@@ -144,7 +144,9 @@ class CheckpointFolder:
         goes_back = progress == last.progress or progress.is_before(last.progress)
         if goes_back and (position is None or progress.is_before(position.progress)):
             return f"a save of {progress} would start it again"
-        return "this model was neither saved nor resumed there" if position is None else ""
+        if position is None and not _is_next(progress, last):
+            return f"this model was neither saved nor resumed there, and {progress} is not that run's next save"
+        return ""
 
     def _mode_of(self, files: Sequence[SavedCheckpoint]) -> str:
         recorded = _recorded_mode(files)
@@ -168,6 +170,14 @@ class CheckpointFolder:
                 os.link(source, partial)
             except OSError:  # a file system with no hard links
                 shutil.copyfile(source, partial)
+
+
+def _is_next(progress: runs.Progress, last: SavedCheckpoint) -> bool:
+    """At the run's mean pace, as from a script that has loaded the last save by itself."""
+    pairs = [
+        (now, then) for now, then in zip(progress, last.progress, strict=True) if now is not None and then is not None
+    ]
+    return any(0 < now - then <= math.ceil((then + 1) / max(1, last.serial)) for now, then in pairs[-1:])
 
 
 def _is_ranked(metric: float | None) -> bool:
