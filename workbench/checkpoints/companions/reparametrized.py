@@ -11,7 +11,7 @@ from torch.nn import functional
 from workbench.base.errors import WorkbenchError
 from workbench.checkpoints.companions.group import Group, present, split_name
 from workbench.checkpoints.stored import StoredTensor, Tensors
-from workbench.tensors.casting import arithmetic_dtype
+from workbench.tensors.casting import widened
 
 _PARAMETRIZED = re.compile(r"(.*\.|)parametrizations\.([^.]+)\..+")
 _CONVERGED = 0.9  # the cosine between u and W v, once power iteration has run
@@ -68,13 +68,9 @@ def _weight_norm(plain: str, tensors: Tensors) -> Iterator[Group]:
                 yield _spelled(Group("weight norm", plain, parts, _normalized), forms)
 
 
-def _exact(tensor: Tensor) -> Tensor:
-    return tensor.to(arithmetic_dtype(tensor.dtype) if tensor.itemsize > 1 else torch.float32)
-
-
 def _normalized(v: Tensor, g: Tensor) -> Tensor:
     axis = next((axis for axis, size in enumerate(g.shape) if size != 1), -1)
-    return _exact(v) * (_exact(g) / torch.norm_except_dim(_exact(v), 2, axis))
+    return widened(v) * (widened(g) / torch.norm_except_dim(widened(v), 2, axis))
 
 
 def _spectral_norm(plain: str, tensors: Tensors) -> Iterator[Group]:
@@ -88,7 +84,7 @@ def _spectral_norm(plain: str, tensors: Tensors) -> Iterator[Group]:
 
 def _over_sigma(weight: Tensor, u: Tensor, v: Tensor) -> Tensor:
     """The weight in eval mode. A transposed convolution has its outputs on axis 1, which only `u` and `v` can show."""
-    weight, u, v = _exact(weight), _exact(u), _exact(v)
+    weight, u, v = widened(weight), widened(u), widened(v)
     axes = [axis for axis, size in enumerate(weight.shape) if size == len(u)]
     products = [weight.movedim(axis, 0).reshape(len(u), -1) @ v for axis in axes]
     best = max(products, key=lambda product: float(u @ product))

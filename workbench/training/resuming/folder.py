@@ -174,10 +174,10 @@ class CheckpointFolder:
 
 def _is_next(progress: runs.Progress, last: SavedCheckpoint) -> bool:
     """At the run's mean pace, as from a script that has loaded the last save by itself."""
-    pairs = [
-        (now, then) for now, then in zip(progress, last.progress, strict=True) if now is not None and then is not None
-    ]
-    return any(0 < now - then <= math.ceil((then + 1) / max(1, last.serial)) for now, then in pairs[-1:])
+    if not (counts := progress.shared_counts(last.progress)):
+        return False
+    now, then = counts[-1]
+    return 0 < now - then <= math.ceil((then + 1) / max(1, last.serial))
 
 
 def _is_ranked(metric: float | None) -> bool:

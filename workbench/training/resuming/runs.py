@@ -19,9 +19,13 @@ class Progress(NamedTuple):
     epoch: int | None = None
     step: int | None = None
 
+    def shared_counts(self, other: "Progress") -> list[tuple[int, int]]:
+        """Ours and theirs, for each count that both have. The epoch comes first."""
+        pairs = zip(self, other, strict=True)
+        return [(mine, theirs) for mine, theirs in pairs if mine is not None and theirs is not None]
+
     def is_before(self, other: "Progress") -> bool:
-        """By the counts that both have."""
-        pairs = [(mine, theirs) for mine, theirs in zip(self, other, strict=True) if None not in (mine, theirs)]
+        pairs = self.shared_counts(other)
         return [mine for mine, _ in pairs] < [theirs for _, theirs in pairs]
 
     def sort_key(self) -> tuple[float, float]:
