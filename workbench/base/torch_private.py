@@ -5,8 +5,9 @@ them all, and names any that a version of PyTorch no longer has.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TypeVar
 
 from torch import _foreach_mul_ as foreach_mul_
 from torch import ops
@@ -32,15 +33,22 @@ __all__ = [
     "foreach_mul_",
     "is_dynamo_loaded",
     "pytree",
+    "registered",
     "rolled_recurrence",
     "sizes_of_one_allowed",
     "swap_tensor_impl",
 ]
+_T = TypeVar("_T")
 
 
 def is_dynamo_loaded() -> bool:
     """If not, nothing is compiled, and the seconds that importing it takes can be saved."""
     return "torch._dynamo" in sys.modules
+
+
+def registered(registry: Mapping[str, _T], key: str) -> _T | None:
+    """An entry of a module's `_parameters`, `_buffers` or `_modules`. Those of TorchScript have no `get`."""
+    return registry[key] if key in registry else None  # noqa: SIM401
 
 
 def sizes_of_one_allowed() -> AbstractContextManager[object]:

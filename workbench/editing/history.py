@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, describe_error, quoted
 from workbench.base.interrupts import interrupt_safe, uninterrupted
+from workbench.base.torch_private import registered
 from workbench.editing.recipe import Step
 from workbench.model.journal.changes import Change, SetAttribute, SetChild, SetChildren, TensorChange
 from workbench.model.journal.sharing import shared_tensors
@@ -59,7 +60,7 @@ class Entry:
         for change in self.changes:
             if isinstance(change, SetChild):
                 outside.append(change.other)
-                inside.append(change.parent._modules.get(change.key))
+                inside.append(registered(change.parent._modules, change.key))
             elif isinstance(change, SetChildren):
                 outside += change.other.values()
                 inside += change.parent._modules.values()

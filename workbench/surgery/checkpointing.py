@@ -11,11 +11,12 @@ from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import bytes_text, counted
 from workbench.model.journal import Journal
+from workbench.model.journal.journal import refuse_scripted
 from workbench.model.running.context import ModelContext
 from workbench.model.state.recomputing import Recomputed, forward_attribute, recomputed
 from workbench.model.structure.kinds import runs_in_order
 from workbench.model.structure.targets import Target
-from workbench.model.structure.tree import Layer
+from workbench.model.structure.tree import Layer, class_forward
 from workbench.surgery import parts
 from workbench.surgery.assembling.stages import repeated_blocks
 from workbench.surgery.edit import Callables, Data, Edit, perform_once
@@ -84,6 +85,7 @@ class CheckpointActivations(Edit):
 
     def _install(self, layers: list[Layer], journal: Journal) -> None:
         for layer in layers:
+            refuse_scripted(layer.module)
             name = forward_attribute(layer.module)
             if getattr(vars(layer.module).get("_hf_hook"), "offload", False):
                 raise WorkbenchError(f"The weights of '{layer.path}' are offloaded, and gone when it would run again.")
@@ -137,7 +139,7 @@ class KeepActivations(Edit):
 
 
 def _own_forward(module: nn.Module) -> types.MethodType:
-    return types.MethodType(type(module).forward, module)
+    return types.MethodType(class_forward(module), module)
 
 
 def stop_recomputing(layers: Any, journal: Journal) -> list[str]:

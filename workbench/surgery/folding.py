@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from workbench.analysis.measure.feeders import feeders_by_order, feeders_by_running
 from workbench.base.errors import describe_error, quoted
 from workbench.base.formatting import counted
+from workbench.base.torch_private import registered
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing
@@ -73,12 +74,12 @@ class FoldNorms(Edit):
 
 def is_batch_norm(module: nn.Module) -> bool:
     named = any("BatchNorm" in base.__name__ for base in type(module).__mro__)
-    return named and all(module._buffers.get(key) is not None for key in ("running_mean", "running_var"))
+    return named and all(registered(module._buffers, key) is not None for key in ("running_mean", "running_var"))
 
 
 def _obstacle(feeder: Layer, norm: Layer, tree: Tree) -> str:
     module: Any = feeder.module
-    weight = module._parameters.get("weight")
+    weight = registered(module._parameters, "weight")
     if weight is None or feeder.children or module._forward_hooks:
         return _NOT_LINEAR
     if GRIDS.of(tree, weight) and getattr(module, "transposed", False) and module.groups > 1:

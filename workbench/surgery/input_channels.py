@@ -13,7 +13,7 @@ from workbench.analysis.measure.calibration_data import calibration_of
 from workbench.base import arguments
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.formatting import counted
-from workbench.base.torch_private import pytree
+from workbench.base.torch_private import pytree, registered
 from workbench.integrations import configs
 from workbench.model.journal import Journal
 from workbench.model.running.context import ModelContext
@@ -197,7 +197,7 @@ def _adapt_statistics(module: nn.Module, present: int, channels: int, journal: J
         if isinstance(values := vars(module).get(name), list | tuple) and len(values) == present:
             listed = [sum(values) / present] if channels == 1 else [values[index] for index in sources]
             journal.set_attribute(module, name, type(values)(listed))
-        elif (buffer := module._buffers.get(name)) is not None and buffer.numel() == present > 1:
+        elif (buffer := registered(module._buffers, name)) is not None and buffer.numel() == present > 1:
             shape, flat = [channels if size == present else 1 for size in buffer.shape], buffer.flatten()
             journal.assign(buffer, (flat.mean() if channels == 1 else flat[sources]).view(shape))
 

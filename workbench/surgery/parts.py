@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, describe_error, quoted
+from workbench.base.torch_private import registered
 from workbench.model.structure.selection import Selection
-from workbench.model.structure.tree import Layer, class_names
+from workbench.model.structure.tree import Layer, class_forward, class_names
 
 
 def copied(module: nn.Module, memo: dict[int, Any], *, share: bool = False) -> nn.Module:
@@ -19,9 +20,13 @@ def copied(module: nn.Module, memo: dict[int, Any], *, share: bool = False) -> n
         computed = (value for value in vars(each).values() if isinstance(value, Tensor) and not value.is_leaf)
         memo.update({id(value): value.detach().clone() for value in computed})
     try:
-        return copy.deepcopy(module, memo)
+        twin = copy.deepcopy(module, memo)
     except Exception as error:
         raise WorkbenchError(f"The {type(module).__name__} cannot be copied ({describe_error(error)}).") from error
+    for parameter in twin.parameters():
+        if not parameter.is_leaf:  # TorchScript's copies would send their gradients to the original
+            parameter.detach_().requires_grad_()
+    return twin
 
 
 def outermost_layers(selection: Selection, action: str) -> list[Layer]:
@@ -41,7 +46,7 @@ def each_once(layers: Iterable[Layer]) -> list[Layer]:
 
 def is_callable_layer(module: nn.Module) -> bool:
     """Not so for a container such as `nn.ModuleList`."""
-    return type(module).forward is not nn.Module.forward
+    return class_forward(module) is not nn.Module.forward and hasattr(module, "forward")
 
 
 def computes_plainly(module: nn.Module) -> bool:
@@ -51,7 +56,7 @@ def computes_plainly(module: nn.Module) -> bool:
     cls = type(module)
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
     known = owner in (*stock, *transposed) or (owner.__name__ == "Conv1D" and "Conv1D" in class_names(cls))  # type: ignore[arg-type]
-    return known and module._parameters.get("weight") is not None
+    return known and registered(module._parameters, "weight") is not None
 
 
 def free_name(wanted: str, taken: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from workbench.base.errors import WorkbenchError, describe_error
 from workbench.base.formatting import percent
+from workbench.base.torch_private import registered
 from workbench.integrations import generating
 from workbench.model.journal import Journal
 from workbench.model.journal.changes import Change, Resize, SetChild, SetChildren
@@ -151,7 +152,7 @@ def _changed_embeddings(tree: Tree, changes: Sequence[Change]) -> list[str]:
         for each in changes
         if isinstance(each, Resize) and each.tensor.shape[:1] != each.other.shape[:1]
     }
-    placed = {id(each.parent._modules.get(each.key)) for each in changes if isinstance(each, SetChild)}
+    placed = {id(registered(each.parent._modules, each.key)) for each in changes if isinstance(each, SetChild)}
     tables = [layer for layer in tree.layers.values() if token_ids.is_table(layer)]
     return [each.path for each in tables if id(each.module) in placed or id(each.module.weight) in resized]
 

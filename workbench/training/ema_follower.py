@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.base.errors import WorkbenchError, quoted
+from workbench.base.torch_private import registered
 from workbench.model.journal.changes import Change, Resize, SetAttribute, SetBuffer, SetClass, TensorChange, Zero
 from workbench.model.journal.growing import Grow
 from workbench.model.journal.hooks import SetHook
@@ -121,7 +122,7 @@ class EmaFollower:
         dtypes: dict[torch.dtype, torch.dtype] = {}
         for module, twin in self._twins.items():
             for key, own in module._parameters.items():
-                if own is not None and (other := twin._parameters.get(key)) is not None:
+                if own is not None and (other := registered(twin._parameters, key)) is not None:
                     devices.setdefault(own.device, other.device)
                     dtypes.setdefault(own.dtype, other.dtype)
         trains = any(parameter.requires_grad for parameter in self._root.parameters())

@@ -79,3 +79,32 @@ def test_a_block_like_one_of_the_model_is_restored_without_the_donor(tmp_path):
     wb.save(tmp_path)
     with pytest.raises(WorkbenchError, match="Pass callables"):
         restore(tmp_path, decoder("llama"))
+
+
+class ShadowsAMethod(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.modules = [nn.Linear(2, 2)]
+
+    def forward(self, x):
+        return x
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.jit.script(network()),
+        lambda: torch.jit.trace(network().eval(), torch.ones(3, 4)),
+        ShadowsAMethod,
+        lambda: nn.Linear.__new__(nn.Linear),
+    ],
+    ids=["scripted", "traced", "shadows a method", "never initialized"],
+)
+def test_an_unrelated_model_in_the_process_makes_no_difference(make):
+    unrelated, donor, mine, wb = make(), network(), nn.Linear(4, 2), Workbench(network())
+    wb.replace(["0", "2"], {"0": donor[0], "2": mine})
+    assert wb.model[2] is mine
+    assert wb.model[0] is not donor[0]
+    assert torch.equal(wb.model[0].weight, donor[0].weight)
+    del unrelated  # alive until here

@@ -23,7 +23,7 @@ from workbench.checkpoints.peft.updates import Update, stacks_transposed
 from workbench.checkpoints.sharded.writer import KIND, metadata_of, write_safetensors
 from workbench.checkpoints.stored import StoredTensor, in_memory
 from workbench.model.structure import kinds
-from workbench.model.structure.tree import Layer, Tree, is_saved, is_within, join
+from workbench.model.structure.tree import Layer, Tree, class_forward, is_saved, is_within, join
 
 _ON_THE_WRAPPER = {"weight", "bias", "in_features", "out_features"}
 
@@ -36,13 +36,13 @@ def peft_adapts(layer: Layer, key: str) -> bool:
         return False  # peft puts a wrapper in the layer's place, and the root has none
     if attention is not None:
         return attention.module.in_proj_weight is not None and key in ("weight", "in_proj_weight")
-    if not _attributes_read(type(layer.parent.module).forward, layer.key) <= _ON_THE_WRAPPER:
+    if not _attributes_read(class_forward(layer.parent.module), layer.key) <= _ON_THE_WRAPPER:
         return False
     if kinds.is_conv(module):  # peft makes the factors of the layer's own class
-        is_stock = type(module).forward in (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
+        is_stock = class_forward(module) in (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
         return key == "weight" and is_stock and bool(module.groups == 1)
     if isinstance(module, nn.Embedding):
-        is_stock = type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale")
+        is_stock = class_forward(module) is nn.Embedding.forward or hasattr(module, "embed_scale")
         return key == "weight" and is_stock and not module.max_norm
     ends_mamba = layer.key == "out_proj" and hasattr(layer.parent.module, "A_log")  # peft refuses that one
     return key == "weight" and kinds.is_linear(module) and not ends_mamba

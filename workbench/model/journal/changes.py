@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
-from workbench.base.torch_private import swap_tensor_impl
+from workbench.base.torch_private import registered, swap_tensor_impl
 from workbench.model.state.constraints import Constraint
 from workbench.model.structure.tree import device_of
 from workbench.tensors.bitmask import BitMask, marked_values, put_marked, zero_marked
@@ -121,7 +121,7 @@ class SetChild(Change):
         self._left: _Surroundings | None = None
 
     def swap(self) -> None:
-        outgoing, incoming = self.parent._modules.get(self.key), self.other
+        outgoing, incoming = registered(self.parent._modules, self.key), self.other
         if outgoing is None:
             raise WorkbenchError(f"The layer {self.key!r} was deleted by hand, so this edit cannot be undone.")
         _Surroundings.of(self.parent, (outgoing, *self._near)).bring_back(incoming, self._left)
@@ -189,17 +189,17 @@ class TensorChange(Change):
     def __init__(self, place: tuple[Mapping[str, Any], str]) -> None:
         self._place = place
         # Undoing the same step may take a parameter out of its place, if an earlier change had put it there.
-        self._parameter = found if isinstance(found := place[0].get(place[1]), nn.Parameter) else None
+        self._parameter = found if isinstance(found := registered(*place), nn.Parameter) else None
         # What tensors that mirror this one (optimizer moments, an EMA copy) held on the other side of the change.
         self.companions: dict[Hashable, Tensor] = {}
 
     @property
     def tensor(self) -> Tensor:
-        is_out = self._place[0].get(self._place[1]) is None
+        is_out = registered(*self._place) is None
         return self._parameter if is_out and self._parameter is not None else self._in_place()
 
     def _in_place(self) -> Tensor:
-        found: Tensor | None = self._place[0].get(self._place[1])
+        found: Tensor | None = registered(*self._place)
         if found is None:
             raise WorkbenchError(f"The tensor {self._place[1]!r} was deleted by hand, so this edit cannot be undone.")
         return found

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from workbench.base.errors import WorkbenchError
 from workbench.base.interrupts import interrupt_safe, raise_pending_interrupt, uninterrupted
+from workbench.base.torch_private import registered
 from workbench.model.journal import changes
 from workbench.model.journal.changes import ABSENT, Change
 from workbench.model.state.constraints import Constraint, Stored, V, constraint_named
@@ -118,15 +119,15 @@ class Journal:
 
     def set_child(self, parent: nn.Module, key: str, child: nn.Module) -> None:
         """Put `child` in the place of an existing child, or under a new key after the others."""
-        _refuse_scripted(parent)
-        if parent._modules.get(key) is None:
+        refuse_scripted(parent)
+        if registered(parent._modules, key) is None:
             self.set_children(parent, {**parent._modules, key: child})
         else:
             self.record(changes.SetChild(parent, key, child, self.model))
 
     def set_children(self, parent: nn.Module, children: Mapping[str, nn.Module | None]) -> None:
         """Give `parent` exactly these children, in this order."""
-        _refuse_scripted(parent)
+        refuse_scripted(parent)
         self.record(changes.SetChildren(parent, children, self.model))
 
     def set_trainable(self, parameter: Tensor, trainable: bool) -> None:
@@ -145,7 +146,7 @@ class Journal:
             own = kind.on(module)
             if own.pop(key, None) is not value:
                 if isinstance(owner, Tensor):
-                    _refuse_scripted(module)
+                    refuse_scripted(module)
                 self.record(changes.SetConstraints(kind, module, own if value is None else {**own, key: value}))
 
     def restore_constraints(self, stored: Stored) -> list[str]:
@@ -186,7 +187,8 @@ class Journal:
         ):  # an expanded tensor has no room for them
             return self.assign(tensor, values.to(tensor, copy=True, memory_format=torch.contiguous_format))
         self.defer(tensor, None)
-        self.record(changes.Write(self._place(tensor), values.detach()))
+        slots = self._current_tree().aliases.get(id(tensor), [])  # even TorchScript takes new values
+        self.record(changes.Write(_first_place(tensor, slots), values.detach()))
 
     def assign(self, tensor: Tensor, values: Tensor) -> None:
         """Make a tensor become `values`, of any shape, dtype and device. A mask that no longer fits is dropped."""
@@ -235,16 +237,20 @@ class Journal:
     def _slots(self, tensor: Tensor) -> list[Slot]:
         slots = self._current_tree().aliases.get(id(tensor), [])
         for slot in slots:
-            _refuse_scripted(slot.module)
+            refuse_scripted(slot.module)
         return slots
 
     def _place(self, tensor: Tensor) -> tuple[Mapping[str, Any], str]:
-        for slot in self._slots(tensor):
-            return slot.module._parameters if slot.is_parameter else slot.module._buffers, slot.key
-        return {"tensor": tensor}, "tensor"  # not in the model's tree, such as a plain tensor attribute
+        return _first_place(tensor, self._slots(tensor))
 
 
-def _refuse_scripted(module: nn.Module) -> None:
+def _first_place(tensor: Tensor, slots: list[Slot]) -> tuple[Mapping[str, Any], str]:
+    for slot in slots:
+        return slot.module._parameters if slot.is_parameter else slot.module._buffers, slot.key
+    return {"tensor": tensor}, "tensor"  # not in the model's tree, such as a plain tensor attribute
+
+
+def refuse_scripted(module: nn.Module) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise WorkbenchError(
             f"This {module.original_name} is compiled TorchScript, which cannot be edited. "

@@ -58,7 +58,7 @@ class Instance:
         for module, state in self.states.items():
             if isinstance(module, torch.jit.ScriptModule):  # its tensors are held in C++
                 continue
-            written = {id(tensor) for tensor in written_tensors(state)}
+            written = {id(tensor) for tensor in written_tensors(module)}
             for tensors in (state["_parameters"], state["_buffers"]):
                 for key, tensor in tensors.items():
                     tensors[key] = None if tensor is None else stand_in(tensor, id(tensor) in written)
@@ -75,10 +75,10 @@ def devices_of(tensors: Iterable[Tensor]) -> frozenset[torch.device]:
     return frozenset(tensor.device for tensor in tensors)
 
 
-def written_tensors(state: State) -> list[Tensor]:
+def written_tensors(module: nn.Module) -> list[Tensor]:
     """What a module may write as it runs: its buffers, and the rows of an embedding with `max_norm`."""
-    rescaled = state["_parameters"].items() if state.get("max_norm") is not None else ()
-    return [tensor for _, tensor in (*state["_buffers"].items(), *rescaled) if tensor is not None]
+    rescaled = module._parameters.values() if vars(module).get("max_norm") is not None else ()
+    return [tensor for tensor in (*module._buffers.values(), *rescaled) if tensor is not None]
 
 
 def caches(module: nn.Module) -> list[str]:

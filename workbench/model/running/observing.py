@@ -75,7 +75,7 @@ def _installed(instance: Instance) -> Iterator[None]:
 
 @contextmanager
 def _keeping_values(modules: Iterable[nn.Module]) -> Iterator[None]:
-    tensors = {id(tensor): tensor for module in modules for tensor in written_tensors(vars(module))}
+    tensors = {id(tensor): tensor for module in modules for tensor in written_tensors(module)}
     saved = [(tensor, tensor.detach().clone()) for tensor in tensors.values() if has_values(tensor)]
     try:
         yield

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from workbench.base.interrupts import interrupt_safe
 from workbench.model.running.instance import Instance, State, Wrapper, copied_state, wrapped_forward
 from workbench.model.state.attention import SlimMultiheadAttention
-from workbench.model.structure.tree import unwrap
+from workbench.model.structure.tree import class_forward, unwrap
 
 
 class Snapshot:
@@ -42,7 +42,7 @@ class Snapshot:
                     vars(configs[id(config)])["use_cache"] = False
                 if not faithful and "_experts_implementation_internal" in vars(config):
                     vars(configs[id(config)])["_experts_implementation_internal"] = "eager"
-            if not faithful and type(module).forward is nn.MultiheadAttention.forward:
+            if not faithful and class_forward(module) is nn.MultiheadAttention.forward:
                 state.setdefault("forward", types.MethodType(SlimMultiheadAttention.forward, module))
 
     def values(self, tensor: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class Snapshot:
         }
         for module, wrapper in (wrappers or {}).items():
             if module in states and not isinstance(module, torch.jit.ScriptModule):
-                forward = states[module].get("forward") or types.MethodType(type(module).forward, module)
+                forward = states[module].get("forward") or types.MethodType(class_forward(module), module)
                 states[module]["forward"] = wrapped_forward(module, forward, wrapper)
         return dataclasses.replace(self._instance, states=states)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from workbench.base.torch_private import registered
 from workbench.model.state.grid import Grid
 from workbench.model.structure import kinds
 from workbench.tensors.casting import arithmetic_dtype
@@ -95,7 +96,7 @@ class LoRA(nn.Module):
 
 
 def lora_of(module: nn.Module) -> LoRA | None:
-    child = module._modules.get(CHILD)
+    child = registered(module._modules, CHILD)
     return child if isinstance(child, LoRA) else None
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from workbench.model.structure.kinds import runs_in_order
+from workbench.model.structure.tree import class_forward
 
 
 class Recomputed:
@@ -32,7 +33,7 @@ class Recomputed:
         return inspect.signature(self._plain())
 
     def _plain(self) -> Callable[..., Any]:
-        return functools.partial(type(self.module).forward, self.module)
+        return functools.partial(class_forward(self.module), self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

@@ -5,7 +5,7 @@ import re
 from torch import nn
 
 from workbench.base.torch_private import ConvNd, NormBase
-from workbench.model.structure.tree import Layer, Slot, class_names
+from workbench.model.structure.tree import Layer, Slot, class_forward, class_names
 
 _NORM_NAME = re.compile(r"Norm([123]d|Act([123]d)?|Fp32|Gated)?$")
 _NORMS = (NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.LocalResponseNorm)
@@ -104,4 +104,4 @@ def input_axis(module: nn.Module) -> int:
 
 def runs_in_order(module: nn.Module) -> bool:
     """Whether its forward is that of `nn.Sequential`. Some subclasses have their own."""
-    return type(module).forward is nn.Sequential.forward
+    return class_forward(module) is nn.Sequential.forward

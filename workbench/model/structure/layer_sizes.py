@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from workbench.base.torch_private import ConvNd, NormBase
+from workbench.base.torch_private import ConvNd, NormBase, registered
+from workbench.model.structure.tree import class_forward
 from workbench.tensors.chunks import Shape
 
 ShapeOf = Callable[[Tensor], Shape]
@@ -13,7 +14,7 @@ _SIZED_WITHOUT_WEIGHTS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Unflatten, 
 
 
 def has_stock_forward(module: nn.Module) -> bool:
-    return str(getattr(getattr(type(module), "forward", None), "__module__", "")).startswith("torch.nn.")
+    return str(getattr(class_forward(module), "__module__", "")).startswith("torch.nn.")
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -32,9 +33,9 @@ def stored(module: nn.Module, name: str) -> Tensor | None:
     """The parameter or buffer that has the shape of `module.name`, looking behind weight norm and the like."""
     for key in (name, f"{name}_orig", f"{name}_v"):
         for tensors in (module._parameters, module._buffers):
-            if (found := tensors.get(key)) is not None:
+            if (found := registered(tensors, key)) is not None:
                 return found
-    parametrizations = module._modules.get("parametrizations")
+    parametrizations = registered(module._modules, "parametrizations")
     if isinstance(parametrizations, nn.ModuleDict) and name in parametrizations:
         return max(parametrizations[name].parameters(recurse=False), key=Tensor.numel, default=None)
     return None

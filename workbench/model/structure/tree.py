@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, did_you_mean
+from workbench.base.torch_private import registered
 from workbench.model.structure.wrappers import COMPILED, WRAPPED_CHILD
 
 MAX_DEPTH = 200
@@ -30,6 +31,11 @@ def qualified_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def class_forward(module: nn.Module) -> Any:
+    """The `forward` that its class defines. None for TorchScript, whose class raises when asked."""
+    return getattr(type(module), "forward", None)
+
+
 @functools.lru_cache(maxsize=4096)
 def _wrapper_key(cls: type) -> str | None:
     return next((key for name, key in WRAPPED_CHILD.items() if name in class_names(cls)), None)
@@ -37,7 +43,7 @@ def _wrapper_key(cls: type) -> str | None:
 
 def _wrapped(module: nn.Module) -> tuple[str, nn.Module] | None:
     key = _wrapper_key(type(module))  # type: ignore[arg-type]
-    if key is None or (inner := module._modules.get(key)) is None:
+    if key is None or (inner := registered(module._modules, key)) is None:
         return None
     return key, inner
 

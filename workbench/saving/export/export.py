@@ -21,6 +21,7 @@ from workbench.base.torch_private import rolled_recurrence
 from workbench.model.running.context import ModelContext
 from workbench.model.running.observing import observing, unfused_attention
 from workbench.model.state.grids import GRIDS
+from workbench.model.structure.tree import Tree
 from workbench.saving.export import activations, program_file
 from workbench.saving.export.axes import Dynamic, Sizes, requested, resized
 from workbench.saving.export.capturing import Captured, capture
@@ -105,7 +106,7 @@ def export_context(
             tolerance = _DEPTH_ALLOWANCE * comparing.tolerance({tensor.dtype for tensor in tensors}, tensors)
 
         def trace(sample: ExportCall, shapes: torch.export.ShapesCollection | None) -> torch.export.ExportedProgram:
-            with _blaming("torch.export cannot capture this model"), activations.marked() if is_onnx else nullcontext():
+            with _blaming(_capture_failure(tree)), activations.marked() if is_onnx else nullcontext():
                 return torch.export.export(module, sample.args, sample.kwargs, dynamic_shapes=shapes)
 
         captured = capture(module, call, inputs, asked, trace)
@@ -206,6 +207,14 @@ def _is_onnx(path: Path) -> bool:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
         raise WorkbenchError(f"ONNX needs {quoted(missing)}. Run: pip install 'model-surgery-workbench[onnx]'")
     return True
+
+
+def _capture_failure(tree: Tree) -> str:
+    """PyTorch's own error for a scripted layer does not say what or where it is."""
+    scripted = [path for path, layer in tree.layers.items() if isinstance(layer.module, torch.jit.ScriptModule)]
+    return "torch.export cannot capture this model" + (
+        f", in which {quoted(scripted[:1])} is TorchScript" if scripted else ""
+    )
 
 
 @contextmanager

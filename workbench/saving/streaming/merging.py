@@ -11,6 +11,7 @@ from torch import nn
 from workbench.base.errors import WorkbenchError, quoted
 from workbench.base.files import PathLike
 from workbench.base.formatting import counted
+from workbench.base.torch_private import registered
 from workbench.checkpoints.companions.adapters import LORA
 from workbench.checkpoints.companions.combining import combined, unwrapped
 from workbench.checkpoints.companions.group import Group
@@ -204,7 +205,7 @@ def _with_names(root: nn.Module, tensors: Mapping[str, StoredTensor], holder: ty
         *path, key = name.split(".")
         module = root
         for part in path:
-            if (child := module._modules.get(part)) is None:
+            if (child := registered(module._modules, part)) is None:
                 child = module._modules[part] = holder()
             module = child
         if not isinstance(module, holder):

@@ -13,6 +13,7 @@ from workbench.model.journal import Journal
 from workbench.model.journal.sharing import note_shared
 from workbench.model.running.context import ModelContext
 from workbench.model.running.example import Example, output_tensors
+from workbench.model.running.instance import wrap_forward
 from workbench.model.running.observing import observing, unfused_attention
 from workbench.model.state import held_norms
 from workbench.model.structure.targets import Target
@@ -187,13 +188,14 @@ def _input_candidates(context: ModelContext, parts: list[Part]) -> list[Any]:
     paths = [""] * (parts[0].path is None) + [part.path for part in parts if part.path is not None][:1]
     found: dict[int, Any] = {}
 
-    def note(module: nn.Module, args: Any, kwargs: Any) -> None:
+    def note(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         if given := [*args, *kwargs.values()]:
             found.setdefault(id(module), given[0].clone() if isinstance(given[0], Tensor) else given[0])
+        return forward(*args, **kwargs)
 
     with observing(context.model), unfused_attention():
         for path in paths:
-            tree.layers[path].module.register_forward_pre_hook(note, with_kwargs=True)
+            wrap_forward(tree.layers[path].module, note)
         try:
             context.example.call(tree.root.module)
         except Exception as error:

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from workbench.integrations import configs
@@ -46,13 +47,15 @@ def _is_twin(ours: nn.Module, new: nn.Module) -> bool:
     def tensors(module: nn.Module) -> dict[str, Any]:
         return {
             key: each if each is None else shape_of(each)
-            for key, each in (module._parameters | module._buffers).items()
+            for key, each in (*module._parameters.items(), *module._buffers.items())
         }
 
     def settings(module: nn.Module) -> dict[str, Any]:
         apart = {"training", *layer_indices(module)}
         return {key: each for key, each in vars(module).items() if key[0] != "_" and key not in apart}
 
+    if isinstance(new, torch.jit.ScriptModule):  # one class stands for any code
+        return False
     if type(ours) is not type(new) or list(ours._modules) != list(new._modules) or tensors(ours) != tensors(new):
         return False
     if any(each._forward_hooks or each._forward_pre_hooks for each in (ours, new)):
@@ -77,19 +80,35 @@ def _is_same_value(left: object, right: object) -> bool:
 
 
 def _donors(tensors: set[int], inside: set[int], given: Mapping[str, nn.Module], tree: Tree) -> list[nn.Module]:
-    """The other models that hold any of these tensors. A module does not know its parents, so ask the collector."""
-    alive = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
-    children = {id(child) for module in alive for child in module._modules.values()}
+    """The other models that hold any of these tensors."""
     whole = {id(unwrap(module)) for module in given.values()}
     return [
         root
-        for root in alive
-        if id(root) not in children and id(root) not in inside and id(unwrap(root)) not in whole
+        for root in _roots_holding(tensors)
+        if id(root) not in inside and id(unwrap(root)) not in whole and tree.root.module not in root.modules()
         if parts.is_callable_layer(root)  # a bare list is only where the user keeps new layers
-        if not tensors.isdisjoint(map(id, _tensors(root))) and tree.root.module not in root.modules()
     ]
 
 
+def _roots_holding(tensors: set[int]) -> list[nn.Module]:
+    """A module does not know its parents, so ask the collector. No method of an unrelated module is called."""
+    alive = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
+    parents: dict[int, list[nn.Module]] = {}
+    for module in alive:
+        for child in module._modules.values():
+            parents.setdefault(id(child), []).append(module)
+    pending = [each for each in alive if not tensors.isdisjoint(map(id, _own_tensors(each)))]
+    above: dict[int, nn.Module] = {}
+    while pending:
+        if id(module := pending.pop()) not in above:
+            above[id(module)] = module
+            pending += parents.get(id(module), ())
+    return [module for key, module in above.items() if key not in parents]
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    return [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
+
+
 def _tensors(module: nn.Module) -> list[Tensor]:
-    held = (own for each in module.modules() for own in (*each._parameters.values(), *each._buffers.values()))
-    return [tensor for tensor in held if tensor is not None]
+    return [tensor for each in module.modules() for tensor in _own_tensors(each)]

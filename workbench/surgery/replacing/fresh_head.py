@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.torch_private import registered
 from workbench.integrations import configs
 from workbench.integrations.configs.building import Architecture
 from workbench.integrations.fresh_heads import ClassDependent
@@ -83,7 +84,7 @@ def install(found: ClassDependent, num_classes: int, seed: int, tree: Tree, jour
 def _tie_biases(made: dict[str, nn.Module], tree: Tree, journal: Journal) -> None:
     """BERT's head holds its decoder's bias a second time. Untied, that one would get no gradient, which DDP refuses."""
     for path, new in made.items():
-        old, bias = tree.tensors.get(join(path, "bias")), new._parameters.get("bias")
+        old, bias = tree.tensors.get(join(path, "bias")), registered(new._parameters, "bias")
         for other in tree.aliases[id(old.tensor)] if old and bias is not None else ():
             if not kinds.is_quantizable(other.module):
                 journal.set_attribute(other.module, other.key, bias)
@@ -109,7 +110,7 @@ def _fitted(built: nn.Module, place: Layer, *, own: bool) -> nn.Module:
         return built
     new = blueprints.build(blueprint)
     for key, parameter in built.named_parameters():
-        if (ours := new._parameters.get(key)) is not None and ours.shape == parameter.shape:
+        if (ours := registered(new._parameters, key)) is not None and ours.shape == parameter.shape:
             ours.data.copy_(parameter.detach())
     return new
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from workbench.base.errors import quoted
 from workbench.base.formatting import counted
+from workbench.base.torch_private import registered
 from workbench.model.running.trace import Trace
 from workbench.model.state.parameter_constraints import parameter_constraints
 from workbench.model.structure import kinds
@@ -25,7 +26,7 @@ def side_effects(tree: Tree, made: Mapping[str, nn.Module]) -> list[str]:
     if hooked := [path for path, each in gone.items() if each.module._forward_hooks or each.module._forward_pre_hooks]:
         notes.append(f"The hooks on {quoted(hooked)} are not on the new layers.")
     others = (other for slot in slots for other in tree.aliases[id(slot.tensor)] if other.path not in gone)
-    if tied := [other.name for other in others if id(other.module._parameters.get(other.key)) not in reused]:
+    if tied := [other.name for other in others if id(registered(other.module._parameters, other.key)) not in reused]:
         notes.append(f"No longer tied to the replaced layers: {quoted(dict.fromkeys(tied))}.")
     return notes
 

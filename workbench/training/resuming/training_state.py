@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.base.errors import WorkbenchError, describe_error, quoted
-from workbench.base.torch_private import pytree
+from workbench.base.torch_private import pytree, registered
 from workbench.model.journal import Journal, wrapping
 from workbench.model.state.constraints import CONSTRAINTS, stored_constraints, value_kinds
 from workbench.model.state.held_norms import FROZEN_STATISTICS
@@ -70,7 +70,7 @@ def _unwrapped_name(model: nn.Module, name: str) -> str:
     for part in name.split("."):
         if module is not None and part not in module._modules:
             module = unwrap(module)  # some wrappers already leave themselves out
-        child = None if module is None else module._modules.get(part)
+        child = None if module is None else registered(module._modules, part)
         if module is None or child is None or unwrap(child) is not unwrap(module):
             kept.append(part)
         module = child
