@@ -1,7 +1,6 @@
 """The memory of a step, against what PyTorch's allocator reports of a real one."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -10,12 +9,12 @@ from torch import optim
 from torch.profiler import ProfilerActivity, profile
 
 from workbench import Workbench, WorkbenchError
+from workbench.views.collection import without_collection
 
 
 def allocated_by(work):
     """The result, and the bytes that were allocated and not freed."""
-    gc.collect()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with without_collection(), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = work()
     return result, sum(
         event.nbytes() for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"

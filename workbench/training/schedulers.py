@@ -29,6 +29,8 @@ def schedulers_of(optimizer: torch.optim.Optimizer, attached: Any) -> list[Any]:
 
 
 def _is_scheduler_class(cls: type) -> bool:
+    if cls.__base__ is object:  # most of the process's objects, so it must be quick
+        return cls.__name__ == "Scheduler"
     return any(base is torch.optim.lr_scheduler.LRScheduler or base.__name__ == "Scheduler" for base in cls.__mro__)
 
 
