@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.base.torch_private import ConvNd, NormBase, registered
-from workbench.model.structure.tree import class_forward
+from workbench.model.structure.tree import class_forward, own_tensors
 from workbench.tensors.chunks import Shape
 
 ShapeOf = Callable[[Tensor], Shape]
@@ -23,7 +23,7 @@ def is_watched(module: nn.Module) -> bool:
         return True
     if isinstance(module, nn.Sequential):
         return False
-    tensors = [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
+    tensors = own_tensors(module)
     if tensors:
         return any(tensor.ndim > 1 for tensor in tensors)
     return bool(module._modules) or isinstance(module, _SIZED_WITHOUT_WEIGHTS)

@@ -31,6 +31,11 @@ def qualified_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def own_tensors(module: nn.Module) -> list[Tensor]:
+    """Its parameters and buffers, without those of its children. No method of the module is called."""
+    return [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
+
+
 def class_forward(module: nn.Module) -> Any:
     """The `forward` that its class defines. None for TorchScript, whose class raises when asked."""
     return getattr(type(module), "forward", None)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from workbench.integrations import configs
 from workbench.model.structure.reordering import layer_indices
-from workbench.model.structure.tree import Tree, unwrap
+from workbench.model.structure.tree import Tree, own_tensors, unwrap
 from workbench.surgery import parts
 from workbench.surgery.new_layers import blueprints
 from workbench.tensors.chunks import shape_of
@@ -97,7 +97,7 @@ def _roots_holding(tensors: set[int]) -> list[nn.Module]:
     for module in alive:
         for child in module._modules.values():
             parents.setdefault(id(child), []).append(module)
-    pending = [each for each in alive if not tensors.isdisjoint(map(id, _own_tensors(each)))]
+    pending = [each for each in alive if not tensors.isdisjoint(map(id, own_tensors(each)))]
     above: dict[int, nn.Module] = {}
     while pending:
         if id(module := pending.pop()) not in above:
@@ -106,9 +106,5 @@ def _roots_holding(tensors: set[int]) -> list[nn.Module]:
     return [module for key, module in above.items() if key not in parents]
 
 
-def _own_tensors(module: nn.Module) -> list[Tensor]:
-    return [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
-
-
 def _tensors(module: nn.Module) -> list[Tensor]:
-    return [tensor for each in module.modules() for tensor in _own_tensors(each)]
+    return [tensor for each in module.modules() for tensor in own_tensors(each)]
